@@ -1,0 +1,53 @@
+//! The memory under a tensor, and where it goes back to.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pillion_memory::{Block, Span};
+use pillion_protocol::{Error, error, wire};
+
+/// One connection's outputs that are no longer in use. They ride on its next message.
+///
+/// Its address also tells one connection's memory from another's.
+pub(crate) type Returns = Arc<Mutex<Vec<wire::Extent>>>;
+
+pub(crate) struct Buffer {
+    pub span: Span,
+    pub home: Home,
+}
+
+pub(crate) enum Home {
+    /// The client's arena.
+    Arena(Returns, Block),
+    /// A region that the daemon granted.
+    Granted(Returns, wire::Extent),
+    /// The heap, which the daemon cannot see.
+    Private,
+}
+
+impl Buffer {
+    /// Where the daemon at the end of `connection` finds this memory, if it can.
+    pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
+        let (owner, extent) = match &self.home {
+            Home::Arena(owner, block) => {
+                let size = self.span.len() as u64;
+                (owner, wire::Extent::new(block.region(), block.offset() as u64, size))
+            }
+            Home::Granted(owner, extent) => (owner, *extent),
+            Home::Private => return None,
+        };
+        Arc::ptr_eq(owner, connection).then_some(extent)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Home::Granted(returns, extent) = &self.home {
+            returns.lock().push(*extent);
+        }
+    }
+}
+
+pub(crate) fn out_of_memory(cause: pillion_memory::Error) -> Error {
+    error!(Overloaded, "no memory for a tensor: {cause}")
+}

@@ -1,0 +1,243 @@
+//! Requests in flight, and the memory that each has lent to the daemon.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use pillion_protocol::{Body, Builder, Envelope, Error, Result, error, fail, limits, printable};
+use smallvec::SmallVec;
+
+use crate::inbox::Reply;
+use crate::input::Held;
+use crate::link::Link;
+
+/// What the daemon may touch until it sends a request's last reply.
+#[derive(Default)]
+pub(crate) struct Loan {
+    pub inputs: SmallVec<[Held; 3]>,
+    /// One for each output that was asked for by name, in that order.
+    pub destinations: SmallVec<[Option<Held>; 1]>,
+    pub bytes_copied: u64,
+}
+
+enum State {
+    Waiting {
+        deadline: Option<Instant>,
+        waker: Option<Waker>,
+        progress: Option<String>,
+    },
+    Settled(Result<Reply>),
+    /// Nobody is waiting any more.
+    Abandoned,
+}
+
+struct Slot {
+    state: State,
+    loan: Option<Loan>,
+}
+
+pub(crate) enum Event {
+    Progress(String),
+    Settled(Result<Reply>),
+}
+
+/// A slot lives until its caller has left and the daemon has released it, in either order.
+#[derive(Default)]
+pub(crate) struct Calls {
+    slots: BTreeMap<u64, Box<Slot>>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    on_loan: usize,
+    abandoned: usize,
+    /// Why the connection ended.
+    pub closed: Option<Error>,
+    /// Threads that wait have something to look at.
+    pub has_news: bool,
+    /// Wakers are called outside the lock.
+    pub to_wake: Vec<Waker>,
+    /// The deadline that the poller's timer is set to.
+    pub timer: Option<Instant>,
+    /// An event loop wanted to read while another thread did.
+    pub poller_was_turned_away: bool,
+}
+
+impl Calls {
+    pub fn open(&mut self, id: u64, deadline: Option<Instant>, loan: Loan) -> Result<()> {
+        if let Some(error) = &self.closed {
+            return Err(error.clone());
+        }
+        if self.on_loan >= limits::REQUESTS_IN_FLIGHT {
+            let limit = limits::REQUESTS_IN_FLIGHT;
+            fail!(Overloaded, "{limit} requests are in flight, which is the limit; wait for one");
+        }
+        let state = State::Waiting { deadline, waker: None, progress: None };
+        self.slots.insert(id, Box::new(Slot { state, loan: Some(loan) }));
+        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+        self.on_loan += 1;
+        Ok(())
+    }
+
+    /// Whether reading the socket could free something that no caller will wait for.
+    pub fn needs_tidying(&self) -> bool {
+        self.abandoned > 0 || self.on_loan >= limits::REQUESTS_IN_FLIGHT
+    }
+
+    pub fn has_others_than(&self, id: u64) -> bool {
+        self.slots.keys().any(|&other| other != id)
+    }
+
+    pub fn loan(&self, id: u64) -> Option<&Loan> {
+        self.slots.get(&id)?.loan.as_ref()
+    }
+
+    pub fn report_progress(&mut self, id: u64, text: &str) {
+        if let Some(State::Waiting { progress, .. }) = self.state(id) {
+            *progress = Some(printable(text));
+        }
+    }
+
+    /// The first outcome stands.
+    pub fn settle(&mut self, id: u64, outcome: Result<Reply>) {
+        let Some(slot) = self.slots.get_mut(&id) else { return };
+        let State::Waiting { deadline, waker, .. } = &mut slot.state else { return };
+        if let Some(deadline) = *deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        self.to_wake.extend(waker.take());
+        slot.state = State::Settled(outcome);
+        self.has_news = true;
+    }
+
+    /// The daemon is done with the request's memory.
+    pub fn release(&mut self, id: u64) {
+        let Some(slot) = self.slots.get_mut(&id) else { return };
+        self.on_loan -= usize::from(slot.loan.take().is_some());
+        if matches!(slot.state, State::Abandoned) {
+            self.slots.remove(&id);
+            self.abandoned -= 1;
+        }
+    }
+
+    /// Fails every call. Loans stay, as a daemon that hung up may still be running their batch.
+    pub fn close(&mut self, error: Error) {
+        let error = self.closed.get_or_insert(error).clone();
+        for id in self.slots.keys().copied().collect::<Vec<_>>() {
+            self.settle(id, Err(error.clone()));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// Fails one call whose deadline has passed, and gives its id.
+    pub fn expire_one(&mut self) -> Option<u64> {
+        let &(_, id) = self.deadlines.first().filter(|(at, _)| *at <= Instant::now())?;
+        self.settle(id, Err(error!(DeadlineExceeded, "no answer came within the timeout")));
+        Some(id)
+    }
+
+    pub fn is_settled(&self, id: u64) -> bool {
+        !self.slots.get(&id).is_some_and(|slot| matches!(slot.state, State::Waiting { .. }))
+    }
+
+    /// After `Event::Settled`, the caller has left.
+    pub fn take_event(&mut self, id: u64, wake: Option<&Waker>) -> Option<Event> {
+        if let Some(State::Waiting { progress, waker, .. }) = self.state(id) {
+            *waker = wake.cloned();
+            return progress.take().map(Event::Progress);
+        }
+        let taken = || Err(error!(InvalidRequest, "this request's answer was taken already"));
+        Some(Event::Settled(self.leave(id).unwrap_or_else(taken)))
+    }
+
+    fn leave(&mut self, id: u64) -> Option<Result<Reply>> {
+        let slot = self.slots.get_mut(&id)?;
+        let State::Settled(outcome) = std::mem::replace(&mut slot.state, State::Abandoned) else {
+            return None;
+        };
+        if slot.loan.is_some() {
+            self.abandoned += 1;
+        } else {
+            self.slots.remove(&id);
+        }
+        Some(outcome)
+    }
+
+    fn state(&mut self, id: u64) -> Option<&mut State> {
+        self.slots.get_mut(&id).map(|slot| &mut slot.state)
+    }
+}
+
+/// The caller's end of a request. Dropping it cancels the request.
+pub(crate) struct Call {
+    pub link: Arc<Link>,
+    pub id: u64,
+    has_left: bool,
+}
+
+impl Call {
+    /// Reserves a slot. [`Call::send`] must follow.
+    pub fn open(link: &Arc<Link>, deadline: Option<Instant>, loan: Loan) -> Result<Self> {
+        let id = link.new_id();
+        link.open(id, deadline, loan)?;
+        Ok(Self { link: link.clone(), id, has_left: false })
+    }
+
+    pub fn send(
+        self,
+        descriptor: Option<BorrowedFd<'_>>,
+        body: impl FnOnce(&mut Builder) -> Body,
+    ) -> Result<Self> {
+        if let Err(error) = self.link.send(Envelope { descriptor, ..Envelope::new(self.id) }, body)
+        {
+            // A daemon that hangs up says why first.
+            let error = self.link.progress().err().unwrap_or(error);
+            let mut calls = self.link.calls.lock();
+            calls.settle(self.id, Err(error.clone()));
+            calls.release(self.id);
+            drop(calls);
+            return Err(error);
+        }
+        Ok(self)
+    }
+
+    /// A request that lends nothing and has no deadline.
+    pub fn control(
+        link: &Arc<Link>,
+        descriptor: Option<BorrowedFd<'_>>,
+        body: impl FnOnce(&mut Builder) -> Body,
+    ) -> Result<Self> {
+        Self::open(link, None, Loan::default())?.send(descriptor, body)
+    }
+
+    pub fn wait(self) -> Result<Reply> {
+        self.wait_with_progress(&mut |_| ())
+    }
+
+    pub fn wait_with_progress(mut self, report: &mut dyn FnMut(&str)) -> Result<Reply> {
+        loop {
+            match self.link.wait(self.id) {
+                Event::Progress(text) => report(&text),
+                Event::Settled(outcome) => {
+                    self.has_left = true;
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    pub fn cancel(&self) {
+        self.link.cancel(self.id);
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if !self.has_left {
+            self.cancel();
+            self.link.calls.lock().leave(self.id);
+        }
+    }
+}

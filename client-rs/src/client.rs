@@ -1,0 +1,172 @@
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use pillion_protocol::{ModelInfo, Result, body, fail, shape};
+
+use crate::call::Call;
+use crate::inbox::Reply;
+use crate::link::Link;
+use crate::region::Memory;
+use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Region, Request, TensorMut};
+
+/// A connection to the daemon. Clones share it, and any number of threads may use it at once.
+///
+/// It closes when the last clone, [`Model`] and pending request is dropped.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) link: Arc<Link>,
+}
+
+/// A model that the daemon serves. Requests go to whichever model has its name at the time.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) link: Arc<Link>,
+    info: Arc<ModelInfo>,
+}
+
+impl Client {
+    /// Connects to `PILLION_SOCKET`, else to this user's daemon. [`ConnectOptions`] has more.
+    pub fn connect() -> Result<Self> {
+        ConnectOptions::new().connect()
+    }
+
+    /// Finds a model by name. Waits while it is loading.
+    pub fn model(&self, name: &str) -> Result<Model> {
+        self.model_from(self.ask_for_model(name)?.wait()?)
+    }
+
+    /// Sends a model file to the daemon, and waits until it is ready.
+    pub fn load(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
+        self.load_with_progress(path, options, |_| ())
+    }
+
+    /// [`Client::load`], calling `report` with a line of text as each stage starts.
+    pub fn load_with_progress(
+        &self,
+        path: impl AsRef<Path>,
+        options: &LoadOptions,
+        mut report: impl FnMut(&str),
+    ) -> Result<Model> {
+        self.model_from(options.send(&self.link, path.as_ref())?.wait_with_progress(&mut report)?)
+    }
+
+    /// Removes a model for every client, once the requests that it has accepted are answered.
+    pub fn unload(&self, name: &str) -> Result<()> {
+        let call = Call::control(&self.link, None, |builder| {
+            body!(builder, Unload, UnloadArgs { name: Some(builder.create_string(name)) })
+        });
+        call?.wait().map(drop)
+    }
+
+    /// The daemon's models and clients, as `pillion status --json` prints them.
+    pub fn status_json(&self) -> Result<String> {
+        let call =
+            Call::control(&self.link, None, |builder| body!(builder, GetStatus, GetStatusArgs {}));
+        match call?.wait()? {
+            Reply::Status(json) => Ok(json),
+            other => other.unexpected(),
+        }
+    }
+
+    /// A tensor in shared memory, holding whatever this client last left there.
+    pub fn empty<T: Element>(&self, shape: &[usize]) -> Result<TensorMut<T>> {
+        let size = shape::checked_size(T::DTYPE, shape)?.unwrap_or_default();
+        Ok(TensorMut::new(shape, self.link.allocate(size)?))
+    }
+
+    /// A tensor in shared memory, holding `values`.
+    pub fn tensor<T: Element>(&self, shape: &[usize], values: &[T]) -> Result<TensorMut<T>> {
+        let mut tensor = self.empty(shape)?;
+        if tensor.len() != values.len() {
+            let (expected, got) = (tensor.len(), values.len());
+            fail!(InvalidRequest, "shape {shape:?} holds {expected} values, got {got}");
+        }
+        tensor.copy_from_slice(values);
+        Ok(tensor)
+    }
+
+    /// A read-only tensor of any type in shared memory, holding `bytes` as
+    /// [`AnyTensor::as_bytes`] gives them.
+    pub fn tensor_from_bytes(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<AnyTensor> {
+        shape::check_len(dtype, shape, bytes.len())?;
+        self.link.share(dtype, shape, bytes)
+    }
+
+    /// Registers part of a POSIX shared memory object, which the daemon opens by name.
+    pub fn register_named(&self, name: &str, offset: usize, size: usize) -> Result<Region> {
+        Region::register(&self.link, Memory::Named(name), offset, size)
+    }
+
+    /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.
+    pub fn register_memfd(&self, memfd: impl AsFd, offset: usize, size: usize) -> Result<Region> {
+        Region::register(&self.link, Memory::Sealed(memfd.as_fd()), offset, size)
+    }
+
+    /// For a program with its own event loop: when this is readable, call [`Client::progress`].
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.link.poller()?.as_fd())
+    }
+
+    /// Sends, receives and times out all that it can without blocking. [`crate::Pending::is_done`]
+    /// then tells which requests have their answer. Fails once the connection has ended.
+    pub fn progress(&self) -> Result<()> {
+        self.link.progress()
+    }
+
+    fn ask_for_model(&self, name: &str) -> Result<Call> {
+        Call::control(&self.link, None, |builder| {
+            body!(builder, GetModel, GetModelArgs { name: Some(builder.create_string(name)) })
+        })
+    }
+
+    fn model_from(&self, reply: Reply) -> Result<Model> {
+        match reply {
+            Reply::Model(info) => Ok(Model { link: self.link.clone(), info: info.into() }),
+            other => other.unexpected(),
+        }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Client {
+    /// [`Client::model`] without blocking the thread.
+    pub async fn model_async(&self, name: &str) -> Result<Model> {
+        self.model_from(self.ask_for_model(name)?.await?)
+    }
+
+    /// [`Client::load`] without blocking the thread.
+    pub async fn load_async(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
+        self.model_from(options.send(&self.link, path.as_ref())?.await?)
+    }
+}
+
+impl Model {
+    /// Its name, inputs and outputs, as they were when it was found.
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// Starts a request with no inputs, which asks for every output.
+    pub fn request(&self) -> Request<'_> {
+        Request::new(self)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({:?})", self.info.name)
+    }
+}

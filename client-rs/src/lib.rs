@@ -1,0 +1,52 @@
+//! Client of the pillion inference daemon.
+//!
+//! Tensors live in memory that the daemon maps too, so a call sends a few hundred bytes whatever
+//! their size, and requests from many processes share batches.
+//!
+//! ```no_run
+//! # fn main() -> pillion::Result<()> {
+//! let client = pillion::Client::connect()?;
+//! let model = client.model("classifier")?;
+//! let mut image = client.empty::<f32>(&[1, 3, 48, 192])?;
+//! image.fill(0.5);
+//! let response = model.request().input("x", image).infer()?;
+//! println!("{:?}", &response.get::<f32>("scores")?[..]);
+//! # Ok(()) }
+//! ```
+//!
+//! The library starts no thread. Features: `tokio` for calls that can be awaited, and `ndarray`
+//! for array views.
+#![warn(missing_docs)]
+
+#[cfg(feature = "ndarray")]
+mod array;
+mod buffer;
+mod call;
+mod client;
+mod connect;
+mod element;
+mod inbox;
+mod input;
+mod link;
+mod load;
+mod poller;
+#[cfg(feature = "tokio")]
+mod reactor;
+mod region;
+mod request;
+mod response;
+mod tensor;
+
+pub use client::{Client, Model};
+pub use connect::ConnectOptions;
+pub use element::Element;
+pub use half::{bf16, f16};
+pub use input::{Destination, Input};
+pub use load::LoadOptions;
+pub use pillion_protocol::{
+    BatchReason, DType, Error, ErrorKind, ModelInfo, Result, Stats, TensorSpec,
+};
+pub use region::{Region, View};
+pub use request::{Pending, Request};
+pub use response::Response;
+pub use tensor::{AnyTensor, Tensor, TensorMut};

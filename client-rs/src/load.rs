@@ -1,0 +1,100 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, path};
+
+use pillion_protocol::{Error, ErrorKind, Result, body, error};
+use rustix::fs::OFlags;
+
+use crate::call::Call;
+use crate::link::Link;
+
+/// The settings of a model, under the names that `pillion.toml` uses.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    name: Option<String>,
+    settings: BTreeMap<String, String>,
+}
+
+impl LoadOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Serves the model under this name, in place of any other. Without a name, it is shared with
+    /// everyone who loads the same bytes with the same settings, and replaces nothing.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// The most rows in one batch.
+    pub fn max_batch(self, rows: u32) -> Self {
+        self.set("max_batch", rows.to_string())
+    }
+
+    /// How long a request may wait for others while an engine is free.
+    pub fn max_wait(self, wait: Duration) -> Self {
+        self.set("max_wait", format!("\"{}ns\"", wait.as_nanos()))
+    }
+
+    /// How many batches can run at once.
+    pub fn instances(self, count: u32) -> Self {
+        self.set("instances", count.to_string())
+    }
+
+    /// Lets requests whose lengths along `axis` fall in the same bucket share a batch.
+    pub fn pad(self, axis: usize, buckets: &[usize]) -> Self {
+        self.set("pad.axis", axis.to_string()).set("pad.buckets", format!("{buckets:?}"))
+    }
+
+    /// Any setting, with its value written as in TOML: `set("pad.fill", "1")`.
+    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.insert(key.into(), value.into());
+        self
+    }
+
+    pub(crate) fn send(&self, link: &Arc<Link>, path: &Path) -> Result<Call> {
+        let (path, file) = match path.to_str().filter(|path| path.starts_with("builtin:")) {
+            Some(builtin) => (builtin.to_owned(), None),
+            None => {
+                let (path, file) = open(path)?;
+                (path, Some(file))
+            }
+        };
+        let settings: String =
+            self.settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+        Call::control(link, file.as_ref().map(AsFd::as_fd), |builder| {
+            body!(
+                builder,
+                Load,
+                LoadArgs {
+                    path: Some(builder.create_string(&path)),
+                    name: self.name.as_ref().map(|name| builder.create_string(name)),
+                    settings: Some(builder.create_string(&settings)),
+                }
+            )
+        })
+    }
+}
+
+fn open(path: &Path) -> Result<(String, File)> {
+    let failed = |cause: io::Error| {
+        let kind = match cause.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
+            _ => ErrorKind::InvalidRequest,
+        };
+        Error::new(kind, format!("cannot open {path:?}: {cause}"))
+    };
+    // Opening a FIFO would block.
+    let nonblocking = OFlags::NONBLOCK.bits() as i32;
+    let file = File::options().read(true).custom_flags(nonblocking).open(path).map_err(failed)?;
+    let absolute = path::absolute(path).map_err(failed)?.into_os_string().into_string();
+    Ok((absolute.map_err(|_| error!(InvalidRequest, "the path {path:?} is not UTF-8"))?, file))
+}

@@ -1,0 +1,271 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use flatbuffers::WIPOffset;
+use pillion_protocol::shape::{self, Shape};
+use pillion_protocol::{Builder, DType, Error, Result, body, error, fail, limits, wire};
+use smallvec::SmallVec;
+
+use crate::call::{Call, Loan};
+use crate::inbox::Reply;
+use crate::input::{Held, Source};
+use crate::link::Link;
+use crate::{Destination, Input, Model, Response};
+
+/// Ordinary memory up to this size rides inside the message.
+const INLINE_BYTES: usize = 1024;
+
+/// One call to a model, while it is being put together.
+#[must_use = "nothing is sent until `infer` or `submit`"]
+pub struct Request<'a> {
+    model: &'a Model,
+    inputs: SmallVec<[(&'a str, Input<'a>); 3]>,
+    outputs: SmallVec<[(&'a str, Option<Destination>); 1]>,
+    timeout: Option<Duration>,
+    priority: i32,
+}
+
+/// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
+/// awaited.
+#[must_use = "dropping it cancels the request"]
+pub struct Pending(Call);
+
+/// An input or output as the message describes it.
+struct Placed<'a> {
+    name: &'a str,
+    dtype: wire::DType,
+    shape: Shape,
+    extent: Option<wire::Extent>,
+    inline: Option<Cow<'a, [u8]>>,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(model: &'a Model) -> Self {
+        Self {
+            model,
+            inputs: SmallVec::new(),
+            outputs: SmallVec::new(),
+            timeout: None,
+            priority: 0,
+        }
+    }
+
+    /// Adds an input. A [`crate::TensorMut`] is given away; lend a [`crate::Tensor`] to keep it.
+    pub fn input(mut self, name: &'a str, input: impl Into<Input<'a>>) -> Self {
+        self.inputs.push((name, input.into()));
+        self
+    }
+
+    /// Asks for this output. Once any is named, only those named come back.
+    pub fn output(mut self, name: &'a str) -> Self {
+        self.outputs.push((name, None));
+        self
+    }
+
+    /// Asks for this output in the given memory, which must have its exact type and shape.
+    pub fn output_into(mut self, name: &'a str, destination: impl Into<Destination>) -> Self {
+        self.outputs.push((name, Some(destination.into())));
+        self
+    }
+
+    /// Fails the request with `DeadlineExceeded` if it has no answer this long after it is sent.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Among a model's waiting requests, higher goes first. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Sends the request and waits for its answer.
+    pub fn infer(self) -> Result<Response> {
+        self.submit()?.wait()
+    }
+
+    /// [`Request::infer`] without blocking the thread.
+    #[cfg(feature = "tokio")]
+    pub async fn infer_async(self) -> Result<Response> {
+        self.submit()?.await
+    }
+
+    /// Sends the request, and never blocks.
+    pub fn submit(self) -> Result<Pending> {
+        let Self { model, inputs, outputs, timeout, priority } = self;
+        if inputs.len().max(outputs.len()) > limits::TENSORS {
+            let limit = limits::TENSORS;
+            fail!(InvalidRequest, "a request has at most {limit} inputs and as many outputs");
+        }
+        let link = &model.link;
+        let mut loan = Loan::default();
+        let mut placed_inputs = SmallVec::<[Placed<'_>; 3]>::new();
+        for (name, Input(source)) in inputs {
+            let placed = place_input(link, name, source, &mut loan);
+            placed_inputs.push(placed.map_err(|error| about("input", name, &error))?);
+        }
+        let mut placed_outputs = SmallVec::<[Placed<'_>; 1]>::new();
+        for (name, destination) in outputs {
+            let held = destination.map(|Destination(held)| held);
+            placed_outputs.push(match &held {
+                Some(held) => {
+                    place_held(link, name, held).map_err(|e| about("output", name, &e))?
+                }
+                None => Placed::anywhere(name),
+            });
+            loan.destinations.push(held);
+        }
+
+        // A caller with nothing in shared memory needs no mapping for a small answer either.
+        let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let micros = |timeout: Duration| u64::try_from(timeout.as_micros().max(1)).unwrap_or(0);
+        let call = Call::open(link, deadline, loan)?.send(None, |builder| {
+            let inputs: SmallVec<[_; 4]> =
+                placed_inputs.iter().map(|input| input.encode_input(builder)).collect();
+            let outputs: SmallVec<[_; 4]> =
+                placed_outputs.iter().map(|output| output.encode_output(builder)).collect();
+            body!(
+                builder,
+                Infer,
+                InferArgs {
+                    model: Some(builder.create_string(&model.info().name)),
+                    inputs: Some(builder.create_vector(&inputs)),
+                    outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
+                    timeout_us: timeout.map_or(0, micros),
+                    priority,
+                    inline_limit,
+                }
+            )
+        });
+        call.map(Pending)
+    }
+}
+
+fn about(role: &str, name: &str, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{role} {name:?}: {}", error.message()))
+}
+
+fn place_input<'a>(
+    link: &Link,
+    name: &'a str,
+    source: Source<'a>,
+    loan: &mut Loan,
+) -> Result<Placed<'a>> {
+    let held = match source {
+        Source::Refused(error) => return Err(error),
+        Source::Held(Held::Tensor(tensor)) if tensor.buffer.extent(&link.returns).is_none() => {
+            share(link, tensor.dtype, &tensor.shape, tensor.as_bytes(), loan)?
+        }
+        Source::Held(held) => held,
+        Source::Plain { dtype, shape, bytes } => {
+            shape::check_len(dtype, &shape, bytes.len())?;
+            if let Cow::Owned(rearranged) = &bytes {
+                loan.bytes_copied += rearranged.len() as u64;
+            }
+            if bytes.len() <= INLINE_BYTES {
+                let dtype = wire::DType::encode(dtype);
+                return Ok(Placed { name, dtype, shape, extent: None, inline: Some(bytes) });
+            }
+            share(link, dtype, &shape, &bytes, loan)?
+        }
+    };
+    let placed = place_held(link, name, &held)?;
+    loan.inputs.push(held);
+    Ok(placed)
+}
+
+/// Copies bytes that the daemon cannot see into the arena.
+fn share(
+    link: &Link,
+    dtype: DType,
+    shape: &[usize],
+    bytes: &[u8],
+    loan: &mut Loan,
+) -> Result<Held> {
+    loan.bytes_copied += bytes.len() as u64;
+    link.share(dtype, shape, bytes).map(Held::Tensor)
+}
+
+fn place_held<'a>(link: &Link, name: &'a str, held: &Held) -> Result<Placed<'a>> {
+    let extent = held.extent(&link.returns).ok_or_else(|| {
+        error!(
+            InvalidRequest,
+            "this connection does not share that memory; get it from this client"
+        )
+    })?;
+    let (dtype, shape) = held.layout();
+    let dtype = wire::DType::encode(dtype);
+    Ok(Placed { name, dtype, shape: shape.into(), extent: Some(extent), inline: None })
+}
+
+impl<'a> Placed<'a> {
+    fn anywhere(name: &'a str) -> Self {
+        Self { name, dtype: wire::DType::Any, shape: Shape::new(), extent: None, inline: None }
+    }
+
+    fn encode_input(&self, builder: &mut Builder) -> WIPOffset<wire::Tensor<'static>> {
+        let args = wire::TensorArgs {
+            name: Some(builder.create_string(self.name)),
+            dtype: self.dtype,
+            shape: Some(shape::encode(builder, &self.shape)),
+            extent: self.extent.as_ref(),
+            data: self.inline.as_ref().map(|bytes| builder.create_vector(bytes)),
+        };
+        wire::Tensor::create(builder, &args)
+    }
+
+    fn encode_output(&self, builder: &mut Builder) -> WIPOffset<wire::Output<'static>> {
+        let args = wire::OutputArgs {
+            name: Some(builder.create_string(self.name)),
+            extent: self.extent.as_ref(),
+            dtype: self.dtype,
+            shape: Some(shape::encode(builder, &self.shape)),
+        };
+        wire::Output::create(builder, &args)
+    }
+}
+
+impl Pending {
+    /// Blocks until the answer is here.
+    pub fn wait(self) -> Result<Response> {
+        response(self.0.wait())
+    }
+
+    /// Whether [`Pending::wait`] would return at once. This reads nothing: answers arrive during
+    /// [`crate::Client::progress`] and during any wait on the same connection.
+    pub fn is_done(&self) -> bool {
+        self.0.link.calls.lock().is_settled(self.0.id)
+    }
+
+    /// Unless the answer is here already, fails the request with `Cancelled` and takes it out of
+    /// the daemon's queue.
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Future for Pending {
+    type Output = Result<Response>;
+
+    fn poll(
+        mut self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Self::Output> {
+        std::pin::Pin::new(&mut self.0).poll(context).map(response)
+    }
+}
+
+fn response(reply: Result<Reply>) -> Result<Response> {
+    match reply? {
+        Reply::Infer(response) => Ok(response),
+        other => other.unexpected(),
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_done", &self.is_done()).finish()
+    }
+}

@@ -1,0 +1,92 @@
+use std::sync::Arc;
+
+use pillion_memory::Span;
+use pillion_protocol::shape;
+use pillion_protocol::{Result, Stats, error, fail, wire};
+
+use crate::buffer::{Buffer, Home, out_of_memory};
+use crate::call::Loan;
+use crate::inbox::{Granted, broken};
+use crate::input::Held;
+use crate::{AnyTensor, Element, Tensor};
+
+/// A model's answer.
+#[derive(Clone, Debug)]
+pub struct Response {
+    outputs: Vec<(String, Option<AnyTensor>)>,
+    stats: Stats,
+}
+
+impl Response {
+    /// An output, with no copy. It stays valid after the response is dropped.
+    pub fn get<T: Element>(&self, name: &str) -> Result<Tensor<T>> {
+        self.get_any(name)?.typed()
+    }
+
+    /// An output of any type, byte strings included.
+    pub fn get_any(&self, name: &str) -> Result<&AnyTensor> {
+        match self.outputs.iter().find(|(known, _)| known == name) {
+            Some((_, Some(tensor))) => Ok(tensor),
+            Some((_, None)) => fail!(InvalidRequest, "output {name:?} is in the view given for it"),
+            None => {
+                let names: Vec<_> = self.outputs.iter().map(|(name, _)| name).collect();
+                fail!(InvalidRequest, "the response has no output {name:?}; it has {names:?}")
+            }
+        }
+    }
+
+    /// The outputs in the order asked for, else in the model's, less those that went to a
+    /// [`crate::View`].
+    pub fn outputs(&self) -> impl Iterator<Item = (&str, &AnyTensor)> {
+        self.outputs.iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.as_ref()?)))
+    }
+
+    /// How the request was served.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    pub(crate) fn decode(
+        reply: wire::InferReply<'_>,
+        loan: &Loan,
+        granted: &Granted,
+    ) -> Result<Self> {
+        let mut stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
+        stats.bytes_copied += loan.bytes_copied;
+        let mut outputs = Vec::with_capacity(reply.outputs().map_or(0, |outputs| outputs.len()));
+        for (index, output) in reply.outputs().iter().flatten().enumerate() {
+            let tensor = match loan.destinations.get(index).and_then(Option::as_ref) {
+                Some(Held::Tensor(tensor)) => Some(tensor.clone()),
+                Some(Held::View(_)) => None,
+                None => Some(decode_tensor(output, granted)?),
+            };
+            outputs.push((output.name().to_owned(), tensor));
+        }
+        Ok(Self { outputs, stats })
+    }
+}
+
+fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTensor> {
+    let buffer = match output.extent() {
+        Some(&extent) => {
+            let (offset, size) = (shape::to_usize(extent.offset()), shape::to_usize(extent.size()));
+            let region = granted.regions.get(&extent.region());
+            let span = region.and_then(|region| region.slice(offset, size).ok());
+            let span = span.ok_or_else(|| broken("an output lies outside its region"))?;
+            Buffer { span, home: Home::Granted(granted.returns.clone(), extent) }
+        }
+        None => {
+            let bytes = output.data().map_or(&[][..], |data| data.bytes());
+            Buffer { span: Span::private_from(bytes).map_err(out_of_memory)?, home: Home::Private }
+        }
+    };
+    let dtype = output.dtype().decode().ok_or_else(|| {
+        error!(ModelError, "output {:?} has a type that needs a newer client", output.name())
+    })?;
+    let shape = shape::decode(output.shape());
+    shape::check_len(dtype, &shape, buffer.span.len()).map_err(broken)?;
+    if !buffer.span.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)) {
+        return Err(broken("an output is not aligned"));
+    }
+    Ok(AnyTensor { dtype, shape, buffer: Arc::new(buffer) })
+}

@@ -1,0 +1,85 @@
+//! Which models some paths and a configuration stand for.
+
+use std::collections::BTreeMap;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, bail};
+
+use crate::config::{Config, Settings};
+use crate::engine::Source;
+
+pub struct Listed {
+    pub path: PathBuf,
+    pub settings: Settings,
+}
+
+/// By name. A model in `paths` takes the settings of the table of its name, or else `defaults`.
+pub fn list(
+    paths: &[PathBuf],
+    config: &Config,
+    defaults: &Settings,
+) -> anyhow::Result<BTreeMap<String, Listed>> {
+    let mut models = BTreeMap::new();
+    let mut add = |name: String, path: PathBuf, settings: &Settings| {
+        let Listed { path: first, .. } = models
+            .entry(name.clone())
+            .or_insert_with(|| Listed { path: path.clone(), settings: settings.clone() });
+        if *first != path
+            && first.canonicalize().ok().is_none_or(|first| path.canonicalize().ok() != Some(first))
+        {
+            bail!(
+                "{first:?} and {path:?} would both be called {name:?}; name them in pillion.toml"
+            );
+        }
+        Ok(())
+    };
+    for (name, settings) in &config.models {
+        if let Some(path) = &settings.path {
+            add(name.get_ref().clone(), path.clone(), settings)?;
+        }
+    }
+    for path in paths {
+        for file in expand(path)? {
+            let name = Source::default_name(&file);
+            let settings = config.models.get(name.as_str()).unwrap_or(defaults);
+            add(name, file, settings)?;
+        }
+    }
+    if let Some((name, place)) = config.places.iter().find(|(name, _)| !models.contains_key(*name))
+    {
+        bail!("{place}: model {name:?} has no `path`, and no file of that name was given");
+    }
+    Ok(models)
+}
+
+/// The model files that `path` stands for: itself, or those directly inside it.
+pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    if Source::is_builtin(path) {
+        return Ok(vec![path.to_owned()]);
+    }
+    let unreadable = || format!("cannot read {path:?}");
+    if !path.metadata().with_context(unreadable)?.is_dir() {
+        return Ok(vec![path::absolute(path)?]);
+    }
+    let mut files = Vec::new();
+    for entry in path::absolute(path)?.read_dir().with_context(unreadable)? {
+        let file = entry.with_context(unreadable)?.path();
+        let is_hidden =
+            file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        // Beside its ONNX file, a .mxr file is that model compiled.
+        let is_model = has_extension(&file, "onnx")
+            || (has_extension(&file, "mxr") && !file.with_extension("onnx").exists());
+        if is_model && !is_hidden && !file.is_dir() {
+            files.push(file);
+        }
+    }
+    if files.is_empty() {
+        bail!("{path:?} holds no .onnx or .mxr file");
+    }
+    files.sort();
+    Ok(files)
+}
+
+pub fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}

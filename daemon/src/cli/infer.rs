@@ -1,0 +1,114 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::bail;
+use pillion::{AnyTensor, Stats};
+use serde_json::json;
+
+use super::catalog::has_extension;
+use super::inputs::{self, Inputs};
+use super::{Socket, npy, say};
+use crate::tensor::values;
+
+const VALUES_SHOWN: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's name
+    model: String,
+    #[arg(value_name = "INPUT", help = inputs::HELP)]
+    inputs: Vec<String>,
+    /// Save the outputs: all in a .npz file, or the only one in a .npy file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Ask for this output only; repeat it for more
+    #[arg(long, value_name = "NAME")]
+    select: Vec<String>,
+    /// Give up after this long, such as 50ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+    /// Higher goes first
+    #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+    /// Print the outputs' shapes and the request's stats as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
+    let client = socket.connect()?;
+    let model = client.model(&arguments.model)?;
+    let count = if arguments.select.is_empty() {
+        model.info().outputs.len()
+    } else {
+        arguments.select.len()
+    };
+    match &arguments.output {
+        Some(path) if has_extension(path, "npy") && count != 1 => {
+            bail!(
+                "a .npy file holds one array, but there are {count} outputs; write a .npz file, or --select one"
+            )
+        }
+        Some(path) if !has_extension(path, "npy") && !has_extension(path, "npz") => {
+            bail!("expected a name that ends in .npy or .npz, got {path:?}")
+        }
+        _ => {}
+    }
+
+    let arrays = inputs::read(&arguments.inputs, model.info())?;
+    let inputs = Inputs::share(&client, &arrays)?;
+    let mut request = inputs.request(&model).priority(arguments.priority);
+    request = arguments.select.iter().fold(request, |request, name| request.output(name));
+    if let Some(timeout) = arguments.timeout {
+        request = request.timeout(timeout);
+    }
+    let response = request.infer()?;
+    let outputs: Vec<_> = response.outputs().collect();
+    if let Some(path) = &arguments.output {
+        npy::write(path, has_extension(path, "npz"), &outputs)?;
+    }
+
+    let Stats { batch_size, batch_reason, bytes_copied, queue_us, compute_us, .. } =
+        *response.stats();
+    if arguments.json {
+        let describe = |(name, tensor): &(&str, &AnyTensor)| json!({ "name": name, "dtype": tensor.dtype().name(), "shape": tensor.shape() });
+        let stats = json!({
+            "batch_size": batch_size,
+            "batch_reason": batch_reason.name(),
+            "bytes_copied": bytes_copied,
+            "queue_us": queue_us,
+            "compute_us": compute_us,
+        });
+        return Ok(say!(
+            "{}",
+            json!({ "outputs": outputs.iter().map(describe).collect::<Vec<_>>(), "stats": stats })
+        )?);
+    }
+    for (name, tensor) in outputs {
+        say!("{name:?} {} {:?}: {}", tensor.dtype(), tensor.shape(), first_values(tensor)?)?;
+    }
+    Ok(say!(
+        "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queue_us:.0} µs queued, \
+         {compute_us:.0} µs computing"
+    )?)
+}
+
+fn first_values(tensor: &AnyTensor) -> anyhow::Result<String> {
+    let dtype = tensor.dtype();
+    let mut shown: Vec<String> = match dtype.size() {
+        Some(size) => tensor
+            .as_bytes()
+            .chunks(size)
+            .take(VALUES_SHOWN)
+            .map(|raw| values::show(dtype, raw))
+            .collect(),
+        None => {
+            let text = |string: &&[u8]| format!("{:?}", String::from_utf8_lossy(string));
+            tensor.strings()?.iter().take(VALUES_SHOWN).map(text).collect()
+        }
+    };
+    if tensor.shape().iter().product::<usize>() > shown.len() {
+        shown.push("...".into());
+    }
+    Ok(shown.join(" "))
+}

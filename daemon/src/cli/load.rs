@@ -1,0 +1,122 @@
+//! `pillion load`, and the parts of it that `check` shares.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressStyle};
+use pillion::{LoadOptions, ModelInfo};
+use pillion_protocol::printable;
+
+use super::{Socket, catalog, say};
+use crate::engine::{Choice, Source};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A model file (.onnx, .mxr), a folder of them, builtin:identity or builtin:noop
+    path: PathBuf,
+    /// What to call it [default: the file's stem]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    settings: SettingFlags,
+}
+
+#[derive(clap::Args)]
+pub struct SettingFlags {
+    /// The engine [default: the daemon's]
+    #[arg(long)]
+    engine: Option<Choice>,
+    /// The most rows in one batch [default: 32]
+    #[arg(long, value_name = "ROWS")]
+    max_batch: Option<u32>,
+    /// How long a request may wait for others while an engine is free, such as 2ms [default: 0]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    max_wait: Option<Duration>,
+    /// How many batches can run at once [default: 1]
+    #[arg(long, value_name = "N")]
+    instances: Option<u32>,
+    /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
+    #[arg(long, value_name = "TABLE")]
+    pad: Option<String>,
+}
+
+impl SettingFlags {
+    /// Each that was given, with its value as TOML.
+    pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let engine = self.engine.and_then(|engine| engine.to_possible_value());
+        let values = [
+            ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
+            ("max_batch", self.max_batch.map(|rows| rows.to_string())),
+            (
+                "max_wait",
+                self.max_wait.map(|wait| format!("\"{}\"", humantime::format_duration(wait))),
+            ),
+            ("instances", self.instances.map(|count| count.to_string())),
+            ("pad", self.pad.clone()),
+        ];
+        values.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    }
+}
+
+pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
+    let files = catalog::expand(&arguments.path)?;
+    if arguments.name.is_some() && files.len() > 1 {
+        bail!("--name names one model, but {:?} holds {}", arguments.path, files.len());
+    }
+    let client = socket.connect()?;
+    let options = arguments
+        .settings
+        .pairs()
+        .fold(LoadOptions::new(), |options, (key, value)| options.set(key, value));
+    let models = files
+        .into_iter()
+        .map(|file| (arguments.name.clone().unwrap_or_else(|| Source::default_name(&file)), file));
+    for_each_model(models, |name, file, progress| {
+        let model = client.load_with_progress(file, &options.clone().name(name), progress)?;
+        Ok(model.info().clone())
+    })
+}
+
+/// Shows progress and prints each result. One model's failure does not stop the others.
+pub fn for_each_model<T>(
+    models: impl ExactSizeIterator<Item = (String, T)>,
+    mut action: impl FnMut(&str, T, &mut dyn FnMut(&str)) -> pillion::Result<ModelInfo>,
+) -> anyhow::Result<()> {
+    let (count, mut failed) = (models.len(), 0);
+    for (name, model) in models {
+        let shown = printable(&name);
+        let spinner = ProgressBar::new_spinner()
+            .with_style(ProgressStyle::with_template("{spinner} {msg} ({elapsed})")?);
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        let outcome = action(&name, model, &mut |stage| {
+            if spinner.is_hidden() {
+                eprintln!("{shown}: {stage}");
+            }
+            spinner.set_message(format!("{shown}: {stage}"));
+        });
+        spinner.finish_and_clear();
+        match outcome {
+            Ok(info) => describe(&info)?,
+            Err(error) if count == 1 => return Err(error).context(shown),
+            Err(error) => {
+                eprintln!("error: {shown}: {error}");
+                failed += 1;
+            }
+        }
+    }
+    if failed > 0 {
+        bail!("{failed} of {count} models failed");
+    }
+    Ok(())
+}
+
+fn describe(info: &ModelInfo) -> std::io::Result<()> {
+    let batches =
+        info.max_batch.map(|rows| format!(", in batches of up to {rows} rows")).unwrap_or_default();
+    say!("{}", printable(&format!("{} runs on {}{batches}", info.name, info.engine)))?;
+    info.inputs.iter().try_for_each(|spec| say!("  input  {spec}"))?;
+    info.outputs.iter().try_for_each(|spec| say!("  output {spec}"))?;
+    info.notes.iter().try_for_each(|note| say!("  {}", printable(note)))
+}

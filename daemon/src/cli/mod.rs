@@ -1,0 +1,99 @@
+//! The command line.
+
+mod bench;
+mod catalog;
+mod check;
+mod infer;
+mod inputs;
+mod load;
+mod npy;
+mod serve;
+mod status;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use pillion::{Client, ConnectOptions};
+use pillion_protocol::printable;
+
+/// Serves models to many local processes, batched, through shared memory
+#[derive(Parser)]
+#[command(name = "pillion", version)]
+struct Cli {
+    #[command(flatten)]
+    socket: Socket,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+struct Socket {
+    /// The daemon's socket [default: $PILLION_SOCKET, else this user's]
+    #[arg(long = "socket", global = true, value_name = "PATH")]
+    path: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Serve(serve::Arguments),
+    /// Show the daemon's models and clients
+    Status(status::Arguments),
+    /// Load a model, in place of any other of its name
+    Load(load::Arguments),
+    /// Remove a model, once its waiting requests are answered
+    Unload {
+        /// The model's name
+        name: String,
+    },
+    /// Run a model on .npy or .npz files
+    Infer(infer::Arguments),
+    /// Measure a model's latency, throughput and batch sizes
+    Bench(bench::Arguments),
+    /// Say whether models load and can be batched, with no daemon
+    Check(check::Arguments),
+    /// The daemon's child process that tries a model out.
+    #[command(hide = true)]
+    Trial { brief: String, path: PathBuf },
+}
+
+/// Gives the exit status.
+pub fn run() -> i32 {
+    let Cli { socket, command } = Cli::parse();
+    let outcome = match command {
+        Command::Serve(arguments) => serve::run(arguments, socket.path),
+        Command::Status(arguments) => status::run(&arguments, &socket),
+        Command::Load(arguments) => load::run(&arguments, &socket),
+        Command::Unload { name } => {
+            socket.connect().and_then(|client| client.unload(&name)).map_err(Into::into)
+        }
+        Command::Infer(arguments) => infer::run(&arguments, &socket),
+        Command::Bench(arguments) => bench::run(&arguments, &socket),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Trial { brief, path } => crate::models::trial::serve(&brief, path),
+    };
+    let Err(error) = outcome else { return 0 };
+    let reader_left = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
+    if !error.downcast_ref().is_some_and(reader_left) {
+        let _ = writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")));
+    }
+    1
+}
+
+impl Socket {
+    fn connect(&self) -> pillion::Result<Client> {
+        match &self.path {
+            Some(path) => ConnectOptions::new().socket(path).connect(),
+            None => Client::connect(),
+        }
+    }
+}
+
+/// `println!` that gives an error, not a panic, when nobody reads.
+macro_rules! say {
+    ($($format:tt)*) => {
+        std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($format)*)))
+    };
+}
+use say;

@@ -1,0 +1,73 @@
+use indicatif::HumanBytes;
+use pillion_protocol::printable;
+
+use super::{Socket, say};
+use crate::connection::{ClientStatus, Status};
+use crate::models::ModelStatus;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print everything, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
+    let json = socket.connect()?.status_json()?;
+    if arguments.json {
+        return Ok(say!("{json}")?);
+    }
+    let Status { version, pid, uptime_s, models, clients } = serde_json::from_str(&json)?;
+    let uptime = humantime::format_duration(std::time::Duration::from_secs(uptime_s));
+    say!("pillion {}, process {pid}, up {uptime}\n", printable(&version))?;
+
+    let heading = ["MODEL", "STATE", "ENGINE", "MAX BATCH", "QUEUED", "REQUESTS", "MEAN BATCH"];
+    print_table(heading, models.iter().map(model_row))?;
+    for model in &models {
+        for note in model.progress.iter().chain(&model.error).chain(&model.notes) {
+            say!("{}", printable(&format!("{}: {note}", model.name)))?;
+        }
+    }
+    say!("")?;
+    Ok(print_table(
+        ["CLIENT", "PID", "IN FLIGHT", "REGIONS", "MAPPED"],
+        clients.iter().map(client_row),
+    )?)
+}
+
+fn model_row(model: &ModelStatus) -> [String; 7] {
+    let activity = model.activity;
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+    let mean = activity.rows as f64 / activity.batches as f64;
+    [
+        model.name.clone(),
+        model.state.clone(),
+        or_dash(model.engine.clone()),
+        or_dash(model.max_batch.map(|rows| rows.to_string())),
+        activity.queued.to_string(),
+        activity.requests.to_string(),
+        or_dash((activity.batches > 0).then(|| format!("{mean:.1}"))),
+    ]
+}
+
+fn client_row(client: &ClientStatus) -> [String; 5] {
+    let ClientStatus { name, pid, in_flight, regions, mapped_bytes, .. } = client;
+    let mapped = HumanBytes(*mapped_bytes as u64);
+    [name.clone(), pid.to_string(), in_flight.to_string(), regions.to_string(), mapped.to_string()]
+}
+
+fn print_table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> std::io::Result<()> {
+    let rows = rows.map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = std::iter::once(heading.map(str::to_owned)).chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    rows.iter().try_for_each(|row| {
+        let line: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        say!("{}", line.trim_end())
+    })
+}

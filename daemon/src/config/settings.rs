@@ -1,0 +1,87 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pillion_protocol::{Result, error, fail};
+use serde::{Deserialize, Deserializer, de};
+
+use super::diagnose;
+use super::pad::Pad;
+use crate::engine::Choice;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// One `[models.NAME]` table.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table of settings")]
+pub struct Settings {
+    pub path: Option<PathBuf>,
+    pub engine: Option<Choice>,
+    pub max_batch: Count<65_536>,
+    #[serde(deserialize_with = "wait")]
+    pub max_wait: Duration,
+    pub instances: Count<64>,
+    pub pad: Option<Pad>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            path: None,
+            engine: None,
+            max_batch: Count(32),
+            max_wait: Duration::ZERO,
+            instances: Count(1),
+            pad: None,
+        }
+    }
+}
+
+impl Settings {
+    /// Those of a `load`.
+    pub fn parse(text: &str) -> Result<Self> {
+        let settings: Self = toml::from_str(text).map_err(|error| {
+            error!(InvalidRequest, "setting {}", diagnose::explain(text, &error, false))
+        })?;
+        if settings.path.is_some() {
+            fail!(InvalidRequest, "`path` is not a setting of a load; give the file itself");
+        }
+        Ok(settings)
+    }
+}
+
+/// A whole number from 1 to `MAX`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Count<const MAX: usize>(pub usize);
+
+impl<'de, const MAX: usize> Deserialize<'de> for Count<MAX> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_i64(Self(0))
+    }
+}
+
+impl<const MAX: usize> de::Visitor<'_> for Count<MAX> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a whole number from 1 to {MAX}")
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self, E> {
+        let count = usize::try_from(number).ok().filter(|count| (1..=MAX).contains(count));
+        count.map(Self).ok_or_else(|| E::invalid_value(de::Unexpected::Signed(number), &self))
+    }
+}
+
+fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let wait = match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(0) => Some(Duration::ZERO),
+        toml::Value::String(text) => humantime::parse_duration(text.trim()).ok(),
+        _ => None,
+    };
+    wait.filter(|&wait| wait <= LONGEST_WAIT).ok_or_else(|| {
+        de::Error::custom(
+            "expected a time of at most 60s with its unit, such as \"2ms\" or \"500us\"",
+        )
+    })
+}

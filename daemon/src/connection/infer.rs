@@ -1,0 +1,107 @@
+//! An `Infer` message as a request, and an answer as an `InferReply`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pillion_protocol::{Body, Builder, Result, body, error, fail, shape, wire};
+use smallvec::SmallVec;
+
+use super::peer::Peer;
+use super::regions::Regions;
+use crate::models::Model;
+use crate::request::{Answer, Data, Draft, Home, Placed};
+use crate::schedule::Urgency;
+use crate::tensor::signature::Port;
+use crate::tensor::{Layout, about};
+
+/// After an error, the caller answers; after success, the request does.
+pub fn submit(
+    id: u64,
+    infer: wire::Infer<'_>,
+    model: &Model,
+    regions: &Regions,
+    peer: &Arc<Peer>,
+) -> Result<()> {
+    let arrived = Instant::now();
+    let mut draft = Draft::new(&model.runner.plan().signature, peer.room_for_request()?);
+    for input in infer.inputs().iter().flatten() {
+        let name = input.name();
+        let (layout, data) = decode_input(input, regions, peer)
+            .map_err(|error| about(format_args!("input {name:?}"), error))?;
+        draft.input(name, layout, data)?;
+    }
+    for output in infer.outputs().iter().flatten() {
+        let name = output.name();
+        let context = |error| about(format_args!("output {name:?}"), error);
+        let place = output
+            .extent()
+            .map(|extent| regions.resolve(extent, peer))
+            .transpose()
+            .map_err(context)?;
+        let expected =
+            (output.dtype() != wire::DType::Any).then(|| layout(output.dtype(), output.shape()));
+        draft.output(name, place, expected.transpose().map_err(context)?)?;
+    }
+
+    let timeout = Some(infer.timeout_us()).filter(|&micros| micros > 0).map(Duration::from_micros);
+    let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
+    let urgency = Urgency { priority: infer.priority(), arrived, deadline };
+    let request =
+        draft.finish(peer.clone(), (peer.id, id), urgency, infer.inline_limit() as usize)?;
+    peer.count_request(request.ticket);
+    model.runner.submit(request);
+    Ok(())
+}
+
+fn decode_input<'a>(
+    input: wire::Tensor<'a>,
+    regions: &Regions,
+    peer: &Peer,
+) -> Result<(Layout, Data<'a>)> {
+    let data = match (input.extent(), input.data()) {
+        (Some(_), Some(_)) => fail!(InvalidRequest, "expected an extent or inline data, got both"),
+        (Some(extent), None) => Data::Shared(regions.resolve(extent, peer)?),
+        (None, inline) => Data::Inline(inline.map_or(&[], |inline| inline.bytes())),
+    };
+    Ok((layout(input.dtype(), input.shape())?, data))
+}
+
+fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Result<Layout> {
+    let dtype = dtype
+        .decode()
+        .ok_or_else(|| error!(InvalidRequest, "expected a known type, got type {}", dtype.0))?;
+    let shape = shape::decode(axes);
+    shape::checked_size(dtype, &shape)?;
+    Ok(Layout { dtype, shape })
+}
+
+pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
+    let encode = |(port, Placed { tensor, home }): &(&Port, Placed)| {
+        let extent = match home {
+            Home::Lent(block) => Some(wire::Extent::new(
+                block.region(),
+                block.offset() as u64,
+                tensor.data.len() as u64,
+            )),
+            Home::Given | Home::Inline => None,
+        };
+        let args = wire::TensorArgs {
+            name: Some(builder.create_string(&port.name)),
+            dtype: wire::DType::encode(tensor.layout.dtype),
+            shape: Some(shape::encode(builder, &tensor.layout.shape)),
+            extent: extent.as_ref(),
+            data: matches!(home, Home::Inline)
+                .then(|| builder.create_vector(&tensor.data.to_vec())),
+        };
+        wire::Tensor::create(builder, &args)
+    };
+    let outputs: SmallVec<[_; 4]> = answer.outputs.iter().map(encode).collect();
+    body!(
+        builder,
+        InferReply,
+        InferReplyArgs {
+            outputs: Some(builder.create_vector(&outputs)),
+            stats: Some(wire::Stats::encode(builder, &answer.stats)),
+        }
+    )
+}

@@ -1,0 +1,280 @@
+//! The writing side of one connection. Any thread may use it, and none ever blocks on the client.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use pillion_memory::{Arena, Block, Span};
+use pillion_protocol::{
+    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, body, error, fail,
+    limits, wire,
+};
+use rustix::net::Shutdown;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixStream;
+use tokio::runtime::Handle;
+
+use super::{ClientStatus, infer};
+use crate::request::{Answer, Caller, Home, Ticket};
+use crate::tensor::memory_error;
+
+pub struct Peer {
+    pub id: u64,
+    socket: OwnedFd,
+    this: Weak<Self>,
+    runtime: Handle,
+    /// What only `status` reads.
+    pub description: Mutex<ClientStatus>,
+    state: Mutex<State>,
+}
+
+struct State {
+    sender: Sender,
+    is_flushing: bool,
+    is_closed: bool,
+    /// Where outputs go that the client named no place for.
+    arena: Arena,
+    next_region: u64,
+    /// Blocks that the client has and has not returned, by region and offset.
+    lent: HashMap<(u64, u64), Block>,
+    in_flight: usize,
+    private_bytes: usize,
+}
+
+impl Peer {
+    pub fn new(id: u64, stream: UnixStream) -> io::Result<Arc<Self>> {
+        let credentials = stream.peer_cred()?;
+        let (pid, uid) = (credentials.pid().unwrap_or(0), credentials.uid());
+        let socket = stream.into_std()?.into();
+        let state = State {
+            sender: Sender::default(),
+            is_flushing: false,
+            is_closed: false,
+            arena: Arena::new(limits::GRANTED_BYTES),
+            next_region: FIRST_GRANTED_REGION,
+            lent: HashMap::new(),
+            in_flight: 0,
+            private_bytes: 0,
+        };
+        Ok(Arc::new_cyclic(|this| Self {
+            id,
+            socket,
+            this: this.clone(),
+            runtime: Handle::current(),
+            description: Mutex::new(ClientStatus { id, pid, uid, ..ClientStatus::default() }),
+            state: Mutex::new(state),
+        }))
+    }
+
+    /// Watching for room as well would wake the daemon whenever the client reads.
+    pub fn watch_for_bytes(self: &Arc<Self>) -> io::Result<AsyncFd<Arc<Self>>> {
+        // SAFETY: a peer owns its socket, and never changes it.
+        Ok(unsafe { AsyncFd::register_with_interest(self.clone(), Interest::READABLE) }?)
+    }
+
+    pub fn status(&self) -> ClientStatus {
+        let in_flight = self.state.lock().in_flight;
+        ClientStatus { in_flight, ..self.description.lock().clone() }
+    }
+
+    /// Whether the client is owed nothing.
+    pub fn is_settled(&self) -> bool {
+        let state = self.state.lock();
+        state.is_closed || (state.in_flight == 0 && state.sender.backlog_bytes() == 0)
+    }
+
+    /// How many bytes a further request may copy, if there may be one.
+    pub fn room_for_request(&self) -> Result<usize> {
+        let state = self.state.lock();
+        if state.in_flight >= limits::REQUESTS_IN_FLIGHT {
+            fail!(
+                Overloaded,
+                "{} requests are in flight, which is the limit; wait for one",
+                state.in_flight
+            );
+        }
+        Ok(limits::PRIVATE_BYTES - state.private_bytes)
+    }
+
+    /// Must come before the request can be answered.
+    pub fn count_request(&self, ticket: Ticket) {
+        let mut state = self.state.lock();
+        state.in_flight += 1;
+        state.private_bytes += ticket.private_bytes;
+    }
+
+    pub fn granted_region(&self, region: u64) -> Option<Span> {
+        self.state.lock().arena.region(region).cloned()
+    }
+
+    /// An extent that was never lent, or has been returned already, changes nothing.
+    pub fn take_back<'a>(&self, extents: impl Iterator<Item = &'a wire::Extent>) {
+        let mut state = self.state.lock();
+        extents.for_each(|extent| drop(state.lent.remove(&(extent.region(), extent.offset()))));
+    }
+
+    /// The last reply to request `id`. One to request 0 is dropped.
+    pub fn reply(&self, id: u64, outcome: Result<impl FnOnce(&mut Builder) -> Body>) {
+        if id != 0 {
+            self.conclude(&mut self.state.lock(), id, outcome);
+        }
+    }
+
+    pub fn reply_done(&self, id: u64, outcome: Result<()>) {
+        self.reply(id, outcome.map(|()| |builder: &mut Builder| body!(builder, Done, DoneArgs {})));
+    }
+
+    pub fn report_progress(&self, id: u64, text: &str) {
+        let envelope = Envelope { more: true, ..Envelope::new(id) };
+        let _ = self.send(&mut self.state.lock(), envelope, |builder| {
+            body!(builder, Progress, ProgressArgs { text: Some(builder.create_string(text)) })
+        });
+    }
+
+    /// Says why, if the socket has room, and closes.
+    pub fn hang_up(&self, reason: &Error) {
+        let state = &mut self.state.lock();
+        let _ =
+            self.send(state, Envelope::default(), |builder| wire::Failure::encode(builder, reason));
+        self.shut(state);
+    }
+
+    pub fn close(&self) {
+        self.shut(&mut self.state.lock());
+    }
+
+    /// Gives whether the body went out.
+    fn conclude(
+        &self,
+        state: &mut State,
+        id: u64,
+        outcome: Result<impl FnOnce(&mut Builder) -> Body>,
+    ) -> bool {
+        let Err(error) = outcome.and_then(|body| self.send(state, Envelope::new(id), body)) else {
+            return true;
+        };
+        let _ =
+            self.send(state, Envelope::new(id), |builder| wire::Failure::encode(builder, &error));
+        false
+    }
+
+    fn send(
+        &self,
+        state: &mut State,
+        envelope: Envelope<'_>,
+        body: impl FnOnce(&mut Builder) -> Body,
+    ) -> Result<()> {
+        if state.is_closed {
+            fail!(Cancelled, "the client has left");
+        }
+        if let Err(cause) = state.sender.send(self.socket.as_fd(), envelope, body) {
+            if cause.kind() != io::ErrorKind::InvalidInput {
+                self.shut(state);
+            }
+            fail!(Overloaded, "cannot send the reply: {cause}");
+        }
+        let backlog = state.sender.backlog_bytes();
+        if backlog > limits::UNREAD_REPLY_BYTES {
+            tracing::warn!(
+                client = self.id,
+                "closing: it has left {backlog} bytes of replies unread"
+            );
+            self.shut(state);
+        } else if backlog > 0 && !std::mem::replace(&mut state.is_flushing, true) {
+            self.this.upgrade().map(|this| self.runtime.spawn(this.flush()));
+        }
+        Ok(())
+    }
+
+    async fn flush(self: Arc<Self>) {
+        if self.flush_backlog().await.is_err() {
+            self.close();
+        }
+    }
+
+    async fn flush_backlog(&self) -> io::Result<()> {
+        let twin = self.socket.try_clone()?;
+        // SAFETY: the descriptor is owned, and moves in.
+        let watcher = unsafe { AsyncFd::register_with_interest(twin, Interest::WRITABLE) }?;
+        loop {
+            watcher.writable().await?.clear_ready();
+            let mut state = self.state.lock();
+            state.sender.flush(self.socket.as_fd())?;
+            if state.sender.backlog_bytes() == 0 {
+                state.is_flushing = false;
+                return Ok(());
+            }
+        }
+    }
+
+    /// The session sees the end of the stream, and cleans up.
+    fn shut(&self, state: &mut State) {
+        state.is_closed = true;
+        state.sender = Sender::default();
+        state.lent.clear();
+        state.arena = Arena::new(0);
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+impl Caller for Peer {
+    fn lend(&self, len: usize) -> Result<Block> {
+        let state = &mut *self.state.lock();
+        let new_id = || {
+            state.next_region += 1;
+            state.next_region
+        };
+        let (block, growth) = state.arena.allocate(len, new_id).map_err(|cause| {
+            error!(
+                Overloaded,
+                "no room for an output: {}; drop earlier results",
+                memory_error(cause).message()
+            )
+        })?;
+        if let Some(growth) = growth {
+            for region in growth.retired {
+                self.send(state, Envelope::default(), |builder| {
+                    body!(builder, ReleaseRegion, ReleaseRegionArgs { region })
+                })?;
+            }
+            let (region, size) = (growth.region, growth.size as u64);
+            let envelope =
+                Envelope { descriptor: Some(growth.file.as_fd()), ..Envelope::default() };
+            self.send(state, envelope, |builder| {
+                body!(builder, GrantRegion, GrantRegionArgs { region, size })
+            })?;
+        }
+        Ok(block)
+    }
+
+    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>) {
+        let state = &mut *self.state.lock();
+        state.in_flight -= 1;
+        state.private_bytes -= ticket.private_bytes;
+        let body = outcome
+            .as_ref()
+            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));
+        if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
+            for (_, placed) in outcome.into_iter().flat_map(|answer| answer.outputs) {
+                if let Home::Lent(block) = placed.home {
+                    state.lent.insert((block.region(), block.offset() as u64), block);
+                }
+            }
+        }
+    }
+}
+
+impl AsFd for Peer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl AsRawFd for Peer {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}

@@ -1,0 +1,105 @@
+//! The regions that one connection has registered.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use pillion_memory::{Region, Span};
+use pillion_protocol::shape::to_usize;
+use pillion_protocol::{Error, FIRST_GRANTED_REGION, Result, error, fail, limits, wire};
+
+use super::peer::Peer;
+use crate::tensor::{about, memory_error};
+
+/// A request holds spans of its own, so a region outlives its release for as long as it is in use.
+#[derive(Default)]
+pub struct Regions {
+    spans: HashMap<u64, Span>,
+    mapped_bytes: usize,
+    /// A client that does not wait for a registration learns of its failure on first use.
+    last_refusal: Option<(u64, Error)>,
+}
+
+impl Regions {
+    pub fn register(
+        &mut self,
+        request: wire::RegisterRegion<'_>,
+        descriptor: Option<OwnedFd>,
+        peer: &Peer,
+    ) -> Result<()> {
+        let id = request.region();
+        let span = self
+            .map(request, descriptor)
+            .inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
+        self.mapped_bytes += span.len();
+        self.spans.insert(id, span);
+        self.publish(peer);
+        Ok(())
+    }
+
+    pub fn release(&mut self, id: u64, peer: &Peer) -> Result<()> {
+        let span = self.spans.remove(&id).ok_or_else(|| self.unknown(id))?;
+        self.mapped_bytes -= span.len();
+        self.publish(peer);
+        Ok(())
+    }
+
+    pub fn resolve(&self, extent: &wire::Extent, peer: &Peer) -> Result<Span> {
+        let id = extent.region();
+        let slice =
+            |region: &Span| region.slice(to_usize(extent.offset()), to_usize(extent.size()));
+        let span = match self.spans.get(&id) {
+            Some(region) => slice(region),
+            None => slice(&peer.granted_region(id).ok_or_else(|| self.unknown(id))?),
+        };
+        span.map_err(|cause| error!(InvalidRequest, "region {id}: {cause}"))
+    }
+
+    fn map(&self, request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result<Span> {
+        let (id, offset, size) =
+            (request.region(), to_usize(request.offset()), to_usize(request.size()));
+        if id >= FIRST_GRANTED_REGION || self.spans.contains_key(&id) {
+            fail!(InvalidRequest, "expected an unused region id below 2^63, got {id}");
+        }
+        if size > limits::REGION_BYTES {
+            fail!(
+                InvalidRequest,
+                "a region has at most {} bytes, got {size}",
+                limits::REGION_BYTES
+            );
+        }
+        if self.spans.len() >= limits::REGIONS || self.mapped_bytes + size > limits::MAPPED_BYTES {
+            let (count, bytes) = (limits::REGIONS, limits::MAPPED_BYTES);
+            fail!(
+                Overloaded,
+                "a connection has at most {count} regions, of {bytes} bytes in all; release one"
+            );
+        }
+        match (request.memory_as_named_memory(), descriptor) {
+            (Some(named), _) => Region::map_named(named.name(), offset, size).map_err(|cause| {
+                about(format_args!("shared memory {:?}", named.name()), memory_error(cause))
+            }),
+            (_, Some(file)) if request.memory_type() == wire::Memory::SealedMemory => {
+                Region::map_sealed(file.as_fd(), offset, size).map_err(memory_error)
+            }
+            _ => fail!(
+                InvalidRequest,
+                "expected sealed or named memory, got kind {}",
+                request.memory_type().0
+            ),
+        }
+    }
+
+    fn unknown(&self, id: u64) -> Error {
+        match &self.last_refusal {
+            Some((refused, why)) if *refused == id => {
+                about(format_args!("region {id} was refused"), why.clone())
+            }
+            _ => error!(InvalidRequest, "region {id} is not registered on this connection"),
+        }
+    }
+
+    fn publish(&self, peer: &Peer) {
+        let mut description = peer.description.lock();
+        (description.regions, description.mapped_bytes) = (self.spans.len(), self.mapped_bytes);
+    }
+}

@@ -1,0 +1,192 @@
+//! A model as it is handed to an engine: read into private memory, and checked.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pillion_protocol::{Error, Result, error, fail};
+
+use super::builtin::Builtin;
+use crate::onnx::{self, Facts};
+use crate::tensor::signature::Signature;
+
+/// Protobuf's own limit. Larger models keep their weights in external files.
+const ONNX_BYTES: u64 = 2 << 30;
+const MXR_BYTES: u64 = 64 << 30;
+
+pub enum Source {
+    Builtin(Builtin),
+    Onnx(Arc<OnnxModel>),
+    Mxr {
+        file: ModelFile,
+        /// From the ONNX file of the same stem beside it: a .mxr file names no outputs.
+        twin: Option<Signature>,
+    },
+}
+
+#[derive(Clone)]
+pub struct ModelFile {
+    /// Need not exist for the daemon, when the client is in another container.
+    pub path: PathBuf,
+    pub file: Arc<File>,
+    pub bytes: Bytes,
+}
+
+pub struct OnnxModel {
+    pub file: ModelFile,
+    pub facts: Facts,
+}
+
+impl Source {
+    /// `file`, if given, is read in place of `path`.
+    pub fn read(path: &Path, file: Option<File>) -> Result<Self> {
+        if let Some(name) = Builtin::name_in(path) {
+            return Builtin::named(name).map(Self::Builtin);
+        }
+        let file = file.map_or_else(|| open(path), Ok)?;
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr")) {
+            let twin = match Self::read(&path.with_extension("onnx"), None) {
+                Ok(Self::Onnx(model)) => Some(model.facts.signature.clone()),
+                _ => None,
+            };
+            return Ok(Self::Mxr { file: ModelFile::read(path, file, MXR_BYTES)?, twin });
+        }
+        let file = ModelFile::read(path, file, ONNX_BYTES)?;
+        let model = OnnxModel { facts: onnx::read(file.bytes.clone())?, file };
+        model.external_files().try_for_each(|file| file.map(drop))?;
+        Ok(Self::Onnx(Arc::new(model)))
+    }
+
+    /// What a model at `path` is called by default.
+    pub fn default_name(path: &Path) -> String {
+        let stem = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Builtin::name_in(path).map_or_else(stem, str::to_owned)
+    }
+
+    pub fn is_builtin(path: &Path) -> bool {
+        Builtin::name_in(path).is_some()
+    }
+
+    pub fn file(&self) -> Option<&ModelFile> {
+        match self {
+            Self::Builtin(_) => None,
+            Self::Onnx(model) => Some(&model.file),
+            Self::Mxr { file, .. } => Some(file),
+        }
+    }
+
+    pub fn facts(&self) -> Option<&Facts> {
+        match self {
+            Self::Onnx(model) => Some(&model.facts),
+            _ => None,
+        }
+    }
+
+    /// Equal for equal content, external weights included.
+    pub fn digest(&self) -> Result<blake3::Hash> {
+        let mut hasher = blake3::Hasher::new();
+        match self {
+            Self::Builtin(model) => _ = hasher.update(&[*model as u8]),
+            Self::Mxr { file, .. } => _ = hasher.update(&file.bytes),
+            Self::Onnx(model) => {
+                hasher.update(&model.file.bytes);
+                for file in model.external_files() {
+                    let (path, file) = file?;
+                    let mut part = blake3::Hasher::new();
+                    part.update_reader(file).map_err(|cause| file_error(&path, &cause))?;
+                    hasher.update(part.finalize().as_bytes());
+                }
+            }
+        }
+        Ok(hasher.finalize())
+    }
+}
+
+impl ModelFile {
+    fn read(path: &Path, file: File, limit: u64) -> Result<Self> {
+        let len = regular_len(path, &file)?;
+        if len == 0 || len > limit {
+            fail!(ModelError, "{path:?} has {len} bytes; a model file has 1 to {limit}");
+        }
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(len as usize)
+            .map_err(|_| error!(Overloaded, "no memory for {path:?}"))?;
+        // The file's position is shared with the client that sent it.
+        let read = FromStart(&file, 0).take(len).read_to_end(&mut bytes);
+        read.map_err(|cause| file_error(path, &cause))?;
+        Ok(Self { path: path.to_owned(), file: Arc::new(file), bytes: bytes.into() })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// Whether the daemon finds this very file at its path.
+    fn is_at_its_path(&self) -> bool {
+        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        self.path.metadata().is_ok_and(|there| {
+            self.file.metadata().is_ok_and(|ours| identity(ours) == identity(there))
+        })
+    }
+}
+
+impl OnnxModel {
+    fn external_files(&self) -> impl Iterator<Item = Result<(PathBuf, File)>> {
+        self.facts.external.files.iter().map(|(name, &needed)| {
+            if !self.file.is_at_its_path() {
+                fail!(
+                    NotFound,
+                    "the model keeps weights in {name:?}, but the daemon does not see its folder \
+                     {:?}; mount the folder there at the same path",
+                    self.file.folder()
+                );
+            }
+            let path = self.file.folder().join(name);
+            let file = open(&path)?;
+            let len = regular_len(&path, &file)?;
+            if len < needed {
+                fail!(
+                    ModelError,
+                    "the model needs {needed} bytes of weights from {path:?}, which has {len}"
+                );
+            }
+            Ok((path, file))
+        })
+    }
+}
+
+struct FromStart<'a>(&'a File, u64);
+
+impl Read for FromStart<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    // Opening a FIFO would block.
+    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    opened.map_err(|cause| file_error(path, &cause))
+}
+
+fn regular_len(path: &Path, file: &File) -> Result<u64> {
+    let metadata = file.metadata().map_err(|cause| file_error(path, &cause))?;
+    if !metadata.is_file() {
+        fail!(InvalidRequest, "{path:?} is not a regular file");
+    }
+    Ok(metadata.len())
+}
+
+fn file_error(path: &Path, cause: &io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::NotFound => error!(NotFound, "{path:?} does not exist"),
+        io::ErrorKind::PermissionDenied => {
+            error!(PermissionDenied, "cannot read {path:?}: {cause}")
+        }
+        _ => error!(ModelError, "cannot read {path:?}: {cause}"),
+    }
+}

@@ -1,0 +1,57 @@
+//! Lengthens one axis of a request's inputs, and trims its outputs back.
+
+use pillion_protocol::{Result, fail};
+use serde::{Deserialize, Serialize};
+
+use crate::tensor::{Layout, Tensor};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Padding {
+    pub axis: usize,
+    /// In rising order.
+    pub buckets: Vec<usize>,
+    /// For each input, the bytes of the element that it is padded with, if it is padded.
+    pub fills: Vec<Option<Vec<u8>>>,
+    /// For each output, the axes whose length follows the padded one. The probe finds them.
+    pub trimmed: Vec<Vec<usize>>,
+}
+
+impl Padding {
+    /// The inputs' length along the axis, and its bucket. `None` if they differ in length, are
+    /// empty along it, or are longer than every bucket: then they run as they are.
+    pub fn measure(&self, inputs: &[Tensor]) -> Option<(usize, usize)> {
+        let padded = inputs.iter().zip(&self.fills).filter(|(_, fill)| fill.is_some());
+        let mut lengths = padded.map(|(input, _)| input.layout.shape[self.axis]);
+        let length =
+            lengths.next().filter(|&first| first > 0 && lengths.all(|other| other == first))?;
+        Some((length, *self.buckets.iter().find(|&&bucket| bucket >= length)?))
+    }
+
+    pub fn lengthen(&self, input: usize, layout: &Layout, length: usize) -> Layout {
+        match self.fills[input] {
+            Some(_) => layout.with_axis(self.axis, length),
+            None => layout.clone(),
+        }
+    }
+
+    /// The layout of an output for inputs of `length`, from that for inputs padded to `padded`.
+    pub fn trim(
+        &self,
+        output: usize,
+        layout: &Layout,
+        padded: usize,
+        length: usize,
+    ) -> Result<Layout> {
+        let mut trimmed = layout.clone();
+        for &axis in &self.trimmed[output] {
+            if layout.shape.get(axis) != Some(&padded) {
+                fail!(
+                    ModelError,
+                    "axis {axis} of {layout} does not follow the padded length {padded}; remove `pad`"
+                );
+            }
+            trimmed.shape[axis] = length;
+        }
+        Ok(trimmed)
+    }
+}

@@ -1,0 +1,220 @@
+//! A checked request, from any source. It is answered exactly once: when its last owner drops it.
+
+mod draft;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pillion_memory::{Block, Span};
+use pillion_protocol::{BatchReason, Error, Result, Stats, error, fail};
+use smallvec::SmallVec;
+
+pub use self::draft::{Data, Draft};
+use crate::engine::Tensors;
+use crate::schedule::Urgency;
+use crate::tensor::signature::{Port, Signature};
+use crate::tensor::{Layout, Tensor, memory_error};
+
+/// Where requests come from, and where their answers go.
+pub trait Caller: Send + Sync {
+    /// Memory that the caller can read, for an output that it named no place for.
+    fn lend(&self, len: usize) -> Result<Block>;
+
+    /// Called once for each request, after which the request's memory is never touched.
+    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    /// Who sent it.
+    pub owner: u64,
+    /// The owner's number for it.
+    pub id: u64,
+    /// The size of the copies that it holds.
+    pub private_bytes: usize,
+}
+
+pub struct Answer<'a> {
+    pub outputs: SmallVec<[(&'a Port, Placed); 1]>,
+    pub stats: Stats,
+}
+
+/// An output, in the place where the caller will find it.
+pub struct Placed {
+    pub tensor: Tensor,
+    pub home: Home,
+}
+
+pub enum Home {
+    /// The caller named the place.
+    Given,
+    Lent(Block),
+    /// It goes inside the reply.
+    Inline,
+}
+
+/// An output that the caller asked for.
+pub struct Asked {
+    /// Into the signature's outputs.
+    pub index: usize,
+    pub place: Option<Span>,
+    pub expected: Option<Layout>,
+}
+
+pub struct Request {
+    pub ticket: Ticket,
+    pub urgency: Urgency,
+    /// In the signature's order.
+    pub inputs: Tensors,
+    pub outputs: SmallVec<[Asked; 1]>,
+    inline_limit: usize,
+    signature: Arc<Signature>,
+    caller: Arc<dyn Caller>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// One for each of `outputs`, and whether any real result is in it yet.
+    placed: SmallVec<[Option<(Placed, bool)>; 1]>,
+    rows_left: usize,
+    stats: Stats,
+    failure: Option<Error>,
+}
+
+/// What one batch did for a request.
+pub struct Served {
+    /// `None` for all of it.
+    pub rows: Option<usize>,
+    pub batch_size: usize,
+    pub reason: BatchReason,
+    pub started: Instant,
+    pub compute: Duration,
+    pub bytes_copied: usize,
+}
+
+impl Request {
+    pub fn rows(&self) -> Option<usize> {
+        self.inputs.first()?.layout.rows()
+    }
+
+    /// The first failure stands.
+    pub fn fail(&self, error: Error) {
+        self.state.lock().failure.get_or_insert(error);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().failure.is_some()
+    }
+
+    /// The place of output `at`, if it turns out to have `layout`.
+    pub fn offer(&self, at: usize, layout: Layout) -> Option<Tensor> {
+        let size = layout.size().ok()?;
+        self.place(at, layout, size, false).ok()
+    }
+
+    /// The place of output `at`, now that its layout and size are known.
+    pub fn destination(&self, at: usize, layout: Layout, size: usize) -> Result<Tensor> {
+        self.place(at, layout, size, true)
+    }
+
+    pub fn record(&self, served: Served) {
+        let State { stats, rows_left, .. } = &mut *self.state.lock();
+        if *rows_left == self.rows_to_serve() {
+            stats.queue_us = micros(served.started.duration_since(self.urgency.arrived));
+            stats.batch_reason = served.reason;
+        }
+        *rows_left -= served.rows.filter(|&rows| rows > 0).unwrap_or(*rows_left);
+        stats.batch_size =
+            stats.batch_size.max(u32::try_from(served.batch_size).unwrap_or(u32::MAX));
+        stats.compute_us += micros(served.compute);
+        stats.bytes_copied += served.bytes_copied as u64;
+    }
+
+    fn rows_to_serve(&self) -> usize {
+        self.rows().unwrap_or(1).max(1)
+    }
+
+    fn place(&self, at: usize, layout: Layout, size: usize, is_real: bool) -> Result<Tensor> {
+        let name = &self.signature.outputs[self.outputs[at].index].name;
+        let slot = &mut self.state.lock().placed[at];
+        match slot {
+            Some((placed, was_real)) if placed.tensor.layout == layout => {
+                *was_real |= is_real;
+                return Ok(placed.tensor.clone());
+            }
+            Some((placed, true)) => fail!(
+                ModelError,
+                "output {name:?} is {} for some rows and {layout} for others; set max_batch above \
+                 the request's rows",
+                placed.tensor.layout
+            ),
+            _ => {}
+        }
+
+        let Asked { place, expected, .. } = &self.outputs[at];
+        if let Some(expected) = expected.as_ref().filter(|&expected| *expected != layout) {
+            fail!(
+                InvalidRequest,
+                "output {name:?}: the model gives {layout}, but {expected} was asked for"
+            );
+        }
+        let (data, home) = match place {
+            Some(place) if place.len() < size => fail!(
+                InvalidRequest,
+                "output {name:?}: {layout} takes {size} bytes, but its place has {}",
+                place.len()
+            ),
+            Some(place) => {
+                draft::check_alignment(place, layout.dtype)?;
+                (place.slice(0, size).map_err(memory_error)?, Home::Given)
+            }
+            None if size <= self.inline_limit => {
+                (Span::private(size).map_err(memory_error)?, Home::Inline)
+            }
+            None => {
+                let block = self.caller.lend(size)?;
+                (block.span().clone(), Home::Lent(block))
+            }
+        };
+        let tensor = Tensor { layout, data };
+        *slot = Some((Placed { tensor: tensor.clone(), home }, is_real));
+        Ok(tensor)
+    }
+
+    fn conclude<'a>(&mut self, signature: &'a Signature) -> Result<Answer<'a>> {
+        let inputs = self.inputs.iter().map(|input| &input.data);
+        let places = self.outputs.iter().filter_map(|asked| asked.place.as_ref());
+        if !inputs.chain(places).all(Span::is_intact) {
+            return Err(draft::shrunk());
+        }
+        let State { placed, rows_left, stats, failure } = self.state.get_mut();
+        if let Some(error) = failure.take() {
+            return Err(error);
+        }
+        let finished = |(asked, placed): (&Asked, Option<(Placed, bool)>)| {
+            Some((&signature.outputs[asked.index], placed?.0))
+        };
+        let outputs: Option<SmallVec<[_; 1]>> =
+            self.outputs.iter().zip(placed.drain(..)).map(finished).collect();
+        let outputs = outputs
+            .filter(|_| *rows_left == 0)
+            .ok_or_else(|| error!(Unavailable, "the daemon lost the request; its log says why"))?;
+        let inline = outputs.iter().filter(|(_, placed)| matches!(placed.home, Home::Inline));
+        stats.bytes_copied +=
+            inline.map(|(_, placed)| placed.tensor.data.len() as u64).sum::<u64>();
+        Ok(Answer { outputs, stats: *stats })
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let signature = self.signature.clone();
+        let outcome = self.conclude(&signature);
+        self.caller.answer(self.ticket, outcome);
+    }
+}
+
+fn micros(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e6
+}

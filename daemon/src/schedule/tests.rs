@@ -1,0 +1,177 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const MS: Duration = Duration::from_millis(1);
+
+/// A queue of numbered requests, on a clock that counts milliseconds.
+struct Rig {
+    queue: Queue<usize>,
+    start: Instant,
+}
+
+impl Rig {
+    fn new(max_batch: usize, max_wait: u32) -> Self {
+        Self {
+            queue: Queue::new(Policy { max_batch, max_wait: max_wait * MS }),
+            start: Instant::now(),
+        }
+    }
+
+    fn at(&self, ms: u32) -> Instant {
+        self.start + ms * MS
+    }
+
+    fn urgency(&self, arrived: u32) -> Urgency {
+        Urgency { priority: 0, arrived: self.at(arrived), deadline: None }
+    }
+
+    fn push(&mut self, id: usize, work: Work, arrived: u32) {
+        self.queue.push(id, work, self.urgency(arrived)).unwrap();
+    }
+
+    /// The next step as text, such as `full 1:0..2 2:0..1`.
+    fn step(&mut self, now: u32) -> String {
+        match self.queue.next(self.at(now)) {
+            Step::Run(batch) => batch.parts.iter().fold(batch.reason.to_string(), |text, part| {
+                let rows = part.rows.as_ref().map_or("whole".into(), |rows| format!("{rows:?}"));
+                format!("{text} {}:{rows}", part.request)
+            }),
+            Step::WaitUntil(due) => format!("until {}", (due - self.start).as_millis()),
+            other => format!("{other:?}"),
+        }
+    }
+}
+
+fn rows(count: usize, class: usize) -> Work {
+    Work::Rows { count, bytes_each: 4, class: [class].into_iter().collect() }
+}
+
+#[test]
+fn a_free_engine_starts_at_once_and_a_batch_forms_while_it_is_busy() {
+    let mut rig = Rig::new(8, 0);
+    rig.push(1, rows(1, 0), 0);
+    assert_eq!(rig.step(0), "idle 1:0..1");
+    rig.push(2, rows(2, 0), 1);
+    rig.push(3, rows(1, 0), 2);
+    assert_eq!(rig.step(5), "idle 2:0..2 3:0..1");
+    assert_eq!(rig.step(9), "Idle");
+}
+
+#[test]
+fn a_batch_waits_for_its_oldest_request_unless_it_fills() {
+    let mut rig = Rig::new(3, 10);
+    rig.push(1, rows(1, 0), 0);
+    rig.push(2, rows(1, 0), 4);
+    assert_eq!(rig.step(9), "until 10");
+    assert_eq!(rig.step(10), "waited 1:0..1 2:0..1");
+    rig.push(3, rows(2, 0), 11);
+    rig.push(4, rows(2, 0), 12);
+    assert_eq!(rig.step(12), "full 3:0..2");
+    assert_eq!(rig.step(12), "until 22");
+}
+
+#[test]
+fn a_full_class_does_not_wait_behind_an_older_one() {
+    let mut rig = Rig::new(2, 10);
+    rig.push(1, rows(1, 0), 0);
+    rig.push(2, rows(2, 1), 1);
+    assert_eq!(rig.step(1), "full 2:0..2");
+    assert_eq!(rig.step(1), "until 10");
+}
+
+#[test]
+fn a_large_request_is_split_and_its_tail_shares_a_batch() {
+    let mut rig = Rig::new(4, 0);
+    rig.push(1, rows(9, 0), 0);
+    rig.push(2, rows(1, 0), 0);
+    let steps = [rig.step(0), rig.step(0), rig.step(0)];
+    assert_eq!(steps, ["full 1:0..4", "full 1:4..8", "idle 1:8..9 2:0..1"]);
+}
+
+#[test]
+fn whole_and_empty_requests_run_alone_without_waiting() {
+    let mut rig = Rig::new(4, 10);
+    rig.push(1, Work::Whole, 0);
+    rig.push(2, rows(0, 0), 1);
+    assert_eq!([rig.step(1), rig.step(1)], ["unbatched 1:whole", "empty 2:0..0"]);
+}
+
+#[test]
+fn large_rows_stop_a_batch_before_max_batch() {
+    let mut rig = Rig::new(8, 10);
+    for id in 0..3 {
+        rig.push(id, Work::Rows { count: 1, bytes_each: BATCH_BYTES / 2, class: Class::new() }, 0);
+    }
+    assert_eq!(rig.step(0), "full 0:0..1 1:0..1");
+}
+
+#[test]
+fn priority_goes_before_age_within_and_between_classes() {
+    let mut rig = Rig::new(1, 0);
+    for (id, class, priority) in [(1, 0, 0), (2, 1, 1), (3, 0, 2), (4, 1, 0)] {
+        let urgency = Urgency { priority, ..rig.urgency(id as u32) };
+        rig.queue.push(id, rows(1, class), urgency).unwrap();
+    }
+    let steps = [(); 4].map(|()| rig.step(5));
+    assert_eq!(steps, ["full 3:0..1", "full 2:0..1", "full 1:0..1", "full 4:0..1"]);
+}
+
+#[test]
+fn a_timeout_cuts_the_wait_short_and_expired_work_never_runs() {
+    let mut rig = Rig::new(8, 100);
+    rig.queue
+        .push(1, rows(1, 0), Urgency { deadline: Some(rig.at(20)), ..rig.urgency(0) })
+        .unwrap();
+    assert_eq!([rig.step(0), rig.step(10)], ["until 10", "deadline 1:0..1"]);
+    rig.queue
+        .push(2, rows(1, 0), Urgency { deadline: Some(rig.at(30)), ..rig.urgency(10) })
+        .unwrap();
+    assert_eq!([rig.step(30), rig.step(30)], ["Expired([2])", "Idle"]);
+}
+
+#[test]
+fn closing_flushes_what_is_queued_and_refuses_the_rest() {
+    let mut rig = Rig::new(8, 100);
+    rig.push(1, rows(1, 0), 0);
+    rig.push(2, rows(1, 0), 0);
+    assert_eq!(rig.queue.withdraw(|&id| id == 1), [1]);
+    rig.queue.close();
+    assert_eq!(rig.queue.push(3, Work::Whole, rig.urgency(0)), Err(3));
+    assert_eq!([rig.step(0), rig.step(0)], ["draining 2:0..1", "Stop"]);
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    /// The engine takes no time here, so nothing may wait longer than `max_wait`.
+    #[test]
+    fn every_row_runs_once_in_order_in_time_and_with_its_own_kind(
+        max_batch in 1..6_usize,
+        max_wait in 0..5_u32,
+        requests in prop::collection::vec((0..3_u32, 0..14_usize, 0..3_usize, 0..2_i32), 1..30),
+    ) {
+        let mut rig = Rig::new(max_batch, max_wait);
+        let arrivals: Vec<u32> = requests.iter().scan(0, |now, request| { *now += request.0; Some(*now) }).collect();
+        let mut served = vec![None; requests.len()];
+        for now in 0..=arrivals[arrivals.len() - 1] + max_wait {
+            for (id, &(_, count, class, priority)) in requests.iter().enumerate().filter(|(id, _)| arrivals[*id] == now) {
+                rig.queue.push(id, rows(count, class), Urgency { priority, ..rig.urgency(now) }).unwrap();
+            }
+            while let Step::Run(batch) = rig.queue.next(rig.at(now)) {
+                let mut total = 0;
+                for Part { request: id, rows } in &batch.parts {
+                    let rows = rows.clone().unwrap();
+                    prop_assert_eq!(requests[*id].2, requests[batch.parts[0].request].2);
+                    prop_assert_eq!(rows.start, served[*id].replace(rows.end).unwrap_or(0));
+                    prop_assert!(rows.len() == requests[*id].1 || requests[*id].1 > max_batch);
+                    prop_assert!(now <= arrivals[*id] + max_wait);
+                    total += rows.len();
+                }
+                prop_assert!(total <= max_batch);
+            }
+        }
+        prop_assert_eq!(served, requests.iter().map(|request| Some(request.1)).collect::<Vec<_>>());
+        prop_assert_eq!(rig.queue.len(), 0);
+    }
+}

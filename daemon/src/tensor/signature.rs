@@ -1,0 +1,125 @@
+//! What a model takes and gives.
+
+use pillion_protocol::{DType, Result, TensorSpec, fail, wire};
+
+use super::Layout;
+
+#[derive(Clone, Debug, Default)]
+pub struct Signature {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+/// One input or output.
+#[derive(Clone, Debug, Default)]
+pub struct Port {
+    pub name: String,
+    /// `None` takes every type.
+    pub dtype: Option<DType>,
+    /// `None` takes every rank.
+    pub shape: Option<Vec<Axis>>,
+    /// The engine must not use it in memory that a client can write.
+    pub private: bool,
+    /// Its values index each of these axes.
+    pub indexes: Vec<IndexedAxis>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Axis {
+    Fixed(usize),
+    /// With the model's name for it, if any.
+    Free(Option<String>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IndexedAxis {
+    Fixed(usize),
+    OfInput { input: usize, axis: usize },
+}
+
+impl Port {
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    pub fn is_free(&self, axis: usize) -> bool {
+        matches!(self.shape.as_ref().and_then(|shape| shape.get(axis)), Some(Axis::Free(_)))
+    }
+
+    pub fn accepts(&self, layout: &Layout) -> bool {
+        let fits = |(axis, &length): (&Axis, &usize)| match axis {
+            Axis::Fixed(fixed) => *fixed == length,
+            Axis::Free(_) => true,
+        };
+        let fits_shape = |axes: &Vec<Axis>| {
+            axes.len() == layout.shape.len() && axes.iter().zip(&layout.shape).all(fits)
+        };
+        self.dtype.is_none_or(|dtype| dtype == layout.dtype)
+            && self.shape.as_ref().is_none_or(fits_shape)
+    }
+
+    /// Its layout when `free` gives the length of each free axis, if that settles it.
+    pub fn layout(&self, free: impl Fn(usize, Option<&str>) -> Option<usize>) -> Option<Layout> {
+        let length = |(index, axis): (usize, &Axis)| match axis {
+            Axis::Fixed(length) => Some(*length),
+            Axis::Free(name) => free(index, name.as_deref()),
+        };
+        let shape = self.shape.as_ref()?.iter().enumerate().map(length).collect::<Option<_>>()?;
+        Some(Layout { dtype: self.dtype?, shape })
+    }
+
+    pub fn spec(&self) -> TensorSpec {
+        let length = |axis: &Axis| match axis {
+            Axis::Fixed(length) => *length as i64,
+            Axis::Free(_) => -1,
+        };
+        let shape = self.shape.as_ref().map(|axes| axes.iter().map(length).collect());
+        wire::TensorSpec::describe(self.name.clone(), self.dtype, shape)
+    }
+}
+
+impl Signature {
+    /// Each named axis of the inputs: its name, its input, and its length in `layouts`.
+    pub fn named_axes<'a>(
+        &'a self,
+        layouts: impl Iterator<Item = &'a Layout>,
+    ) -> impl Iterator<Item = (&'a str, &'a Port, usize)> {
+        self.inputs.iter().zip(layouts).flat_map(|(port, layout)| {
+            let axes = port.shape.iter().flatten().zip(&layout.shape);
+            axes.filter_map(move |(axis, &length)| match axis {
+                Axis::Free(Some(name)) => Some((name.as_str(), port, length)),
+                _ => None,
+            })
+        })
+    }
+
+    /// Fails if axes of one name differ in length. Exporters reuse names loosely, so this only
+    /// explains a run that has failed.
+    pub fn check_named_axes<'a>(&'a self, layouts: impl Iterator<Item = &'a Layout>) -> Result<()> {
+        let mut first_seen = std::collections::HashMap::new();
+        for (name, port, length) in self.named_axes(layouts) {
+            let (first, expected) = *first_seen.entry(name).or_insert((port, length));
+            if length != expected && !std::ptr::eq(first, port) {
+                fail!(
+                    InvalidRequest,
+                    "input {:?}: expected axis {name:?} to be {expected} as in input {:?}, got {length}",
+                    port.name,
+                    first.name
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The index of the port called `name`. `likely` is tried first.
+pub fn find_port(ports: &[Port], role: &str, name: &str, likely: usize) -> Result<usize> {
+    if ports.get(likely).is_some_and(|port| port.name == name) {
+        return Ok(likely);
+    }
+    if let Some(index) = ports.iter().position(|port| port.name == name) {
+        return Ok(index);
+    }
+    let names: Vec<_> = ports.iter().map(|port| &port.name).collect();
+    fail!(InvalidRequest, "the model has no {role} {name:?}; its {role}s are {names:?}")
+}

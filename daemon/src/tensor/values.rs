@@ -1,0 +1,58 @@
+//! Single elements as numbers, for checks and made-up inputs. Nothing here is fast.
+
+use half::{bf16, f16};
+use pillion_protocol::DType;
+
+pub fn is_float(dtype: DType) -> bool {
+    matches!(dtype, DType::Float16 | DType::BFloat16 | DType::Float32 | DType::Float64)
+}
+
+/// Engines take indices and shapes in these types only.
+pub fn is_index(dtype: DType) -> bool {
+    matches!(dtype, DType::Int32 | DType::Int64)
+}
+
+macro_rules! conversions {
+    ($($dtype:ident $type:ty,)*) => {
+        /// The bytes of the nearest value of `dtype`. Empty for byte strings.
+        pub fn encode(dtype: DType, value: f64) -> Vec<u8> {
+            match dtype {
+                $(DType::$dtype => (value as $type).to_le_bytes().to_vec(),)*
+                DType::Bool => vec![u8::from(value != 0.0)],
+                DType::Float16 => f16::from_f64(value).to_le_bytes().to_vec(),
+                DType::BFloat16 => bf16::from_f64(value).to_le_bytes().to_vec(),
+                _ => Vec::new(),
+            }
+        }
+
+        /// One element as text. Unlike [`decode`], it is exact for 64-bit integers.
+        pub fn show(dtype: DType, bytes: &[u8]) -> String {
+            match dtype {
+                $(DType::$dtype => each(bytes, |raw| format!("{:?}", <$type>::from_le_bytes(raw))),)*
+                _ => decode(dtype, bytes).iter().map(|&value| (value as f32).to_string()).collect(),
+            }
+            .concat()
+        }
+
+        /// Empty for byte strings.
+        pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f64> {
+            match dtype {
+                $(DType::$dtype => each(bytes, |raw| <$type>::from_le_bytes(raw) as f64),)*
+                DType::Bool => each(bytes, |[raw]| f64::from(raw)),
+                DType::Float16 => each(bytes, |raw| f16::from_le_bytes(raw).to_f64()),
+                DType::BFloat16 => each(bytes, |raw| bf16::from_le_bytes(raw).to_f64()),
+                _ => Vec::new(),
+            }
+        }
+    };
+}
+
+conversions! {
+    UInt8 u8, UInt16 u16, UInt32 u32, UInt64 u64,
+    Int8 i8, Int16 i16, Int32 i32, Int64 i64,
+    Float32 f32, Float64 f64,
+}
+
+fn each<T, const SIZE: usize>(bytes: &[u8], convert: impl Fn([u8; SIZE]) -> T) -> Vec<T> {
+    bytes.as_chunks().0.iter().copied().map(convert).collect()
+}

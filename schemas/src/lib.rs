@@ -1,0 +1,32 @@
+//! What a client and the daemon agree on: messages, their framing, and the limits.
+//!
+//! This crate is internal and changes without notice. The bytes on the wire are stable, and so
+//! are the types that the `pillion` crate exports from here.
+
+mod dtype;
+mod error;
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn, warnings)]
+#[rustfmt::skip]
+mod generated;
+pub mod limits;
+mod model_info;
+mod receiver;
+mod sender;
+pub mod shape;
+pub mod socket_path;
+mod stats;
+pub mod strings;
+
+pub use dtype::DType;
+pub use error::{Error, ErrorKind, Result, printable};
+pub use generated::wire;
+pub use model_info::{ModelInfo, TensorSpec};
+pub use receiver::{Fill, Frame, Receiver, Violation};
+pub use sender::{Body, Builder, Envelope, Sender};
+pub use stats::{BatchReason, Stats};
+
+/// The newest protocol version. Every version from 1 up to it is spoken.
+pub const VERSION: u32 = 1;
+
+/// Region ids from here up are the daemon's to give out; those below are the client's.
+pub const FIRST_GRANTED_REGION: u64 = 1 << 63;

@@ -1,0 +1,108 @@
+use std::fmt;
+
+use flatbuffers::WIPOffset;
+
+use crate::{Builder, wire};
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident $name:literal,)*) => {
+        /// Why a batch left the queue when it did.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum BatchReason {
+            $($(#[$doc])* $variant,)*
+            /// A reason from a later release.
+            Other,
+        }
+
+        impl BatchReason {
+            /// The lower-case name, such as `full`.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                    Self::Other => "other",
+                }
+            }
+        }
+
+        impl wire::BatchReason {
+            fn encode(reason: BatchReason) -> Self {
+                match reason {
+                    $(BatchReason::$variant => Self::$variant,)*
+                    BatchReason::Other => Self(u8::MAX),
+                }
+            }
+
+            fn decode(self) -> BatchReason {
+                match self {
+                    $(Self::$variant => BatchReason::$variant,)*
+                    _ => BatchReason::Other,
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// An engine was free, and took what was waiting.
+    #[default]
+    Idle "idle",
+    /// No further request would fit.
+    Full "full",
+    /// `max_wait` ran out.
+    Waited "waited",
+    /// Waiting longer would have put a request's timeout at risk.
+    Deadline "deadline",
+    /// The model, or this request, cannot share a batch.
+    Unbatched "unbatched",
+    /// Its batch failed, so the request ran again alone.
+    Retried "retried",
+    /// The request had no rows.
+    Empty "empty",
+    /// The model was being unloaded, or the daemon stopped.
+    Draining "draining",
+}
+
+impl fmt::Display for BatchReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How one request was served.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Rows in its batch, from all clients. For a split request, in the largest of its batches.
+    pub batch_size: u32,
+    pub batch_reason: BatchReason,
+    /// Tensor bytes that the client library and the daemon copied for this request.
+    pub bytes_copied: u64,
+    /// Microseconds from its arrival until an engine took it.
+    pub queue_us: f64,
+    /// Microseconds that the engine spent on its batches.
+    pub compute_us: f64,
+}
+
+impl wire::Stats<'_> {
+    pub fn encode(builder: &mut Builder, stats: &Stats) -> WIPOffset<wire::Stats<'static>> {
+        let args = wire::StatsArgs {
+            batch_size: stats.batch_size,
+            batch_reason: wire::BatchReason::encode(stats.batch_reason),
+            bytes_copied: stats.bytes_copied,
+            queue_ns: (stats.queue_us * 1e3) as u64,
+            compute_ns: (stats.compute_us * 1e3) as u64,
+        };
+        wire::Stats::create(builder, &args)
+    }
+
+    pub fn decode(&self) -> Stats {
+        Stats {
+            batch_size: self.batch_size(),
+            batch_reason: self.batch_reason().decode(),
+            bytes_copied: self.bytes_copied(),
+            queue_us: self.queue_ns() as f64 / 1e3,
+            compute_us: self.compute_ns() as f64 / 1e3,
+        }
+    }
+}

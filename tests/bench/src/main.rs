@@ -1,0 +1,36 @@
+//! `make bench`: each figure is a ratio to a floor or a peer in the same run.
+//! docs/performance.md gives the method.
+
+mod batching;
+mod compare;
+mod idle;
+mod in_process;
+mod round_trip;
+
+type Case = (&'static str, fn() -> anyhow::Result<()>);
+
+const CASES: [Case; 5] = [
+    ("noop", round_trip::run),
+    ("minilm", in_process::minilm),
+    ("sum", in_process::sum),
+    ("batching", batching::run),
+    ("idle", idle::run),
+];
+
+fn main() -> anyhow::Result<()> {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    if wanted == [round_trip::ECHO] {
+        return round_trip::echo();
+    }
+    if let Some(unknown) = wanted.iter().find(|name| CASES.iter().all(|(case, _)| case != name)) {
+        anyhow::bail!("no case {unknown:?}; there are {:?}", CASES.map(|(name, _)| name));
+    }
+    let mut cases = CASES
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name));
+    cases.try_for_each(|(_, run)| run())
+}
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
+}

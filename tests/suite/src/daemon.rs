@@ -1,0 +1,113 @@
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+
+use pillion::{Client, ConnectOptions, LoadOptions, Model};
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{PATIENCE, eventually, fixture, onnxruntime_library, program};
+
+/// A `pillion serve` process with a socket of its own. It is killed when dropped.
+pub struct Daemon {
+    child: Child,
+    folder: TempDir,
+}
+
+impl Daemon {
+    pub fn start(arguments: &[&str]) -> Self {
+        Self::start_with(|command| _ = command.args(arguments))
+    }
+
+    pub fn start_with(adjust: impl FnOnce(&mut Command)) -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut command = Command::new(program());
+        command.arg("serve").arg("--socket").arg(folder.path().join("socket"));
+        command.env("ORT_DYLIB_PATH", onnxruntime_library()).current_dir(folder.path());
+        command.stderr(File::create(folder.path().join("log")).unwrap());
+        adjust(&mut command);
+        let daemon = Self { child: command.spawn().unwrap(), folder };
+        drop(daemon.client());
+        daemon
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("socket")
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    pub fn client(&self) -> Client {
+        ConnectOptions::new().socket(self.socket()).timeout(PATIENCE).connect().unwrap()
+    }
+
+    /// A new client, and a fixture that it has loaded under the fixture's name.
+    pub fn load(&self, name: &str, options: LoadOptions) -> (Client, Model) {
+        let client = self.client();
+        let model = client.load(fixture(name), &options.name(name)).unwrap();
+        (client, model)
+    }
+
+    /// A new client, and a model that the daemon has already.
+    pub fn open(&self, name: &str) -> (Client, Model) {
+        let client = self.client();
+        let model = client.model(name).unwrap();
+        (client, model)
+    }
+
+    /// `pillion` with these arguments, aimed at this daemon.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program());
+        command.args(arguments).env("PILLION_SOCKET", self.socket());
+        command
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.client().status_json().unwrap()).unwrap()
+    }
+
+    pub fn model_status(&self, name: &str) -> Value {
+        self.status()["models"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|model| model["name"] == name)
+            .unwrap()
+            .clone()
+    }
+
+    pub fn await_queued(&self, name: &str, count: usize) {
+        eventually("the queue has the expected length", || {
+            self.model_status(name)["queued"] == count
+        });
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn await_exit(&mut self) -> ExitStatus {
+        eventually("the daemon exits", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("the daemon's log:\n{log}");
+        } else {
+            assert!(!log.contains("panicked"), "the daemon panicked:\n{log}");
+        }
+    }
+}
