@@ -10,6 +10,7 @@ use super::catalog::{self, Listed};
 use crate::config::{Config, Settings};
 use crate::connection::{Listener, Server};
 use crate::engine::{self, Choice};
+use crate::execute::Watchlist;
 use crate::models::{Models, Order};
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
@@ -65,7 +66,8 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> 
         };
         let listener = Listener::bind(socket_path::chosen(socket.as_deref()).or(config.socket))?;
         tracing::info!(socket = ?listener.path(), config = config_path.map(tracing::field::debug), "listening");
-        let models = Models::new(engine)?;
+        let reader = Watchlist::start_reader()?;
+ let models = Models::new(engine, reader.clone())?;
         for (name, Listed { path, settings }) in listed {
             let listener = Box::new(|_: crate::models::Event<'_>| ());
             let order = Order { name: Some(name), path: path.clone(), file: None, settings, is_from_start: true, listener };
@@ -74,7 +76,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> 
             }
         }
 
-        let server = Server::new(models);
+        let server = Server::new(models, reader);
         tokio::select! { () = server.accept(&listener) => {}, () = told_to_stop() => {} }
         // A successor can take the path while this one finishes.
         drop(listener);

@@ -1,5 +1,6 @@
 //! The Unix socket: accepts clients, checks what they send, and turns it into requests.
 
+mod dispatch;
 mod infer;
 mod listener;
 mod peer;
@@ -16,11 +17,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::listener::Listener;
 use self::peer::Peer;
+use self::session::Session;
+use crate::execute::Watchlist;
 use crate::models::{ModelStatus, Models};
 
 pub struct Server {
     models: Models,
-    peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
+    sessions: Mutex<BTreeMap<u64, Arc<Session>>>,
+    /// Watches each connection until an engine's list takes it.
+    reader: Arc<Watchlist>,
     started: Instant,
 }
 
@@ -49,8 +54,8 @@ pub struct ClientStatus {
 }
 
 impl Server {
-    pub fn new(models: Models) -> Arc<Self> {
-        Arc::new(Self { models, peers: Mutex::default(), started: Instant::now() })
+    pub fn new(models: Models, reader: Arc<Watchlist>) -> Arc<Self> {
+        Arc::new(Self { models, sessions: Mutex::default(), reader, started: Instant::now() })
     }
 
     /// Runs until it is dropped. Clients that it has accepted are still served after that.
@@ -65,24 +70,25 @@ impl Server {
                     continue;
                 }
             };
-            let mut peers = self.peers.lock();
-            if peers.len() >= limits::CONNECTIONS {
-                peer.hang_up(&error!(
-                    Overloaded,
-                    "{} clients are connected, which is the limit",
-                    peers.len()
-                ));
-            } else {
-                peers.insert(id, peer.clone());
-                tokio::spawn(session::serve(self.clone(), peer));
-            }
+            self.admit(peer);
         }
+    }
+
+    fn admit(self: &Arc<Self>, peer: Arc<Peer>) {
+        let limit = limits::CONNECTIONS;
+        if self.sessions.lock().len() >= limit {
+            return peer
+                .hang_up(&error!(Overloaded, "{limit} clients are connected, which is the limit"));
+        }
+        let session = Session::new(self.clone(), peer);
+        self.sessions.lock().insert(session.peer.id, session.clone());
+        session.start();
     }
 
     /// Refuses new work, and returns once every accepted request's answer is in its socket.
     pub async fn drain(&self) {
         self.models.close();
-        while self.peers.lock().values().any(|peer| !peer.is_settled()) {
+        while self.sessions.lock().values().any(|session| !session.peer.is_settled()) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
@@ -93,7 +99,7 @@ impl Server {
             pid: std::process::id(),
             uptime_s: self.started.elapsed().as_secs(),
             models: self.models.status(),
-            clients: self.peers.lock().values().map(|peer| peer.status()).collect(),
+            clients: self.sessions.lock().values().map(|session| session.peer.status()).collect(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -67,12 +67,6 @@ impl Peer {
             description: Mutex::new(ClientStatus { id, pid, uid, ..ClientStatus::default() }),
             state: Mutex::new(state),
         }))
-    }
-
-    /// Watching for room as well would wake the daemon whenever the client reads.
-    pub fn watch_for_bytes(self: &Arc<Self>) -> io::Result<AsyncFd<Arc<Self>>> {
-        // SAFETY: a peer owns its socket, and never changes it.
-        Ok(unsafe { AsyncFd::register_with_interest(self.clone(), Interest::READABLE) }?)
     }
 
     pub fn status(&self) -> ClientStatus {
@@ -270,11 +264,5 @@ impl Caller for Peer {
 impl AsFd for Peer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
-    }
-}
-
-impl AsRawFd for Peer {
-    fn as_raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
     }
 }

@@ -1,203 +1,113 @@
-//! The reading side of one connection.
+//! The reading side of one connection. Whichever thread watches it does the reading.
 
-use std::future::poll_fn;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::os::fd::AsFd;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use pillion_protocol::{
-    Builder, Fill, Frame, ModelInfo, Receiver, Result, VERSION, body, error, fail, limits,
-    printable, wire,
-};
-use tokio::io::unix::AsyncFd;
+use parking_lot::Mutex;
+use pillion_protocol::{Error, Fill, Receiver, Result, error};
+use tokio::task::JoinHandle;
 
+use super::Server;
+use super::dispatch::Dispatcher;
 use super::peer::Peer;
-use super::regions::Regions;
-use super::{Server, infer};
-use crate::config::Settings;
-use crate::engine::Source;
-use crate::models::{Event, Order};
+use crate::execute::{Feed, Watchlist};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
-struct Session {
+pub struct Session {
+    pub peer: Arc<Peer>,
     server: Arc<Server>,
-    peer: Arc<Peer>,
-    regions: Regions,
-    is_greeted: bool,
+    this: Weak<Self>,
+    /// `None` once the connection has ended.
+    open: Mutex<Option<Open>>,
 }
 
-pub async fn serve(server: Arc<Server>, peer: Arc<Peer>) {
-    let mut session = Session { server, peer, regions: Regions::default(), is_greeted: false };
-    if let Err(error) = session.run().await {
-        tracing::warn!(client = session.peer.id, "closing: {}", error.message());
-        session.peer.hang_up(&error);
-    }
-}
-
-/// However the session ends, the client's queued work and its memory go with it.
-impl Drop for Session {
-    fn drop(&mut self) {
-        let owner = self.peer.id;
-        self.peer.close();
-        self.server.models.cancel(|ticket| ticket.owner == owner);
-        self.server.peers.lock().remove(&owner);
-    }
+struct Open {
+    receiver: Receiver,
+    dispatcher: Dispatcher,
+    /// The one list that this connection is on.
+    watcher: Arc<Watchlist>,
+    greeting_timer: Option<JoinHandle<()>>,
 }
 
 impl Session {
-    async fn run(&mut self) -> Result<()> {
-        let socket = self.peer.watch_for_bytes().map_err(violation)?;
-        let mut receiver = Receiver::default();
-        let greeting = async {
-            while !self.is_greeted && self.read(&socket, &mut receiver).await? {}
-            Ok(())
-        };
-        let late = |_| error!(InvalidRequest, "no Hello came within {} s", TIME_TO_GREET.as_secs());
-        tokio::time::timeout(TIME_TO_GREET, greeting).await.map_err(late)??;
-        while self.read(&socket, &mut receiver).await? {}
-        Ok(())
-    }
-
-    /// Reads once and handles what came. Gives whether the connection is still open.
-    async fn read(&mut self, socket: &AsyncFd<Arc<Peer>>, receiver: &mut Receiver) -> Result<bool> {
-        let ready = poll_fn(|context| socket.poll_read_ready(context)).await;
-        let mut ready = ready.map_err(violation)?;
-        let fill = receiver.fill(self.peer.as_fd(), false).map_err(violation)?;
-        while let Some(frame) = receiver.next_frame().map_err(violation)? {
-            self.handle(frame)?;
-        }
-        match fill {
-            Fill::Drained => ready.clear_ready(),
-            // A client that never stops sending must not keep the others from being read.
-            Fill::Partial => tokio::task::yield_now().await,
-            Fill::Closed => return Ok(false),
-        }
-        Ok(true)
-    }
-
-    /// An error ends the connection. A request's own faults go in its reply.
-    fn handle(&mut self, Frame { message, descriptor }: Frame<'_>) -> Result<()> {
-        let id = message.id();
-        if !self.is_greeted {
-            return self.greet(id, message.body_as_hello());
-        }
-        if let Some(returned) = message.returned() {
-            self.peer.take_back(returned.iter());
-        }
-        if let Err(error) = self.dispatch(message, descriptor) {
-            self.peer.reply_done(id, Err(error));
-        }
-        Ok(())
-    }
-
-    fn greet(&mut self, id: u64, hello: Option<wire::Hello<'_>>) -> Result<()> {
-        let Some(hello) = hello.filter(|hello| hello.version() > 0 && id != 0) else {
-            fail!(
-                InvalidRequest,
-                "expected a Hello first, with an id, and a version from 1 to {VERSION}"
-            );
-        };
-        let name = hello.name().unwrap_or_default();
-        self.peer.description.lock().name =
-            printable(&name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)]);
-        self.is_greeted = true;
-        let welcome = |builder: &mut Builder| {
-            let daemon_version = Some(builder.create_string(env!("CARGO_PKG_VERSION")));
-            body!(
-                builder,
-                Welcome,
-                WelcomeArgs { version: hello.version().min(VERSION), daemon_version }
-            )
-        };
-        self.peer.reply(id, Ok(welcome));
-        Ok(())
-    }
-
-    /// After an error, the caller replies.
-    fn dispatch(&mut self, message: wire::Message<'_>, descriptor: Option<OwnedFd>) -> Result<()> {
-        let Self { server, peer, regions, .. } = self;
-        let id = message.id();
-        if let Some(request) = message.body_as_register_region() {
-            peer.reply_done(id, regions.register(request, descriptor, peer));
-        } else if let Some(request) = message.body_as_release_region() {
-            peer.reply_done(id, regions.release(request.region(), peer));
-        } else if let Some(cancel) = message.body_as_cancel() {
-            server.models.cancel(|ticket| (ticket.owner, ticket.id) == (peer.id, cancel.request()));
-        } else if message.body_as_return().is_some() || id == 0 {
-            // What follows is only of use with its reply.
-        } else if let Some(request) = message.body_as_infer() {
-            server
-                .models
-                .with(request.model(), |model| infer::submit(id, request, model, regions, peer))?;
-        } else if let Some(request) = message.body_as_get_model() {
-            let peer = Arc::downgrade(peer);
-            server.models.when_loaded(
-                request.name(),
-                Box::new(move |info| reply_with_model(&peer, id, info)),
-            );
-        } else if let Some(request) = message.body_as_load() {
-            server.models.load(order(id, request, descriptor, peer)?)?;
-        } else if let Some(request) = message.body_as_unload() {
-            let peer = Arc::downgrade(peer);
-            server.models.unload(request.name(), move |outcome| {
-                _ = peer.upgrade().map(|peer| peer.reply_done(id, outcome))
-            })?;
-        } else if message.body_as_get_status().is_some() {
-            let json = serde_json::to_string(&server.status())
-                .map_err(|cause| error!(Unavailable, "{cause}"))?;
-            let status = |builder: &mut Builder| {
-                body!(builder, Status, StatusArgs { json: Some(builder.create_string(&json)) })
+    pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let open = Open {
+                receiver: Receiver::default(),
+                dispatcher: Dispatcher::new(server.clone(), peer.clone()),
+                watcher: server.reader.clone(),
+                greeting_timer: Some(tokio::spawn(end_if_silent(this.clone()))),
             };
-            peer.reply(id, Ok(status));
-        } else {
-            fail!(
-                InvalidRequest,
-                "this daemon takes no message of kind {:?} here",
-                message.body_type()
-            );
+            Self { peer, server, this: this.clone(), open: Mutex::new(Some(open)) }
+        })
+    }
+
+    pub fn start(&self) {
+        let mut open = self.open.lock();
+        if let Err(error) = self.watch_from(&self.server.reader) {
+            self.end(&mut open, Some(error));
         }
-        Ok(())
+    }
+
+    /// Gives whether the connection is still open.
+    fn read_once(&self, open: &mut Open) -> Result<bool> {
+        let violation = |cause| error!(InvalidRequest, "{cause}");
+        let fill = open.receiver.fill(self.peer.as_fd(), false).map_err(violation)?;
+        while let Some(frame) = open.receiver.next_frame().map_err(violation)? {
+            open.dispatcher.handle(frame)?;
+        }
+        if let Some(timer) = open.greeting_timer.take_if(|_| open.dispatcher.is_greeted()) {
+            timer.abort();
+        }
+        if let Some(engine) = open.dispatcher.take_new_favourite() {
+            open.watcher.remove(self.peer.as_fd());
+            self.watch_from(&engine)?;
+            open.watcher = engine;
+        }
+        Ok(fill != Fill::Closed)
+    }
+
+    fn watch_from(&self, list: &Watchlist) -> Result<()> {
+        list.add(self.peer.as_fd(), self.this.clone())
+            .map_err(|cause| error!(Overloaded, "cannot watch the connection: {cause}"))
+    }
+
+    /// The client's queued work and its memory go with it.
+    fn end(&self, open: &mut Option<Open>, fault: Option<Error>) {
+        let Self { peer, server, .. } = self;
+        let Some(open) = open.take() else { return };
+        if let Some(error) = fault {
+            tracing::warn!(client = peer.id, "closing: {}", error.message());
+            peer.hang_up(&error);
+        }
+        peer.close();
+        open.greeting_timer.iter().for_each(JoinHandle::abort);
+        open.watcher.remove(peer.as_fd());
+        server.models.cancel(|ticket| ticket.owner == peer.id);
+        server.sessions.lock().remove(&peer.id);
     }
 }
 
-fn order(
-    id: u64,
-    request: wire::Load<'_>,
-    descriptor: Option<OwnedFd>,
-    peer: &Arc<Peer>,
-) -> Result<Order> {
-    let path = PathBuf::from(request.path());
-    if !(path.is_absolute() || Source::is_builtin(&path))
-        || request.path().len() > libc::PATH_MAX as usize
-    {
-        fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
-    }
-    let peer = Arc::downgrade(peer);
-    Ok(Order {
-        name: request.name().map(str::to_owned),
-        path,
-        file: descriptor.map(Into::into),
-        settings: Settings::parse(request.settings().unwrap_or_default())?,
-        is_from_start: false,
-        listener: Box::new(move |event| match event {
-            Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
-            Event::Done(info) => reply_with_model(&peer, id, info),
-        }),
-    })
-}
-
-/// The reference is weak so that a slow load keeps nothing of a client that has left.
-fn reply_with_model(peer: &std::sync::Weak<Peer>, id: u64, info: Result<&ModelInfo>) {
-    if let Some(peer) = peer.upgrade() {
-        peer.reply(
-            id,
-            info.map(|info| |builder: &mut Builder| wire::ModelInfo::encode(builder, info)),
-        );
+impl Feed for Session {
+    fn read(&self) {
+        let mut state = self.open.lock();
+        let Some(open) = &mut *state else { return };
+        match panic::catch_unwind(AssertUnwindSafe(|| self.read_once(open))) {
+            Ok(Ok(true)) => {}
+            Ok(outcome) => self.end(&mut state, outcome.err()),
+            Err(_) => self
+                .end(&mut state, Some(error!(Unavailable, "a bug in pillion; please report it"))),
+        }
     }
 }
 
-fn violation(cause: impl std::fmt::Display) -> pillion_protocol::Error {
-    error!(InvalidRequest, "{cause}")
+async fn end_if_silent(session: Weak<Session>) {
+    tokio::time::sleep(TIME_TO_GREET).await;
+    if let Some(session) = session.upgrade() {
+        let late = error!(InvalidRequest, "no Hello came within {} s", TIME_TO_GREET.as_secs());
+        session.end(&mut session.open.lock(), Some(late));
+    }
 }

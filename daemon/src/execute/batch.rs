@@ -57,7 +57,12 @@ impl<'a> Executor<'a> {
         Self { engine, plan, scratch: vec![None; plan.signature.inputs.len()] }
     }
 
-    pub fn run(&mut self, Batch { mut parts, reason }: Batch<Arc<Request>>) {
+    /// Requests are answered as they are dropped here, except the last, which is given back.
+    pub fn run(
+        &mut self,
+        Batch { mut parts, reason }: Batch<Arc<Request>>,
+    ) -> Option<Arc<Request>> {
+        let last = parts.last().map(|part| part.request.clone());
         // An earlier piece of a split request may have failed.
         parts.retain(|part| !part.request.has_failed());
         if parts.len() > 1 {
@@ -71,6 +76,7 @@ impl<'a> Executor<'a> {
         } else if let Some(part) = parts.pop() {
             self.run_alone(part, reason);
         }
+        last
     }
 
     fn run_alone(&mut self, part: Part, reason: BatchReason) {
@@ -232,7 +238,6 @@ fn whole(layout: Layout, part: &Part) -> Layout {
 }
 
 impl Run<'_> {
-    /// Each request is answered as its part is dropped here, unless it has other parts.
     fn deliver(self, parts: impl IntoIterator<Item = Part>, reason: BatchReason) {
         let mut next = 0;
         for part in parts {

@@ -3,19 +3,21 @@
 mod batch;
 mod padding;
 mod plan;
+mod watchlist;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::Mutex;
 use pillion_protocol::{Result, error};
 use serde::{Deserialize, Serialize};
 
 use self::batch::Executor;
 pub use self::padding::Padding;
 pub use self::plan::Plan;
+pub use self::watchlist::{Feed, Watchlist};
 use crate::engine::Opened;
 use crate::request::{Request, Ticket};
 use crate::schedule::{Batch, Policy, Queue, Step};
@@ -29,7 +31,7 @@ pub struct Runner {
 struct Shared {
     plan: Plan,
     state: Mutex<State>,
-    work: Condvar,
+    watchlist: Arc<Watchlist>,
 }
 
 /// Requests are never dropped under this lock, since dropping one sends its reply.
@@ -54,10 +56,13 @@ impl Runner {
         plan: Plan,
         max_wait: Duration,
         instances: usize,
+        reader: &Arc<Watchlist>,
     ) -> Result<Self> {
         let queue = Queue::new(Policy { max_batch: plan.max_batch.unwrap_or(1), max_wait });
         let state = Mutex::new(State { queue, activity: Activity::default() });
-        let shared = Arc::new(Shared { plan, state, work: Condvar::new() });
+        let failed = |cause| error!(Overloaded, "cannot start an engine thread: {cause}");
+        let watchlist = Watchlist::with_stand_in(reader).map_err(failed)?;
+        let shared = Arc::new(Shared { plan, state, watchlist });
         let mut runner = Self { shared, threads: Vec::new() };
         for _ in 0..instances {
             let (shared, model) = (runner.shared.clone(), model.clone());
@@ -71,9 +76,7 @@ impl Runner {
                     Err(error) => _ = ready.send(Err(error)),
                 }
             });
-            runner.threads.push(
-                thread.map_err(|cause| error!(Overloaded, "cannot start a thread: {cause}"))?,
-            );
+            runner.threads.push(thread.map_err(failed)?);
             is_ready.recv().map_err(|_| error!(ModelError, "the engine failed to start"))??;
         }
         Ok(runner)
@@ -81,6 +84,11 @@ impl Runner {
 
     pub fn plan(&self) -> &Plan {
         &self.shared.plan
+    }
+
+    /// Feeds added here are read by this model's idle threads.
+    pub fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.shared.watchlist
     }
 
     pub fn submit(&self, request: Request) {
@@ -91,7 +99,7 @@ impl Runner {
         state.activity.requests += 1;
         drop(state);
         match pushed {
-            Ok(()) => _ = self.shared.work.notify_one(),
+            Ok(()) => self.shared.watchlist.ring(),
             Err(request) => request.fail(error!(Unavailable, "the daemon is stopping")),
         }
     }
@@ -107,7 +115,7 @@ impl Runner {
     /// Takes no more requests, and runs those that it has without waiting for fuller batches.
     pub fn close(&self) {
         self.shared.state.lock().queue.close();
-        self.shared.work.notify_all();
+        self.shared.watchlist.ring();
     }
 
     pub fn activity(&self) -> Activity {
@@ -127,18 +135,25 @@ impl Drop for Runner {
 
 impl Shared {
     fn serve(&self, mut executor: Executor<'_>) {
+        let mut attendance = self.watchlist.attend();
         while let Some(batch) = self.next_batch() {
+            drop(attendance);
             // Unwinding drops the batch's requests, which answers them.
-            if panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch))).is_err() {
-                tracing::error!("a batch was lost to a bug in pillion; please report it");
-            }
+            let last =
+                panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch))).inspect_err(|_| {
+                    tracing::error!("a batch was lost to a bug in pillion; please report it")
+                });
+            // The last reply can bring the next request before this thread runs again.
+            attendance = self.watchlist.attend();
+            drop(last);
         }
     }
 
     fn next_batch(&self) -> Option<Batch<Arc<Request>>> {
-        let mut state = self.state.lock();
         loop {
-            match state.queue.next(Instant::now()) {
+            let mut state = self.state.lock();
+            let now = Instant::now();
+            match state.queue.next(now) {
                 Step::Run(batch) => {
                     let rows = batch::size(&batch.parts);
                     let activity = &mut state.activity;
@@ -146,18 +161,26 @@ impl Shared {
                     activity.rows += rows as u64;
                     activity.largest_batch = activity.largest_batch.max(rows);
                     if state.queue.len() > 0 {
-                        self.work.notify_one();
+                        self.watchlist.ring();
                     }
                     return Some(batch);
                 }
-                Step::Expired(requests) => MutexGuard::unlocked(&mut state, || {
+                Step::Expired(requests) => {
+                    drop(state);
                     for request in requests {
                         request.fail(error!(DeadlineExceeded, "the timeout passed in the queue"));
                     }
-                }),
-                Step::WaitUntil(due) => _ = self.work.wait_until(&mut state, due),
-                Step::Idle => self.work.wait(&mut state),
-                Step::Stop => return None,
+                }
+                Step::WaitUntil(due) => {
+                    self.watchlist.ring_after(due - now);
+                    self.watchlist.sleep(state);
+                }
+                Step::Idle => self.watchlist.sleep(state),
+                Step::Stop => {
+                    // Each thread that stops wakes the next.
+                    self.watchlist.ring();
+                    return None;
+                }
             }
         }
     }

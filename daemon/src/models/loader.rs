@@ -12,6 +12,7 @@ use super::model::Identity;
 use super::{Entries, Inspected, Model};
 use crate::config::Settings;
 use crate::engine::{Choice, Source};
+use crate::execute::Watchlist;
 
 pub struct Order {
     /// Without one, the model is shared with others of the same content and settings.
@@ -35,14 +36,14 @@ pub(super) enum Task {
     Unload(String, Box<dyn FnOnce(Result<()>) + Send>),
 }
 
-struct Loader {
-    entries: Arc<Entries>,
-    engine: Choice,
+pub(super) struct Loader {
+    pub entries: Arc<Entries>,
+    pub engine: Choice,
+    pub reader: Arc<Watchlist>,
 }
 
-pub(super) fn start(entries: Arc<Entries>, engine: Choice) -> std::io::Result<mpsc::Sender<Task>> {
+pub(super) fn start(loader: Loader) -> std::io::Result<mpsc::Sender<Task>> {
     let (sender, tasks) = mpsc::channel();
-    let loader = Loader { entries, engine };
     std::thread::Builder::new().name("loader".into()).spawn(move || {
         for task in tasks {
             match task {
@@ -133,7 +134,7 @@ impl Loader {
         tracing::info!(model = ?name, engine = kind.name(), "loading: {why}");
         let inspected = Inspected::new(&source, kind, settings, &mut progress)?;
         progress("starting the engine");
-        let model = inspected.start(name.clone(), path, &source, identity)?;
+        let model = inspected.start(name.clone(), path, &source, identity, &self.reader)?;
         let info = model.info().clone();
         let replaced = self.entries.0.write().by_name.entry(name).or_default().model.replace(model);
         // Outside the lock: this waits for the requests that the old model has accepted.

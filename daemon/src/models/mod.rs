@@ -13,10 +13,11 @@ use std::sync::{Arc, mpsc};
 use parking_lot::RwLock;
 use pillion_protocol::{Error, ModelInfo, Result, error, fail, limits};
 
-use self::loader::Task;
 pub use self::loader::{Event, Order};
+use self::loader::{Loader, Task};
 pub use self::model::{Inspected, Model, ModelStatus};
 use crate::engine::Choice;
+use crate::execute::Watchlist;
 use crate::request::Ticket;
 
 const WAITING_TASKS: usize = 256;
@@ -53,9 +54,12 @@ struct Entry {
 }
 
 impl Models {
-    pub fn new(engine: Choice) -> std::io::Result<Self> {
+    pub fn new(engine: Choice, reader: Arc<Watchlist>) -> std::io::Result<Self> {
         let entries = Arc::new(Entries::default());
-        Ok(Self { tasks: loader::start(entries.clone(), engine)?, entries })
+        Ok(Self {
+            tasks: loader::start(Loader { entries: entries.clone(), engine, reader })?,
+            entries,
+        })
     }
 
     /// Gives `action` the model, which stays loaded meanwhile.

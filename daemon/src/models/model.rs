@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::trial::{self, Findings};
 use crate::config::Settings;
 use crate::engine::{Kind, Source};
-use crate::execute::{Activity, Padding, Plan, Runner};
+use crate::execute::{Activity, Padding, Plan, Runner, Watchlist};
 use crate::tensor::signature::{Port, Signature};
 
 pub struct Model {
@@ -120,6 +120,7 @@ impl Inspected {
         path: &Path,
         source: &Source,
         identity: Identity,
+        reader: &Arc<Watchlist>,
     ) -> Result<Model> {
         let opened = self.kind.open(source)?;
         let info = self.describe(name, opened.signature());
@@ -145,7 +146,7 @@ impl Inspected {
             ..ModelStatus::default()
         };
         Ok(Model {
-            runner: Runner::start(&opened, plan, max_wait, instances.0)?,
+            runner: Runner::start(&opened, plan, max_wait, instances.0, reader)?,
             identity,
             info,
             status,

@@ -64,8 +64,9 @@ pub fn make(
             (None, dtype) if values::is_float(dtype) => {
                 floats.0 + random.f64() * (floats.1 - floats.0)
             }
-            // A mask must let something through.
-            _ if position == 0 => integers.1 as f64,
+            // Beside other inputs this may be a mask, which is never negative and lets something by.
+            _ if layouts.len() > 1 && position == 0 => integers.1.abs() as f64,
+            _ if layouts.len() > 1 => random.i64(integers.0..=integers.1).abs() as f64,
             _ => random.i64(integers.0..=integers.1) as f64,
         };
         let pattern: Vec<u8> = (0..layout.elements().min(PERIOD))

@@ -1,0 +1,189 @@
+//! What each message from a client means.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use pillion_protocol::{
+    Builder, Frame, ModelInfo, Result, VERSION, body, error, fail, limits, printable, wire,
+};
+
+use super::peer::Peer;
+use super::regions::Regions;
+use super::{Server, infer};
+use crate::config::Settings;
+use crate::engine::Source;
+use crate::execute::Watchlist;
+use crate::models::{Event, Order};
+
+/// Moving a connection to another engine's thread costs as much as a few requests do.
+const CALLS_TO_SWITCH: u32 = 8;
+
+pub struct Dispatcher {
+    server: Arc<Server>,
+    peer: Arc<Peer>,
+    regions: Regions,
+    is_greeted: bool,
+    favourite: Favourite,
+}
+
+/// The engine that a client calls most.
+#[derive(Default)]
+struct Favourite {
+    engine: Weak<Watchlist>,
+    /// Calls in a row that went elsewhere.
+    misses: u32,
+    is_new: bool,
+}
+
+impl Favourite {
+    fn note_call(&mut self, engine: &Arc<Watchlist>) {
+        let is_same = self.engine.as_ptr() == Arc::as_ptr(engine);
+        self.misses = if is_same { 0 } else { self.misses + 1 };
+        if self.misses >= CALLS_TO_SWITCH {
+            *self = Self { engine: Arc::downgrade(engine), misses: 0, is_new: true };
+        }
+    }
+}
+
+impl Dispatcher {
+    pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Self {
+        Self {
+            server,
+            peer,
+            regions: Regions::default(),
+            is_greeted: false,
+            favourite: Favourite::default(),
+        }
+    }
+
+    pub fn is_greeted(&self) -> bool {
+        self.is_greeted
+    }
+
+    /// The engine whose thread should now watch this connection, if that has changed.
+    pub fn take_new_favourite(&mut self) -> Option<Arc<Watchlist>> {
+        std::mem::take(&mut self.favourite.is_new).then(|| self.favourite.engine.upgrade())?
+    }
+
+    /// An error ends the connection. A request's own faults go in its reply.
+    pub fn handle(&mut self, Frame { message, descriptor }: Frame<'_>) -> Result<()> {
+        let id = message.id();
+        if !self.is_greeted {
+            return self.greet(id, message.body_as_hello());
+        }
+        if let Some(returned) = message.returned() {
+            self.peer.take_back(returned.iter());
+        }
+        if let Err(error) = self.dispatch(message, descriptor) {
+            self.peer.reply_done(id, Err(error));
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, id: u64, hello: Option<wire::Hello<'_>>) -> Result<()> {
+        let Some(hello) = hello.filter(|hello| hello.version() > 0 && id != 0) else {
+            fail!(
+                InvalidRequest,
+                "expected a Hello first, with an id, and a version from 1 to {VERSION}"
+            );
+        };
+        let name = hello.name().unwrap_or_default();
+        self.peer.description.lock().name =
+            printable(&name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)]);
+        self.is_greeted = true;
+        let welcome = |builder: &mut Builder| {
+            let daemon_version = Some(builder.create_string(env!("CARGO_PKG_VERSION")));
+            body!(
+                builder,
+                Welcome,
+                WelcomeArgs { version: hello.version().min(VERSION), daemon_version }
+            )
+        };
+        self.peer.reply(id, Ok(welcome));
+        Ok(())
+    }
+
+    /// After an error, the caller replies.
+    fn dispatch(&mut self, message: wire::Message<'_>, descriptor: Option<OwnedFd>) -> Result<()> {
+        let Self { server, peer, regions, favourite, .. } = self;
+        let id = message.id();
+        if let Some(request) = message.body_as_register_region() {
+            peer.reply_done(id, regions.register(request, descriptor, peer));
+        } else if let Some(request) = message.body_as_release_region() {
+            peer.reply_done(id, regions.release(request.region(), peer));
+        } else if let Some(cancel) = message.body_as_cancel() {
+            server.models.cancel(|ticket| (ticket.owner, ticket.id) == (peer.id, cancel.request()));
+        } else if message.body_as_return().is_some() || id == 0 {
+            // What follows is only of use with its reply.
+        } else if let Some(request) = message.body_as_infer() {
+            server.models.with(request.model(), |model| {
+                favourite.note_call(model.runner.watchlist());
+                infer::submit(id, request, model, regions, peer)
+            })?;
+        } else if let Some(request) = message.body_as_get_model() {
+            let peer = Arc::downgrade(peer);
+            server.models.when_loaded(
+                request.name(),
+                Box::new(move |info| reply_with_model(&peer, id, info)),
+            );
+        } else if let Some(request) = message.body_as_load() {
+            server.models.load(order(id, request, descriptor, peer)?)?;
+        } else if let Some(request) = message.body_as_unload() {
+            let peer = Arc::downgrade(peer);
+            server.models.unload(request.name(), move |outcome| {
+                _ = peer.upgrade().map(|peer| peer.reply_done(id, outcome))
+            })?;
+        } else if message.body_as_get_status().is_some() {
+            let json = serde_json::to_string(&server.status())
+                .map_err(|cause| error!(Unavailable, "{cause}"))?;
+            let status = |builder: &mut Builder| {
+                body!(builder, Status, StatusArgs { json: Some(builder.create_string(&json)) })
+            };
+            peer.reply(id, Ok(status));
+        } else {
+            fail!(
+                InvalidRequest,
+                "this daemon takes no message of kind {:?} here",
+                message.body_type()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn order(
+    id: u64,
+    request: wire::Load<'_>,
+    descriptor: Option<OwnedFd>,
+    peer: &Arc<Peer>,
+) -> Result<Order> {
+    let path = PathBuf::from(request.path());
+    if !(path.is_absolute() || Source::is_builtin(&path))
+        || request.path().len() > libc::PATH_MAX as usize
+    {
+        fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
+    }
+    let peer = Arc::downgrade(peer);
+    Ok(Order {
+        name: request.name().map(str::to_owned),
+        path,
+        file: descriptor.map(Into::into),
+        settings: Settings::parse(request.settings().unwrap_or_default())?,
+        is_from_start: false,
+        listener: Box::new(move |event| match event {
+            Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
+            Event::Done(info) => reply_with_model(&peer, id, info),
+        }),
+    })
+}
+
+/// The reference is weak so that a slow load keeps nothing of a client that has left.
+fn reply_with_model(peer: &Weak<Peer>, id: u64, info: Result<&ModelInfo>) {
+    if let Some(peer) = peer.upgrade() {
+        peer.reply(
+            id,
+            info.map(|info| |builder: &mut Builder| wire::ModelInfo::encode(builder, info)),
+        );
+    }
+}
