@@ -7,7 +7,6 @@ use std::task::Waker;
 use std::time::Instant;
 
 use pillion_protocol::{Body, Builder, Envelope, Error, Result, error, fail, limits, printable};
-use smallvec::SmallVec;
 
 use crate::inbox::Reply;
 use crate::input::Held;
@@ -16,9 +15,9 @@ use crate::link::Link;
 /// What the daemon may touch until it sends a request's last reply.
 #[derive(Default)]
 pub(crate) struct Loan {
-    pub inputs: SmallVec<[Held; 3]>,
+    pub inputs: Vec<Held>,
     /// One for each output that was asked for by name, in that order.
-    pub destinations: SmallVec<[Option<Held>; 1]>,
+    pub destinations: Vec<Option<Held>>,
     pub bytes_copied: u64,
 }
 
@@ -46,7 +45,7 @@ pub(crate) enum Event {
 /// A slot lives until its caller has left and the daemon has released it, in either order.
 #[derive(Default)]
 pub(crate) struct Calls {
-    slots: BTreeMap<u64, Box<Slot>>,
+    slots: BTreeMap<u64, Slot>,
     deadlines: BTreeSet<(Instant, u64)>,
     on_loan: usize,
     abandoned: usize,
@@ -72,7 +71,7 @@ impl Calls {
             fail!(Overloaded, "{limit} requests are in flight, which is the limit; wait for one");
         }
         let state = State::Waiting { deadline, waker: None, progress: None };
-        self.slots.insert(id, Box::new(Slot { state, loan: Some(loan) }));
+        self.slots.insert(id, Slot { state, loan: Some(loan) });
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         self.on_loan += 1;
         Ok(())

@@ -79,7 +79,6 @@ impl ConnectOptions {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
             net::connect(&socket, &address)?;
-            rustix::io::ioctl_fionbio(&socket, false)?;
             Ok(socket)
         };
         loop {

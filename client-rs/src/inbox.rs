@@ -36,13 +36,8 @@ impl Inbox {
     }
 
     /// Reads once, and hands over every whole message. An error ends the connection.
-    pub fn read(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        wait: bool,
-        calls: &Mutex<Calls>,
-    ) -> Result<Fill> {
-        let fill = self.receiver.fill(socket, wait).map_err(broken)?;
+    pub fn read(&mut self, socket: BorrowedFd<'_>, calls: &Mutex<Calls>) -> Result<Fill> {
+        let fill = self.receiver.fill(socket).map_err(broken)?;
         while let Some(frame) = self.receiver.next_frame().map_err(broken)? {
             dispatch(frame, &mut self.granted, calls)?;
         }

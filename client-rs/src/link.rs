@@ -148,13 +148,10 @@ impl Link {
             let backlog = self.flush();
             if let Some(mut inbox) = self.inbox.try_lock() {
                 let result = MutexGuard::unlocked(&mut calls, move || {
-                    // Blocking in the read itself saves a system call on the usual path.
-                    let in_read = deadline.is_none() && !backlog;
-                    if !in_read {
-                        let room = if backlog { PollFlags::OUT } else { PollFlags::empty() };
-                        self.poll(PollFlags::IN | room, deadline);
-                    }
-                    inbox.read(self.socket.as_fd(), in_read, &self.calls).map(drop)
+                    // A blocking read would also be woken when the daemon takes the request.
+                    let room = if backlog { PollFlags::OUT } else { PollFlags::empty() };
+                    self.poll(PollFlags::IN | room, deadline);
+                    inbox.read(self.socket.as_fd(), &self.calls).map(drop)
                 });
                 let for_others = calls.has_others_than(id);
                 self.after_reading(&mut calls, result, for_others);
@@ -200,7 +197,7 @@ impl Link {
             return;
         };
         let result = MutexGuard::unlocked(calls, move || {
-            while inbox.read(self.socket.as_fd(), false, &self.calls)? == Fill::Partial {}
+            while inbox.read(self.socket.as_fd(), &self.calls)? == Fill::Partial {}
             Ok(())
         });
         self.after_reading(calls, result, for_others);

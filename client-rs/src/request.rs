@@ -20,8 +20,8 @@ const INLINE_BYTES: usize = 1024;
 #[must_use = "nothing is sent until `infer` or `submit`"]
 pub struct Request<'a> {
     model: &'a Model,
-    inputs: SmallVec<[(&'a str, Input<'a>); 3]>,
-    outputs: SmallVec<[(&'a str, Option<Destination>); 1]>,
+    inputs: Vec<(&'a str, Input<'a>)>,
+    outputs: Vec<(&'a str, Option<Destination>)>,
     timeout: Option<Duration>,
     priority: i32,
 }
@@ -42,13 +42,7 @@ struct Placed<'a> {
 
 impl<'a> Request<'a> {
     pub(crate) fn new(model: &'a Model) -> Self {
-        Self {
-            model,
-            inputs: SmallVec::new(),
-            outputs: SmallVec::new(),
-            timeout: None,
-            priority: 0,
-        }
+        Self { model, inputs: Vec::new(), outputs: Vec::new(), timeout: None, priority: 0 }
     }
 
     /// Adds an input. A [`crate::TensorMut`] is given away; lend a [`crate::Tensor`] to keep it.
@@ -99,12 +93,12 @@ impl<'a> Request<'a> {
         }
         let link = &model.link;
         let mut loan = Loan::default();
-        let mut placed_inputs = SmallVec::<[Placed<'_>; 3]>::new();
+        let mut placed_inputs = Vec::new();
         for (name, Input(source)) in inputs {
             let placed = place_input(link, name, source, &mut loan);
             placed_inputs.push(placed.map_err(|error| about("input", name, &error))?);
         }
-        let mut placed_outputs = SmallVec::<[Placed<'_>; 1]>::new();
+        let mut placed_outputs = Vec::new();
         for (name, destination) in outputs {
             let held = destination.map(|Destination(held)| held);
             placed_outputs.push(match &held {

@@ -69,15 +69,14 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Reads once. With `wait`, a blocking socket blocks until bytes or a signal come.
-    pub fn fill(&mut self, socket: BorrowedFd<'_>, wait: bool) -> Result<Fill, Violation> {
+    /// Reads once, and never blocks.
+    pub fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<Fill, Violation> {
         self.make_room()?;
         let room = self.buffer.len() - self.end;
         // With room for two, one too many is told from one that was lost.
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut flags = RecvFlags::CMSG_CLOEXEC;
-        flags.set(RecvFlags::DONTWAIT, !wait);
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
         let into = &mut [IoSliceMut::new(&mut self.buffer[self.end..])];
         let received = match rustix::net::recvmsg(socket, into, &mut control, flags) {
             Ok(received) => received,

@@ -13,7 +13,7 @@ use super::regions::Regions;
 use super::{Server, infer};
 use crate::config::Settings;
 use crate::engine::Source;
-use crate::execute::Watchlist;
+use crate::execute::Desk;
 use crate::models::{Event, Order};
 
 /// Moving a connection to another engine's thread costs as much as a few requests do.
@@ -30,14 +30,14 @@ pub struct Dispatcher {
 /// The engine that a client calls most.
 #[derive(Default)]
 struct Favourite {
-    engine: Weak<Watchlist>,
+    engine: Weak<Desk>,
     /// Calls in a row that went elsewhere.
     misses: u32,
     is_new: bool,
 }
 
 impl Favourite {
-    fn note_call(&mut self, engine: &Arc<Watchlist>) {
+    fn note_call(&mut self, engine: &Arc<Desk>) {
         let is_same = self.engine.as_ptr() == Arc::as_ptr(engine);
         self.misses = if is_same { 0 } else { self.misses + 1 };
         if self.misses >= CALLS_TO_SWITCH {
@@ -62,7 +62,7 @@ impl Dispatcher {
     }
 
     /// The engine whose thread should now watch this connection, if that has changed.
-    pub fn take_new_favourite(&mut self) -> Option<Arc<Watchlist>> {
+    pub fn take_new_favourite(&mut self) -> Option<Arc<Desk>> {
         std::mem::take(&mut self.favourite.is_new).then(|| self.favourite.engine.upgrade())?
     }
 
@@ -108,7 +108,12 @@ impl Dispatcher {
     fn dispatch(&mut self, message: wire::Message<'_>, descriptor: Option<OwnedFd>) -> Result<()> {
         let Self { server, peer, regions, favourite, .. } = self;
         let id = message.id();
-        if let Some(request) = message.body_as_register_region() {
+        if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
+            server.models.with(request.model(), |model| {
+                favourite.note_call(model.runner.desk());
+                infer::submit(id, request, model, regions, peer)
+            })?;
+        } else if let Some(request) = message.body_as_register_region() {
             peer.reply_done(id, regions.register(request, descriptor, peer));
         } else if let Some(request) = message.body_as_release_region() {
             peer.reply_done(id, regions.release(request.region(), peer));
@@ -116,11 +121,6 @@ impl Dispatcher {
             server.models.cancel(|ticket| (ticket.owner, ticket.id) == (peer.id, cancel.request()));
         } else if message.body_as_return().is_some() || id == 0 {
             // What follows is only of use with its reply.
-        } else if let Some(request) = message.body_as_infer() {
-            server.models.with(request.model(), |model| {
-                favourite.note_call(model.runner.watchlist());
-                infer::submit(id, request, model, regions, peer)
-            })?;
         } else if let Some(request) = message.body_as_get_model() {
             let peer = Arc::downgrade(peer);
             server.models.when_loaded(

@@ -70,9 +70,7 @@ fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Res
     let dtype = dtype
         .decode()
         .ok_or_else(|| error!(InvalidRequest, "expected a known type, got type {}", dtype.0))?;
-    let shape = shape::decode(axes);
-    shape::checked_size(dtype, &shape)?;
-    Ok(Layout { dtype, shape })
+    Ok(Layout { dtype, shape: shape::decode(axes) })
 }
 
 pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {

@@ -1,6 +1,6 @@
 //! The writing side of one connection. Any thread may use it, and none ever blocks on the client.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -39,7 +39,7 @@ struct State {
     arena: Arena,
     next_region: u64,
     /// Blocks that the client has and has not returned, by region and offset.
-    lent: HashMap<(u64, u64), Block>,
+    lent: BTreeMap<(u64, u64), Block>,
     in_flight: usize,
     private_bytes: usize,
 }
@@ -55,7 +55,7 @@ impl Peer {
             is_closed: false,
             arena: Arena::new(limits::GRANTED_BYTES),
             next_region: FIRST_GRANTED_REGION,
-            lent: HashMap::new(),
+            lent: BTreeMap::new(),
             in_flight: 0,
             private_bytes: 0,
         };

@@ -1,6 +1,6 @@
 //! The regions that one connection has registered.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use pillion_memory::{Region, Span};
@@ -13,7 +13,7 @@ use crate::tensor::{about, memory_error};
 /// A request holds spans of its own, so a region outlives its release for as long as it is in use.
 #[derive(Default)]
 pub struct Regions {
-    spans: HashMap<u64, Span>,
+    spans: BTreeMap<u64, Span>,
     mapped_bytes: usize,
     /// A client that does not wait for a registration learns of its failure on first use.
     last_refusal: Option<(u64, Error)>,

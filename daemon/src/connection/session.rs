@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 use super::Server;
 use super::dispatch::Dispatcher;
 use super::peer::Peer;
-use crate::execute::{Feed, Watchlist};
+use crate::execute::{Desk, Feed, Watchlist};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
@@ -27,8 +27,8 @@ pub struct Session {
 struct Open {
     receiver: Receiver,
     dispatcher: Dispatcher,
-    /// The one list that this connection is on.
-    watcher: Arc<Watchlist>,
+    /// Where this connection is watched, if not on the reader thread's own list.
+    desk: Option<Arc<Desk>>,
     greeting_timer: Option<JoinHandle<()>>,
 }
 
@@ -38,7 +38,7 @@ impl Session {
             let open = Open {
                 receiver: Receiver::default(),
                 dispatcher: Dispatcher::new(server.clone(), peer.clone()),
-                watcher: server.reader.clone(),
+                desk: None,
                 greeting_timer: Some(tokio::spawn(end_if_silent(this.clone()))),
             };
             Self { peer, server, this: this.clone(), open: Mutex::new(Some(open)) }
@@ -55,19 +55,22 @@ impl Session {
     /// Gives whether the connection is still open.
     fn read_once(&self, open: &mut Open) -> Result<bool> {
         let violation = |cause| error!(InvalidRequest, "{cause}");
-        let fill = open.receiver.fill(self.peer.as_fd(), false).map_err(violation)?;
+        let fill = open.receiver.fill(self.peer.as_fd()).map_err(violation)?;
         while let Some(frame) = open.receiver.next_frame().map_err(violation)? {
             open.dispatcher.handle(frame)?;
         }
         if let Some(timer) = open.greeting_timer.take_if(|_| open.dispatcher.is_greeted()) {
             timer.abort();
         }
-        if let Some(engine) = open.dispatcher.take_new_favourite() {
-            open.watcher.remove(self.peer.as_fd());
-            self.watch_from(&engine)?;
-            open.watcher = engine;
+        if let Some(desk) = open.dispatcher.take_new_favourite() {
+            self.watcher(open).remove(self.peer.as_fd());
+            self.watch_from(&open.desk.insert(desk).watchlist)?;
         }
         Ok(fill != Fill::Closed)
+    }
+
+    fn watcher<'a>(&'a self, open: &'a Open) -> &'a Watchlist {
+        open.desk.as_ref().map_or(&self.server.reader, |desk| &desk.watchlist)
     }
 
     fn watch_from(&self, list: &Watchlist) -> Result<()> {
@@ -85,7 +88,7 @@ impl Session {
         }
         peer.close();
         open.greeting_timer.iter().for_each(JoinHandle::abort);
-        open.watcher.remove(peer.as_fd());
+        self.watcher(&open).remove(peer.as_fd());
         server.models.cancel(|ticket| ticket.owner == peer.id);
         server.sessions.lock().remove(&peer.id);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pillion_protocol::{Result, fail};
 
-use super::{Engine, Finished, Job, Opened, Tensors};
+use super::{Engine, Finished, Job, Opened};
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, Tensor};
 
@@ -63,7 +63,7 @@ impl Engine for Instance {
     }
 
     fn submit(&mut self, job: Job) -> Result<()> {
-        let mut outputs = Tensors::new();
+        let mut outputs = Vec::new();
         for wanted in job.outputs {
             let input = &job.inputs[wanted.index];
             outputs.push(match wanted.offer.filter(|offer| offer.layout == input.layout) {
@@ -74,7 +74,7 @@ impl Engine for Instance {
         self.0.push(outputs)
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
+    fn complete(&mut self) -> Result<Vec<Tensor>> {
         self.0.pop()
     }
 }

@@ -11,20 +11,17 @@ use std::sync::Arc;
 
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 pub use self::onnxruntime::set_threads;
 pub use self::source::{ModelFile, Source};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Tensor};
 
-pub type Tensors = SmallVec<[Tensor; 3]>;
-
 /// One run. It keeps its memory alive, whatever becomes of the requests that it serves.
 pub struct Job {
     /// In the signature's order, and accepted by it.
-    pub inputs: Tensors,
-    pub outputs: SmallVec<[Wanted; 2]>,
+    pub inputs: Vec<Tensor>,
+    pub outputs: Vec<Wanted>,
 }
 
 pub struct Wanted {
@@ -51,11 +48,11 @@ pub trait Engine {
     fn submit(&mut self, job: Job) -> Result<()>;
 
     /// Waits for the oldest job, and gives its outputs in the order wanted.
-    fn complete(&mut self) -> Result<Tensors>;
+    fn complete(&mut self) -> Result<Vec<Tensor>>;
 }
 
 impl dyn Engine {
-    pub fn run(&mut self, job: Job) -> Result<Tensors> {
+    pub fn run(&mut self, job: Job) -> Result<Vec<Tensor>> {
         self.submit(job)?;
         self.complete()
     }
@@ -63,15 +60,15 @@ impl dyn Engine {
 
 /// Results that wait for [`Engine::complete`], in an engine that does its work as it is submitted.
 #[derive(Default)]
-struct Finished(std::collections::VecDeque<Tensors>);
+struct Finished(std::collections::VecDeque<Vec<Tensor>>);
 
 impl Finished {
-    fn push(&mut self, outputs: Tensors) -> Result<()> {
+    fn push(&mut self, outputs: Vec<Tensor>) -> Result<()> {
         self.0.push_back(outputs);
         Ok(())
     }
 
-    fn pop(&mut self) -> Result<Tensors> {
+    fn pop(&mut self) -> Result<Vec<Tensor>> {
         self.0.pop_front().ok_or_else(|| error!(ModelError, "no job was submitted"))
     }
 }

@@ -10,7 +10,7 @@ use pillion_protocol::{BatchReason, Error, ErrorKind, Result, fail};
 use smallvec::SmallVec;
 
 use super::{Padding, Plan};
-use crate::engine::{Engine, Job, Tensors, Wanted};
+use crate::engine::{Engine, Job, Wanted};
 use crate::request::{Request, Served};
 use crate::schedule::{self, Batch};
 use crate::tensor::{Layout, Tensor, memory_error};
@@ -39,7 +39,7 @@ struct Run<'a> {
     geometry: Geometry<'a>,
     /// Which outputs were computed, and their results.
     indices: SmallVec<[usize; 2]>,
-    results: Tensors,
+    results: Vec<Tensor>,
     batch_size: usize,
     started: Instant,
     compute: Duration,
@@ -149,7 +149,7 @@ impl<'a> Executor<'a> {
 
     fn bind(&self, part: &Part) -> Result<Job> {
         let request = &part.request;
-        let inputs: Tensors =
+        let inputs: Vec<Tensor> =
             request.inputs.iter().map(|input| share(input, part)).collect::<Result<_>>()?;
         let outputs = request.outputs.iter().enumerate().map(|(at, asked)| {
             let offer = || {
@@ -163,7 +163,7 @@ impl<'a> Executor<'a> {
     }
 
     fn gather(&mut self, parts: &[Part], geometry: Geometry<'_>) -> Result<Job> {
-        let mut inputs = Tensors::new();
+        let mut inputs = Vec::new();
         for (index, first) in parts[0].request.inputs.iter().enumerate() {
             let mut layout =
                 geometry.rows.map_or(first.layout.clone(), |rows| first.layout.with_axis(0, rows));

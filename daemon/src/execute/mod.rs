@@ -1,8 +1,10 @@
 //! Runs one model: its queue, and a thread for each engine instance.
 
 mod batch;
+mod desk;
 mod padding;
 mod plan;
+mod timer;
 mod watchlist;
 
 use std::panic::{self, AssertUnwindSafe};
@@ -15,6 +17,7 @@ use pillion_protocol::{Result, error};
 use serde::{Deserialize, Serialize};
 
 use self::batch::Executor;
+pub use self::desk::Desk;
 pub use self::padding::Padding;
 pub use self::plan::Plan;
 pub use self::watchlist::{Feed, Watchlist};
@@ -31,7 +34,7 @@ pub struct Runner {
 struct Shared {
     plan: Plan,
     state: Mutex<State>,
-    watchlist: Arc<Watchlist>,
+    desk: Arc<Desk>,
 }
 
 /// Requests are never dropped under this lock, since dropping one sends its reply.
@@ -61,8 +64,8 @@ impl Runner {
         let queue = Queue::new(Policy { max_batch: plan.max_batch.unwrap_or(1), max_wait });
         let state = Mutex::new(State { queue, activity: Activity::default() });
         let failed = |cause| error!(Overloaded, "cannot start an engine thread: {cause}");
-        let watchlist = Watchlist::with_stand_in(reader).map_err(failed)?;
-        let shared = Arc::new(Shared { plan, state, watchlist });
+        let desk = Desk::new(reader).map_err(failed)?;
+        let shared = Arc::new(Shared { plan, state, desk });
         let mut runner = Self { shared, threads: Vec::new() };
         for _ in 0..instances {
             let (shared, model) = (runner.shared.clone(), model.clone());
@@ -86,20 +89,18 @@ impl Runner {
         &self.shared.plan
     }
 
-    /// Feeds added here are read by this model's idle threads.
-    pub fn watchlist(&self) -> &Arc<Watchlist> {
-        &self.shared.watchlist
+    pub fn desk(&self) -> &Arc<Desk> {
+        &self.shared.desk
     }
 
-    pub fn submit(&self, request: Request) {
+    pub fn submit(&self, request: Arc<Request>) {
         let (work, urgency) = (self.shared.plan.work(&request), request.urgency);
-        let request = Arc::new(request);
         let mut state = self.shared.state.lock();
         let pushed = state.queue.push(request, work, urgency);
         state.activity.requests += 1;
         drop(state);
         match pushed {
-            Ok(()) => self.shared.watchlist.ring(),
+            Ok(()) => self.shared.desk.watchlist.ring(),
             Err(request) => request.fail(error!(Unavailable, "the daemon is stopping")),
         }
     }
@@ -115,7 +116,7 @@ impl Runner {
     /// Takes no more requests, and runs those that it has without waiting for fuller batches.
     pub fn close(&self) {
         self.shared.state.lock().queue.close();
-        self.shared.watchlist.ring();
+        self.shared.desk.watchlist.ring();
     }
 
     pub fn activity(&self) -> Activity {
@@ -135,21 +136,24 @@ impl Drop for Runner {
 
 impl Shared {
     fn serve(&self, mut executor: Executor<'_>) {
-        let mut attendance = self.watchlist.attend();
-        while let Some(batch) = self.next_batch() {
-            drop(attendance);
+        let mut absence = Duration::MAX;
+        self.desk.arrive();
+        while let Some((batch, taken)) = self.next_batch() {
+            self.desk.leave(taken, absence);
             // Unwinding drops the batch's requests, which answers them.
             let last =
                 panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch))).inspect_err(|_| {
                     tracing::error!("a batch was lost to a bug in pillion; please report it")
                 });
+            absence = taken.elapsed();
             // The last reply can bring the next request before this thread runs again.
-            attendance = self.watchlist.attend();
+            self.desk.arrive();
             drop(last);
         }
+        self.desk.leave(Instant::now(), Duration::MAX);
     }
 
-    fn next_batch(&self) -> Option<Batch<Arc<Request>>> {
+    fn next_batch(&self) -> Option<(Batch<Arc<Request>>, Instant)> {
         loop {
             let mut state = self.state.lock();
             let now = Instant::now();
@@ -161,9 +165,9 @@ impl Shared {
                     activity.rows += rows as u64;
                     activity.largest_batch = activity.largest_batch.max(rows);
                     if state.queue.len() > 0 {
-                        self.watchlist.ring();
+                        self.desk.watchlist.ring();
                     }
-                    return Some(batch);
+                    return Some((batch, now));
                 }
                 Step::Expired(requests) => {
                     drop(state);
@@ -172,13 +176,13 @@ impl Shared {
                     }
                 }
                 Step::WaitUntil(due) => {
-                    self.watchlist.ring_after(due - now);
-                    self.watchlist.sleep(state);
+                    self.desk.watchlist.ring_after(due - now);
+                    self.desk.watchlist.sleep(state);
                 }
-                Step::Idle => self.watchlist.sleep(state),
+                Step::Idle => self.desk.watchlist.sleep(state),
                 Step::Stop => {
                     // Each thread that stops wakes the next.
-                    self.watchlist.ring();
+                    self.desk.watchlist.ring();
                     return None;
                 }
             }

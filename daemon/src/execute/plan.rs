@@ -32,8 +32,10 @@ impl Plan {
                 return Work::Whole;
             }
             let row = layout.with_axis(0, 1);
-            let row = bucket
-                .map_or(row.clone(), |(padding, bucket)| padding.lengthen(index, &row, bucket));
+            let row = match bucket {
+                Some((padding, bucket)) => padding.lengthen(index, &row, bucket),
+                None => row,
+            };
             let Ok(size) = row.size() else { return Work::Whole };
             bytes_each += size;
             class.extend([row.dtype as usize, row.shape.len()]);

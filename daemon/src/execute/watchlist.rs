@@ -1,7 +1,4 @@
 //! Where an idle thread sleeps: on the sockets that its next request is likely to come from.
-//!
-//! Waking a second thread costs as much as the socket does, so an idle engine thread reads its
-//! clients' requests itself. While all of a model's threads compute, the reader thread stands in.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,10 +11,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
+use rustix::time::Timespec;
+
+use super::timer::Timer;
 
 const ALARM: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 32;
@@ -32,22 +28,16 @@ pub struct Watchlist {
     epoll: OwnedFd,
     /// Both are edge-triggered and never read.
     bell: OwnedFd,
-    timer: OwnedFd,
+    timer: Timer,
     /// By descriptor.
     feeds: Mutex<BTreeMap<u64, Weak<dyn Feed>>>,
     sleepers: AtomicUsize,
-    /// Watches this list whenever it has no attendants.
-    stand_in: Option<Arc<Watchlist>>,
-    attendants: Mutex<usize>,
 }
-
-/// While it lives, its thread will soon be back in [`Watchlist::sleep`].
-pub struct Attendance<'a>(&'a Watchlist);
 
 impl Watchlist {
     /// Starts the reader thread, and gives its list.
     pub fn start_reader() -> io::Result<Arc<Self>> {
-        let list = Self::new(None)?;
+        let list = Self::new()?;
         let watched = list.clone();
         std::thread::Builder::new().name("reader".into()).spawn(move || {
             loop {
@@ -57,21 +47,15 @@ impl Watchlist {
         Ok(list)
     }
 
-    pub fn with_stand_in(stand_in: &Arc<Self>) -> io::Result<Arc<Self>> {
-        let list = Self::new(Some(stand_in.clone()))?;
-        stand_in.add(list.epoll.as_fd(), Arc::<Self>::downgrade(&list))?;
-        Ok(list)
-    }
-
-    fn new(stand_in: Option<Arc<Self>>) -> io::Result<Arc<Self>> {
+    pub fn new() -> io::Result<Arc<Self>> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let timer = Timer::new()?;
         for source in [bell.as_fd(), timer.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
         }
-        let (feeds, sleepers, attendants) = Default::default();
-        Ok(Arc::new(Self { epoll, bell, timer, feeds, sleepers, stand_in, attendants }))
+        let (feeds, sleepers) = Default::default();
+        Ok(Arc::new(Self { epoll, bell, timer, feeds, sleepers }))
     }
 
     pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
@@ -86,13 +70,11 @@ impl Watchlist {
         self.feeds.lock().remove(&key(source));
     }
 
-    pub fn attend(&self) -> Attendance<'_> {
-        let mut attendants = self.attendants.lock();
-        *attendants += 1;
-        if *attendants == 1 {
-            self.ask_stand_in_for(EventFlags::empty());
-        }
-        Attendance(self)
+    /// Stops or resumes watching a source that has been added.
+    pub fn set_paused(&self, source: BorrowedFd<'_>, is_paused: bool) {
+        let events = if is_paused { EventFlags::empty() } else { EventFlags::IN };
+        // Changing an entry that exists cannot fail.
+        let _ = epoll::modify(&self.epoll, source, EventData::new_u64(key(source)), events);
     }
 
     /// Sleeps until something happens, and reads the feeds that have news. `guard` is released
@@ -112,10 +94,15 @@ impl Watchlist {
 
     /// Wakes one sleeper after `delay`, in place of any earlier such order.
     pub fn ring_after(&self, delay: Duration) {
-        // A timer set to zero is off.
-        let it_value = Timespec::try_from(delay.max(Duration::from_nanos(1))).unwrap_or_default();
-        let setting = Itimerspec { it_value, it_interval: Timespec::default() };
-        let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+        self.timer.set(delay);
+    }
+
+    /// For a thread that is not one of the list's own: reads the feeds that have news now.
+    pub fn read_waiting(&self) {
+        if self.read_feeds(Some(&Timespec::default()), || ()) {
+            // The alarm was for one of them.
+            self.ring();
+        }
     }
 
     /// Gives whether the bell or the timer went off.
@@ -133,38 +120,11 @@ impl Watchlist {
         }
         events.iter().any(|event| event.data.u64() == ALARM)
     }
-
-    fn ask_stand_in_for(&self, events: EventFlags) {
-        if let Some(stand_in) = &self.stand_in {
-            let data = EventData::new_u64(key(self.epoll.as_fd()));
-            // Changing an entry that exists cannot fail.
-            let _ = epoll::modify(&stand_in.epoll, &self.epoll, data, events);
-        }
-    }
 }
 
-impl Feed for Watchlist {
-    fn read(&self) {
-        // An attendant may have come back meanwhile, and the alarm was for it.
-        if self.read_feeds(Some(&Timespec::default()), || ()) {
-            self.ring();
-        }
-    }
-}
-
-impl Drop for Watchlist {
-    fn drop(&mut self) {
-        self.stand_in.iter().for_each(|stand_in| stand_in.remove(self.epoll.as_fd()));
-    }
-}
-
-impl Drop for Attendance<'_> {
-    fn drop(&mut self) {
-        let mut attendants = self.0.attendants.lock();
-        *attendants -= 1;
-        if *attendants == 0 {
-            self.0.ask_stand_in_for(EventFlags::IN);
-        }
+impl AsFd for Watchlist {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
     }
 }
 

@@ -3,7 +3,7 @@
 use pillion_protocol::{DType, Error};
 
 use super::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
-use crate::engine::{Engine, Job, Tensors, Wanted};
+use crate::engine::{Engine, Job, Wanted};
 use crate::execute::Padding;
 use crate::tensor::signature::{Axis, Port, Signature};
 use crate::tensor::{Layout, Tensor, memory_error, values};
@@ -20,7 +20,7 @@ pub struct Probe<'a> {
 /// Inputs, and the model's answer to them alone.
 struct Row {
     inputs: Vec<Tensor>,
-    outputs: Tensors,
+    outputs: Vec<Tensor>,
 }
 
 /// What in the signature alone rules batching out.
@@ -131,7 +131,7 @@ impl<'a> Probe<'a> {
         Ok(Row { outputs: self.run(&inputs)?, inputs })
     }
 
-    fn run(&mut self, inputs: &[Tensor]) -> Result<Tensors, Error> {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let outputs = (0..self.signature.outputs.len()).map(|index| Wanted { index, offer: None });
         self.engine.run(Job { inputs: inputs.into(), outputs: outputs.collect() })
     }

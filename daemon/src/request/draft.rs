@@ -5,10 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{DType, Error, Result, Stats, error, fail, limits, shape, strings};
-use smallvec::{SmallVec, smallvec};
 
-use super::{Asked, Caller, Request, State, Ticket};
-use crate::engine::Tensors;
+use super::{Asked, Caller, Request, State, Ticket, rows_to_serve};
 use crate::schedule::Urgency;
 use crate::tensor::signature::{IndexedAxis, Port, Signature, find_port};
 use crate::tensor::{Layout, Tensor, about, memory_error};
@@ -20,9 +18,9 @@ pub enum Data<'a> {
 
 pub struct Draft<'a> {
     signature: &'a Arc<Signature>,
-    inputs: SmallVec<[Option<Tensor>; 3]>,
+    inputs: Vec<Option<Tensor>>,
     inputs_named: usize,
-    outputs: SmallVec<[Asked; 1]>,
+    outputs: Vec<Asked>,
     private_bytes: usize,
     private_budget: usize,
 }
@@ -30,12 +28,12 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     /// `private_budget` bounds the copies that the request may hold.
     pub fn new(signature: &'a Arc<Signature>, private_budget: usize) -> Self {
-        let inputs = smallvec![None; signature.inputs.len()];
+        let inputs = vec![None; signature.inputs.len()];
         Self {
             signature,
             inputs,
             inputs_named: 0,
-            outputs: SmallVec::new(),
+            outputs: Vec::new(),
             private_bytes: 0,
             private_budget,
         }
@@ -80,12 +78,12 @@ impl<'a> Draft<'a> {
         (owner, id): (u64, u64),
         urgency: Urgency,
         inline_limit: usize,
-    ) -> Result<Request> {
+    ) -> Result<Arc<Request>> {
         let Self { signature, inputs, mut outputs, private_bytes, .. } = self;
         if let Some(missing) = inputs.iter().position(Option::is_none) {
             fail!(InvalidRequest, "input {} is missing", signature.inputs[missing].spec());
         }
-        let inputs: Tensors = inputs.into_iter().flatten().collect();
+        let inputs: Vec<Tensor> = inputs.into_iter().flatten().collect();
         for (port, input) in signature.inputs.iter().zip(&inputs) {
             check_indices(port, input, &inputs)?;
         }
@@ -101,7 +99,8 @@ impl<'a> Draft<'a> {
         // However many outputs there are, the reply must fit in a frame.
         let room =
             (limits::FRAME_BYTES / 4 / outputs.len().max(1)).min(limits::INLINE_TENSOR_BYTES);
-        let mut request = Request {
+        let rows_left = rows_to_serve(&inputs);
+        Ok(Arc::new(Request {
             ticket: Ticket { owner, id, private_bytes },
             urgency,
             inputs,
@@ -109,18 +108,16 @@ impl<'a> Draft<'a> {
             inline_limit: inline_limit.min(room),
             signature: signature.clone(),
             caller,
-            state: Mutex::new(State { placed, rows_left: 0, stats, failure: None }),
-        };
-        request.state.get_mut().rows_left = request.rows_to_serve();
-        Ok(request)
+            state: Mutex::new(State { placed, rows_left, stats, failure: None }),
+        }))
     }
 
     fn admit(&mut self, port: &Port, layout: Layout, data: Data<'_>) -> Result<Tensor> {
-        check_layout(port, &layout)?;
         let len = match &data {
             Data::Shared(span) => span.len(),
             Data::Inline(bytes) => bytes.len(),
         };
+        check_layout(port, &layout)?;
         shape::check_len(layout.dtype, &layout.shape, len)?;
         if let Data::Shared(span) = &data {
             check_alignment(span, layout.dtype)?;

@@ -8,10 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_memory::{Block, Span};
 use pillion_protocol::{BatchReason, Error, Result, Stats, error, fail};
-use smallvec::SmallVec;
 
 pub use self::draft::{Data, Draft};
-use crate::engine::Tensors;
 use crate::schedule::Urgency;
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, Tensor, memory_error};
@@ -36,7 +34,7 @@ pub struct Ticket {
 }
 
 pub struct Answer<'a> {
-    pub outputs: SmallVec<[(&'a Port, Placed); 1]>,
+    pub outputs: Vec<(&'a Port, Placed)>,
     pub stats: Stats,
 }
 
@@ -66,8 +64,8 @@ pub struct Request {
     pub ticket: Ticket,
     pub urgency: Urgency,
     /// In the signature's order.
-    pub inputs: Tensors,
-    pub outputs: SmallVec<[Asked; 1]>,
+    pub inputs: Vec<Tensor>,
+    pub outputs: Vec<Asked>,
     inline_limit: usize,
     signature: Arc<Signature>,
     caller: Arc<dyn Caller>,
@@ -76,7 +74,7 @@ pub struct Request {
 
 struct State {
     /// One for each of `outputs`, and whether any real result is in it yet.
-    placed: SmallVec<[Option<(Placed, bool)>; 1]>,
+    placed: Vec<Option<(Placed, bool)>>,
     rows_left: usize,
     stats: Stats,
     failure: Option<Error>,
@@ -120,7 +118,7 @@ impl Request {
 
     pub fn record(&self, served: Served) {
         let State { stats, rows_left, .. } = &mut *self.state.lock();
-        if *rows_left == self.rows_to_serve() {
+        if *rows_left == rows_to_serve(&self.inputs) {
             stats.queue_us = micros(served.started.duration_since(self.urgency.arrived));
             stats.batch_reason = served.reason;
         }
@@ -129,10 +127,6 @@ impl Request {
             stats.batch_size.max(u32::try_from(served.batch_size).unwrap_or(u32::MAX));
         stats.compute_us += micros(served.compute);
         stats.bytes_copied += served.bytes_copied as u64;
-    }
-
-    fn rows_to_serve(&self) -> usize {
-        self.rows().unwrap_or(1).max(1)
     }
 
     fn place(&self, at: usize, layout: Layout, size: usize, is_real: bool) -> Result<Tensor> {
@@ -195,7 +189,7 @@ impl Request {
         let finished = |(asked, placed): (&Asked, Option<(Placed, bool)>)| {
             Some((&signature.outputs[asked.index], placed?.0))
         };
-        let outputs: Option<SmallVec<[_; 1]>> =
+        let outputs: Option<Vec<_>> =
             self.outputs.iter().zip(placed.drain(..)).map(finished).collect();
         let outputs = outputs
             .filter(|_| *rows_left == 0)
@@ -213,6 +207,11 @@ impl Drop for Request {
         let outcome = self.conclude(&signature);
         self.caller.answer(self.ticket, outcome);
     }
+}
+
+/// A request without rows counts as one.
+fn rows_to_serve(inputs: &[Tensor]) -> usize {
+    inputs.first().and_then(|input| input.layout.rows()).unwrap_or(1).max(1)
 }
 
 fn micros(duration: Duration) -> f64 {

@@ -53,7 +53,7 @@ pub struct Part<T> {
 
 #[derive(Debug)]
 pub struct Batch<T> {
-    pub parts: SmallVec<[Part<T>; 4]>,
+    pub parts: Vec<Part<T>>,
     pub reason: BatchReason,
 }
 
@@ -207,15 +207,13 @@ impl<T: Clone> Queue<T> {
         }
     }
 
-    fn take(&mut self, at: usize, count: usize) -> SmallVec<[Part<T>; 4]> {
+    fn take(&mut self, at: usize, count: usize) -> Vec<Part<T>> {
         let entries = &mut self.groups[at].entries;
         let first = &mut entries[0];
         if let Some(rows) = first.rows.as_mut().filter(|rows| rows.len() > self.policy.max_batch) {
             let piece = rows.start..rows.start + self.policy.max_batch;
             rows.start = piece.end;
-            return [Part { request: first.request.clone(), rows: Some(piece) }]
-                .into_iter()
-                .collect();
+            return vec![Part { request: first.request.clone(), rows: Some(piece) }];
         }
         let parts = entries
             .drain(..count)

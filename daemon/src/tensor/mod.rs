@@ -10,7 +10,7 @@ use pillion_memory::Span;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub dtype: DType,
     pub shape: Shape,
@@ -24,9 +24,8 @@ pub struct Tensor {
 }
 
 impl Layout {
-    #[cfg(test)]
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
-        Self { dtype, shape: shape.into() }
+        Self { dtype, shape: Shape::from_slice(shape) }
     }
 
     /// Fails for byte strings, and for a shape that is over the limits.
@@ -49,6 +48,13 @@ impl Layout {
             *slot = length;
         }
         changed
+    }
+}
+
+/// The derived one would copy the shape an axis at a time.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        Self::new(self.dtype, &self.shape)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Starts real daemons for the tests and benchmarks, and looks at them from outside.
 
 mod daemon;
+mod named;
 pub mod process;
 mod spy;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
+pub use named::NamedMemory;
 pub use spy::{HeldRun, Spy};
 
 /// How long a test waits for something that should happen at once.

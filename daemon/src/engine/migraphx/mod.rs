@@ -11,7 +11,7 @@ use pillion_protocol::{DType, Result, error, fail};
 use self::library::Library;
 use self::program::Program;
 use super::source::OnnxModel;
-use super::{Engine, Finished, Job, ModelFile, Opened, Tensors};
+use super::{Engine, Finished, Job, ModelFile, Opened};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Tensor};
 
@@ -136,7 +136,7 @@ impl Engine for Instance {
             );
         }
 
-        let mut outputs = Tensors::new();
+        let mut outputs = Vec::new();
         for wanted in &job.outputs {
             let (port, mut output) = (&ports[wanted.index], results[wanted.index].clone());
             if port.shape.as_ref().is_some_and(Vec::is_empty) && output.layout.elements() == 1 {
@@ -155,7 +155,7 @@ impl Engine for Instance {
         self.finished.push(outputs)
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
+    fn complete(&mut self) -> Result<Vec<Tensor>> {
         self.finished.pop()
     }
 }

@@ -17,7 +17,7 @@ pub use self::library::set_threads;
 use self::shapes::OutputShapes;
 use self::value::{Memory, Value};
 use super::source::OnnxModel;
-use super::{Engine, Finished, Job, Opened, Tensors};
+use super::{Engine, Finished, Job, Opened};
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, Tensor};
 
@@ -80,13 +80,13 @@ impl Engine for Instance {
         self.finished.push(outputs)
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
+    fn complete(&mut self) -> Result<Vec<Tensor>> {
         self.finished.pop()
     }
 }
 
 impl Instance {
-    fn run(&self, job: &Job) -> Result<Tensors> {
+    fn run(&self, job: &Job) -> Result<Vec<Tensor>> {
         type Few<T> = SmallVec<[T; 4]>;
         let Model { session, input_names, output_names, .. } = &*self.model;
         let bind = |tensor| Value::of(tensor, &self.memory);

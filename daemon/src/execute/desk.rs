@@ -1,0 +1,99 @@
+//! Who reads the sockets of a model's regular clients.
+//!
+//! Waking a second thread costs as much as the socket does, so the model's own threads read them
+//! while they are free. While all of them compute, the reader thread stands in.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::timer::Timer;
+use super::{Feed, Watchlist};
+
+/// After a batch this short, the next is expected to be over before a stand-in would be of use.
+const BRIEF: Duration = Duration::from_micros(50);
+/// If it is not, the reader thread steps in after at most this long.
+const GRACE: Duration = Duration::from_millis(2);
+
+pub struct Desk {
+    pub watchlist: Arc<Watchlist>,
+    reader: Arc<Watchlist>,
+    /// Tells the reader thread to look whether it is needed.
+    reminder: Timer,
+    presence: Mutex<Presence>,
+}
+
+struct Presence {
+    free_threads: usize,
+    has_stand_in: bool,
+    reminder_due: Option<Instant>,
+}
+
+impl Desk {
+    /// It starts with no thread of its own, and is read by `reader` for as long as it has none.
+    pub fn new(reader: &Arc<Watchlist>) -> io::Result<Arc<Self>> {
+        let presence = Presence { free_threads: 0, has_stand_in: true, reminder_due: None };
+        let desk = Arc::new(Self {
+            watchlist: Watchlist::new()?,
+            reader: reader.clone(),
+            reminder: Timer::new()?,
+            presence: Mutex::new(presence),
+        });
+        let feed: Weak<Self> = Arc::downgrade(&desk);
+        reader.add(desk.watchlist.as_fd(), feed.clone())?;
+        reader.add(desk.reminder.as_fd(), feed)?;
+        Ok(desk)
+    }
+
+    /// The calling thread will soon sleep on the watchlist.
+    pub fn arrive(&self) {
+        let presence = &mut *self.presence.lock();
+        presence.free_threads += 1;
+        self.set_stand_in(presence, false);
+    }
+
+    /// The calling thread is about to be busy, as it was for `last_absence` the time before.
+    pub fn leave(&self, now: Instant, last_absence: Duration) {
+        let presence = &mut *self.presence.lock();
+        presence.free_threads -= 1;
+        if presence.free_threads > 0 {
+            return;
+        }
+        if last_absence > BRIEF {
+            self.set_stand_in(presence, true);
+        } else if presence.reminder_due.is_none_or(|due| due < now + GRACE / 2) {
+            // Under steady brief work it is put off again and again, and never goes off.
+            presence.reminder_due = Some(now + GRACE);
+            self.reminder.set(GRACE);
+        }
+    }
+
+    fn set_stand_in(&self, presence: &mut Presence, is_needed: bool) {
+        if std::mem::replace(&mut presence.has_stand_in, is_needed) != is_needed {
+            self.reader.set_paused(self.watchlist.as_fd(), !is_needed);
+        }
+    }
+}
+
+impl Feed for Desk {
+    fn read(&self) {
+        let mut presence = self.presence.lock();
+        self.reminder.acknowledge();
+        presence.reminder_due = None;
+        if presence.free_threads == 0 {
+            self.set_stand_in(&mut presence, true);
+            drop(presence);
+            self.watchlist.read_waiting();
+        }
+    }
+}
+
+impl Drop for Desk {
+    fn drop(&mut self) {
+        self.reader.remove(self.watchlist.as_fd());
+        self.reader.remove(self.reminder.as_fd());
+    }
+}

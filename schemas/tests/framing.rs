@@ -1,0 +1,105 @@
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use pillion_protocol::{Envelope, Fill, Receiver, Sender, Violation, body, limits, wire};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn send_load(sender: &mut Sender, socket: &UnixStream, envelope: Envelope<'_>, path: &str) {
+    let sent = sender.send(socket.as_fd(), envelope, |builder| {
+        body!(
+            builder,
+            Load,
+            LoadArgs { path: Some(builder.create_string(path)), name: None, settings: None }
+        )
+    });
+    sent.unwrap();
+}
+
+fn load_frame() -> Vec<u8> {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    send_load(&mut Sender::default(), &near, Envelope::new(7), "/model.onnx");
+    drop(near);
+    let mut frame = Vec::new();
+    far.read_to_end(&mut frame).unwrap();
+    frame
+}
+
+/// The paths of the `Load` messages in `bytes`.
+fn receive(bytes: &[u8]) -> Result<Vec<String>, Violation> {
+    let (mut near, far) = UnixStream::pair().unwrap();
+    near.write_all(bytes).unwrap();
+    drop(near);
+    let (mut receiver, mut paths) = (Receiver::default(), Vec::new());
+    while receiver.fill(far.as_fd())? != Fill::Closed {
+        while let Some(frame) = receiver.next_frame()? {
+            // Printing visits every field.
+            assert!(format!("{:?}", frame.message).starts_with("Message"));
+            paths.extend(frame.message.body_as_load().map(|load| load.path().to_owned()));
+        }
+    }
+    Ok(paths)
+}
+
+#[test]
+fn a_frame_cut_anywhere_is_truncated() {
+    let frame = load_frame();
+    assert_eq!(receive(&frame).unwrap(), ["/model.onnx"]);
+    for cut in 1..frame.len() {
+        assert!(matches!(receive(&frame[..cut]), Err(Violation::Truncated)), "cut at {cut}");
+    }
+}
+
+#[test]
+fn an_oversized_frame_is_refused_from_its_prefix() {
+    let prefix = (limits::FRAME_BYTES as u32).to_le_bytes();
+    assert!(matches!(receive(&prefix), Err(Violation::FrameSize(_))));
+}
+
+#[test]
+fn the_bytes_of_protocol_1_still_read() {
+    let frame = b"L\0\0\0\x18\0\0\0PLN\x31\0\0\0\0\0\0\x0a\0\x16\0\x0c\0\x07\0\x08\0\x0a\0\0\0\
+        \0\0\0\x03\x14\0\0\0\x07\0\0\0\0\0\0\0\0\0\x06\0\x08\0\x04\0\x06\0\0\0\x04\0\
+        \0\0\x0b\0\0\0/model.onnx\0";
+    assert_eq!(receive(frame).unwrap(), ["/model.onnx"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn damaged_frames_never_panic(damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+        let mut frame = load_frame();
+        for (place, byte) in damage {
+            *place.get_mut(&mut frame) = byte;
+        }
+        prop_assert!(receive(&frame).map_or(true, |paths| paths.len() <= 1));
+    }
+
+    #[test]
+    fn messages_keep_their_order_and_descriptors_through_a_full_socket(
+        messages in prop::collection::vec((prop_oneof![0..40_usize, 0..40_usize, 0..150_000_usize], any::<bool>()), 1..12),
+    ) {
+        let (near, far) = UnixStream::pair().unwrap();
+        let file = File::open("/dev/null").unwrap();
+        let mut sender = Sender::default();
+        for (id, &(length, with_file)) in messages.iter().enumerate() {
+            let envelope = Envelope { descriptor: with_file.then(|| file.as_fd()), ..Envelope::new(id as u64) };
+            send_load(&mut sender, &near, envelope, &"x".repeat(length));
+        }
+        let (mut receiver, mut received) = (Receiver::default(), Vec::new());
+        while received.len() < messages.len() {
+            sender.flush(near.as_fd()).unwrap();
+            receiver.fill(far.as_fd()).unwrap();
+            while let Some(frame) = receiver.next_frame().unwrap() {
+                prop_assert_eq!(frame.message.id(), received.len() as u64);
+                let load: wire::Load<'_> = frame.message.body_as_load().unwrap();
+                received.push((load.path().len(), frame.descriptor.is_some()));
+            }
+        }
+        prop_assert_eq!(received, messages);
+        prop_assert_eq!(sender.backlog_bytes(), 0);
+    }
+}

@@ -1,0 +1,25 @@
+import pytest
+from harness import Daemon
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-operators", action="store_true", help="run every ONNX operator case")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts daemons, which end with the test."""
+    daemons = []
+
+    def start_daemon(*arguments, **options):
+        daemons.append(Daemon(tmp_path, *arguments, **options))
+        return daemons[-1].wait_until_listening()
+
+    yield start_daemon
+    for daemon in daemons:
+        daemon.stop()
+
+
+@pytest.fixture
+def daemon(start):
+    return start()

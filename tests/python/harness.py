@@ -1,0 +1,120 @@
+"""Drives the installed `pillion` program as a user would."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from make_models import build
+
+ROOT = Path(__file__).resolve().parents[2]
+PILLION = ROOT / ".venv/bin/pillion"
+FIXTURES = ROOT / ".cache/fixtures"
+MIGRAPHX_RUN = os.environ.get("MIGRAPHX_RUN", ROOT / ".cache/migraphx/run")
+PATIENCE = 300
+
+
+def pillion(*arguments, prefix=(), **options):
+    command = [*prefix, PILLION, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_fails(result, *words):
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert all(word in result.stderr for word in words), result.stderr
+
+
+def save(path, text, **weights):
+    onnx.save(build(text, {name: np.asarray(value) for name, value in weights.items()}), path)
+    return path
+
+
+def direct(model):
+    """ONNX Runtime in this process, as a function from inputs to outputs by name."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model, options)
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
+
+
+def assert_agree(actual, expected, tolerance=1e-5):
+    assert list(actual) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, tolerance, tolerance, strict=True)
+
+
+class Daemon:
+    def __init__(self, folder, *arguments, prefix=()):
+        self.folder = folder
+        self.environment = {**os.environ, "PILLION_SOCKET": str(folder / "socket")}
+        self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
+        with self.log.open("w") as log:
+            command = [*prefix, PILLION, "serve", *arguments]
+            self.process = subprocess.Popen(command, stderr=log, env=self.environment, cwd=folder)
+
+    def wait_until_listening(self):
+        deadline = time.monotonic() + PATIENCE
+        while "listening" not in self.log.read_text():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.01)
+        return self
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        assert "panicked" not in self.log.read_text()
+
+    def run(self, *arguments):
+        return pillion(*arguments, env=self.environment, cwd=self.folder)
+
+    def load(self, path, *flags):
+        return succeeded(self.run("load", path, *flags))
+
+    def models(self):
+        status = json.loads(succeeded(self.run("status", "--json")))
+        return {model["name"]: model for model in status["models"]}
+
+    def infer(self, model, feeds):
+        return self.infer_at_once(model, [feeds])[0]
+
+    def infer_at_once(self, model, requests):
+        """One process for each request. Gives each one's outputs and stats."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            processes = []
+            for number, feeds in enumerate(requests):
+                inputs, outputs = f"{folder}/in{number}.npz", f"{folder}/out{number}.npz"
+                np.savez(inputs, **feeds)
+                command = [PILLION, "infer", model, inputs, "--output", outputs, "--json"]
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+                processes.append(
+                    (subprocess.Popen(command, env=self.environment, **pipes), outputs)
+                )
+            answers = []
+            for process, outputs in processes:
+                report, errors = process.communicate(timeout=PATIENCE)
+                assert process.returncode == 0, errors.decode()
+                with np.load(outputs) as arrays:
+                    answers.append((dict(arrays), json.loads(report)["stats"]))
+            return answers
+
+
+def sentence(random, tokens, rows=1):
+    """Inputs for MiniLM."""
+    ids = random.integers(1000, 30000, (rows, tokens))
+    ids[:, 0], ids[:, -1] = 101, 102
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }

@@ -1,0 +1,72 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import FIXTURES, assert_fails, pillion, succeeded
+
+# Every key of format version 1. This file must open in every later release.
+VERSION_1 = (Path(__file__).parents[1] / "fixtures/pillion-v1.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_format_1_sets_everything(start, tmp_path, encoding, newline):
+    folder = tmp_path / "etc"
+    folder.mkdir()
+    shutil.copy(FIXTURES / "lookup.onnx", folder)
+    (folder / "pillion.toml").write_text(VERSION_1, encoding, newline=newline)
+    daemon = start("--config", folder / "pillion.toml", FIXTURES / "pair.onnx")
+    succeeded(daemon.run("bench", "pair", "--duration", "1ms"))
+
+    models = daemon.models()
+    assert list(models) == ["embeddings", "nothing", "pair"]
+    expected = {
+        "max_batch": 16,
+        "max_wait_us": 1500,
+        "instances": 2,
+        "pad": {"axis": 1, "buckets": [32, 64, 128]},
+        "engine": "onnxruntime",
+    }
+    assert {key: models["embeddings"][key] for key in expected} == expected
+    assert models["pair"]["max_batch"] == 4
+    assert "threads=1" in daemon.log.read_text()
+
+
+def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_path):
+    # A file in the way makes the daemon name the path that it chose, and exit.
+    for name in ("flag", "environment", "file"):
+        (tmp_path / name).touch()
+    (tmp_path / "pillion.toml").write_text('socket = "file"')
+    plain = {key: value for key, value in os.environ.items() if key != "PILLION_SOCKET"}
+    both = {**plain, "PILLION_SOCKET": "environment"}
+    assert_fails(pillion("serve", "--socket", "flag", env=both, cwd=tmp_path), '"flag"')
+    assert_fails(pillion("serve", env=both, cwd=tmp_path), '"environment"')
+    assert_fails(pillion("serve", env=plain, cwd=tmp_path), '/file"', "not a socket")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[models.a]\n\nmax_bacth = 3", ["line 3", "`max_bacth`", "did you mean `max_batch`?"]),
+        ("[models.a]\nmax-wait = '1ms'", ["line 2", "did you mean `max_wait`?"]),
+        ("[models.a]\nbatch_size = 3", ["line 2", "did you mean `max_batch`?"]),
+        ("[models.a]\nInstances = 3", ["line 2", "did you mean `instances`?"]),
+        ("# ours\n[model.a]", ["line 2", "did you mean `models`?"]),
+        ("[models.a.pad]\naxis = 1\nbukets = [8]", ["line 3", "did you mean `buckets`?"]),
+        ("engine = 'onnx-runtime'", ["line 1", "did you mean `onnxruntime`?"]),
+        ("[models.a]\nmax_wait = 2", ["line 2", '"2ms"']),
+        ("[models.a]\nmax_wait = '2h'", ["line 2", "at most 60s"]),
+        ("[models.a]\nmax_batch = '8'", ["line 2", "a whole number from 1 to 65536"]),
+        ("[models.a]\ninstances = -1", ["line 2", "from 1 to 64"]),
+        ("[models.a]\npath = a.onnx", ["line 2"]),
+        ("[models.a]\n[models.a]", ["line 2", "duplicate"]),
+        ("\n[models.a]\nmax_batch = 2", ["line 2", '"a" has no `path`']),
+        ("new_key = 1\nversion = 2", ["line 2", "format version 1, got 2"]),
+    ],
+)
+def test_a_fault_names_its_line_and_the_cure(tmp_path, text, words):
+    (tmp_path / "pillion.toml").write_text(text)
+    assert_fails(pillion("serve", "--socket", tmp_path / "s", cwd=tmp_path), "pillion.toml", *words)
+    assert_fails(pillion("check", tmp_path / "pillion.toml"), *words)

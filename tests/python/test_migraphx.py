@@ -1,0 +1,94 @@
+"""The real MIGraphX library, on its `ref` target."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import FIXTURES, MIGRAPHX_RUN, assert_agree, assert_fails, direct, save, sentence
+
+PAIR = FIXTURES / "pair.onnx"
+
+
+@pytest.fixture
+def daemon(start):
+    return start("--engine", "migraphx-ref", prefix=[MIGRAPHX_RUN])
+
+
+def pair(random, rows):
+    return {name: random.normal(size=(rows, 3)).astype(np.float32) for name in "ab"}
+
+
+def save_mxr(path, rows, *target):
+    script = Path(__file__).with_name("save_mxr.py")
+    subprocess.run(
+        [MIGRAPHX_RUN, sys.executable, script, PAIR, path, str(rows), *target], check=True
+    )
+    return path
+
+
+@pytest.mark.parametrize("name", ["pair", "external"])
+def test_several_inputs_and_outputs_at_any_number_of_rows(daemon, name):
+    assert "runs on migraphx-ref" in daemon.load(FIXTURES / f"{name}.onnx", "--max-batch", 6)
+    random, expect = np.random.default_rng(1), direct(PAIR)
+    for rows in (0, 1, 3, 5, 6, 15):
+        feeds = pair(random, rows)
+        assert_agree(daemon.infer(name, feeds)[0], expect(feeds))
+
+
+def test_a_padded_batch_across_processes(daemon):
+    path, random = FIXTURES / "lookup.onnx", np.random.default_rng(2)
+    daemon.load(path, "--max-batch", 3, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}")
+    requests = [{"ids": random.integers(-100, 100, (1, length))} for length in (2, 5, 7)]
+    answers = daemon.infer_at_once("lookup", requests)
+    for feeds, (outputs, stats) in zip(requests, answers, strict=True):
+        assert_agree(outputs, direct(path)(feeds))
+        assert stats["batch_size"] == 3
+
+
+def test_minilm(daemon):
+    path, random = FIXTURES / "minilm.onnx", np.random.default_rng(3)
+    daemon.load(path, "--max-batch", 2, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}")
+    requests, expect = [sentence(random, tokens) for tokens in (5, 8)], direct(path)
+    answers = daemon.infer_at_once("minilm", requests)
+    for feeds, (outputs, stats) in zip(requests, answers, strict=True):
+        assert_agree(outputs, expect(feeds), 1e-4)
+        assert stats["batch_size"] == 2
+
+
+@pytest.mark.parametrize("target", [["ref"], []], ids=["compiled", "parsed"])
+def test_a_saved_program(daemon, tmp_path, target):
+    path, feeds = save_mxr(tmp_path / "saved.mxr", 2, *target), pair(np.random.default_rng(4), 2)
+    expected = direct(PAIR)(feeds)
+    assert "fixed first axis of 2" in daemon.load(path)
+    numbered = {f"output_{index}": array for index, array in enumerate(expected.values())}
+    assert_agree(daemon.infer("saved", feeds)[0], numbered)
+
+    shutil.copy(PAIR, tmp_path / "saved.onnx")
+    daemon.load(path, "--name", "named")
+    assert_agree(daemon.infer("named", feeds)[0], expected)
+
+
+def test_saved_programs_that_cannot_run_say_why(daemon, tmp_path):
+    good = save_mxr(tmp_path / "good.mxr", 1, "ref").read_bytes()
+    cases = [
+        (good[: len(good) // 2], "damaged"),
+        (good.replace(b"version\x07", b"version\x05", 1), "format 5"),
+        (good.replace(b"name\xa3ref", b"name\xa3gpu", 1), 'target "gpu"'),
+        (good.replace(b"@param", b"@wrong"), "@wrong"),
+    ]
+    for content, reason in cases:
+        (tmp_path / "bad.mxr").write_bytes(content)
+        assert_fails(daemon.run("load", "bad.mxr"), "ModelError", reason)
+    assert_fails(daemon.run("load", "good.mxr", "--engine", "onnxruntime"), "cannot run a .mxr")
+    assert daemon.models() == {}
+
+
+def test_models_that_migraphx_cannot_answer_are_refused_with_its_reason(daemon, tmp_path):
+    assert_fails(daemon.run("load", FIXTURES / "nonzero.onnx"), "pads the result of NonZero")
+    assert_fails(daemon.run("load", FIXTURES / "strings.onnx"), "no strings")
+    determinant = save(tmp_path / "det.onnx", "(float[N,2,2] x) => (float[N] y) { y = Det(x) }")
+    assert_fails(daemon.run("load", determinant), "Unknown operator: Det")
+    assert "runs on onnxruntime" in daemon.load(determinant, "--engine", "onnxruntime")

@@ -1,0 +1,40 @@
+//! Real daemons, sockets and engines, driven through the Rust client and the raw protocol.
+
+mod accidents;
+mod bad_requests;
+mod batching;
+mod client;
+mod lifecycle;
+mod protocol;
+mod tensors;
+mod zero_copy;
+
+use std::time::Duration;
+
+use pillion::{Input, LoadOptions, Model, Pending, Response};
+
+/// Batches leave only when they are full, so a test decides who shares one.
+fn full_batches(rows: u32) -> LoadOptions {
+    LoadOptions::new().max_batch(rows).max_wait(Duration::from_secs(60))
+}
+
+/// One row for the `double` fixture.
+fn submit_row(model: &Model, row: &[f32]) -> Pending {
+    model.request().input("x", Input::slice(&[1, row.len()], row)).submit().unwrap()
+}
+
+fn floats(response: &Response, name: &str) -> Vec<f32> {
+    response.get::<f32>(name).unwrap().to_vec()
+}
+
+/// What the `lookup` fixture gives for these ids.
+fn table_rows(ids: &[i64]) -> Vec<f32> {
+    ids.iter().flat_map(|id| (0..4).map(move |column| (4 * id + column) as f32)).collect()
+}
+
+/// Calls `double` often enough for its engine's thread to start reading this connection.
+fn become_a_regular(model: &Model, rows: usize) {
+    for _ in 0..20 {
+        model.request().input("x", Input::slice(&[rows, 1], &vec![0_f32; rows])).infer().unwrap();
+    }
+}
