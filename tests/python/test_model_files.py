@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import FIXTURES, MIGRAPHX_RUN, PILLION, assert_agree, assert_fails, direct, save
+from make_models import build
 
 PAIR = FIXTURES / "pair.onnx"
 FEEDS = {"a": np.ones((2, 3), np.float32), "b": np.full((2, 3), 3, np.float32)}
@@ -73,6 +74,22 @@ def test_external_weights_are_read_checked_and_part_of_the_content(daemon, tmp_p
 
     (tmp_path / "external.weights").write_bytes(bytes(8))
     assert_fails(daemon.run("load", "external.onnx"), "needs 24 bytes", "has 8")
+
+
+@pytest.mark.parametrize("in_node", [False, True])
+def test_large_external_weights(daemon, tmp_path, in_node):
+    table = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)
+    model = build("(int64[N] i) => (float[N,1024] y) { y = Gather(table, i) }", {"table": table})
+    if in_node:
+        value = model.graph.initializer.pop()
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["table"], value=value))
+    options = {"save_as_external_data": True, "location": "big.weights", "convert_attribute": True}
+    onnx.save(model, tmp_path / "big.onnx", **options)
+    daemon.load("big.onnx")
+    if not in_node:
+        # Exporting again writes over the file while the model is being served.
+        (tmp_path / "big.weights").write_bytes(b"")
+    assert_agree(daemon.infer("big", {"i": np.array([1000])})[0], {"y": table[[1000]]})
 
 
 def test_a_model_that_is_not_all_tensors_is_refused_by_name(daemon, tmp_path):

@@ -30,8 +30,8 @@ struct Cli {
 #[derive(Args)]
 struct Socket {
     /// The daemon's socket [default: $PILLION_SOCKET, else this user's]
-    #[arg(long = "socket", global = true, value_name = "PATH")]
-    path: Option<PathBuf>,
+    #[arg(long, global = true, value_name = "PATH")]
+    socket: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -62,7 +62,7 @@ enum Command {
 pub fn run() -> i32 {
     let Cli { socket, command } = Cli::parse();
     let outcome = match command {
-        Command::Serve(arguments) => serve::run(arguments, socket.path),
+        Command::Serve(arguments) => serve::run(arguments, socket.socket),
         Command::Status(arguments) => status::run(&arguments, &socket),
         Command::Load(arguments) => load::run(&arguments, &socket),
         Command::Unload { name } => {
@@ -83,7 +83,7 @@ pub fn run() -> i32 {
 
 impl Socket {
     fn connect(&self) -> pillion::Result<Client> {
-        match &self.path {
+        match &self.socket {
             Some(path) => ConnectOptions::new().socket(path).connect(),
             None => Client::connect(),
         }

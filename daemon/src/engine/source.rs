@@ -15,7 +15,8 @@ use crate::tensor::signature::Signature;
 
 /// Protobuf's own limit. Larger models keep their weights in external files.
 const ONNX_BYTES: u64 = 2 << 30;
-const MXR_BYTES: u64 = 64 << 30;
+/// A .mxr file, or one file of external weights.
+const WEIGHTS_BYTES: u64 = 64 << 30;
 
 pub enum Source {
     Builtin(Builtin),
@@ -52,7 +53,7 @@ impl Source {
                 Ok(Self::Onnx(model)) => Some(model.facts.signature.clone()),
                 _ => None,
             };
-            return Ok(Self::Mxr { file: ModelFile::read(path, file, MXR_BYTES)?, twin });
+            return Ok(Self::Mxr { file: ModelFile::read(path, file, WEIGHTS_BYTES)?, twin });
         }
         let file = ModelFile::read(path, file, ONNX_BYTES)?;
         let model = OnnxModel { facts: onnx::read(file.bytes.clone())?, file };
@@ -135,6 +136,13 @@ impl ModelFile {
 }
 
 impl OnnxModel {
+    /// In the order of `facts.external.files`.
+    pub fn read_external_files(&self) -> Result<Vec<Bytes>> {
+        let read =
+            |(path, file): (PathBuf, File)| Ok(ModelFile::read(&path, file, WEIGHTS_BYTES)?.bytes);
+        self.external_files().map(|file| file.and_then(read)).collect()
+    }
+
     fn external_files(&self) -> impl Iterator<Item = Result<(PathBuf, File)>> {
         self.facts.external.files.iter().map(|(name, &needed)| {
             if !self.file.is_at_its_path() {

@@ -84,7 +84,8 @@ impl<'a> Executor<'a> {
         let mut outcome = self.attempt(&parts);
         // An unbatched model gets zero rows as they are, and a made-up row only if it fails on them.
         let is_empty = parts[0].request.inputs.iter().all(|input| input.layout.rows() == Some(0));
-        if outcome.is_err() && parts[0].rows.is_none() && is_empty {
+        let has_rows = || self.plan.signature.outputs.iter().all(|port| port.is_free(0));
+        if outcome.is_err() && parts[0].rows.is_none() && is_empty && has_rows() {
             parts[0].rows = Some(0..0);
             outcome = self.attempt(&parts).or(outcome);
         }

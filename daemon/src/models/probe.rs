@@ -59,11 +59,6 @@ impl<'a> Probe<'a> {
             if rows.iter().any(|row| row.outputs[index].layout.rows() != Some(1)) {
                 return Err(format!("output {name:?} has no batch axis"));
             }
-            if rows.iter().all(|row| looks_the_same(&row.outputs[index], &rows[0].outputs[index])) {
-                return Err(format!(
-                    "the probe cannot tell, as output {name:?} was the same for all its rows"
-                ));
-            }
         }
         let forwards: Vec<&Row> = rows.iter().collect();
         self.compare_batch(&forwards, &[])?;
@@ -73,6 +68,11 @@ impl<'a> Probe<'a> {
             .map_err(cannot_tell)?;
         if self.run(&poison).is_ok() {
             self.compare_batch(&forwards[..2], &poison)?;
+        }
+        for (index, Port { name, .. }) in self.signature.outputs.iter().enumerate() {
+            if rows.iter().all(|row| looks_the_same(&row.outputs[index], &rows[0].outputs[index])) {
+                return Err(format!("the probe cannot tell, as output {name:?} never changed"));
+            }
         }
         Ok(())
     }

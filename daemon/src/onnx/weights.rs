@@ -15,6 +15,8 @@ pub struct ExternalData {
     pub files: BTreeMap<PathBuf, u64>,
     /// Some tensor's entries are not location, offset and length, in that order.
     pub has_unusual_order: bool,
+    /// Some tensor in them is not an initializer of the main graph.
+    pub has_nested_tensors: bool,
 }
 
 pub(super) fn check(graph: &Graph<'_>) -> Result<ExternalData> {
@@ -29,7 +31,10 @@ pub(super) fn check(graph: &Graph<'_>) -> Result<ExternalData> {
         tensors.extend(attribute.sparse_tensor.iter().flat_map(proto::SparseTensor::parts));
     }
 
-    let mut external = ExternalData::default();
+    // The main graph's initializers come first.
+    let mut nested = tensors.iter().skip(graph.main.initializers.len());
+    let has_nested_tensors = nested.any(|tensor| !tensor.external_data.is_empty());
+    let mut external = ExternalData { has_nested_tensors, ..ExternalData::default() };
     for tensor in tensors {
         check_tensor(tensor, &mut external)
             .map_err(|error| about(format_args!("weight {:?}", tensor.name), error))?;

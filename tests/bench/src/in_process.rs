@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
 use ort::environment::Environment;
@@ -65,11 +65,15 @@ where
     let shared =
         inputs.iter().map(|(name, values)| Ok((*name, client.tensor(&shape, values)?.freeze())));
     let shared: Vec<_> = shared.collect::<pillion::Result<_>>()?;
-    let served = || -> anyhow::Result<f32> {
+    let mut outside = Vec::new();
+    let mut served = || -> anyhow::Result<f32> {
         let request = shared
             .iter()
             .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
-        Ok(request.infer()?.get::<f32>(&model.info().outputs[0].name)?[0])
+        let sent = Instant::now();
+        let response = request.infer()?;
+        outside.push(sent.elapsed().as_secs_f64() * 1e6 - response.stats().compute_us);
+        Ok(response.get::<f32>(&model.info().outputs[0].name)?[0])
     };
     ensure!((direct()? - served()?).abs() < 1e-4, "the two sides disagree");
 
@@ -89,5 +93,8 @@ where
             },
             Contender { name: "pillion", target: Some(TARGET), call: &mut || served().map(drop) },
         ],
-    )
+    )?;
+    outside.sort_by(f64::total_cmp);
+    println!("  {:<48}{:>10.1}", "of which outside the engine", outside[outside.len() / 2]);
+    Ok(())
 }

@@ -8,8 +8,10 @@ use std::ffi::{CString, c_char};
 use std::ptr;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ort::AsPointer;
 use ort::session::Session;
+use ort::session::builder::SessionBuilder;
 use pillion_protocol::{Error, Result, error};
 use smallvec::SmallVec;
 
@@ -39,10 +41,13 @@ struct Instance {
 pub fn open(model: &OnnxModel) -> Result<Arc<dyn Opened>> {
     let refused = |cause: ort::Error| error!(ModelError, "ONNX Runtime refused the model: {cause}");
     let mut builder = Session::builder(library::environment()?).map_err(refused)?;
-    let session = if model.facts.external.files.is_empty() {
-        builder.commit_from_memory(&model.file.bytes)
-    } else {
+    let session = if model.facts.external.has_nested_tensors {
+        // ONNX Runtime takes these from files only.
         builder.commit_from_file(&model.file.path)
+    } else {
+        // Left to itself it would map the files, and crash when someone saves over them.
+        let _weights = lend_external_files(&mut builder, model)?;
+        builder.commit_from_memory(&model.file.bytes)
     };
     let signature = model.facts.signature.clone();
     let names = |ports: &[Port]| {
@@ -50,6 +55,19 @@ pub fn open(model: &OnnxModel) -> Result<Arc<dyn Opened>> {
     };
     let (input_names, output_names) = (names(&signature.inputs), names(&signature.outputs));
     Ok(Arc::new(Model { session: session.map_err(refused)?, signature, input_names, output_names }))
+}
+
+/// The result must live until the session is made, which copies what it needs.
+fn lend_external_files(builder: &mut SessionBuilder, model: &OnnxModel) -> Result<Vec<Bytes>> {
+    let contents = model.read_external_files()?;
+    for (name, bytes) in model.facts.external.files.keys().zip(&contents) {
+        let name = CString::new(name.as_os_str().as_encoded_bytes()).unwrap_or_default();
+        let (name, start, len) = (name.as_ptr(), bytes.as_ptr().cast_mut().cast(), bytes.len());
+        let add = ort::api().AddExternalInitializersFromMemory;
+        // SAFETY: each array has one entry, the name is copied, and the bytes are only read.
+        check(unsafe { add(builder.ptr_mut(), &name, &start, &len, 1) })?;
+    }
+    Ok(contents)
 }
 
 impl Opened for Model {
