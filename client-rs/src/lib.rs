@@ -50,3 +50,8 @@ pub use region::{Region, View};
 pub use request::{Pending, Request};
 pub use response::Response;
 pub use tensor::{AnyTensor, Tensor, TensorMut};
+
+/// Compiles the manual's examples with the doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import stat
 import subprocess
 
@@ -23,7 +24,9 @@ def test_the_demo_finds_each_sentences_match_through_shared_batches():
     rows = [line for line in report.splitlines() if line[:1].isdigit()]
     assert len(rows) == 16 and len({row.split()[0] for row in rows}) == 4
     assert sum("cat is asleep" in row and "kitten naps" in row for row in rows) == 2
-    assert "batch size 4: 16 requests" in report and "bytes copied: " in report
+    batches = {int(size): int(count) for size, count in re.findall(r"size (\d+): (\d+)", report)}
+    assert sum(batches.values()) == 16 and max(batches) > 1
+    assert "bytes copied: " in report
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
         "engine": "onnxruntime",
     }
     assert {key: models["embeddings"][key] for key in expected} == expected
-    assert models["pair"]["max_batch"] == 4
+    assert (models["pair"]["max_batch"], models["nothing"]["max_batch"]) == (4, None)
     assert "threads=1" in daemon.log.read_text()
 
 
@@ -51,7 +51,7 @@ def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_p
     [
         ("[models.a]\n\nmax_bacth = 3", ["line 3", "`max_bacth`", "did you mean `max_batch`?"]),
         ("[models.a]\nmax-wait = '1ms'", ["line 2", "did you mean `max_wait`?"]),
-        ("[models.a]\nbatch_size = 3", ["line 2", "did you mean `max_batch`?"]),
+        ("[models.a]\nmax_batch_size = 3", ["line 2", "did you mean `max_batch`?"]),
         ("[models.a]\nInstances = 3", ["line 2", "did you mean `instances`?"]),
         ("# ours\n[model.a]", ["line 2", "did you mean `models`?"]),
         ("[models.a.pad]\naxis = 1\nbukets = [8]", ["line 3", "did you mean `buckets`?"]),

@@ -1,5 +1,6 @@
 """The real MIGraphX library, on its `ref` target."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,18 @@ def test_a_padded_batch_across_processes(daemon):
     for feeds, (outputs, stats) in zip(requests, answers, strict=True):
         assert_agree(outputs, direct(path)(feeds))
         assert stats["batch_size"] == 3
+
+
+def test_one_program_serves_each_bucket(daemon):
+    path, random = FIXTURES / "lookup.onnx", np.random.default_rng(5)
+    daemon.load(path, "--max-batch", 6, "--pad", "{axis = 1, buckets = [8, 16]}")
+    expect = direct(path)
+    for rows in range(1, 7):
+        for length in (1, 5, 8, 9, 16):
+            feeds = {"ids": random.integers(0, 100, (rows, length))}
+            assert_agree(daemon.infer("lookup", feeds)[0], expect(feeds))
+    compiled = re.findall(r"compiling .*shapes=(.*)", daemon.log.read_text())
+    assert compiled == [f"[[{rows}, {length}]]" for rows in (1, 2, 4, 6) for length in (8, 16)]
 
 
 def test_minilm(daemon):

@@ -28,6 +28,9 @@ pub struct SettingFlags {
     /// The engine [default: the daemon's]
     #[arg(long)]
     engine: Option<Choice>,
+    /// With false, every request runs alone and whole [default: true]
+    #[arg(long, value_name = "BOOL")]
+    batch: Option<bool>,
     /// The most rows in one batch [default: 32]
     #[arg(long, value_name = "ROWS")]
     max_batch: Option<u32>,
@@ -48,6 +51,7 @@ impl SettingFlags {
         let engine = self.engine.and_then(|engine| engine.to_possible_value());
         let values = [
             ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
+            ("batch", self.batch.map(|batch| batch.to_string())),
             ("max_batch", self.max_batch.map(|rows| rows.to_string())),
             (
                 "max_wait",

@@ -17,6 +17,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 pub struct Settings {
     pub path: Option<PathBuf>,
     pub engine: Option<Choice>,
+    /// False keeps every request alone and whole, whatever the check at load finds.
+    pub batch: bool,
     pub max_batch: Count<65_536>,
     #[serde(deserialize_with = "wait")]
     pub max_wait: Duration,
@@ -29,6 +31,7 @@ impl Default for Settings {
         Self {
             path: None,
             engine: None,
+            batch: true,
             max_batch: Count(32),
             max_wait: Duration::ZERO,
             instances: Count(1),

@@ -86,11 +86,14 @@ impl Inspected {
         let no_free_axes = Signature::default();
         let declared = source.facts().map_or(&no_free_axes, |facts| &facts.signature);
         let padding = settings.pad.as_ref().map(|pad| pad.resolve(declared)).transpose()?;
-        let findings = match source.file() {
+        let mut findings = match source.file() {
             Some(file) => trial::run(file, kind, padding, progress)?,
             // Each row of a built-in model's answer is that row of its input.
             None => Findings { batching: Ok(()), padding: None },
         };
+        if !settings.batch {
+            findings.batching = Err("the setting `batch` is false".into());
+        }
         Ok(Self { kind, settings: settings.clone(), findings })
     }
 

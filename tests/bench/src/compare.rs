@@ -2,12 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub struct Contender<'a> {
-    pub name: &'a str,
-    /// The most that its median may be, as a multiple of the first contender's.
-    pub target: Option<f64>,
-    pub call: &'a mut dyn FnMut() -> anyhow::Result<()>,
-}
+pub type Call<'a> = &'a mut dyn FnMut() -> anyhow::Result<()>;
 
 pub struct Schedule {
     pub rounds: usize,
@@ -16,37 +11,58 @@ pub struct Schedule {
     pub warm_up: Duration,
 }
 
-pub fn compare(
-    title: &str,
-    schedule: &Schedule,
-    contenders: &mut [Contender<'_>],
-) -> anyhow::Result<()> {
-    let mut micros = vec![Vec::new(); contenders.len()];
-    for round in 0..schedule.rounds {
-        for turn in 0..contenders.len() {
-            let at = (round + turn) % contenders.len();
-            let started = Instant::now();
-            while started.elapsed() < schedule.warm_up + schedule.turn {
-                let called = Instant::now();
-                (contenders[at].call)()?;
-                if called - started >= schedule.warm_up {
-                    micros[at].push(called.elapsed().as_secs_f64() * 1e6);
-                }
-            }
-        }
+/// The first contender is what the others are measured against.
+pub struct Race<const N: usize> {
+    /// For each round and contender, its calls' microseconds.
+    rounds: Vec<[Vec<f64>; N]>,
+}
+
+impl<const N: usize> Race<N> {
+    pub fn new() -> Self {
+        Self { rounds: Vec::new() }
     }
 
-    println!("\n{title:<50}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "ratio");
-    micros.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
-    let percentile = |times: &[f64], percent: usize| times[times.len() * percent / 100];
-    for (Contender { name, target, .. }, times) in contenders.iter().zip(&micros) {
-        let (median, tail) = (percentile(times, 50), percentile(times, 99));
-        let ratio = median / percentile(&micros[0], 50);
-        let judge = |target| format!("  at most {target}x: {}", crate::verdict(ratio <= target));
-        println!(
-            "  {name:<48}{median:>10.1}{tail:>10.1}{ratio:>7.3}x{}",
-            target.map(judge).unwrap_or_default()
-        );
+    pub fn run(&mut self, schedule: &Schedule, calls: [Call<'_>; N]) -> anyhow::Result<()> {
+        for _ in 0..schedule.rounds {
+            let mut round = [const { Vec::new() }; N];
+            for at in (0..N).map(|turn| (self.rounds.len() + turn) % N) {
+                let started = Instant::now();
+                while round[at].is_empty() || started.elapsed() < schedule.warm_up + schedule.turn {
+                    let called = Instant::now();
+                    calls[at]()?;
+                    if called - started >= schedule.warm_up {
+                        round[at].push(called.elapsed().as_secs_f64() * 1e6);
+                    }
+                }
+            }
+            self.rounds.push(round);
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Each contender has a name, and perhaps a ratio that it should not pass.
+    pub fn report(&self, title: &str, contenders: [(&str, Option<f64>); N]) {
+        println!("\n{title:<50}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "ratio");
+        let median = |times: &[f64]| percentile(times.iter().copied(), 50);
+        for (at, (name, target)) in contenders.into_iter().enumerate() {
+            let all = || self.rounds.iter().flat_map(|round| round[at].iter().copied());
+            let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
+            let ratio = percentile(
+                self.rounds.iter().map(|round| median(&round[at]) / median(&round[0])),
+                50,
+            );
+            let judge =
+                |target| format!("  at most {target}x: {}", crate::verdict(ratio <= target));
+            println!(
+                "  {name:<48}{p50:>10.1}{p99:>10.1}{ratio:>7.3}x{}",
+                target.map(judge).unwrap_or_default()
+            );
+        }
+    }
+}
+
+pub fn percentile(values: impl Iterator<Item = f64>, percent: usize) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() * percent / 100]
 }

@@ -27,7 +27,7 @@ pub fn run() -> anyhow::Result<()> {
         })
         .infer()?;
     let (mib, micros) = watch(&daemon);
-    println!("  {:<48}{mib:>10.1}{micros:>10}", "all-MiniLM-L6-v2, a second after a call");
+    println!("  {:<48}{mib:>10.1}{micros:>10}", "all-MiniLM-L6-v2, after a call");
     Ok(())
 }
 

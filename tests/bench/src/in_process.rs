@@ -1,6 +1,8 @@
 //! A model through the daemon, against the same ONNX Runtime library called from this process.
 
 use std::fmt::Debug;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -8,12 +10,17 @@ use anyhow::{anyhow, ensure};
 use ort::environment::Environment;
 use ort::session::{Session, SessionInputValue};
 use ort::value::{PrimitiveTensorElementType, TensorRef};
-use pillion::{Element, LoadOptions};
+use pillion::{Element, LoadOptions, Tensor};
 use pillion_suite::{Daemon, fixture, onnxruntime_library};
 
-use crate::compare::{Contender, Schedule, compare};
+use crate::compare::{Race, Schedule, percentile};
 
 const TARGET: f64 = 1.03;
+/// Where a session's weights land in physical memory moves its speed by a few percent, so the
+/// race is run with several sessions and daemons.
+const FRESH_STARTS: usize = 5;
+const SCHEDULE: Schedule =
+    Schedule { rounds: 9, turn: Duration::from_millis(150), warm_up: Duration::from_millis(100) };
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     ort::init_from(onnxruntime_library()).unwrap().with_telemetry(false).build().unwrap()
@@ -37,64 +44,93 @@ pub fn sum() -> anyhow::Result<()> {
     race("The sum of 32 MiB", "sum", [1, count], &[("x", values)])
 }
 
-/// Both sides use their default threads, and have their inputs ready in their own memory.
+/// Every contender has its default threads, and reads the very same pages of input.
 fn race<T>(
     title: &str,
     name: &str,
     shape: [usize; 2],
-    inputs: &[(&str, Vec<T>)],
+    inputs: &[(&'static str, Vec<T>)],
 ) -> anyhow::Result<()>
 where
     T: Element + PrimitiveTensorElementType + Debug,
 {
-    let failed = |cause: ort::Error| anyhow!("{cause}");
-    let mut session = Session::builder(&ENVIRONMENT)
-        .and_then(|mut builder| builder.commit_from_file(fixture(name)))
-        .map_err(failed)?;
-    let mut direct = || -> anyhow::Result<f32> {
-        let view =
-            |values| TensorRef::from_array_view((shape, values)).map(SessionInputValue::from);
-        let views: ort::Result<Vec<_>> =
-            inputs.iter().map(|(name, values)| Ok((*name, view(&values[..])?))).collect();
-        let outputs = session.run(views.map_err(failed)?).map_err(failed)?;
-        Ok(outputs[0].try_extract_tensor::<f32>().map_err(failed)?.1[0])
-    };
-
-    let daemon = Daemon::start(&[]);
-    let (client, model) = daemon.load(name, LoadOptions::new());
-    let shared =
-        inputs.iter().map(|(name, values)| Ok((*name, client.tensor(&shape, values)?.freeze())));
-    let shared: Vec<_> = shared.collect::<pillion::Result<_>>()?;
-    let mut outside = Vec::new();
-    let mut served = || -> anyhow::Result<f32> {
-        let request = shared
+    let (mut race, mut outside) = (Race::new(), Vec::new());
+    for _ in 0..FRESH_STARTS {
+        let daemon = Daemon::start(&[]);
+        let (client, model) = daemon.load(name, LoadOptions::new());
+        let shared = inputs
             .iter()
-            .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
-        let sent = Instant::now();
-        let response = request.infer()?;
-        outside.push(sent.elapsed().as_secs_f64() * 1e6 - response.stats().compute_us);
-        Ok(response.get::<f32>(&model.info().outputs[0].name)?[0])
-    };
-    ensure!((direct()? - served()?).abs() < 1e-4, "the two sides disagree");
+            .map(|(name, values)| Ok((*name, client.tensor(&shape, values)?.freeze())));
+        let shared: Vec<_> = shared.collect::<pillion::Result<_>>()?;
+        let mut served = || -> anyhow::Result<f32> {
+            let sent = Instant::now();
+            let request = shared
+                .iter()
+                .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
+            let response = request.infer()?;
+            outside.push(sent.elapsed().as_secs_f64() * 1e6 - response.stats().compute_us);
+            Ok(response.get::<f32>(&model.info().outputs[0].name)?[0])
+        };
+        let mut session = open(name)?;
+        ensure!((run(&mut session, &shared)? - served()?).abs() < 1e-4, "the two sides disagree");
 
-    let schedule = Schedule {
-        rounds: 40,
-        turn: Duration::from_millis(200),
-        warm_up: Duration::from_millis(100),
-    };
-    compare(
+        let (mut near, far) = UnixStream::pair()?;
+        let (far_session, far_inputs) = (open(name)?, shared.clone());
+        let server = std::thread::spawn(move || serve(far, far_session, &far_inputs));
+        let mut behind_socket =
+            || Ok(near.write_all(&[0]).and_then(|()| near.read_exact(&mut [0]))?);
+        let mut direct = || run(&mut session, &shared).map(drop);
+        race.run(&SCHEDULE, [&mut direct, &mut behind_socket, &mut || served().map(drop)])?;
+        drop(near);
+        server.join().map_err(|_| anyhow!("the socket's thread crashed"))??;
+    }
+    let behind_socket = "the same on a thread behind a bare socket";
+    race.report(
         title,
-        &schedule,
-        &mut [
-            Contender {
-                name: "ONNX Runtime in process",
-                target: None,
-                call: &mut || direct().map(drop),
-            },
-            Contender { name: "pillion", target: Some(TARGET), call: &mut || served().map(drop) },
-        ],
-    )?;
-    outside.sort_by(f64::total_cmp);
-    println!("  {:<48}{:>10.1}", "of which outside the engine", outside[outside.len() / 2]);
+        [("ONNX Runtime in process", None), (behind_socket, None), ("pillion", Some(TARGET))],
+    );
+    println!(
+        "  {:<48}{:>10.1}",
+        "  of which outside the engine",
+        percentile(outside.into_iter(), 50)
+    );
+    Ok(())
+}
+
+fn open(name: &str) -> anyhow::Result<Session> {
+    let session = Session::builder(&ENVIRONMENT)
+        .and_then(|mut builder| builder.commit_from_file(fixture(name)));
+    session.map_err(|cause| anyhow!("{cause}"))
+}
+
+/// Gives the first number of the answer.
+fn run<T>(session: &mut Session, inputs: &[(&str, Tensor<T>)]) -> anyhow::Result<f32>
+where
+    T: Element + PrimitiveTensorElementType + Debug,
+{
+    let views = inputs.iter().map(|(name, tensor)| {
+        Ok((
+            *name,
+            SessionInputValue::from(TensorRef::from_array_view((tensor.shape(), &tensor[..]))?),
+        ))
+    });
+    let outputs = views.collect::<ort::Result<Vec<_>>>().and_then(|views| session.run(views));
+    let first = outputs.and_then(|outputs| Ok(outputs[0].try_extract_tensor::<f32>()?.1[0]));
+    first.map_err(|cause| anyhow!("{cause}"))
+}
+
+/// The least that any server which sleeps on a socket must do.
+fn serve<T>(
+    mut socket: UnixStream,
+    mut session: Session,
+    inputs: &[(&str, Tensor<T>)],
+) -> anyhow::Result<()>
+where
+    T: Element + PrimitiveTensorElementType + Debug,
+{
+    while socket.read_exact(&mut [0]).is_ok() {
+        run(&mut session, inputs)?;
+        socket.write_all(&[0])?;
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pillion_suite::Daemon;
 
-use crate::compare::{Contender, Schedule, compare};
+use crate::compare::{Race, Schedule};
 
 pub const ECHO: &str = "--echo";
 const MESSAGE: [u8; 128] = [0; 128];
@@ -35,19 +35,14 @@ pub fn run() -> anyhow::Result<()> {
         turn: Duration::from_millis(100),
         warm_up: Duration::from_millis(10),
     };
-    compare(
-        "A round trip between two processes",
-        &schedule,
-        &mut [
-            Contender { name: "bare Unix socket ping-pong", target: None, call: &mut ping_pong },
-            Contender { name: "pillion, no-op", target: Some(2.0), call: &mut || call(&noop) },
-            Contender {
-                name: "pillion, identity of 16 bytes",
-                target: None,
-                call: &mut || call(&identity),
-            },
-        ],
-    )?;
+    let mut race = Race::new();
+    race.run(&schedule, [&mut ping_pong, &mut || call(&noop), &mut || call(&identity)])?;
+    let contenders = [
+        ("bare Unix socket ping-pong", None),
+        ("pillion, no-op", Some(2.0)),
+        ("pillion, identity of 16 bytes", None),
+    ];
+    race.report("A round trip between two processes", contenders);
     drop(near);
     echo.wait()?;
     Ok(())

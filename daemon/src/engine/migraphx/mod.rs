@@ -91,6 +91,8 @@ impl Instance {
             }
             None => match *format {
                 Format::Onnx => {
+                    let shapes: Vec<_> = layouts.iter().map(|layout| &layout.shape).collect();
+                    tracing::info!(path = ?file.path, ?shapes, "compiling");
                     (layouts.to_vec(), Program::compile(file, &signature.inputs, layouts)?)
                 }
                 Format::Mxr { needs_compiling } => {

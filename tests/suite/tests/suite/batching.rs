@@ -154,6 +154,14 @@ fn a_model_that_cannot_be_batched_is_not_split_either() {
 }
 
 #[test]
+fn a_setting_turns_batching_and_splitting_off() {
+    let daemon = Daemon::start(&[]);
+    let (_client, model) = daemon.load("double", full_batches(2).set("batch", "false"));
+    let response = model.request().input("x", Input::slice(&[3, 1], &[1_f32; 3])).infer().unwrap();
+    assert_eq!(batch(&response), (3, BatchReason::Unbatched));
+}
+
+#[test]
 fn instances_run_at_once_and_priority_orders_the_rest() {
     let (daemon, mut spy) = Spy::start_daemon();
     let (_client, model) = daemon.load("double", LoadOptions::new().max_batch(1).instances(2));
