@@ -97,3 +97,46 @@ impl Drop for Desk {
         self.reader.remove(self.reminder.as_fd());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+    use std::sync::mpsc;
+
+    use super::*;
+
+    /// Reports the name of each thread that reads a byte from it.
+    struct Probe(UnixStream, mpsc::Sender<String>);
+
+    impl Feed for Probe {
+        fn read(&self) {
+            if (&self.0).read(&mut [0]).is_ok() {
+                self.1.send(std::thread::current().name().unwrap().to_owned()).unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn a_free_thread_reads_its_clients_and_the_reader_stands_in_for_a_busy_one() {
+        let desk = Desk::new(&Watchlist::start_reader().unwrap()).unwrap();
+        let ((mut client, socket), (report, readers)) =
+            (UnixStream::pair().unwrap(), mpsc::channel());
+        socket.set_nonblocking(true).unwrap();
+        let probe = Arc::new(Probe(socket, report));
+        desk.watchlist.add(probe.0.as_fd(), Arc::<Probe>::downgrade(&probe)).unwrap();
+        let next_reader = || readers.recv_timeout(Duration::from_secs(60)).unwrap();
+
+        desk.arrive();
+        client.write_all(&[0]).unwrap();
+        desk.watchlist.sleep(());
+        assert_ne!(next_reader(), "reader");
+        // Whether the absence was expected to be brief or not, and again after each kind.
+        for last_absence in [Duration::ZERO, Duration::ZERO, Duration::MAX, Duration::ZERO] {
+            desk.leave(Instant::now(), last_absence);
+            client.write_all(&[0]).unwrap();
+            assert_eq!(next_reader(), "reader");
+            desk.arrive();
+        }
+    }
+}
