@@ -193,10 +193,7 @@ impl Call {
         {
             // A daemon that hangs up says why first.
             let error = self.link.progress().err().unwrap_or(error);
-            let mut calls = self.link.calls.lock();
-            calls.settle(self.id, Err(error.clone()));
-            calls.release(self.id);
-            drop(calls);
+            self.link.abandon_unsent(self.id, error.clone());
             return Err(error);
         }
         Ok(self)

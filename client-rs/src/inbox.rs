@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use parking_lot::Mutex;
+use pillion_memory::device::Share;
 use pillion_memory::{Region, Span};
-use pillion_protocol::{Error, Fill, Frame, ModelInfo, Receiver, Result, error, fail, shape, wire};
+use pillion_protocol::{
+    Error, Fill, Frame, ModelInfo, Receiver, Result, device, error, fail, shape, wire,
+};
 
 use crate::buffer::{Returns, out_of_memory};
 use crate::call::Calls;
@@ -16,6 +19,7 @@ pub(crate) enum Reply {
     Model(Box<ModelInfo>),
     Status(String),
     Infer(Response),
+    Allocated(Share),
 }
 
 pub(crate) struct Inbox {
@@ -49,9 +53,9 @@ impl Inbox {
 }
 
 fn dispatch(frame: Frame<'_>, granted: &mut Granted, calls: &Mutex<Calls>) -> Result<()> {
-    let message = frame.message;
+    let Frame { message, descriptor } = frame;
     let id = message.id();
-    if let (Some(grant), Some(file)) = (message.body_as_grant_region(), frame.descriptor) {
+    if let (Some(grant), Some(file)) = (message.body_as_grant_region(), &descriptor) {
         let span = Region::map_trusted(file.as_fd(), shape::to_usize(grant.size()));
         granted.regions.insert(grant.region(), span.map_err(out_of_memory)?);
         return Ok(());
@@ -74,6 +78,13 @@ fn dispatch(frame: Frame<'_>, granted: &mut Granted, calls: &Mutex<Calls>) -> Re
         Ok(Reply::Model(Box::new(info.decode())))
     } else if let Some(status) = message.body_as_status() {
         Ok(Reply::Status(status.json().unwrap_or_default().to_owned()))
+    } else if let Some(reply) = message.body_as_allocated_region() {
+        let share = device::decode_share(
+            reply.memory_as_ipc_memory(),
+            reply.memory_as_virtual_memory(),
+            descriptor,
+        );
+        share.map(|(_, share)| Reply::Allocated(share))
     } else if message.more() {
         if let Some(text) = message.body_as_progress().as_ref().and_then(wire::Progress::text) {
             calls.report_progress(id, text);

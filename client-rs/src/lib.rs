@@ -24,11 +24,13 @@ mod buffer;
 mod call;
 mod client;
 mod connect;
+mod device;
 mod element;
 mod inbox;
 mod input;
 mod link;
 mod load;
+mod message;
 mod poller;
 #[cfg(feature = "tokio")]
 mod reactor;
@@ -39,12 +41,13 @@ mod tensor;
 
 pub use client::{Client, Model};
 pub use connect::ConnectOptions;
+pub use device::{Device, DeviceBuffer};
 pub use element::Element;
 pub use half::{bf16, f16};
 pub use input::{Destination, Input};
 pub use load::LoadOptions;
 pub use pillion_protocol::{
-    BatchReason, DType, Error, ErrorKind, ModelInfo, Result, Stats, TensorSpec,
+    BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, TensorSpec,
 };
 pub use region::{Region, View};
 pub use request::{Pending, Request};

@@ -10,7 +10,9 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use pillion_memory::Arena;
-use pillion_protocol::{Body, Builder, Envelope, Fill, Result, Sender, body, error, limits, wire};
+use pillion_protocol::{
+    Body, Builder, Envelope, Error, Fill, Result, Sender, body, error, limits, wire,
+};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::Shutdown;
 
@@ -109,6 +111,35 @@ impl Link {
             calls.settle(id, Err(error!(Cancelled, "the request was cancelled")));
             self.send_cancel(id);
             self.announce(&mut calls);
+        }
+    }
+
+    /// Fails a call that the daemon has never heard of.
+    pub fn abandon_unsent(&self, id: u64, error: Error) {
+        let mut calls = self.calls.lock();
+        calls.settle(id, Err(error));
+        calls.release(id);
+        self.announce(&mut calls);
+    }
+
+    /// Sends call `id` from a thread that will not wait for its reply, or else fails it.
+    pub fn send_late(&self, id: u64, body: Result<impl FnOnce(&mut Builder) -> Body>) {
+        let mut calls = self.calls.lock();
+        if calls.is_settled(id) {
+            return calls.release(id);
+        }
+        drop(calls);
+        if let Err(error) = body.and_then(|body| self.send(Envelope::new(id), body)) {
+            self.calls.lock().settle(id, Err(error));
+            // Only a reply wakes a caller that sleeps on the socket, and this one gets a refusal.
+            let nothing = |builder: &mut Builder| {
+                body!(builder, ReleaseRegion, ReleaseRegionArgs { region: 0 })
+            };
+            let _ = self.send(Envelope::new(id), nothing);
+        }
+        // The caller may have gone to sleep before there was a backlog.
+        while self.flush() {
+            self.poll(PollFlags::OUT, None);
         }
     }
 

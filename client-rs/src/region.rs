@@ -4,6 +4,8 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
+use pillion_memory::device::Gpu;
+use pillion_protocol::device::Shared;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{Body, Builder, DType, Result, body, fail, wire};
 
@@ -11,7 +13,7 @@ use crate::buffer::Returns;
 use crate::call::Call;
 use crate::link::Link;
 
-/// Shared memory that the program maps by itself, and that the daemon now maps too.
+/// The program's own memory, on the host or on a GPU, which the daemon now maps too.
 ///
 /// It is released once it, its views and the requests that use them are gone.
 #[derive(Clone)]
@@ -39,6 +41,7 @@ pub(crate) struct Window {
 pub(crate) enum Memory<'a> {
     Sealed(BorrowedFd<'a>),
     Named(&'a str),
+    Device(Gpu, Shared<'a>),
 }
 
 impl Region {
@@ -51,8 +54,13 @@ impl Region {
         let id = link.new_id();
         let encode = |builder: &mut Builder| memory.encode(builder, id, offset, size);
         Call::control(link, memory.descriptor(), encode)?.wait()?;
+        Ok(Self::adopt(link, id, size))
+    }
+
+    /// Takes over a region that the daemon knows as `id`.
+    pub(crate) fn adopt(link: &Arc<Link>, id: u64, size: usize) -> Self {
         let (connection, link) = (link.returns.clone(), Arc::downgrade(link));
-        Ok(Self(Arc::new(Registration { link, connection, id, size })))
+        Self(Arc::new(Registration { link, connection, id, size }))
     }
 
     /// The tensor that starts `offset` bytes into the region.
@@ -91,6 +99,7 @@ impl<'a> Memory<'a> {
         match self {
             Self::Sealed(file) => Some(file),
             Self::Named(_) => None,
+            Self::Device(_, shared) => shared.descriptor(),
         }
     }
 
@@ -105,6 +114,7 @@ impl<'a> Memory<'a> {
                 let named = wire::NamedMemory::create(builder, &args);
                 (wire::Memory::NamedMemory, named.as_union_value())
             }
+            Self::Device(gpu, shared) => shared.encode(builder, gpu),
         };
         let (memory, offset, size) = (Some(memory), offset as u64, size as u64);
         body!(

@@ -1,17 +1,16 @@
 use std::borrow::Cow;
+use std::ffi::c_void;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use flatbuffers::WIPOffset;
-use pillion_protocol::shape::{self, Shape};
-use pillion_protocol::{Builder, DType, Error, Result, body, error, fail, limits, wire};
-use smallvec::SmallVec;
+use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
 use crate::call::{Call, Loan};
 use crate::inbox::Reply;
 use crate::input::{Held, Source};
 use crate::link::Link;
-use crate::{Destination, Input, Model, Response};
+use crate::message::{Message, Placed};
+use crate::{Destination, Device, Input, Model, Response};
 
 /// Ordinary memory up to this size rides inside the message.
 const INLINE_BYTES: usize = 1024;
@@ -24,6 +23,8 @@ pub struct Request<'a> {
     outputs: Vec<(&'a str, Option<Destination>)>,
     timeout: Option<Duration>,
     priority: i32,
+    /// A device, and the address of one of its streams.
+    after: Option<(Device, usize)>,
 }
 
 /// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
@@ -31,18 +32,16 @@ pub struct Request<'a> {
 #[must_use = "dropping it cancels the request"]
 pub struct Pending(Call);
 
-/// An input or output as the message describes it.
-struct Placed<'a> {
-    name: &'a str,
-    dtype: wire::DType,
-    shape: Shape,
-    extent: Option<wire::Extent>,
-    inline: Option<Cow<'a, [u8]>>,
-}
-
 impl<'a> Request<'a> {
     pub(crate) fn new(model: &'a Model) -> Self {
-        Self { model, inputs: Vec::new(), outputs: Vec::new(), timeout: None, priority: 0 }
+        Self {
+            model,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            timeout: None,
+            priority: 0,
+            after: None,
+        }
     }
 
     /// Adds an input. A [`crate::TensorMut`] is given away; lend a [`crate::Tensor`] to keep it.
@@ -73,6 +72,16 @@ impl<'a> Request<'a> {
         Self { priority, ..self }
     }
 
+    /// Holds the request back until the work that is in `stream` when it is submitted is done, so
+    /// that work may still be writing its inputs or reading its outputs. No thread blocks for this.
+    ///
+    /// # Safety
+    /// Until the request is submitted, `stream` must be a live `hipStream_t` or `CUstream` of
+    /// `device`, or null for its default stream.
+    pub unsafe fn after_stream(self, device: &Device, stream: *mut c_void) -> Self {
+        Self { after: Some((device.clone(), stream.expose_provenance())), ..self }
+    }
+
     /// Sends the request and waits for its answer.
     pub fn infer(self) -> Result<Response> {
         self.submit()?.wait()
@@ -86,7 +95,7 @@ impl<'a> Request<'a> {
 
     /// Sends the request, and never blocks.
     pub fn submit(self) -> Result<Pending> {
-        let Self { model, inputs, outputs, timeout, priority } = self;
+        let Self { model, inputs, outputs, timeout, priority, after } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
             fail!(InvalidRequest, "a request has at most {limit} inputs and as many outputs");
@@ -113,25 +122,22 @@ impl<'a> Request<'a> {
         // A caller with nothing in shared memory needs no mapping for a small answer either.
         let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let micros = |timeout: Duration| u64::try_from(timeout.as_micros().max(1)).unwrap_or(0);
-        let call = Call::open(link, deadline, loan)?.send(None, |builder| {
-            let inputs: SmallVec<[_; 4]> =
-                placed_inputs.iter().map(|input| input.encode_input(builder)).collect();
-            let outputs: SmallVec<[_; 4]> =
-                placed_outputs.iter().map(|output| output.encode_output(builder)).collect();
-            body!(
-                builder,
-                Infer,
-                InferArgs {
-                    model: Some(builder.create_string(&model.info().name)),
-                    inputs: Some(builder.create_vector(&inputs)),
-                    outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
-                    timeout_us: timeout.map_or(0, micros),
-                    priority,
-                    inline_limit,
-                }
-            )
-        });
+        let message = Message {
+            model: Cow::Borrowed(&model.info().name),
+            inputs: placed_inputs,
+            outputs: placed_outputs,
+            timeout,
+            priority,
+            inline_limit,
+        };
+        let call = Call::open(link, deadline, loan)?;
+        let call = match after {
+            None => call.send(None, |builder| message.encode(builder)),
+            // SAFETY: the promise made to `after_stream`.
+            Some((device, stream)) => unsafe {
+                device.send_after(stream, call, message.into_owned())
+            },
+        };
         call.map(Pending)
     }
 }
@@ -159,7 +165,13 @@ fn place_input<'a>(
             }
             if bytes.len() <= INLINE_BYTES {
                 let dtype = wire::DType::encode(dtype);
-                return Ok(Placed { name, dtype, shape, extent: None, inline: Some(bytes) });
+                return Ok(Placed {
+                    name: name.into(),
+                    dtype,
+                    shape,
+                    extent: None,
+                    inline: Some(bytes),
+                });
             }
             share(link, dtype, &shape, &bytes, loan)?
         }
@@ -190,34 +202,7 @@ fn place_held<'a>(link: &Link, name: &'a str, held: &Held) -> Result<Placed<'a>>
     })?;
     let (dtype, shape) = held.layout();
     let dtype = wire::DType::encode(dtype);
-    Ok(Placed { name, dtype, shape: shape.into(), extent: Some(extent), inline: None })
-}
-
-impl<'a> Placed<'a> {
-    fn anywhere(name: &'a str) -> Self {
-        Self { name, dtype: wire::DType::Any, shape: Shape::new(), extent: None, inline: None }
-    }
-
-    fn encode_input(&self, builder: &mut Builder) -> WIPOffset<wire::Tensor<'static>> {
-        let args = wire::TensorArgs {
-            name: Some(builder.create_string(self.name)),
-            dtype: self.dtype,
-            shape: Some(shape::encode(builder, &self.shape)),
-            extent: self.extent.as_ref(),
-            data: self.inline.as_ref().map(|bytes| builder.create_vector(bytes)),
-        };
-        wire::Tensor::create(builder, &args)
-    }
-
-    fn encode_output(&self, builder: &mut Builder) -> WIPOffset<wire::Output<'static>> {
-        let args = wire::OutputArgs {
-            name: Some(builder.create_string(self.name)),
-            extent: self.extent.as_ref(),
-            dtype: self.dtype,
-            shape: Some(shape::encode(builder, &self.shape)),
-        };
-        wire::Output::create(builder, &args)
-    }
+    Ok(Placed { name: name.into(), dtype, shape: shape.into(), extent: Some(extent), inline: None })
 }
 
 impl Pending {

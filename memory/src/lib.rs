@@ -3,14 +3,17 @@
 //! This crate is internal and changes without notice.
 
 mod arena;
+pub mod device;
 mod mapping;
 mod private;
 mod region;
+mod runs;
 mod sigbus;
 mod span;
 
 pub use arena::{Arena, Block, Growth};
 pub use region::Region;
+pub use runs::Runs;
 pub use span::{Backing, Span};
 
 /// Blocks and private memory start at a multiple of this, which GPU kernels' vector loads need.
@@ -34,6 +37,14 @@ pub enum Error {
     TooManyRegions(usize),
     #[error("cannot allocate {0} bytes")]
     OutOfMemory(usize),
+    #[error("the memory is on a GPU, where the host cannot reach it")]
+    OnDevice,
+    #[error("no {maker} GPU can be used: {reason}")]
+    NoGpu { maker: &'static str, reason: String },
+    #[error("expected the allocation's whole size, which is a multiple of {unit}, got {size}")]
+    NotGranular { size: usize, unit: usize },
+    #[error(transparent)]
+    Device(device::Failure),
     #[error("cannot {action}: {cause}")]
     Os { action: &'static str, cause: std::io::Error },
 }

@@ -3,12 +3,14 @@ use std::ptr::{self, NonNull};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::device::pinning::Pin;
 use crate::{Error, os_error};
 
 /// Part of a file, mapped shared and writable.
 pub(crate) struct Mapping {
     pub start: NonNull<u8>,
     pub len: usize,
+    pub pin: Pin,
 }
 
 // SAFETY: a mapping belongs to the process, and any thread may remove it.
@@ -26,13 +28,23 @@ impl Mapping {
         }
         .map_err(os_error("map the memory for reading and writing"))?;
         let start = NonNull::new(start.cast()).ok_or(Error::OutOfMemory(len))?;
-        Ok(Self { start, len })
+        Ok(Self { start, len, pin: Pin::default() })
+    }
+
+    /// Its address, and the length of its whole pages.
+    pub fn pages(&self) -> (usize, usize) {
+        (
+            self.start.as_ptr().expose_provenance(),
+            self.len.next_multiple_of(rustix::param::page_size()),
+        )
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        let (start, len) = self.pages();
         // SAFETY: every span into the mapping keeps it alive, so none is left.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let unmap = move || _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(start), len) };
+        self.pin.undo(start, len, unmap);
     }
 }

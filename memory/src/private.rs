@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{ALIGNMENT, Backing, Error, Span};
+use crate::{ALIGNMENT, Backing, Error, Runs, Span};
 
 struct Allocation {
     start: NonNull<u8>,
@@ -47,7 +47,7 @@ impl Span {
 
     pub fn to_private(&self) -> Result<Span, Error> {
         let span = Span::private(self.len())?;
-        span.copy_from(0, self, 0, self.len())?;
+        span.copy_from(self, Runs::one(0, 0, self.len()))?;
         Ok(span)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
 use rustix::shm;
 
+use crate::device::{self, Gpu, pinning};
 use crate::mapping::Mapping;
 use crate::sigbus::Guard;
 use crate::{Backing, Error, Span, check_range, os_error};
@@ -53,6 +54,7 @@ impl Region {
         let file = shm::open(bare, flags, Mode::empty()).map_err(os_error("open it"))?;
         let mut region = Self::map(file.as_fd(), offset, size)?.guarded()?;
         region.shrinkable = Some((file, offset + size));
+        *region.mapping.pin.is_open.get_mut() &= pinning::pins_named();
         Ok(region.into_span(size))
     }
 
@@ -62,7 +64,10 @@ impl Region {
         }
         check_range(offset, size, file_size(file)?)?;
         let lead = offset % rustix::param::page_size();
-        let mapping = Mapping::new(file, offset - lead, lead + size)?;
+        let mut mapping = Mapping::new(file, offset - lead, lead + size)?;
+        // A huge page that its owner gives up may never come back, and a GPU would wait for it.
+        *mapping.pin.is_open.get_mut() =
+            fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         Ok(Self { guard: None, mapping, shrinkable: None })
     }
 
@@ -73,7 +78,7 @@ impl Region {
 
     /// The last `size` bytes of the mapping, which `map` made at least that long.
     fn into_span(self, size: usize) -> Span {
-        let Mapping { start, len } = self.mapping;
+        let Mapping { start, len, .. } = self.mapping;
         // SAFETY: the run lies inside the mapping, which the region owns. Its file cannot shrink,
         // or else a guard puts zero pages in place of those that go.
         unsafe { Span::from_raw(start.add(len - size), size, Arc::new(self)) }
@@ -84,6 +89,18 @@ impl Region {
 const NO_DETOURS: fs::OFlags = fs::OFlags::NOFOLLOW.union(fs::OFlags::NONBLOCK);
 
 impl Backing for Region {
+    fn pin(self: Arc<Self>, gpu: Gpu) -> bool {
+        let (start, len) = self.mapping.pages();
+        if self.mapping.pin.serves(gpu) {
+            return self.is_intact();
+        }
+        if self.mapping.pin.claim(len) {
+            // SAFETY: the mapping undoes the pin before it goes.
+            device::release(move || unsafe { self.mapping.pin.attempt(gpu, start, len) });
+        }
+        false
+    }
+
     fn is_intact(&self) -> bool {
         // The size is checked too, because a cut inside a page gives zeros and no signal.
         let long_enough = |(file, needed): &(OwnedFd, usize)| {

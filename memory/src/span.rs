@@ -2,7 +2,8 @@ use std::fmt;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use crate::{Error, check_range};
+use crate::device::Gpu;
+use crate::{Error, Runs, check_range};
 
 /// Keeps the memory of a [`Span`] alive.
 pub trait Backing: Send + Sync {
@@ -10,15 +11,27 @@ pub trait Backing: Send + Sync {
     fn is_intact(&self) -> bool {
         true
     }
+
+    /// `None` for the host's memory.
+    fn gpu(&self) -> Option<Gpu> {
+        None
+    }
+
+    /// See [`Span::pin`].
+    fn pin(self: Arc<Self>, _gpu: Gpu) -> bool {
+        false
+    }
 }
 
 /// A checked run of bytes that another process may write at any moment.
 ///
 /// It gives no reference to its bytes: they are copied out, or their address goes to an engine.
+/// If they lie on a GPU, only a [`crate::device::Stream`] can copy them.
 #[derive(Clone)]
 pub struct Span {
     start: NonNull<u8>,
     len: usize,
+    gpu: Option<Gpu>,
     backing: Arc<dyn Backing>,
 }
 
@@ -30,9 +43,10 @@ unsafe impl Sync for Span {}
 
 impl Span {
     /// # Safety
-    /// The `len` bytes at `start` must be initialised, readable and writable while `backing` lives.
+    /// The `len` bytes at `start` must be readable and writable while `backing` lives, on the GPU
+    /// that it names if any.
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize, backing: Arc<dyn Backing>) -> Self {
-        Self { start, len, backing }
+        Self { start, len, gpu: backing.gpu(), backing }
     }
 
     pub fn len(&self) -> usize {
@@ -47,6 +61,22 @@ impl Span {
         self.start.as_ptr()
     }
 
+    /// `None` for the host's memory.
+    pub fn gpu(&self) -> Option<Gpu> {
+        self.gpu
+    }
+
+    /// Whether `gpu` can copy straight from and to this host memory. If its region may be pinned
+    /// and is not, that starts in the background.
+    pub fn pin(&self, gpu: Gpu) -> bool {
+        self.backing.clone().pin(gpu)
+    }
+
+    /// Whether no other span shares its backing.
+    pub fn is_sole(&mut self) -> bool {
+        Arc::get_mut(&mut self.backing).is_some()
+    }
+
     /// Ask after the last access: memory can go in the middle of one.
     pub fn is_intact(&self) -> bool {
         self.backing.is_intact()
@@ -54,32 +84,29 @@ impl Span {
 
     pub fn overlaps(&self, other: &Span) -> bool {
         let (start, other_start) = (self.as_ptr().addr(), other.as_ptr().addr());
-        start.max(other_start) < (start + self.len).min(other_start + other.len)
+        self.gpu == other.gpu
+            && start.max(other_start) < (start + self.len).min(other_start + other.len)
     }
 
     pub fn slice(&self, offset: usize, len: usize) -> Result<Span, Error> {
         check_range(offset, len, self.len)?;
-        // SAFETY: `check_range` found `offset` inside this span.
-        let start = unsafe { self.start.add(offset) };
-        Ok(Span { start, len, backing: self.backing.clone() })
+        let start = self.start.map_addr(|start| start.saturating_add(offset));
+        Ok(Span { start, len, gpu: self.gpu, backing: self.backing.clone() })
     }
 
-    /// Copies `len` bytes from `source` at `from` to this span at `to`.
-    pub fn copy_from(
-        &self,
-        to: usize,
-        source: &Span,
-        from: usize,
-        len: usize,
-    ) -> Result<(), Error> {
-        check_range(to, len, self.len)?;
-        check_range(from, len, source.len)?;
-        // SAFETY: `check_range` found both runs inside their spans, and `copy` allows overlap.
-        unsafe { ptr::copy(source.as_ptr().add(from), self.as_ptr().add(to), len) };
+    pub fn copy_from(&self, source: &Span, runs: Runs) -> Result<(), Error> {
+        self.require_host()?;
+        source.require_host()?;
+        runs.check(self, source)?;
+        for Runs { to, from, len, .. } in runs.each() {
+            // SAFETY: `check` found the runs inside their spans, and `copy` allows overlap.
+            unsafe { ptr::copy(source.as_ptr().add(from), self.as_ptr().add(to), len) };
+        }
         Ok(())
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.require_host()?;
         check_range(offset, bytes.len(), self.len)?;
         // SAFETY: `check_range` found the run inside this span.
         unsafe { ptr::copy(bytes.as_ptr(), self.as_ptr().add(offset), bytes.len()) };
@@ -95,13 +122,16 @@ impl Span {
         let mut filled = element.len();
         while 0 < filled && filled < self.len {
             let step = filled.min(self.len - filled);
-            self.copy_from(filled, self, 0, step)?;
+            self.copy_from(self, Runs::one(filled, 0, step))?;
             filled += step;
         }
         Ok(())
     }
 
+    /// # Panics
+    /// If it lies on a GPU.
     pub fn to_vec(&self) -> Vec<u8> {
+        self.require_host().expect("a tensor is fetched before it is read");
         let mut bytes = Vec::with_capacity(self.len);
         // SAFETY: the span is readable for `len` bytes, and the copy initialises as many of the
         // new vector's.
@@ -110,6 +140,10 @@ impl Span {
             bytes.set_len(self.len);
         }
         bytes
+    }
+
+    fn require_host(&self) -> Result<(), Error> {
+        if self.gpu.is_some() { Err(Error::OnDevice) } else { Ok(()) }
     }
 }
 

@@ -362,15 +362,190 @@ impl<'a> ::flatbuffers::Verifiable for BatchReason {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for BatchReason {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_MEMORY: u8 = 0;
+pub const ENUM_MIN_FALLBACK: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_MEMORY: u8 = 2;
+pub const ENUM_MAX_FALLBACK: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_MEMORY: [Memory; 3] = [
+pub const ENUM_VALUES_FALLBACK: [Fallback; 3] = [
+  Fallback::None,
+  Fallback::Bucket,
+  Fallback::Cpu,
+];
+
+/// What stood in for the program of a batch's own shape, which was not compiled.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Fallback(pub u8);
+#[allow(non_upper_case_globals)]
+impl Fallback {
+  pub const None: Self = Self(0);
+  pub const Bucket: Self = Self(1);
+  pub const Cpu: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::None,
+    Self::Bucket,
+    Self::Cpu,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::None => Some("None"),
+      Self::Bucket => Some("Bucket"),
+      Self::Cpu => Some("Cpu"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Fallback {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Fallback {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Fallback {
+    type Output = Fallback;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Fallback {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Fallback {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Fallback {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_DEVICE_API: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_DEVICE_API: u8 = 1;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_DEVICE_API: [DeviceApi; 2] = [
+  DeviceApi::Hip,
+  DeviceApi::Cuda,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct DeviceApi(pub u8);
+#[allow(non_upper_case_globals)]
+impl DeviceApi {
+  pub const Hip: Self = Self(0);
+  pub const Cuda: Self = Self(1);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Hip,
+    Self::Cuda,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Hip => Some("Hip"),
+      Self::Cuda => Some("Cuda"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for DeviceApi {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for DeviceApi {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for DeviceApi {
+    type Output = DeviceApi;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for DeviceApi {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for DeviceApi {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for DeviceApi {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_MEMORY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_MEMORY: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_MEMORY: [Memory; 5] = [
   Memory::NONE,
   Memory::SealedMemory,
   Memory::NamedMemory,
+  Memory::IpcMemory,
+  Memory::VirtualMemory,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -381,13 +556,17 @@ impl Memory {
   pub const NONE: Self = Self(0);
   pub const SealedMemory: Self = Self(1);
   pub const NamedMemory: Self = Self(2);
+  pub const IpcMemory: Self = Self(3);
+  pub const VirtualMemory: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::SealedMemory,
     Self::NamedMemory,
+    Self::IpcMemory,
+    Self::VirtualMemory,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -395,6 +574,8 @@ impl Memory {
       Self::NONE => Some("NONE"),
       Self::SealedMemory => Some("SealedMemory"),
       Self::NamedMemory => Some("NamedMemory"),
+      Self::IpcMemory => Some("IpcMemory"),
+      Self::VirtualMemory => Some("VirtualMemory"),
       _ => None,
     }
   }
@@ -454,10 +635,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 18;
+pub const ENUM_MAX_BODY: u8 = 20;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 19] = [
+pub const ENUM_VALUES_BODY: [Body; 21] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -477,6 +658,8 @@ pub const ENUM_VALUES_BODY: [Body; 19] = [
   Body::InferReply,
   Body::Status,
   Body::GrantRegion,
+  Body::AllocateRegion,
+  Body::AllocatedRegion,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -503,9 +686,11 @@ impl Body {
   pub const InferReply: Self = Self(16);
   pub const Status: Self = Self(17);
   pub const GrantRegion: Self = Self(18);
+  pub const AllocateRegion: Self = Self(19);
+  pub const AllocatedRegion: Self = Self(20);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 18;
+  pub const ENUM_MAX: u8 = 20;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -526,6 +711,8 @@ impl Body {
     Self::InferReply,
     Self::Status,
     Self::GrantRegion,
+    Self::AllocateRegion,
+    Self::AllocatedRegion,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -549,6 +736,8 @@ impl Body {
       Self::InferReply => Some("InferReply"),
       Self::Status => Some("Status"),
       Self::GrantRegion => Some("GrantRegion"),
+      Self::AllocateRegion => Some("AllocateRegion"),
+      Self::AllocatedRegion => Some("AllocatedRegion"),
       _ => None,
     }
   }
@@ -1684,6 +1873,355 @@ impl ::core::fmt::Debug for NamedMemory<'_> {
       ds.finish()
   }
 }
+pub enum DeviceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A GPU, named in a way that no container changes.
+pub struct Device<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Device<'a> {
+  type Inner = Device<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Device<'a> {
+  pub const VT_API: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PCI_ADDRESS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Device { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeviceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Device<'bldr>> {
+    let mut builder = DeviceBuilder::new(_fbb);
+    if let Some(x) = args.pci_address { builder.add_pci_address(x); }
+    builder.add_api(args.api);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn api(&self) -> DeviceApi {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<DeviceApi>(Device::VT_API, Some(DeviceApi::Hip)).unwrap()}
+  }
+  /// Such as 0000:03:00.0.
+  #[inline]
+  pub fn pci_address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Device::VT_PCI_ADDRESS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Device<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<DeviceApi>("api", Self::VT_API, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pci_address", Self::VT_PCI_ADDRESS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeviceArgs<'a> {
+    pub api: DeviceApi,
+    pub pci_address: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for DeviceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeviceArgs {
+      api: DeviceApi::Hip,
+      pci_address: None, // required field
+    }
+  }
+}
+
+pub struct DeviceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeviceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_api(&mut self, api: DeviceApi) {
+    self.fbb_.push_slot::<DeviceApi>(Device::VT_API, api, DeviceApi::Hip);
+  }
+  #[inline]
+  pub fn add_pci_address(&mut self, pci_address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Device::VT_PCI_ADDRESS, pci_address);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeviceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeviceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Device<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Device::VT_PCI_ADDRESS,"pci_address");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Device<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Device");
+      ds.field("api", &self.api());
+      ds.field("pci_address", &self.pci_address());
+      ds.finish()
+  }
+}
+pub enum IpcMemoryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A whole allocation on a GPU.
+pub struct IpcMemory<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for IpcMemory<'a> {
+  type Inner = IpcMemory<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> IpcMemory<'a> {
+  pub const VT_DEVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HANDLE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    IpcMemory { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args IpcMemoryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<IpcMemory<'bldr>> {
+    let mut builder = IpcMemoryBuilder::new(_fbb);
+    if let Some(x) = args.handle { builder.add_handle(x); }
+    if let Some(x) = args.device { builder.add_device(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn device(&self) -> Device<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Device>>(IpcMemory::VT_DEVICE, None).unwrap()}
+  }
+  /// The 64 bytes that hipIpcGetMemHandle gives for the allocation's start.
+  #[inline]
+  pub fn handle(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(IpcMemory::VT_HANDLE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for IpcMemory<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Device>>("device", Self::VT_DEVICE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("handle", Self::VT_HANDLE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct IpcMemoryArgs<'a> {
+    pub device: Option<::flatbuffers::WIPOffset<Device<'a>>>,
+    pub handle: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for IpcMemoryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    IpcMemoryArgs {
+      device: None, // required field
+      handle: None, // required field
+    }
+  }
+}
+
+pub struct IpcMemoryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IpcMemoryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_device(&mut self, device: ::flatbuffers::WIPOffset<Device<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Device>>(IpcMemory::VT_DEVICE, device);
+  }
+  #[inline]
+  pub fn add_handle(&mut self, handle: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(IpcMemory::VT_HANDLE, handle);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IpcMemoryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    IpcMemoryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<IpcMemory<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, IpcMemory::VT_DEVICE,"device");
+    self.fbb_.required(o, IpcMemory::VT_HANDLE,"handle");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for IpcMemory<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("IpcMemory");
+      ds.field("device", &self.device());
+      ds.field("handle", &self.handle());
+      ds.finish()
+  }
+}
+pub enum VirtualMemoryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Carries one descriptor: a whole allocation on a GPU, from hipMemExportToShareableHandle.
+pub struct VirtualMemory<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for VirtualMemory<'a> {
+  type Inner = VirtualMemory<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> VirtualMemory<'a> {
+  pub const VT_DEVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SIZE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    VirtualMemory { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args VirtualMemoryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<VirtualMemory<'bldr>> {
+    let mut builder = VirtualMemoryBuilder::new(_fbb);
+    builder.add_size(args.size);
+    if let Some(x) = args.device { builder.add_device(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn device(&self) -> Device<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Device>>(VirtualMemory::VT_DEVICE, None).unwrap()}
+  }
+  /// As given to hipMemCreate.
+  #[inline]
+  pub fn size(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(VirtualMemory::VT_SIZE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for VirtualMemory<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Device>>("device", Self::VT_DEVICE, true)?
+     .visit_field::<u64>("size", Self::VT_SIZE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct VirtualMemoryArgs<'a> {
+    pub device: Option<::flatbuffers::WIPOffset<Device<'a>>>,
+    pub size: u64,
+}
+impl<'a> Default for VirtualMemoryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    VirtualMemoryArgs {
+      device: None, // required field
+      size: 0,
+    }
+  }
+}
+
+pub struct VirtualMemoryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VirtualMemoryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_device(&mut self, device: ::flatbuffers::WIPOffset<Device<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Device>>(VirtualMemory::VT_DEVICE, device);
+  }
+  #[inline]
+  pub fn add_size(&mut self, size: u64) {
+    self.fbb_.push_slot::<u64>(VirtualMemory::VT_SIZE, size, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VirtualMemoryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    VirtualMemoryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<VirtualMemory<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, VirtualMemory::VT_DEVICE,"device");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for VirtualMemory<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("VirtualMemory");
+      ds.field("device", &self.device());
+      ds.field("size", &self.size());
+      ds.finish()
+  }
+}
 pub enum RegisterRegionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1791,6 +2329,36 @@ impl<'a> RegisterRegion<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_ipc_memory(&self) -> Option<IpcMemory<'a>> {
+    if self.memory_type() == Memory::IpcMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { IpcMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_virtual_memory(&self) -> Option<VirtualMemory<'a>> {
+    if self.memory_type() == Memory::VirtualMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { VirtualMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for RegisterRegion<'_> {
@@ -1804,6 +2372,8 @@ impl ::flatbuffers::Verifiable for RegisterRegion<'_> {
         match key {
           Memory::SealedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SealedMemory>>("Memory::SealedMemory", pos),
           Memory::NamedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NamedMemory>>("Memory::NamedMemory", pos),
+          Memory::IpcMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<IpcMemory>>("Memory::IpcMemory", pos),
+          Memory::VirtualMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VirtualMemory>>("Memory::VirtualMemory", pos),
           _ => Ok(()),
         }
      })?
@@ -1893,12 +2463,159 @@ impl ::core::fmt::Debug for RegisterRegion<'_> {
             ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Memory::IpcMemory => {
+          if let Some(x) = self.memory_as_ipc_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::VirtualMemory => {
+          if let Some(x) = self.memory_as_virtual_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("memory", &x)
         },
       };
       ds.field("offset", &self.offset());
+      ds.field("size", &self.size());
+      ds.finish()
+  }
+}
+pub enum AllocateRegionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has the daemon allocate zeroed memory on a GPU, as a region of this connection.
+pub struct AllocateRegion<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AllocateRegion<'a> {
+  type Inner = AllocateRegion<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AllocateRegion<'a> {
+  pub const VT_REGION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DEVICE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SIZE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AllocateRegion { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AllocateRegionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AllocateRegion<'bldr>> {
+    let mut builder = AllocateRegionBuilder::new(_fbb);
+    builder.add_size(args.size);
+    builder.add_region(args.region);
+    if let Some(x) = args.device { builder.add_device(x); }
+    builder.finish()
+  }
+
+
+  /// Chosen by the client, below 2^63.
+  #[inline]
+  pub fn region(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AllocateRegion::VT_REGION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn device(&self) -> Device<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Device>>(AllocateRegion::VT_DEVICE, None).unwrap()}
+  }
+  #[inline]
+  pub fn size(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AllocateRegion::VT_SIZE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AllocateRegion<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("region", Self::VT_REGION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Device>>("device", Self::VT_DEVICE, true)?
+     .visit_field::<u64>("size", Self::VT_SIZE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AllocateRegionArgs<'a> {
+    pub region: u64,
+    pub device: Option<::flatbuffers::WIPOffset<Device<'a>>>,
+    pub size: u64,
+}
+impl<'a> Default for AllocateRegionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AllocateRegionArgs {
+      region: 0,
+      device: None, // required field
+      size: 0,
+    }
+  }
+}
+
+pub struct AllocateRegionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllocateRegionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_region(&mut self, region: u64) {
+    self.fbb_.push_slot::<u64>(AllocateRegion::VT_REGION, region, 0);
+  }
+  #[inline]
+  pub fn add_device(&mut self, device: ::flatbuffers::WIPOffset<Device<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Device>>(AllocateRegion::VT_DEVICE, device);
+  }
+  #[inline]
+  pub fn add_size(&mut self, size: u64) {
+    self.fbb_.push_slot::<u64>(AllocateRegion::VT_SIZE, size, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllocateRegionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AllocateRegionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AllocateRegion<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, AllocateRegion::VT_DEVICE,"device");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AllocateRegion<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AllocateRegion");
+      ds.field("region", &self.region());
+      ds.field("device", &self.device());
       ds.field("size", &self.size());
       ds.finish()
   }
@@ -3196,6 +3913,8 @@ impl<'a> Stats<'a> {
   pub const VT_BYTES_COPIED: ::flatbuffers::VOffsetT = 8;
   pub const VT_QUEUE_NS: ::flatbuffers::VOffsetT = 10;
   pub const VT_COMPUTE_NS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_FALLBACK: ::flatbuffers::VOffsetT = 14;
+  pub const VT_DEVICE: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3210,7 +3929,9 @@ impl<'a> Stats<'a> {
     builder.add_compute_ns(args.compute_ns);
     builder.add_queue_ns(args.queue_ns);
     builder.add_bytes_copied(args.bytes_copied);
+    builder.add_device(args.device);
     builder.add_batch_size(args.batch_size);
+    builder.add_fallback(args.fallback);
     builder.add_batch_reason(args.batch_reason);
     builder.finish()
   }
@@ -3251,6 +3972,21 @@ impl<'a> Stats<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Stats::VT_COMPUTE_NS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn fallback(&self) -> Fallback {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Fallback>(Stats::VT_FALLBACK, Some(Fallback::None)).unwrap()}
+  }
+  /// The GPU that ran it, by the daemon's number. -1 for the CPU.
+  #[inline]
+  pub fn device(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Stats::VT_DEVICE, Some(-1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Stats<'_> {
@@ -3264,6 +4000,8 @@ impl ::flatbuffers::Verifiable for Stats<'_> {
      .visit_field::<u64>("bytes_copied", Self::VT_BYTES_COPIED, false)?
      .visit_field::<u64>("queue_ns", Self::VT_QUEUE_NS, false)?
      .visit_field::<u64>("compute_ns", Self::VT_COMPUTE_NS, false)?
+     .visit_field::<Fallback>("fallback", Self::VT_FALLBACK, false)?
+     .visit_field::<i32>("device", Self::VT_DEVICE, false)?
      .finish();
     Ok(())
   }
@@ -3274,6 +4012,8 @@ pub struct StatsArgs {
     pub bytes_copied: u64,
     pub queue_ns: u64,
     pub compute_ns: u64,
+    pub fallback: Fallback,
+    pub device: i32,
 }
 impl<'a> Default for StatsArgs {
   #[inline]
@@ -3284,6 +4024,8 @@ impl<'a> Default for StatsArgs {
       bytes_copied: 0,
       queue_ns: 0,
       compute_ns: 0,
+      fallback: Fallback::None,
+      device: -1,
     }
   }
 }
@@ -3314,6 +4056,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatsBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Stats::VT_COMPUTE_NS, compute_ns, 0);
   }
   #[inline]
+  pub fn add_fallback(&mut self, fallback: Fallback) {
+    self.fbb_.push_slot::<Fallback>(Stats::VT_FALLBACK, fallback, Fallback::None);
+  }
+  #[inline]
+  pub fn add_device(&mut self, device: i32) {
+    self.fbb_.push_slot::<i32>(Stats::VT_DEVICE, device, -1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StatsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StatsBuilder {
@@ -3336,6 +4086,8 @@ impl ::core::fmt::Debug for Stats<'_> {
       ds.field("bytes_copied", &self.bytes_copied());
       ds.field("queue_ns", &self.queue_ns());
       ds.field("compute_ns", &self.compute_ns());
+      ds.field("fallback", &self.fallback());
+      ds.field("device", &self.device());
       ds.finish()
   }
 }
@@ -3661,6 +4413,220 @@ impl ::core::fmt::Debug for GrantRegion<'_> {
     let mut ds = f.debug_struct("GrantRegion");
       ds.field("region", &self.region());
       ds.field("size", &self.size());
+      ds.finish()
+  }
+}
+pub enum AllocatedRegionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How the client maps the region, which starts the allocation.
+pub struct AllocatedRegion<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AllocatedRegion<'a> {
+  type Inner = AllocatedRegion<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AllocatedRegion<'a> {
+  pub const VT_MEMORY_TYPE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MEMORY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AllocatedRegion { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AllocatedRegionArgs
+  ) -> ::flatbuffers::WIPOffset<AllocatedRegion<'bldr>> {
+    let mut builder = AllocatedRegionBuilder::new(_fbb);
+    if let Some(x) = args.memory { builder.add_memory(x); }
+    builder.add_memory_type(args.memory_type);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn memory_type(&self) -> Memory {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Memory>(AllocatedRegion::VT_MEMORY_TYPE, Some(Memory::NONE)).unwrap()}
+  }
+  #[inline]
+  pub fn memory(&self) -> Option<::flatbuffers::Table<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(AllocatedRegion::VT_MEMORY, None)}
+  }
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_sealed_memory(&self) -> Option<SealedMemory<'a>> {
+    if self.memory_type() == Memory::SealedMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SealedMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_named_memory(&self) -> Option<NamedMemory<'a>> {
+    if self.memory_type() == Memory::NamedMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { NamedMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_ipc_memory(&self) -> Option<IpcMemory<'a>> {
+    if self.memory_type() == Memory::IpcMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { IpcMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_virtual_memory(&self) -> Option<VirtualMemory<'a>> {
+    if self.memory_type() == Memory::VirtualMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { VirtualMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for AllocatedRegion<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_union::<Memory, _>("memory_type", Self::VT_MEMORY_TYPE, "memory", Self::VT_MEMORY, false, |key, v, pos| {
+        match key {
+          Memory::SealedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SealedMemory>>("Memory::SealedMemory", pos),
+          Memory::NamedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NamedMemory>>("Memory::NamedMemory", pos),
+          Memory::IpcMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<IpcMemory>>("Memory::IpcMemory", pos),
+          Memory::VirtualMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VirtualMemory>>("Memory::VirtualMemory", pos),
+          _ => Ok(()),
+        }
+     })?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AllocatedRegionArgs {
+    pub memory_type: Memory,
+    pub memory: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+}
+impl<'a> Default for AllocatedRegionArgs {
+  #[inline]
+  fn default() -> Self {
+    AllocatedRegionArgs {
+      memory_type: Memory::NONE,
+      memory: None,
+    }
+  }
+}
+
+pub struct AllocatedRegionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllocatedRegionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_memory_type(&mut self, memory_type: Memory) {
+    self.fbb_.push_slot::<Memory>(AllocatedRegion::VT_MEMORY_TYPE, memory_type, Memory::NONE);
+  }
+  #[inline]
+  pub fn add_memory(&mut self, memory: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AllocatedRegion::VT_MEMORY, memory);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllocatedRegionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AllocatedRegionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AllocatedRegion<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AllocatedRegion<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AllocatedRegion");
+      ds.field("memory_type", &self.memory_type());
+      match self.memory_type() {
+        Memory::SealedMemory => {
+          if let Some(x) = self.memory_as_sealed_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::NamedMemory => {
+          if let Some(x) = self.memory_as_named_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::IpcMemory => {
+          if let Some(x) = self.memory_as_ipc_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::VirtualMemory => {
+          if let Some(x) = self.memory_as_virtual_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        _ => {
+          let x: Option<()> = None;
+          ds.field("memory", &x)
+        },
+      };
       ds.finish()
   }
 }
@@ -4013,6 +4979,36 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_allocate_region(&self) -> Option<AllocateRegion<'a>> {
+    if self.body_type() == Body::AllocateRegion {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AllocateRegion::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_allocated_region(&self) -> Option<AllocatedRegion<'a>> {
+    if self.body_type() == Body::AllocatedRegion {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AllocatedRegion::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -4042,6 +5038,8 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::InferReply => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<InferReply>>("Body::InferReply", pos),
           Body::Status => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Status>>("Body::Status", pos),
           Body::GrantRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GrantRegion>>("Body::GrantRegion", pos),
+          Body::AllocateRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocateRegion>>("Body::AllocateRegion", pos),
+          Body::AllocatedRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocatedRegion>>("Body::AllocatedRegion", pos),
           _ => Ok(()),
         }
      })?
@@ -4238,6 +5236,20 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::GrantRegion => {
           if let Some(x) = self.body_as_grant_region() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AllocateRegion => {
+          if let Some(x) = self.body_as_allocate_region() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AllocatedRegion => {
+          if let Some(x) = self.body_as_allocated_region() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -3,6 +3,7 @@
 //! This crate is internal and changes without notice. The bytes on the wire are stable, and so
 //! are the types that the `pillion` crate exports from here.
 
+pub mod device;
 mod dtype;
 mod error;
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn, warnings)]
@@ -23,7 +24,7 @@ pub use generated::wire;
 pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation};
 pub use sender::{Body, Builder, Envelope, Sender};
-pub use stats::{BatchReason, Stats};
+pub use stats::{BatchReason, Fallback, Stats};
 
 /// The newest protocol version. Every version from 1 up to it is spoken.
 pub const VERSION: u32 = 1;

@@ -154,9 +154,11 @@ impl Receiver {
 }
 
 fn descriptors_taken(message: &wire::Message<'_>) -> RangeInclusive<usize> {
-    let memory = message.body_as_register_region().map(|request| request.memory_type());
+    let registered = message.body_as_register_region().map(|request| request.memory_type());
+    let memory = registered.or(message.body_as_allocated_region().map(|reply| reply.memory_type()));
     match (message.body_type(), memory) {
-        (wire::Body::GrantRegion, _) | (_, Some(wire::Memory::SealedMemory)) => 1..=1,
+        (wire::Body::GrantRegion, _)
+        | (_, Some(wire::Memory::SealedMemory | wire::Memory::VirtualMemory)) => 1..=1,
         (wire::Body::Load, _) => 0..=1,
         // A kind from a later release gets an error reply, whatever it carries.
         (_, Some(memory)) if memory.variant_name().is_none() => 0..=1,

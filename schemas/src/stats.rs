@@ -69,6 +69,29 @@ impl fmt::Display for BatchReason {
     }
 }
 
+/// What served a request because no program for its batch's shape was compiled yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// The program of another bucket.
+    Bucket,
+    /// The CPU engine.
+    Cpu,
+    /// Something from a later release.
+    Other,
+}
+
+impl Fallback {
+    /// The lower-case name, such as `cpu`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Bucket => "bucket",
+            Self::Cpu => "cpu",
+            Self::Other => "other",
+        }
+    }
+}
+
 /// How one request was served.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -82,6 +105,10 @@ pub struct Stats {
     pub queue_us: f64,
     /// Microseconds that the engine spent on its batches.
     pub compute_us: f64,
+    /// `None` if the model's own engine served it as planned.
+    pub fallback: Option<Fallback>,
+    /// The GPU that ran it, by its number in `pillion status`. `None` for the CPU.
+    pub device: Option<u32>,
 }
 
 impl wire::Stats<'_> {
@@ -92,6 +119,13 @@ impl wire::Stats<'_> {
             bytes_copied: stats.bytes_copied,
             queue_ns: (stats.queue_us * 1e3) as u64,
             compute_ns: (stats.compute_us * 1e3) as u64,
+            fallback: match stats.fallback {
+                None => wire::Fallback::None,
+                Some(Fallback::Bucket) => wire::Fallback::Bucket,
+                Some(Fallback::Cpu) => wire::Fallback::Cpu,
+                Some(Fallback::Other) => wire::Fallback(u8::MAX),
+            },
+            device: stats.device.map_or(-1, u32::cast_signed),
         };
         wire::Stats::create(builder, &args)
     }
@@ -103,6 +137,13 @@ impl wire::Stats<'_> {
             bytes_copied: self.bytes_copied(),
             queue_us: self.queue_ns() as f64 / 1e3,
             compute_us: self.compute_ns() as f64 / 1e3,
+            fallback: match self.fallback() {
+                wire::Fallback::None => None,
+                wire::Fallback::Bucket => Some(Fallback::Bucket),
+                wire::Fallback::Cpu => Some(Fallback::Cpu),
+                _ => Some(Fallback::Other),
+            },
+            device: self.device().try_into().ok(),
         }
     }
 }

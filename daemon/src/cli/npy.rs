@@ -11,7 +11,8 @@ use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, limits, strings};
 use zip::write::SimpleFileOptions;
 
-use crate::tensor::{Layout, pack};
+use crate::tensor::Layout;
+use crate::tensor::copy::pack;
 
 /// NumPy has no bfloat16, and saves the one from `ml_dtypes` as two raw bytes.
 const TYPES: [(DType, &str); 13] = [

@@ -1,5 +1,7 @@
 //! Tensors inside the daemon: a checked type and shape over memory of that size.
 
+pub mod copy;
+mod pool;
 pub mod signature;
 pub mod values;
 
@@ -9,6 +11,8 @@ use std::ops::Range;
 use pillion_memory::Span;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
+
+pub use self::pool::Pool;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -82,61 +86,15 @@ impl Tensor {
     }
 
     /// Copies the elements whose indices exist in both tensors, which pads or trims as needed.
-    /// Gives the number of bytes copied.
+    /// Gives the number of bytes copied. Both must lie on the host.
     pub fn copy_from(&self, source: &Tensor) -> Result<usize> {
-        let (ours, theirs) = (&self.layout, &source.layout);
-        if ours.dtype != theirs.dtype || ours.shape.len() != theirs.shape.len() {
-            return Err(error!(ModelError, "cannot copy {theirs} into {ours}"));
-        }
-        let to = Corner { data: &self.data, offset: 0, len: self.data.len(), shape: &ours.shape };
-        let from =
-            Corner { data: &source.data, len: source.data.len(), shape: &theirs.shape, ..to };
-        copy_box(to, from).map_err(memory_error)
+        copy::each_run(self, source, &mut |runs| self.data.copy_from(&source.data, runs))
     }
-}
-
-/// A sub-tensor: what is left once some leading indices are fixed.
-#[derive(Clone, Copy)]
-struct Corner<'a> {
-    data: &'a Span,
-    offset: usize,
-    len: usize,
-    shape: &'a [usize],
-}
-
-impl Corner<'_> {
-    fn at(self, index: usize) -> Self {
-        let len = self.len / self.shape[0];
-        Self { offset: self.offset + index * len, len, shape: &self.shape[1..], ..self }
-    }
-}
-
-fn copy_box(to: Corner<'_>, from: Corner<'_>) -> Result<usize, pillion_memory::Error> {
-    if to.len == 0 || from.len == 0 || to.shape.get(1..) == from.shape.get(1..) {
-        let len = to.len.min(from.len);
-        return to.data.copy_from(to.offset, from.data, from.offset, len).map(|()| len);
-    }
-    (0..to.shape[0].min(from.shape[0])).map(|index| copy_box(to.at(index), from.at(index))).sum()
-}
-
-/// Gathers elements that lie `strides` elements apart into row-major order. `None` if one of
-/// them is outside `bytes`.
-pub fn pack(bytes: &[u8], shape: &[usize], strides: &[usize], element: usize) -> Option<Vec<u8>> {
-    let count: usize = shape.iter().product();
-    let mut packed = Vec::with_capacity(count * element);
-    for mut position in 0..count {
-        let mut index = 0;
-        for (length, stride) in shape.iter().zip(strides).rev() {
-            index += position % length * stride;
-            position /= length;
-        }
-        packed.extend_from_slice(bytes.get(index * element..(index + 1) * element)?);
-    }
-    Some(packed)
 }
 
 pub fn memory_error(cause: pillion_memory::Error) -> Error {
-    use pillion_memory::Error::{OutOfMemory, OverLimit, TooManyRegions};
+    use pillion_memory::Error::{Device, NoGpu, OutOfMemory, OverLimit, TooManyRegions};
+    use pillion_memory::device::Cause;
     use rustix::io::Errno;
 
     if let pillion_memory::Error::Os { cause: os, .. } = &cause {
@@ -151,6 +109,11 @@ pub fn memory_error(cause: pillion_memory::Error) -> Error {
     }
     match cause {
         OutOfMemory(_) | OverLimit { .. } | TooManyRegions(_) => error!(Overloaded, "{cause}"),
+        Device(failure) if failure.cause == Cause::OutOfMemory => {
+            error!(Overloaded, "the GPU is out of memory: {failure}")
+        }
+        Device(failure) => error!(ModelError, "the GPU's driver: {failure}"),
+        NoGpu { .. } => error!(NotFound, "{cause}"),
         _ => error!(InvalidRequest, "{cause}"),
     }
 }
@@ -158,46 +121,4 @@ pub fn memory_error(cause: pillion_memory::Error) -> Error {
 /// Puts what an error is about in front of its message.
 pub fn about(subject: impl fmt::Display, error: Error) -> Error {
     Error::new(error.kind(), format!("{subject}: {}", error.message()))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
-        shape.iter().fold(vec![vec![]], |all, &length| {
-            all.iter()
-                .flat_map(|head| (0..length).map(|last| [head, &[last][..]].concat()))
-                .collect()
-        })
-    }
-
-    #[test]
-    fn packing_follows_permuted_and_broadcast_strides() {
-        assert_eq!(pack(b"adbecf", &[2, 3], &[1, 2], 1).unwrap(), b"abcdef");
-        assert_eq!(pack(b"aabb", &[2, 2], &[1, 0], 2).unwrap(), b"aaaabbbb");
-        assert_eq!(pack(b"abc", &[2, 2], &[2, 1], 1), None);
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn a_copy_moves_exactly_the_shared_indices(axes in prop::collection::vec((0..4_usize, 0..4_usize), 0..4)) {
-            let (to_shape, from_shape): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
-            let from_indices = indices(&from_shape);
-            let numbers: Vec<u8> = (1..=from_indices.len() as u8).collect();
-            let from = Tensor::from_bytes(Layout::new(DType::UInt8, &from_shape), &numbers).unwrap();
-            let to = Tensor::zeros(Layout::new(DType::UInt8, &to_shape)).unwrap();
-            let copied = to.copy_from(&from).unwrap();
-
-            let number_at = |index| from_indices.iter().position(|other| other == index).map_or(0, |at| numbers[at]);
-            let to_indices = indices(&to_shape);
-            let expected: Vec<u8> = to_indices.iter().map(number_at).collect();
-            prop_assert_eq!(copied, expected.iter().filter(|&&number| number > 0).count());
-            prop_assert_eq!(to.data.to_vec(), expected);
-        }
-    }
 }

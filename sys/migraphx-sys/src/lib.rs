@@ -25,15 +25,16 @@ macro_rules! opaque {
 }
 
 opaque! {
-    Argument Arguments CompileOptions FileOptions OnnxOptions Program ProgramParameterShapes
-    ProgramParameters Shape Shapes Target
+    Argument Arguments CompileOptions Context FileOptions OnnxOptions Program
+    ProgramParameterShapes ProgramParameters Shape Shapes Target
 }
 
 macro_rules! api {
-    ($($name:ident($($argument:ty),*);)*) => {
+    ($($name:ident($($argument:ty),*);)* @optional $($newer:ident($($its:ty),*);)*) => {
         /// Each field is the C function of that name with `migraphx_` in front.
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($its),*) -> Status>,)*
         }
 
         impl Api {
@@ -47,6 +48,8 @@ macro_rules! api {
                 let api = Self {
                     // SAFETY: each signature is that of migraphx.h, and the library is never closed.
                     $($name: *unsafe { library.get(concat!("migraphx_", stringify!($name))) }?,)*
+                    // SAFETY: as above.
+                    $($newer: unsafe { library.get(concat!("migraphx_", stringify!($newer))) }.ok().map(|found| *found),)*
                 };
                 std::mem::forget(library);
                 Ok(api)
@@ -65,6 +68,9 @@ api! {
     arguments_size(*mut usize, *mut Arguments);
     compile_options_create(*mut *mut CompileOptions);
     compile_options_destroy(*mut CompileOptions);
+    compile_options_set_exhaustive_tune_flag(*mut CompileOptions, bool);
+    compile_options_set_offload_copy(*mut CompileOptions, bool);
+    context_finish(*const Context);
     file_options_create(*mut *mut FileOptions);
     file_options_destroy(*mut FileOptions);
     load(*mut *mut Program, *const c_char, *mut FileOptions);
@@ -74,7 +80,9 @@ api! {
     onnx_options_set_input_parameter_shape(*mut OnnxOptions, *const c_char, *mut usize, usize);
     parse_onnx_buffer(*mut *mut Program, *const c_void, usize, *mut OnnxOptions);
     program_compile(*mut Program, *mut Target, *mut CompileOptions);
+    program_create(*mut *mut Program);
     program_destroy(*mut Program);
+    program_experimental_get_context(*mut *mut Context, *const Program);
     program_get_output_shapes(*mut *mut Shapes, *mut Program);
     program_get_parameter_shapes(*mut *mut ProgramParameterShapes, *mut Program);
     program_parameter_shapes_destroy(*mut ProgramParameterShapes);
@@ -85,6 +93,9 @@ api! {
     program_parameters_create(*mut *mut ProgramParameters);
     program_parameters_destroy(*mut ProgramParameters);
     program_run(*mut *mut Arguments, *mut Program, *mut ProgramParameters);
+    program_run_async(*mut *mut Arguments, *mut Program, *mut ProgramParameters, *mut c_void, *const c_char);
+    quantize_fp16(*mut Program);
+    save(*mut Program, *const c_char, *mut FileOptions);
     shape_bytes(*mut usize, *const Shape);
     shape_create_scalar(*mut *mut Shape, DataType);
     shape_destroy(*mut Shape);
@@ -97,4 +108,8 @@ api! {
     shapes_size(*mut usize, *mut Shapes);
     target_create(*mut *mut Target, *const c_char);
     target_destroy(*mut Target);
+
+    @optional
+    // From ROCm 7.0.
+    quantize_bf16(*mut Program);
 }

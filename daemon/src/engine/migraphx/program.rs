@@ -12,8 +12,9 @@ use pillion_protocol::{Result, error, fail};
 
 use super::library::{Library, Owned, Strided, call, make};
 use crate::engine::ModelFile;
+use crate::tensor::copy::pack;
 use crate::tensor::signature::Port;
-use crate::tensor::{Layout, Tensor, pack};
+use crate::tensor::{Layout, Tensor};
 
 pub struct Program {
     library: &'static Library,

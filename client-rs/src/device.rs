@@ -1,0 +1,206 @@
+//! Tensors on a GPU. The driver is loaded when the first [`Device`] is opened.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use pillion_memory::device::{Api, Cause, Gpu, Stream, parse_pci};
+use pillion_memory::{Error as MemoryError, Runs, Span};
+use pillion_protocol::device::Shared;
+use pillion_protocol::{Builder, DType, Error, Result, body, error, fail, wire};
+
+use crate::call::Call;
+use crate::inbox::Reply;
+use crate::message::Message;
+use crate::region::Memory;
+use crate::{Client, Region, View};
+
+/// A GPU that this process sees. The daemon knows it by its PCI address, whatever its number there.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Device(Gpu);
+
+/// Memory on a GPU that the daemon allocated, and that this process has mapped.
+pub struct DeviceBuffer {
+    // Dropped first: the daemon frees the memory once the region is released.
+    span: Span,
+    gpu: Gpu,
+    region: Region,
+}
+
+impl Device {
+    /// Opens `hip:0`, `cuda:1`, or one by its address, such as `hip:0000:03:00.0`.
+    pub fn open(name: &str) -> Result<Self> {
+        let (api, which) = match name.split_once(':').unwrap_or((name, "0")) {
+            ("hip", which) => (Api::Hip, which),
+            ("cuda", which) => (Api::Cuda, which),
+            _ => fail!(
+                InvalidRequest,
+                "expected a device such as \"hip:0\" or \"cuda:0\", got {name:?}"
+            ),
+        };
+        let gpus = api.gpus().map_err(device_error)?;
+        let by_address =
+            || gpus.iter().find(|gpu| parse_pci(which).as_ref() == Some(&gpu.description().pci));
+        match which.parse::<usize>().map_or_else(|_| by_address(), |ordinal| gpus.get(ordinal)) {
+            Some(&gpu) => Ok(Self(gpu)),
+            None => fail!(NotFound, "this process sees no device {name:?}; it sees {gpus:?}"),
+        }
+    }
+
+    /// Such as `0000:03:00.0`.
+    pub fn pci_address(&self) -> &str {
+        &self.0.description().pci
+    }
+
+    /// # Safety
+    /// `stream` must be the address of a live stream of this device, or 0.
+    pub(crate) unsafe fn send_after(
+        &self,
+        stream: usize,
+        call: Call,
+        message: Message<'static>,
+    ) -> Result<Call> {
+        let (link, id) = (Arc::downgrade(&call.link), call.id);
+        let send = move |outcome: Result<(), MemoryError>| {
+            let body = outcome.map(|()| |builder: &mut Builder| message.encode(builder));
+            if let Some(link) = link.upgrade() {
+                link.send_late(id, body.map_err(device_error));
+            }
+        };
+        // SAFETY: the caller's promise, and sending makes no call to the driver.
+        let held_back =
+            unsafe { self.0.after(std::ptr::with_exposed_provenance_mut(stream), send) };
+        held_back
+            .map_err(device_error)
+            .inspect_err(|error| call.link.abandon_unsent(id, error.clone()))?;
+        Ok(call)
+    }
+}
+
+impl Client {
+    /// Zeroed memory on a GPU, which works across containers.
+    pub fn allocate_on(&self, device: &Device, size: usize) -> Result<DeviceBuffer> {
+        let (gpu, id) = (device.0, self.link.new_id());
+        let call = Call::control(&self.link, None, |builder| {
+            let device = Some(wire::Device::encode(builder, gpu));
+            body!(
+                builder,
+                AllocateRegion,
+                AllocateRegionArgs { region: id, device, size: size as u64 }
+            )
+        });
+        match call?.wait()? {
+            Reply::Allocated(share) => {
+                let region = Region::adopt(&self.link, id, size);
+                let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
+                Ok(DeviceBuffer { span: span.map_err(device_error)?, gpu, region })
+            }
+            other => other.unexpected(),
+        }
+    }
+
+    /// Registers `size` bytes at `pointer`, which may lie anywhere in memory from `hipMalloc`.
+    pub fn register_device(
+        &self,
+        device: &Device,
+        pointer: *const c_void,
+        size: usize,
+    ) -> Result<Region> {
+        let (handle, offset) = device.0.export(pointer.addr(), size).map_err(|cause| {
+            error!(InvalidRequest, "cannot share {size} bytes at {pointer:p}: {cause}; they must lie in one allocation of hipMalloc or cudaMalloc")
+        })?;
+        self.register_ipc_handle(device, &handle, offset, size)
+    }
+
+    /// Registers part of the allocation whose start `hipIpcGetMemHandle` gave `handle` for.
+    pub fn register_ipc_handle(
+        &self,
+        device: &Device,
+        handle: &[u8; 64],
+        offset: usize,
+        size: usize,
+    ) -> Result<Region> {
+        Region::register(&self.link, Memory::Device(device.0, Shared::Ipc(handle)), offset, size)
+    }
+
+    /// Registers part of an allocation that `hipMemCreate` made with `allocation_size`, and
+    /// `hipMemExportToShareableHandle` exported. Unlike an IPC handle, it works across containers.
+    pub fn register_device_fd(
+        &self,
+        device: &Device,
+        file: impl AsFd,
+        allocation_size: usize,
+        offset: usize,
+        size: usize,
+    ) -> Result<Region> {
+        let shared = Shared::Descriptor(file.as_fd(), allocation_size);
+        Region::register(&self.link, Memory::Device(device.0, shared), offset, size)
+    }
+}
+
+impl DeviceBuffer {
+    /// Its address on the device, for the program's own kernels, while the buffer lives.
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.span.as_ptr().cast()
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.span.len()
+    }
+
+    /// The tensor that starts `offset` bytes into it.
+    pub fn view(&self, offset: usize, dtype: DType, shape: &[usize]) -> Result<View> {
+        self.region.view(offset, dtype, shape)
+    }
+
+    /// Copies `bytes` to the device, and waits for that.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let upload = || {
+            let staged = self.gpu.allocate_pinned(bytes.len())?;
+            staged.write(0, bytes)?;
+            self.copy(&self.span, &staged, Runs::one(offset, 0, bytes.len()))
+        };
+        upload().map_err(device_error)
+    }
+
+    /// Copies `len` bytes from the device, and waits for that.
+    pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let download = || {
+            let source = self.span.slice(offset, len)?;
+            let staged = self.gpu.allocate_pinned(len)?;
+            self.copy(&staged, &source, Runs::one(0, 0, len)).map(|()| staged.to_vec())
+        };
+        download().map_err(device_error)
+    }
+
+    fn copy(&self, to: &Span, from: &Span, runs: Runs) -> Result<(), MemoryError> {
+        let mut stream = Stream::new(self.gpu)?;
+        stream.copy(to, from, runs)?;
+        stream.wait()
+    }
+}
+
+fn device_error(cause: MemoryError) -> Error {
+    match &cause {
+        MemoryError::OutOfRange { .. } => error!(InvalidRequest, "{cause}"),
+        MemoryError::NoGpu { .. } => error!(NotFound, "{cause}"),
+        MemoryError::Device(failure) if failure.cause == Cause::OutOfMemory => {
+            error!(Overloaded, "{cause}")
+        }
+        _ => error!(Unavailable, "the GPU of this process: {cause}"),
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.0)
+    }
+}
+
+impl fmt::Debug for DeviceBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceBuffer({} bytes on {})", self.size(), self.gpu)
+    }
+}

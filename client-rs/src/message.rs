@@ -1,0 +1,99 @@
+//! An `Infer` message, ready to be written.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use flatbuffers::WIPOffset;
+use pillion_protocol::shape::{self, Shape};
+use pillion_protocol::{Body, Builder, body, wire};
+use smallvec::SmallVec;
+
+pub(crate) struct Message<'a> {
+    pub model: Cow<'a, str>,
+    pub inputs: Vec<Placed<'a>>,
+    pub outputs: Vec<Placed<'a>>,
+    pub timeout: Option<Duration>,
+    pub priority: i32,
+    pub inline_limit: u32,
+}
+
+/// An input or output as the message describes it.
+pub(crate) struct Placed<'a> {
+    pub name: Cow<'a, str>,
+    pub dtype: wire::DType,
+    pub shape: Shape,
+    pub extent: Option<wire::Extent>,
+    pub inline: Option<Cow<'a, [u8]>>,
+}
+
+impl Message<'_> {
+    pub fn into_owned(self) -> Message<'static> {
+        Message {
+            model: self.model.into_owned().into(),
+            inputs: self.inputs.into_iter().map(Placed::into_owned).collect(),
+            outputs: self.outputs.into_iter().map(Placed::into_owned).collect(),
+            timeout: self.timeout,
+            priority: self.priority,
+            inline_limit: self.inline_limit,
+        }
+    }
+
+    pub fn encode(&self, builder: &mut Builder) -> Body {
+        let inputs: SmallVec<[_; 4]> =
+            self.inputs.iter().map(|input| input.encode_input(builder)).collect();
+        let outputs: SmallVec<[_; 4]> =
+            self.outputs.iter().map(|output| output.encode_output(builder)).collect();
+        let micros = |timeout: Duration| u64::try_from(timeout.as_micros().max(1)).unwrap_or(0);
+        body!(
+            builder,
+            Infer,
+            InferArgs {
+                model: Some(builder.create_string(&self.model)),
+                inputs: Some(builder.create_vector(&inputs)),
+                outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
+                timeout_us: self.timeout.map_or(0, micros),
+                priority: self.priority,
+                inline_limit: self.inline_limit,
+            }
+        )
+    }
+}
+
+impl<'a> Placed<'a> {
+    pub fn anywhere(name: &'a str) -> Self {
+        Self {
+            name: name.into(),
+            dtype: wire::DType::Any,
+            shape: Shape::new(),
+            extent: None,
+            inline: None,
+        }
+    }
+
+    fn into_owned(self) -> Placed<'static> {
+        let Self { name, dtype, shape, extent, inline } = self;
+        let inline = inline.map(|bytes| bytes.into_owned().into());
+        Placed { name: name.into_owned().into(), dtype, shape, extent, inline }
+    }
+
+    fn encode_input(&self, builder: &mut Builder) -> WIPOffset<wire::Tensor<'static>> {
+        let args = wire::TensorArgs {
+            name: Some(builder.create_string(&self.name)),
+            dtype: self.dtype,
+            shape: Some(shape::encode(builder, &self.shape)),
+            extent: self.extent.as_ref(),
+            data: self.inline.as_ref().map(|bytes| builder.create_vector(bytes)),
+        };
+        wire::Tensor::create(builder, &args)
+    }
+
+    fn encode_output(&self, builder: &mut Builder) -> WIPOffset<wire::Output<'static>> {
+        let args = wire::OutputArgs {
+            name: Some(builder.create_string(&self.name)),
+            extent: self.extent.as_ref(),
+            dtype: self.dtype,
+            shape: Some(shape::encode(builder, &self.shape)),
+        };
+        wire::Output::create(builder, &args)
+    }
+}
