@@ -1,0 +1,3 @@
+mod bindings;
+mod element_types;
+mod mistakes;
