@@ -1,0 +1,26 @@
+//! The signature of `stand_in_launch`, by which the stand-in runtimes run a host function as a kernel.
+
+use std::ffi::{c_char, c_int, c_void};
+
+/// Device or pinned host memory that a kernel uses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    pub pointer: *mut c_void,
+    pub bytes: usize,
+    pub is_written: bool,
+}
+
+/// Called once, on the stream's thread, with a host address for each buffer. `host` is null if the
+/// work is discarded. Like any kernel, it cannot call the runtime.
+pub type Kernel = extern "C" fn(context: *mut c_void, host: *const *mut u8);
+
+/// Queues `run` on a stream. It is never called if this returns an error.
+pub type Launch = unsafe extern "C" fn(
+    stream: *mut c_void,
+    name: *const c_char,
+    buffers: *const Buffer,
+    count: usize,
+    run: Kernel,
+    context: *mut c_void,
+) -> c_int;

@@ -1,0 +1,91 @@
+//! A folder that stands for one machine with GPUs, shared by all the processes of a test.
+//!
+//! The test describes the machine in a [`Spec`], reads the [`Event`]s that the stand-in libraries
+//! log, and makes their calls fail, abort or wait with a [`Rule`].
+
+mod event;
+mod launch;
+mod rule;
+mod spec;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io, process};
+
+use tempfile::TempDir;
+
+pub use event::Event;
+pub use launch::{Buffer, Kernel, Launch};
+pub use rule::{Action, ActiveRule, Injected, Rule};
+pub use spec::{GpuSpec, Spec};
+
+const VARIABLE: &str = "STAND_IN_MACHINE";
+
+pub struct Machine {
+    folder: PathBuf,
+    spec: Spec,
+    _owned: Option<TempDir>,
+}
+
+impl Machine {
+    /// Makes a machine that lasts until it is dropped. `built` is the folder where cargo leaves the
+    /// stand-in libraries; those that are not there are left out.
+    pub fn create(spec: &Spec, built: &Path) -> Machine {
+        let owned = TempDir::with_prefix("stand-in-").unwrap();
+        let folder = owned.path().to_owned();
+        fs::create_dir(folder.join("lib")).unwrap();
+        fs::create_dir(folder.join("rules")).unwrap();
+        fs::write(folder.join("events"), "").unwrap();
+        fs::write(folder.join("spec"), serde_json::to_vec(spec).unwrap()).unwrap();
+        for (name, stand_in) in [
+            (format!("libamdhip64.so.{}", spec.release().0).as_str(), "libstand_in_hip.so"),
+            ("libcuda.so.1", "libstand_in_cuda.so"),
+            ("libcuda.so", "libstand_in_cuda.so"),
+            ("libmigraphx_c.so.3", "libstand_in_migraphx.so"),
+        ] {
+            if let Ok(library) = built.join(stand_in).canonicalize() {
+                symlink(library, folder.join("lib").join(name)).unwrap();
+            }
+        }
+        Machine { folder, spec: spec.clone(), _owned: Some(owned) }
+    }
+
+    /// The machine that this process was started on.
+    pub fn current() -> Machine {
+        let folder = PathBuf::from(env::var_os(VARIABLE).expect("STAND_IN_MACHINE is not set"));
+        let spec = fs::read(folder.join("spec")).expect("STAND_IN_MACHINE names no machine");
+        Machine { folder, spec: serde_json::from_slice(&spec).unwrap(), _owned: None }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// The variables that start a process on this machine.
+    pub fn environment(&self) -> Vec<(&'static str, OsString)> {
+        vec![
+            (VARIABLE, self.folder.clone().into()),
+            ("ROCM_PATH", self.folder.clone().into()),
+            ("LD_LIBRARY_PATH", self.folder.join("lib").into()),
+        ]
+    }
+
+    /// Ends this process for doing something that a real GPU might let pass, or punish only rarely.
+    pub fn violation(&self, text: impl AsRef<str>) -> ! {
+        let text = text.as_ref();
+        self.log(Event::new("violation").detail(text));
+        let _ = writeln!(io::stderr(), "stand-in violation: {text}");
+        process::abort()
+    }
+
+    /// The text of every violation so far.
+    pub fn violations(&self) -> Vec<String> {
+        self.events_at("violation").into_iter().map(|event| event.detail).collect()
+    }
+}

@@ -1,0 +1,43 @@
+//! What is installed in a machine.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    /// The ROCm release whose behaviour the stand-ins take on, such as "7.1.1".
+    pub rocm: String,
+    pub gpus: Vec<GpuSpec>,
+    /// Whether `hipMemCreate` and its family work.
+    pub has_virtual_memory: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuSpec {
+    /// Such as "0000:03:00.0".
+    pub pci: String,
+    /// Such as "gfx1100" or "gfx942:sramecc+:xnack-".
+    pub arch: String,
+    /// In bytes.
+    pub memory: usize,
+}
+
+impl Spec {
+    /// Each GPU is a gfx1100 with 4 GiB. They are on buses 03, 0b, 13 and so on: the second has a
+    /// letter in it, as HIP and CUDA write those in different cases.
+    pub fn new(rocm: &str, gpu_count: usize) -> Spec {
+        let gpu = |index| GpuSpec {
+            pci: format!("0000:{:02x}:00.0", 3 + 8 * index),
+            arch: "gfx1100".to_owned(),
+            memory: 4 << 30,
+        };
+        let gpus = (0..gpu_count).map(gpu).collect();
+        Spec { rocm: rocm.to_owned(), gpus, has_virtual_memory: true }
+    }
+
+    /// The release as numbers, to compare with the likes of `(7, 1, 0)`.
+    pub fn release(&self) -> (u32, u32, u32) {
+        let mut parts = self.rocm.split('.').map(|part| part.parse().unwrap());
+        let mut next = || parts.next().unwrap_or(0);
+        (next(), next(), next())
+    }
+}
