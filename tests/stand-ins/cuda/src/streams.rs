@@ -1,0 +1,57 @@
+//! Streams, and the kernels that tests queue on them.
+
+use std::ffi::c_char;
+
+use stand_in_gpu::{Error, Out, Status, put, status};
+use stand_in_machine::{Buffer, Kernel};
+
+use crate::call_in_context;
+
+pub type Callback = extern "C" fn(stream: usize, status: Status, context: usize);
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamCreate(stream: Out<usize>, flags: u32) -> Status {
+    call_in_context(|gpu| put(stream, gpu.create_stream(flags)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamDestroy_v2(stream: usize) -> Status {
+    call_in_context(|gpu| gpu.destroy_stream(stream))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamSynchronize(stream: usize) -> Status {
+    call_in_context(|gpu| gpu.wait_for_stream(stream))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamQuery(stream: usize) -> Status {
+    call_in_context(|gpu| gpu.query_stream(stream))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamAddCallback(
+    stream: usize,
+    callback: Option<Callback>,
+    context: usize,
+    flags: u32,
+) -> Status {
+    call_in_context(|gpu| {
+        let callback = callback.filter(|_| flags == 0).ok_or(Error::InvalidValue)?;
+        gpu.add_callback(stream, move |health| callback(stream, status(health), context))
+    })
+}
+
+/// See [`stand_in_machine::Launch`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stand_in_launch(
+    stream: usize,
+    name: *const c_char,
+    buffers: *const Buffer,
+    count: usize,
+    run: Kernel,
+    context: usize,
+) -> Status {
+    // SAFETY: the caller passes a C string, and an array of the length that it says.
+    call_in_context(|gpu| unsafe { gpu.launch(stream, name, buffers, count, run, context) })
+}

@@ -1,0 +1,107 @@
+//! Device memory at an address in this process.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::mem;
+use std::sync::Arc;
+
+use stand_in_machine::Event;
+
+use crate::block::Block;
+use crate::{Error, Gpu, Result, State};
+
+pub struct Allocation {
+    pub block: Arc<Block>,
+    pub bytes: usize,
+    pub origin: Origin,
+    /// Whose streams are waited for when it is given up.
+    pub device: usize,
+    /// The devices that can reach it, and whether each may write.
+    pub grants: BTreeMap<usize, bool>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Allocated { leaks: bool },
+    Opened { times: usize, claimed_bytes: usize },
+    Mapped,
+}
+
+impl Allocation {
+    pub fn new(block: Block, origin: Origin, device: usize) -> Allocation {
+        let grants = BTreeMap::from([(device, true)]);
+        Allocation { bytes: block.entry.bytes, block: Arc::new(block), origin, device, grants }
+    }
+
+    /// The size that the runtime believes in.
+    pub fn reported_bytes(&self) -> usize {
+        match self.origin {
+            Origin::Opened { claimed_bytes, .. } => claimed_bytes,
+            _ => self.bytes,
+        }
+    }
+}
+
+impl State {
+    /// The allocation that holds an address, and its base.
+    pub fn allocation_at(&self, address: usize) -> Option<(usize, &Allocation)> {
+        let (&base, allocation) = self.allocations.range(..=address).next_back()?;
+        (address - base < allocation.bytes).then_some((base, allocation))
+    }
+}
+
+impl Gpu {
+    pub fn allocate(&self, bytes: usize) -> Result<usize> {
+        let device = self.current()?;
+        self.pass(Event::new("allocate").device(device).bytes(bytes), Error::OutOfMemory)?;
+        let block = Block::create(&self.machine, device, bytes).ok_or(Error::OutOfMemory)?;
+        let base = self.addresses.take(bytes).ok_or(Error::OutOfMemory)?;
+        let allocation = Allocation::new(block, Origin::Allocated { leaks: false }, device);
+        self.state.lock().allocations.insert(base, allocation);
+        Ok(base)
+    }
+
+    pub fn free(&self, base: usize, call: &str) -> Result {
+        let (device, bytes) = match self.state.lock().allocations.get(&base) {
+            Some(&Allocation { origin: Origin::Allocated { .. }, device, bytes, .. }) => {
+                (device, bytes)
+            }
+            _ => self.machine.violation(format!("{call} of {base:#x}, which is not allocated")),
+        };
+        let event = Event::new("free").device(device).bytes(bytes).pointers([base]);
+        self.pass(event, Error::InvalidValue)?;
+        self.wait_for_device(device, call)?;
+        let allocation = self.remove_allocation(&mut self.state.lock(), base, call);
+        if let Origin::Allocated { leaks: true } = allocation.origin {
+            mem::forget(allocation);
+        }
+        Ok(())
+    }
+
+    /// The base and size of the allocation that holds an address.
+    pub fn address_range(&self, address: usize) -> Result<(usize, usize)> {
+        let state = self.state.lock();
+        if let Some((base, allocation)) = state.allocation_at(address) {
+            return Ok((base, allocation.reported_bytes()));
+        }
+        let (base, pinned) = state.pinned_at(address).ok_or(Error::NotFound)?;
+        Ok((base, pinned.bytes))
+    }
+
+    /// Which device an address is on, if it is in device memory.
+    pub fn ordinal_at(&self, address: usize) -> Option<c_int> {
+        let device = self.state.lock().allocation_at(address)?.1.device;
+        self.visible.iter().position(|&other| other == device).map(|ordinal| ordinal as c_int)
+    }
+
+    pub(crate) fn remove_allocation(
+        &self,
+        state: &mut State,
+        base: usize,
+        call: &str,
+    ) -> Allocation {
+        self.check_unused(state, base, call);
+        let allocation = state.allocations.remove(&base);
+        allocation.unwrap_or_else(|| self.machine.violation(format!("{call} of {base:#x} twice")))
+    }
+}

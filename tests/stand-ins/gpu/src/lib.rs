@@ -1,0 +1,129 @@
+//! Simulated GPUs, as one process sees them. The stand-ins for HIP and CUDA are C faces on this.
+//!
+//! Whatever a real GPU would punish only now and then is a violation here, and ends the process.
+//! These variables shape one process:
+//!
+//! | variable | effect |
+//! | --- | --- |
+//! | `HIP_VISIBLE_DEVICES`, `CUDA_VISIBLE_DEVICES`, `HSA_ENABLE_IPC_MODE_LEGACY` | as in the real ones |
+//! | `STAND_IN_PID` | the PID that HIP sees, as inside a container |
+//! | `STAND_IN_NETWORK` | names the network namespace |
+//! | `STAND_IN_MAINLINE_KERNEL=1` | HIP's legacy IPC mode does not work |
+//! | `STAND_IN_FORBID_PAGEABLE=1` | a copy that blocks its caller is a violation |
+//! | `STAND_IN_ALLOW_RACES=1` | unordered streams may touch the same bytes |
+
+mod access;
+mod allocation;
+mod block;
+mod c;
+mod clock;
+mod copy;
+mod device;
+mod event;
+mod ipc;
+mod kernel;
+mod pages;
+mod pinned;
+mod stream;
+mod virtual_memory;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Condvar, Mutex};
+use stand_in_machine::{Event, Machine};
+
+pub use access::Rows;
+pub use c::{Error, Out, Result, Status, put, put_text, status};
+pub use ipc::IpcHandle;
+pub use virtual_memory::{AccessGrant, AllocationProperties, Location};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    Hip,
+    Cuda,
+}
+
+/// Addresses are `usize` throughout, as most of them lead nowhere on the host. A `device` is an
+/// index into the machine's GPUs, and an `ordinal` is the number that the process knows one by.
+pub struct Gpu {
+    api: Api,
+    machine: Machine,
+    visible: Vec<usize>,
+    addresses: pages::DeviceAddresses,
+    state: Mutex<State>,
+    /// Signalled when work is demanded or finished.
+    progress: Condvar,
+    has_faulted: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// By device address.
+    allocations: BTreeMap<usize, allocation::Allocation>,
+    /// By host address.
+    pinned: BTreeMap<usize, pinned::Pinned>,
+    /// The size of each reserved range, by device address.
+    reservations: BTreeMap<usize, usize>,
+    handles: BTreeMap<usize, virtual_memory::Handle>,
+    streams: BTreeMap<usize, stream::Stream>,
+    events: BTreeMap<usize, event::Marker>,
+    objects_made: usize,
+}
+
+impl State {
+    /// Names a stream, an event or a handle. No name is used twice, so a stale one is always caught.
+    fn new_name(&mut self) -> usize {
+        self.objects_made += 1;
+        0x1000 + 16 * self.objects_made
+    }
+}
+
+impl Gpu {
+    pub fn new(api: Api) -> Gpu {
+        let machine = Machine::current();
+        Gpu {
+            api,
+            visible: device::visible(api, machine.spec().gpus.len()),
+            machine,
+            addresses: pages::DeviceAddresses::reserve(),
+            state: Mutex::default(),
+            progress: Condvar::new(),
+            has_faulted: AtomicBool::new(false),
+        }
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// The checks that every call starts with.
+    pub fn enter(&self) -> Result {
+        if worker::is_this_thread() {
+            self.machine.violation("the runtime was called from a stream's callback or kernel");
+        }
+        if self.visible.is_empty() {
+            return Err(Error::NoDevice);
+        }
+        self.health()
+    }
+
+    pub fn is_hip_before(&self, major: u32, minor: u32) -> bool {
+        self.api == Api::Hip && self.machine.spec().release() < (major, minor, 0)
+    }
+
+    fn health(&self) -> Result {
+        if self.has_faulted.load(Ordering::SeqCst) { Err(Error::IllegalAddress) } else { Ok(()) }
+    }
+
+    /// A test may hold this up, so the state must not be locked.
+    fn pass(&self, event: Event, if_failed: Error) -> Result {
+        self.machine.pass(event).map_err(|_| if_failed)
+    }
+}
+
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| value == "1")
+}
