@@ -1,0 +1,40 @@
+//! Loaded in place of `libmigraphx_c.so.3`, it behaves like the ROCm release that the machine names.
+//!
+//! Values come from the real ONNX Runtime at `STAND_IN_ONNXRUNTIME`, run as a kernel of the stand-in
+//! HIP. Where the real library would go on with undefined results, this one reports a violation.
+//!
+//! | point | detail | |
+//! | --- | --- | --- |
+//! | `parse` | `x=[1, 3] y=[1, 3]` | |
+//! | `compile` | `gpu x=[1, 3] precision=fp32 exhaustive=false offload_copy=false fast_math=true` | |
+//! | `save`, `load` | the path | |
+//! | `run` | `x=[1, 3]` | pointers: the inputs, then the output parameters by index |
+//! | `garbage` | why the values cannot be computed | the outputs are filled with 0xff |
+//! | `host_fallback` | | bytes: what did not fit on the device |
+//! | `get_context`, `context_finish`, `program_destroy` | | |
+
+mod api;
+mod context;
+mod element;
+mod error;
+mod handle;
+mod hip;
+mod kernel;
+mod layout;
+mod mxr;
+mod onnx;
+mod program;
+mod run;
+mod runtime;
+mod shape;
+mod signature;
+
+use std::sync::LazyLock;
+
+use stand_in_machine::Machine;
+
+static MACHINE: LazyLock<Machine> = LazyLock::new(Machine::current);
+
+fn release() -> (u32, u32, u32) {
+    MACHINE.spec().release()
+}
