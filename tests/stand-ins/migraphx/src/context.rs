@@ -63,7 +63,7 @@ impl Context {
             if let Origin::Constant(values) = &output.origin
                 && layout.results[index].home == Home::Literal
             {
-                literals.insert(index, Memory::upload(values)?);
+                literals.insert(index, Memory::upload(values.clone())?);
             }
         }
         let (mut begin_event, mut finish_event) = (0, 0);

@@ -184,7 +184,8 @@ impl Run<'_> {
         let kernel = self.kernel(&buffers, destinations);
         buffers.extend([context.scratch.buffer(true)?, context.weights.buffer(false)?]);
         // SAFETY: HIP gives an address for each buffer, and the kernel's are the first of them.
-        hip::launch(stream, &buffers, Box::new(move |host| unsafe { kernel.run_unchecked(host) }))
+        let work = move |host| unsafe { kernel.run_unchecked(host) };
+        hip::launch(stream, c"migraphx", &buffers, Box::new(work))
     }
 
     fn kernel(&self, buffers: &[Buffer], destinations: Vec<Option<usize>>) -> Kernel {
