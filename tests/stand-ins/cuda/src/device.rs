@@ -26,9 +26,10 @@ pub extern "C" fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) -> Status {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGetName(buffer: *mut u8, room: c_int, ordinal: c_int) -> Status {
-    // SAFETY: the caller's buffer has the room that it says.
     call(|gpu| {
-        gpu.spec(ordinal).and_then(|_| unsafe { put_text(buffer, room, "Stand-in NVIDIA GPU") })
+        gpu.spec(ordinal)?;
+        // SAFETY: the caller's buffer has the room that it says.
+        unsafe { put_text(buffer, room, "Stand-in NVIDIA GPU") }
     })
 }
 

@@ -6,6 +6,7 @@
 mod event;
 mod launch;
 mod rule;
+mod scenario;
 mod spec;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use tempfile::TempDir;
 pub use event::Event;
 pub use launch::{Buffer, Kernel, Launch};
 pub use rule::{Action, ActiveRule, Injected, Rule};
+pub use scenario::Scenario;
 pub use spec::{GpuSpec, Spec};
 
 const VARIABLE: &str = "STAND_IN_MACHINE";
