@@ -1,4 +1,4 @@
-//! Streams, and the kernels that tests queue on them.
+//! Streams, events, and the kernels that tests queue.
 
 use std::ffi::c_char;
 
@@ -6,6 +6,8 @@ use stand_in_gpu::{Error, Out, Status, put, status};
 use stand_in_machine::{Buffer, Kernel};
 
 use crate::call_in_context;
+
+const INTERPROCESS: u32 = 4;
 
 pub type Callback = extern "C" fn(stream: usize, status: Status, context: usize);
 
@@ -40,6 +42,29 @@ pub extern "C" fn cuStreamAddCallback(
         let callback = callback.filter(|_| flags == 0).ok_or(Error::InvalidValue)?;
         gpu.add_callback(stream, move |health| callback(stream, status(health), context))
     })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventCreate(event: Out<usize>, flags: u32) -> Status {
+    call_in_context(|gpu| match flags {
+        ..INTERPROCESS => put(event, gpu.create_event()?),
+        _ => Err(Error::NotSupported),
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventRecord(event: usize, stream: usize) -> Status {
+    call_in_context(|gpu| gpu.record_event(event, stream))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventSynchronize(event: usize) -> Status {
+    call_in_context(|gpu| gpu.wait_for_event(event))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventDestroy_v2(event: usize) -> Status {
+    call_in_context(|gpu| gpu.destroy_event(event))
 }
 
 /// See [`stand_in_machine::Launch`].

@@ -57,6 +57,20 @@ fn rows_are_copied_from_their_corner() {
 }
 
 #[test]
+fn an_event_waits_for_the_work_before_it_and_no_more() {
+    scenario().passes(|| {
+        start();
+        let (memory, stream) =
+            (get(|out| cuMemAlloc_v2(out, 8)), get(|out| cuStreamCreate(out, 1)));
+        let event = get(|out| cuEventCreate(out, 2));
+        assert_eq!(cuMemsetD8Async(memory, 1, 8, stream) | cuEventRecord(event, stream), 0);
+        assert_eq!(cuMemsetD8Async(memory, 2, 8, stream) | cuEventSynchronize(event), 0);
+        assert_eq!(Machine::current().events_at("fill_runs").len(), 1);
+        assert_eq!(cuEventDestroy_v2(event), 0);
+    });
+}
+
+#[test]
 fn a_callback_is_told_of_a_fault() {
     extern "C" fn report(_: usize, status: Status, sender: usize) {
         // SAFETY: the test has given up this box.
