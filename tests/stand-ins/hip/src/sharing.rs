@@ -66,7 +66,7 @@ pub unsafe extern "C" fn hipMemImportFromShareableHandle(
         let descriptor = match shared {
             0 => return Err(Error::InvalidValue),
             _ if !gpu.is_hip_before(7, 1) => shared,
-            ..0x10000 => gpu.machine().violation("this release takes a pointer to the descriptor"),
+            1..0x10000 => gpu.machine().violation("this release takes a pointer to the descriptor"),
             // SAFETY: in this release, the caller passes a pointer to an int.
             _ => unsafe { *(shared as *const c_int) as usize },
         };
