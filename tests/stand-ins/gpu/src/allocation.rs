@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem;
 use std::sync::Arc;
 
-use stand_in_machine::Event;
+use stand_in_machine::{Event, Place};
 
 use crate::block::Block;
 use crate::{Error, Gpu, Result, State};
@@ -48,6 +48,11 @@ impl State {
         let (&base, allocation) = self.allocations.range(..=address).next_back()?;
         (address - base < allocation.bytes).then_some((base, allocation))
     }
+
+    pub fn place_at(&self, address: usize) -> Option<Place> {
+        let (base, allocation) = self.allocation_at(address)?;
+        Some(allocation.block.entry.start().plus(address - base))
+    }
 }
 
 impl Gpu {
@@ -57,7 +62,7 @@ impl Gpu {
         let block = Block::create(&self.machine, device, bytes).ok_or(Error::OutOfMemory)?;
         let base = self.addresses.take(bytes).ok_or(Error::OutOfMemory)?;
         let allocation = Allocation::new(block, Origin::Allocated { leaks: false }, device);
-        self.state.lock().allocations.insert(base, allocation);
+        self.add_allocation(&mut self.state.lock(), base, allocation);
         Ok(base)
     }
 
@@ -92,6 +97,11 @@ impl Gpu {
     pub fn ordinal_at(&self, address: usize) -> Option<c_int> {
         let device = self.state.lock().allocation_at(address)?.1.device;
         self.visible.iter().position(|&other| other == device).map(|ordinal| ordinal as c_int)
+    }
+
+    pub(crate) fn add_allocation(&self, state: &mut State, base: usize, allocation: Allocation) {
+        self.machine.log_address(base, allocation.bytes, allocation.block.entry.start());
+        state.allocations.insert(base, allocation);
     }
 
     pub(crate) fn remove_allocation(

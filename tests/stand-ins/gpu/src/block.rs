@@ -7,10 +7,10 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
-use stand_in_machine::Machine;
+use stand_in_machine::{Machine, Place};
 
 use crate::pages::{JUNK, Mapping, PAGE};
 
@@ -32,6 +32,7 @@ pub struct Block {
 #[derive(Clone)]
 pub struct Entry {
     pub id: u64,
+    pub owner: u32,
     pub device: usize,
     pub bytes: usize,
     path: PathBuf,
@@ -48,14 +49,14 @@ impl Block {
         if bytes.checked_next_multiple_of(PAGE)? > room() {
             return None;
         }
-        let id = RandomState::new().hash_one(());
-        let path = ledger.folder.join(format!("{id}-{device}-{bytes}"));
+        let (id, owner) = (RandomState::new().hash_one(()), process::id());
+        let path = ledger.folder.join(format!("{id}-{owner}-{device}-{bytes}"));
         File::create(&path).ok()?.set_len(bytes as u64).ok()?;
         File::create(path.with_extension("chunks"))
             .ok()?
             .set_len(bytes.div_ceil(CHUNK) as u64)
             .ok()?;
-        Block::hold(Entry { id, device, bytes, path })
+        Block::hold(Entry { id, owner, device, bytes, path })
     }
 
     /// `None` once its last holder has let go.
@@ -121,6 +122,10 @@ impl Drop for Block {
 }
 
 impl Entry {
+    pub fn start(&self) -> Place {
+        Place { owner: self.owner, block: self.id, offset: 0 }
+    }
+
     /// A descriptor that keeps the block alive, in whichever process it ends up.
     pub fn share(&self) -> Option<File> {
         File::open(&self.path).ok().filter(|file| file.lock_shared().is_ok())
@@ -129,7 +134,13 @@ impl Entry {
     fn parse(path: PathBuf) -> Option<Entry> {
         let mut parts = path.file_name()?.to_str()?.split('-').map(str::parse::<usize>);
         let mut next = || parts.next()?.ok();
-        Some(Entry { id: next()? as u64, device: next()?, bytes: next()?, path })
+        Some(Entry {
+            id: next()? as u64,
+            owner: next()? as u32,
+            device: next()?,
+            bytes: next()?,
+            path,
+        })
     }
 
     fn is_held(&self) -> bool {

@@ -33,9 +33,11 @@ impl Gpu {
         if is_pageable {
             self.check_may_block(&format!("the copy {detail}"));
         }
+        let pointers = [to.start, from.start];
+        let places = pointers.map(|pointer| self.state.lock().place_at(pointer));
         let event = |point| {
             let event = Event::new(point).device(device).bytes(to.width * to.height);
-            event.pointers([to.start, from.start]).detail(&detail)
+            event.pointers(pointers).places(places).detail(&detail)
         };
         self.pass(event("copy"), Error::InvalidValue)?;
 

@@ -97,7 +97,7 @@ impl Gpu {
         let base = self.addresses.take(block.entry.bytes).ok_or(Error::OutOfMemory)?;
         let claimed_bytes = if self.api == Api::Hip { handle.bytes } else { block.entry.bytes };
         let origin = Origin::Opened { times: 1, claimed_bytes };
-        state.allocations.insert(base, Allocation::new(block, origin, device));
+        self.add_allocation(&mut state, base, Allocation::new(block, origin, device));
         Ok(base)
     }
 

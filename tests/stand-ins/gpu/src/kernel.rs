@@ -12,6 +12,15 @@ use crate::{Error, Gpu, Result, State};
 
 const POINTS: [&str; 2] = ["launch", "kernel"];
 
+/// The bytes that real GPU code is given.
+#[derive(Clone, Copy)]
+pub enum Arguments<'a> {
+    /// Whatever looks like a device address is one, and must be valid.
+    Packed(&'a [u8]),
+    /// Padding may hold scraps of old pointers, so only those into live memory count.
+    Padded(&'a [u8]),
+}
+
 impl Gpu {
     /// The body of `stand_in_launch`.
     ///
@@ -48,12 +57,16 @@ impl Gpu {
         self.queue_kernel(stream, POINTS, &name, &uses.collect::<Vec<_>>(), run)
     }
 
-    /// Queues real GPU code, which is not run. Any argument that looks like a device address or
-    /// lies in pinned memory counts as a read of one byte.
-    pub fn launch_code(&'static self, stream: usize, name: &str, arguments: &[u8]) -> Result {
-        let words = arguments.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
-        let pointers = words.filter(|&word| self.addresses.contains(word) || self.is_pinned(word));
-        let uses: Vec<_> = pointers.map(|pointer| (Rows::one(pointer, 1), false)).collect();
+    /// Queues real GPU code, which is not run. Each pointer counts as a read of one byte.
+    pub fn launch_code(&'static self, stream: usize, name: &str, arguments: Arguments) -> Result {
+        let is_pointer = |&word: &usize| match arguments {
+            Arguments::Packed(_) => self.addresses.contains(word) || self.is_pinned(word),
+            Arguments::Padded(_) => self.address_range(word).is_ok(),
+        };
+        let (Arguments::Packed(bytes) | Arguments::Padded(bytes)) = arguments;
+        let words = bytes.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
+        let uses: Vec<_> =
+            words.filter(is_pointer).map(|word| (Rows::one(word, 1), false)).collect();
         self.queue_kernel(stream, POINTS, name, &uses, Box::new(|_| {}))
     }
 
@@ -66,15 +79,17 @@ impl Gpu {
         uses: &[(Rows, bool)],
         run: Run,
     ) -> Result {
-        let device = {
+        let (device, places): (_, Vec<_>) = {
             let mut state = self.state.lock();
             let stream = self.find_stream(&mut state, stream)?;
-            state.stream(stream).device
+            let places = uses.iter().map(|(rows, _)| state.place_at(rows.start)).collect();
+            (state.stream(stream).device, places)
         };
         let event = |point| {
             let bytes = uses.iter().fold(0, |sum, (rows, _)| rows.width.saturating_add(sum));
             let pointers = uses.iter().map(|(rows, _)| rows.start);
-            Event::new(point).device(device).bytes(bytes).pointers(pointers).detail(name)
+            let event = Event::new(point).device(device).bytes(bytes).detail(name);
+            event.pointers(pointers).places(places.iter().copied())
         };
         self.pass(event(when_queued), Error::LaunchFailure)?;
 

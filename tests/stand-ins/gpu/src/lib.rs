@@ -38,6 +38,7 @@ use stand_in_machine::{Event, Machine};
 pub use access::Rows;
 pub use c::{Error, Out, Result, Status, put, put_text, status};
 pub use ipc::IpcHandle;
+pub use kernel::Arguments;
 pub use virtual_memory::{AccessGrant, AllocationProperties, Location};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -214,7 +214,7 @@ impl Gpu {
         }
         let mapping =
             Allocation { block, bytes, origin: Origin::Mapped, device, grants: BTreeMap::new() };
-        state.allocations.insert(base, mapping);
+        self.add_allocation(&mut state, base, mapping);
         Ok(())
     }
 

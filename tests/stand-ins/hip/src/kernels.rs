@@ -6,13 +6,21 @@ use std::ffi::{CStr, c_char};
 use std::slice;
 use std::sync::Mutex;
 
-use stand_in_gpu::{Error, Out, Status, put, status};
+use stand_in_gpu::{Arguments, Error, Out, Status, put, status};
 use stand_in_machine::{Buffer, Kernel};
 
 use crate::call;
+use crate::fat_binary::{FatBinary, argument_sizes};
 
 /// By the address of the name for a module's function, and of the host's stub for one linked in.
-static NAMES: Mutex<BTreeMap<usize, &CStr>> = Mutex::new(BTreeMap::new());
+static FUNCTIONS: Mutex<BTreeMap<usize, Function>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone, Copy)]
+struct Function {
+    name: &'static CStr,
+    /// Only for one that is linked in.
+    code: Option<&'static [u8]>,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -20,9 +28,8 @@ pub struct Dimensions([u32; 3]);
 
 thread_local!(static CONFIGURATION: Cell<(Dimensions, Dimensions, usize, usize)> = Cell::default());
 
-fn name_of(function: usize) -> Result<String, Error> {
-    let name = *NAMES.lock().unwrap().get(&function).ok_or(Error::InvalidHandle)?;
-    Ok(name.to_string_lossy().into_owned())
+fn find(function: usize) -> Result<Function, Error> {
+    FUNCTIONS.lock().unwrap().get(&function).copied().ok_or(Error::InvalidHandle)
 }
 
 /// See [`stand_in_machine::Launch`].
@@ -57,7 +64,7 @@ pub unsafe extern "C" fn hipModuleGetFunction(
 ) -> Status {
     // SAFETY: the caller passes a C string.
     let name: &CStr = Box::leak(unsafe { CStr::from_ptr(name) }.into());
-    NAMES.lock().unwrap().insert(name.as_ptr() as usize, name);
+    FUNCTIONS.lock().unwrap().insert(name.as_ptr() as usize, Function { name, code: None });
     call(|_| put(function, name.as_ptr() as usize))
 }
 
@@ -87,22 +94,32 @@ pub unsafe extern "C" fn launch_module_kernel(
             unsafe { slice::from_raw_parts(arguments as *const u8, *(size as *const usize)) };
         let record = |event| if event == 0 { Ok(()) } else { gpu.record_event(event, stream) };
         record(start)?;
-        gpu.launch_code(stream, &name_of(function)?, arguments)?;
+        let name = find(function)?.name.to_string_lossy();
+        gpu.launch_code(stream, &name, Arguments::Packed(arguments))?;
         record(stop)
     })
 }
 
-/// Only the code object knows the sizes of these arguments, so no pointers are reported.
 #[unsafe(no_mangle)]
-pub extern "C" fn hipLaunchKernel(
+pub unsafe extern "C" fn hipLaunchKernel(
     stub: usize,
     _grid: Dimensions,
     _block: Dimensions,
-    _arguments: usize,
+    arguments: *const *const u8,
     _shared_bytes: usize,
     stream: usize,
 ) -> Status {
-    call(|gpu| gpu.launch_code(stream, &name_of(stub)?, &[]))
+    call(|gpu| {
+        let Function { name, code } = find(stub)?;
+        let sizes = code.and_then(|code| argument_sizes(code, name.to_bytes()));
+        let mut bytes = vec![];
+        for (index, size) in sizes.unwrap_or_default().into_iter().enumerate() {
+            // SAFETY: the caller passes the address of each argument that the kernel takes.
+            bytes.extend(unsafe { slice::from_raw_parts(*arguments.add(index), size) });
+            bytes.resize(bytes.len().next_multiple_of(8), 0);
+        }
+        gpu.launch_code(stream, &name.to_string_lossy(), Arguments::Padded(&bytes))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -138,7 +155,12 @@ pub extern "C" fn __hipUnregisterFatBinary(_binary: usize) {}
 
 /// The real one has more parameters, which C's calling convention lets us leave out.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn __hipRegisterFunction(_binary: usize, stub: usize, name: *const c_char) {
-    // SAFETY: the name is a constant of the library that holds the stub.
-    NAMES.lock().unwrap().insert(stub, unsafe { CStr::from_ptr(name) });
+pub unsafe extern "C" fn __hipRegisterFunction(
+    binary: &FatBinary,
+    stub: usize,
+    name: *const c_char,
+) {
+    // SAFETY: both are constants of the library that holds the stub.
+    let function = unsafe { Function { name: CStr::from_ptr(name), code: binary.code() } };
+    FUNCTIONS.lock().unwrap().insert(stub, function);
 }

@@ -5,6 +5,7 @@
 
 mod device;
 mod errors;
+mod fat_binary;
 mod kernels;
 mod memory;
 mod sharing;

@@ -6,7 +6,7 @@ use std::process;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Machine;
+use crate::{Machine, Place};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -19,6 +19,8 @@ pub struct Event {
     pub device: Option<usize>,
     pub bytes: usize,
     pub pointers: Vec<usize>,
+    /// For a launch, a copy or a fill, where each pointer leads. `None` is host memory.
+    pub places: Vec<Option<Place>>,
     pub detail: String,
 }
 
@@ -37,6 +39,10 @@ impl Event {
 
     pub fn pointers(self, pointers: impl IntoIterator<Item = usize>) -> Event {
         Event { pointers: pointers.into_iter().collect(), ..self }
+    }
+
+    pub fn places(self, places: impl IntoIterator<Item = Option<Place>>) -> Event {
+        Event { places: places.into_iter().collect(), ..self }
     }
 
     pub fn detail(self, detail: impl Into<String>) -> Event {

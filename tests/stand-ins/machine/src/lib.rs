@@ -5,6 +5,7 @@
 
 mod event;
 mod launch;
+mod place;
 mod rule;
 mod scenario;
 mod spec;
@@ -19,6 +20,7 @@ use tempfile::TempDir;
 
 pub use event::Event;
 pub use launch::{Buffer, Kernel, Launch};
+pub use place::Place;
 pub use rule::{Action, ActiveRule, Injected, Rule};
 pub use scenario::Scenario;
 pub use spec::{GpuSpec, Spec};

@@ -1,6 +1,7 @@
 //! Shows that each quirk and each check fires. Every machine here has two GPUs.
 
 mod device;
+mod kernels;
 mod memory;
 mod sharing;
 mod streams;

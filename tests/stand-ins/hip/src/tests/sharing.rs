@@ -69,6 +69,22 @@ fn an_opened_allocation_outlives_its_exporter_until_the_last_close() {
 }
 
 #[test]
+fn the_log_says_whose_memory_a_launch_or_a_copy_got() {
+    on("7.1.1").passes(|| {
+        let (handle, peer) = handle_from_peer(&[]);
+        let (machine, base) = (GPU.machine(), open(handle));
+        let in_peer = machine.events_at("fill")[0].pointers[0];
+        let exported = machine.place_of(peer.id(), in_peer).unwrap();
+        assert_eq!((exported.owner, exported.offset), (peer.id(), 0));
+        assert_eq!(machine.place_of(peer.id(), in_peer + BYTES), None);
+        ok(increment(base, 0));
+        read(base + 9, 0);
+        assert_eq!(machine.events_at("launch")[0].places, [Some(exported)]);
+        assert_eq!(machine.events_at("copy")[0].places, [None, Some(exported.plus(9))]);
+    });
+}
+
+#[test]
 fn a_forged_size_is_believed() {
     on("7.0.2").violates("past the end", || {
         let (mut handle, _peer) = handle_from_peer(&[]);
