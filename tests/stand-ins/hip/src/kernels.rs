@@ -52,6 +52,11 @@ pub extern "C" fn hipModuleLoadData(module: Out<usize>, image: usize) -> Status 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipModuleLoad(module: Out<usize>, path: usize) -> Status {
+    call(|_| put(module, path))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipModuleUnload(_module: usize) -> Status {
     call(|_| Ok(()))
 }
@@ -68,36 +73,53 @@ pub unsafe extern "C" fn hipModuleGetFunction(
     call(|_| put(function, name.as_ptr() as usize))
 }
 
-/// MIGraphX declares `hipExtModuleLaunchKernel` itself, and so gets C++'s name for it.
-#[unsafe(export_name = "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j")]
-pub unsafe extern "C" fn launch_module_kernel(
-    function: usize,
-    _global_x: u32,
-    _global_y: u32,
-    _global_z: u32,
-    _local_x: u32,
-    _local_y: u32,
-    _local_z: u32,
-    _shared_bytes: usize,
-    stream: usize,
-    _parameters: usize,
-    extra: Option<&[usize; 5]>,
-    start: usize,
-    stop: usize,
-    _flags: u32,
-) -> Status {
-    call(|gpu| {
-        // The list is tagged: 1 for the arguments, 2 for their size, and 3 for the end.
-        let Some(&[1, arguments, 2, size, 3]) = extra else { return Err(Error::NotSupported) };
-        // SAFETY: those tags say that the two words point to a buffer and to its size.
-        let arguments =
-            unsafe { slice::from_raw_parts(arguments as *const u8, *(size as *const usize)) };
-        let record = |event| if event == 0 { Ok(()) } else { gpu.record_event(event, stream) };
-        record(start)?;
-        let name = find(function)?.name.to_string_lossy();
-        gpu.launch_code(stream, &name, Arguments::Packed(arguments))?;
-        record(stop)
-    })
+macro_rules! module_launcher {
+    ($(#[$attribute:meta])* $name:ident, $form:path) => {
+        $(#[$attribute])*
+        pub unsafe extern "C" fn $name(
+            function: usize,
+            _global_x: u32,
+            _global_y: u32,
+            _global_z: u32,
+            _local_x: u32,
+            _local_y: u32,
+            _local_z: u32,
+            _shared_bytes: usize,
+            stream: usize,
+            _parameters: usize,
+            extra: Option<&[usize; 5]>,
+            start: usize,
+            stop: usize,
+            _flags: u32,
+        ) -> Status {
+            call(|gpu| {
+                // The list is tagged: 1 for the arguments, 2 for their size, and 3 for the end.
+                let Some(&[1, bytes, 2, size, 3]) = extra else { return Err(Error::NotSupported) };
+                let (bytes, size) = (bytes as *const u8, size as *const usize);
+                // SAFETY: those tags say that the two words point to a buffer and to its size.
+                let bytes = unsafe { slice::from_raw_parts(bytes, *size) };
+                let record = |event| match event {
+                    0 => Ok(()),
+                    _ => gpu.record_event(event, stream),
+                };
+                record(start)?;
+                gpu.launch_code(stream, &find(function)?.name.to_string_lossy(), $form(bytes))?;
+                record(stop)
+            })
+        }
+    };
+}
+
+module_launcher! {
+    /// The BLAS libraries call this one.
+    #[unsafe(no_mangle)]
+    hipExtModuleLaunchKernel, Arguments::Padded
+}
+
+module_launcher! {
+    /// MIGraphX declares the function itself, and so gets C++'s name for it.
+    #[unsafe(export_name = "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j")]
+    launch_for_migraphx, Arguments::Packed
 }
 
 #[unsafe(no_mangle)]

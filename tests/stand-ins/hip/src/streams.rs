@@ -28,6 +28,12 @@ pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
     call(|gpu| gpu.query_stream(stream))
 }
 
+/// rocBLAS asks. Nothing here can start a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamIsCapturing(_stream: usize, capture: Out<u32>) -> Status {
+    call(|_| put(capture, 0))
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, flags: u32) -> Status {
     call(

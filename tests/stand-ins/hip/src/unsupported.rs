@@ -19,7 +19,6 @@ macro_rules! unsupported {
 
 unsupported!(
     hipDeviceGetDefaultMemPool,
-    hipExtModuleLaunchKernel,
     hipFreeAsync,
     hipMallocAsync,
     hipMemPoolTrimTo,
@@ -28,7 +27,5 @@ unsupported!(
     hipMemcpyWithStream,
     hipMemset,
     hipModuleLaunchCooperativeKernel,
-    hipModuleLoad,
     hipModuleOccupancyMaxActiveBlocksPerMultiprocessor,
-    hipStreamIsCapturing,
 );

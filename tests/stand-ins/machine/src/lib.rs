@@ -6,14 +6,17 @@
 mod event;
 mod launch;
 mod place;
+mod real_migraphx;
 mod rule;
 mod scenario;
 mod spec;
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs, io, process};
 
 use tempfile::TempDir;
@@ -43,12 +46,17 @@ impl Machine {
         fs::create_dir(folder.join("rules")).unwrap();
         fs::write(folder.join("events"), "").unwrap();
         fs::write(folder.join("spec"), serde_json::to_vec(spec).unwrap()).unwrap();
-        for (name, stand_in) in [
-            (format!("libamdhip64.so.{}", spec.release().0).as_str(), "libstand_in_hip.so"),
+        let hip = format!("libamdhip64.so.{}", spec.release().0);
+        let mut links = BTreeMap::from([
+            (hip.as_str(), "libstand_in_hip.so"),
             ("libcuda.so.1", "libstand_in_cuda.so"),
             ("libcuda.so", "libstand_in_cuda.so"),
-            ("libmigraphx_c.so.3", "libstand_in_migraphx.so"),
-        ] {
+        ]);
+        match spec.real_migraphx {
+            Some(_) => links.insert(real_migraphx::HIP_SONAME, "libstand_in_hip.so"),
+            None => links.insert("libmigraphx_c.so.3", "libstand_in_migraphx.so"),
+        };
+        for (name, stand_in) in links {
             if let Ok(library) = built.join(stand_in).canonicalize() {
                 symlink(library, folder.join("lib").join(name)).unwrap();
             }
@@ -73,11 +81,28 @@ impl Machine {
 
     /// The variables that start a process on this machine.
     pub fn environment(&self) -> Vec<(&'static str, OsString)> {
-        vec![
+        let mut variables = vec![
             (VARIABLE, self.folder.clone().into()),
             ("ROCM_PATH", self.folder.clone().into()),
             ("LD_LIBRARY_PATH", self.folder.join("lib").into()),
-        ]
+        ];
+        variables
+            .extend(self.spec.real_migraphx.iter().flat_map(|it| real_migraphx::environment(it)));
+        variables
+    }
+
+    /// The words that go before a program's own. There are none, unless MIGraphX is the real one.
+    pub fn launcher(&self) -> Vec<OsString> {
+        let words = |unpacked| real_migraphx::launcher(unpacked, self.folder.join("lib"));
+        self.spec.real_migraphx.as_deref().map(words).unwrap_or_default()
+    }
+
+    /// Starts the executable at this path on this machine.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let words = [self.launcher(), vec![program.as_ref().to_owned()]].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(self.environment());
+        command
     }
 
     /// Ends this process for doing something that a real GPU might let pass, or punish only rarely.

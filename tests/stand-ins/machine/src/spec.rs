@@ -1,5 +1,7 @@
 //! What is installed in a machine.
 
+use std::path::{self, Path, PathBuf};
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -9,6 +11,8 @@ pub struct Spec {
     pub gpus: Vec<GpuSpec>,
     /// Whether `hipMemCreate` and its family work.
     pub has_virtual_memory: bool,
+    /// A folder from `scripts/unpack-migraphx --gpu`, whose MIGraphX replaces the stand-in.
+    pub real_migraphx: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,7 +35,12 @@ impl Spec {
             memory: 4 << 30,
         };
         let gpus = (0..gpu_count).map(gpu).collect();
-        Spec { rocm: rocm.to_owned(), gpus, has_virtual_memory: true }
+        Spec { rocm: rocm.to_owned(), gpus, has_virtual_memory: true, real_migraphx: None }
+    }
+
+    /// Start processes with [`Machine::command`](crate::Machine::command).
+    pub fn with_real_migraphx(self, unpacked: impl AsRef<Path>) -> Spec {
+        Spec { real_migraphx: Some(path::absolute(unpacked).unwrap()), ..self }
     }
 
     /// The release as numbers, to compare with the likes of `(7, 1, 0)`.
