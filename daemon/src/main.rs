@@ -1,11 +1,14 @@
 //! The `pillion` program: the daemon and its command line. docs/architecture.md follows a request
 //! through these modules.
 
+mod child;
 mod cli;
+mod compile;
 mod config;
 mod connection;
 mod engine;
 mod execute;
+mod gpus;
 mod models;
 mod onnx;
 mod request;

@@ -79,7 +79,10 @@ fn spans_check_every_range() {
     span.fill(b"ab").unwrap();
     assert_eq!(span.slice(1, 4).unwrap().to_vec(), b"baba");
     assert!(span.slice(usize::MAX, 2).is_err() && span.slice(7, 0).is_err());
-    assert!(span.write(5, b"xy").is_err() && span.copy_from(0, &span, 1, 6).is_err());
+    assert!(
+        span.write(5, b"xy").is_err()
+            && span.copy_from(&span, pillion_memory::Runs::one(0, 1, 6)).is_err()
+    );
     assert!(span.slice(0, 3).unwrap().overlaps(&span.slice(2, 2).unwrap()));
     assert!(!span.slice(0, 3).unwrap().overlaps(&span.slice(3, 2).unwrap()));
     assert!(!span.overlaps(&span.slice(3, 0).unwrap()));

@@ -58,6 +58,7 @@ class Daemon:
     def __init__(self, folder, *arguments, prefix=()):
         self.folder = folder
         self.environment = {**os.environ, "PILLION_SOCKET": str(folder / "socket")}
+        self.environment["PILLION_CACHE_DIR"] = str(folder / "cache")
         self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         with self.log.open("w") as log:
             command = [*prefix, PILLION, "serve", *arguments]

@@ -8,9 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import FIXTURES, MIGRAPHX_RUN, assert_agree, assert_fails, direct, save, sentence
+from harness import (
+    FIXTURES,
+    MIGRAPHX_RUN,
+    assert_agree,
+    assert_fails,
+    direct,
+    pillion,
+    save,
+    sentence,
+    succeeded,
+)
 
 PAIR = FIXTURES / "pair.onnx"
+# So that every answer is MIGraphX's own.
+ONLY = ("--fallback", "false")
 
 
 @pytest.fixture
@@ -32,7 +44,7 @@ def save_mxr(path, rows, *target):
 
 @pytest.mark.parametrize("name", ["pair", "external"])
 def test_several_inputs_and_outputs_at_any_number_of_rows(daemon, name):
-    assert "runs on migraphx-ref" in daemon.load(FIXTURES / f"{name}.onnx", "--max-batch", 6)
+    assert "runs on migraphx-ref" in daemon.load(FIXTURES / f"{name}.onnx", "--max-batch", 6, *ONLY)
     random, expect = np.random.default_rng(1), direct(PAIR)
     for rows in (0, 1, 3, 5, 6, 15):
         feeds = pair(random, rows)
@@ -41,7 +53,9 @@ def test_several_inputs_and_outputs_at_any_number_of_rows(daemon, name):
 
 def test_a_padded_batch_across_processes(daemon):
     path, random = FIXTURES / "lookup.onnx", np.random.default_rng(2)
-    daemon.load(path, "--max-batch", 3, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}")
+    daemon.load(
+        path, "--max-batch", 3, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}", *ONLY
+    )
     requests = [{"ids": random.integers(-100, 100, (1, length))} for length in (2, 5, 7)]
     answers = daemon.infer_at_once("lookup", requests)
     for feeds, (outputs, stats) in zip(requests, answers, strict=True):
@@ -51,19 +65,31 @@ def test_a_padded_batch_across_processes(daemon):
 
 def test_one_program_serves_each_bucket(daemon):
     path, random = FIXTURES / "lookup.onnx", np.random.default_rng(5)
-    daemon.load(path, "--max-batch", 6, "--pad", "{axis = 1, buckets = [8, 16]}")
+    daemon.load(path, "--max-batch", 6, "--pad", "{axis = 1, buckets = [8, 16]}", *ONLY)
     expect = direct(path)
     for rows in range(1, 7):
         for length in (1, 5, 8, 9, 16):
             feeds = {"ids": random.integers(0, 100, (rows, length))}
             assert_agree(daemon.infer("lookup", feeds)[0], expect(feeds))
-    compiled = re.findall(r"compiling .*shapes=(.*)", daemon.log.read_text())
-    assert compiled == [f"[[{rows}, {length}]]" for rows in (1, 2, 4, 6) for length in (8, 16)]
+    compiled = re.findall(r"compiling (\[.*\])", daemon.log.read_text())
+    assert compiled == [f"[{rows}, {length}]" for rows in (1, 6, 2, 4) for length in (16, 8)]
+
+
+def test_a_cache_that_was_filled_ahead_serves_a_daemon(daemon):
+    flags = ("--engine", "migraphx-ref", "--max-batch", 2)
+    compiled = pillion("compile", PAIR, *flags, prefix=[MIGRAPHX_RUN], env=daemon.environment)
+    assert "2 programs are in the cache, 2 of them new" in succeeded(compiled)
+    daemon.load(PAIR, *flags, *ONLY)
+    programs, feeds = daemon.models()["pair"]["programs"], pair(np.random.default_rng(6), 2)
+    assert (programs["compiles"], programs["from_cache"]) == (0, 2)
+    assert_agree(daemon.infer("pair", feeds)[0], direct(PAIR)(feeds))
 
 
 def test_minilm(daemon):
     path, random = FIXTURES / "minilm.onnx", np.random.default_rng(3)
-    daemon.load(path, "--max-batch", 2, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}")
+    daemon.load(
+        path, "--max-batch", 2, "--max-wait", "60s", "--pad", "{axis = 1, buckets = [8]}", *ONLY
+    )
     requests, expect = [sentence(random, tokens) for tokens in (5, 8)], direct(path)
     answers = daemon.infer_at_once("minilm", requests)
     for feeds, (outputs, stats) in zip(requests, answers, strict=True):

@@ -5,16 +5,16 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::anyhow;
 use hdrhistogram::Histogram;
-use pillion::{DType, Model, ModelInfo, TensorSpec};
-use pillion_protocol::shape::{self, Shape};
+use pillion::{Model, ModelInfo};
 use serde::Serialize;
 
 use super::inputs::{self, Inputs};
 use super::npy::Array;
+use super::shapes::{self, NamedShape};
 use super::{Socket, say};
-use crate::tensor::{Layout, values};
+use crate::tensor::values;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,8 +23,10 @@ pub struct Arguments {
     #[arg(value_name = "INPUT", help = format!("{}. Any other input is all ones", inputs::HELP))]
     inputs: Vec<String>,
     /// The shape of one made-up input, such as x=1,3,224,224, or of all of them, such as 1,8
-    #[arg(long, value_name = "[NAME=]AXES", value_parser = parse_shape)]
-    shape: Vec<(Option<String>, Shape)>,
+    #[arg(long, value_name = "[NAME=]AXES", value_parser = shapes::parse)]
+    shape: Vec<NamedShape>,
+    #[arg(long, value_name = "GPU", help = inputs::DEVICE_HELP)]
+    device: Option<String>,
     /// How many clients call at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     clients: u16,
@@ -40,6 +42,7 @@ struct Tally {
     nanoseconds: Histogram<u64>,
     batch_sizes: BTreeMap<u32, u64>,
     bytes_copied: u64,
+    fallbacks: u64,
     per_second: f64,
 }
 
@@ -53,6 +56,8 @@ struct Report {
     /// How many requests ran in a batch of each size.
     batch_sizes: BTreeMap<u32, u64>,
     bytes_copied_per_request: u64,
+    /// Requests that another bucket or the CPU answered.
+    fallbacks: u64,
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
@@ -61,7 +66,10 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     make_up(&mut arrays, model.info(), &arguments.shape)?;
     let connect = |_| {
         let client = socket.connect()?;
-        Ok((client.model(&arguments.model)?, Inputs::share(&client, &arrays)?))
+        let model = client.model(&arguments.model)?;
+        let mut inputs = Inputs::share(&client, &arrays, arguments.device.as_deref())?;
+        inputs.keep_outputs_beside(&client, &model)?;
+        Ok((model, inputs))
     };
     let clients: Vec<_> = (0..arguments.clients).map(connect).collect::<pillion::Result<_>>()?;
 
@@ -92,6 +100,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         latency_us,
         batch_sizes,
         bytes_copied_per_request,
+        fallbacks,
     } = report;
     let latency =
         ["p50", "p90", "p99", "max"].map(|name| format!("{name} {:.1}", latency_us[name]));
@@ -101,7 +110,13 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     say!("requests      {requests} from {clients} clients, {requests_per_second:.1} a second")?;
     say!("latency, µs   {}", latency.join("   "))?;
     say!("batch sizes   {}", batch_sizes.iter().map(share).collect::<Vec<_>>().join("   "))?;
-    Ok(say!("bytes copied  {bytes_copied_per_request} a request")?)
+    say!("bytes copied  {bytes_copied_per_request} a request")?;
+    if fallbacks > 0 {
+        say!(
+            "{fallbacks} requests had no program of their own; measure again once `pillion status` shows none compiling"
+        )?;
+    }
+    Ok(())
 }
 
 fn measure(model: &Model, inputs: &Inputs<'_>, duration: Duration) -> anyhow::Result<Tally> {
@@ -118,6 +133,7 @@ fn measure(model: &Model, inputs: &Inputs<'_>, duration: Duration) -> anyhow::Re
         tally.nanoseconds.record(sent.elapsed().as_nanos() as u64)?;
         *tally.batch_sizes.entry(stats.batch_size).or_default() += 1;
         tally.bytes_copied += stats.bytes_copied;
+        tally.fallbacks += u64::from(stats.fallback.is_some());
     }
     tally.per_second = tally.nanoseconds.len() as f64 / started.elapsed().as_secs_f64();
     Ok(tally)
@@ -129,6 +145,7 @@ impl Tally {
             nanoseconds: Histogram::new(3)?,
             batch_sizes: BTreeMap::new(),
             bytes_copied: 0,
+            fallbacks: 0,
             per_second: 0.0,
         })
     }
@@ -143,6 +160,7 @@ fn summarise(tallies: Vec<Tally>, clients: u16) -> anyhow::Result<Report> {
             .into_iter()
             .for_each(|(size, count)| *all.batch_sizes.entry(size).or_default() += count);
         all.bytes_copied += tally.bytes_copied;
+        all.fallbacks += tally.fallbacks;
         all.per_second += tally.per_second;
     }
     let quantiles = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
@@ -155,6 +173,7 @@ fn summarise(tallies: Vec<Tally>, clients: u16) -> anyhow::Result<Report> {
         latency_us: quantiles.map(micros).into(),
         bytes_copied_per_request: all.bytes_copied / all.nanoseconds.len(),
         batch_sizes: all.batch_sizes,
+        fallbacks: all.fallbacks,
     })
 }
 
@@ -162,48 +181,16 @@ fn summarise(tallies: Vec<Tally>, clients: u16) -> anyhow::Result<Report> {
 fn make_up(
     arrays: &mut Vec<(String, Array)>,
     model: &ModelInfo,
-    shapes: &[(Option<String>, Shape)],
+    shapes: &[NamedShape],
 ) -> anyhow::Result<()> {
-    let is_input = |name: &&String| model.inputs.iter().any(|input| input.name == **name);
-    if let Some(name) =
-        shapes.iter().filter_map(|(name, _)| name.as_ref()).find(|name| !is_input(name))
+    let mut missing = model.inputs.clone();
+    missing.retain(|spec| arrays.iter().all(|(name, _)| *name != spec.name));
+    for (layout, spec) in shapes::resolve(&model.inputs, shapes, &missing)?.into_iter().zip(missing)
     {
-        bail!("--shape: the model has no input {name:?}");
-    }
-    for spec in &model.inputs {
-        if arrays.iter().any(|(name, _)| *name == spec.name) {
-            continue;
-        }
-        let given =
-            |wanted: Option<&String>| shapes.iter().find(|(name, _)| name.as_ref() == wanted);
-        let shape = given(Some(&spec.name))
-            .or(given(None))
-            .map(|(_, shape)| shape.clone())
-            .or(one_row(spec));
-        let shape = shape
-            .with_context(|| format!("input {spec} has free axes; give --shape, or a file"))?;
-        let layout = Layout { dtype: spec.dtype.unwrap_or(DType::Float32), shape };
-        if shape::checked_size(layout.dtype, &layout.shape)?.is_none() {
-            bail!("input {spec} holds strings; give a file for it");
-        }
         let bytes = values::encode(layout.dtype, 1.0).repeat(layout.elements());
-        arrays.push((spec.name.clone(), Array { layout, bytes }));
+        arrays.push((spec.name, Array { layout, bytes }));
     }
     Ok(())
-}
-
-fn one_row(spec: &TensorSpec) -> Option<Shape> {
-    let length =
-        |(axis, &length): (usize, &i64)| usize::try_from(length).ok().or((axis == 0).then_some(1));
-    spec.shape.as_deref().unwrap_or(&[-1]).iter().enumerate().map(length).collect()
-}
-
-fn parse_shape(text: &str) -> anyhow::Result<(Option<String>, Shape)> {
-    let (name, axes) =
-        text.rsplit_once('=').map_or((None, text), |(name, axes)| (Some(name.to_owned()), axes));
-    let shape =
-        axes.split([',', 'x']).map(|length| length.trim().parse()).collect::<Result<_, _>>();
-    Ok((name, shape.context("expected lengths such as 1,3,224,224")?))
 }
 
 fn parse_duration(text: &str) -> anyhow::Result<Duration> {

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
-use pillion::{AnyTensor, Stats};
+use pillion::{AnyTensor, Fallback, Stats};
 use serde_json::json;
 
 use super::catalog::has_extension;
@@ -24,6 +24,8 @@ pub struct Arguments {
     /// Ask for this output only; repeat it for more
     #[arg(long, value_name = "NAME")]
     select: Vec<String>,
+    #[arg(long, value_name = "GPU", help = inputs::DEVICE_HELP)]
+    device: Option<String>,
     /// Give up after this long, such as 50ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
@@ -56,7 +58,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     }
 
     let arrays = inputs::read(&arguments.inputs, model.info())?;
-    let inputs = Inputs::share(&client, &arrays)?;
+    let inputs = Inputs::share(&client, &arrays, arguments.device.as_deref())?;
     let mut request = inputs.request(&model).priority(arguments.priority);
     request = arguments.select.iter().fold(request, |request, name| request.output(name));
     if let Some(timeout) = arguments.timeout {
@@ -68,8 +70,16 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         npy::write(path, has_extension(path, "npz"), &outputs)?;
     }
 
-    let Stats { batch_size, batch_reason, bytes_copied, queue_us, compute_us, .. } =
-        *response.stats();
+    let Stats {
+        batch_size,
+        batch_reason,
+        bytes_copied,
+        queue_us,
+        compute_us,
+        fallback,
+        device,
+        ..
+    } = *response.stats();
     if arguments.json {
         let describe = |(name, tensor): &(&str, &AnyTensor)| json!({ "name": name, "dtype": tensor.dtype().name(), "shape": tensor.shape() });
         let stats = json!({
@@ -78,6 +88,8 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
             "bytes_copied": bytes_copied,
             "queue_us": queue_us,
             "compute_us": compute_us,
+            "fallback": fallback.map(Fallback::name),
+            "device": device,
         });
         return Ok(say!(
             "{}",
@@ -87,9 +99,12 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     for (name, tensor) in outputs {
         say!("{name:?} {} {:?}: {}", tensor.dtype(), tensor.shape(), first_values(tensor)?)?;
     }
+    let place = device.map(|number| format!(" on GPU {number}")).unwrap_or_default();
+    let stand_in =
+        fallback.map(|fallback| format!(" (fallback: {})", fallback.name())).unwrap_or_default();
     Ok(say!(
         "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queue_us:.0} µs queued, \
-         {compute_us:.0} µs computing"
+         {compute_us:.0} µs computing{place}{stand_in}"
     )?)
 }
 

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use anyhow::bail;
-use pillion::{AnyTensor, Client, Model, ModelInfo, Request};
+use pillion::{AnyTensor, Client, DType, Device, DeviceBuffer, Model, ModelInfo, Request, View};
 
 use super::catalog::has_extension;
 use super::npy::{self, Array};
 
 pub const HELP: &str = "NAME=FILE.npy, FILE.npz with arrays named as the inputs, or FILE.npy for the \
     model's only input or the one named as the file";
+
+pub const DEVICE_HELP: &str = "Put the tensors on this GPU, such as hip:0, and not in host memory";
 
 pub fn read(arguments: &[String], model: &ModelInfo) -> anyhow::Result<Vec<(String, Array)>> {
     let mut arrays = Vec::new();
@@ -37,18 +39,85 @@ pub fn read(arguments: &[String], model: &ModelInfo) -> anyhow::Result<Vec<(Stri
     Ok(arrays)
 }
 
-/// Arrays in one client's shared memory.
-pub struct Inputs<'a>(Vec<(&'a str, AnyTensor)>);
+/// Arrays in memory that one client shares with the daemon.
+pub struct Inputs<'a> {
+    device: Option<Device>,
+    inputs: Vec<(&'a str, Shared)>,
+    outputs: Vec<(String, OnDevice)>,
+}
+
+enum Shared {
+    Host(AnyTensor),
+    Device(OnDevice),
+}
+
+struct OnDevice {
+    view: View,
+    buffer: DeviceBuffer,
+}
+
+impl OnDevice {
+    fn new(
+        client: &Client,
+        device: &Device,
+        dtype: DType,
+        shape: &[usize],
+        size: usize,
+    ) -> pillion::Result<Self> {
+        let buffer = client.allocate_on(device, size.max(1))?;
+        Ok(Self { view: buffer.view(0, dtype, shape)?, buffer })
+    }
+}
 
 impl<'a> Inputs<'a> {
-    pub fn share(client: &Client, arrays: &'a [(String, Array)]) -> pillion::Result<Self> {
+    pub fn share(
+        client: &Client,
+        arrays: &'a [(String, Array)],
+        device: Option<&str>,
+    ) -> pillion::Result<Self> {
+        let device = device.map(Device::open).transpose()?;
         let share = |(name, Array { layout, bytes }): &'a (String, Array)| {
-            Ok((name.as_str(), client.tensor_from_bytes(layout.dtype, &layout.shape, bytes)?))
+            let Some(device) = &device else {
+                return Ok((
+                    name.as_str(),
+                    Shared::Host(client.tensor_from_bytes(layout.dtype, &layout.shape, bytes)?),
+                ));
+            };
+            let tensor = OnDevice::new(client, device, layout.dtype, &layout.shape, bytes.len())?;
+            tensor.buffer.write(0, bytes)?;
+            Ok((name.as_str(), Shared::Device(tensor)))
         };
-        arrays.iter().map(share).collect::<pillion::Result<_>>().map(Self)
+        Ok(Self {
+            inputs: arrays.iter().map(share).collect::<pillion::Result<_>>()?,
+            outputs: Vec::new(),
+            device,
+        })
+    }
+
+    /// If the inputs are on a GPU, later outputs land there too. One request finds their shapes.
+    pub fn keep_outputs_beside(&mut self, client: &Client, model: &Model) -> pillion::Result<()> {
+        let Some(device) = &self.device else { return Ok(()) };
+        for (name, tensor) in self.request(model).infer()?.outputs() {
+            let place = OnDevice::new(
+                client,
+                device,
+                tensor.dtype(),
+                tensor.shape(),
+                tensor.as_bytes().len(),
+            )?;
+            self.outputs.push((name.to_owned(), place));
+        }
+        Ok(())
     }
 
     pub fn request<'b>(&'b self, model: &'b Model) -> Request<'b> {
-        self.0.iter().fold(model.request(), |request, (name, tensor)| request.input(name, tensor))
+        let request =
+            self.inputs.iter().fold(model.request(), |request, (name, shared)| match shared {
+                Shared::Host(tensor) => request.input(name, tensor),
+                Shared::Device(tensor) => request.input(name, &tensor.view),
+            });
+        self.outputs
+            .iter()
+            .fold(request, |request, (name, place)| request.output_into(name, &place.view))
     }
 }

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use bytesize::ByteSize;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
 use pillion::{LoadOptions, ModelInfo};
 use pillion_protocol::printable;
 
 use super::{Socket, catalog, say};
+use crate::engine::migraphx::Precision;
 use crate::engine::{Choice, Source};
 
 #[derive(clap::Args)]
@@ -37,12 +39,27 @@ pub struct SettingFlags {
     /// How long a request may wait for others while an engine is free, such as 2ms [default: 0]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     max_wait: Option<Duration>,
-    /// How many batches can run at once [default: 1]
+    /// How many batches can run at once [default: 1, on each GPU that has room]
     #[arg(long, value_name = "N")]
     instances: Option<u32>,
     /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
     #[arg(long, value_name = "TABLE")]
     pad: Option<String>,
+    /// What MIGraphX computes floats in [default: the model's own types]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// With true, MIGraphX tries every kernel, which compiles for far longer [default: false]
+    #[arg(long, value_name = "BOOL")]
+    exhaustive_tune: Option<bool>,
+    /// With false, no other bucket or CPU answers for a program that is not compiled [default: true]
+    #[arg(long, value_name = "BOOL")]
+    fallback: Option<bool>,
+    /// With false, a GPU may round integers above 2^24 [default: true]
+    #[arg(long, value_name = "BOOL")]
+    exact_integers: Option<bool>,
+    /// The most that one instance's programs take of its GPU, such as 2GiB [default: a quarter]
+    #[arg(long, value_name = "SIZE")]
+    program_memory: Option<ByteSize>,
 }
 
 impl SettingFlags {
@@ -59,6 +76,11 @@ impl SettingFlags {
             ),
             ("instances", self.instances.map(|count| count.to_string())),
             ("pad", self.pad.clone()),
+            ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
+            ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
+            ("fallback", self.fallback.map(|is_on| is_on.to_string())),
+            ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
+            ("program_memory", self.program_memory.map(|size| size.0.to_string())),
         ];
         values.into_iter().filter_map(|(key, value)| Some((key, value?)))
     }

@@ -3,11 +3,14 @@
 mod bench;
 mod catalog;
 mod check;
+mod compile;
 mod infer;
 mod inputs;
 mod load;
 mod npy;
+mod place;
 mod serve;
+mod shapes;
 mod status;
 
 use std::io::{self, Write};
@@ -53,6 +56,11 @@ enum Command {
     Bench(bench::Arguments),
     /// Say whether models load and can be batched, with no daemon
     Check(check::Arguments),
+    /// Compile models into the cache ahead of time, with no daemon
+    Compile(compile::Arguments),
+    /// The daemon's child process that compiles one program.
+    #[command(hide = true)]
+    Build { brief: String, path: PathBuf },
     /// The daemon's child process that tries a model out.
     #[command(hide = true)]
     Trial { brief: String, path: PathBuf },
@@ -71,7 +79,9 @@ pub fn run() -> i32 {
         Command::Infer(arguments) => infer::run(&arguments, &socket),
         Command::Bench(arguments) => bench::run(&arguments, &socket),
         Command::Check(arguments) => check::run(&arguments),
-        Command::Trial { brief, path } => crate::models::trial::serve(&brief, path),
+        Command::Compile(arguments) => compile::run(&arguments),
+        Command::Build { brief, path } => crate::compile::child::serve(&brief, &path),
+        Command::Trial { brief, path } => crate::models::trial::serve(&brief, &path),
     };
     let Err(error) = outcome else { return 0 };
     let reader_left = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;

@@ -2,18 +2,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
+use bytesize::ByteSize;
+use pillion_memory::device::Service;
 use pillion_protocol::socket_path;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::catalog::{self, Listed};
+use super::place::PlaceFlags;
 use crate::config::{Config, Settings};
 use crate::connection::{Listener, Server};
 use crate::engine::{self, Choice};
 use crate::execute::Watchlist;
+use crate::gpus;
 use crate::models::{Models, Order};
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
+const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -30,6 +35,8 @@ pub struct Arguments {
     /// Threads for one run on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    #[command(flatten)]
+    place: PlaceFlags,
 }
 
 pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> {
@@ -48,7 +55,13 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> 
     let config = config_path.map(Config::read).transpose()?.unwrap_or_default();
     let listed = catalog::list(&arguments.paths, &config, &Settings::default())?;
     let engine = arguments.engine.or(config.engine).unwrap_or_default();
-    engine.check_available()?;
+    let cache = arguments.place.apply(&config);
+    let pin_limit = config.pinned_memory.unwrap_or(PINNED_MEMORY).0 as usize;
+    Service { pin_limit, pins_named: config.pin_named, on_fault: gpus::end_after_fault }.install();
+    // GPUs that were asked for by name must be there.
+    if engine != Choice::Auto || gpus::are_selected() {
+        engine.gpus()?;
+    }
     if let Some(threads) =
         arguments.threads.map(usize::from).or(config.threads.map(|count| count.0))
     {
@@ -67,7 +80,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> 
         let listener = Listener::bind(socket_path::chosen(socket.as_deref()).or(config.socket))?;
         tracing::info!(socket = ?listener.path(), config = config_path.map(tracing::field::debug), "listening");
         let reader = Watchlist::start_reader()?;
- let models = Models::new(engine, reader.clone())?;
+        let models = Models::new(engine, cache, reader.clone())?;
         for (name, Listed { path, settings }) in listed {
             let listener = Box::new(|_: crate::models::Event<'_>| ());
             let order = Order { name: Some(name), path: path.clone(), file: None, settings, is_from_start: true, listener };

@@ -2,7 +2,9 @@ use indicatif::HumanBytes;
 use pillion_protocol::printable;
 
 use super::{Socket, say};
+use crate::compile::ProgramsStatus;
 use crate::connection::{ClientStatus, Status};
+use crate::gpus::DeviceStatus;
 use crate::models::ModelStatus;
 
 #[derive(clap::Args)]
@@ -17,14 +19,23 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     if arguments.json {
         return Ok(say!("{json}")?);
     }
-    let Status { version, pid, uptime_s, models, clients } = serde_json::from_str(&json)?;
+    let Status { version, pid, uptime_s, devices, models, clients, .. } =
+        serde_json::from_str(&json)?;
     let uptime = humantime::format_duration(std::time::Duration::from_secs(uptime_s));
     say!("pillion {}, process {pid}, up {uptime}\n", printable(&version))?;
 
+    if !devices.is_empty() {
+        print_table(
+            ["GPU", "ADDRESS", "NAME", "FREE", "TOTAL", "BATCHES"],
+            devices.iter().map(device_row),
+        )?;
+        say!("")?;
+    }
     let heading = ["MODEL", "STATE", "ENGINE", "MAX BATCH", "QUEUED", "REQUESTS", "MEAN BATCH"];
     print_table(heading, models.iter().map(model_row))?;
     for model in &models {
-        for note in model.progress.iter().chain(&model.error).chain(&model.notes) {
+        let notes = model.progress.iter().chain(&model.error).chain(&model.notes).cloned();
+        for note in notes.chain(model.programs.iter().flat_map(program_notes)) {
             say!("{}", printable(&format!("{}: {note}", model.name)))?;
         }
     }
@@ -35,6 +46,37 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     )?)
 }
 
+fn device_row(device: &DeviceStatus) -> [String; 6] {
+    let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
+    [
+        format!("{}:{}", device.api, device.number),
+        device.pci_address.clone(),
+        format!("{} ({})", device.name, device.architecture),
+        device.free_bytes.map_or("-".into(), size),
+        size(device.total_bytes),
+        device.running_batches.to_string(),
+    ]
+}
+
+fn program_notes(programs: &ProgramsStatus) -> Vec<String> {
+    let ProgramsStatus {
+        ready,
+        compiles,
+        from_cache,
+        requests_on_other_bucket,
+        requests_on_cpu,
+        ..
+    } = programs;
+    let (count, size) = (ready.len(), HumanBytes(programs.bytes as u64));
+    let mut notes = vec![format!(
+        "{count} programs take {size}; {compiles} were compiled, and {from_cache} came from the cache"
+    )];
+    if requests_on_other_bucket + requests_on_cpu > 0 {
+        notes.push(format!("another bucket has answered {requests_on_other_bucket} requests, and the CPU {requests_on_cpu}"));
+    }
+    [notes, programs.problems.clone()].concat()
+}
+
 fn model_row(model: &ModelStatus) -> [String; 7] {
     let activity = model.activity;
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
@@ -42,7 +84,10 @@ fn model_row(model: &ModelStatus) -> [String; 7] {
     [
         model.name.clone(),
         model.state.clone(),
-        or_dash(model.engine.clone()),
+        or_dash(model.engine.as_ref().map(|engine| match &model.devices[..] {
+            [] => engine.clone(),
+            numbers => format!("{engine} on {numbers:?}"),
+        })),
         or_dash(model.max_batch.map(|rows| rows.to_string())),
         activity.queued.to_string(),
         activity.requests.to_string(),

@@ -9,11 +9,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
 pub use self::settings::{Count, Settings};
 use crate::engine::{Choice, Source};
+use crate::gpus::Selector;
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
@@ -27,6 +29,12 @@ pub struct Config {
     pub socket: Option<PathBuf>,
     pub engine: Option<Choice>,
     pub threads: Option<Count<1024>>,
+    pub devices: Option<Vec<Selector>>,
+    pub cache_dir: Option<PathBuf>,
+    pub cache_size: Option<ByteSize>,
+    pub pinned_memory: Option<ByteSize>,
+    #[serde(default)]
+    pub pin_named: bool,
     #[serde(default)]
     pub models: BTreeMap<Spanned<String>, Settings>,
     /// Where each model's table is, for errors.
@@ -54,7 +62,8 @@ impl Config {
 
         let folder = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
-        for path in paths.filter(|path| !Source::is_builtin(path)).chain(&mut config.socket) {
+        let paths = paths.filter(|path| !Source::is_builtin(path));
+        for path in paths.chain(&mut config.socket).chain(&mut config.cache_dir) {
             *path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => folder.join(&path),

@@ -2,12 +2,14 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Deserializer, de};
 
 use super::diagnose;
 use super::pad::Pad;
 use crate::engine::Choice;
+use crate::engine::migraphx::Precision;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -22,8 +24,17 @@ pub struct Settings {
     pub max_batch: Count<65_536>,
     #[serde(deserialize_with = "wait")]
     pub max_wait: Duration,
-    pub instances: Count<64>,
+    /// By default, one on each GPU that has room, or one on the CPU.
+    pub instances: Option<Count<64>>,
     pub pad: Option<Pad>,
+    pub precision: Option<Precision>,
+    pub exhaustive_tune: bool,
+    /// Whether another bucket or the CPU answers for a program that is not compiled.
+    pub fallback: bool,
+    /// False accepts that a GPU rounds integers above 2^24.
+    pub exact_integers: bool,
+    /// The most that one instance's programs take of its GPU.
+    pub program_memory: Option<ByteSize>,
 }
 
 impl Default for Settings {
@@ -34,8 +45,13 @@ impl Default for Settings {
             batch: true,
             max_batch: Count(32),
             max_wait: Duration::ZERO,
-            instances: Count(1),
+            instances: None,
             pad: None,
+            precision: None,
+            exhaustive_tune: false,
+            fallback: true,
+            exact_integers: true,
+            program_memory: None,
         }
     }
 }

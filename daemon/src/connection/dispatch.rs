@@ -4,10 +4,12 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use pillion_protocol::{
     Builder, Frame, ModelInfo, Result, VERSION, body, error, fail, limits, printable, wire,
 };
 
+use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
 use super::{Server, infer};
@@ -22,7 +24,8 @@ const CALLS_TO_SWITCH: u32 = 8;
 pub struct Dispatcher {
     server: Arc<Server>,
     peer: Arc<Peer>,
-    regions: Regions,
+    regions: Arc<Mutex<Regions>>,
+    importer: Importer,
     is_greeted: bool,
     favourite: Favourite,
 }
@@ -48,10 +51,12 @@ impl Favourite {
 
 impl Dispatcher {
     pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Self {
+        let regions = Arc::default();
         Self {
+            importer: Importer::new(&regions, &peer),
             server,
             peer,
-            regions: Regions::default(),
+            regions,
             is_greeted: false,
             favourite: Favourite::default(),
         }
@@ -106,17 +111,24 @@ impl Dispatcher {
 
     /// After an error, the caller replies.
     fn dispatch(&mut self, message: wire::Message<'_>, descriptor: Option<OwnedFd>) -> Result<()> {
-        let Self { server, peer, regions, favourite, .. } = self;
+        let Self { server, peer, regions, importer, favourite, .. } = self;
         let id = message.id();
         if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
             server.models.with(request.model(), |model| {
-                favourite.note_call(model.runner.desk());
-                infer::submit(id, request, model, regions, peer)
+                infer::submit(id, request, model, &regions.lock(), peer)
+                    .map(|desk| favourite.note_call(desk))
             })?;
         } else if let Some(request) = message.body_as_register_region() {
-            peer.reply_done(id, regions.register(request, descriptor, peer));
+            match request.memory_type() {
+                wire::Memory::IpcMemory | wire::Memory::VirtualMemory => {
+                    importer.register(id, request, descriptor)?
+                }
+                _ => peer.reply_done(id, regions.lock().register(request, descriptor, peer)),
+            }
+        } else if let Some(request) = message.body_as_allocate_region().filter(|_| id != 0) {
+            importer.allocate(id, request)?;
         } else if let Some(request) = message.body_as_release_region() {
-            peer.reply_done(id, regions.release(request.region(), peer));
+            peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
             server.models.cancel(|ticket| (ticket.owner, ticket.id) == (peer.id, cancel.request()));
         } else if message.body_as_return().is_some() || id == 0 {

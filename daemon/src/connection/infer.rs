@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::peer::Peer;
 use super::regions::Regions;
+use crate::execute::Desk;
 use crate::models::Model;
 use crate::request::{Answer, Data, Draft, Home, Placed};
 use crate::schedule::Urgency;
@@ -15,13 +16,13 @@ use crate::tensor::signature::Port;
 use crate::tensor::{Layout, about};
 
 /// After an error, the caller answers; after success, the request does.
-pub fn submit(
+pub fn submit<'a>(
     id: u64,
     infer: wire::Infer<'_>,
-    model: &Model,
+    model: &'a Model,
     regions: &Regions,
     peer: &Arc<Peer>,
-) -> Result<()> {
+) -> Result<&'a Arc<Desk>> {
     let arrived = Instant::now();
     let mut draft = Draft::new(&model.runner.plan().signature, peer.room_for_request()?);
     for input in infer.inputs().iter().flatten() {
@@ -49,8 +50,7 @@ pub fn submit(
     let request =
         draft.finish(peer.clone(), (peer.id, id), urgency, infer.inline_limit() as usize)?;
     peer.count_request(request.ticket);
-    model.runner.submit(request);
-    Ok(())
+    Ok(model.runner.submit(request))
 }
 
 fn decode_input<'a>(

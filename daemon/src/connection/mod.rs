@@ -1,6 +1,7 @@
 //! The Unix socket: accepts clients, checks what they send, and turns it into requests.
 
 mod dispatch;
+mod importer;
 mod infer;
 mod listener;
 mod peer;
@@ -19,6 +20,7 @@ pub use self::listener::Listener;
 use self::peer::Peer;
 use self::session::Session;
 use crate::execute::Watchlist;
+use crate::gpus::{self, DeviceStatus};
 use crate::models::{ModelStatus, Models};
 
 pub struct Server {
@@ -36,6 +38,9 @@ pub struct Status {
     pub version: String,
     pub pid: u32,
     pub uptime_s: u64,
+    pub devices: Vec<DeviceStatus>,
+    /// Of clients' memory, for GPUs to copy from and to.
+    pub pinned_bytes: usize,
     pub models: Vec<ModelStatus>,
     pub clients: Vec<ClientStatus>,
 }
@@ -98,6 +103,8 @@ impl Server {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_s: self.started.elapsed().as_secs(),
+            devices: gpus::status(),
+            pinned_bytes: pillion_memory::device::pinned_bytes(),
             models: self.models.status(),
             clients: self.sessions.lock().values().map(|session| session.peer.status()).collect(),
         }

@@ -117,6 +117,18 @@ impl Peer {
         }
     }
 
+    /// [`Peer::reply`], with a descriptor.
+    pub fn reply_with(
+        &self,
+        id: u64,
+        descriptor: Option<BorrowedFd<'_>>,
+        body: impl FnOnce(&mut Builder) -> Body,
+    ) {
+        let sent =
+            self.send(&mut self.state.lock(), Envelope { descriptor, ..Envelope::new(id) }, body);
+        sent.unwrap_or_else(|error| self.reply_done(id, Err(error)));
+    }
+
     pub fn reply_done(&self, id: u64, outcome: Result<()>) {
         self.reply(id, outcome.map(|()| |builder: &mut Builder| body!(builder, Done, DoneArgs {})));
     }

@@ -14,22 +14,37 @@ use crate::tensor::{about, memory_error};
 #[derive(Default)]
 pub struct Regions {
     spans: BTreeMap<u64, Span>,
+    /// The sizes of those that are being registered.
+    reserved: BTreeMap<u64, usize>,
     mapped_bytes: usize,
     /// A client that does not wait for a registration learns of its failure on first use.
     last_refusal: Option<(u64, Error)>,
 }
 
 impl Regions {
+    /// Of host memory.
     pub fn register(
         &mut self,
         request: wire::RegisterRegion<'_>,
         descriptor: Option<OwnedFd>,
         peer: &Peer,
     ) -> Result<()> {
-        let id = request.region();
-        let span = self
-            .map(request, descriptor)
+        self.reserve(request.region(), to_usize(request.size()))?;
+        self.settle(request.region(), map(request, descriptor), peer)
+    }
+
+    /// After success, [`Regions::settle`] must follow.
+    pub fn reserve(&mut self, id: u64, size: usize) -> Result<()> {
+        self.check_room(id, size)
             .inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
+        self.reserved.insert(id, size);
+        self.mapped_bytes += size;
+        Ok(())
+    }
+
+    pub fn settle(&mut self, id: u64, span: Result<Span>, peer: &Peer) -> Result<()> {
+        self.mapped_bytes -= self.reserved.remove(&id).unwrap_or(0);
+        let span = span.inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
         self.mapped_bytes += span.len();
         self.spans.insert(id, span);
         self.publish(peer);
@@ -54,11 +69,15 @@ impl Regions {
         span.map_err(|cause| error!(InvalidRequest, "region {id}: {cause}"))
     }
 
-    fn map(&self, request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result<Span> {
-        let (id, offset, size) =
-            (request.region(), to_usize(request.offset()), to_usize(request.size()));
-        if id >= FIRST_GRANTED_REGION || self.spans.contains_key(&id) {
+    fn check_room(&self, id: u64, size: usize) -> Result<()> {
+        if id >= FIRST_GRANTED_REGION
+            || self.spans.contains_key(&id)
+            || self.reserved.contains_key(&id)
+        {
             fail!(InvalidRequest, "expected an unused region id below 2^63, got {id}");
+        }
+        if size == 0 {
+            return Err(memory_error(pillion_memory::Error::Empty));
         }
         if size > limits::REGION_BYTES {
             fail!(
@@ -67,30 +86,24 @@ impl Regions {
                 limits::REGION_BYTES
             );
         }
-        if self.spans.len() >= limits::REGIONS || self.mapped_bytes + size > limits::MAPPED_BYTES {
+        if self.spans.len() + self.reserved.len() >= limits::REGIONS
+            || self.mapped_bytes + size > limits::MAPPED_BYTES
+        {
             let (count, bytes) = (limits::REGIONS, limits::MAPPED_BYTES);
             fail!(
                 Overloaded,
                 "a connection has at most {count} regions, of {bytes} bytes in all; release one"
             );
         }
-        match (request.memory_as_named_memory(), descriptor) {
-            (Some(named), _) => Region::map_named(named.name(), offset, size).map_err(|cause| {
-                about(format_args!("shared memory {:?}", named.name()), memory_error(cause))
-            }),
-            (_, Some(file)) if request.memory_type() == wire::Memory::SealedMemory => {
-                Region::map_sealed(file.as_fd(), offset, size).map_err(memory_error)
-            }
-            _ => fail!(
-                InvalidRequest,
-                "expected sealed or named memory, got kind {}",
-                request.memory_type().0
-            ),
-        }
+        Ok(())
     }
 
     fn unknown(&self, id: u64) -> Error {
         match &self.last_refusal {
+            _ if self.reserved.contains_key(&id) => error!(
+                InvalidRequest,
+                "region {id} is on a GPU; wait for the reply to its registration"
+            ),
             Some((refused, why)) if *refused == id => {
                 about(format_args!("region {id} was refused"), why.clone())
             }
@@ -101,5 +114,22 @@ impl Regions {
     fn publish(&self, peer: &Peer) {
         let mut description = peer.description.lock();
         (description.regions, description.mapped_bytes) = (self.spans.len(), self.mapped_bytes);
+    }
+}
+
+fn map(request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result<Span> {
+    let (offset, size) = (to_usize(request.offset()), to_usize(request.size()));
+    match (request.memory_as_named_memory(), descriptor) {
+        (Some(named), _) => Region::map_named(named.name(), offset, size).map_err(|cause| {
+            about(format_args!("shared memory {:?}", named.name()), memory_error(cause))
+        }),
+        (_, Some(file)) if request.memory_type() == wire::Memory::SealedMemory => {
+            Region::map_sealed(file.as_fd(), offset, size).map_err(memory_error)
+        }
+        _ => fail!(
+            InvalidRequest,
+            "expected sealed, named, IPC or virtual memory, got kind {}",
+            request.memory_type().0
+        ),
     }
 }

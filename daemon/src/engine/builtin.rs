@@ -50,7 +50,7 @@ impl Opened for Passthrough {
         &self.0
     }
 
-    fn instance(self: Arc<Self>) -> Result<Box<dyn Engine>> {
+    fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>> {
         Ok(Box::new(Instance(Finished::default())))
     }
 }
@@ -58,6 +58,10 @@ impl Opened for Passthrough {
 struct Instance(Finished);
 
 impl Engine for Instance {
+    fn can_bind(&self, _: &Tensor) -> bool {
+        true
+    }
+
     fn predict(&self, inputs: &[Tensor], output: usize) -> Option<Layout> {
         Some(inputs[output].layout.clone())
     }
@@ -66,7 +70,11 @@ impl Engine for Instance {
         let mut outputs = Vec::new();
         for wanted in job.outputs {
             let input = &job.inputs[wanted.index];
-            outputs.push(match wanted.offer.filter(|offer| offer.layout == input.layout) {
+            let is_on_host = |tensor: &Tensor| tensor.data.gpu().is_none();
+            let fits = |offer: &Tensor| {
+                offer.layout == input.layout && is_on_host(offer) && is_on_host(input)
+            };
+            outputs.push(match wanted.offer.filter(fits) {
                 Some(offer) => offer.copy_from(input).map(|_| offer)?,
                 None => input.clone(),
             });

@@ -1,25 +1,29 @@
 //! What runs a model. An engine knows nothing of clients, sockets or batching.
 
 mod builtin;
+mod choice;
 #[cfg(test)]
 mod conformance;
-mod migraphx;
+pub mod migraphx;
 mod onnxruntime;
 mod source;
 
 use std::sync::Arc;
 
-use pillion_protocol::{Result, error, fail};
-use serde::{Deserialize, Serialize};
+use pillion_memory::ALIGNMENT;
+use pillion_memory::device::Gpu;
+use pillion_protocol::{Result, error};
 
-pub use self::onnxruntime::set_threads;
+pub use self::choice::{Choice, Decision, Kind};
+use self::migraphx::Mxr;
+pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads};
 pub use self::source::{ModelFile, Source};
 use crate::tensor::signature::Signature;
-use crate::tensor::{Layout, Tensor};
+use crate::tensor::{Layout, Mover, Tensor};
 
 /// One run. It keeps its memory alive, whatever becomes of the requests that it serves.
 pub struct Job {
-    /// In the signature's order, and accepted by it.
+    /// In the signature's order, and accepted by it. The engine can bind each.
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Wanted>,
 }
@@ -32,9 +36,19 @@ pub struct Wanted {
     pub offer: Option<Tensor>,
 }
 
-/// One instance of a model. It is made, used and dropped on one thread.
+/// One thread's way to run a model. It is made, used and dropped on that thread.
 pub trait Engine {
-    /// Gets ready for inputs like these, which is where a compiling engine finds that it cannot.
+    /// Where its tensors must lie. `None` for the host.
+    fn memory(&self) -> Option<Gpu> {
+        None
+    }
+
+    /// Whether it can use a client's tensor where it lies.
+    fn can_bind(&self, tensor: &Tensor) -> bool {
+        can_bind(self.memory(), tensor)
+    }
+
+    /// Compiles for inputs like these if it has to, which no request may wait for.
     fn prepare(&mut self, _inputs: &[Layout]) -> Result<()> {
         Ok(())
     }
@@ -44,10 +58,10 @@ pub trait Engine {
         None
     }
 
-    /// Starts a job. After an error, there is nothing to complete.
+    /// Starts a job. After an error, there is nothing to complete and nothing still running.
     fn submit(&mut self, job: Job) -> Result<()>;
 
-    /// Waits for the oldest job, and gives its outputs in the order wanted.
+    /// Waits for the oldest job, and gives its outputs in the order wanted, wherever they lie.
     fn complete(&mut self) -> Result<Vec<Tensor>>;
 }
 
@@ -56,6 +70,24 @@ impl dyn Engine {
         self.submit(job)?;
         self.complete()
     }
+
+    /// For checks, which can wait: compiles if it has to, and copies to the engine and back.
+    pub fn run_from_host(&mut self, inputs: &[Tensor], outputs: &[usize]) -> Result<Vec<Tensor>> {
+        self.prepare(&inputs.iter().map(|input| input.layout.clone()).collect::<Vec<_>>())?;
+        let mut mover = Mover::default();
+        let bring = |input: &Tensor| {
+            if self.can_bind(input) { Ok(input.clone()) } else { mover.bring(input, self.memory()) }
+        };
+        let inputs = inputs.iter().map(bring).collect::<Result<_>>()?;
+        let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
+        self.run(Job { inputs, outputs })?.iter().map(|output| mover.bring(output, None)).collect()
+    }
+}
+
+fn can_bind(memory: Option<Gpu>, tensor: &Tensor) -> bool {
+    // Kernels choose their vector loads from shapes alone.
+    let is_aligned = tensor.data.as_ptr().addr().is_multiple_of(ALIGNMENT);
+    tensor.data.gpu() == memory && (memory.is_none() || is_aligned)
 }
 
 /// Results that wait for [`Engine::complete`], in an engine that does its work as it is submitted.
@@ -73,87 +105,24 @@ impl Finished {
     }
 }
 
-/// A model that an engine has opened: what its instances share.
+/// One copy of a model, which the engines made from it share.
 pub trait Opened: Send + Sync {
     fn signature(&self) -> &Signature;
 
-    /// Each new shape costs a compile, so shapes should be rounded up to a few.
-    fn has_static_shapes(&self) -> bool {
-        false
+    /// Present if it runs only the shapes that it has been given a compiled program for.
+    fn programs(&self) -> Option<&dyn Programs> {
+        None
     }
 
-    fn instance(self: Arc<Self>) -> Result<Box<dyn Engine>>;
+    fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>>;
 }
 
-/// What a user asks for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Choice {
-    /// The best engine that can run the model
-    #[default]
-    Auto,
-    /// MIGraphX on an AMD GPU (not in this release)
-    Migraphx,
-    /// MIGraphX's slow reference target, on the CPU
-    MigraphxRef,
-    /// ONNX Runtime on the CPU
-    Onnxruntime,
-}
+/// Either call can wait for a whole GPU.
+pub trait Programs {
+    fn install(&self, inputs: &[Layout], compiled: &Mxr) -> Result<()>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
-    Builtin,
-    MigraphxRef,
-    Onnxruntime,
-}
-
-impl Choice {
-    pub fn check_available(self) -> Result<()> {
-        if self == Self::Migraphx {
-            fail!(
-                InvalidRequest,
-                "this release cannot run MIGraphX on a GPU; use the engine onnxruntime or migraphx-ref"
-            );
-        }
-        Ok(())
-    }
-
-    /// The engine for `source`, and why.
-    pub fn resolve(self, source: &Source) -> Result<(Kind, &'static str)> {
-        self.check_available()?;
-        Ok(match (source, self) {
-            (Source::Builtin(_), _) => (Kind::Builtin, "the model is built in"),
-            (Source::Mxr { .. }, Self::Onnxruntime) => {
-                fail!(InvalidRequest, "ONNX Runtime cannot run a .mxr file; use migraphx-ref")
-            }
-            (Source::Mxr { .. }, _) => (Kind::MigraphxRef, "only MIGraphX reads .mxr files"),
-            (_, Self::MigraphxRef) => (Kind::MigraphxRef, "it was asked for"),
-            (_, Self::Onnxruntime) => (Kind::Onnxruntime, "it was asked for"),
-            _ => (Kind::Onnxruntime, "this release has no GPU engine"),
-        })
-    }
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Builtin => "builtin",
-            Self::MigraphxRef => "migraphx-ref",
-            Self::Onnxruntime => "onnxruntime",
-        }
-    }
-
-    pub fn open(self, source: &Source) -> Result<Arc<dyn Opened>> {
-        match (self, source) {
-            (Self::Builtin, Source::Builtin(model)) => Ok(model.open()),
-            (Self::Onnxruntime, Source::Onnx(model)) => onnxruntime::open(model),
-            (Self::MigraphxRef, Source::Onnx(model)) => migraphx::open_onnx(model),
-            (Self::MigraphxRef, Source::Mxr { file, twin }) => {
-                migraphx::open_mxr(file, twin.as_ref())
-            }
-            _ => fail!(InvalidRequest, "the engine {} cannot run this kind of model", self.name()),
-        }
-    }
+    /// No job may be using it.
+    fn remove(&self, inputs: &[Layout]);
 }
 
 /// An error with the errors behind it, which is where `dlopen`'s own words are.

@@ -10,21 +10,22 @@ use bytes::Bytes;
 use pillion_protocol::{Error, Result, error, fail};
 
 use super::builtin::Builtin;
+use super::migraphx::Mxr;
 use crate::onnx::{self, Facts};
-use crate::tensor::signature::Signature;
 
 /// Protobuf's own limit. Larger models keep their weights in external files.
 const ONNX_BYTES: u64 = 2 << 30;
 /// A .mxr file, or one file of external weights.
 const WEIGHTS_BYTES: u64 = 64 << 30;
 
+#[derive(Clone)]
 pub enum Source {
     Builtin(Builtin),
     Onnx(Arc<OnnxModel>),
     Mxr {
-        file: ModelFile,
-        /// From the ONNX file of the same stem beside it: a .mxr file names no outputs.
-        twin: Option<Signature>,
+        mxr: Arc<Mxr>,
+        /// The ONNX file beside it: a .mxr file names no outputs, and may be too old to load.
+        twin: Option<Arc<OnnxModel>>,
     },
 }
 
@@ -47,18 +48,21 @@ impl Source {
         if let Some(name) = Builtin::name_in(path) {
             return Builtin::named(name).map(Self::Builtin);
         }
-        let file = file.map_or_else(|| open(path), Ok)?;
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr")) {
-            let twin = match Self::read(&path.with_extension("onnx"), None) {
-                Ok(Self::Onnx(model)) => Some(model.facts.signature.clone()),
-                _ => None,
-            };
-            return Ok(Self::Mxr { file: ModelFile::read(path, file, WEIGHTS_BYTES)?, twin });
+        let file = ModelFile::read(path, file.map_or_else(|| open(path), Ok)?)?;
+        if !file.is_mxr() {
+            return OnnxModel::new(file).map(Self::Onnx);
         }
-        let file = ModelFile::read(path, file, ONNX_BYTES)?;
-        let model = OnnxModel { facts: onnx::read(file.bytes.clone())?, file };
-        model.external_files().try_for_each(|file| file.map(drop))?;
-        Ok(Self::Onnx(Arc::new(model)))
+        let read = |path: PathBuf| OnnxModel::new(ModelFile::read(&path, open(&path)?)?);
+        let twin = Self::twins(path).find_map(|path| read(path).ok());
+        Ok(Self::Mxr { mxr: Arc::new(Mxr::new(file)?), twin })
+    }
+
+    /// Where the ONNX file of a .mxr file may be. AMD Inference Server writes `model_b8.mxr`.
+    fn twins(path: &Path) -> impl Iterator<Item = PathBuf> {
+        let stem = path.file_stem().and_then(|stem| stem.to_str()?.rsplit_once("_b"));
+        let shorter = stem.filter(|(_, rows)| rows.parse::<u32>().is_ok());
+        let shorter = shorter.map(|(stem, _)| path.with_file_name(format!("{stem}.onnx")));
+        std::iter::once(path.with_extension("onnx")).chain(shorter)
     }
 
     /// What a model at `path` is called by default.
@@ -75,7 +79,7 @@ impl Source {
         match self {
             Self::Builtin(_) => None,
             Self::Onnx(model) => Some(&model.file),
-            Self::Mxr { file, .. } => Some(file),
+            Self::Mxr { mxr, .. } => Some(&mxr.file),
         }
     }
 
@@ -86,12 +90,26 @@ impl Source {
         }
     }
 
+    /// About the least that a copy of it takes on a GPU.
+    pub fn weight_bytes(&self) -> usize {
+        match self {
+            Self::Builtin(_) => 0,
+            Self::Mxr { mxr, .. } => mxr.footprint,
+            Self::Onnx(model) => {
+                model.file.bytes.len() + model.facts.external.files.values().sum::<u64>() as usize
+            }
+        }
+    }
+
     /// Equal for equal content, external weights included.
     pub fn digest(&self) -> Result<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
         match self {
             Self::Builtin(model) => _ = hasher.update(&[*model as u8]),
-            Self::Mxr { file, .. } => _ = hasher.update(&file.bytes),
+            Self::Mxr { mxr, twin } => {
+                hasher.update(&mxr.file.bytes);
+                twin.iter().for_each(|twin| _ = hasher.update(&twin.file.bytes));
+            }
             Self::Onnx(model) => {
                 hasher.update(&model.file.bytes);
                 for file in model.external_files() {
@@ -107,7 +125,15 @@ impl Source {
 }
 
 impl ModelFile {
-    fn read(path: &Path, file: File, limit: u64) -> Result<Self> {
+    pub fn read(path: &Path, file: File) -> Result<Self> {
+        Self::read_at_most(path, file, if is_mxr(path) { WEIGHTS_BYTES } else { ONNX_BYTES })
+    }
+
+    pub fn is_mxr(&self) -> bool {
+        is_mxr(&self.path)
+    }
+
+    fn read_at_most(path: &Path, file: File, limit: u64) -> Result<Self> {
         let len = regular_len(path, &file)?;
         if len == 0 || len > limit {
             fail!(ModelError, "{path:?} has {len} bytes; a model file has 1 to {limit}");
@@ -136,10 +162,17 @@ impl ModelFile {
 }
 
 impl OnnxModel {
+    fn new(file: ModelFile) -> Result<Arc<Self>> {
+        let model = Self { facts: onnx::read(file.bytes.clone())?, file };
+        model.external_files().try_for_each(|file| file.map(drop))?;
+        Ok(Arc::new(model))
+    }
+
     /// In the order of `facts.external.files`.
     pub fn read_external_files(&self) -> Result<Vec<Bytes>> {
-        let read =
-            |(path, file): (PathBuf, File)| Ok(ModelFile::read(&path, file, WEIGHTS_BYTES)?.bytes);
+        let read = |(path, file): (PathBuf, File)| {
+            Ok(ModelFile::read_at_most(&path, file, WEIGHTS_BYTES)?.bytes)
+        };
         self.external_files().map(|file| file.and_then(read)).collect()
     }
 
@@ -173,6 +206,10 @@ impl Read for FromStart<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
     }
+}
+
+fn is_mxr(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr"))
 }
 
 fn open(path: &Path) -> Result<File> {

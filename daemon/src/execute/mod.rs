@@ -1,18 +1,22 @@
-//! Runs one model: its queue, and a thread for each engine instance.
+//! Runs one model: a queue at each place where it has an instance, and the threads that serve them.
 
 mod batch;
 mod desk;
+mod gather;
+mod geometry;
 mod padding;
 mod plan;
+mod route;
+mod scatter;
+mod station;
 mod timer;
 mod watchlist;
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, error};
 use serde::{Deserialize, Serialize};
 
@@ -20,27 +24,41 @@ use self::batch::Executor;
 pub use self::desk::Desk;
 pub use self::padding::Padding;
 pub use self::plan::Plan;
+use self::station::Station;
 pub use self::watchlist::{Feed, Watchlist};
+use crate::compile::Shelf;
 use crate::engine::Opened;
 use crate::request::{Request, Ticket};
-use crate::schedule::{Batch, Policy, Queue, Step};
+use crate::schedule::{self, Policy};
+
+/// Threads for an instance on a GPU: one copies in or out while the other's batch computes.
+const LANES: usize = 2;
+/// A batch's rows of up to this many bytes go to and from a GPU together, by way of the host,
+/// since starting a copy costs more than moving them does.
+const SMALL_COPY: usize = 32 << 10;
+
+type Part = schedule::Part<Arc<Request>>;
 
 /// Dropping it answers every request that it has accepted, and waits for that.
 pub struct Runner {
-    shared: Arc<Shared>,
+    plan: Arc<Plan>,
+    /// At least one.
+    stations: Vec<Arc<Station>>,
     threads: Vec<JoinHandle<()>>,
 }
 
-struct Shared {
-    plan: Plan,
-    state: Mutex<State>,
-    desk: Arc<Desk>,
+#[derive(Clone)]
+pub struct Instance {
+    pub model: Arc<dyn Opened>,
+    pub gpu: Option<Gpu>,
 }
 
-/// Requests are never dropped under this lock, since dropping one sends its reply.
-struct State {
-    queue: Queue<Arc<Request>>,
-    activity: Activity,
+/// What a model whose engine cannot run every request has beside its instances.
+#[derive(Clone, Default)]
+pub struct Reserves {
+    /// Present if each shape needs a compiled program.
+    pub shelf: Option<Arc<Shelf>>,
+    pub cpu: Option<Arc<dyn Opened>>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -55,73 +73,91 @@ pub struct Activity {
 
 impl Runner {
     pub fn start(
-        model: &Arc<dyn Opened>,
+        instances: &[Instance],
+        reserves: &Reserves,
         plan: Plan,
         max_wait: Duration,
-        instances: usize,
         reader: &Arc<Watchlist>,
     ) -> Result<Self> {
-        let queue = Queue::new(Policy { max_batch: plan.max_batch.unwrap_or(1), max_wait });
-        let state = Mutex::new(State { queue, activity: Activity::default() });
-        let failed = |cause| error!(Overloaded, "cannot start an engine thread: {cause}");
-        let desk = Desk::new(reader).map_err(failed)?;
-        let shared = Arc::new(Shared { plan, state, desk });
-        let mut runner = Self { shared, threads: Vec::new() };
-        for _ in 0..instances {
-            let (shared, model) = (runner.shared.clone(), model.clone());
-            let (ready, is_ready) = mpsc::channel();
-            let thread = thread::Builder::new().name("engine".into()).spawn(move || {
-                match model.instance() {
-                    Ok(engine) => {
-                        let _ = ready.send(Ok(()));
-                        shared.serve(Executor::new(engine, &shared.plan));
-                    }
-                    Err(error) => _ = ready.send(Err(error)),
+        let policy = Policy { max_batch: plan.max_batch.unwrap_or(1), max_wait };
+        let mut runner = Self { plan: Arc::new(plan), stations: Vec::new(), threads: Vec::new() };
+        for instance in instances {
+            let station = match runner.stations.iter().find(|station| station.gpu == instance.gpu) {
+                Some(station) => station.clone(),
+                None => {
+                    let desk = Desk::new(reader).map_err(cannot_start)?;
+                    runner.stations.push(Arc::new(Station::new(instance.gpu, policy, desk)));
+                    runner.stations[runner.stations.len() - 1].clone()
                 }
-            });
-            runner.threads.push(thread.map_err(failed)?);
-            is_ready.recv().map_err(|_| error!(ModelError, "the engine failed to start"))??;
+            };
+            for _ in 0..if instance.gpu.is_some() { LANES } else { 1 } {
+                runner.add_thread(station.clone(), instance.clone(), reserves.clone())?;
+            }
         }
         Ok(runner)
     }
 
+    fn add_thread(
+        &mut self,
+        station: Arc<Station>,
+        instance: Instance,
+        reserves: Reserves,
+    ) -> Result<()> {
+        let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
+        let thread =
+            thread::Builder::new().name("engine".into()).spawn(move || {
+                match Executor::new(&instance, &plan, &reserves) {
+                    Ok(executor) => {
+                        let _ = ready.send(Ok(()));
+                        station.serve(executor);
+                    }
+                    Err(error) => _ = ready.send(Err(error)),
+                }
+            });
+        self.threads.push(thread.map_err(cannot_start)?);
+        is_ready.recv().map_err(|_| error!(ModelError, "the engine failed to start"))?
+    }
+
     pub fn plan(&self) -> &Plan {
-        &self.shared.plan
+        &self.plan
     }
 
-    pub fn desk(&self) -> &Arc<Desk> {
-        &self.shared.desk
-    }
-
-    pub fn submit(&self, request: Arc<Request>) {
-        let (work, urgency) = (self.shared.plan.work(&request), request.urgency);
-        let mut state = self.shared.state.lock();
-        let pushed = state.queue.push(request, work, urgency);
-        state.activity.requests += 1;
-        drop(state);
-        match pushed {
-            Ok(()) => self.shared.desk.watchlist.ring(),
-            Err(request) => request.fail(error!(Unavailable, "the daemon is stopping")),
-        }
+    /// Gives the desk of the threads that will run it.
+    pub fn submit(&self, request: Arc<Request>) -> &Arc<Desk> {
+        let station = match &self.stations[..] {
+            [only] => only,
+            all => {
+                let gpu = request.gpu();
+                let near = all.iter().find(|station| station.gpu == gpu);
+                near.or_else(|| all.iter().min_by_key(|station| station.load())).unwrap_or(&all[0])
+            }
+        };
+        let work = self.plan.work(&request);
+        station.submit(request, work);
+        &station.desk
     }
 
     /// Fails the matching requests that are still queued. One that is running is left to finish.
     pub fn cancel(&self, matches: impl Fn(&Ticket) -> bool) {
-        let withdrawn = self.shared.state.lock().queue.withdraw(|request| matches(&request.ticket));
-        for request in withdrawn {
-            request.fail(error!(Cancelled, "the request was cancelled"));
-        }
+        self.stations.iter().for_each(|station| station.cancel(&matches));
     }
 
     /// Takes no more requests, and runs those that it has without waiting for fuller batches.
     pub fn close(&self) {
-        self.shared.state.lock().queue.close();
-        self.shared.desk.watchlist.ring();
+        self.stations.iter().for_each(|station| station.close());
     }
 
     pub fn activity(&self) -> Activity {
-        let state = self.shared.state.lock();
-        Activity { queued: state.queue.len(), ..state.activity }
+        self.stations.iter().map(|station| station.activity()).fold(
+            Activity::default(),
+            |all, one| Activity {
+                queued: all.queued + one.queued,
+                requests: all.requests + one.requests,
+                batches: all.batches + one.batches,
+                rows: all.rows + one.rows,
+                largest_batch: all.largest_batch.max(one.largest_batch),
+            },
+        )
     }
 }
 
@@ -134,58 +170,6 @@ impl Drop for Runner {
     }
 }
 
-impl Shared {
-    fn serve(&self, mut executor: Executor<'_>) {
-        let mut absence = Duration::MAX;
-        self.desk.arrive();
-        while let Some((batch, taken)) = self.next_batch() {
-            self.desk.leave(taken, absence);
-            // Unwinding drops the batch's requests, which answers them.
-            let last =
-                panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch))).inspect_err(|_| {
-                    tracing::error!("a batch was lost to a bug in pillion; please report it")
-                });
-            absence = taken.elapsed();
-            // The last reply can bring the next request before this thread runs again.
-            self.desk.arrive();
-            drop(last);
-        }
-        self.desk.leave(Instant::now(), Duration::MAX);
-    }
-
-    fn next_batch(&self) -> Option<(Batch<Arc<Request>>, Instant)> {
-        loop {
-            let mut state = self.state.lock();
-            let now = Instant::now();
-            match state.queue.next(now) {
-                Step::Run(batch) => {
-                    let rows = batch::size(&batch.parts);
-                    let activity = &mut state.activity;
-                    activity.batches += 1;
-                    activity.rows += rows as u64;
-                    activity.largest_batch = activity.largest_batch.max(rows);
-                    if state.queue.len() > 0 {
-                        self.desk.watchlist.ring();
-                    }
-                    return Some((batch, now));
-                }
-                Step::Expired(requests) => {
-                    drop(state);
-                    for request in requests {
-                        request.fail(error!(DeadlineExceeded, "the timeout passed in the queue"));
-                    }
-                }
-                Step::WaitUntil(due) => {
-                    self.desk.watchlist.ring_after(due - now);
-                    self.desk.watchlist.sleep(state);
-                }
-                Step::Idle => self.desk.watchlist.sleep(state),
-                Step::Stop => {
-                    // Each thread that stops wakes the next.
-                    self.desk.watchlist.ring();
-                    return None;
-                }
-            }
-        }
-    }
+fn cannot_start(cause: std::io::Error) -> pillion_protocol::Error {
+    error!(Overloaded, "cannot start an engine thread: {cause}")
 }

@@ -20,11 +20,24 @@ impl Padding {
     /// The inputs' length along the axis, and its bucket. `None` if they differ in length, are
     /// empty along it, or are longer than every bucket: then they run as they are.
     pub fn measure(&self, inputs: &[Tensor]) -> Option<(usize, usize)> {
-        let padded = inputs.iter().zip(&self.fills).filter(|(_, fill)| fill.is_some());
-        let mut lengths = padded.map(|(input, _)| input.layout.shape[self.axis]);
+        self.measure_layouts(inputs.iter().map(|input| &input.layout))
+    }
+
+    pub fn measure_layouts<'a>(
+        &self,
+        inputs: impl Iterator<Item = &'a Layout>,
+    ) -> Option<(usize, usize)> {
+        let padded = inputs.zip(&self.fills).filter(|(_, fill)| fill.is_some());
+        let mut lengths = padded.map(|(layout, _)| layout.shape[self.axis]);
         let length =
             lengths.next().filter(|&first| first > 0 && lengths.all(|other| other == first))?;
         Some((length, *self.buckets.iter().find(|&&bucket| bucket >= length)?))
+    }
+
+    /// The length along the axis of a program with these inputs.
+    pub fn length_in(&self, inputs: &[Layout]) -> Option<usize> {
+        let (layout, _) = inputs.iter().zip(&self.fills).find(|(_, fill)| fill.is_some())?;
+        layout.shape.get(self.axis).copied()
     }
 
     pub fn lengthen(&self, input: usize, layout: &Layout, length: usize) -> Layout {

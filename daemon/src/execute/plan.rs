@@ -5,7 +5,11 @@ use pillion_protocol::DType;
 use super::Padding;
 use crate::request::Request;
 use crate::schedule::{Class, Work};
-use crate::tensor::signature::Signature;
+use crate::tensor::Layout;
+use crate::tensor::signature::{Port, Signature};
+
+/// Further buckets are compiled when their shapes recur.
+const PLANNED_PROGRAMS: usize = 256;
 
 /// How a model's requests may be combined, as decided at its load.
 pub struct Plan {
@@ -13,8 +17,6 @@ pub struct Plan {
     /// `None` if requests are neither batched nor split.
     pub max_batch: Option<usize>,
     pub padding: Option<Padding>,
-    /// Shapes are rounded up to buckets, since each new one costs the engine a compile.
-    pub static_shapes: bool,
 }
 
 impl Plan {
@@ -45,12 +47,62 @@ impl Plan {
         if bytes_each == 0 { Work::Whole } else { Work::Rows { count, bytes_each, class } }
     }
 
-    /// How many rows the engine runs for a batch of `rows`.
-    pub(super) fn engine_rows(&self, rows: usize) -> usize {
-        match self.max_batch {
-            Some(max_batch) if self.static_shapes => rows.next_power_of_two().min(max_batch),
-            // Many graphs fail on zero rows, so the shape of nothing comes from a made-up row.
-            _ => rows.max(1),
-        }
+    /// The rows of the program that a batch of `rows` runs on.
+    pub(super) fn row_bucket(&self, rows: usize) -> usize {
+        rows.next_power_of_two().min(self.max_batch.unwrap_or(1))
+    }
+
+    /// The inputs of the programs that cover every request, the most useful first. Empty if the
+    /// model has a free axis that no bucket covers.
+    pub fn programs(&self) -> Vec<Vec<Layout>> {
+        let lengths = self.padding.as_ref().map_or(vec![0], |padding| padding.buckets.clone());
+        let with_length = |&length: &usize| {
+            let layout = |(index, port): (usize, &Port)| {
+                let padded = self.padding.as_ref().filter(|padding| padding.fills[index].is_some());
+                port.layout(|axis, _| match axis {
+                    0 => self.max_batch.and(Some(1)),
+                    _ => padded.filter(|padding| padding.axis == axis).and(Some(length)),
+                })
+            };
+            self.signature.inputs.iter().enumerate().map(layout).collect()
+        };
+        let rows: Option<Vec<Vec<Layout>>> = lengths.iter().map(with_length).collect();
+        let mut programs = self.for_all_rows(rows.unwrap_or_default());
+        programs.truncate(PLANNED_PROGRAMS);
+        programs
+    }
+
+    /// A request's inputs, lengthened to their bucket if they have one.
+    pub fn padded(&self, inputs: Vec<Layout>) -> Vec<Layout> {
+        let Some((padding, (_, bucket))) = self
+            .padding
+            .as_ref()
+            .and_then(|padding| Some((padding, padding.measure_layouts(inputs.iter())?)))
+        else {
+            return inputs;
+        };
+        inputs
+            .iter()
+            .enumerate()
+            .map(|(index, layout)| padding.lengthen(index, layout, bucket))
+            .collect()
+    }
+
+    /// The inputs of the programs for requests of these shapes, the longest last, in batches of
+    /// any size.
+    pub fn for_all_rows(&self, mut requests: Vec<Vec<Layout>>) -> Vec<Vec<Layout>> {
+        // The longest serves every request, one row at a time if need be.
+        let last = requests.len().min(1);
+        requests.rotate_right(last);
+        let Some(most) = self.max_batch else { return requests };
+        let mut rows: Vec<_> =
+            (1..most.next_power_of_two().ilog2()).map(|power| 1 << power).collect();
+        rows.splice(..0, std::iter::once(1).chain((most > 1).then_some(most)));
+        let with_rows = |rows: usize| {
+            requests
+                .iter()
+                .map(move |inputs| inputs.iter().map(|layout| layout.with_axis(0, rows)).collect())
+        };
+        rows.into_iter().flat_map(with_rows).collect()
     }
 }

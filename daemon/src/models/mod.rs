@@ -1,10 +1,10 @@
 //! The models that the daemon serves, by name.
 
+mod inspect;
 mod loader;
 mod model;
 mod probe;
 mod samples;
-mod self_command;
 pub mod trial;
 
 use std::collections::BTreeMap;
@@ -13,9 +13,11 @@ use std::sync::{Arc, mpsc};
 use parking_lot::RwLock;
 use pillion_protocol::{Error, ModelInfo, Result, error, fail, limits};
 
+pub use self::inspect::Inspected;
+use self::loader::Task;
 pub use self::loader::{Event, Order};
-use self::loader::{Loader, Task};
-pub use self::model::{Inspected, Model, ModelStatus};
+pub use self::model::{Model, ModelStatus};
+use crate::compile::Cache;
 use crate::engine::Choice;
 use crate::execute::Watchlist;
 use crate::request::Ticket;
@@ -48,18 +50,15 @@ struct Entry {
     model: Option<Model>,
     loads: usize,
     progress: Option<String>,
-    /// Why a model that the daemon was started with is not there.
+    /// Why a model is not there, where no client has been told.
     failure: Option<Error>,
     waiters: Vec<Waiter>,
 }
 
 impl Models {
-    pub fn new(engine: Choice, reader: Arc<Watchlist>) -> std::io::Result<Self> {
+    pub fn new(engine: Choice, cache: Cache, reader: Arc<Watchlist>) -> std::io::Result<Self> {
         let entries = Arc::new(Entries::default());
-        Ok(Self {
-            tasks: loader::start(Loader { entries: entries.clone(), engine, reader })?,
-            entries,
-        })
+        Ok(Self { tasks: loader::start(entries.clone(), engine, cache, reader)?, entries })
     }
 
     /// Gives `action` the model, which stays loaded meanwhile.
@@ -116,7 +115,7 @@ impl Models {
         let status = |(name, entry): (&String, &Entry)| {
             let mut status = entry.model.as_ref().map(Model::status).unwrap_or_default();
             status.name = name.clone();
-            status.progress = entry.progress.clone();
+            status.progress = entry.progress.clone().or(status.progress);
             status.error = entry.failure.as_ref().map(|error| error.message().to_owned());
             status.state = match entry.model {
                 Some(_) => "ready".into(),

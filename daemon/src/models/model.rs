@@ -3,17 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use pillion_protocol::{ModelInfo, Result, TensorSpec, printable};
+use pillion_protocol::{ModelInfo, Result, TensorSpec};
 use serde::{Deserialize, Serialize};
 
-use super::trial::{self, Findings};
+use super::Inspected;
+use crate::compile::{Builder, Cache, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
 use crate::config::Settings;
-use crate::engine::{Kind, Source};
-use crate::execute::{Activity, Padding, Plan, Runner, Watchlist};
-use crate::tensor::signature::{Port, Signature};
+use crate::engine::{Decision, Kind};
+use crate::execute::{Activity, Instance, Reserves, Runner, Watchlist};
+use crate::gpus::{self, Promise};
 
 pub struct Model {
     pub runner: Runner,
+    builder: Option<Builder>,
     pub(super) identity: Identity,
     info: ModelInfo,
     status: ModelStatus,
@@ -27,11 +29,12 @@ pub struct Identity {
     settings: Settings,
 }
 
-/// A model that has passed its trial.
-pub struct Inspected {
-    kind: Kind,
-    settings: Settings,
-    findings: Findings,
+/// What all of a daemon's models share.
+pub struct Surroundings {
+    pub reader: Arc<Watchlist>,
+    pub cache: Cache,
+    /// Called when a model's programs have changed.
+    pub on_change: Arc<dyn Fn() + Send + Sync>,
 }
 
 /// A model in `pillion status --json`. Fields are only ever added.
@@ -48,6 +51,9 @@ pub struct ModelStatus {
     pub inputs: Vec<PortStatus>,
     pub outputs: Vec<PortStatus>,
     pub instances: usize,
+    /// The number of each instance's GPU.
+    pub devices: Vec<usize>,
+    pub programs: Option<ProgramsStatus>,
     pub max_batch: Option<u32>,
     pub max_wait_us: u64,
     pub pad: Option<PadStatus>,
@@ -70,101 +76,118 @@ pub struct PadStatus {
 }
 
 impl Identity {
-    pub fn new(source: &Source, kind: Kind, settings: &Settings) -> Result<Self> {
+    pub fn new(decision: &Decision, settings: &Settings) -> Result<Self> {
         let settings = Settings { path: None, engine: None, ..settings.clone() };
-        Ok(Self { digest: source.digest()?, kind, settings })
+        Ok(Self { digest: decision.source.digest()?, kind: decision.kind, settings })
     }
 }
 
-impl Inspected {
-    pub fn new(
-        source: &Source,
-        kind: Kind,
-        settings: &Settings,
-        progress: &mut dyn FnMut(&str),
-    ) -> Result<Self> {
-        let no_free_axes = Signature::default();
-        let declared = source.facts().map_or(&no_free_axes, |facts| &facts.signature);
-        let padding = settings.pad.as_ref().map(|pad| pad.resolve(declared)).transpose()?;
-        let mut findings = match source.file() {
-            Some(file) => trial::run(file, kind, padding, progress)?,
-            // Each row of a built-in model's answer is that row of its input.
-            None => Findings { batching: Ok(()), padding: None },
-        };
-        if !settings.batch {
-            findings.batching = Err("the setting `batch` is false".into());
-        }
-        Ok(Self { kind, settings: settings.clone(), findings })
-    }
-
-    pub fn padding(&self) -> Option<&Padding> {
-        self.findings.padding.as_ref()?.as_ref().ok()
-    }
-
-    pub fn describe(&self, name: String, signature: &Signature) -> ModelInfo {
-        let Findings { batching, padding } = &self.findings;
-        let unbatched = batching.as_ref().err().map(|reason| format!("not batched: {reason}"));
-        let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
-        let notes =
-            unbatched.into_iter().chain(unpadded.map(|reason| format!("not padded: {reason}")));
-        let mut info = ModelInfo::default();
-        info.name = name;
-        info.engine = self.kind.name().into();
-        info.inputs = signature.inputs.iter().map(Port::spec).collect();
-        info.outputs = signature.outputs.iter().map(Port::spec).collect();
-        info.max_batch = batching.is_ok().then_some(self.settings.max_batch.0 as u32);
-        info.notes = notes.map(|note| printable(&note)).collect();
-        info
-    }
-
+impl Model {
     pub(super) fn start(
-        self,
         name: String,
         path: &Path,
-        source: &Source,
+        inspected: &Inspected,
         identity: Identity,
-        reader: &Arc<Watchlist>,
-    ) -> Result<Model> {
-        let opened = self.kind.open(source)?;
-        let info = self.describe(name, opened.signature());
-        let plan = Plan {
-            signature: Arc::new(opened.signature().clone()),
-            max_batch: info.max_batch.map(|rows| rows as usize),
-            padding: self.padding().cloned(),
-            static_shapes: opened.has_static_shapes(),
-        };
-        let Settings { max_wait, instances, .. } = self.settings;
+        around: &Surroundings,
+    ) -> Result<Self> {
+        let Inspected { decision, settings, findings } = inspected;
+        let (instances, promises) = open_instances(decision, settings)?;
+        let plan = inspected.plan(instances[0].model.signature());
+        let info = inspected.describe(name.clone(), &plan);
+
+        let (mut reserves, mut builder) = (Reserves::default(), None);
+        if decision.is_to_compile() {
+            let has_cpu = settings.fallback && findings.runs_on_cpu;
+            reserves.cpu =
+                has_cpu.then(|| Kind::Onnxruntime.open(&decision.source, None)).transpose()?;
+            let needs = Needs {
+                may_fall_back: settings.fallback,
+                has_cpu,
+                may_stay_on_cpu: has_cpu && decision.is_open,
+            };
+            let target = Target {
+                name,
+                recipe: Recipe::new(
+                    &decision.source,
+                    identity.digest,
+                    settings,
+                    around.cache.clone(),
+                )?,
+                instances: instances
+                    .iter()
+                    .map(|instance| (instance.model.clone(), instance.gpu))
+                    .collect(),
+                program_memory: settings.program_memory,
+                promises,
+                on_change: around.on_change.clone(),
+            };
+            builder = Some(Builder::start(
+                target,
+                reserves.shelf.insert(Shelf::new(plan.programs(), needs)).clone(),
+            )?);
+        }
         let status = ModelStatus {
             path: Some(path.to_string_lossy().into_owned()),
             engine: Some(info.engine.clone()),
             inputs: info.inputs.iter().map(PortStatus::from).collect(),
             outputs: info.outputs.iter().map(PortStatus::from).collect(),
-            instances: instances.0,
+            instances: instances.len(),
+            devices: instances
+                .iter()
+                .filter_map(|instance| Some(instance.gpu?.description().ordinal))
+                .collect(),
             max_batch: info.max_batch,
-            max_wait_us: max_wait.as_micros() as u64,
-            pad: self
+            max_wait_us: settings.max_wait.as_micros() as u64,
+            pad: inspected
                 .padding()
                 .map(|pad| PadStatus { axis: pad.axis, buckets: pad.buckets.clone() }),
             notes: info.notes.clone(),
             ..ModelStatus::default()
         };
-        Ok(Model {
-            runner: Runner::start(&opened, plan, max_wait, instances.0, reader)?,
-            identity,
-            info,
-            status,
-        })
+        let runner = Runner::start(&instances, &reserves, plan, settings.max_wait, &around.reader)?;
+        Ok(Self { runner, builder, identity, info, status })
     }
-}
 
-impl Model {
     pub fn info(&self) -> &ModelInfo {
         &self.info
     }
 
-    pub(super) fn status(&self) -> ModelStatus {
-        ModelStatus { activity: self.runner.activity(), ..self.status.clone() }
+    pub(super) fn readiness(&self) -> Readiness {
+        self.shelf().map_or(Readiness::Ready, Shelf::readiness)
     }
+
+    pub(super) fn progress(&self) -> Option<String> {
+        self.shelf()?.progress()
+    }
+
+    pub(super) fn status(&self) -> ModelStatus {
+        let (progress, programs) = (self.progress(), self.shelf().map(Shelf::status));
+        ModelStatus { activity: self.runner.activity(), progress, programs, ..self.status.clone() }
+    }
+
+    fn shelf(&self) -> Option<&Shelf> {
+        Some(&self.builder.as_ref()?.shelf)
+    }
+}
+
+/// At least one.
+fn open_instances(
+    decision: &Decision,
+    settings: &Settings,
+) -> Result<(Vec<Instance>, Vec<Promise>)> {
+    let (Decision { source, kind, gpus, .. }, count) =
+        (decision, settings.instances.map(|count| count.0));
+    let open = |gpu| Ok(Instance { model: kind.open(source, gpu)?, gpu });
+    let promises = gpus::place(gpus, count, source.weight_bytes())?;
+    let instances = match kind {
+        _ if !promises.is_empty() => {
+            promises.iter().map(|promise| open(Some(promise.gpu))).collect::<Result<_>>()?
+        }
+        Kind::MigraphxRef => (0..count.unwrap_or(1)).map(|_| open(None)).collect::<Result<_>>()?,
+        // These can run one copy of the weights on several threads.
+        _ => vec![open(None)?; count.unwrap_or(1)],
+    };
+    Ok((instances, promises))
 }
 
 impl From<&TensorSpec> for PortStatus {

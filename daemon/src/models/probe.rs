@@ -3,7 +3,7 @@
 use pillion_protocol::{DType, Error};
 
 use super::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
-use crate::engine::{Engine, Job, Wanted};
+use crate::engine::Engine;
 use crate::execute::Padding;
 use crate::tensor::signature::{Axis, Port, Signature};
 use crate::tensor::{Layout, Tensor, memory_error, values};
@@ -132,8 +132,8 @@ impl<'a> Probe<'a> {
     }
 
     fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        let outputs = (0..self.signature.outputs.len()).map(|index| Wanted { index, offer: None });
-        self.engine.run(Job { inputs: inputs.into(), outputs: outputs.collect() })
+        let outputs: Vec<_> = (0..self.signature.outputs.len()).collect();
+        self.engine.run_from_host(inputs, &outputs)
     }
 
     /// `extra`, unless empty, is a last row whose answer does not matter.

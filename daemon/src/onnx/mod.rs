@@ -1,5 +1,6 @@
 //! What an ONNX file says about its model, read without an engine.
 
+pub mod integers;
 mod proto;
 mod rows;
 mod steering;

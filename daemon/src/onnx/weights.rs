@@ -1,12 +1,14 @@
 //! Checks a model's stored tensors, which MIGraphX reads without looking at their size or place.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use pillion_protocol::{Result, error, fail};
+use pillion_protocol::{DType, Result, error, fail};
 
 use super::{Graph, dtype_of, proto};
-use crate::tensor::about;
+use crate::tensor::{about, values};
 
 /// Weights in files beside the model.
 #[derive(Default)]
@@ -96,4 +98,20 @@ fn note_external(
     let keys = entries.iter().map(|entry| entry.key.as_str());
     external.has_unusual_order |= keys.zip(["location", "offset", "length"]).any(|(a, b)| a != b);
     Ok(length)
+}
+
+/// The largest magnitude in a tensor that has passed [`check`]. `None` if it cannot be read.
+pub(super) fn largest_integer(tensor: &proto::Tensor, dtype: DType, folder: &Path) -> Option<f64> {
+    let entry = |key| Some(&tensor.external_data.iter().find(|entry| entry.key == key)?.value);
+    if let Some(location) = entry("location") {
+        let len = tensor.dims.iter().product::<i64>() as usize * dtype.size()?;
+        let offset = entry("offset").map_or(Some(0), |offset| offset.parse().ok())?;
+        let mut bytes = vec![0; Some(len).filter(|&len| len <= 1 << 30)?];
+        File::open(folder.join(location)).ok()?.read_exact_at(&mut bytes, offset).ok()?;
+        return Some(values::largest_integer(dtype, &bytes) as f64);
+    }
+    let listed = tensor.int32_data.iter().map(|&number| number.unsigned_abs().into());
+    let listed = listed.chain(tensor.int64_data.iter().map(|number| number.unsigned_abs()));
+    let raw = tensor.raw_data.as_ref().map(|raw| values::largest_integer(dtype, raw));
+    Some(listed.chain(tensor.uint64_data.iter().copied()).chain(raw).max().unwrap_or(0) as f64)
 }

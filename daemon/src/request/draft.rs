@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{DType, Error, Result, Stats, error, fail, limits, shape, strings};
 
+use super::values::Checked;
 use super::{Asked, Caller, Request, State, Ticket, rows_to_serve};
 use crate::schedule::Urgency;
-use crate::tensor::signature::{IndexedAxis, Port, Signature, find_port};
+use crate::tensor::signature::{Port, Signature, find_port};
 use crate::tensor::{Layout, Tensor, about, memory_error};
 
 pub enum Data<'a> {
@@ -84,9 +85,7 @@ impl<'a> Draft<'a> {
             fail!(InvalidRequest, "input {} is missing", signature.inputs[missing].spec());
         }
         let inputs: Vec<Tensor> = inputs.into_iter().flatten().collect();
-        for (port, input) in signature.inputs.iter().zip(&inputs) {
-            check_indices(port, input, &inputs)?;
-        }
+        let checked = Checked::unless_on_a_gpu(signature, &inputs)?;
         check_overlap(signature, &inputs, &outputs)?;
         if outputs.is_empty() {
             let all = 0..signature.outputs.len();
@@ -104,6 +103,7 @@ impl<'a> Draft<'a> {
             ticket: Ticket { owner, id, private_bytes },
             urgency,
             inputs,
+            checked,
             outputs,
             inline_limit: inline_limit.min(room),
             signature: signature.clone(),
@@ -123,6 +123,17 @@ impl<'a> Draft<'a> {
             check_alignment(span, layout.dtype)?;
         }
         let data = match data {
+            Data::Shared(span) if span.gpu().is_some() => {
+                if layout.dtype == DType::Bytes {
+                    fail!(
+                        InvalidRequest,
+                        "byte strings cannot lie on a GPU; put them in host memory"
+                    );
+                }
+                // An engine's thread fetches it, since this one must not wait for a GPU.
+                self.reserve(if port.is_checked() { len } else { 0 })?;
+                span
+            }
             Data::Shared(span) if !port.private && layout.dtype != DType::Bytes => span,
             Data::Shared(span) => {
                 self.reserve(len)?;
@@ -205,32 +216,6 @@ fn check_output(port: &Port, asked: &Asked) -> Result<()> {
         (Some(place), Some(dtype)) => check_alignment(place, dtype),
         _ => Ok(()),
     }
-}
-
-fn check_indices(port: &Port, input: &Tensor, inputs: &[Tensor]) -> Result<()> {
-    let length = |indexed: &IndexedAxis| match *indexed {
-        IndexedAxis::Fixed(length) => length as i64,
-        IndexedAxis::OfInput { input, axis } => inputs[input].layout.shape[axis] as i64,
-    };
-    let Some(length) = port.indexes.iter().map(length).min() else { return Ok(()) };
-    let is_outside = |value: &i64| !(-length..length).contains(value);
-    let bytes = input.data.to_vec();
-    let outside = match input.layout.dtype {
-        DType::Int32 => {
-            bytes.as_chunks().0.iter().map(|&raw| i32::from_le_bytes(raw).into()).find(is_outside)
-        }
-        _ => bytes.as_chunks().0.iter().map(|&raw| i64::from_le_bytes(raw)).find(is_outside),
-    };
-    if let Some(value) = outside {
-        fail!(
-            InvalidRequest,
-            "input {:?}: expected indices from {} to {}, got {value}",
-            port.name,
-            -length,
-            length - 1
-        );
-    }
-    Ok(())
 }
 
 /// An engine would read what it has just written.

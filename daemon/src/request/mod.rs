@@ -1,13 +1,15 @@
 //! A checked request, from any source. It is answered exactly once: when its last owner drops it.
 
 mod draft;
+mod values;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pillion_memory::device::Gpu;
 use pillion_memory::{Block, Span};
-use pillion_protocol::{BatchReason, Error, Result, Stats, error, fail};
+use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, error, fail};
 
 pub use self::draft::{Data, Draft};
 use crate::schedule::Urgency;
@@ -63,8 +65,9 @@ pub struct Asked {
 pub struct Request {
     pub ticket: Ticket,
     pub urgency: Urgency,
-    /// In the signature's order.
+    /// In the signature's order, as they came.
     pub inputs: Vec<Tensor>,
+    checked: OnceLock<values::Checked>,
     pub outputs: Vec<Asked>,
     inline_limit: usize,
     signature: Arc<Signature>,
@@ -89,11 +92,21 @@ pub struct Served {
     pub started: Instant,
     pub compute: Duration,
     pub bytes_copied: usize,
+    pub fallback: Option<Fallback>,
+    pub gpu: Option<Gpu>,
 }
 
 impl Request {
     pub fn rows(&self) -> Option<usize> {
         self.inputs.first()?.layout.rows()
+    }
+
+    /// The GPU that holds its largest input, or else a place for an output.
+    pub fn gpu(&self) -> Option<Gpu> {
+        let inputs =
+            self.inputs.iter().map(|input| &input.data).filter(|data| data.gpu().is_some());
+        let of_place = || self.outputs.iter().find_map(|asked| asked.place.as_ref()?.gpu());
+        inputs.max_by_key(|data| data.len()).and_then(Span::gpu).or_else(of_place)
     }
 
     /// The first failure stands.
@@ -127,6 +140,8 @@ impl Request {
             stats.batch_size.max(u32::try_from(served.batch_size).unwrap_or(u32::MAX));
         stats.compute_us += micros(served.compute);
         stats.bytes_copied += served.bytes_copied as u64;
+        stats.fallback = stats.fallback.max(served.fallback);
+        stats.device = served.gpu.map(|gpu| gpu.description().ordinal as u32).or(stats.device);
     }
 
     fn place(&self, at: usize, layout: Layout, size: usize, is_real: bool) -> Result<Tensor> {

@@ -1,6 +1,7 @@
 //! Tensors inside the daemon: a checked type and shape over memory of that size.
 
 pub mod copy;
+mod mover;
 mod pool;
 pub mod signature;
 pub mod values;
@@ -12,6 +13,7 @@ use pillion_memory::Span;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
 
+pub use self::mover::Mover;
 pub use self::pool::Pool;
 
 #[derive(Debug, PartialEq, Eq, Hash)]

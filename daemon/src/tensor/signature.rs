@@ -22,6 +22,8 @@ pub struct Port {
     pub private: bool,
     /// Its values index each of these axes.
     pub indexes: Vec<IndexedAxis>,
+    /// The largest magnitude in it that the engine computes with exactly, if there is one.
+    pub exact_up_to: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +42,11 @@ pub enum IndexedAxis {
 impl Port {
     pub fn named(name: impl Into<String>) -> Self {
         Self { name: name.into(), ..Self::default() }
+    }
+
+    /// Whether the daemon reads its values.
+    pub fn is_checked(&self) -> bool {
+        self.private || !self.indexes.is_empty() || self.exact_up_to.is_some()
     }
 
     pub fn is_free(&self, axis: usize) -> bool {

@@ -1,4 +1,4 @@
-//! Single elements as numbers, for checks and made-up inputs. Nothing here is fast.
+//! Single elements as numbers, for checks and made-up inputs.
 
 use half::{bf16, f16};
 use pillion_protocol::DType;
@@ -10,6 +10,24 @@ pub fn is_float(dtype: DType) -> bool {
 /// Engines take indices and shapes in these types only.
 pub fn is_index(dtype: DType) -> bool {
     matches!(dtype, DType::Int32 | DType::Int64)
+}
+
+/// The largest magnitude among elements of an integer type.
+pub fn largest_integer(dtype: DType, bytes: &[u8]) -> u64 {
+    fn largest<const SIZE: usize>(bytes: &[u8], magnitude: impl Fn([u8; SIZE]) -> u64) -> u64 {
+        bytes.as_chunks().0.iter().copied().map(magnitude).max().unwrap_or(0)
+    }
+    match dtype {
+        DType::Int16 => largest(bytes, |raw| i16::from_le_bytes(raw).unsigned_abs().into()),
+        DType::Int32 => largest(bytes, |raw| i32::from_le_bytes(raw).unsigned_abs().into()),
+        DType::Int64 => largest(bytes, |raw| i64::from_le_bytes(raw).unsigned_abs()),
+        DType::UInt16 => largest(bytes, |raw| u16::from_le_bytes(raw).into()),
+        DType::UInt32 => largest(bytes, |raw| u32::from_le_bytes(raw).into()),
+        DType::UInt64 => largest(bytes, u64::from_le_bytes),
+        _ => largest(bytes, |[raw]| {
+            if dtype == DType::Int8 { (raw as i8).unsigned_abs() } else { raw }.into()
+        }),
+    }
 }
 
 macro_rules! conversions {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::io::FdFlags;
 
-use super::driver::{Cause, Device, Outcome, Raw, pointer};
+use super::driver::{Cause, Device, Raw, pointer};
 use super::{Gpu, IPC_HANDLE_BYTES, Stream};
 use crate::{Backing, Error, Span, check_range, os_error};
 
@@ -146,21 +146,18 @@ impl Gpu {
     /// Takes over `pages`, whatever the outcome.
     fn map(self, pages: Raw, len: usize) -> Result<Span, Error> {
         // SAFETY: the pages are ours, and are mapped at an address reserved for them.
-        let map = |device: &dyn Device| -> Outcome<Raw> {
-            unsafe {
-                let start = device.reserve(len)?;
-                device.map(start, len, pages).inspect_err(|_| _ = device.unreserve(start, len))?;
-                Ok(start)
-            }
+        let map = |device: &dyn Device| unsafe {
+            let start = device.reserve(len)?;
+            // HIP reports a mapping that failed only at the second call, and crashes in 6.2 if
+            // that range is then unmapped.
+            let mapped =
+                device.map(start, len, pages).and_then(|()| device.allow_access(start, len));
+            mapped.map(|()| start).inspect_err(|_| _ = device.unreserve(start, len))
         };
         // SAFETY: nothing else will release them.
         let give_up =
             |_: &Error| self.release(move |device| unsafe { device.release_pages(pages) });
-        let allocation =
-            self.adopt(self.with(map).inspect_err(give_up)?, Kind::Mapped { pages, len });
-        // SAFETY: the range is mapped. HIP reports a mapping that failed only here.
-        self.with(|device| unsafe { device.allow_access(allocation.start, len) })?;
-        allocation.span(len)
+        self.adopt(self.with(map).inspect_err(give_up)?, Kind::Mapped { pages, len }).span(len)
     }
 
     fn adopt(self, start: Raw, kind: Kind) -> Allocation {

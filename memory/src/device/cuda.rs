@@ -149,6 +149,10 @@ impl Device for Cuda {
         unsafe { make!(cuMemGetInfo_v2(&mut 0)) }
     }
 
+    fn wait_for_all(&self) -> Outcome {
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
     fn allocate(&self, len: usize) -> Outcome<Raw> {
         unsafe { make!(cuMemAlloc_v2(len)) }.map(|start| start as Raw)
     }

@@ -45,6 +45,7 @@ pub(super) trait Device: Send + Sync {
     fn enter(&self) -> Outcome<Option<Raw>>;
     unsafe fn leave(&self, previous: Raw);
     fn free_memory(&self) -> Outcome<usize>;
+    fn wait_for_all(&self) -> Outcome;
 
     fn allocate(&self, len: usize) -> Outcome<Raw>;
     unsafe fn free(&self, start: Raw) -> Outcome;

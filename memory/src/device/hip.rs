@@ -167,6 +167,10 @@ impl Device for Hip {
         unsafe { call!(self, hipMemGetInfo(&mut free, &mut total)) }.map(|()| free)
     }
 
+    fn wait_for_all(&self) -> Outcome {
+        unsafe { call!(self, hipDeviceSynchronize()) }
+    }
+
     fn allocate(&self, len: usize) -> Outcome<Raw> {
         unsafe { make!(self, hipMalloc(len)) }
     }

@@ -93,6 +93,11 @@ impl Gpu {
         self.with(|device| device.free_memory())
     }
 
+    /// Waits for the work in every stream that this process has on it, other libraries' too.
+    pub fn wait_for_all(self) -> Result<(), Error> {
+        self.with(|device| device.wait_for_all())
+    }
+
     fn with<T>(self, call: impl FnOnce(&dyn Device) -> Outcome<T>) -> Result<T, Error> {
         let _current = self.enter()?;
         service::watch(call(&*self.0.1))

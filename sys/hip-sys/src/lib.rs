@@ -128,6 +128,7 @@ macro_rules! api {
 
 api! {
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
+    hipDeviceSynchronize() -> hipError_t;
     hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     hipEventDestroy(hipEvent_t) -> hipError_t;
     hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;

@@ -25,7 +25,7 @@ macro_rules! opaque {
 }
 
 opaque! {
-    Argument Arguments CompileOptions Context FileOptions OnnxOptions Program
+    Argument Arguments CompileOptions FileOptions OnnxOptions Program
     ProgramParameterShapes ProgramParameters Shape Shapes Target
 }
 
@@ -70,7 +70,6 @@ api! {
     compile_options_destroy(*mut CompileOptions);
     compile_options_set_exhaustive_tune_flag(*mut CompileOptions, bool);
     compile_options_set_offload_copy(*mut CompileOptions, bool);
-    context_finish(*const Context);
     file_options_create(*mut *mut FileOptions);
     file_options_destroy(*mut FileOptions);
     load(*mut *mut Program, *const c_char, *mut FileOptions);
@@ -82,7 +81,6 @@ api! {
     program_compile(*mut Program, *mut Target, *mut CompileOptions);
     program_create(*mut *mut Program);
     program_destroy(*mut Program);
-    program_experimental_get_context(*mut *mut Context, *const Program);
     program_get_output_shapes(*mut *mut Shapes, *mut Program);
     program_get_parameter_shapes(*mut *mut ProgramParameterShapes, *mut Program);
     program_parameter_shapes_destroy(*mut ProgramParameterShapes);

@@ -21,8 +21,13 @@ impl Daemon {
     }
 
     pub fn start_with(adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::launch(Command::new(program()), adjust)
+    }
+
+    /// `command` starts the program, and has no arguments of the program's own yet.
+    pub(crate) fn launch(mut command: Command, adjust: impl FnOnce(&mut Command)) -> Self {
         let folder = TempDir::new().unwrap();
-        let mut command = Command::new(program());
+        command.env("PILLION_CACHE_DIR", folder.path().join("cache"));
         command.arg("serve").arg("--socket").arg(folder.path().join("socket"));
         command.env("ORT_DYLIB_PATH", onnxruntime_library()).current_dir(folder.path());
         command.stderr(File::create(folder.path().join("log")).unwrap());
@@ -81,6 +86,16 @@ impl Daemon {
             .find(|model| model["name"] == name)
             .unwrap()
             .clone()
+    }
+
+    /// Waits until the model has every program that it is going to get, and gives their status.
+    pub fn await_programs(&self, name: &str) -> Value {
+        let mut programs = Value::Null;
+        eventually("the programs are compiled", || {
+            programs = self.model_status(name)["programs"].take();
+            programs["pending"].as_u64().unwrap_or(0) == 0
+        });
+        programs
     }
 
     pub fn await_queued(&self, name: &str, count: usize) {

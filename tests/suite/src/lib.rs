@@ -2,7 +2,9 @@
 
 mod daemon;
 mod named;
+mod on_device;
 pub mod process;
+mod rig;
 mod spy;
 
 use std::path::{Path, PathBuf};
@@ -10,6 +12,8 @@ use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
 pub use named::NamedMemory;
+pub use on_device::OnDevice;
+pub use rig::{Rig, on_each_gpu, on_stand_ins};
 pub use spy::{HeldRun, Spy};
 
 /// How long a test waits for something that should happen at once.

@@ -138,8 +138,7 @@ impl Library {
 }
 
 fn load() -> Result<Api> {
-    let rocm = std::env::var_os("ROCM_PATH").unwrap_or_else(|| "/opt/rocm".into());
-    let in_rocm = std::path::Path::new(&rocm).join("lib").join(sys::SONAME);
+    let in_rocm = pillion_memory::device::rocm_folder().join("lib").join(sys::SONAME);
     let path = if in_rocm.exists() { in_rocm.into() } else { OsString::from(sys::SONAME) };
     // SAFETY: that is the name of MIGraphX's C library.
     unsafe { Api::load(&path) }.map_err(|cause| {

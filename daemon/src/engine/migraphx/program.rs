@@ -1,20 +1,18 @@
-//! One MIGraphX program: a model compiled for one set of input shapes.
+//! One MIGraphX program: its parameters, and a run with given buffers.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use migraphx_sys as sys;
+use pillion_memory::device::{Gpu, Stream};
 use pillion_memory::{Backing, Span};
-use pillion_protocol::{Result, error, fail};
+use pillion_protocol::{Result, error};
 
 use super::library::{Library, Owned, Strided, call, make};
-use crate::engine::ModelFile;
-use crate::tensor::copy::pack;
-use crate::tensor::signature::Port;
-use crate::tensor::{Layout, Tensor};
+
+/// Then comes the output's index. From ROCm 7.2.3, one of 10 or more reads `:00010`.
+const OUTPUT_PREFIX: &str = "main:#output_";
 
 pub struct Program {
     library: &'static Library,
@@ -22,179 +20,151 @@ pub struct Program {
     /// Owns the shapes that `parameters` point to.
     _shapes: Owned<sys::ProgramParameterShapes>,
     pub parameters: Vec<Parameter>,
+    pub outputs: Vec<Strided>,
 }
+
+// SAFETY: a program has no tie to a thread, and its shapes never change. `run` asks its caller for
+// exclusive use.
+unsafe impl Send for Program {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Program {}
 
 pub struct Parameter {
     pub name: CString,
-    pub shape: Strided,
+    /// The output whose result lies somewhere in it. `None` for an input.
+    pub output: Option<usize>,
+    /// `None` for one that holds several tensors.
+    pub shape: Option<Strided>,
+    pub bytes: usize,
     raw: *const sys::Shape,
 }
 
-/// What a run returned. It shares ownership of all its memory except the inputs.
-struct Results {
+/// What a run returned. It keeps alive all memory that an output can lie in, but the program's own.
+pub struct Results {
     arguments: Owned<sys::Arguments>,
-    _inputs: Vec<Span>,
+    buffers: Vec<Span>,
+    /// Where the outputs lie.
+    gpu: Option<Gpu>,
 }
 
 // SAFETY: arguments are plain memory under a thread-safe reference count.
 unsafe impl Send for Results {}
-// SAFETY: once shared as a `Backing`, it is only dropped.
+// SAFETY: a shared reference only reads them.
 unsafe impl Sync for Results {}
 
-impl Backing for Results {}
+impl Backing for Results {
+    fn gpu(&self) -> Option<Gpu> {
+        self.gpu
+    }
+}
 
 impl Program {
-    pub fn compile(file: &ModelFile, ports: &[Port], layouts: &[Layout]) -> Result<Self> {
+    pub fn new(raw: Owned<sys::Program>) -> Result<Self> {
         let library = Library::get()?;
-        // SAFETY: every handle is live, and each pointer comes with its true length.
-        let raw = unsafe {
-            let options = make!(library, onnx_options_create(), onnx_options_destroy)?;
-            let folder = c_string(file.folder().as_os_str().as_bytes())?;
-            call!(library, onnx_options_set_external_data_path(options.raw, folder.as_ptr()))?;
-            // An axis that is given no length silently becomes 1.
-            for (port, layout) in ports.iter().zip(layouts) {
-                let (name, mut shape) = (c_string(port.name.as_bytes())?, layout.shape.to_vec());
-                let (name, axes, rank) = (name.as_ptr(), shape.as_mut_ptr(), shape.len());
-                call!(
-                    library,
-                    onnx_options_set_input_parameter_shape(options.raw, name, axes, rank)
-                )?;
-            }
-            let (bytes, len) = (file.bytes.as_ptr().cast(), file.bytes.len());
-            make!(library, parse_onnx_buffer(bytes, len, options.raw), program_destroy)?
-        };
-        Self::finish(library, raw, true)
-    }
-
-    pub fn load(file: &ModelFile, needs_compiling: bool) -> Result<Self> {
-        let library = Library::get()?;
-        // MIGraphX loads by path only, and the client's path may not be ours.
-        let path = c_string(format!("/proc/self/fd/{}", file.file.as_raw_fd()).as_bytes())?;
-        // SAFETY: the path and the options outlive the call.
-        let raw = unsafe {
-            let options = make!(library, file_options_create(), file_options_destroy)?;
-            make!(library, load(path.as_ptr(), options.raw), program_destroy)?
-        };
-        Self::finish(library, raw, needs_compiling)
-    }
-
-    fn finish(library: &'static Library, raw: Owned<sys::Program>, compile: bool) -> Result<Self> {
+        let (mut count, mut shape) = (0, ptr::null());
         // SAFETY: every handle is live, `names` has room for all of them, and the names and
-        // shapes that come back live as long as `shapes`.
+        // shapes that come back live as long as the collection that gave them.
         unsafe {
-            if compile {
-                let target = make!(library, target_create(c"ref".as_ptr()), target_destroy)?;
-                let options = make!(library, compile_options_create(), compile_options_destroy)?;
-                call!(library, program_compile(raw.raw, target.raw, options.raw))?;
-            }
             let shapes = make!(
                 library,
                 program_get_parameter_shapes(raw.raw),
                 program_parameter_shapes_destroy
             )?;
-            let mut count = 0;
             call!(library, program_parameter_shapes_size(&mut count, shapes.raw))?;
             let mut names = vec![ptr::null(); count];
             call!(library, program_parameter_shapes_names(names.as_mut_ptr(), shapes.raw))?;
             let mut parameters = Vec::new();
             for name in names {
-                let mut shape = ptr::null();
                 call!(library, program_parameter_shapes_get(&mut shape, shapes.raw, name))?;
                 let name = CStr::from_ptr(name).to_owned();
-                parameters.push(Parameter { name, shape: library.describe(shape)?, raw: shape });
+                let digits = name.to_str().ok().and_then(|name| name.strip_prefix(OUTPUT_PREFIX));
+                let output = digits.and_then(|digits| digits.trim_start_matches(':').parse().ok());
+                let described = match library.describe(shape) {
+                    Err(_) if output.is_some() => None,
+                    described => Some(described?),
+                };
+                let mut bytes = 0;
+                call!(library, shape_bytes(&mut bytes, shape))?;
+                parameters.push(Parameter { name, output, shape: described, bytes, raw: shape });
             }
             // They come in hash order.
             parameters.sort_by(|a, b| a.name.cmp(&b.name));
-            Ok(Self { library, raw, _shapes: shapes, parameters })
-        }
-    }
 
-    pub fn output_shapes(&self) -> Result<Vec<Strided>> {
-        let library = self.library;
-        // SAFETY: the program is live, and each shape is read while `shapes` is.
-        unsafe {
-            let shapes = make!(library, program_get_output_shapes(self.raw.raw), shapes_destroy)?;
-            let (mut count, mut shape) = (0, ptr::null());
-            call!(library, shapes_size(&mut count, shapes.raw))?;
+            let results = make!(library, program_get_output_shapes(raw.raw), shapes_destroy)?;
+            call!(library, shapes_size(&mut count, results.raw))?;
             let describe = |index| {
-                call!(library, shapes_get(&mut shape, shapes.raw, index))?;
+                call!(library, shapes_get(&mut shape, results.raw, index))?;
                 library.describe(shape)
             };
-            (0..count).map(describe).collect()
+            let outputs = (0..count).map(describe).collect::<Result<_>>()?;
+            Ok(Self { library, raw, _shapes: shapes, parameters, outputs })
         }
     }
 
-    /// `inputs` are in the order of `parameters`. Gives every output.
-    pub fn run(&mut self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    /// With a stream, it returns before the work is done. After an error, work may be left in a
+    /// stream of the library's own.
+    ///
+    /// # Safety
+    /// No other thread may be running the program, and all of its runs must use one stream.
+    /// `buffers` must have the order and sizes of `parameters`, lie where the program expects
+    /// them, and be held by `stream`.
+    pub unsafe fn run(&self, buffers: Vec<Span>, stream: Option<&Stream>) -> Result<Arc<Results>> {
         let library = self.library;
-        // SAFETY: every handle is live. Each buffer is checked to be of its parameter's type and
-        // size, and `Results` keeps it alive for outputs that are views of it.
+        // SAFETY: every handle is live, and the rest is the caller's promise.
         unsafe {
             let bound = make!(library, program_parameters_create(), program_parameters_destroy)?;
-            for (parameter, input) in self.parameters.iter().zip(inputs) {
-                parameter.check(input)?;
-                let buffer = input.data.as_ptr().cast();
-                let argument =
-                    make!(library, argument_create(parameter.raw, buffer), argument_destroy)?;
+            for (parameter, buffer) in self.parameters.iter().zip(&buffers) {
+                let argument = make!(
+                    library,
+                    argument_create(parameter.raw, buffer.as_ptr().cast()),
+                    argument_destroy
+                )?;
                 call!(
                     library,
                     program_parameters_add(bound.raw, parameter.name.as_ptr(), argument.raw)
                 )?;
             }
-            let arguments =
-                make!(library, program_run(self.raw.raw, bound.raw), arguments_destroy)?;
-            let _inputs = inputs.iter().map(|input| input.data.clone()).collect();
-            let results = Arc::new(Results { arguments, _inputs });
-            let mut count = 0;
-            call!(library, arguments_size(&mut count, results.arguments.raw))?;
-            (0..count).map(|index| output(library, &results, index)).collect()
+            let (program, bound, kind) = (self.raw.raw, bound.raw, c"ihipStream_t".as_ptr());
+            let arguments = match stream {
+                Some(stream) => make!(
+                    library,
+                    program_run_async(program, bound, stream.as_ptr(), kind),
+                    arguments_destroy
+                ),
+                None => make!(library, program_run(program, bound), arguments_destroy),
+            };
+            Ok(Arc::new(Results { arguments: arguments?, buffers, gpu: stream.map(Stream::gpu) }))
         }
     }
 }
 
-impl Parameter {
-    fn check(&self, input: &Tensor) -> Result<()> {
-        let Strided { layout, bytes, .. } = &self.shape;
-        if !self.shape.is_row_major() {
-            fail!(ModelError, "the program takes {:?} in an order other than row-major", self.name);
+impl Results {
+    /// An output's shape and memory, and whether that is one of the run's buffers.
+    pub fn output(self: &Arc<Self>, index: usize) -> Result<(Strided, Span, bool)> {
+        let library = Library::get()?;
+        let (mut argument, mut shape, mut buffer) = (ptr::null(), ptr::null(), ptr::null_mut());
+        // SAFETY: the calls check `index`, and what they give lives as long as `self`.
+        let shape = unsafe {
+            call!(library, arguments_get(&mut argument, self.arguments.raw, index))?;
+            call!(library, argument_shape(&mut shape, argument))?;
+            library.describe(shape)?
+        };
+        if shape.layout.size()? == 0 {
+            return Ok((shape, Span::private(0).map_err(crate::tensor::memory_error)?, true));
         }
-        if layout.dtype != input.layout.dtype || *bytes != input.data.len() {
-            fail!(
-                ModelError,
-                "the program takes {:?} as {layout}, got {}",
-                self.name,
-                input.layout
-            );
+        // SAFETY: the argument is live, and not empty.
+        unsafe { call!(library, argument_buffer(&mut buffer, argument)) }?;
+        let inside = |span: &Span| {
+            span.slice(buffer.addr().checked_sub(span.as_ptr().addr())?, shape.bytes).ok()
+        };
+        if let Some(span) = self.buffers.iter().find_map(inside) {
+            return Ok((shape, span, true));
         }
-        Ok(())
+        let start = NonNull::new(buffer.cast())
+            .ok_or_else(|| error!(ModelError, "an output has no memory"))?;
+        // SAFETY: an argument's buffer has as many bytes as its shape says. On a GPU, the caller
+        // copies from it before the program runs again or goes.
+        let span = unsafe { Span::from_raw(start, shape.bytes, self.clone()) };
+        Ok((shape, span, false))
     }
-}
-
-fn output(library: &Library, results: &Arc<Results>, index: usize) -> Result<Tensor> {
-    let (mut argument, mut shape, mut buffer) = (ptr::null(), ptr::null(), ptr::null_mut());
-    // SAFETY: the calls check `index`, and what they give lives as long as `results`.
-    let shape = unsafe {
-        call!(library, arguments_get(&mut argument, results.arguments.raw, index))?;
-        call!(library, argument_shape(&mut shape, argument))?;
-        library.describe(shape)?
-    };
-    if shape.layout.size()? == 0 {
-        return Tensor::zeros(shape.layout);
-    }
-    // SAFETY: the argument is live, and not empty.
-    unsafe { call!(library, argument_buffer(&mut buffer, argument)) }?;
-    let start =
-        NonNull::new(buffer.cast()).ok_or_else(|| error!(ModelError, "an output has no memory"))?;
-    // SAFETY: an argument's buffer has as many bytes as its shape says, while `results` lives.
-    let data = unsafe { Span::from_raw(start, shape.bytes, results.clone()) };
-    if shape.is_row_major() {
-        return Ok(Tensor { layout: shape.layout, data });
-    }
-    let element = shape.layout.dtype.size().unwrap_or(1);
-    let packed = pack(&data.to_vec(), &shape.layout.shape, &shape.strides, element);
-    Tensor::from_bytes(shape.layout, &packed.unwrap_or_default())
-}
-
-fn c_string(bytes: &[u8]) -> Result<CString> {
-    CString::new(bytes).map_err(|_| error!(InvalidRequest, "a name or path holds a NUL"))
 }

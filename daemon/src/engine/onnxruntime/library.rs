@@ -49,6 +49,11 @@ pub fn environment() -> Result<&'static Environment> {
     Ok(ENVIRONMENT.get_or_init(|| environment))
 }
 
+/// Starts it, and says which library it is.
+pub fn check_library() -> Result<PathBuf> {
+    environment().map(|_| find())
+}
+
 fn find() -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let own_prefix =

@@ -1,5 +1,6 @@
-//! ONNX Runtime on the CPU, with inputs and outputs bound where they lie.
+//! ONNX Runtime on the CPU or on an NVIDIA GPU, with inputs and outputs bound where they lie.
 
+mod cuda;
 mod library;
 mod shapes;
 mod value;
@@ -12,20 +13,22 @@ use bytes::Bytes;
 use ort::AsPointer;
 use ort::session::Session;
 use ort::session::builder::SessionBuilder;
-use pillion_protocol::{Error, Result, error};
+use pillion_memory::device::Gpu;
+use pillion_protocol::{DType, Error, Result, error};
 use smallvec::SmallVec;
 
-pub use self::library::set_threads;
+pub use self::library::{check_library, set_threads};
 use self::shapes::OutputShapes;
 use self::value::{Memory, Value};
 use super::source::OnnxModel;
-use super::{Engine, Finished, Job, Opened};
+use super::{Engine, Finished, Job, Opened, Wanted, can_bind};
 use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Tensor};
+use crate::tensor::{Layout, Pool, Tensor};
 
-/// Instances share the session, and with it the weights.
+/// Its engines share the session, and with it the weights.
 struct Model {
     session: Session,
+    gpu: Option<Gpu>,
     signature: Signature,
     input_names: Vec<CString>,
     output_names: Vec<CString>,
@@ -33,14 +36,17 @@ struct Model {
 
 struct Instance {
     model: Arc<Model>,
-    memory: Memory,
+    host: Memory,
+    device: Option<Memory>,
+    pool: Pool,
     shapes: OutputShapes,
     finished: Finished,
 }
 
-pub fn open(model: &OnnxModel) -> Result<Arc<dyn Opened>> {
+pub fn open(model: &OnnxModel, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
     let refused = |cause: ort::Error| error!(ModelError, "ONNX Runtime refused the model: {cause}");
     let mut builder = Session::builder(library::environment()?).map_err(refused)?;
+    gpu.map(|gpu| cuda::add_provider(&mut builder, gpu)).transpose()?;
     let session = if model.facts.external.has_nested_tensors {
         // ONNX Runtime takes these from files only.
         builder.commit_from_file(&model.file.path)
@@ -54,7 +60,13 @@ pub fn open(model: &OnnxModel) -> Result<Arc<dyn Opened>> {
         ports.iter().map(|port| CString::new(&*port.name).unwrap_or_default()).collect()
     };
     let (input_names, output_names) = (names(&signature.inputs), names(&signature.outputs));
-    Ok(Arc::new(Model { session: session.map_err(refused)?, signature, input_names, output_names }))
+    Ok(Arc::new(Model {
+        session: session.map_err(refused)?,
+        gpu,
+        signature,
+        input_names,
+        output_names,
+    }))
 }
 
 /// The result must live until the session is made, which copies what it needs.
@@ -75,18 +87,31 @@ impl Opened for Model {
         &self.signature
     }
 
-    fn instance(self: Arc<Self>) -> Result<Box<dyn Engine>> {
-        let (memory, shapes) = (Memory::new()?, OutputShapes::default());
-        Ok(Box::new(Instance { model: self, memory, shapes, finished: Finished::default() }))
+    fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>> {
+        let (host, device) = (Memory::host()?, self.gpu.map(Memory::cuda).transpose()?);
+        let (pool, shapes, finished) = Default::default();
+        Ok(Box::new(Instance { model: self, host, device, pool, shapes, finished }))
     }
 }
 
 impl Engine for Instance {
+    fn memory(&self) -> Option<Gpu> {
+        self.model.gpu
+    }
+
+    fn can_bind(&self, tensor: &Tensor) -> bool {
+        let is_for_host = tensor.layout.dtype == DType::Bytes || tensor.data.is_empty();
+        can_bind(self.model.gpu.filter(|_| !is_for_host), tensor)
+    }
+
     fn predict(&self, inputs: &[Tensor], output: usize) -> Option<Layout> {
         self.shapes.predict(&self.model.signature, inputs, output)
     }
 
     fn submit(&mut self, mut job: Job) -> Result<()> {
+        if self.model.gpu.is_some() {
+            self.offer_device_memory(&mut job)?;
+        }
         let mut outputs = self.run(&job);
         // An offer of the wrong shape fails the whole run.
         if outputs.is_err() && job.outputs.iter().any(|wanted| wanted.offer.is_some()) {
@@ -104,10 +129,28 @@ impl Engine for Instance {
 }
 
 impl Instance {
+    /// An output that is given no place is copied to the host.
+    fn offer_device_memory(&mut self, job: &mut Job) -> Result<()> {
+        let ports = &self.model.signature.outputs;
+        for wanted in job
+            .outputs
+            .iter_mut()
+            .filter(|wanted| wanted.offer.is_none() && !ports[wanted.index].private)
+        {
+            let layout = self.predict(&job.inputs, wanted.index);
+            if let Some(layout) = layout.filter(|layout| layout.size().is_ok_and(|size| size > 0)) {
+                wanted.offer = Some(self.pool.tensor(self.model.gpu, layout)?);
+            }
+        }
+        Ok(())
+    }
+
     fn run(&self, job: &Job) -> Result<Vec<Tensor>> {
         type Few<T> = SmallVec<[T; 4]>;
         let Model { session, input_names, output_names, .. } = &*self.model;
-        let bind = |tensor| Value::of(tensor, &self.memory);
+        let bind = |tensor: &Tensor| {
+            Value::of(tensor, tensor.data.gpu().and(self.device.as_ref()).unwrap_or(&self.host))
+        };
         let inputs: Few<Value> = job.inputs.iter().map(bind).collect::<Result<_>>()?;
         let offers = job.outputs.iter().map(|wanted| wanted.offer.as_ref().map(bind).transpose());
         let offers: Few<Option<Value>> = offers.collect::<Result<_>>()?;
@@ -122,7 +165,7 @@ impl Instance {
             .map(|offer| offer.as_ref().map_or(ptr::null_mut(), Value::as_ptr))
             .collect();
         // SAFETY: each array has the length given and outlives the call, as does the memory under
-        // each value. A session may run on several threads at once.
+        // each value. A session may run on several threads at once, and waits for its GPU.
         check(unsafe {
             (ort::api().Run)(
                 session.ptr().cast_mut(),
@@ -138,10 +181,14 @@ impl Instance {
 
         // SAFETY: the run succeeded, so it put a new value wherever it found a null.
         let adopt = |value| unsafe { Value::adopt(value, &job.inputs, self.model.clone()) };
-        let made = offers.into_iter().zip(output_values);
-        let values: Few<Value> =
-            made.map(|(offer, value)| offer.unwrap_or_else(|| adopt(value))).collect();
-        values.into_iter().map(Value::into_tensor).collect()
+        let made = offers.iter().zip(output_values);
+        let made: Few<_> =
+            made.map(|(offer, value)| offer.is_none().then(|| adopt(value))).collect();
+        let result = |(wanted, made): (&Wanted, Option<Value>)| match made {
+            Some(value) => Some(value.into_tensor()),
+            None => wanted.offer.clone().map(Ok),
+        };
+        job.outputs.iter().zip(made).filter_map(result).collect()
     }
 }
 

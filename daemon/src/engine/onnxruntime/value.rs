@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use ort::sys::{self, ONNXTensorElementDataType as ElementType};
+use pillion_memory::device::Gpu;
 use pillion_memory::{Backing, Span};
 use pillion_protocol::shape::Shape;
 use pillion_protocol::{DType, Result, error, fail, strings};
@@ -20,23 +21,41 @@ macro_rules! call {
     };
 }
 
-/// Says that a tensor lies in the CPU's memory.
+pub(super) use call;
+
+/// Says where a tensor lies.
 pub struct Memory(*mut sys::OrtMemoryInfo);
 
 impl Memory {
-    pub fn new() -> Result<Self> {
-        let (allocator, kind) =
-            (sys::OrtAllocatorType::OrtDeviceAllocator, sys::OrtMemType::OrtMemTypeDefault);
+    const ALLOCATOR: sys::OrtAllocatorType = sys::OrtAllocatorType::OrtDeviceAllocator;
+    const KIND: sys::OrtMemType = sys::OrtMemType::OrtMemTypeDefault;
+
+    pub fn host() -> Result<Self> {
         let mut info = ptr::null_mut();
         // SAFETY: `info` is a valid place for the result.
-        unsafe { call!(CreateCpuMemoryInfo(allocator, kind, &mut info)) }?;
+        unsafe { call!(CreateCpuMemoryInfo(Self::ALLOCATOR, Self::KIND, &mut info)) }?;
+        Ok(Self(info))
+    }
+
+    pub fn cuda(gpu: Gpu) -> Result<Self> {
+        let (mut info, ordinal) = (ptr::null_mut(), gpu.description().ordinal as i32);
+        // SAFETY: the name is static, and `info` is a valid place for the result.
+        unsafe {
+            call!(CreateMemoryInfo(
+                c"Cuda".as_ptr(),
+                Self::ALLOCATOR,
+                ordinal,
+                Self::KIND,
+                &mut info
+            ))
+        }?;
         Ok(Self(info))
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: `new` made it, and values keep their own copies.
+        // SAFETY: we made it, and values keep their own copies.
         unsafe { (ort::api().ReleaseMemoryInfo)(self.0) }
     }
 }

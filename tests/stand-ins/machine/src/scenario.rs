@@ -1,9 +1,10 @@
 //! Runs part of a test in a process of its own, since a stand-in reads its machine only once, and a
 //! violation aborts.
 
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::panic::Location;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{self, Command, Output};
 use std::{env, thread};
 
@@ -15,22 +16,29 @@ const SIGABRT: i32 = 6;
 /// The test is started again on a new machine, and skips each of its scenarios but this one.
 pub struct Scenario {
     spec: Spec,
-    variables: Vec<(&'static str, &'static str)>,
+    variables: Vec<(&'static str, OsString)>,
+    libraries: Option<PathBuf>,
 }
 
 impl Scenario {
     pub fn on(spec: Spec) -> Scenario {
-        Scenario { spec, variables: vec![] }
+        Scenario { spec, variables: vec![], libraries: None }
     }
 
-    pub fn with(mut self, variable: &'static str, value: &'static str) -> Scenario {
-        self.variables.push((variable, value));
+    pub fn with(mut self, variable: &'static str, value: impl Into<OsString>) -> Scenario {
+        self.variables.push((variable, value.into()));
         self
+    }
+
+    /// For a test that loads the stand-ins, from the folder where cargo leaves them.
+    pub fn with_libraries(self, built: PathBuf) -> Scenario {
+        Scenario { libraries: Some(built), ..self }
     }
 
     #[track_caller]
     pub fn passes(self, body: impl FnOnce()) {
-        if let Some((output, _)) = self.run(body) {
+        if let Some((output, violations)) = self.run(body) {
+            assert!(violations.is_empty(), "{violations:?}\n{}", report(&output));
             assert!(output.status.success(), "{}", report(&output));
         }
     }
@@ -55,8 +63,15 @@ impl Scenario {
     /// Inside a scenario, a command that runs it once more on the same machine. Give it a variable
     /// by which the body can tell.
     pub fn peer() -> Command {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+        // Under a loader, the executable is the loader.
+        let program = std::path::absolute(env::args_os().next().unwrap()).unwrap();
+        let mut command = Command::new(program);
+        command.args([
+            "--exact",
+            "--nocapture",
+            "--include-ignored",
+            thread::current().name().unwrap(),
+        ]);
         command
     }
 
@@ -71,9 +86,10 @@ impl Scenario {
             }
             return None;
         }
-        let machine = Machine::create(&self.spec, Path::new("no libraries"));
+        let machine =
+            Machine::create(&self.spec, self.libraries.as_deref().unwrap_or(Path::new("none")));
         let mut command = Scenario::peer();
-        command.env(CHOSEN, name).env(crate::VARIABLE, machine.folder());
+        command.env(CHOSEN, name).envs(machine.environment());
         command.env_remove("HIP_VISIBLE_DEVICES").env_remove("CUDA_VISIBLE_DEVICES");
         command.env_remove("HSA_ENABLE_IPC_MODE_LEGACY").envs(self.variables);
         // A core file, if there is one, goes with the machine.

@@ -1,0 +1,117 @@
+//! Short-lived copies of this program, for work in which an engine may crash or hang.
+
+mod self_command;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::self_command::self_command;
+
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// It reports in lines of JSON, and is killed when dropped.
+pub struct Child<Report> {
+    process: std::process::Child,
+    reports: mpsc::Receiver<Report>,
+    /// Gives the last line of its standard error, once it has ended.
+    errors: mpsc::Receiver<String>,
+}
+
+impl<Report: DeserializeOwned + Send + 'static> Child<Report> {
+    /// Runs `pillion COMMAND BRIEF -- PATH`, which reads `input`.
+    pub fn start(
+        command: &str,
+        brief: &impl Serialize,
+        path: &Path,
+        input: File,
+    ) -> io::Result<Self> {
+        let (output, output_end) = io::pipe()?;
+        let (log, log_end) = io::pipe()?;
+        let (report, reports) = mpsc::channel();
+        let (last_line, errors) = mpsc::channel();
+        thread::Builder::new().spawn(move || {
+            // Libraries print here too.
+            let mut parsed = lines(output).filter_map(|line| serde_json::from_str(&line).ok());
+            parsed.try_for_each(|line| report.send(line))
+        })?;
+        thread::Builder::new().spawn(move || {
+            let last = lines(log).filter(|line| !line.trim().is_empty()).last();
+            last.map(|line| last_line.send(line))
+        })?;
+        let process = self_command()
+            .args([command, &serde_json::to_string(brief)?, "--"])
+            .arg(path)
+            .stdin(Stdio::from(input))
+            .stdout(output_end)
+            .stderr(log_end)
+            .spawn()?;
+        Ok(Self { process, reports, errors })
+    }
+
+    /// The next report, or else how the child ended.
+    pub fn next(&mut self, patience: Duration) -> Result<Report, String> {
+        self.next_while(patience, &|| true)
+    }
+
+    pub fn next_while(
+        &mut self,
+        patience: Duration,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Report, String> {
+        let started = Instant::now();
+        let cause = loop {
+            match self.reports.recv_timeout(GLANCE) {
+                Ok(report) => return Ok(report),
+                Err(RecvTimeoutError::Timeout) if started.elapsed() < patience && is_wanted() => {}
+                Err(cause) => break cause,
+            }
+        };
+        let _ = self.process.kill();
+        Err(match (cause, self.process.wait()) {
+            (RecvTimeoutError::Disconnected, Ok(status)) => format!("crashed ({status})"),
+            _ => format!("took more than {}", humantime::format_duration(patience)),
+        })
+    }
+
+    /// MIGraphX says why it failed on standard error only.
+    pub fn last_words(&mut self) -> String {
+        let _ = self.process.kill();
+        let Ok(line) = self.errors.recv_timeout(Duration::from_secs(5)) else {
+            return String::new();
+        };
+        format!(": {}", line.split_once("Error: ").map_or(&*line, |(_, text)| text))
+    }
+}
+
+impl<Report> Drop for Child<Report> {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
+    let lines = BufReader::new(pipe).split(b'\n').map_while(|line| line.ok());
+    lines.map(|line| String::from_utf8_lossy(&line).into_owned())
+}
+
+/// The child's first step. Gives its input.
+pub fn begin() -> io::Result<File> {
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    // If memory runs out, the kernel should end this process and not the daemon.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+pub fn report(report: &impl Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "\n{}", serde_json::to_string(report)?)
+}

@@ -1,0 +1,25 @@
+//! The flags that `serve` and `compile` share.
+
+use std::path::PathBuf;
+
+use crate::compile::Cache;
+use crate::config::Config;
+use crate::gpus::{self, Selector};
+
+#[derive(clap::Args)]
+pub struct PlaceFlags {
+    /// The GPUs to use, by number or PCI address, such as 0,2 [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    devices: Option<Vec<Selector>>,
+    /// Where compiled programs are kept [default: $PILLION_CACHE_DIR, else ~/.cache/pillion]
+    #[arg(long, value_name = "FOLDER")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl PlaceFlags {
+    /// Selects the GPUs, and gives the cache. A flag wins over the configuration.
+    pub fn apply(&self, config: &Config) -> Cache {
+        self.devices.clone().or_else(|| config.devices.clone()).into_iter().for_each(gpus::select);
+        Cache::new(self.cache_dir.clone().or_else(|| config.cache_dir.clone()), config.cache_size)
+    }
+}

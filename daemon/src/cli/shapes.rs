@@ -1,0 +1,53 @@
+//! `--shape`, as `bench` and `compile` take it.
+
+use anyhow::{Context, bail};
+use pillion::{DType, TensorSpec};
+use pillion_protocol::shape::{self, Shape};
+
+use crate::tensor::Layout;
+
+/// With no name, it is for every input that has none of its own.
+pub type NamedShape = (Option<String>, Shape);
+
+pub fn parse(text: &str) -> anyhow::Result<NamedShape> {
+    let (name, axes) =
+        text.rsplit_once('=').map_or((None, text), |(name, axes)| (Some(name.to_owned()), axes));
+    let shape =
+        axes.split([',', 'x']).map(|length| length.trim().parse()).collect::<Result<_, _>>();
+    Ok((name, shape.context("expected lengths such as 1,3,224,224")?))
+}
+
+/// A layout for each of `wanted`, which are among `inputs`. One with no shape given has one row.
+pub fn resolve(
+    inputs: &[TensorSpec],
+    shapes: &[NamedShape],
+    wanted: &[TensorSpec],
+) -> anyhow::Result<Vec<Layout>> {
+    let is_input = |name: &&String| inputs.iter().any(|input| input.name == **name);
+    if let Some(name) =
+        shapes.iter().filter_map(|(name, _)| name.as_ref()).find(|name| !is_input(name))
+    {
+        bail!("--shape: the model has no input {name:?}");
+    }
+    let layout = |spec: &TensorSpec| {
+        let given =
+            |wanted: Option<&String>| shapes.iter().find(|(name, _)| name.as_ref() == wanted);
+        let shape = given(Some(&spec.name))
+            .or(given(None))
+            .map(|(_, shape)| shape.clone())
+            .or(one_row(spec));
+        let shape = shape.with_context(|| format!("input {spec} has free axes; give --shape"))?;
+        let layout = Layout { dtype: spec.dtype.unwrap_or(DType::Float32), shape };
+        if shape::checked_size(layout.dtype, &layout.shape)?.is_none() {
+            bail!("input {spec} holds strings; give a file for it");
+        }
+        Ok(layout)
+    };
+    wanted.iter().map(layout).collect()
+}
+
+fn one_row(spec: &TensorSpec) -> Option<Shape> {
+    let length =
+        |(axis, &length): (usize, &i64)| usize::try_from(length).ok().or((axis == 0).then_some(1));
+    spec.shape.as_deref().unwrap_or(&[-1]).iter().enumerate().map(length).collect()
+}

@@ -1,0 +1,111 @@
+//! Makes a batch's job: inputs bound where they lie if they can be, and else copied into one block.
+
+use pillion_protocol::Result;
+use smallvec::SmallVec;
+
+use super::geometry::{Geometry, share, whole};
+use super::{Part, Plan, SMALL_COPY};
+use crate::engine::{Engine, Job, Wanted};
+use crate::tensor::{Mover, Pool, Tensor};
+
+pub struct Gather<'a> {
+    pub plan: &'a Plan,
+    pub engine: &'a dyn Engine,
+    pub pool: &'a mut Pool,
+    pub mover: &'a mut Mover,
+    pub geometry: Geometry<'a>,
+    pub parts: &'a [Part],
+    /// For each part, the bytes copied.
+    pub copied: &'a mut [usize],
+}
+
+impl Gather<'_> {
+    /// The job must not start before the mover has finished.
+    pub fn job(mut self) -> Result<Job> {
+        let inputs: Vec<_> = (0..self.plan.signature.inputs.len())
+            .map(|index| self.input(index))
+            .collect::<Result<_>>()?;
+        if self.geometry.is_in_place() {
+            return Ok(Job { outputs: self.offers(&inputs), inputs });
+        }
+        let asked = self.parts.iter().flat_map(|part| &part.request.outputs);
+        let mut indices: SmallVec<[usize; 8]> = asked.map(|asked| asked.index).collect();
+        indices.sort_unstable();
+        indices.dedup();
+        Ok(Job {
+            inputs,
+            outputs: indices.into_iter().map(|index| Wanted { index, offer: None }).collect(),
+        })
+    }
+
+    fn input(&mut self, index: usize) -> Result<Tensor> {
+        let memory = self.engine.memory();
+        if self.geometry.keeps(index) {
+            let input = share(self.parts[0].request.input(index), &self.parts[0])?;
+            if self.engine.can_bind(&input) {
+                return Ok(input);
+            }
+            let copy = self
+                .pool
+                .tensor(memory.filter(|_| !input.data.is_empty()), input.layout.clone())?;
+            self.copied[0] += self.mover.copy(&copy, &input)?;
+            return Ok(copy);
+        }
+
+        let block = self.pool.tensor(memory, self.geometry.layout(self.parts, index))?;
+        let is_small = |part: &Part| {
+            let data = &part.request.input(index).data;
+            data.gpu().is_none() && data.len() <= SMALL_COPY
+        };
+        match memory.filter(|_| self.parts.iter().all(is_small)) {
+            Some(gpu) => {
+                let staged = Tensor {
+                    data: self.pool.take_pinned(gpu, block.data.len())?,
+                    layout: block.layout.clone(),
+                };
+                self.stack(&staged, index, 2)?;
+                self.mover.copy(&block, &staged)?;
+            }
+            None => self.stack(&block, index, 1)?,
+        }
+        Ok(block)
+    }
+
+    /// Copies input `index` of each part into `block`, and leaves no row with an earlier batch's
+    /// bytes. Each byte counts `times`.
+    fn stack(&mut self, block: &Tensor, index: usize, times: usize) -> Result<()> {
+        self.geometry.fill(index).map(|fill| self.mover.fill(&block.data, fill)).transpose()?;
+        let mut next = 0;
+        for (part, copied) in self.parts.iter().zip(&mut *self.copied) {
+            let source = share(part.request.input(index), part)?;
+            let rows = source.layout.rows().unwrap_or(0);
+            *copied += times * self.mover.copy(&block.rows(next..next + rows)?, &source)?;
+            next += rows;
+        }
+        if next == 0 {
+            return self.mover.fill(&block.data, &[0]);
+        }
+        // Spare rows repeat real ones, which the model is known to accept.
+        let all = block.layout.rows().unwrap_or(0);
+        while next < all {
+            let rows = next.min(all - next);
+            self.mover.copy(&block.rows(next..next + rows)?, &block.rows(0..rows)?)?;
+            next += rows;
+        }
+        Ok(())
+    }
+
+    fn offers(&self, inputs: &[Tensor]) -> Vec<Wanted> {
+        let (part, request) = (&self.parts[0], &self.parts[0].request);
+        let wanted = request.outputs.iter().enumerate().map(|(at, asked)| {
+            let offer = || {
+                let predicted = || Some(whole(self.engine.predict(inputs, asked.index)?, part));
+                let place = request.offer(at, asked.expected.clone().or_else(predicted)?)?;
+                share(&place, part).ok().filter(|offer| self.engine.can_bind(offer))
+            };
+            let is_private = self.plan.signature.outputs[asked.index].private;
+            Wanted { index: asked.index, offer: if is_private { None } else { offer() } }
+        });
+        wanted.collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! How the tensors that an engine gets differ from those of a batch's requests.
+
+use std::ops::Range;
+
+use pillion_protocol::Result;
+use smallvec::SmallVec;
+
+use super::{Padding, Part, Plan};
+use crate::tensor::{Layout, Tensor};
+
+/// What an engine is given room for.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub rows: usize,
+    /// Along the padded axis. `None` if the requests are not padded.
+    pub length: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Geometry<'a> {
+    /// The engine's rows. `None` if they are just those of one whole request.
+    pub rows: Option<usize>,
+    /// The engine's length along the padded axis. `None` if no request is shorter.
+    pub padded: Option<(&'a Padding, usize)>,
+    /// The engine's rows are those of one part.
+    keeps_rows: bool,
+}
+
+/// The rows that callers sent.
+pub fn count_rows(parts: &[Part]) -> usize {
+    let rows =
+        |part: &Part| part.rows.as_ref().map(Range::len).or(part.request.rows()).unwrap_or(1);
+    parts.iter().map(rows).sum()
+}
+
+/// Each part's length along the padded axis, and its bucket.
+fn measures<'a>(plan: &'a Plan, parts: &'a [Part]) -> impl Iterator<Item = (usize, usize)> {
+    parts.iter().filter_map(|part| plan.padding.as_ref()?.measure(&part.request.inputs))
+}
+
+impl Size {
+    /// For an engine that takes any shape.
+    pub fn least(plan: &Plan, parts: &[Part]) -> Self {
+        // Many graphs fail on zero rows, so the shape of nothing comes from a made-up row.
+        Self {
+            rows: count_rows(parts).max(1),
+            length: measures(plan, parts).map(|(length, _)| length).max(),
+        }
+    }
+
+    /// For one that needs a program for each.
+    pub fn bucket(plan: &Plan, parts: &[Part]) -> Self {
+        Self {
+            rows: plan.row_bucket(count_rows(parts)),
+            length: measures(plan, parts).map(|(_, bucket)| bucket).max(),
+        }
+    }
+}
+
+impl<'a> Geometry<'a> {
+    pub fn new(plan: &'a Plan, parts: &[Part], size: Size) -> Self {
+        let is_longer = |&length: &usize| measures(plan, parts).any(|(own, _)| own < length);
+        let (Part { request, rows }, own_rows) = (&parts[0], count_rows(parts));
+        let keeps_rows = parts.len() == 1 && (rows.is_none() || size.rows == own_rows);
+        let is_whole = keeps_rows && (rows.is_none() || request.rows() == Some(own_rows));
+        Self {
+            rows: (!is_whole).then_some(size.rows),
+            padded: plan.padding.as_ref().zip(size.length.filter(is_longer)),
+            keeps_rows,
+        }
+    }
+
+    /// Whether the engine's outputs have just the shapes of one part's.
+    pub fn is_in_place(&self) -> bool {
+        self.keeps_rows && self.padded.is_none()
+    }
+
+    /// Whether the engine's input `index` has just the shape of one part's.
+    pub fn keeps(&self, index: usize) -> bool {
+        self.keeps_rows && self.fill(index).is_none()
+    }
+
+    pub fn fill(&self, index: usize) -> Option<&'a [u8]> {
+        self.padded?.0.fills[index].as_deref()
+    }
+
+    pub fn layout(&self, parts: &[Part], index: usize) -> Layout {
+        let first = &parts[0].request.inputs[index].layout;
+        let layout = self.rows.map_or_else(|| first.clone(), |rows| first.with_axis(0, rows));
+        match self.padded {
+            Some((padding, length)) => padding.lengthen(index, &layout, length),
+            None => layout,
+        }
+    }
+
+    pub fn layouts(&self, parts: &[Part]) -> SmallVec<[Layout; 3]> {
+        (0..parts[0].request.inputs.len()).map(|index| self.layout(parts, index)).collect()
+    }
+}
+
+/// A part's rows of one of its request's tensors.
+pub fn share(tensor: &Tensor, part: &Part) -> Result<Tensor> {
+    match &part.rows {
+        Some(rows) if Some(rows.len()) != part.request.rows() => tensor.rows(rows.clone()),
+        _ => Ok(tensor.clone()),
+    }
+}
+
+/// The layout of an output for all of a request's rows, from that for one part's.
+pub fn whole(layout: Layout, part: &Part) -> Layout {
+    match (&part.rows, part.request.rows()) {
+        (Some(rows), Some(all)) if rows.len() != all => layout.with_axis(0, all),
+        _ => layout,
+    }
+}

@@ -1,0 +1,110 @@
+//! Puts each request's rows of a finished run where its caller will find them.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use pillion_memory::device::Gpu;
+use pillion_protocol::{BatchReason, Fallback, Result};
+use smallvec::SmallVec;
+
+use super::geometry::{Geometry, share, whole};
+use super::{Part, SMALL_COPY};
+use crate::request::Served;
+use crate::tensor::{Mover, Tensor};
+
+pub struct Run<'a> {
+    pub geometry: Geometry<'a>,
+    /// Which outputs were computed, and their results.
+    pub indices: SmallVec<[usize; 2]>,
+    pub results: Vec<Tensor>,
+    /// For each part, the bytes that were copied on the way in.
+    pub gathered: SmallVec<[usize; 8]>,
+    pub batch_size: usize,
+    pub started: Instant,
+    pub compute: Duration,
+    pub fallback: Option<Fallback>,
+    pub gpu: Option<Gpu>,
+}
+
+impl Run<'_> {
+    /// Requests are answered as they are dropped here, each once its copies are done.
+    pub fn deliver(self, parts: Vec<Part>, reason: BatchReason, mover: &mut Mover) {
+        let (mut next, mut unfinished, is_shared) = (0, Vec::new(), parts.len() > 1);
+        let mut on_host =
+            SmallVec::<[_; 2]>::from_elem(None, if is_shared { self.results.len() } else { 0 });
+        for (part, gathered) in parts.into_iter().zip(&self.gathered) {
+            let rows = part.rows.as_ref().map(Range::len);
+            let in_batch = next..next + rows.unwrap_or(0);
+            next = in_batch.end;
+            match self.scatter(&part, in_batch, &mut on_host, mover) {
+                Ok(scattered) => {
+                    let Self { batch_size, started, compute, fallback, gpu, .. } = self;
+                    let bytes_copied = gathered + scattered;
+                    part.request.record(Served {
+                        rows,
+                        batch_size,
+                        reason,
+                        started,
+                        compute,
+                        bytes_copied,
+                        fallback,
+                        gpu,
+                    });
+                }
+                Err(error) => part.request.fail(error),
+            }
+            if !mover.is_idle() {
+                unfinished.push(part);
+            }
+        }
+        if let Err(error) = mover.finish() {
+            unfinished.iter().for_each(|part| part.request.fail(error.clone()));
+        }
+    }
+
+    /// Gives the number of bytes copied. `on_host` has a place for a copy of each result, unless
+    /// only one part needs them.
+    fn scatter(
+        &self,
+        part: &Part,
+        in_batch: Range<usize>,
+        on_host: &mut [Option<Tensor>],
+        mover: &mut Mover,
+    ) -> Result<usize> {
+        let request = &part.request;
+        let own_rows = |result: &Tensor| match self.geometry.rows {
+            Some(_) => result.rows(in_batch.clone()),
+            None => Ok(result.clone()),
+        };
+        let mut copied = 0;
+        for (slot, (&index, result)) in self.indices.iter().zip(&self.results).enumerate() {
+            let Some(at) = request.outputs.iter().position(|asked| asked.index == index) else {
+                continue;
+            };
+            let source = own_rows(result)?;
+            let mut layout = whole(source.layout.clone(), part);
+            if let Some((padding, padded)) = self.geometry.padded {
+                let length = padding.measure(&request.inputs).map_or(padded, |(length, _)| length);
+                layout = padding.trim(index, &layout, padded, length)?;
+            }
+            let size = if layout == source.layout { source.data.len() } else { layout.size()? };
+            let destination = share(&request.destination(at, layout, size)?, part)?;
+            let (to, from) = (&destination.data, &source.data);
+            let is_small_download =
+                to.gpu().is_none() && from.gpu().is_some() && from.len() <= SMALL_COPY;
+            copied += match on_host.get_mut(slot).filter(|_| is_small_download) {
+                Some(Some(result)) => 2 * destination.copy_from(&own_rows(result)?)?,
+                Some(place) => {
+                    let result = place.insert(Tensor {
+                        data: mover.download(&result.data)?,
+                        layout: result.layout.clone(),
+                    });
+                    2 * destination.copy_from(&own_rows(result)?)?
+                }
+                None if (to.as_ptr(), to.gpu()) == (from.as_ptr(), from.gpu()) => 0,
+                None => mover.copy(&destination, &source)?,
+            };
+        }
+        Ok(copied)
+    }
+}

@@ -1,0 +1,104 @@
+//! How busy and how full each GPU is, across all models.
+
+use std::cmp::Reverse;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use indicatif::HumanBytes;
+use pillion_memory::device::Gpu;
+use pillion_protocol::{Result, fail};
+
+use crate::tensor::memory_error;
+
+/// More than any machine has. Beyond it, GPUs would share their counts.
+const SLOTS: usize = 256;
+/// Left free beside a program, for its tensors and for what the driver's libraries take.
+const HEADROOM: usize = 64 << 20;
+
+static BATCHES: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
+static PROMISED: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
+
+/// Counts one batch as running on a GPU.
+pub struct Busy(Gpu);
+
+/// Memory that an instance is about to take, so that the next one is not placed as if it were free.
+pub struct Promise {
+    pub gpu: Gpu,
+    bytes: usize,
+}
+
+fn slot(gpu: Gpu) -> usize {
+    gpu.description().ordinal % SLOTS
+}
+
+impl Busy {
+    pub fn new(gpu: Gpu) -> Self {
+        BATCHES[slot(gpu)].fetch_add(1, Relaxed);
+        Self(gpu)
+    }
+
+    pub fn count(gpu: Gpu) -> usize {
+        BATCHES[slot(gpu)].load(Relaxed)
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        BATCHES[slot(self.0)].fetch_sub(1, Relaxed);
+    }
+}
+
+impl Promise {
+    /// Fails unless `bytes` fit on `gpu` now. MIGraphX would take host memory instead, and run slowly.
+    pub fn check_room(gpu: Gpu, bytes: usize) -> Result<()> {
+        let free = gpu.free_memory().map_err(memory_error)?;
+        if free < bytes + HEADROOM {
+            return no_room(gpu, bytes, free);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        PROMISED[slot(self.gpu)].fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// A GPU for each instance of a model of `bytes`: spread out, and the emptiest first. With no
+/// `count`, one on each that has room.
+pub fn place(gpus: &[Gpu], count: Option<usize>, bytes: usize) -> Result<Vec<Promise>> {
+    let mut placed: Vec<Promise> = Vec::new();
+    while placed.len() < count.unwrap_or(gpus.len()) {
+        let mut options = Vec::new();
+        for &gpu in gpus {
+            let free = gpu
+                .free_memory()
+                .map_err(memory_error)?
+                .saturating_sub(PROMISED[slot(gpu)].load(Relaxed));
+            let neighbours = placed.iter().filter(|promise| promise.gpu == gpu).count();
+            options.push((free < bytes + HEADROOM, neighbours, Reverse(free), gpu));
+        }
+        let best = options
+            .into_iter()
+            .min_by_key(|&(is_full, neighbours, free, _)| (is_full, neighbours, free));
+        let Some((is_full, neighbours, Reverse(free), gpu)) = best else { break };
+        if count.is_none() && !placed.is_empty() && (is_full || neighbours > 0) {
+            break;
+        }
+        if is_full {
+            return no_room(gpu, bytes, free);
+        }
+        PROMISED[slot(gpu)].fetch_add(bytes, Relaxed);
+        placed.push(Promise { gpu, bytes });
+    }
+    Ok(placed)
+}
+
+fn no_room<T>(gpu: Gpu, bytes: usize, free: usize) -> Result<T> {
+    fail!(
+        Overloaded,
+        "the model needs {} on a GPU, and {gpu} has {} free; unload a model, or ask for fewer instances",
+        HumanBytes((bytes + HEADROOM) as u64),
+        HumanBytes(free as u64)
+    )
+}

@@ -1,0 +1,161 @@
+//! The GPUs that this daemon owns. No driver is loaded until a model or a region needs one.
+
+mod import;
+mod load;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::OnceLock;
+
+use pillion_memory::device::{Api, Description, Failure, Gpu, parse_pci};
+use pillion_protocol::device::Address;
+use pillion_protocol::{Result, error, fail};
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+pub use self::import::{allocate, import};
+pub use self::load::{Busy, Promise, place};
+use crate::engine;
+use crate::tensor::memory_error;
+
+/// The exit status after a GPU fault.
+const FAULTED: i32 = 70;
+
+static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
+static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
+
+/// One entry of `--devices`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selector {
+    Ordinal(usize),
+    Pci(String),
+}
+
+/// A GPU in `pillion status --json`. Fields are only ever added.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceStatus {
+    pub api: String,
+    pub number: usize,
+    pub pci_address: String,
+    pub name: String,
+    pub architecture: String,
+    pub total_bytes: usize,
+    pub free_bytes: Option<usize>,
+    pub running_batches: usize,
+}
+
+/// Call it before any GPU is used. Without it, the daemon owns all that it sees.
+pub fn select(devices: Vec<Selector>) {
+    SELECTION.get_or_init(|| devices);
+}
+
+pub fn are_selected() -> bool {
+    SELECTION.get().is_some_and(|selection| !selection.is_empty())
+}
+
+/// At least one.
+pub fn owned(api: Api) -> Result<&'static [Gpu]> {
+    if let Some(gpus) = OWNED[api as usize].get() {
+        return Ok(gpus);
+    }
+    if api == Api::Hip {
+        // The HIP runtime must be the one that MIGraphX links, so MIGraphX loads it if it can.
+        let _ = engine::migraphx::check_gpu_target();
+    }
+    let seen = api.gpus().map_err(memory_error)?;
+    let mut gpus = seen.to_vec();
+    if let Some(selection) = SELECTION.get() {
+        if selection.is_empty() {
+            fail!(NotFound, "`devices` is empty, so the daemon uses no GPU");
+        }
+        if let Some(missing) =
+            selection.iter().find(|selector| !seen.iter().any(|&gpu| selector.matches(gpu)))
+        {
+            fail!(NotFound, "`devices` names {missing}, but this process sees {seen:?}");
+        }
+        gpus.retain(|&gpu| selection.iter().any(|selector| selector.matches(gpu)));
+    }
+    Ok(OWNED[api as usize].get_or_init(|| gpus))
+}
+
+pub fn find(Address { api, pci }: &Address) -> Result<Gpu> {
+    let gpus = owned(*api)?;
+    gpus.iter().copied().find(|gpu| gpu.description().pci == *pci).ok_or_else(|| {
+        error!(
+            NotFound,
+            "the daemon does not use the GPU at {pci}, only {gpus:?}; put the memory on one of \
+             those, or give the daemon that GPU with --devices and in its container"
+        )
+    })
+}
+
+/// Those that have been opened.
+pub fn status() -> Vec<DeviceStatus> {
+    let describe = |&gpu: &Gpu| {
+        let Description { api, ordinal, pci, name, architecture, memory, .. } = gpu.description();
+        DeviceStatus {
+            api: api.name().into(),
+            number: *ordinal,
+            pci_address: pci.clone(),
+            name: name.clone(),
+            architecture: architecture.clone(),
+            total_bytes: *memory,
+            free_bytes: gpu.free_memory().ok(),
+            running_batches: Busy::count(gpu),
+        }
+    };
+    OWNED.iter().filter_map(OnceLock::get).flatten().map(describe).collect()
+}
+
+/// After a fault every call to the driver fails, and only a new process can use the GPU again.
+pub fn end_after_fault(failure: &Failure) {
+    tracing::error!("stopping after a GPU fault: {failure}");
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::_exit(FAULTED) }
+}
+
+impl Selector {
+    fn matches(&self, gpu: Gpu) -> bool {
+        match self {
+            Self::Ordinal(ordinal) => gpu.description().ordinal == *ordinal,
+            Self::Pci(pci) => gpu.description().pci == *pci,
+        }
+    }
+}
+
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bare = ["hip:", "cuda:"]
+            .iter()
+            .find_map(|api| text.trim().strip_prefix(api))
+            .unwrap_or(text.trim());
+        let selector =
+            bare.parse().ok().map(Self::Ordinal).or_else(|| parse_pci(bare).map(Self::Pci));
+        selector.ok_or_else(|| {
+            format!(
+                "expected a GPU's number or PCI address, such as 0 or 0000:03:00.0, got {text:?}"
+            )
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Selector {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
+        }
+        .map_err(de::Error::custom)
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ordinal(ordinal) => write!(f, "GPU {ordinal}"),
+            Self::Pci(pci) => write!(f, "the GPU at {pci}"),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What is found out about a model before it is served.
+
+use std::sync::Arc;
+
+use pillion_protocol::{ModelInfo, Result, printable};
+
+use super::trial::{self, Findings};
+use crate::config::Settings;
+use crate::engine::Decision;
+use crate::execute::{Padding, Plan};
+use crate::tensor::about;
+use crate::tensor::signature::{Port, Signature};
+
+/// A model that has passed its trial.
+pub struct Inspected {
+    pub decision: Decision,
+    pub settings: Settings,
+    pub(super) findings: Findings,
+}
+
+impl Inspected {
+    pub fn new(
+        mut decision: Decision,
+        settings: &Settings,
+        progress: &mut dyn FnMut(&str),
+    ) -> Result<Self> {
+        let no_free_axes = Signature::default();
+        let declared = decision.source.facts().map_or(&no_free_axes, |facts| &facts.signature);
+        let padding = settings.pad.as_ref().map(|pad| pad.resolve(declared)).transpose()?;
+        let mut findings = trial::run(&decision, padding.clone(), progress);
+        if let (Err(refusal), true) = (&findings, decision.is_open) {
+            decision = decision.onto_cpu(refusal.message());
+            findings = trial::run(&decision, padding, progress);
+        }
+        // The notes say how it came to this engine.
+        let mut findings = findings.map_err(|error| {
+            decision.notes.iter().rfold(error, |error, note| about(note, error))
+        })?;
+        if !settings.batch {
+            findings.batching = Err("the setting `batch` is false".into());
+        }
+        Ok(Self { decision, settings: settings.clone(), findings })
+    }
+
+    pub fn padding(&self) -> Option<&Padding> {
+        self.findings.padding.as_ref()?.as_ref().ok()
+    }
+
+    /// For a model that will not be started, as this may have to open it.
+    pub fn signature(&self) -> Result<Signature> {
+        let Decision { source, kind, gpus, .. } = &self.decision;
+        match source.facts() {
+            Some(facts) => Ok(facts.signature.clone()),
+            None => Ok(kind.open(source, gpus.first().copied())?.signature().clone()),
+        }
+    }
+
+    pub fn plan(&self, signature: &Signature) -> Plan {
+        let mut signature = signature.clone();
+        for port in &mut signature.inputs {
+            port.exact_up_to =
+                self.decision.integer_limits.get(&port.name).map(|&limit| limit as u64);
+        }
+        let max_batch = self.findings.batching.is_ok().then_some(self.settings.max_batch.0);
+        Plan { signature: Arc::new(signature), max_batch, padding: self.padding().cloned() }
+    }
+
+    pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {
+        let Findings { batching, padding, .. } = &self.findings;
+        let mut notes = self.decision.notes.clone();
+        notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
+        let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
+        notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));
+        if self.decision.is_to_compile() && plan.programs().is_empty() {
+            notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
+        }
+        let mut info = ModelInfo::default();
+        info.name = name;
+        info.engine = self.decision.kind.name().into();
+        info.inputs = plan.signature.inputs.iter().map(Port::spec).collect();
+        info.outputs = plan.signature.outputs.iter().map(Port::spec).collect();
+        info.max_batch = plan.max_batch.map(|rows| rows as u32);
+        info.notes = notes.iter().map(|note| printable(note)).collect();
+        info
+    }
+}
