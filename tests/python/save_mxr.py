@@ -1,4 +1,4 @@
-"""Has the real MIGraphX save an ONNX model as .mxr: save_mxr.py ONNX MXR ROWS [TARGET]"""
+"""Has MIGraphX save an ONNX model as .mxr: save_mxr.py ONNX MXR ROWS [TARGET [offload_copy]]"""
 
 import ctypes
 import sys
@@ -16,10 +16,12 @@ def make(name, *arguments):
     return handle
 
 
-source, destination, rows, *targets = (argument.encode() for argument in sys.argv[1:])
+source, destination, rows, *how = (argument.encode() for argument in sys.argv[1:])
 options = make("onnx_options_create")
 call("onnx_options_set_default_dim_value", options, ctypes.c_size_t(int(rows)))
 program = make("parse_onnx", source, options)
-for target in targets:
-    call("program_compile", program, make("target_create", target), make("compile_options_create"))
+if how:
+    flags = make("compile_options_create")
+    call("compile_options_set_offload_copy", flags, ctypes.c_bool(b"offload_copy" in how))
+    call("program_compile", program, make("target_create", how[0]), flags)
 call("save", program, destination, make("file_options_create"))

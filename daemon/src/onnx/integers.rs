@@ -304,3 +304,33 @@ fn operands(node: &Node) -> impl Iterator<Item = &str> {
 fn cast_type(node: &Node) -> Option<DType> {
     dtype_of(node.int("to").filter(|_| node.op == "Cast")?.try_into().ok()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::fixture;
+
+    fn limits(name: &str) -> Result<Vec<(String, f64)>, String> {
+        let path = fixture(name);
+        let limits = analyse(std::fs::read(&path).unwrap().into(), path.parent().unwrap()).limits?;
+        Ok(std::collections::BTreeMap::from_iter(limits).into_iter().collect())
+    }
+
+    #[test]
+    fn a_limit_leaves_room_for_the_arithmetic_that_follows() {
+        assert_eq!(limits("integer_sum"), Ok(vec![("x".into(), EXACT / 2.0)]));
+        assert_eq!(limits("shifted_lookup"), Ok(vec![("ids".into(), EXACT / 2.0)]));
+        assert_eq!(limits("integer_hash"), Err("Mul".into()));
+    }
+
+    #[test]
+    fn trained_models_take_every_input_that_they_are_given_in_use() {
+        for name in ["ocr_cls", "ocr_det", "ocr_rec"] {
+            assert_eq!(limits(name), Ok(Vec::new()));
+        }
+        assert_eq!(
+            limits("minilm"),
+            Ok(vec![("input_ids".into(), EXACT), ("token_type_ids".into(), EXACT)])
+        );
+    }
+}

@@ -72,8 +72,9 @@ struct Shape {
     lens: Option<Vec<usize>>,
 }
 
-/// Each operator has fields of its own, or none.
-#[derive(Deserialize)]
+/// Each operator has fields of its own. One with none is an empty list.
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Operator {
     parameter: Option<String>,
 }

@@ -83,7 +83,9 @@ impl Gpu {
         let mut state = self.state.lock();
         let name = self.find_stream(&mut state, stream)?;
         let tail = state.tail(name);
-        self.wait(&mut state, &tail)
+        self.wait(&mut state, &tail)?;
+        drop(state);
+        self.pass(Event::new("stream_wait"), Error::InvalidValue)
     }
 
     pub fn query_stream(&'static self, stream: usize) -> Result {

@@ -2,15 +2,17 @@
 //! violation aborts.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, Output};
+use std::time::Duration;
 use std::{env, thread};
 
 use crate::{Event, Machine, Spec};
 
 const CHOSEN: &str = "STAND_IN_SCENARIO";
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 const SIGABRT: i32 = 6;
 
 /// The test is started again on a new machine, and skips each of its scenarios but this one.
@@ -81,6 +83,12 @@ impl Scenario {
         if let Ok(chosen) = env::var(CHOSEN) {
             if chosen == name {
                 Machine::current().log(Event::new("scenario"));
+                thread::spawn(|| {
+                    thread::sleep(TIME_LIMIT);
+                    eprintln!("the scenario hangs");
+                    // With its daemons, which would keep the parent's pipes open.
+                    rustix::process::kill_current_process_group(rustix::process::Signal::KILL)
+                });
                 body();
                 process::exit(0);
             }
@@ -93,7 +101,7 @@ impl Scenario {
         command.env_remove("HIP_VISIBLE_DEVICES").env_remove("CUDA_VISIBLE_DEVICES");
         command.env_remove("HSA_ENABLE_IPC_MODE_LEGACY").envs(self.variables);
         // A core file, if there is one, goes with the machine.
-        let output = command.current_dir(machine.folder()).output().unwrap();
+        let output = command.process_group(0).current_dir(machine.folder()).output().unwrap();
         assert!(!machine.events_at("scenario").is_empty(), "never reached: {}", report(&output));
         Some((output, machine.violations()))
     }

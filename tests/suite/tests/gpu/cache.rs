@@ -1,0 +1,132 @@
+//! Compiled programs on disk.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use pillion_suite::on_stand_ins;
+use tempfile::TempDir;
+
+use crate::*;
+
+fn start(rig: &Rig, cache: &Path) -> Daemon {
+    rig.daemon(&["--cache-dir", cache.to_str().unwrap()])
+}
+
+fn entries(cache: &Path) -> Vec<PathBuf> {
+    let mut entries: Vec<_> =
+        cache.join("v1").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    entries.sort();
+    entries
+}
+
+/// Gives what it printed, to either stream.
+fn compile(rig: &Rig, cache: &Path, model: &str, flags: &[&str]) -> (bool, String) {
+    let output = rig
+        .command(&["compile"])
+        .arg(fixture(model))
+        .arg("--cache-dir")
+        .arg(cache)
+        .args(flags)
+        .output()
+        .unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn a_hundred_random_sizes_take_one_compile_for_each_bucket_and_a_restart_takes_none() {
+    on_stand_ins(Spec::new("7.1.1", 2), |rig| {
+        let (cache, mut random) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(3));
+        for _ in 0..2 {
+            let daemon = start(rig, cache.path());
+            let (_client, model) =
+                daemon.load("double", LoadOptions::new().max_batch(4).pad(1, &[16, 32, 64]));
+            (0..100).for_each(|_| {
+                _ = call_double(&model, random.usize(1..10), random.usize(1..=64)).unwrap()
+            });
+            assert_eq!(daemon.await_programs("double")["ready"].as_array().unwrap().len(), 3 * 3);
+            assert_eq!(compiles(rig).len(), 3 * 3);
+        }
+    });
+}
+
+#[test]
+fn a_damaged_entry_is_rebuilt_and_the_others_are_kept() {
+    on_stand_ins(one_gpu(), |rig| {
+        let cache = TempDir::new().unwrap();
+        start(rig, cache.path()).load("pair", compiled(4));
+        let before = entries(cache.path());
+        let mut flipped = fs::read(&before[0]).unwrap();
+        *flipped.last_mut().unwrap() ^= 1;
+        fs::write(&before[0], flipped).unwrap();
+        fs::write(&before[1], "").unwrap();
+
+        let daemon = start(rig, cache.path());
+        let (_client, model) = daemon.load("pair", compiled(4));
+        [1, 2, 4].iter().for_each(|&rows| _ = call_pair(&model, rows).unwrap());
+        assert_eq!((compiles(rig).len(), entries(cache.path())), (3 + 2, before));
+        assert!(daemon.log().contains("damaged"));
+    });
+}
+
+#[test]
+fn a_cache_filled_ahead_works_as_a_copy_and_a_daemon_that_cannot_write_one_still_serves() {
+    on_stand_ins(one_gpu(), |rig| {
+        let (original, copy) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let flags = ["--max-batch", "2", "--shape", "1,5", "--shape", "x=1,6"];
+        for new in [4, 0] {
+            let (succeeded, text) = compile(rig, original.path(), "double", &flags);
+            assert!(
+                succeeded
+                    && text.contains(&format!("4 programs are in the cache, {new} of them new")),
+                "{text}"
+            );
+        }
+        fs::rename(original.path().join("v1"), copy.path().join("v1")).unwrap();
+        let daemon = start(rig, copy.path());
+        let (_client, model) = daemon.load("double", LoadOptions::new().max_batch(2));
+        for (rows, length) in [(1, 5), (2, 6)] {
+            call_double(&model, rows, length).unwrap();
+            pillion_suite::eventually("its program answers", || {
+                call_double(&model, rows, length).unwrap().fallback.is_none()
+            });
+        }
+        assert_eq!(compiles(rig).len(), 4);
+
+        // Not even root can write here.
+        let daemon = start(rig, Path::new("/proc/pillion"));
+        call_pair(&daemon.load("pair", compiled(1)).1, 1).unwrap();
+        assert!(daemon.log().contains("not kept for the next start"));
+    });
+}
+
+#[test]
+fn compile_says_what_it_lacks() {
+    on_stand_ins(one_gpu(), |rig| {
+        let cache = TempDir::new().unwrap();
+        let fails = |cache: &Path, model, flags: &[&str], words: &str| {
+            let (succeeded, text) = compile(rig, cache, model, flags);
+            assert!(!succeeded && text.contains(words), "{text}");
+        };
+        fails(cache.path(), "double", &[], "set `pad`, or give each shape");
+        fails(cache.path(), "double", &["--shape", "1,2,3"], "does not take float32 [1, 2, 3]");
+        fails(cache.path(), "double", &["--shape", "z=1,2"], "no input \"z\"");
+        fails(cache.path(), "pair", &["--devices", "5"], "compiling needs a GPU");
+        fails(Path::new("/proc/pillion"), "pair", &[], "cannot write to the cache");
+        assert!(compile(rig, cache.path(), "nonzero", &[]).1.contains("nothing to compile"));
+        assert_eq!(compiles(rig).len(), 0);
+    });
+}
+
+#[test]
+fn each_architecture_gets_programs_of_its_own() {
+    let mut spec = Spec::new("7.1.1", 3);
+    spec.gpus[2].arch = "gfx942:sramecc+:xnack-".into();
+    on_stand_ins(spec, |rig| {
+        let daemon = rig.daemon(&[]);
+        daemon.load("pair", compiled(1));
+        assert_eq!(
+            (compiles(rig).len(), &daemon.model_status("pair")["instances"]),
+            (2, &3.into())
+        );
+    });
+}
