@@ -76,6 +76,7 @@ struct Shape {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Operator {
+    #[serde(default)]
     parameter: Option<String>,
 }
 
