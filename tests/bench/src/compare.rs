@@ -43,7 +43,6 @@ impl<const N: usize> Race<N> {
     /// Each contender has a name, and perhaps a ratio that it should not pass.
     pub fn report(&self, title: &str, contenders: [(&str, Option<f64>); N]) {
         println!("\n{title:<50}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "ratio");
-        let median = |times: &[f64]| percentile(times.iter().copied(), 50);
         for (at, (name, target)) in contenders.into_iter().enumerate() {
             let all = || self.rounds.iter().flat_map(|round| round[at].iter().copied());
             let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
@@ -59,6 +58,20 @@ impl<const N: usize> Race<N> {
             );
         }
     }
+}
+
+impl Race<2> {
+    /// The microseconds that the second contender adds, and perhaps the most that it should.
+    pub fn report_added(&self, target: Option<f64>) {
+        let added = self.rounds.iter().map(|[first, second]| median(second) - median(first));
+        let added = percentile(added, 50);
+        let judge = |target| format!("  at most {target} µs: {}", crate::verdict(added <= target));
+        println!("  {:<48}{added:>10.1}{}", "  added", target.map(judge).unwrap_or_default());
+    }
+}
+
+fn median(times: &[f64]) -> f64 {
+    percentile(times.iter().copied(), 50)
 }
 
 pub fn percentile(values: impl Iterator<Item = f64>, percent: usize) -> f64 {

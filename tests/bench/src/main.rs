@@ -3,6 +3,7 @@
 
 mod batching;
 mod compare;
+mod gpu;
 mod idle;
 mod in_process;
 mod round_trip;
@@ -21,6 +22,10 @@ fn main() -> anyhow::Result<()> {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     if wanted == [round_trip::ECHO] {
         return round_trip::echo();
+    }
+    // It cannot share a process with the others, which load another ONNX Runtime.
+    if wanted == ["gpu"] {
+        return gpu::run();
     }
     if let Some(unknown) = wanted.iter().find(|name| CASES.iter().all(|(case, _)| case != name)) {
         anyhow::bail!("no case {unknown:?}; there are {:?}", CASES.map(|(name, _)| name));
