@@ -11,7 +11,22 @@ export MIGRAPHX_RUN ?= $(UNPACKED_MIGRAPHX)
 export VIRTUAL_ENV := $(VENV)
 export ORT_DISABLE_TELEMETRY := 1
 
+# `hip`, `cuda`, or nothing on a machine with no GPU.
+GPU ?= $(if $(wildcard /dev/kfd),hip,$(if $(wildcard /dev/nvidiactl),cuda))
+ON_GPU := PILLION_TEST_GPU=$(GPU)
+CONFORMANCE_hip := conformance::gpu_migraphx
+CONFORMANCE_cuda := conformance::gpu_cuda
+ONNXRUNTIME_VERSION := $(shell sed -n 's/^onnxruntime==//p' requirements.txt)
+# The GPU wheel has the same files as the CPU one, so it cannot go in .venv.
+CUDA_WHEELS := $(CURDIR)/.cache/onnxruntime-gpu
+ifeq ($(GPU)$(ORT_DYLIB_PATH),cuda)
+GPU_ENGINE := $(CUDA_WHEELS)/.installed
+ON_GPU += ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONNXRUNTIME_VERSION)
+ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
+endif
+
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
+.PHONY: test-rocm test-gpu bench-gpu
 .DELETE_ON_ERROR:
 
 setup: .venv/.runtime
@@ -49,6 +64,28 @@ test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPH
 test-operators: setup .venv/.tests
 	.venv/bin/pytest tests/python/test_operators.py --all-operators -s
 
+# The real MIGraphX's `gpu` target over the stand-in for HIP. It takes 5 GB, so CI leaves it out.
+test-rocm: .cache/fixtures/.made .cache/migraphx-gpu/run
+	cargo build --locked --workspace --all-features
+	cargo test --locked -p pillion-suite --test rocm -- --ignored
+
+ifeq ($(GPU),)
+test-gpu bench-gpu:
+	@echo "$@: skipped, as there is no /dev/kfd or /dev/nvidiactl; GPU=hip or GPU=cuda overrides"
+else ifeq ($(CONFORMANCE_$(GPU)),)
+test-gpu bench-gpu:
+	$(error GPU must be hip or cuda, not "$(GPU)")
+else
+test-gpu: .cache/fixtures/.made $(GPU_ENGINE)
+	cargo build --locked -p pillion-daemon
+	$(ON_GPU) cargo test --locked -p pillion-daemon -p pillion-suite --no-fail-fast -- \
+		$(CONFORMANCE_$(GPU)) any_gpu
+
+bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
+	cargo build --locked --release -p pillion-bench
+	$(ON_GPU) PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench gpu
+endif
+
 schema:
 	$(FLATC) --rust -o .cache/schema schemas/pillion.fbs
 	cp .cache/schema/pillion_generated.rs schemas/src/generated.rs
@@ -77,3 +114,11 @@ clean:
 
 $(UNPACKED_MIGRAPHX): scripts/unpack-migraphx
 	$< $(@D)
+
+.cache/migraphx-gpu/run: scripts/unpack-migraphx
+	$< --gpu $(@D)
+
+$(CUDA_WHEELS)/.installed: requirements.txt | .venv/.runtime
+	rm -rf $(@D)
+	$(PIP) --no-warn-conflicts --target $(@D) 'onnxruntime-gpu[cuda,cudnn]==$(ONNXRUNTIME_VERSION)'
+	touch $@
