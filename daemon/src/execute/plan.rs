@@ -60,7 +60,8 @@ impl Plan {
             let layout = |(index, port): (usize, &Port)| {
                 let padded = self.padding.as_ref().filter(|padding| padding.fills[index].is_some());
                 port.layout(|axis, _| match axis {
-                    0 => self.max_batch.and(Some(1)),
+                    // Unbatched, a request usually has one row too, unless that is its only axis.
+                    0 => (self.max_batch.is_some() || port.shape.as_ref()?.len() > 1).then_some(1),
                     _ => padded.filter(|padding| padding.axis == axis).and(Some(length)),
                 })
             };

@@ -328,9 +328,7 @@ mod tests {
         for name in ["ocr_cls", "ocr_det", "ocr_rec"] {
             assert_eq!(limits(name), Ok(Vec::new()));
         }
-        assert_eq!(
-            limits("minilm"),
-            Ok(vec![("input_ids".into(), EXACT), ("token_type_ids".into(), EXACT)])
-        );
+        let inputs = ["attention_mask", "input_ids", "token_type_ids"];
+        assert_eq!(limits("minilm"), Ok(inputs.map(|name| (name.into(), EXACT)).into()));
     }
 }

@@ -7,13 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
 use migraphx_sys as sys;
-use pillion_memory::device::Gpu;
+use pillion_memory::device::{Gpu, Stream};
 use pillion_protocol::{Result, error, fail};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::Mxr;
 use super::library::{Library, Owned, call, check, make};
+use super::program::Program;
 use crate::engine::ModelFile;
 use crate::onnx;
 use crate::tensor::memory_error;
@@ -86,7 +87,22 @@ pub fn compile_to_file(
     gpu: Option<Gpu>,
     output: &File,
 ) -> Result<()> {
-    save(&compile(source, shapes, options, gpu)?, output)
+    let program = compile(source, shapes, options, gpu)?;
+    save(&program, output)?;
+    gpu.map_or(Ok(()), |gpu| rehearse(&Program::new(program)?, gpu))
+}
+
+/// Runs it on zeros. rocBLAS looks for its kernels only then, and aborts if it has none for the GPU.
+fn rehearse(program: &Program, gpu: Gpu) -> Result<()> {
+    let (_current, mut stream) =
+        (gpu.enter().map_err(memory_error)?, Stream::new(gpu).map_err(memory_error)?);
+    let buffers = program.parameters.iter().map(|parameter| gpu.allocate(parameter.bytes));
+    // A full GPU is no fault of the program's.
+    let Ok(buffers) = buffers.collect::<Result<Vec<_>, _>>() else { return Ok(()) };
+    buffers.iter().try_for_each(|buffer| stream.zero(buffer)).map_err(memory_error)?;
+    // SAFETY: this is its only run, and `zero` has made the stream hold the buffers.
+    let results = unsafe { program.run(buffers, Some(&stream)) };
+    gpu.wait_for_all().map_err(memory_error).and(results.map(drop))
 }
 
 pub(super) fn compile(

@@ -76,7 +76,6 @@ struct Shape {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Operator {
-    #[serde(default)]
     parameter: Option<String>,
 }
 

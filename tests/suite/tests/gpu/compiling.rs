@@ -181,6 +181,35 @@ fn a_compile_that_crashes_fails_its_own_model_only() {
 }
 
 #[test]
+fn a_program_that_aborts_or_faults_at_its_first_run_never_reaches_the_daemon() {
+    on_stand_ins(one_gpu(), |rig| {
+        let daemon = rig.daemon(&[]);
+        for (point, action, words) in [
+            ("launch", Action::Abort, "crashed"),
+            ("kernel", Action::Fail, "hipErrorIllegalAddress"),
+        ] {
+            let _rule = rig.machine().inject(Rule::new(point, action));
+            assert_fails(
+                daemon.client().load(fixture("pair"), &compiled(1)),
+                ErrorKind::ModelError,
+                &[words],
+            );
+        }
+        assert_eq!(count(rig, &daemon, "load"), 0);
+    });
+}
+
+#[test]
+fn an_unbatched_model_is_compiled_ahead_for_one_row() {
+    on_stand_ins(one_gpu(), |rig| {
+        let daemon = rig.daemon(&[]);
+        let (_client, model) =
+            daemon.load("double", compiled(4).set("batch", "false").pad(1, &[4, 8]));
+        assert_eq!((call_double(&model, 1, 3).unwrap().fallback, compiles(rig).len()), (None, 2));
+    });
+}
+
+#[test]
 fn a_shape_that_cannot_be_compiled_costs_that_shape_only() {
     for action in [Action::Abort, Action::Fail] {
         on_stand_ins(Spec::new(if action == Action::Fail { "6.4.3" } else { "7.1.1" }, 1), |rig| {

@@ -36,12 +36,12 @@ fn a_failed_launch_run_copy_or_allocation_fails_one_request_and_leaves_nothing_r
                 );
                 drop(rule);
                 assert_eq!(
-                    machine.events_at("kernel").len(),
+                    count(rig, &daemon, "kernel"),
                     usize::from(point == "run"),
                     "its work is over"
                 );
                 drop((x, y));
-                let count = |point| machine.events_at(point).len();
+                let count = |point| count(rig, &daemon, point);
                 eventually("its memory is let go", || count("ipc_close") == count("ipc_open"));
             }
             call_double(&model, 1, 2).unwrap();

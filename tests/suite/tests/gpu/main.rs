@@ -39,6 +39,11 @@ fn compiles(rig: &Rig) -> Vec<String> {
     events.iter().filter_map(|event| Some(event.detail.strip_prefix("gpu ")?.to_owned())).collect()
 }
 
+/// How often the daemon itself has come to `point`, which its children do too.
+fn count(rig: &Rig, daemon: &Daemon, point: &str) -> usize {
+    rig.machine().events_at(point).iter().filter(|event| event.pid == daemon.pid()).count()
+}
+
 fn notes(daemon: &Daemon, model: &str) -> String {
     daemon.model_status(model)["notes"].to_string()
 }

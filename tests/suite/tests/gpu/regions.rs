@@ -168,7 +168,7 @@ fn a_client_that_is_killed_during_its_run_harms_nobody_and_leaves_nothing() {
         let (client, model) = daemon.load("double", compiled(1).pad(1, &[2]));
         let hold = machine.inject(Rule::new("kernel", Action::Hold));
         let mut peer = rig.peer("victim", &daemon).spawn().unwrap();
-        eventually("its kernel runs", || machine.events_at("kernel").len() == 1);
+        eventually("its kernel runs", || count(rig, &daemon, "kernel") == 1);
         peer.kill().unwrap();
         peer.wait().unwrap();
         eventually("the daemon sees it gone", || {

@@ -77,10 +77,10 @@ fn host_requests_go_to_the_gpu_that_is_least_busy_with_any_model() {
             (daemon.load("double", compiled(1).pad(1, &[2])), daemon.load("pair", compiled(1)));
         for (busy, free) in [(0, 1), (1, 0)] {
             let x = OnDevice::floats(&client, rig.gpus()[busy], &[1, 2], &[1., 2.]);
-            let kernels = rig.machine().events_at("kernel").len();
+            let kernels = count(rig, &daemon, "kernel");
             let hold = rig.machine().inject(Rule::new("kernel", Action::Hold).times(1));
             let pending = slow.request().input("x", &x.view).submit().unwrap();
-            eventually("its kernel runs", || rig.machine().events_at("kernel").len() > kernels);
+            eventually("its kernel runs", || count(rig, &daemon, "kernel") > kernels);
             assert_eq!(call_pair(&model, 1).unwrap().device, Some(free));
             drop(hold);
             assert_eq!(pending.wait().unwrap().stats().device, Some(busy as u32));
@@ -149,9 +149,9 @@ fn one_batch_is_copied_in_and_out_while_another_computes() {
         let copying_out =
             machine.inject(Rule::new("copy_runs", Action::Hold).containing("d2h").times(1));
         let (uploads, first) = (copies("h2d"), submit([1., 2.]));
-        eventually("the first computes", || machine.events_at("kernel").len() == 1);
+        eventually("the first computes", || count(rig, &daemon, "kernel") == 1);
         let second = submit([3., 4.]);
-        eventually("the second is copied in and queued", || machine.events_at("launch").len() == 2);
+        eventually("the second is copied in and queued", || count(rig, &daemon, "launch") == 2);
         assert_eq!(copies("h2d"), uploads + 2);
         drop(computing);
         eventually("both have computed while one copy out is held", || copies("d2h") == 2);
