@@ -4,6 +4,7 @@ mod bench;
 mod catalog;
 mod check;
 mod compile;
+mod doctor;
 mod infer;
 mod inputs;
 mod load;
@@ -58,12 +59,17 @@ enum Command {
     Check(check::Arguments),
     /// Compile models into the cache ahead of time, with no daemon
     Compile(compile::Arguments),
+    /// Check the GPU's driver, libraries and surroundings, and say how to fix each
+    Doctor(doctor::Arguments),
     /// The daemon's child process that compiles one program.
     #[command(hide = true)]
     Build { brief: String, path: PathBuf },
     /// The daemon's child process that tries a model out.
     #[command(hide = true)]
     Trial { brief: String, path: PathBuf },
+    /// The doctor's child process that calls a driver.
+    #[command(hide = true)]
+    Errand { brief: String, path: PathBuf },
 }
 
 /// Gives the exit status.
@@ -80,6 +86,8 @@ pub fn run() -> i32 {
         Command::Bench(arguments) => bench::run(&arguments, &socket),
         Command::Check(arguments) => check::run(&arguments),
         Command::Compile(arguments) => compile::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments, &socket),
+        Command::Errand { brief, path } => doctor::run_errand(&brief, &path),
         Command::Build { brief, path } => crate::compile::child::serve(&brief, &path),
         Command::Trial { brief, path } => crate::models::trial::serve(&brief, &path),
     };

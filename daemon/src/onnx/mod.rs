@@ -1,7 +1,7 @@
 //! What an ONNX file says about its model, read without an engine.
 
 pub mod integers;
-mod proto;
+pub mod proto;
 mod rows;
 mod steering;
 mod weights;

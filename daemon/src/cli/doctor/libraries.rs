@@ -1,0 +1,178 @@
+//! What to make of the libraries and GPUs that the probes found.
+
+use indicatif::HumanBytes;
+
+use super::finding::{Finding, Level, Subject};
+use super::probe::{Failure, Probed, Release, SeenGpu};
+
+const OLDEST_ROCM: Release = (6, 2);
+const NEWEST_ROCM: Release = (7, 2);
+/// With less, few models fit.
+const LITTLE_MEMORY: usize = 256 << 20;
+const NO_REASON: &str = "it gives no reason";
+const INSTALL_ROCM: &str =
+    "install ROCm 6.2 to 7.2, and set ROCM_PATH if it is not under /opt/rocm";
+
+/// Each can hide GPUs from a process.
+pub const GPU_FILTERS: [&str; 4] =
+    ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+
+/// `filters` are those of [`GPU_FILTERS`] that are set.
+pub fn hip(probed: &Probed, filters: &[&str]) -> Finding {
+    let (subject, found) = (Subject("HIP"), describe(probed));
+    match (&probed.failure, probed.hip) {
+        (_, Some(release)) if release < OLDEST_ROCM => subject.problem(found, INSTALL_ROCM),
+        (Some(Failure::NoGpu(why)), _) => {
+            let cure = match filters {
+                [] => "see to the driver and the files above; `rocminfo` must list the GPU".into(),
+                _ => format!("correct or unset {}", filters.join(" and ")),
+            };
+            subject.problem(format!("{found}, finds no GPU: {why}"), cure)
+        }
+        (Some(failure), _) => failed(subject, failure, INSTALL_ROCM),
+        (None, Some(release)) if release > NEWEST_ROCM => subject.warning(
+            format!("{found}, is newer than this pillion supports"),
+            "run `pillion doctor --self-test`, and install ROCm 7.2 if that fails",
+        ),
+        (None, _) => subject.ok(found),
+    }
+}
+
+/// `hip` is the runtime that a client finds by itself.
+pub fn migraphx(probed: &Probed, hip: &Probed) -> Finding {
+    let subject = Subject("MIGraphX");
+    let linked = probed.hip.map(|(major, minor)| format!(", on HIP {major}.{minor}"));
+    let found = describe(probed) + &linked.unwrap_or_default();
+    match &probed.failure {
+        Some(Failure::GpuTarget(why)) => subject.problem(
+            format!("{found}, cannot load its gpu target: {}", why.as_deref().unwrap_or(NO_REASON)),
+            "install the library that is named, or put its folder on LD_LIBRARY_PATH; `ldd` on libmigraphx_gpu.so lists all that it needs",
+        ),
+        Some(Failure::NoGpu(why)) if !hip.gpus.is_empty() => subject.problem(
+            format!("{found}, finds no GPU: {why}"),
+            "install the MIGraphX of the same ROCm release as the HIP above",
+        ),
+        // HIP's own line has the cure for that.
+        Some(Failure::NoGpu(_)) => subject.ok(found),
+        Some(failure) => failed(subject, failure, "install the `migraphx` package of your ROCm release"),
+        None if hip.hip.is_some() && hip.hip != probed.hip => subject.warning(
+            format!("{found}, which is not the HIP that clients find"),
+            "if IPC handles fail, point ROCM_PATH at one release for the daemon and its clients",
+        ),
+        None => subject.ok(found),
+    }
+}
+
+/// Where MIGraphX runs the models, it is only missed as the stand-in for a program being compiled.
+pub fn onnxruntime(probed: &Probed, is_the_only_engine: bool) -> Finding {
+    let subject = Subject("ONNX Runtime");
+    let Some(failure) = &probed.failure else { return subject.ok(describe(probed)) };
+    let level = if is_the_only_engine { Level::Problem } else { Level::Warning };
+    let cure =
+        "run `pip install --force-reinstall onnxruntime`, or set ORT_DYLIB_PATH to its library";
+    Finding { level, ..failed(subject, failure, cure) }
+}
+
+pub fn cuda(probed: &Probed) -> Finding {
+    let subject = Subject("CUDA driver");
+    let cure = "`nvidia-smi` must list the GPU; start a container with `--gpus all`";
+    let failure = probed.failure.as_ref();
+    failure.map_or_else(|| subject.ok(describe(probed)), |failure| failed(subject, failure, cure))
+}
+
+pub fn gpu(gpu: &SeenGpu) -> Finding {
+    let subject = format!("GPU {}", gpu.label);
+    let subject = Subject(&subject);
+    let what = format!("{} ({}) at {}", gpu.name, gpu.architecture, gpu.pci);
+    let free = match &gpu.free_bytes {
+        Ok(free) => *free,
+        Err(why) => {
+            let cure = "look for the driver's errors in `sudo dmesg`";
+            return subject.problem(format!("{what} does not answer: {why}"), cure);
+        }
+    };
+    let [free_size, size] = [free, gpu.total_bytes].map(|bytes| HumanBytes(bytes as u64));
+    let found = format!("{what}, {free_size} free of {size}");
+    if free < LITTLE_MEMORY {
+        return subject
+            .warning(found, "stop what fills it, or leave it out with `serve --devices`");
+    }
+    subject.ok(found)
+}
+
+fn describe(probed: &Probed) -> String {
+    let version = probed.version.clone().unwrap_or_default();
+    probed.file.iter().fold(version, |version, file| format!("{version}, from {file}"))
+}
+
+fn failed(subject: Subject<'_>, failure: &Failure, cure: &str) -> Finding {
+    match failure {
+        Failure::Accident(what) => subject.problem(
+            format!("the process that loaded it {what}"),
+            format!("look for the driver's errors in `sudo dmesg`; if there are none, {cure}"),
+        ),
+        Failure::GpuTarget(why) => subject.problem(why.as_deref().unwrap_or(NO_REASON), cure),
+        Failure::Loading(why) | Failure::NoGpu(why) => {
+            // Our own messages end with what to do.
+            let (why, cure) = why.rsplit_once("; ").unwrap_or((why, cure));
+            subject.problem(why, cure)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seen(free_bytes: Result<usize, String>) -> SeenGpu {
+        let [label, pci, name, architecture] =
+            ["hip:0", "0000:03:00.0", "Radeon", "gfx1100"].map(String::from);
+        SeenGpu { label, pci, name, architecture, total_bytes: 1 << 30, free_bytes }
+    }
+
+    fn working(release: Release) -> Probed {
+        let (version, gpus) = (Some("1.2.3".into()), vec![seen(Ok(1 << 30))]);
+        Probed { version, hip: Some(release), gpus, ..Probed::default() }
+    }
+
+    fn failing(failure: Failure) -> Probed {
+        Probed { failure: Some(failure), gpus: vec![], ..working((7, 0)) }
+    }
+
+    #[test]
+    fn hip_must_be_supported_and_see_a_gpu() {
+        hip(&working((6, 1)), &[]).assert(Level::Problem, &["install ROCm 6.2"]);
+        hip(&working((6, 2)), &[]).assert(Level::Ok, &["1.2.3"]);
+        hip(&working((7, 2)), &[]).assert(Level::Ok, &[]);
+        hip(&working((7, 3)), &[]).assert(Level::Warning, &["newer"]);
+        let blind = failing(Failure::NoGpu("hipErrorNoDevice".into()));
+        hip(&blind, &[]).assert(Level::Problem, &["1.2.3", "hipErrorNoDevice", "rocminfo"]);
+        hip(&blind, &["HIP_VISIBLE_DEVICES"]).assert(Level::Problem, &["unset HIP_VISIBLE"]);
+    }
+
+    #[test]
+    fn migraphx_is_compared_with_the_hip_that_clients_find() {
+        let (blind, installed) = (failing(Failure::NoGpu("none".into())), working((7, 1)));
+        migraphx(&installed, &installed).assert(Level::Ok, &["on HIP 7.1"]);
+        migraphx(&working((6, 4)), &installed).assert(Level::Warning, &["on HIP 6.4", "ROCM_PATH"]);
+        migraphx(&blind, &installed).assert(Level::Problem, &["same ROCm release"]);
+        migraphx(&blind, &blind).assert(Level::Ok, &[]);
+        migraphx(&failing(Failure::GpuTarget(Some("no libMIOpen".into()))), &installed)
+            .assert(Level::Problem, &["no libMIOpen", "LD_LIBRARY_PATH"]);
+    }
+
+    #[test]
+    fn a_message_of_ours_brings_its_own_cure() {
+        let missing = failing(Failure::Loading("not found; install it".into()));
+        assert_eq!(onnxruntime(&missing, true).cure, "install it");
+        onnxruntime(&missing, true).assert(Level::Problem, &[]);
+        onnxruntime(&missing, false).assert(Level::Warning, &[]);
+    }
+
+    #[test]
+    fn a_gpu_must_answer_and_have_room() {
+        gpu(&seen(Ok(1 << 29))).assert(Level::Ok, &["gfx1100", "512.00 MiB free of 1.00 GiB"]);
+        gpu(&seen(Ok(1 << 20))).assert(Level::Warning, &["--devices"]);
+        gpu(&seen(Err("hipErrorUnknown".into()))).assert(Level::Problem, &["hipErrorUnknown"]);
+    }
+}

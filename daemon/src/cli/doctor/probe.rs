@@ -1,0 +1,151 @@
+//! Loads each library in a child process of its own, since a broken driver can crash or hang.
+
+use std::time::Duration;
+
+use pillion_memory::device::{Api, Gpu};
+use serde::{Deserialize, Serialize};
+
+use super::{Errand, loaded};
+use crate::engine::{self, migraphx};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Library {
+    /// By itself, as a client loads it.
+    Hip,
+    /// With the HIP runtime that it links, as the daemon loads it.
+    Migraphx,
+    Onnxruntime,
+    Cuda,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Probed {
+    /// `None` if the library did not load.
+    pub version: Option<String>,
+    pub file: Option<String>,
+    /// The major and minor version of the HIP runtime that came with it.
+    pub hip: Option<Release>,
+    pub gpus: Vec<SeenGpu>,
+    pub failure: Option<Failure>,
+}
+
+pub type Release = (u32, u32);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Failure {
+    /// The process crashed or hung.
+    Accident(String),
+    Loading(String),
+    /// MIGraphX's, which is a library of its own.
+    GpuTarget(Option<String>),
+    NoGpu(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SeenGpu {
+    /// Such as `hip:0`.
+    pub label: String,
+    pub pci: String,
+    pub name: String,
+    pub architecture: String,
+    pub total_bytes: usize,
+    pub free_bytes: Result<usize, String>,
+}
+
+impl Library {
+    pub fn probe(self) -> Probed {
+        let accident =
+            |what| Probed { failure: Some(Failure::Accident(what)), ..Probed::default() };
+        let mut child = match Errand::Probe(self).start::<Probed>(".".as_ref()) {
+            Ok(child) => child,
+            Err(cause) => return accident(format!("could not start: {cause}")),
+        };
+        match child.next(PATIENCE) {
+            Ok(mut probed) => {
+                if let Some(Failure::GpuTarget(why @ None)) = &mut probed.failure {
+                    *why = child.last_words().strip_prefix(": ").map(str::to_owned);
+                }
+                probed
+            }
+            Err(ending) => accident(ending + &child.last_words()),
+        }
+    }
+
+    /// The child's part.
+    pub fn load_here(self) -> Probed {
+        let mut probed = Probed::default();
+        let outcome = match self {
+            Self::Hip => probed.load_hip(),
+            Self::Migraphx => probed.load_migraphx(),
+            Self::Onnxruntime => probed.load_onnxruntime(),
+            Self::Cuda => probed.load_cuda(),
+        };
+        Probed { failure: outcome.err(), ..probed }
+    }
+}
+
+impl Probed {
+    fn load_hip(&mut self) -> Result<(), Failure> {
+        let listed = self.list_gpus(Api::Hip).map(drop);
+        let Some((file, version)) = loaded::hip() else { return listed.map_err(Failure::Loading) };
+        let show =
+            |packed| format!("{}.{}.{}", release(packed).0, release(packed).1, packed % 100_000);
+        self.version = Some(version.map_or("of an unknown version".into(), show));
+        (self.file, self.hip) = (Some(file), version.map(release));
+        listed.map_err(Failure::NoGpu)
+    }
+
+    fn load_migraphx(&mut self) -> Result<(), Failure> {
+        let version =
+            migraphx::version().map_err(|error| Failure::Loading(error.message().into()))?;
+        (self.version, self.file) = (Some(version.into()), loaded::migraphx_file());
+        migraphx::check_gpu_target()
+            .map_err(|_| Failure::GpuTarget(loaded::migraphx_gpu_error()))?;
+        let listed = self.list_gpus(Api::Hip);
+        self.hip = loaded::hip().and_then(|(_, version)| version).map(release);
+        listed.map(drop).map_err(Failure::NoGpu)
+    }
+
+    fn load_onnxruntime(&mut self) -> Result<(), Failure> {
+        let name = engine::check_onnxruntime()
+            .map_err(|error| Failure::Loading(error.message().into()))?;
+        let (file, version) = loaded::onnxruntime(name.as_os_str()).unzip();
+        (self.file, self.version) = (file, version.or(Some("of an unknown version".into())));
+        Ok(())
+    }
+
+    fn load_cuda(&mut self) -> Result<(), Failure> {
+        let gpus = self.list_gpus(Api::Cuda).map_err(Failure::Loading)?;
+        self.version = gpus.first().map(|gpu| gpu.description().runtime.to_string());
+        Ok(())
+    }
+
+    fn list_gpus(&mut self, api: Api) -> Result<&'static [Gpu], String> {
+        let gpus = api.gpus().map_err(|cause| match cause {
+            pillion_memory::Error::NoGpu { reason, .. } => reason,
+            other => other.to_string(),
+        })?;
+        self.gpus = gpus.iter().copied().map(SeenGpu::of).collect();
+        Ok(gpus)
+    }
+}
+
+impl SeenGpu {
+    fn of(gpu: Gpu) -> Self {
+        let description = gpu.description();
+        Self {
+            label: format!("{}:{}", description.api.name(), description.ordinal),
+            pci: description.pci.clone(),
+            name: description.name.clone(),
+            architecture: description.architecture.clone(),
+            total_bytes: description.memory,
+            free_bytes: gpu.free_memory().map_err(|cause| cause.to_string()),
+        }
+    }
+}
+
+fn release(packed: u32) -> Release {
+    (packed / 10_000_000, packed / 100_000 % 100)
+}

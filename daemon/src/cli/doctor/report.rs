@@ -1,0 +1,61 @@
+//! Prints findings as they come, and counts them.
+
+use std::io;
+
+use pillion_protocol::printable;
+
+use super::finding::{Finding, Level};
+use super::privacy::Privacy;
+use crate::cli::say;
+
+const LEVEL_WIDTH: usize = 8;
+const SUBJECT_WIDTH: usize = 22;
+
+pub struct Report {
+    privacy: Privacy,
+    warnings: usize,
+    problems: usize,
+}
+
+impl Report {
+    pub fn new() -> Self {
+        Self { privacy: Privacy::of_this_user(), warnings: 0, problems: 0 }
+    }
+
+    /// All output passes here, since much of it is the words of drivers and of other processes.
+    pub fn line(&self, text: &str) -> io::Result<()> {
+        say!("{}", printable(&self.privacy.hide(text)))
+    }
+
+    pub fn heading(&self, text: &str) -> io::Result<()> {
+        self.line("").and_then(|()| self.line(text))
+    }
+
+    pub fn add(&mut self, Finding { level, subject, found, cure }: &Finding) -> io::Result<()> {
+        self.warnings += usize::from(*level == Level::Warning);
+        self.problems += usize::from(*level == Level::Problem);
+        let level = match level {
+            Level::Ok => "ok",
+            Level::Warning => "warning",
+            Level::Problem => "problem",
+        };
+        self.line(&format!("{level:LEVEL_WIDTH$} {subject:SUBJECT_WIDTH$} {found}"))?;
+        if !cure.is_empty() {
+            self.line(&format!("{:LEVEL_WIDTH$} fix: {cure}", ""))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> anyhow::Result<()> {
+        let count = |number, noun| match number {
+            0 => format!("no {noun}s"),
+            1 => format!("1 {noun}"),
+            _ => format!("{number} {noun}s"),
+        };
+        let (problems, warnings) =
+            (count(self.problems, "problem"), count(self.warnings, "warning"));
+        self.heading(&format!("{problems}, {warnings}"))?;
+        anyhow::ensure!(self.problems == 0, "the report says how to fix each problem");
+        Ok(())
+    }
+}

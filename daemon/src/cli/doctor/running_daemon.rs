@@ -1,0 +1,60 @@
+//! The daemon at the chosen socket, if there is one.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use pillion::ErrorKind;
+use pillion_protocol::socket_path;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+use super::finding::{Finding, Subject};
+use super::host::Host;
+use super::namespaces::Surroundings;
+use super::probe::Release;
+use crate::cli::Socket;
+
+const SUBJECT: Subject = Subject("daemon");
+
+/// Says whether it answers, and compares this process with it.
+pub fn check(host: &Host, socket: &Socket, release: Option<Release>) -> Vec<Finding> {
+    let path = socket_path::chosen(socket.socket.as_deref()).unwrap_or_else(socket_path::per_user);
+    let ours = Surroundings::of(host, "self");
+    let alone = |finding| vec![finding, ours.check_alone(host.is_container())];
+    let knocked = knock(&path);
+    if matches!(knocked, Err(Errno::NOENT | Errno::CONNREFUSED)) {
+        return alone(SUBJECT.ok(format!("none listens at {}", path.display())));
+    }
+    if let Err(error) = socket.connect() {
+        let cure = match error.kind() {
+            ErrorKind::PermissionDenied => {
+                "run as the daemon's user, or name your own daemon's socket with --socket"
+            }
+            _ if knocked.is_ok() => "restart the daemon, from the same release as this program",
+            _ => "name the daemon's socket with --socket or PILLION_SOCKET",
+        };
+        return alone(SUBJECT.problem(error.message(), cure));
+    }
+    let pid = knocked.ok().and_then(|socket| listener_pid(&socket));
+    let theirs = pid.map(|pid| Surroundings::of(host, &pid.to_string()));
+    let answers = SUBJECT.ok(format!("answers at {}", path.display()));
+    [vec![answers], ours.check_against(theirs.as_ref(), release)].concat()
+}
+
+fn knock(path: &Path) -> Result<OwnedFd, Errno> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(&socket, &net::SocketAddrUnix::new(path)?)?;
+    Ok(socket)
+}
+
+/// The kernel gives 0 for a process outside our PID namespace, which rustix's type cannot hold.
+fn listener_pid(socket: &OwnedFd) -> Option<i32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, place) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: the place has the length that is given.
+    let status =
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len) };
+    (status == 0 && peer.pid > 0).then_some(peer.pid)
+}
