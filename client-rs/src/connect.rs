@@ -1,10 +1,10 @@
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use pillion_protocol::{Result, VERSION, body, error, fail, socket_path};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::call::{Call, Loan};
 use crate::link::Link;
@@ -103,13 +103,13 @@ impl ConnectOptions {
 
 /// The default path can lie in /tmp, where another user could have got there first.
 fn require_own_daemon(socket: &OwnedFd, path: &Path) -> Result<()> {
-    let peer = sockopt::socket_peercred(socket)
+    let peer = socket_path::peer(socket.as_fd())
         .map_err(|cause| error!(Unavailable, "cannot tell who listens at {path:?}: {cause}"))?;
-    if peer.uid != rustix::process::geteuid() && !peer.uid.is_root() {
+    if ![0, rustix::process::geteuid().as_raw()].contains(&peer.uid) {
         fail!(
             PermissionDenied,
             "user {} listens at {path:?}; to trust that daemon, name it in PILLION_SOCKET",
-            peer.uid.as_raw()
+            peer.uid
         );
     }
     Ok(())

@@ -108,7 +108,13 @@ impl Client {
         size: usize,
     ) -> Result<Region> {
         let (handle, offset) = device.0.export(pointer.addr(), size).map_err(|cause| {
-            error!(InvalidRequest, "cannot share {size} bytes at {pointer:p}: {cause}; they must lie in one allocation of hipMalloc or cudaMalloc")
+            let cure = match &cause {
+                MemoryError::Device(failure) if failure.call.contains("Ipc") => {
+                    "use memory from `allocate_on`, or see what `pillion doctor` says of the IPC mode"
+                }
+                _ => "they must lie in one allocation of hipMalloc or cudaMalloc",
+            };
+            error!(InvalidRequest, "cannot share {size} bytes at {pointer:p}: {cause}; {cure}")
         })?;
         self.register_ipc_handle(device, &handle, offset, size)
     }

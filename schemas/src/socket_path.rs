@@ -1,7 +1,8 @@
-//! Where both sides look for the socket.
+//! Where both sides look for the socket, and who is at its other end.
 
-use std::env;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use rustix::net::SocketAddrUnix;
 
@@ -28,4 +29,17 @@ pub fn address(path: &Path) -> Result<SocketAddrUnix> {
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Its `pid` is 0 for a process outside our PID namespace, which rustix's type cannot hold.
+pub fn peer(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (mut len, place) = (size_of_val(&peer) as libc::socklen_t, (&raw mut peer).cast());
+    // SAFETY: the place has the length that is given.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
+    } {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -137,6 +137,8 @@ def test_both_sides_find_the_users_default_socket(tmp_path):
             assert (
                 json.loads(succeeded(pillion("status", "--json", **options)))["pid"] == daemon.pid
             )
+            in_a_container = ["unshare", "--user", "--map-current-user", "--pid", "--fork"]
+            succeeded(pillion("status", prefix=in_a_container, **options))
         finally:
             daemon.terminate()
     assert daemon.returncode == 0 and not any((tmp_path / "pillion").iterdir())

@@ -31,6 +31,7 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
     }
     assert {key: models["embeddings"][key] for key in expected} == expected
     assert (models["pair"]["max_batch"], models["nothing"]["max_batch"]) == (4, None)
+    assert "`precision` is not applied" in models["embeddings"]["notes"][0]
     assert "threads=1" in daemon.log.read_text()
 
 
@@ -60,6 +61,9 @@ def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_p
         ("[models.a]\nmax_wait = '2h'", ["line 2", "at most 60s"]),
         ("[models.a]\nmax_batch = '8'", ["line 2", "a whole number from 1 to 65536"]),
         ("[models.a]\ninstances = -1", ["line 2", "from 1 to 64"]),
+        ("[models.a]\nprecision = 'f16'", ["line 2", "did you mean `fp16`?"]),
+        ("devices = [0, 'gpu1']", ["line 1", "number or PCI address"]),
+        ("\ncache_size = '2 gallons'", ["line 2", "2 gallons"]),
         ("[models.a]\npath = a.onnx", ["line 2"]),
         ("[models.a]\n[models.a]", ["line 2", "duplicate"]),
         ("\n[models.a]\nmax_batch = 2", ["line 2", '"a" has no `path`']),

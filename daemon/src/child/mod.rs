@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 pub use self::self_command::self_command;
 
 const GLANCE: Duration = Duration::from_millis(50);
+const TIME_TO_END: Duration = Duration::from_secs(10);
 
 /// It reports in lines of JSON, and is killed when dropped.
 pub struct Child<Report> {
@@ -75,9 +76,8 @@ impl<Report: DeserializeOwned + Send + 'static> Child<Report> {
                 Err(cause) => break cause,
             }
         };
-        let _ = self.process.kill();
-        Err(match (cause, self.process.wait()) {
-            (RecvTimeoutError::Disconnected, Ok(status)) => format!("crashed ({status})"),
+        Err(match (cause, self.end()) {
+            (RecvTimeoutError::Disconnected, Some(status)) => format!("crashed ({status})"),
             _ => format!("took more than {}", humantime::format_duration(patience)),
         })
     }
@@ -92,10 +92,21 @@ impl<Report: DeserializeOwned + Send + 'static> Child<Report> {
     }
 }
 
+impl<Report> Child<Report> {
+    /// `None` if it is stuck in a driver, where no signal reaches it.
+    fn end(&mut self) -> Option<ExitStatus> {
+        let _ = self.process.kill();
+        let killed = Instant::now();
+        while killed.elapsed() < TIME_TO_END && matches!(self.process.try_wait(), Ok(None)) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.process.try_wait().ok()?
+    }
+}
+
 impl<Report> Drop for Child<Report> {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.end();
     }
 }
 

@@ -1,6 +1,6 @@
 //! The daemon at the chosen socket, if there is one.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use pillion::ErrorKind;
@@ -35,7 +35,9 @@ pub fn check(host: &Host, socket: &Socket, release: Option<Release>) -> Vec<Find
         };
         return alone(SUBJECT.problem(error.message(), cure));
     }
-    let pid = knocked.ok().and_then(|socket| listener_pid(&socket));
+    let pid = knocked.ok().and_then(|socket| {
+        Some(socket_path::peer(socket.as_fd()).ok()?.pid).filter(|&pid| pid > 0)
+    });
     let theirs = pid.map(|pid| Surroundings::of(host, &pid.to_string()));
     let answers = SUBJECT.ok(format!("answers at {}", path.display()));
     [vec![answers], ours.check_against(theirs.as_ref(), release)].concat()
@@ -46,15 +48,4 @@ fn knock(path: &Path) -> Result<OwnedFd, Errno> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     net::connect(&socket, &net::SocketAddrUnix::new(path)?)?;
     Ok(socket)
-}
-
-/// The kernel gives 0 for a process outside our PID namespace, which rustix's type cannot hold.
-fn listener_pid(socket: &OwnedFd) -> Option<i32> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (socket, place) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the place has the length that is given.
-    let status =
-        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len) };
-    (status == 0 && peer.pid > 0).then_some(peer.pid)
 }
