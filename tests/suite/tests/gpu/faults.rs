@@ -5,7 +5,7 @@ use std::time::Duration;
 use pillion::{BatchReason, DType, ErrorKind};
 use pillion_memory::Runs;
 use pillion_memory::device::{Event, Stream};
-use pillion_suite::{OnDevice, assert_fails, eventually, on_stand_ins};
+use pillion_suite::{OnDevice, assert_fails, eventually, on_each_gpu, on_stand_ins};
 use stand_in_machine::{Action, Rule};
 
 use crate::*;
@@ -101,7 +101,7 @@ fn a_wait_that_fails_is_an_error() {
 
 #[test]
 fn a_stream_or_an_event_that_is_dropped_finishes_its_work_first() {
-    on_stand_ins(one_gpu(), |rig| {
+    on_each_gpu(|rig| {
         let (daemon, gpu) = (rig.daemon(&[]), rig.gpus()[0]);
         let client = daemon.client();
         let [x, y] = [(); 2].map(|()| OnDevice::empty(&client, gpu, DType::Float32, &[1]));
