@@ -152,7 +152,7 @@ def test_serve_refuses_what_it_cannot_make_sense_of(tmp_path):
     assert_fails(serve(tmp_path), "no .onnx or .mxr file")
     (tmp_path / "pair.onnx").touch()
     assert_fails(serve("pair.onnx", FIXTURES / "pair.onnx"), 'both be called "pair"')
-        assert_fails(pillion("serve", "--socket", tmp_path / ("s" * 120)), "107 bytes")
+    assert_fails(pillion("serve", "--socket", tmp_path / ("s" * 120)), "107 bytes")
 
 
 def test_a_missing_engine_says_how_to_get_it():
