@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use pillion_memory::sync::Mutex;
 use pillion_memory::{Block, Span};
 use pillion_protocol::{Error, error, wire};
+
+use crate::ledger::{self, Birth};
 
 /// One connection's outputs that are no longer in use. They ride on its next message.
 ///
@@ -13,7 +15,8 @@ pub(crate) type Returns = Arc<Mutex<Vec<wire::Extent>>>;
 
 pub(crate) struct Buffer {
     pub span: Span,
-    pub home: Home,
+    home: Home,
+    birth: Birth,
 }
 
 pub(crate) enum Home {
@@ -26,6 +29,18 @@ pub(crate) enum Home {
 }
 
 impl Buffer {
+    pub fn new(span: Span, home: Home) -> Arc<Self> {
+        let buffer = Arc::new(Self { span, home, birth: Birth::now() });
+        if buffer.is_in_ledger() {
+            ledger::enter(&buffer);
+        }
+        buffer
+    }
+
+    fn is_in_ledger(&self) -> bool {
+        !matches!(self.home, Home::Private) && !self.span.is_empty()
+    }
+
     /// Where the daemon at the end of `connection` finds this memory, if it can.
     pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
         let (owner, extent) = match &self.home {
@@ -42,6 +57,12 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            return std::mem::forget(std::mem::replace(&mut self.home, Home::Private));
+        }
+        if self.is_in_ledger() {
+            ledger::strike(&self.span);
+        }
         if let Home::Granted(returns, extent) = &self.home {
             returns.lock().push(*extent);
         }

@@ -9,17 +9,8 @@ use std::time::Instant;
 use pillion_protocol::{Body, Builder, Envelope, Error, Result, error, fail, limits, printable};
 
 use crate::inbox::Reply;
-use crate::input::Held;
 use crate::link::Link;
-
-/// What the daemon may touch until it sends a request's last reply.
-#[derive(Default)]
-pub(crate) struct Loan {
-    pub inputs: Vec<Held>,
-    /// One for each output that was asked for by name, in that order.
-    pub destinations: Vec<Option<Held>>,
-    pub bytes_copied: u64,
-}
+use crate::loan::{Loan, Writes};
 
 enum State {
     Waiting {
@@ -47,12 +38,15 @@ pub(crate) enum Event {
 pub(crate) struct Calls {
     slots: BTreeMap<u64, Slot>,
     deadlines: BTreeSet<(Instant, u64)>,
+    pub writes: Writes,
     on_loan: usize,
     abandoned: usize,
     /// Why the connection ended.
     pub closed: Option<Error>,
     /// Threads that wait have something to look at.
     pub has_news: bool,
+    /// Threads that wait for another to read.
+    pub sleepers: usize,
     /// Wakers are called outside the lock.
     pub to_wake: Vec<Waker>,
     /// The deadline that the poller's timer is set to.
@@ -71,6 +65,7 @@ impl Calls {
             fail!(Overloaded, "{limit} requests are in flight, which is the limit; wait for one");
         }
         let state = State::Waiting { deadline, waker: None, progress: None };
+        self.writes.add(id, &loan);
         self.slots.insert(id, Slot { state, loan: Some(loan) });
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         self.on_loan += 1;
@@ -82,8 +77,8 @@ impl Calls {
         self.abandoned > 0 || self.on_loan >= limits::REQUESTS_IN_FLIGHT
     }
 
-    pub fn has_others_than(&self, id: u64) -> bool {
-        self.slots.keys().any(|&other| other != id)
+    pub fn has_several(&self) -> bool {
+        self.slots.len() > 1
     }
 
     pub fn loan(&self, id: u64) -> Option<&Loan> {
@@ -111,7 +106,10 @@ impl Calls {
     /// The daemon is done with the request's memory.
     pub fn release(&mut self, id: u64) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
-        self.on_loan -= usize::from(slot.loan.take().is_some());
+        if let Some(loan) = slot.loan.take() {
+            self.writes.remove(&loan);
+            self.on_loan -= 1;
+        }
         if matches!(slot.state, State::Abandoned) {
             self.slots.remove(&id);
             self.abandoned -= 1;
@@ -179,6 +177,7 @@ pub(crate) struct Call {
 impl Call {
     /// Reserves a slot. [`Call::send`] must follow.
     pub fn open(link: &Arc<Link>, deadline: Option<Instant>, loan: Loan) -> Result<Self> {
+        link.check_open()?;
         let id = link.new_id();
         link.open(id, deadline, loan)?;
         Ok(Self { link: link.clone(), id, has_left: false })
@@ -213,13 +212,18 @@ impl Call {
     }
 
     pub fn wait_with_progress(mut self, report: &mut dyn FnMut(&str)) -> Result<Reply> {
+        let outcome = self.await_outcome(report)?;
+        self.has_left = true;
+        outcome
+    }
+
+    /// The outer error is that of a wait which ended early.
+    pub fn await_outcome(&self, report: &mut dyn FnMut(&str)) -> Result<Result<Reply>> {
         loop {
-            match self.link.wait(self.id) {
-                Event::Progress(text) => report(&text),
-                Event::Settled(outcome) => {
-                    self.has_left = true;
-                    return outcome;
-                }
+            match self.link.wait(None, |calls| calls.take_event(self.id, None))? {
+                Some(Event::Settled(outcome)) => return Ok(outcome),
+                Some(Event::Progress(text)) => report(&text),
+                None => {}
             }
         }
     }
@@ -231,7 +235,7 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if !self.has_left {
+        if !self.has_left && !self.link.birth.is_inherited() {
             self.cancel();
             self.link.calls.lock().leave(self.id);
         }

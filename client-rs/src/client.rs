@@ -13,7 +13,8 @@ use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Region, Requ
 
 /// A connection to the daemon. Clones share it, and any number of threads may use it at once.
 ///
-/// It closes when the last clone, [`Model`] and pending request is dropped.
+/// It closes when the last clone, [`Model`] and pending request is dropped. In a child of `fork`
+/// it fails at once, while its tensors keep their values there as private memory.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) link: Arc<Link>,
@@ -50,6 +51,16 @@ impl Client {
         mut report: impl FnMut(&str),
     ) -> Result<Model> {
         self.model_from(options.send(&self.link, path.as_ref())?.wait_with_progress(&mut report)?)
+    }
+
+    /// [`Client::load`] of a model in memory. `file_name` gives its format and its default name.
+    pub fn load_bytes(
+        &self,
+        file_name: &str,
+        bytes: &[u8],
+        options: &LoadOptions,
+    ) -> Result<Model> {
+        self.model_from(options.send_bytes(&self.link, file_name, bytes)?.wait()?)
     }
 
     /// Removes a model for every client, once the requests that it has accepted are answered.
@@ -107,6 +118,18 @@ impl Client {
     /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.
     pub fn register_memfd(&self, memfd: impl AsFd, offset: usize, size: usize) -> Result<Region> {
         Region::register(&self.link, Memory::Sealed(memfd.as_fd()), offset, size)
+    }
+
+    /// Registers part of any file in memory: a memfd, or one that `shm_open` gave. Unlike a name,
+    /// a descriptor works across containers.
+    pub fn register_file(&self, file: impl AsFd, offset: usize, size: usize) -> Result<Region> {
+        Region::register(&self.link, Memory::File(file.as_fd()), offset, size)
+    }
+
+    /// Ends the connection for every clone and model. Requests in flight fail with `Unavailable`,
+    /// and tensors stay valid.
+    pub fn close(&self) {
+        self.link.close();
     }
 
     /// For a program with its own event loop: when this is readable, call [`Client::progress`].

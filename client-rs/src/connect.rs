@@ -6,8 +6,10 @@ use pillion_protocol::{Result, VERSION, body, error, fail, socket_path};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use crate::call::{Call, Loan};
+use crate::call::Call;
 use crate::link::Link;
+use crate::loan::Loan;
+use crate::waiting;
 use crate::{Client, ErrorKind};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
@@ -97,6 +99,7 @@ impl ConnectOptions {
                 Err(cause) => fail!(Unavailable, "cannot connect to {path:?}: {cause}"),
             }
             std::thread::sleep(RETRY_INTERVAL);
+            waiting::check_interrupt()?;
         }
     }
 }

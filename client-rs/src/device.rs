@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -12,20 +13,45 @@ use pillion_protocol::{Builder, DType, Error, Result, body, error, fail, wire};
 
 use crate::call::Call;
 use crate::inbox::Reply;
+use crate::ledger::Birth;
 use crate::message::Message;
 use crate::region::Memory;
 use crate::{Client, Region, View};
 
 /// A GPU that this process sees. The daemon knows it by its PCI address, whatever its number there.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Device(Gpu);
+pub struct Device(pub(crate) Gpu);
 
 /// Memory on a GPU that the daemon allocated, and that this process has mapped.
 pub struct DeviceBuffer {
     // Dropped first: the daemon frees the memory once the region is released.
-    span: Span,
-    gpu: Gpu,
-    region: Region,
+    span: Mapped,
+    pub(crate) gpu: Gpu,
+    pub(crate) region: Region,
+}
+
+/// A child of `fork` must not call its parent's driver.
+struct Mapped(ManuallyDrop<Span>, Birth);
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if !self.1.is_inherited() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}
+
+impl Mapped {
+    fn get(&self) -> Result<&Span> {
+        if self.1.is_inherited() {
+            fail!(
+                Unavailable,
+                "this memory on a GPU was mapped before a fork, and is the parent's"
+            );
+        }
+        Ok(&self.0)
+    }
 }
 
 impl Device {
@@ -51,6 +77,24 @@ impl Device {
     /// Such as `0000:03:00.0`.
     pub fn pci_address(&self) -> &str {
         &self.0.description().pci
+    }
+
+    /// The handle of the allocation that holds these bytes, and their offset in it.
+    pub(crate) fn export(&self, pointer: *const c_void, size: usize) -> Result<([u8; 64], usize)> {
+        self.0.export(pointer.addr(), size).map_err(|cause| {
+            let cure = match &cause {
+                MemoryError::Device(failure) if failure.call.contains("Ipc") => {
+                    "use memory from `allocate_on`, or see what `pillion doctor` says of the IPC mode"
+                }
+                _ => "they must lie in one allocation of hipMalloc or cudaMalloc",
+            };
+            error!(InvalidRequest, "cannot share {size} bytes at {pointer:p}: {cause}; {cure}")
+        })
+    }
+
+    #[cfg(feature = "raw")]
+    pub(crate) fn allocation_size(&self, pointer: *const c_void) -> Result<usize> {
+        self.0.allocation_size(pointer.addr()).map_err(device_error)
     }
 
     /// # Safety
@@ -94,7 +138,8 @@ impl Client {
             Reply::Allocated(share) => {
                 let region = Region::adopt(&self.link, id, size);
                 let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
-                Ok(DeviceBuffer { span: span.map_err(device_error)?, gpu, region })
+                let span = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.birth);
+                Ok(DeviceBuffer { span, gpu, region })
             }
             other => other.unexpected(),
         }
@@ -107,15 +152,7 @@ impl Client {
         pointer: *const c_void,
         size: usize,
     ) -> Result<Region> {
-        let (handle, offset) = device.0.export(pointer.addr(), size).map_err(|cause| {
-            let cure = match &cause {
-                MemoryError::Device(failure) if failure.call.contains("Ipc") => {
-                    "use memory from `allocate_on`, or see what `pillion doctor` says of the IPC mode"
-                }
-                _ => "they must lie in one allocation of hipMalloc or cudaMalloc",
-            };
-            error!(InvalidRequest, "cannot share {size} bytes at {pointer:p}: {cause}; {cure}")
-        })?;
+        let (handle, offset) = device.export(pointer, size)?;
         self.register_ipc_handle(device, &handle, offset, size)
     }
 
@@ -148,12 +185,12 @@ impl Client {
 impl DeviceBuffer {
     /// Its address on the device, for the program's own kernels, while the buffer lives.
     pub fn as_ptr(&self) -> *mut c_void {
-        self.span.as_ptr().cast()
+        self.span.0.as_ptr().cast()
     }
 
     /// Its size in bytes.
     pub fn size(&self) -> usize {
-        self.span.len()
+        self.span.0.len()
     }
 
     /// The tensor that starts `offset` bytes into it.
@@ -163,18 +200,20 @@ impl DeviceBuffer {
 
     /// Copies `bytes` to the device, and waits for that.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let span = self.span.get()?;
         let upload = || {
             let staged = self.gpu.allocate_pinned(bytes.len())?;
             staged.write(0, bytes)?;
-            self.copy(&self.span, &staged, Runs::one(offset, 0, bytes.len()))
+            self.copy(span, &staged, Runs::one(offset, 0, bytes.len()))
         };
         upload().map_err(device_error)
     }
 
     /// Copies `len` bytes from the device, and waits for that.
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let span = self.span.get()?;
         let download = || {
-            let source = self.span.slice(offset, len)?;
+            let source = span.slice(offset, len)?;
             let staged = self.gpu.allocate_pinned(len)?;
             self.copy(&staged, &source, Runs::one(0, 0, len)).map(|()| staged.to_vec())
         };

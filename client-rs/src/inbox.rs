@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use parking_lot::Mutex;
 use pillion_memory::device::Share;
+use pillion_memory::sync::Mutex;
 use pillion_memory::{Region, Span};
 use pillion_protocol::{
     Error, Fill, Frame, ModelInfo, Receiver, Result, device, error, fail, shape, wire,

@@ -28,16 +28,22 @@ mod device;
 mod element;
 mod inbox;
 mod input;
+mod ledger;
 mod link;
 mod load;
+mod loan;
 mod message;
 mod poller;
+#[cfg(feature = "raw")]
+#[doc(hidden)]
+pub mod raw;
 #[cfg(feature = "tokio")]
 mod reactor;
 mod region;
 mod request;
 mod response;
 mod tensor;
+mod waiting;
 
 pub use client::{Client, Model};
 pub use connect::ConnectOptions;

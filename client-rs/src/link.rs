@@ -1,42 +1,48 @@
 //! One connection, shared by any number of threads and driven by whichever of them waits.
 //!
-//! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, `returns`.
+//! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, and last `returns` and the ledger.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, OnceLock};
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use pillion_memory::Arena;
+use pillion_memory::sync::Mutex;
 use pillion_protocol::{
-    Body, Builder, Envelope, Error, Fill, Result, Sender, body, error, limits, wire,
+    Body, Builder, Envelope, Error, Result, Sender, body, error, fail, limits, wire,
 };
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::net::Shutdown;
 
 use crate::buffer::{Buffer, Home, Returns, out_of_memory};
-use crate::call::{Calls, Event, Loan};
+use crate::call::Calls;
 use crate::inbox::{Inbox, broken};
-use crate::poller::{Poller, timespec};
+use crate::ledger::Birth;
+use crate::loan::Loan;
+use crate::poller::Poller;
 use crate::region::Memory;
 use crate::{AnyTensor, DType};
 
 const RETURNS_PER_MESSAGE: usize = 4096;
 
 pub(crate) struct Link {
-    socket: OwnedFd,
+    pub socket: OwnedFd,
+    pub birth: Birth,
+    is_closed: AtomicBool,
     next_id: AtomicU64,
     /// Whoever holds it reads for everyone. It is only ever tried, never waited for.
-    inbox: Mutex<Inbox>,
+    pub inbox: Mutex<Inbox>,
     pub calls: Mutex<Calls>,
     /// Signalled when a call settles or the inbox becomes free.
-    changed: Condvar,
+    pub changed: Condvar,
     arena: Mutex<Arena>,
     outbox: Mutex<Outbox>,
     pub returns: Returns,
-    poller: OnceLock<Arc<Poller>>,
+    pub poller: OnceLock<Arc<Poller>>,
+    #[cfg(feature = "raw")]
+    pub directory: crate::raw::Directory,
     #[cfg(feature = "tokio")]
     pub runtimes: Mutex<Vec<tokio::runtime::Id>>,
 }
@@ -53,6 +59,10 @@ impl Link {
         let returns = Returns::default();
         Arc::new(Self {
             socket,
+            birth: Birth::now(),
+            is_closed: AtomicBool::new(false),
+            #[cfg(feature = "raw")]
+            directory: Default::default(),
             next_id: AtomicU64::new(1),
             inbox: Mutex::new(Inbox::new(returns.clone())),
             calls: Mutex::default(),
@@ -66,13 +76,46 @@ impl Link {
         })
     }
 
+    /// Must come before any lock is taken.
+    pub fn check_own(&self) -> Result<()> {
+        if self.birth.is_inherited() {
+            fail!(
+                Unavailable,
+                "this connection was made before a fork, and is the parent's; connect again"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        self.check_own()?;
+        if self.is_closed.load(Ordering::Relaxed) { Err(closed()) } else { Ok(()) }
+    }
+
+    pub fn close(&self) {
+        if self.birth.is_inherited() || self.is_closed.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let mut calls = self.calls.lock();
+        calls.close(closed());
+        // This wakes whoever reads or polls.
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+        self.announce(calls);
+        *self.arena.lock() = Arena::new(0);
+        self.inbox
+            .try_lock()
+            .into_iter()
+            .for_each(|mut inbox| *inbox = Inbox::new(self.returns.clone()));
+    }
+
     /// For requests and regions alike.
     pub fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Never waits for the daemon: it registers a new region before it reads the next message.
-    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+    pub fn allocate(&self, len: usize) -> Result<Arc<Buffer>> {
+        self.check_open()?;
         let mut arena = self.arena.lock();
         let (block, growth) = arena.allocate(len, || self.new_id()).map_err(out_of_memory)?;
         if let Some(growth) = growth {
@@ -81,14 +124,14 @@ impl Link {
             let envelope = Envelope { descriptor: memory.descriptor(), ..Envelope::default() };
             self.send(envelope, |builder| memory.encode(builder, growth.region, 0, growth.size))?;
         }
-        Ok(Buffer { span: block.span().clone(), home: Home::Arena(self.returns.clone(), block) })
+        Ok(Buffer::new(block.span().clone(), Home::Arena(self.returns.clone(), block)))
     }
 
     /// Copies bytes, which must fit `dtype` and `shape`, into the arena.
     pub fn share(&self, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<AnyTensor> {
         let buffer = self.allocate(bytes.len())?;
         buffer.span.write(0, bytes).map_err(out_of_memory)?;
-        Ok(AnyTensor { dtype, shape: shape.into(), buffer: Arc::new(buffer) })
+        Ok(AnyTensor { dtype, shape: shape.into(), buffer })
     }
 
     pub fn release_region(&self, region: u64) {
@@ -98,19 +141,33 @@ impl Link {
     pub fn open(&self, id: u64, deadline: Option<Instant>, loan: Loan) -> Result<()> {
         let mut calls = self.calls.lock();
         if calls.needs_tidying() {
-            self.read_without_waiting(&mut calls, true);
+            calls = self.read_without_waiting(calls, true);
         }
-        let opened = calls.open(id, deadline, loan);
-        self.announce(&mut calls);
+        let opened = match calls.writes.writer_of(&loan).filter(|_| calls.closed.is_none()) {
+            None => calls.open(id, deadline, loan),
+            Some(writer) if calls.is_settled(writer) => Err(error!(
+                Overloaded,
+                "a request that timed out or was cancelled may still write one of its tensors; \
+                 try again, or use other memory"
+            )),
+            Some(_) => Err(error!(
+                InvalidRequest,
+                "one of its tensors is the output of a request in flight; wait for that first"
+            )),
+        };
+        self.announce(calls);
         opened
     }
 
     pub fn cancel(&self, id: u64) {
+        if self.birth.is_inherited() {
+            return;
+        }
         let mut calls = self.calls.lock();
         if !calls.is_settled(id) {
             calls.settle(id, Err(error!(Cancelled, "the request was cancelled")));
             self.send_cancel(id);
-            self.announce(&mut calls);
+            self.announce(calls);
         }
     }
 
@@ -119,7 +176,7 @@ impl Link {
         let mut calls = self.calls.lock();
         calls.settle(id, Err(error));
         calls.release(id);
-        self.announce(&mut calls);
+        self.announce(calls);
     }
 
     /// Sends call `id` from a thread that will not wait for its reply, or else fails it.
@@ -168,49 +225,8 @@ impl Link {
         self.after_writing(outbox, sent)
     }
 
-    /// Blocks until call `id` has news.
-    pub fn wait(&self, id: u64) -> Event {
-        let mut calls = self.calls.lock();
-        loop {
-            if let Some(event) = calls.take_event(id, None) {
-                return event;
-            }
-            let deadline = calls.next_deadline();
-            let backlog = self.flush();
-            if let Some(mut inbox) = self.inbox.try_lock() {
-                let result = MutexGuard::unlocked(&mut calls, move || {
-                    // A blocking read would also be woken when the daemon takes the request.
-                    let room = if backlog { PollFlags::OUT } else { PollFlags::empty() };
-                    self.poll(PollFlags::IN | room, deadline);
-                    inbox.read(self.socket.as_fd(), &self.calls).map(drop)
-                });
-                let for_others = calls.has_others_than(id);
-                self.after_reading(&mut calls, result, for_others);
-            } else if backlog {
-                // The reader may be asleep since before there was a backlog.
-                MutexGuard::unlocked(&mut calls, || self.poll(PollFlags::OUT, deadline));
-            } else if let Some(deadline) = deadline {
-                self.changed.wait_until(&mut calls, deadline);
-            } else {
-                self.changed.wait(&mut calls);
-            }
-            self.announce(&mut calls);
-        }
-    }
-
-    /// Does all that can be done without blocking.
-    pub fn progress(&self) -> Result<()> {
-        if let Some(poller) = self.poller.get() {
-            poller.silence();
-        }
-        self.flush();
-        let mut calls = self.calls.lock();
-        self.read_without_waiting(&mut calls, false);
-        self.announce(&mut calls);
-        calls.closed.clone().map_or(Ok(()), Err)
-    }
-
     pub fn poller(&self) -> Result<&Arc<Poller>> {
+        self.check_own()?;
         if let Some(poller) = self.poller.get() {
             return Ok(poller);
         }
@@ -222,67 +238,17 @@ impl Link {
         Ok(poller)
     }
 
-    fn read_without_waiting(&self, calls: &mut MutexGuard<'_, Calls>, for_others: bool) {
-        let Some(mut inbox) = self.inbox.try_lock() else {
-            calls.poller_was_turned_away = true;
-            return;
-        };
-        let result = MutexGuard::unlocked(calls, move || {
-            while inbox.read(self.socket.as_fd(), &self.calls)? == Fill::Partial {}
-            Ok(())
-        });
-        self.after_reading(calls, result, for_others);
-    }
-
-    /// `for_others`: an event loop may have been waiting for what this thread read.
-    fn after_reading(&self, calls: &mut Calls, result: Result<()>, for_others: bool) {
-        if let Err(error) = result {
-            calls.close(error);
-            let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
-        }
-        calls.has_news = true;
-        let turned_away = std::mem::take(&mut calls.poller_was_turned_away);
-        if let Some(poller) = self.poller.get().filter(|_| turned_away || for_others) {
-            poller.ring();
-        }
-    }
-
-    /// Expires calls, and wakes whoever has something to do after a change.
-    fn announce(&self, calls: &mut MutexGuard<'_, Calls>) {
-        let mut expired = false;
-        while let Some(id) = calls.expire_one() {
-            self.send_cancel(id);
-            expired = true;
-        }
-        if let Some(poller) = self.poller.get() {
-            if calls.timer != calls.next_deadline() {
-                calls.timer = calls.next_deadline();
-                poller.set_deadline(calls.timer);
-            }
-            if expired {
-                poller.ring();
-            }
-        }
-        if std::mem::take(&mut calls.has_news) {
-            self.changed.notify_all();
-        }
-        if !calls.to_wake.is_empty() {
-            let wakers = std::mem::take(&mut calls.to_wake);
-            MutexGuard::unlocked(calls, || wakers.into_iter().for_each(|waker| waker.wake()));
-        }
-    }
-
-    fn send_cancel(&self, request: u64) {
+    pub fn send_cancel(&self, request: u64) {
         self.notify(|builder| body!(builder, Cancel, CancelArgs { request }));
     }
 
     /// Sends a message that has no reply. If that fails, the next read finds out why.
     fn notify(&self, body: impl FnOnce(&mut Builder) -> Body) {
-        let _ = self.send(Envelope::default(), body);
+        let _ = self.check_open().and_then(|()| self.send(Envelope::default(), body));
     }
 
     /// Gives whether a backlog is left.
-    fn flush(&self) -> bool {
+    pub fn flush(&self) -> bool {
         let outbox = &mut *self.outbox.lock();
         let flushed = outbox.sender.flush(self.socket.as_fd());
         self.after_writing(outbox, flushed).is_ok() && outbox.sender.backlog_bytes() > 0
@@ -303,19 +269,18 @@ impl Link {
             broken(cause)
         })
     }
+}
 
-    fn poll(&self, events: PollFlags, deadline: Option<Instant>) {
-        let left = deadline.map(|deadline| timespec(deadline.duration_since(Instant::now())));
-        // After a signal, the caller's loop comes back here.
-        let _ = rustix::event::poll(&mut [PollFd::new(&self.socket, events)], left.as_ref());
-    }
+fn closed() -> Error {
+    error!(Unavailable, "the connection was closed")
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // Lets a task that watches the poller see that the connection is gone.
-        if let Some(poller) = self.poller.get() {
-            poller.ring();
+        if !self.birth.is_inherited() {
+            // A child of ours may hold the socket too. A task that watches the poller wakes up.
+            let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+            self.poller.get().into_iter().for_each(|poller| poller.ring());
         }
     }
 }

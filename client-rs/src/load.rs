@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use std::{io, path};
 
 use pillion_protocol::{Error, ErrorKind, Result, body, error};
-use rustix::fs::OFlags;
+use rustix::fs::{MemfdFlags, OFlags, memfd_create};
 
 use crate::call::Call;
 use crate::link::Link;
@@ -67,6 +68,25 @@ impl LoadOptions {
                 (path, Some(file))
             }
         };
+        self.send_file(link, &path, file)
+    }
+
+    pub(crate) fn send_bytes(
+        &self,
+        link: &Arc<Link>,
+        file_name: &str,
+        bytes: &[u8],
+    ) -> Result<Call> {
+        let file = memfd_create("pillion-model", MemfdFlags::CLOEXEC)
+            .map(File::from)
+            .map_err(io::Error::from);
+        let file = file.and_then(|mut file| file.write_all(bytes).map(|()| file));
+        let file = file.map_err(|cause| error!(Overloaded, "no memory for the model: {cause}"))?;
+        // No such folder can exist, so the daemon finds no file beside it.
+        self.send_file(link, &format!("/dev/null/{file_name}"), Some(file))
+    }
+
+    fn send_file(&self, link: &Arc<Link>, path: &str, file: Option<File>) -> Result<Call> {
         let settings: String =
             self.settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
         Call::control(link, file.as_ref().map(AsFd::as_fd), |builder| {
@@ -74,7 +94,7 @@ impl LoadOptions {
                 builder,
                 Load,
                 LoadArgs {
-                    path: Some(builder.create_string(&path)),
+                    path: Some(builder.create_string(path)),
                     name: self.name.as_ref().map(|name| builder.create_string(name)),
                     settings: Some(builder.create_string(&settings)),
                 }

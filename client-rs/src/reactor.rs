@@ -62,6 +62,7 @@ impl Future for Call {
     type Output = Result<Reply>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.link.check_own()?;
         let event = self.link.calls.lock().take_event(self.id, Some(context.waker()));
         if let Some(Event::Settled(outcome)) = event {
             return Poll::Ready(outcome);

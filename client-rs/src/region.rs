@@ -31,8 +31,10 @@ struct Registration {
 }
 
 pub(crate) struct Window {
-    region: Region,
-    extent: wire::Extent,
+    pub connection: Returns,
+    pub extent: wire::Extent,
+    /// Keeps the memory registered, and reserved.
+    pub _owner: Box<dyn Send + Sync>,
     pub dtype: DType,
     pub shape: Shape,
 }
@@ -40,6 +42,7 @@ pub(crate) struct Window {
 #[derive(Clone, Copy)]
 pub(crate) enum Memory<'a> {
     Sealed(BorrowedFd<'a>),
+    File(BorrowedFd<'a>),
     Named(&'a str),
     Device(Gpu, Shared<'a>),
 }
@@ -63,6 +66,11 @@ impl Region {
         Self(Arc::new(Registration { link, connection, id, size }))
     }
 
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
     /// The tensor that starts `offset` bytes into the region.
     pub fn view(&self, offset: usize, dtype: DType, shape: &[usize]) -> Result<View> {
         let Some(size) = shape::checked_size(dtype, shape)? else {
@@ -76,7 +84,8 @@ impl Region {
             );
         }
         let extent = wire::Extent::new(self.0.id, offset as u64, size as u64);
-        Ok(View(Arc::new(Window { region: self.clone(), extent, dtype, shape: shape.into() })))
+        let (connection, _owner) = (self.0.connection.clone(), Box::new(self.clone()));
+        Ok(View(Arc::new(Window { connection, extent, _owner, dtype, shape: shape.into() })))
     }
 }
 
@@ -90,14 +99,14 @@ impl View {
 
 impl Window {
     pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
-        Arc::ptr_eq(&self.region.0.connection, connection).then_some(self.extent)
+        Arc::ptr_eq(&self.connection, connection).then_some(self.extent)
     }
 }
 
 impl<'a> Memory<'a> {
     pub fn descriptor(self) -> Option<BorrowedFd<'a>> {
         match self {
-            Self::Sealed(file) => Some(file),
+            Self::Sealed(file) | Self::File(file) => Some(file),
             Self::Named(_) => None,
             Self::Device(_, shared) => shared.descriptor(),
         }
@@ -108,6 +117,10 @@ impl<'a> Memory<'a> {
             Self::Sealed(_) => {
                 let sealed = wire::SealedMemory::create(builder, &wire::SealedMemoryArgs {});
                 (wire::Memory::SealedMemory, sealed.as_union_value())
+            }
+            Self::File(_) => {
+                let file = wire::FileMemory::create(builder, &wire::FileMemoryArgs {});
+                (wire::Memory::FileMemory, file.as_union_value())
             }
             Self::Named(name) => {
                 let args = wire::NamedMemoryArgs { name: Some(builder.create_string(name)) };

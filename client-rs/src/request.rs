@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
-use crate::call::{Call, Loan};
+use crate::call::{Call, Calls};
 use crate::inbox::Reply;
 use crate::input::{Held, Source};
 use crate::link::Link;
+use crate::loan::Loan;
 use crate::message::{Message, Placed};
 use crate::{Destination, Device, Input, Model, Response};
 
@@ -30,7 +31,7 @@ pub struct Request<'a> {
 /// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
 /// awaited.
 #[must_use = "dropping it cancels the request"]
-pub struct Pending(Call);
+pub struct Pending(pub(crate) Call);
 
 impl<'a> Request<'a> {
     pub(crate) fn new(model: &'a Model) -> Self {
@@ -82,9 +83,10 @@ impl<'a> Request<'a> {
         Self { after: Some((device.clone(), stream.expose_provenance())), ..self }
     }
 
-    /// Sends the request and waits for its answer.
+    /// Sends the request and waits for its answer. If a request that timed out may still write one
+    /// of its views, it waits for that first.
     pub fn infer(self) -> Result<Response> {
-        self.submit()?.wait()
+        self.send(true)?.wait()
     }
 
     /// [`Request::infer`] without blocking the thread.
@@ -93,8 +95,13 @@ impl<'a> Request<'a> {
         self.submit()?.await
     }
 
-    /// Sends the request, and never blocks.
+    /// Sends the request, and never blocks. It fails if another request may still write one of its
+    /// views.
     pub fn submit(self) -> Result<Pending> {
+        self.send(false)
+    }
+
+    fn send(self, may_block: bool) -> Result<Pending> {
         let Self { model, inputs, outputs, timeout, priority, after } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
@@ -122,6 +129,17 @@ impl<'a> Request<'a> {
         // A caller with nothing in shared memory needs no mapping for a small answer either.
         let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        loan.extents
+            .extend(placed_inputs.iter().chain(&placed_outputs).filter_map(|placed| placed.extent));
+        // Anything else is held by the loan of whichever request writes it.
+        let has_views = loan
+            .inputs
+            .iter()
+            .chain(loan.destinations.iter().flatten())
+            .any(|held| matches!(held, Held::View(_)));
+        if may_block && has_views {
+            link.await_memory(&loan, deadline)?;
+        }
         let message = Message {
             model: Cow::Borrowed(&model.info().name),
             inputs: placed_inputs,
@@ -211,10 +229,17 @@ impl Pending {
         response(self.0.wait())
     }
 
+    /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]
+    /// would now return at once. The request goes on either way.
+    pub fn wait_for(&self, limit: Duration) -> Result<bool> {
+        let is_done = |calls: &mut Calls| calls.is_settled(self.0.id).then_some(());
+        Ok(self.0.link.wait(Instant::now().checked_add(limit), is_done)?.is_some())
+    }
+
     /// Whether [`Pending::wait`] would return at once. This reads nothing: answers arrive during
     /// [`crate::Client::progress`] and during any wait on the same connection.
     pub fn is_done(&self) -> bool {
-        self.0.link.calls.lock().is_settled(self.0.id)
+        self.0.link.birth.is_inherited() || self.0.link.calls.lock().is_settled(self.0.id)
     }
 
     /// Unless the answer is here already, fails the request with `Cancelled` and takes it out of
@@ -236,7 +261,7 @@ impl Future for Pending {
     }
 }
 
-fn response(reply: Result<Reply>) -> Result<Response> {
+pub(crate) fn response(reply: Result<Reply>) -> Result<Response> {
     match reply? {
         Reply::Infer(response) => Ok(response),
         other => other.unexpected(),

@@ -1,19 +1,17 @@
-use std::sync::Arc;
-
 use pillion_memory::Span;
 use pillion_protocol::shape;
 use pillion_protocol::{Result, Stats, error, fail, wire};
 
 use crate::buffer::{Buffer, Home, out_of_memory};
-use crate::call::Loan;
 use crate::inbox::{Granted, broken};
 use crate::input::Held;
+use crate::loan::Loan;
 use crate::{AnyTensor, Element, Tensor};
 
 /// A model's answer.
 #[derive(Clone, Debug)]
 pub struct Response {
-    outputs: Vec<(String, Option<AnyTensor>)>,
+    pub(crate) outputs: Vec<(String, Option<AnyTensor>)>,
     stats: Stats,
 }
 
@@ -73,11 +71,11 @@ fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTenso
             let region = granted.regions.get(&extent.region());
             let span = region.and_then(|region| region.slice(offset, size).ok());
             let span = span.ok_or_else(|| broken("an output lies outside its region"))?;
-            Buffer { span, home: Home::Granted(granted.returns.clone(), extent) }
+            Buffer::new(span, Home::Granted(granted.returns.clone(), extent))
         }
         None => {
             let bytes = output.data().map_or(&[][..], |data| data.bytes());
-            Buffer { span: Span::private_from(bytes).map_err(out_of_memory)?, home: Home::Private }
+            Buffer::new(Span::private_from(bytes).map_err(out_of_memory)?, Home::Private)
         }
     };
     let dtype = output.dtype().decode().ok_or_else(|| {
@@ -88,5 +86,5 @@ fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTenso
     if !buffer.span.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)) {
         return Err(broken("an output is not aligned"));
     }
-    Ok(AnyTensor { dtype, shape, buffer: Arc::new(buffer) })
+    Ok(AnyTensor { dtype, shape, buffer })
 }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, atomic};
 use std::{fmt, slice};
 
 use pillion_protocol::shape::Shape;
@@ -88,19 +88,22 @@ impl<T: Element> Tensor<T> {
 
     /// Makes it writable again. Gives it back unchanged while a clone or a request holds it. After
     /// a timeout or a cancel, a request holds it until the daemon has let go.
-    pub fn try_into_mut(mut self) -> Result<TensorMut<T>, Self> {
-        if Arc::get_mut(&mut self.0.buffer).is_some() { Ok(TensorMut(self)) } else { Err(self) }
+    pub fn try_into_mut(self) -> Result<TensorMut<T>, Self> {
+        // `Arc::get_mut` would count the ledger's weak reference.
+        let is_sole = Arc::strong_count(&self.0.buffer) == 1;
+        atomic::fence(atomic::Ordering::Acquire);
+        if is_sole { Ok(TensorMut(self)) } else { Err(self) }
     }
 }
 
 impl<T: Element> TensorMut<T> {
     /// `buffer` must have the size that `T` and `shape` give.
-    pub(crate) fn new(shape: &[usize], buffer: Buffer) -> Self {
+    pub(crate) fn new(shape: &[usize], buffer: Arc<Buffer>) -> Self {
         if T::DTYPE == DType::Bool {
             // Old bytes are valid values of every other type.
             buffer.span.fill(&[0]).expect("one byte divides every length");
         }
-        let any = AnyTensor { dtype: T::DTYPE, shape: shape.into(), buffer: Arc::new(buffer) };
+        let any = AnyTensor { dtype: T::DTYPE, shape: shape.into(), buffer };
         Self(Tensor(any, PhantomData))
     }
 

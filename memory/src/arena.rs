@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use range_alloc::RangeAllocator;
 
 use crate::{ALIGNMENT, Error, Region, Span};

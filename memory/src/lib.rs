@@ -9,11 +9,14 @@ mod private;
 mod region;
 mod runs;
 mod sigbus;
+mod snapshot;
 mod span;
+pub mod sync;
 
 pub use arena::{Arena, Block, Growth};
 pub use region::Region;
 pub use runs::Runs;
+pub use snapshot::Snapshot;
 pub use span::{Backing, Span};
 
 /// Blocks and private memory start at a multiple of this, which GPU kernels' vector loads need.
@@ -29,6 +32,8 @@ pub enum Error {
         "expected a memfd sealed with F_SEAL_SHRINK; create it with MFD_ALLOW_SEALING and add the seal"
     )]
     NotSealed,
+    #[error("expected a memfd, or a file in /dev/shm or another tmpfs")]
+    NotInMemory,
     #[error("expected a POSIX shared memory name such as \"/frames\"")]
     BadName,
     #[error("{size} more bytes would pass the limit of {limit}")]

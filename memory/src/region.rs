@@ -52,6 +52,22 @@ impl Region {
         }
         let flags = shm::OFlags::RDWR | shm::OFlags::from_bits_retain(NO_DETOURS.bits());
         let file = shm::open(bare, flags, Mode::empty()).map_err(os_error("open it"))?;
+        Self::map_shrinkable(file, offset, size)
+    }
+
+    /// Maps a client's file in memory, sealed or not.
+    pub fn map_file(file: OwnedFd, offset: usize, size: usize) -> Result<Span, Error> {
+        match fs::fcntl_get_seals(&file) {
+            Ok(seals) if seals.contains(SealFlags::SHRINK) => {
+                Self::map_sealed(file.as_fd(), offset, size)
+            }
+            Ok(_) => Self::map_shrinkable(file, offset, size),
+            // Only files in memory can have seals. A page of any other could keep us waiting.
+            Err(_) => Err(Error::NotInMemory),
+        }
+    }
+
+    fn map_shrinkable(file: OwnedFd, offset: usize, size: usize) -> Result<Span, Error> {
         let mut region = Self::map(file.as_fd(), offset, size)?.guarded()?;
         region.shrinkable = Some((file, offset + size));
         *region.mapping.pin.is_open.get_mut() &= pinning::pins_named();

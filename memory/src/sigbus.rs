@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::Error;

@@ -537,15 +537,16 @@ impl ::flatbuffers::SimpleToVerifyInSlice for DeviceApi {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_MEMORY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_MEMORY: u8 = 4;
+pub const ENUM_MAX_MEMORY: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_MEMORY: [Memory; 5] = [
+pub const ENUM_VALUES_MEMORY: [Memory; 6] = [
   Memory::NONE,
   Memory::SealedMemory,
   Memory::NamedMemory,
   Memory::IpcMemory,
   Memory::VirtualMemory,
+  Memory::FileMemory,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -558,15 +559,17 @@ impl Memory {
   pub const NamedMemory: Self = Self(2);
   pub const IpcMemory: Self = Self(3);
   pub const VirtualMemory: Self = Self(4);
+  pub const FileMemory: Self = Self(5);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_MAX: u8 = 5;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::SealedMemory,
     Self::NamedMemory,
     Self::IpcMemory,
     Self::VirtualMemory,
+    Self::FileMemory,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -576,6 +579,7 @@ impl Memory {
       Self::NamedMemory => Some("NamedMemory"),
       Self::IpcMemory => Some("IpcMemory"),
       Self::VirtualMemory => Some("VirtualMemory"),
+      Self::FileMemory => Some("FileMemory"),
       _ => None,
     }
   }
@@ -1140,6 +1144,7 @@ impl<'a> TensorSpec<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_DTYPE: ::flatbuffers::VOffsetT = 6;
   pub const VT_SHAPE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_AXIS_NAMES: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1151,6 +1156,7 @@ impl<'a> TensorSpec<'a> {
     args: &'args TensorSpecArgs<'args>
   ) -> ::flatbuffers::WIPOffset<TensorSpec<'bldr>> {
     let mut builder = TensorSpecBuilder::new(_fbb);
+    if let Some(x) = args.axis_names { builder.add_axis_names(x); }
     if let Some(x) = args.shape { builder.add_shape(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     builder.add_dtype(args.dtype);
@@ -1180,6 +1186,14 @@ impl<'a> TensorSpec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i64>>>(TensorSpec::VT_SHAPE, None)}
   }
+  /// The model's name for each axis, or an empty string.
+  #[inline]
+  pub fn axis_names(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(TensorSpec::VT_AXIS_NAMES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for TensorSpec<'_> {
@@ -1191,6 +1205,7 @@ impl ::flatbuffers::Verifiable for TensorSpec<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
      .visit_field::<DType>("dtype", Self::VT_DTYPE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i64>>>("shape", Self::VT_SHAPE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("axis_names", Self::VT_AXIS_NAMES, false)?
      .finish();
     Ok(())
   }
@@ -1199,6 +1214,7 @@ pub struct TensorSpecArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub dtype: DType,
     pub shape: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i64>>>,
+    pub axis_names: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for TensorSpecArgs<'a> {
   #[inline]
@@ -1207,6 +1223,7 @@ impl<'a> Default for TensorSpecArgs<'a> {
       name: None, // required field
       dtype: DType::Any,
       shape: None,
+      axis_names: None,
     }
   }
 }
@@ -1227,6 +1244,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TensorSpecBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_shape(&mut self, shape: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i64>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TensorSpec::VT_SHAPE, shape);
+  }
+  #[inline]
+  pub fn add_axis_names(&mut self, axis_names: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TensorSpec::VT_AXIS_NAMES, axis_names);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TensorSpecBuilder<'a, 'b, A> {
@@ -1250,6 +1271,122 @@ impl ::core::fmt::Debug for TensorSpec<'_> {
       ds.field("name", &self.name());
       ds.field("dtype", &self.dtype());
       ds.field("shape", &self.shape());
+      ds.field("axis_names", &self.axis_names());
+      ds.finish()
+  }
+}
+pub enum EntryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Entry<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Entry<'a> {
+  type Inner = Entry<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Entry<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Entry { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EntryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Entry<'bldr>> {
+    let mut builder = EntryBuilder::new(_fbb);
+    if let Some(x) = args.value { builder.add_value(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn key(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Entry::VT_KEY, None).unwrap()}
+  }
+  #[inline]
+  pub fn value(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Entry::VT_VALUE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Entry<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("value", Self::VT_VALUE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EntryArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub value: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for EntryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    EntryArgs {
+      key: None, // required field
+      value: None, // required field
+    }
+  }
+}
+
+pub struct EntryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EntryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Entry::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_value(&mut self, value: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Entry::VT_VALUE, value);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EntryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EntryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Entry<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Entry::VT_KEY,"key");
+    self.fbb_.required(o, Entry::VT_VALUE,"value");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Entry<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Entry");
+      ds.field("key", &self.key());
+      ds.field("value", &self.value());
       ds.finish()
   }
 }
@@ -2222,6 +2359,85 @@ impl ::core::fmt::Debug for VirtualMemory<'_> {
       ds.finish()
   }
 }
+pub enum FileMemoryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Carries one descriptor: a memfd or a file in a tmpfs, which may be able to shrink.
+pub struct FileMemory<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FileMemory<'a> {
+  type Inner = FileMemory<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FileMemory<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FileMemory { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args FileMemoryArgs
+  ) -> ::flatbuffers::WIPOffset<FileMemory<'bldr>> {
+    let mut builder = FileMemoryBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for FileMemory<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FileMemoryArgs {
+}
+impl<'a> Default for FileMemoryArgs {
+  #[inline]
+  fn default() -> Self {
+    FileMemoryArgs {
+    }
+  }
+}
+
+pub struct FileMemoryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FileMemoryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FileMemoryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FileMemoryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FileMemory<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FileMemory<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FileMemory");
+      ds.finish()
+  }
+}
 pub enum RegisterRegionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2359,6 +2575,21 @@ impl<'a> RegisterRegion<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_file_memory(&self) -> Option<FileMemory<'a>> {
+    if self.memory_type() == Memory::FileMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for RegisterRegion<'_> {
@@ -2374,6 +2605,7 @@ impl ::flatbuffers::Verifiable for RegisterRegion<'_> {
           Memory::NamedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NamedMemory>>("Memory::NamedMemory", pos),
           Memory::IpcMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<IpcMemory>>("Memory::IpcMemory", pos),
           Memory::VirtualMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VirtualMemory>>("Memory::VirtualMemory", pos),
+          Memory::FileMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileMemory>>("Memory::FileMemory", pos),
           _ => Ok(()),
         }
      })?
@@ -2472,6 +2704,13 @@ impl ::core::fmt::Debug for RegisterRegion<'_> {
         },
         Memory::VirtualMemory => {
           if let Some(x) = self.memory_as_virtual_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::FileMemory => {
+          if let Some(x) = self.memory_as_file_memory() {
             ds.field("memory", &x)
           } else {
             ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -3730,6 +3969,8 @@ impl<'a> ModelInfo<'a> {
   pub const VT_OUTPUTS: ::flatbuffers::VOffsetT = 10;
   pub const VT_MAX_BATCH: ::flatbuffers::VOffsetT = 12;
   pub const VT_NOTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_PROPERTIES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_METADATA: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3741,6 +3982,8 @@ impl<'a> ModelInfo<'a> {
     args: &'args ModelInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
+    if let Some(x) = args.metadata { builder.add_metadata(x); }
+    if let Some(x) = args.properties { builder.add_properties(x); }
     if let Some(x) = args.notes { builder.add_notes(x); }
     builder.add_max_batch(args.max_batch);
     if let Some(x) = args.outputs { builder.add_outputs(x); }
@@ -3795,6 +4038,22 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ModelInfo::VT_NOTES, None)}
   }
+  /// From an ONNX file: producer_name, graph_name, graph_description, domain, description, version.
+  #[inline]
+  pub fn properties(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry>>>>(ModelInfo::VT_PROPERTIES, None)}
+  }
+  /// What the model's author stored in it, such as labels.
+  #[inline]
+  pub fn metadata(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry>>>>(ModelInfo::VT_METADATA, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -3809,6 +4068,8 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TensorSpec>>>>("outputs", Self::VT_OUTPUTS, false)?
      .visit_field::<u32>("max_batch", Self::VT_MAX_BATCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("notes", Self::VT_NOTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("properties", Self::VT_PROPERTIES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("metadata", Self::VT_METADATA, false)?
      .finish();
     Ok(())
   }
@@ -3820,6 +4081,8 @@ pub struct ModelInfoArgs<'a> {
     pub outputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec<'a>>>>>,
     pub max_batch: u32,
     pub notes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub properties: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
+    pub metadata: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -3831,6 +4094,8 @@ impl<'a> Default for ModelInfoArgs<'a> {
       outputs: None,
       max_batch: 0,
       notes: None,
+      properties: None,
+      metadata: None,
     }
   }
 }
@@ -3865,6 +4130,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_NOTES, notes);
   }
   #[inline]
+  pub fn add_properties(&mut self, properties: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Entry<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_PROPERTIES, properties);
+  }
+  #[inline]
+  pub fn add_metadata(&mut self, metadata: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Entry<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_METADATA, metadata);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -3889,6 +4162,8 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("outputs", &self.outputs());
       ds.field("max_batch", &self.max_batch());
       ds.field("notes", &self.notes());
+      ds.field("properties", &self.properties());
+      ds.field("metadata", &self.metadata());
       ds.finish()
   }
 }
@@ -4526,6 +4801,21 @@ impl<'a> AllocatedRegion<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn memory_as_file_memory(&self) -> Option<FileMemory<'a>> {
+    if self.memory_type() == Memory::FileMemory {
+      self.memory().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileMemory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for AllocatedRegion<'_> {
@@ -4540,6 +4830,7 @@ impl ::flatbuffers::Verifiable for AllocatedRegion<'_> {
           Memory::NamedMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NamedMemory>>("Memory::NamedMemory", pos),
           Memory::IpcMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<IpcMemory>>("Memory::IpcMemory", pos),
           Memory::VirtualMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VirtualMemory>>("Memory::VirtualMemory", pos),
+          Memory::FileMemory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileMemory>>("Memory::FileMemory", pos),
           _ => Ok(()),
         }
      })?
@@ -4617,6 +4908,13 @@ impl ::core::fmt::Debug for AllocatedRegion<'_> {
         },
         Memory::VirtualMemory => {
           if let Some(x) = self.memory_as_virtual_memory() {
+            ds.field("memory", &x)
+          } else {
+            ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Memory::FileMemory => {
+          if let Some(x) = self.memory_as_file_memory() {
             ds.field("memory", &x)
           } else {
             ds.field("memory", &"InvalidFlatbuffer: Union discriminant does not match value.")

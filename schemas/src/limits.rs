@@ -10,6 +10,8 @@ pub const NAME_BYTES: usize = 1024;
 /// A longer one is cut.
 pub const CLIENT_NAME_BYTES: usize = 128;
 pub const ERROR_MESSAGE_BYTES: usize = 4 * KIB;
+/// Of one model. Entries that would pass it are left out.
+pub const METADATA_BYTES: usize = 2 * MIB;
 pub const RANK: usize = 32;
 /// Inputs of one model, and outputs of one model.
 pub const TENSORS: usize = 1024;

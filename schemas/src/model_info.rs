@@ -13,6 +13,8 @@ pub struct TensorSpec {
     pub dtype: Option<DType>,
     /// -1 marks a free axis. `None` when the model does not fix the rank.
     pub shape: Option<Vec<i64>>,
+    /// The model's name for each axis of `shape`, or an empty string.
+    pub axis_names: Vec<String>,
 }
 
 /// What a loaded model takes and gives.
@@ -27,6 +29,11 @@ pub struct ModelInfo {
     pub max_batch: Option<u32>,
     /// Why the model is not batched, or why `pad` is not applied.
     pub notes: Vec<String>,
+    /// From an ONNX file: `producer_name`, `graph_name`, `graph_description`, `domain`,
+    /// `description` and `version`.
+    pub properties: Vec<(String, String)>,
+    /// What the model's author stored in it, such as labels.
+    pub metadata: Vec<(String, String)>,
 }
 
 impl fmt::Display for TensorSpec {
@@ -40,10 +47,16 @@ impl fmt::Display for TensorSpec {
 }
 
 type Specs<'a> = Vector<'a, ForwardsUOffset<wire::TensorSpec<'a>>>;
+type Entries<'a> = Vector<'a, ForwardsUOffset<wire::Entry<'a>>>;
 
 impl wire::TensorSpec<'_> {
-    pub fn describe(name: String, dtype: Option<DType>, shape: Option<Vec<i64>>) -> TensorSpec {
-        TensorSpec { name, dtype, shape }
+    pub fn describe(
+        name: String,
+        dtype: Option<DType>,
+        shape: Option<Vec<i64>>,
+        axis_names: Vec<String>,
+    ) -> TensorSpec {
+        TensorSpec { name, dtype, shape, axis_names }
     }
 
     fn encode_all(builder: &mut Builder, specs: &[TensorSpec]) -> WIPOffset<Specs<'static>> {
@@ -52,6 +65,7 @@ impl wire::TensorSpec<'_> {
                 name: Some(builder.create_string(&spec.name)),
                 dtype: spec.dtype.map_or(wire::DType::Any, wire::DType::encode),
                 shape: spec.shape.as_ref().map(|shape| builder.create_vector(shape)),
+                axis_names: Some(encode_strings(builder, &spec.axis_names)),
             };
             wire::TensorSpec::create(builder, &args)
         };
@@ -64,6 +78,7 @@ impl wire::TensorSpec<'_> {
             name: spec.name().to_owned(),
             dtype: spec.dtype().decode(),
             shape: spec.shape().map(|shape| shape.iter().collect()),
+            axis_names: spec.axis_names().iter().flatten().map(str::to_owned).collect(),
         };
         specs.iter().flatten().map(decode).collect()
     }
@@ -71,7 +86,6 @@ impl wire::TensorSpec<'_> {
 
 impl wire::ModelInfo<'_> {
     pub fn encode(builder: &mut Builder, info: &ModelInfo) -> Body {
-        let notes: Vec<_> = info.notes.iter().map(|note| builder.create_string(note)).collect();
         body!(
             builder,
             ModelInfo,
@@ -81,7 +95,9 @@ impl wire::ModelInfo<'_> {
                 inputs: Some(wire::TensorSpec::encode_all(builder, &info.inputs)),
                 outputs: Some(wire::TensorSpec::encode_all(builder, &info.outputs)),
                 max_batch: info.max_batch.unwrap_or(0),
-                notes: Some(builder.create_vector(&notes)),
+                notes: Some(encode_strings(builder, &info.notes)),
+                properties: Some(encode_entries(builder, &info.properties)),
+                metadata: Some(encode_entries(builder, &info.metadata)),
             }
         )
     }
@@ -94,6 +110,36 @@ impl wire::ModelInfo<'_> {
             outputs: wire::TensorSpec::decode_all(self.outputs()),
             max_batch: Some(self.max_batch()).filter(|&rows| rows > 0),
             notes: self.notes().iter().flatten().map(str::to_owned).collect(),
+            properties: decode_entries(self.properties()),
+            metadata: decode_entries(self.metadata()),
         }
     }
+}
+
+fn encode_strings(
+    builder: &mut Builder,
+    strings: &[String],
+) -> WIPOffset<Vector<'static, ForwardsUOffset<&'static str>>> {
+    let strings: Vec<_> = strings.iter().map(|string| builder.create_string(string)).collect();
+    builder.create_vector(&strings)
+}
+
+fn encode_entries(
+    builder: &mut Builder,
+    entries: &[(String, String)],
+) -> WIPOffset<Entries<'static>> {
+    let encode = |(key, value): &(String, String)| {
+        let (key, value) = (Some(builder.create_string(key)), Some(builder.create_string(value)));
+        wire::Entry::create(builder, &wire::EntryArgs { key, value })
+    };
+    let entries: Vec<_> = entries.iter().map(encode).collect();
+    builder.create_vector(&entries)
+}
+
+fn decode_entries(entries: Option<Entries<'_>>) -> Vec<(String, String)> {
+    entries
+        .iter()
+        .flatten()
+        .map(|entry| (entry.key().to_owned(), entry.value().to_owned()))
+        .collect()
 }

@@ -158,7 +158,12 @@ fn descriptors_taken(message: &wire::Message<'_>) -> RangeInclusive<usize> {
     let memory = registered.or(message.body_as_allocated_region().map(|reply| reply.memory_type()));
     match (message.body_type(), memory) {
         (wire::Body::GrantRegion, _)
-        | (_, Some(wire::Memory::SealedMemory | wire::Memory::VirtualMemory)) => 1..=1,
+        | (
+            _,
+            Some(
+                wire::Memory::SealedMemory | wire::Memory::VirtualMemory | wire::Memory::FileMemory,
+            ),
+        ) => 1..=1,
         (wire::Body::Load, _) => 0..=1,
         // A kind from a later release gets an error reply, whatever it carries.
         (_, Some(memory)) if memory.variant_name().is_none() => 0..=1,

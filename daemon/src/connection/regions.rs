@@ -126,9 +126,12 @@ fn map(request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result
         (_, Some(file)) if request.memory_type() == wire::Memory::SealedMemory => {
             Region::map_sealed(file.as_fd(), offset, size).map_err(memory_error)
         }
+        (_, Some(file)) if request.memory_type() == wire::Memory::FileMemory => {
+            Region::map_file(file, offset, size).map_err(memory_error)
+        }
         _ => fail!(
             InvalidRequest,
-            "expected sealed, named, IPC or virtual memory, got kind {}",
+            "expected sealed, named, file, IPC or virtual memory, got kind {}",
             request.memory_type().0
         ),
     }

@@ -6,8 +6,9 @@ use pillion_protocol::{ModelInfo, Result, printable};
 
 use super::trial::{self, Findings};
 use crate::config::Settings;
-use crate::engine::Decision;
+use crate::engine::{Decision, Source};
 use crate::execute::{Padding, Plan};
+use crate::onnx::labels;
 use crate::tensor::about;
 use crate::tensor::signature::{Port, Signature};
 
@@ -74,7 +75,17 @@ impl Inspected {
         if self.decision.is_to_compile() && plan.programs().is_empty() {
             notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
         }
+        let onnx = match &self.decision.source {
+            Source::Onnx(model) => Some(model),
+            Source::Mxr { twin, .. } => twin.as_ref(),
+            Source::Builtin(_) => None,
+        };
+        let labels = onnx.map(|model| labels::read(model.file.bytes.clone())).unwrap_or_default();
+        if !labels.left_out.is_empty() {
+            notes.push(format!("metadata left out, as it is too large: {:?}", labels.left_out));
+        }
         let mut info = ModelInfo::default();
+        (info.properties, info.metadata) = (labels.properties, labels.metadata);
         info.name = name;
         info.engine = self.decision.kind.name().into();
         info.inputs = plan.signature.inputs.iter().map(Port::spec).collect();

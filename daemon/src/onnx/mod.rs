@@ -1,6 +1,7 @@
 //! What an ONNX file says about its model, read without an engine.
 
 pub mod integers;
+pub mod labels;
 pub mod proto;
 mod rows;
 mod steering;

@@ -1,6 +1,6 @@
 //! What a model takes and gives.
 
-use pillion_protocol::{DType, Result, TensorSpec, fail, wire};
+use pillion_protocol::{DType, Result, TensorSpec, fail, limits, wire};
 
 use super::Layout;
 
@@ -81,7 +81,14 @@ impl Port {
             Axis::Free(_) => -1,
         };
         let shape = self.shape.as_ref().map(|axes| axes.iter().map(length).collect());
-        wire::TensorSpec::describe(self.name.clone(), self.dtype, shape)
+        let name = |axis: &Axis| match axis {
+            Axis::Free(Some(name)) => {
+                name[..name.floor_char_boundary(limits::NAME_BYTES)].to_owned()
+            }
+            _ => String::new(),
+        };
+        let names = self.shape.iter().flatten().map(name).collect();
+        wire::TensorSpec::describe(self.name.clone(), self.dtype, shape, names)
     }
 }
 

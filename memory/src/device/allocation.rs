@@ -119,6 +119,11 @@ impl Gpu {
         Ok((self.with(|device| device.export_ipc(start))?, address - start))
     }
 
+    /// Of the allocation that holds `address`.
+    pub fn allocation_size(self, address: usize) -> Result<usize, Error> {
+        self.with(|device| device.allocation_at(address)).map(|(_, len)| len)
+    }
+
     /// The whole of another process's allocation. Opening an IPC handle can take many seconds.
     pub fn import(self, share: &Share) -> Result<Span, Error> {
         match share {

@@ -12,7 +12,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 pub use self::allocation::Share;
 pub use self::driver::{Cause, Failure, IPC_HANDLE_BYTES};

@@ -1,0 +1,83 @@
+//! Every live tensor in shared memory, by address, and what becomes of them at a `fork`.
+//!
+//! The parent goes on to use that memory again, so the child gets a private copy in its place.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Once, Weak};
+
+use pillion_memory::sync::{Guard, Mutex};
+use pillion_memory::{Snapshot, Span};
+
+use crate::buffer::Buffer;
+
+type Ledger = BTreeMap<usize, (usize, Weak<Buffer>)>;
+
+static LEDGER: Mutex<Ledger> = Mutex::new(BTreeMap::new());
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static FORKING: RefCell<Option<(Guard<'static, Ledger>, Option<Snapshot>)>> = const { RefCell::new(None) };
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy)]
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    pub fn now() -> Self {
+        static WATCHING: Once = Once::new();
+        // SAFETY: the handlers live as long as this library, with which glibc removes them.
+        WATCHING.call_once(|| {
+            _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+        });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// If so, its socket is the parent's, and its locks may be held by threads that are gone.
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
+pub(crate) fn enter(buffer: &Arc<Buffer>) {
+    let span = &buffer.span;
+    LEDGER.lock().insert(span.as_ptr().expose_provenance(), (span.len(), Arc::downgrade(buffer)));
+}
+
+pub(crate) fn strike(span: &Span) {
+    LEDGER.lock().remove(&span.as_ptr().addr());
+}
+
+/// The buffer that holds these bytes, and their offset in it.
+#[cfg(feature = "raw")]
+pub(crate) fn find(address: usize, len: usize) -> Option<(Arc<Buffer>, usize)> {
+    let ledger = LEDGER.lock();
+    let (start, (available, buffer)) = ledger.range(..=address).next_back()?;
+    let offset = address - start;
+    (offset.checked_add(len)? <= *available)
+        .then(|| buffer.upgrade())?
+        .map(|buffer| (buffer, offset))
+}
+
+extern "C" fn before() {
+    let ledger = LEDGER.lock();
+    // SAFETY: a buffer leaves the ledger before its mapping can go, and the ledger is locked.
+    let snapshot =
+        unsafe { Snapshot::take(ledger.iter().map(|(&start, &(len, _))| start..start + len)) };
+    let _ = FORKING.try_with(|forking| forking.replace(Some((ledger, snapshot))));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(RefCell::take);
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    if let Ok(Some((mut ledger, snapshot))) = FORKING.try_with(RefCell::take) {
+        // SAFETY: the ledger has been locked since the snapshot, and this is the only thread.
+        snapshot.into_iter().for_each(|snapshot| unsafe { snapshot.install() });
+        ledger.clear();
+    }
+}

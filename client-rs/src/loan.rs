@@ -1,0 +1,51 @@
+//! The memory that requests have lent to the daemon.
+
+use std::collections::BTreeMap;
+
+use pillion_protocol::wire::Extent;
+use smallvec::SmallVec;
+
+use crate::input::Held;
+
+/// What the daemon may touch until it sends a request's last reply.
+#[derive(Default)]
+pub(crate) struct Loan {
+    pub inputs: Vec<Held>,
+    /// One for each output that was asked for by name, in that order.
+    pub destinations: Vec<Option<Held>>,
+    /// Where all of those lie, the destinations last.
+    pub extents: SmallVec<[Extent; 4]>,
+    pub bytes_copied: u64,
+}
+
+/// The extents that the daemon may still write, by region and offset, with their ends and requests.
+#[derive(Default)]
+pub(crate) struct Writes(BTreeMap<(u64, u64), (u64, u64)>);
+
+impl Loan {
+    fn written(&self) -> impl Iterator<Item = &Extent> {
+        self.extents.iter().skip(self.inputs.len()).filter(|extent| extent.size() > 0)
+    }
+}
+
+impl Writes {
+    pub fn add(&mut self, id: u64, loan: &Loan) {
+        self.0.extend(loan.written().map(|extent| {
+            ((extent.region(), extent.offset()), (extent.offset() + extent.size(), id))
+        }));
+    }
+
+    pub fn remove(&mut self, loan: &Loan) {
+        loan.written().for_each(|extent| _ = self.0.remove(&(extent.region(), extent.offset())));
+    }
+
+    /// A request that may still write some of the memory of `loan`.
+    pub fn writer_of(&self, loan: &Loan) -> Option<u64> {
+        loan.extents.iter().filter(|extent| extent.size() > 0).find_map(|extent| {
+            let (region, start) = (extent.region(), extent.offset());
+            let (_, &(end, id)) =
+                self.0.range((region, 0)..(region, start + extent.size())).next_back()?;
+            (end > start).then_some(id)
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! What the C and Python libraries need beyond the Rust API: tensors by address, whose rules are
+//! checked at run time. It changes without notice.
+
+pub mod dlpack;
+mod locate;
+mod mapped_file;
+
+use pillion_protocol::shape;
+pub use pillion_protocol::{error, fail, limits, strings};
+
+pub(crate) use self::locate::Directory;
+pub use self::locate::{Listing, Placement, keep, locate, register};
+use crate::{AnyTensor, Client, DType, Device, Model, Pending, Response, Result, View};
+
+/// Every type, in the order of the wire's numbers from 1.
+pub const DTYPES: [DType; 14] = {
+    use DType::*;
+    [
+        Bool, UInt8, UInt16, UInt32, UInt64, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32,
+        Float64, Bytes,
+    ]
+};
+
+/// The bytes that a tensor of numbers takes.
+pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
+    shape::checked_size(dtype, shape)?
+        .ok_or_else(|| error!(InvalidRequest, "byte strings have no fixed size"))
+}
+
+/// A tensor in shared memory, to be written through [`pointer`].
+pub fn allocate(client: &Client, dtype: DType, shape: &[usize]) -> Result<AnyTensor> {
+    Ok(AnyTensor {
+        dtype,
+        shape: shape.into(),
+        buffer: client.link.allocate(size_of(dtype, shape)?)?,
+    })
+}
+
+/// Valid while the tensor or a clone lives.
+pub fn pointer(tensor: &AnyTensor) -> *mut u8 {
+    tensor.buffer.span.as_ptr()
+}
+
+pub fn byte_len(tensor: &AnyTensor) -> usize {
+    tensor.buffer.span.len()
+}
+
+/// A tensor as an input or a destination. `None` unless `client` shares its memory.
+pub fn view(client: &Client, tensor: &AnyTensor) -> Option<View> {
+    locate::view_in(client, tensor.buffer.clone(), 0, tensor.dtype, &tensor.shape)
+}
+
+/// Every output in order, with `None` for those that went to a view.
+pub fn outputs(response: Response) -> Vec<(String, Option<AnyTensor>)> {
+    response.outputs
+}
+
+/// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
+pub fn take(pending: &Pending) -> Result<Response> {
+    crate::request::response(pending.0.await_outcome(&mut |_| ())?)
+}
+
+pub fn client_of(model: &Model) -> Client {
+    Client { link: model.link.clone() }
+}
+
+/// Fails once it is closed, and in a child of `fork`.
+pub fn check_open(client: &Client) -> Result<()> {
+    client.link.check_open()
+}
+
+/// Has every wait in this process ask `is_interrupted` now and then, and fail if it says so.
+pub fn interrupt_waits_with(is_interrupted: fn() -> bool) {
+    crate::waiting::IS_INTERRUPTED.get_or_init(|| is_interrupted);
+}
+
+/// Such as `hip:0`, which [`Device::open`] takes.
+pub fn device_name(device: &Device) -> String {
+    let description = device.0.description();
+    format!("{}:{}", description.api.name(), description.ordinal)
+}
