@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+WHEELS := $(TARGET)/wheels
 FLATC ?= flatc
 
 # Starts a program so that it can load MIGraphX. Where MIGraphX is installed, use MIGRAPHX_RUN=env.
@@ -25,13 +26,20 @@ ON_GPU += ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONN
 ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 endif
 
-.PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
+.PHONY: setup wheels demo bench test lint test-rust test-python test-operators schema clean
 .PHONY: test-rocm test-gpu bench-gpu
 .DELETE_ON_ERROR:
 
 setup: .venv/.runtime
 	cargo build --locked --release -p pillion-daemon
 	install $(TARGET)/release/pillion .venv/bin/pillion
+	rm -f $(WHEELS)/pillion-*.whl
+	.venv/bin/maturin build --quiet --release --out $(WHEELS)
+	$(PIP) --force-reinstall --no-deps $(WHEELS)/pillion-*.whl
+
+wheels: setup
+	rm -f $(WHEELS)/pillion_daemon-*.whl
+	cd daemon && $(VENV)/bin/maturin build --quiet --release --out $(WHEELS)
 
 demo: setup .cache/models/.fetched
 	cargo build --locked --release -p pillion-demo

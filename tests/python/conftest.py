@@ -1,5 +1,6 @@
+import pillion
 import pytest
-from harness import Daemon
+from harness import FIXTURES, Daemon
 
 
 def pytest_addoption(parser):
@@ -23,3 +24,19 @@ def start(tmp_path):
 @pytest.fixture
 def daemon(start):
     return start()
+
+
+@pytest.fixture
+def client(daemon):
+    with pillion.connect(daemon.socket) as client:
+        yield client
+
+
+@pytest.fixture
+def double(client):
+    return client.load(FIXTURES / "double.onnx", name="double")
+
+
+@pytest.fixture
+def identity(client):
+    return client.load("builtin:identity")

@@ -1,7 +1,9 @@
 """Drives the installed `pillion` program as a user would."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -13,7 +15,7 @@ import onnxruntime
 from make_models import build
 
 ROOT = Path(__file__).resolve().parents[2]
-PILLION = ROOT / ".venv/bin/pillion"
+PILLION = os.environ.get("PILLION", ROOT / ".venv/bin/pillion")
 FIXTURES = ROOT / ".cache/fixtures"
 MIGRAPHX_RUN = os.environ.get("MIGRAPHX_RUN", ROOT / ".cache/migraphx/run")
 PATIENCE = 300
@@ -32,6 +34,13 @@ def succeeded(result):
 def assert_fails(result, *words):
     assert result.returncode == 1, result.stdout + result.stderr
     assert all(word in result.stderr for word in words), result.stderr
+
+
+def eventually(holds):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def save(path, text, **weights):
@@ -57,7 +66,8 @@ def assert_agree(actual, expected, tolerance=1e-5):
 class Daemon:
     def __init__(self, folder, *arguments, prefix=()):
         self.folder = folder
-        self.environment = {**os.environ, "PILLION_SOCKET": str(folder / "socket")}
+        self.socket = folder / "socket"
+        self.environment = {**os.environ, "PILLION_SOCKET": str(self.socket)}
         self.environment["PILLION_CACHE_DIR"] = str(folder / "cache")
         self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         with self.log.open("w") as log:
@@ -81,6 +91,16 @@ class Daemon:
 
     def load(self, path, *flags):
         return succeeded(self.run("load", path, *flags))
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """Nothing is answered meanwhile."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def models(self):
         status = json.loads(succeeded(self.run("status", "--json")))

@@ -87,6 +87,12 @@ pub fn register(
     Ok(Listing::new(client, device, pointer, region))
 }
 
+/// Whether these bytes lie in a tensor that came from `client`.
+pub fn is_in_a_tensor(client: &Client, pointer: *mut u8, size: usize) -> bool {
+    ledger::find(pointer.addr(), size)
+        .is_some_and(|(buffer, _)| buffer.extent(&client.link.returns).is_some())
+}
+
 /// The same view, which also keeps `owner` for as long as the daemon may use the memory.
 pub fn keep(view: View, owner: impl Send + Sync + 'static) -> View {
     let Window { connection, extent, dtype, shape, .. } = &*view.0;

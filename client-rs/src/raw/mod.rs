@@ -9,7 +9,7 @@ use pillion_protocol::shape;
 pub use pillion_protocol::{error, fail, limits, strings};
 
 pub(crate) use self::locate::Directory;
-pub use self::locate::{Listing, Placement, keep, locate, register};
+pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
 use crate::{AnyTensor, Client, DType, Device, Model, Pending, Response, Result, View};
 
 /// Every type, in the order of the wire's numbers from 1.

@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+import json
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _dtypes, _native, _settings
+from ._device import DeviceTensor, adopt, array_at
+from ._errors import InvalidRequest
+from ._model import Model
+from ._pending import Watcher
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None, *, name: str | None = None, timeout: float = 0
+) -> Client:
+    """Connects to the daemon.
+
+    Args:
+        socket: by default `PILLION_SOCKET`, else this user's.
+        name: what `pillion status` calls this client. By default, the script's name.
+        timeout: seconds to wait for a daemon that has not started yet.
+    """
+    script = os.path.basename(getattr(sys, "argv", [""])[0]) or "python"
+    label = (name or script).encode(errors="replace").decode()
+    return Client(_native.Client(socket, label, timeout))
+
+
+class Client:
+    """A connection to the daemon, from `connect`. Any number of threads may use it at once.
+
+    In a child of `fork` it raises `Unavailable`, so connect again there.
+    """
+
+    def __init__(self, native: _native.Client) -> None:
+        self._native, self._watcher = native, Watcher(native)
+
+    def model(self, name: str) -> Model:
+        """Finds a model by name, and waits while it is loading."""
+        return Model(self, self._native.model(name))
+
+    def load(
+        self, model: str | os.PathLike[str] | bytes, *, name: str | None = None, **settings: Any
+    ) -> Model:
+        """Sends a model file, or the bytes of an ONNX file, and waits until it is ready.
+
+        Without a name, it is shared with all who load the same bytes with the same settings. With
+        one, it replaces any other of that name. The settings are those of `pillion.toml`, such as
+        `max_batch=8`, `max_wait="2ms"` or `pad={"axis": 1, "buckets": [32, 64]}`.
+        """
+        encoded = _settings.encode(settings)
+        if isinstance(model, (bytes, bytearray, memoryview)):
+            return Model(self, self._native.load("model.onnx", bytes(model), name, encoded))
+        return Model(self, self._native.load(model, None, name, encoded))
+
+    def unload(self, name: str) -> None:
+        """Removes a model for every client, once the requests that it has accepted are answered."""
+        self._native.unload(name)
+
+    def status(self) -> dict[str, Any]:
+        """The daemon's GPUs, models and clients, as `pillion status --json` prints them."""
+        status: dict[str, Any] = json.loads(self._native.status())
+        return status
+
+    @overload
+    def empty(
+        self, shape: int | Sequence[int], dtype: DTypeLike = ..., *, device: None = None
+    ) -> NDArray[Any]: ...
+    @overload
+    def empty(
+        self, shape: int | Sequence[int], dtype: DTypeLike = ..., *, device: str
+    ) -> DeviceTensor: ...
+    def empty(
+        self, shape: Any, dtype: DTypeLike = "float32", *, device: str | None = None
+    ) -> NDArray[Any] | DeviceTensor:
+        """An array in shared memory, with any values, or a tensor on a GPU such as "hip:0".
+
+        It and its contiguous slices go to and from a model with no copy.
+        """
+        lengths = [operator.index(length) for length in (shape if np.ndim(shape) else [shape])]
+        if not all(0 <= length <= sys.maxsize for length in lengths):
+            raise InvalidRequest(f"expected lengths of 0 or more, got {tuple(lengths)}")
+        name = _dtypes.name_of(dtype)
+        if device is None or device == "cpu":
+            return self._native.empty(lengths, name)
+        memory = self._native.allocate_on(device, lengths, name)
+        return DeviceTensor(memory.device, memory.address, name, lengths, memory)
+
+    def register(self, memory: Any) -> Any:
+        """Lets the daemon use memory that the program has already, while the result is referenced.
+
+        It takes a tensor on a GPU and gives a `DeviceTensor`. Or it takes shared memory, such as a
+        `SharedMemory`, an `mmap` of a memfd, or an array or tensor over one, and gives an array.
+        Meanwhile, every contiguous view of that memory goes to and from a model with no copy.
+        """
+        memory = adopt(memory, None)
+        if isinstance(memory, DeviceTensor):
+            owner = (self._native.register(memory._placed), memory)
+            return DeviceTensor(memory.device, memory.address, memory.dtype, memory.shape, owner)
+        if not isinstance(memory, np.ndarray):
+            try:
+                memory = np.asarray(memoryview(getattr(memory, "buf", memory)))
+            except TypeError:
+                raise InvalidRequest(
+                    f"expected a buffer or a tensor, got {type(memory).__name__}"
+                ) from None
+        if not memory.flags.c_contiguous:
+            raise InvalidRequest(
+                "expected contiguous memory; register the whole that it is a view of"
+            )
+        address = memory.__array_interface__["data"][0]
+        listing = self._native.register(
+            _native.Placed(None, address, "uint8", [memory.nbytes], memory)
+        )
+        return array_at(
+            address, memory.dtype, memory.shape, None, not memory.flags.writeable, (listing, memory)
+        )
+
+    def close(self) -> None:
+        """Ends the connection. Requests in flight raise `Unavailable`, and arrays stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

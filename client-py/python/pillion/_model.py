@@ -1,0 +1,134 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._pending import Pending
+from ._request import Request
+from ._result import Result
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output of a model."""
+
+    name: str
+    dtype: str | None
+    """Such as "float32", or "bytes" for strings. `None` takes every type."""
+    shape: tuple[int, ...] | None
+    """-1 marks a free axis. `None` takes every rank."""
+    axis_names: tuple[str | None, ...]
+    """The model's name for each free axis that has one."""
+
+
+class Model:
+    """A model that the daemon serves, from `Client.model` or `Client.load`.
+
+    Any number of threads may use it at once.
+    """
+
+    name: str
+    engine: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    max_batch: int | None
+    """The most rows in one batch. `None` if the model is not batched."""
+    notes: tuple[str, ...]
+    """Why it is not batched, not padded or not on the GPU."""
+    metadata: dict[str, str]
+    """What its author stored in the model, such as labels."""
+
+    def __init__(self, client: Client, native: _native.Model) -> None:
+        self._client, self._call = client, native.call
+        self.name, self.engine, inputs, outputs, self.max_batch, notes, properties, metadata = (
+            native.info()
+        )
+        self.inputs, self.outputs = (
+            tuple(_spec(*spec) for spec in specs) for specs in (inputs, outputs)
+        )
+        self.notes, self._properties, self.metadata = tuple(notes), dict(properties), dict(metadata)
+
+    def infer(
+        self,
+        inputs: Any,
+        *,
+        out: Mapping[str, Any] | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        stream: int | None = None,
+    ) -> Result:
+        """Runs the model, and waits for its answer.
+
+        Args:
+            inputs: arrays, DLPack tensors or nested lists by name, or just one for a model with
+                one input. Those from `Client.empty` or `Client.register`, earlier outputs, and
+                tensors on a GPU are read where they lie. Any other costs a copy.
+            out: arrays or tensors by name, of the exact type and shape, for outputs to land in.
+            outputs: the names of the outputs wanted. By default, all.
+            timeout: seconds, after which it raises `DeadlineExceeded`.
+            priority: among a model's waiting requests, higher goes first.
+            stream: the handle of the HIP or CUDA stream whose work must end before tensors on a
+                GPU are used. By default, the default stream.
+        """
+        if out is None and outputs is None and stream is None:
+            answer = self._call(inputs, None, timeout, priority, None, True)
+            if answer is not None:
+                result = Result(answer[0])
+                result._stats = answer[1]
+                return result
+        request = Request(self, inputs, out, outputs, stream)
+        return request.finish(
+            *self._call(request.inputs, request.outputs, timeout, priority, request.after, True)
+        )
+
+    def submit(
+        self,
+        inputs: Any,
+        *,
+        out: Mapping[str, Any] | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        stream: int | None = None,
+    ) -> Pending:
+        """Sends a request as `infer` does, and does not wait.
+
+        Until it is done, leave alone its places and the inputs that are read where they lie.
+        """
+        request = Request(self, inputs, out, outputs, stream)
+        native = self._call(
+            request.inputs, request.outputs, timeout, priority, request.after, False
+        )
+        request.inputs = {}
+        return Pending(native, request, self._client._watcher)
+
+    async def infer_async(
+        self,
+        inputs: Any,
+        *,
+        out: Mapping[str, Any] | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        stream: int | None = None,
+    ) -> Result:
+        """`infer` for asyncio. Cancelling the task cancels the request."""
+        return await self.submit(
+            inputs, out=out, outputs=outputs, timeout=timeout, priority=priority, stream=stream
+        )
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r} on {self.engine})"
+
+
+def _spec(
+    name: str, dtype: str | None, shape: list[int] | None, axis_names: list[str]
+) -> TensorSpec:
+    lengths = None if shape is None else tuple(shape)
+    return TensorSpec(name, dtype, lengths, tuple(axis or None for axis in axis_names))

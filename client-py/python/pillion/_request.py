@@ -1,0 +1,134 @@
+"""A request whose inputs need converting, or whose outputs have places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _convert, _dtypes
+from ._device import DeviceTensor, adopt
+from ._errors import InvalidRequest
+from ._result import Result
+
+if TYPE_CHECKING:
+    from ._model import Model
+
+# An array of up to this size rides inside the message.
+_INLINE_BYTES = 1024
+
+
+class Request:
+    def __init__(
+        self,
+        model: Model,
+        inputs: Any,
+        out: Mapping[str, Any] | None,
+        outputs: Iterable[str] | None,
+        stream: int | None,
+    ) -> None:
+        self._client, self._stream = model._client._native, stream
+        self._devices: set[str] = set()
+        self._copied = 0
+        self._given = dict(out or {})
+        # The places that the daemon cannot write, which get a copy of their output.
+        self._private: dict[str, NDArray[Any]] = {}
+
+        if not isinstance(inputs, Mapping):
+            if len(model.inputs) != 1:
+                names = [spec.name for spec in model.inputs]
+                raise InvalidRequest(
+                    f"expected a dict with the inputs {names}, got {type(inputs).__name__}"
+                )
+            inputs = {model.inputs[0].name: inputs}
+        dtypes = {spec.name: spec.dtype for spec in model.inputs}
+        self.inputs: dict[str, object] = {
+            name: self._about("input", name, self._input, value, dtypes.get(name))
+            for name, value in inputs.items()
+        }
+
+        self.outputs: list[tuple[str, object]] | None = None
+        if outputs is not None or self._given:
+            names = (
+                [spec.name for spec in model.outputs]
+                if outputs is None
+                else [outputs]
+                if isinstance(outputs, str)
+                else list(outputs)
+            )
+            names += [name for name in self._given if name not in names]
+            if not names:
+                raise InvalidRequest("`outputs` is empty; leave it out to get them all")
+            self.outputs = [
+                (name, self._about("output", name, self._place, name)) for name in names
+            ]
+
+        if len(self._devices) > 1:
+            raise InvalidRequest(f"expected tensors on one GPU, got {sorted(self._devices)}")
+        self.after = (self._devices.pop(), stream or 0) if self._devices else None
+
+    def finish(self, outputs: dict[str, Any], stats: tuple[Any, ...]) -> Result:
+        copied = self._copied
+        for name, place in self._private.items():
+            output = outputs[name]
+            if output.shape != place.shape or output.dtype != place.dtype.newbyteorder("="):
+                raise InvalidRequest(
+                    f"output {name!r}: the model gives {output.dtype} {output.shape}, "
+                    f"but its place is {place.dtype} {place.shape}"
+                )
+            place[...] = output
+            copied += output.nbytes
+        result = Result(outputs)
+        result.update(self._given)
+        result._stats = (*stats[:2], stats[2] + copied, *stats[3:])
+        return result
+
+    @staticmethod
+    def _about(role: str, name: object, action: Any, *arguments: object) -> object:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"expected the name of an {role}, got {name!r}")
+        try:
+            return action(*arguments)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{role} {name!r}: {error}") from None
+
+    def _input(self, value: Any, dtype: str | None) -> object:
+        value = adopt(value, self._stream)
+        if isinstance(value, DeviceTensor):
+            self._devices.add(value.device)
+            return value._placed
+        if dtype == "bytes" or (dtype is None and _convert.is_text(value)):
+            return _convert.to_strings(value)
+        array, dtype = _convert.to_array(value, dtype)
+        target = _dtypes.to_numpy(dtype)
+        if dtype == "bfloat16" and array.dtype.kind == "V":
+            array = array.view(target)
+        if array.dtype == target and array.flags.c_contiguous:
+            return array
+        is_small = array.size * target.itemsize <= _INLINE_BYTES
+        dense = (
+            np.empty(array.shape, target) if is_small else self._client.empty(array.shape, dtype)
+        )
+        dense[...] = array
+        self._copied += dense.nbytes
+        return dense
+
+    def _place(self, name: str) -> object:
+        if name not in self._given:
+            return None
+        place = adopt(self._given[name], self._stream, is_written=True)
+        if isinstance(place, DeviceTensor):
+            self._devices.add(place.device)
+            return place._placed if 0 not in place.shape else None
+        if not isinstance(place, np.ndarray):
+            raise InvalidRequest(
+                f"expected an array or a DLPack tensor, got {type(place).__name__}"
+            )
+        if not place.flags.writeable:
+            raise InvalidRequest("it is read-only")
+        if self._client.shares(place):
+            return place
+        self._private[name] = place
+        return None

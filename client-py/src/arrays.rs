@@ -1,0 +1,102 @@
+//! NumPy arrays over pillion's tensors, and the other way round.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, PY_ARRAY_API, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pillion::raw::{self, DTYPES, Placement, error};
+use pillion::{AnyTensor, DType};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyBytes;
+
+use crate::errors::OrRaise;
+
+/// The base of an array over a tensor.
+#[pyclass(frozen, module = "pillion._native")]
+struct Memory(#[expect(dead_code, reason = "it keeps the memory")] AnyTensor);
+
+pub fn dtype_named(name: &str) -> pillion::Result<DType> {
+    DTYPES
+        .into_iter()
+        .find(|dtype| dtype.name() == name)
+        .ok_or_else(|| error!(InvalidRequest, "no type is called {name:?}"))
+}
+
+/// `None` unless its bytes are just those of a tensor.
+pub fn placement<'a>(array: &'a Bound<'_, PyUntypedArray>) -> Option<Placement<'a>> {
+    let descriptor = array.dtype();
+    let dtype = match (descriptor.kind(), descriptor.itemsize()) {
+        (b'b', 1) => DType::Bool,
+        (b'u', 1) => DType::UInt8,
+        (b'u', 2) => DType::UInt16,
+        (b'u', 4) => DType::UInt32,
+        (b'u', 8) => DType::UInt64,
+        (b'i', 1) => DType::Int8,
+        (b'i', 2) => DType::Int16,
+        (b'i', 4) => DType::Int32,
+        (b'i', 8) => DType::Int64,
+        (b'f', 2) => DType::Float16,
+        (b'f', 4) => DType::Float32,
+        (b'f', 8) => DType::Float64,
+        (b'V', 2) if !descriptor.has_fields() => DType::BFloat16,
+        _ => return None,
+    };
+    // SAFETY: the array is live.
+    let pointer = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.cast();
+    let is_plain = array.is_c_contiguous() && descriptor.is_native_byteorder() != Some(false);
+    is_plain.then(|| Placement { device: None, pointer, dtype, shape: array.shape() })
+}
+
+/// Over the tensor's own memory, but for byte strings.
+pub fn over(py: Python<'_>, tensor: AnyTensor) -> PyResult<Bound<'_, PyAny>> {
+    static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; DTYPES.len()] =
+        [const { PyOnceLock::new() }; DTYPES.len()];
+    let dtype = tensor.dtype();
+    if dtype == DType::Bytes {
+        let strings: Vec<_> =
+            tensor.strings().or_raise(py)?.iter().map(|string| PyBytes::new(py, string)).collect();
+        return py
+            .import("pillion._dtypes")?
+            .call_method1("strings_array", (strings, tensor.shape()));
+    }
+    let find = || {
+        PyResult::Ok(
+            py.import("pillion._dtypes")?
+                .call_method1("to_numpy", (dtype.name(),))?
+                .cast_into()?
+                .unbind(),
+        )
+    };
+    let descriptor = DESCRIPTORS[dtype as usize].get_or_try_init(py, find)?.clone_ref(py);
+    let (axes, rank) =
+        (tensor.shape().as_ptr().cast::<npy_intp>().cast_mut(), tensor.shape().len() as c_int);
+    // SAFETY: the shape's lengths fit an `npy_intp` and are only read, the memory has the size that
+    // they give, and the base keeps it. Each call takes over the reference that it is given.
+    unsafe {
+        let kind = npyffi::get_type_object(py, npyffi::NpyTypes::PyArray_Type);
+        let (descriptor, data) = (descriptor.into_ptr().cast(), raw::pointer(&tensor).cast());
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            kind,
+            descriptor,
+            rank,
+            axes,
+            ptr::null_mut(),
+            data,
+            NPY_ARRAY_WRITEABLE,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(
+            py,
+            array.as_ptr().cast(),
+            Py::new(py, Memory(tensor))?.into_ptr(),
+        ) < 0
+        {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}

@@ -1,0 +1,27 @@
+//! `pillion._native`. The package in `python/` is the public face, and converts whatever this
+//! half does not take as it is.
+//!
+//! A call that can read the socket runs without the GIL, also where it does not block: a reply
+//! lets go of Python objects under the connection's lock, and their finalisers must not run there.
+
+mod arrays;
+mod client;
+mod errors;
+mod memory;
+mod model;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    pillion::raw::interrupt_waits_with(errors::run_signal_handlers);
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<client::Client>()?;
+    module.add_class::<memory::DeviceMemory>()?;
+    module.add_class::<memory::Foreign>()?;
+    module.add_class::<memory::Listing>()?;
+    module.add_class::<memory::Placed>()?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<model::Pending>()?;
+    module.add_class::<model::Strings>()
+}

@@ -1,0 +1,229 @@
+//! A model, and requests to it.
+
+use std::sync::OnceLock;
+use std::{ptr, slice};
+
+use numpy::PyUntypedArray;
+use pillion::raw::{self, Placement, error};
+use pillion::{
+    Client, Device, Fallback, Input, ModelInfo, Request, Response, Stats, TensorSpec, View,
+};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use pyo3::types::PyDict;
+
+use crate::arrays;
+use crate::errors::{OrRaise, duration};
+use crate::memory::Placed;
+
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Model {
+    model: pillion::Model,
+    client: Client,
+}
+
+/// An input of byte strings.
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Strings {
+    shape: Vec<usize>,
+    values: Vec<PyBackedBytes>,
+}
+
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Pending {
+    pending: pillion::Pending,
+    outcome: OnceLock<pillion::Result<Response>>,
+}
+
+/// Each output's name, and its place if it has one.
+type Outputs<'py> = Vec<(PyBackedStr, Option<Bound<'py, PyAny>>)>;
+/// A GPU, and the address of one of its streams.
+type Stream = (PyBackedStr, usize);
+
+impl Model {
+    pub fn new(model: pillion::Model) -> Self {
+        Self { client: raw::client_of(&model), model }
+    }
+
+    /// `None` if the value needs converting.
+    fn input<'a>(&self, name: &str, value: &'a Bound<'_, PyAny>) -> PyResult<Option<Input<'a>>> {
+        let Ok(array) = value.cast::<PyUntypedArray>() else {
+            return Ok(match value.cast::<Strings>().map(Bound::get) {
+                Ok(Strings { shape, values }) => Some(Input::strings(shape, values)),
+                Err(_) => value.cast().ok().map(|placed| self.on_device(placed)).transpose()?,
+            });
+        };
+        let wanted = self
+            .model
+            .info()
+            .inputs
+            .iter()
+            .find(|spec| spec.name == name)
+            .and_then(|spec| spec.dtype);
+        let fits = |placement: &Placement<'_>| wanted.is_none_or(|dtype| dtype == placement.dtype);
+        let Some(placement @ Placement { pointer, dtype, shape, .. }) =
+            arrays::placement(array).filter(fits)
+        else {
+            return Ok(None);
+        };
+        if let Some(view) = raw::locate(&self.client, placement).or_raise(value.py())? {
+            return Ok(Some((&view).into()));
+        }
+        let size = raw::size_of(dtype, shape).or_raise(value.py())?;
+        // SAFETY: the array has so many bytes, and `value` keeps it. They are only copied.
+        let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(pointer, size) } };
+        Ok(Some(Input::bytes(dtype, shape, bytes)))
+    }
+
+    fn on_device(&self, tensor: &Bound<'_, Placed>) -> PyResult<Input<'static>> {
+        let Placement { dtype, shape, .. } = tensor.get().placement();
+        Ok(self
+            .locate(tensor)?
+            .map_or_else(|| Input::bytes(dtype, shape, &[]), |view| (&view).into()))
+    }
+
+    /// `None` for an empty tensor.
+    fn locate(&self, tensor: &Bound<'_, Placed>) -> PyResult<Option<View>> {
+        let (py, tensor) = (tensor.py(), tensor.get());
+        let view = py.detach(|| raw::locate(&self.client, tensor.placement())).or_raise(py)?;
+        // Its library would hand the memory out again while a request that timed out still uses it.
+        Ok(view.map(|view| raw::keep(view, tensor.owner.clone())))
+    }
+
+    fn place(&self, place: &Bound<'_, PyAny>) -> PyResult<View> {
+        let view = match place.cast::<PyUntypedArray>() {
+            Ok(array) => arrays::placement(array)
+                .map_or(Ok(None), |placement| raw::locate(&self.client, placement)),
+            Err(_) => Ok(self.locate(place.cast()?)?),
+        };
+        view.and_then(|view| {
+            view.ok_or_else(|| error!(InvalidRequest, "an output's place is not shared"))
+        })
+        .or_raise(place.py())
+    }
+}
+
+#[pymethods]
+impl Model {
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let ModelInfo {
+            name, engine, inputs, outputs, max_batch, notes, properties, metadata, ..
+        } = self.model.info();
+        let specs = |specs: &[TensorSpec]| -> Vec<_> {
+            let describe = |spec: &TensorSpec| {
+                (
+                    spec.name.clone(),
+                    spec.dtype.map(|dtype| dtype.name()),
+                    spec.shape.clone(),
+                    spec.axis_names.clone(),
+                )
+            };
+            specs.iter().map(describe).collect()
+        };
+        (name, engine, specs(inputs), specs(outputs), max_batch, notes, properties, metadata)
+            .into_bound_py_any(py)
+    }
+
+    /// Gives the answer or a `Pending`. `None` if an input needs converting, and nothing was sent.
+    fn call<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        outputs: Option<Outputs<'py>>,
+        timeout: Option<f64>,
+        priority: i32,
+        after: Option<Stream>,
+        waits: bool,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (py, Ok(inputs)) = (inputs.py(), inputs.cast::<PyDict>()) else { return Ok(None) };
+        let named =
+            inputs.iter().map(|(name, value)| Some((name.extract::<PyBackedStr>().ok()?, value)));
+        let Some(inputs) = named.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let mut request = self.model.request().priority(priority);
+        for (name, value) in &inputs {
+            let Some(input) = self.input(name, value)? else { return Ok(None) };
+            request = request.input(name, input);
+        }
+        for (name, place) in outputs.iter().flatten() {
+            request = match place {
+                Some(place) => request.output_into(name, &self.place(place)?),
+                None => request.output(name),
+            };
+        }
+        request = timeout
+            .map(duration)
+            .transpose()
+            .or_raise(py)?
+            .into_iter()
+            .fold(request, Request::timeout);
+        if let Some((device, stream)) = after {
+            let device = Device::open(&device).or_raise(py)?;
+            // SAFETY: the Python side passes the default stream, or one that the user vouches for.
+            request =
+                unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
+        }
+        if waits {
+            return answer(py, py.detach(|| request.infer()).or_raise(py)?).map(Some);
+        }
+        let pending = py.detach(|| request.submit()).or_raise(py)?;
+        Pending { pending, outcome: OnceLock::new() }.into_bound_py_any(py).map(Some)
+    }
+}
+
+#[pymethods]
+impl Strings {
+    #[new]
+    fn new(shape: Vec<usize>, values: Vec<PyBackedBytes>) -> Self {
+        Self { shape, values }
+    }
+}
+
+#[pymethods]
+impl Pending {
+    /// Gives whether it is done.
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let limit = duration(timeout.unwrap_or(f64::INFINITY)).or_raise(py)?;
+        py.detach(|| self.pending.wait_for(limit)).or_raise(py)
+    }
+
+    fn is_done(&self) -> bool {
+        self.pending.is_done()
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.pending.cancel());
+    }
+
+    /// Once it is done.
+    fn answer<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        answer(py, self.outcome.get_or_init(|| raw::take(&self.pending)).clone().or_raise(py)?)
+    }
+}
+
+/// The outputs by name, with `None` for one that went to its place, and the stats.
+fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> {
+    let Stats {
+        batch_size,
+        batch_reason,
+        bytes_copied,
+        queue_us,
+        compute_us,
+        fallback,
+        device,
+        ..
+    } = *response.stats();
+    let outputs = PyDict::new(py);
+    for (name, tensor) in raw::outputs(response) {
+        outputs.set_item(name, tensor.map(|tensor| arrays::over(py, tensor)).transpose()?)?;
+    }
+    let stats = (
+        batch_size,
+        batch_reason.name(),
+        bytes_copied,
+        queue_us,
+        compute_us,
+        fallback.map(Fallback::name),
+        device,
+    );
+    (outputs, stats).into_bound_py_any(py)
+}
