@@ -59,12 +59,12 @@ lint: .venv/.tests
 	.venv/bin/ruff check
 	.venv/bin/mypy
 
-test-rust: .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
+test-rust: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
 	cargo build --locked --workspace --all-features
 	cargo test --locked --workspace --all-features --no-fail-fast \
 		--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
 
-test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
+test-python: wheels .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
 	cargo build --locked --release -p pillion-demo
 	PILLION_DEMO=$(TARGET)/release/pillion-demo .venv/bin/pytest
 
@@ -84,7 +84,7 @@ else ifeq ($(CONFORMANCE_$(GPU)),)
 test-gpu bench-gpu:
 	$(error GPU must be hip or cuda, not "$(GPU)")
 else
-test-gpu: .cache/fixtures/.made $(GPU_ENGINE)
+test-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 	cargo build --locked -p pillion-daemon
 	$(ON_GPU) cargo test --locked -p pillion-daemon -p pillion-suite --no-fail-fast -- \
 		$(CONFORMANCE_$(GPU)) any_gpu

@@ -64,14 +64,14 @@ def assert_agree(actual, expected, tolerance=1e-5):
 
 
 class Daemon:
-    def __init__(self, folder, *arguments, prefix=()):
+    def __init__(self, folder, *arguments, prefix=(), program=PILLION):
         self.folder = folder
         self.socket = folder / "socket"
         self.environment = {**os.environ, "PILLION_SOCKET": str(self.socket)}
         self.environment["PILLION_CACHE_DIR"] = str(folder / "cache")
         self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         with self.log.open("w") as log:
-            command = [*prefix, PILLION, "serve", *arguments]
+            command = [*prefix, program, "serve", *arguments]
             self.process = subprocess.Popen(command, stderr=log, env=self.environment, cwd=folder)
 
     def wait_until_listening(self):

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use pillion::{Client, DType, ErrorKind, Input, LoadOptions, Model};
 use pillion_memory::device::{Gpu, Share};
-use pillion_suite::{Daemon, NamedMemory, OnDevice, Rig, assert_fails, eventually, on_each_gpu};
+use pillion_suite::{
+    Daemon, NamedMemory, OnDevice, Rig, assert_fails, eventually, on_each_gpu, repository,
+};
 use stand_in_machine::{Action, Rule};
 
 use crate::*;
@@ -385,5 +387,23 @@ fn the_command_line_puts_tensors_on_a_gpu() {
                 && status.contains(&format!("{} on [", rig.engine())),
             "{status}"
         );
+    });
+}
+
+#[test]
+fn the_python_client_takes_tensors_on_a_gpu() {
+    on_each_gpu(|rig| {
+        let daemon = rig.daemon(&[]);
+        daemon.load("double", padded(1, &[64]));
+        let mut pytest = std::process::Command::new(repository().join(".venv/bin/pytest"));
+        pytest
+            .args(["-q", "--noconftest", "tests/python/on_gpu/device_tensors.py"])
+            .current_dir(repository());
+        let output = pytest
+            .env("PILLION_SOCKET", daemon.socket())
+            .env("PILLION_TEST_API", &rig.api)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
     });
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pillion::ErrorKind::{Cancelled, DeadlineExceeded, Overloaded, Unavailable};
-use pillion::{Client, ConnectOptions, Input, LoadOptions, Model};
+use pillion::{Client, ConnectOptions, ErrorKind, Input, LoadOptions, Model};
 use pillion_suite::{Daemon, PATIENCE, Spy, assert_fails, eventually, fixture};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
@@ -198,4 +198,55 @@ fn a_dead_daemon_fails_what_waits_and_what_follows() {
         Unavailable,
         &["pillion serve"],
     );
+}
+
+#[test]
+fn a_model_from_bytes_is_shared_with_its_file_and_brings_its_labels() {
+    let daemon = Daemon::start(&[]);
+    let (client, path) = (daemon.client(), pillion_suite::fixture("ocr_rec"));
+    let model = client
+        .load_bytes("reader.onnx", &std::fs::read(&path).unwrap(), &LoadOptions::new())
+        .unwrap();
+    assert_eq!(client.load(&path, &LoadOptions::new()).unwrap().info().name, "reader");
+    assert!(
+        model
+            .info()
+            .metadata
+            .iter()
+            .any(|(key, value)| key == "character" && value.lines().count() > 1000)
+    );
+
+    let external = std::fs::read(pillion_suite::fixture("external")).unwrap();
+    assert_fails(
+        client.load_bytes("m.onnx", &external, &LoadOptions::new()),
+        ErrorKind::NotFound,
+        &["external.weights"],
+    );
+}
+
+#[test]
+fn a_file_in_memory_that_shrinks_fails_its_own_requests_and_any_other_file_is_refused() {
+    let daemon = Daemon::start(&["builtin:identity"]);
+    let (client, model) = daemon.open("identity");
+    let file = std::fs::File::from(
+        rustix::fs::memfd_create("frames", rustix::fs::MemfdFlags::CLOEXEC).unwrap(),
+    );
+    file.set_len(8192).unwrap();
+    let view = client
+        .register_file(&file, 4096, 4096)
+        .unwrap()
+        .view(0, pillion::DType::Float32, &[1, 1024])
+        .unwrap();
+    assert_eq!(
+        floats(&model.request().input("input", &view).infer().unwrap(), "output"),
+        [0.0; 1024]
+    );
+    file.set_len(0).unwrap();
+    assert_fails(
+        model.request().input("input", &view).infer(),
+        ErrorKind::InvalidRequest,
+        &["shrank"],
+    );
+    let device = std::fs::File::options().read(true).write(true).open("/proc/self/comm").unwrap();
+    assert_fails(client.register_file(device, 0, 1), ErrorKind::InvalidRequest, &["tmpfs"]);
 }

@@ -1,0 +1,104 @@
+"""The Python client's tensors on a GPU. tests/suite/tests/gpu starts these on each kind of GPU."""
+
+import ctypes
+import gc
+import os
+import weakref
+
+import numpy as np
+import pillion
+import pytest
+
+API = os.environ["PILLION_TEST_API"]
+DEVICE = f"{API}:0"
+SHAPE = (1, 64)
+# A float32 whose four bytes are equal.
+BYTE, FILLED = 0x3C, np.frombuffer(b"\x3c" * 4, np.float32)[0]
+
+
+@pytest.fixture
+def model(client):
+    return client.model("double")
+
+
+@pytest.fixture
+def client():
+    with pillion.connect() as client:
+        yield client
+
+
+class Foreign:
+    """Another library's tensor, in memory of its own, with a fill pending on the default stream."""
+
+    def __init__(self):
+        pillion.DeviceTensor(DEVICE, 0, "float32", [0], None)
+        self.address, size = ctypes.c_void_p(), ctypes.c_size_t(256)
+        if API == "hip":
+            with open("/proc/self/maps") as maps:
+                path = next(line.split()[-1] for line in maps if "hip" in line.rsplit("/")[-1])
+            hip = ctypes.CDLL(path)
+            assert hip.hipMalloc(ctypes.byref(self.address), size) == 0
+            assert hip.hipMemsetAsync(self.address, BYTE, size, None) == 0
+        else:
+            cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+            assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+            assert cuda.cuCtxSetCurrent(context) == 0
+            assert cuda.cuMemAlloc_v2(ctypes.byref(self.address), size) == 0
+            assert cuda.cuMemsetD8Async(self.address, BYTE, size, None) == 0
+
+    def __dlpack__(self, *, stream):
+        assert stream == {"hip": 0, "cuda": 1}[API]
+        return pillion.DeviceTensor(DEVICE, self.address.value, "float32", SHAPE, self).__dlpack__()
+
+    def __dlpack_device__(self):
+        return {"hip": 10, "cuda": 2}[API], 0
+
+
+def regions(client):
+    return max(client.status()["clients"], key=lambda client: client["id"])["regions"]
+
+
+def test_tensors_from_the_daemon_are_used_in_place(client, model):
+    x, y = (client.empty(SHAPE, device=DEVICE) for _ in range(2))
+    values = np.arange(64, dtype=np.float32)[None]
+    x.copy_from(values)
+    result = model.infer({"x": x}, out={"y": y})
+    assert result["y"] is y and (result.stats.bytes_copied, result.stats.device) == (0, 0)
+    assert (y.numpy() == 2 * values).all() and (model.infer(y)["y"] == 4 * values).all()
+    with pytest.raises(pillion.InvalidRequest, match="expected float32"):
+        model.infer(client.empty(SHAPE, "int32", device=DEVICE))
+
+
+def test_another_librarys_tensor_is_opened_once_and_waited_for(client, model):
+    x, y = Foreign(), Foreign()
+    for _ in range(3):
+        assert model.infer({"x": x}, out={"y": y}).stats.bytes_copied == 0
+    assert regions(client) == 2
+    assert (model.infer(y)["y"] == 4 * FILLED).all()
+
+    registered = client.register(Foreign())
+    assert (model.infer(registered)["y"] == 2 * FILLED).all() and regions(client) == 3
+    del registered
+    assert regions(client) == 2
+
+
+def test_a_request_keeps_its_tensors_until_the_daemon_is_done(client, model):
+    x = Foreign()
+    pending, alive = model.submit(x), weakref.ref(x)
+    del x
+    gc.collect()
+    assert alive() is not None
+    assert (pending.result()["y"] == 2 * FILLED).all()
+    client.status()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_real_library_both_ways(client, model, name):
+    if "STAND_IN_MACHINE" in os.environ:
+        pytest.skip("needs a real GPU")
+    library = pytest.importorskip(name)
+    x = library.arange(64, dtype=library.float32).reshape(SHAPE)
+    x, y = x.cuda() if name == "torch" else x, client.empty(SHAPE, device=DEVICE)
+    assert model.infer({"x": x + 1}, out={"y": y}).stats.bytes_copied == 0
+    assert bool((library.from_dlpack(y) == 2 * x + 2).all())
