@@ -3,6 +3,7 @@ VENV := $(CURDIR)/.venv
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 WHEELS := $(TARGET)/wheels
+MATURIN := $(VENV)/bin/maturin build --release --out $(WHEELS)
 FLATC ?= flatc
 
 # Starts a program so that it can load MIGraphX. Where MIGraphX is installed, use MIGRAPHX_RUN=env.
@@ -26,20 +27,16 @@ ON_GPU += ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONN
 ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 endif
 
-.PHONY: setup wheels demo bench test lint test-rust test-python test-operators schema clean
+.PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
 .PHONY: test-rocm test-gpu bench-gpu
 .DELETE_ON_ERROR:
 
+# Builds the wheels of the client and the daemon, and installs them in .venv.
 setup: .venv/.runtime
-	cargo build --locked --release -p pillion-daemon
-	install $(TARGET)/release/pillion .venv/bin/pillion
-	rm -f $(WHEELS)/pillion-*.whl
-	.venv/bin/maturin build --quiet --release --out $(WHEELS)
-	$(PIP) --force-reinstall --no-deps $(WHEELS)/pillion-*.whl
-
-wheels: setup
-	rm -f $(WHEELS)/pillion_daemon-*.whl
-	cd daemon && $(VENV)/bin/maturin build --quiet --release --out $(WHEELS)
+	rm -rf $(WHEELS)
+	$(MATURIN)
+	cd daemon && $(MATURIN)
+	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
 demo: setup .cache/models/.fetched
 	cargo build --locked --release -p pillion-demo
@@ -64,7 +61,7 @@ test-rust: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_
 	cargo test --locked --workspace --all-features --no-fail-fast \
 		--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
 
-test-python: wheels .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
+test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
 	cargo build --locked --release -p pillion-demo
 	PILLION_DEMO=$(TARGET)/release/pillion-demo .venv/bin/pytest
 

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use bytesize::ByteSize;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
 use pillion::{LoadOptions, ModelInfo};
@@ -59,7 +58,7 @@ pub struct SettingFlags {
     exact_integers: Option<bool>,
     /// The most that one instance's programs take of its GPU, such as 2GiB [default: a quarter]
     #[arg(long, value_name = "SIZE")]
-    program_memory: Option<ByteSize>,
+    program_memory: Option<String>,
 }
 
 impl SettingFlags {
@@ -80,7 +79,10 @@ impl SettingFlags {
             ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
             ("fallback", self.fallback.map(|is_on| is_on.to_string())),
             ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
-            ("program_memory", self.program_memory.map(|size| size.0.to_string())),
+            (
+                "program_memory",
+                self.program_memory.clone().map(|size| toml::Value::from(size).to_string()),
+            ),
         ];
         values.into_iter().filter_map(|(key, value)| Some((key, value?)))
     }

@@ -31,7 +31,9 @@ pub struct Config {
     pub threads: Option<Count<1024>>,
     pub devices: Option<Vec<Selector>>,
     pub cache_dir: Option<PathBuf>,
+    #[serde(default, deserialize_with = "settings::size")]
     pub cache_size: Option<ByteSize>,
+    #[serde(default, deserialize_with = "settings::size")]
     pub pinned_memory: Option<ByteSize>,
     #[serde(default)]
     pub pin_named: bool,

@@ -34,6 +34,7 @@ pub struct Settings {
     /// False accepts that a GPU rounds integers above 2^24.
     pub exact_integers: bool,
     /// The most that one instance's programs take of its GPU.
+    #[serde(deserialize_with = "size")]
     pub program_memory: Option<ByteSize>,
 }
 
@@ -102,5 +103,19 @@ fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error
         de::Error::custom(
             "expected a time of at most 60s with its unit, such as \"2ms\" or \"500us\"",
         )
+    })
+}
+
+/// A bare number is refused, as whoever writes 20 rarely means bytes.
+pub(super) fn size<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<ByteSize>, D::Error> {
+    let size = match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(0) => Some(ByteSize(0)),
+        toml::Value::String(text) if text.contains(char::is_alphabetic) => text.trim().parse().ok(),
+        _ => None,
+    };
+    size.map(Some).ok_or_else(|| {
+        de::Error::custom("expected a size with its unit, such as \"2 GiB\" or \"500MB\"")
     })
 }
