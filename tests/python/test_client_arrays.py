@@ -36,6 +36,22 @@ class LentByAnOldLibrary(Lent):
         return self.array.__dlpack__()
 
 
+class Negated(Lent):
+    """As PyTorch has it: the sign is a flag, which DLPack does not carry."""
+
+    def __init__(self, array):
+        self.array, self.stored = -array, array
+
+    def __dlpack__(self, **options):
+        return self.stored.__dlpack__(**options)
+
+    def is_neg(self):
+        return True
+
+    def resolve_neg(self):
+        return Lent(self.array)
+
+
 def read_only(x):
     x = x.copy()
     x.flags.writeable = False
@@ -66,6 +82,7 @@ FORMS = {
     "memoryview": memoryview,
     "no rows": lambda x: x[:0],
     "dlpack": Lent,
+    "negated dlpack": Negated,
     "strided dlpack": lambda x: LentByAnOldLibrary(x[:, ::-2]),
     "read-only dlpack": lambda x: Lent(read_only(x)),
 }
@@ -127,7 +144,7 @@ def test_what_would_lose_information_is_refused_by_name(client, model, value, wo
     assert all(word in str(raised.value) for word in words), raised.value
 
 
-def test_scalars_strings_and_bfloat16(client, identity, tmp_path, monkeypatch):
+def test_scalars_strings_and_bfloat16(client, identity, tmp_path):
     scale = save(tmp_path / "scale.onnx", "(float[N] x, float k) => (float[N] y) { y = Mul(x, k) }")
     for k in (3, 3.0, np.float32(3), np.array(3, np.float32)):
         assert client.load(scale).infer({"x": array.array("f", [1, 2]), "k": k})["y"].tolist() == [
@@ -144,6 +161,8 @@ def test_scalars_strings_and_bfloat16(client, identity, tmp_path, monkeypatch):
     halves = np.array([[1.5, -2], [3, 4]], ml_dtypes.bfloat16)
     for x in (halves, halves.T):
         np.testing.assert_array_equal(identity.infer(x)["output"], x, strict=True)
+    for x in (halves, halves.view("V2")):
+        assert client.load(FIXTURES / "double.onnx").infer(x)["y"].tolist() == [[3, -4], [6, 8]]
     assert client.empty(2, "bfloat16").dtype == ml_dtypes.bfloat16
 
 

@@ -232,15 +232,14 @@ def test_a_child_of_fork_keeps_its_values_and_connects_again(daemon, client, dou
             kept.clear()
 
         join = in_a_child(child)
+    assert (pending.result()["y"] == 8).all()
     address = kept.pop(0).ctypes.data
     x[...] = 9
     results = [double.infer(x)["y"] for _ in range(4)]
     assert address in [result.ctypes.data for result in results]
     os.write(reused, b".")
     join()
-    assert (
-        (x == 9).all() and (pending.result()["y"] == 8).all() and (double.infer(x)["y"] == 18).all()
-    )
+    assert (x == 9).all() and (double.infer(x)["y"] == 18).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

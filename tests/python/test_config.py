@@ -61,7 +61,7 @@ def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_p
         ("[models.a]\nmax_wait = '2h'", ["line 2", "at most 60s"]),
         ("[models.a]\nmax_batch = '8'", ["line 2", "a whole number from 1 to 65536"]),
         ("[models.a]\ninstances = -1", ["line 2", "from 1 to 64"]),
-        ("[models.a]\nprecision = 'f16'", ["line 2", "did you mean `fp16`?"]),
+        ("[models.a]\nprecision = 'FP16'", ["line 2", "did you mean `fp16`?"]),
         ("devices = [0, 'gpu1']", ["line 1", "number or PCI address"]),
         ("\ncache_size = '2 gallons'", ["line 2", "2 gallons", '"2 GiB"']),
         ("cache_size = 20", ["line 1", "a size with its unit"]),

@@ -20,6 +20,9 @@ def to_array(value: Any, dtype: str | None) -> tuple[NDArray[Any], str]:
         raise InvalidRequest(f"expected an array, or lists of equal length: {error}") from None
     if dtype is None:
         return array, _dtypes.from_numpy(array.dtype)
+    if array.dtype == np.dtype("V2") and dtype in ("float32", "float64"):
+        # A bfloat16 is the upper half of a float32.
+        array = (array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     # Python's own numbers have no width, but arrays in a list do.
     if is_typed or isinstance(value, memoryview) or _holds_arrays(value):
         _check_cast(array, dtype)

@@ -108,17 +108,21 @@ def adopt(value: Any, stream: int | None, is_written: bool = False) -> Any:
     """
     if isinstance(value, (np.ndarray, DeviceTensor)) or not hasattr(value, "__dlpack__"):
         return value
-    # PyTorch exports no tensor that records gradients.
+    # PyTorch exports no tensor that records gradients, and drops the sign of a negated view.
     if getattr(value, "requires_grad", False) and not is_written:
         value = value.detach()
-    default = _DEFAULT_STREAMS.get(value.__dlpack_device__()[0])
-    order = {} if default is None else {"stream": stream or default}
+    if hasattr(value, "is_neg") and value.is_neg():
+        if is_written:
+            raise InvalidRequest("it is a negated view of another tensor")
+        value = value.resolve_neg()
     try:
+        default = _DEFAULT_STREAMS.get(value.__dlpack_device__()[0])
+        order = {} if default is None else {"stream": stream or default}
         try:
             capsule = value.__dlpack__(max_version=(1, 0), **order)
         except TypeError:
             capsule = value.__dlpack__(**order)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, ValueError) as error:
         raise InvalidRequest(f"its library does not export it: {error}") from None
 
     tensor = _native.Foreign(capsule)
