@@ -111,8 +111,9 @@ impl Client {
         let _ = py.detach(|| self.0.progress());
     }
 
-    fn is_open(&self) -> bool {
-        raw::check_open(&self.0).is_ok()
+    /// Looks at the socket, so it also sees a daemon that has gone since the last call.
+    fn is_open(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.progress()).is_ok()
     }
 
     fn close(&self, py: Python<'_>) {

@@ -22,6 +22,7 @@ from ._errors import (
     Unavailable,
 )
 from ._model import Model, TensorSpec
+from ._ort.session import InferenceSession
 from ._pending import Pending
 from ._result import Result, Stats
 
@@ -32,6 +33,7 @@ __all__ = [
     "DeadlineExceeded",
     "DeviceTensor",
     "Error",
+    "InferenceSession",
     "InvalidRequest",
     "Model",
     "ModelError",
