@@ -193,7 +193,7 @@ fn make_up(
     Ok(())
 }
 
-fn parse_duration(text: &str) -> anyhow::Result<Duration> {
+pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
     match text.parse() {
         Ok(seconds) => Ok(Duration::try_from_secs_f64(seconds)?),
         Err(_) => Ok(humantime::parse_duration(text)?),

@@ -10,6 +10,7 @@ mod inputs;
 mod load;
 mod npy;
 mod place;
+mod run;
 mod serve;
 mod shapes;
 mod status;
@@ -42,6 +43,8 @@ struct Socket {
 enum Command {
     /// Run the daemon
     Serve(serve::Arguments),
+    /// Run a Python program with the daemon in place of onnxruntime, starting one if none runs
+    Run(run::Arguments),
     /// Show the daemon's models and clients
     Status(status::Arguments),
     /// Load a model, in place of any other of its name
@@ -77,6 +80,7 @@ pub fn run() -> i32 {
     let Cli { socket, command } = Cli::parse();
     let outcome = match command {
         Command::Serve(arguments) => serve::run(arguments, socket.socket),
+        Command::Run(arguments) => run::run(&arguments, socket.socket),
         Command::Status(arguments) => status::run(&arguments, &socket),
         Command::Load(arguments) => load::run(&arguments, &socket),
         Command::Unload { name } => {

@@ -35,8 +35,19 @@ pub struct Arguments {
     /// Threads for one run on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Exit after this long with no client, such as 30s [default: never]
+    #[arg(long, value_name = "TIME", value_parser = parse_idle_time)]
+    idle_exit: Option<Duration>,
     #[command(flatten)]
     place: PlaceFlags,
+}
+
+fn parse_idle_time(text: &str) -> anyhow::Result<Duration> {
+    let time = super::bench::parse_duration(text)?;
+    if time.is_zero() {
+        bail!("expected a time above zero, such as 30s");
+    }
+    Ok(time)
 }
 
 pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> {
@@ -90,7 +101,13 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<()> 
         }
 
         let server = Server::new(models, reader);
-        tokio::select! { () = server.accept(&listener) => {}, () = told_to_stop() => {} }
+        tokio::select! {
+            () = server.accept(&listener) => {}
+            () = told_to_stop() => {}
+            () = server.until_idle_for(arguments.idle_exit.unwrap_or(Duration::MAX)) => {
+                tracing::info!("no client has come for the time of --idle-exit");
+            }
+        }
         // A successor can take the path while this one finishes.
         drop(listener);
         tracing::info!("stopping once the accepted requests are answered");

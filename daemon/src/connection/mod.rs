@@ -29,6 +29,7 @@ pub struct Server {
     /// Watches each connection until an engine's list takes it.
     reader: Arc<Watchlist>,
     started: Instant,
+    last_departure: Mutex<Instant>,
 }
 
 /// `pillion status --json`. Fields are only ever added.
@@ -60,7 +61,9 @@ pub struct ClientStatus {
 
 impl Server {
     pub fn new(models: Models, reader: Arc<Watchlist>) -> Arc<Self> {
-        Arc::new(Self { models, sessions: Mutex::default(), reader, started: Instant::now() })
+        let started = Instant::now();
+        let last_departure = Mutex::new(started);
+        Arc::new(Self { models, sessions: Mutex::default(), reader, started, last_departure })
     }
 
     /// Runs until it is dropped. Clients that it has accepted are still served after that.
@@ -88,6 +91,18 @@ impl Server {
         let session = Session::new(self.clone(), peer);
         self.sessions.lock().insert(session.peer.id, session.clone());
         session.start();
+    }
+
+    /// Returns once no client has been connected for `time`.
+    pub async fn until_idle_for(&self, time: Duration) {
+        loop {
+            let is_idle = self.sessions.lock().is_empty();
+            let idle = if is_idle { self.last_departure.lock().elapsed() } else { Duration::ZERO };
+            if idle >= time {
+                return;
+            }
+            tokio::time::sleep(time - idle).await;
+        }
     }
 
     /// Refuses new work, and returns once every accepted request's answer is in its socket.

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_protocol::{Error, Fill, Receiver, Result, error};
@@ -90,6 +90,7 @@ impl Session {
         open.greeting_timer.iter().for_each(JoinHandle::abort);
         self.watcher(&open).remove(peer.as_fd());
         server.models.cancel(|ticket| ticket.owner == peer.id);
+        *server.last_departure.lock() = Instant::now();
         server.sessions.lock().remove(&peer.id);
     }
 }
