@@ -28,7 +28,7 @@ ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/c
 endif
 
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
-.PHONY: test-rocm test-gpu bench-gpu
+.PHONY: test-rocm test-gpu bench-gpu bench-rapidocr
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv.
@@ -45,6 +45,9 @@ demo: setup .cache/models/.fetched
 bench: setup .cache/fixtures/.made
 	cargo build --locked --release -p pillion-bench
 	PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench $(CASES)
+
+bench-rapidocr: setup .venv/.tests
+	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion
 
 test: lint test-rust test-python
 
@@ -103,10 +106,8 @@ clean:
 	$(PIP) -r $<
 	touch $@
 
-# rapidocr is here for the trained models in its wheel, and is never imported.
 .venv/.tests: tests/requirements.txt .venv/.runtime
 	$(PIP) -r $<
-	$(PIP) --no-deps rapidocr==3.10.0
 	touch $@
 
 .cache/models/.fetched: scripts/fetch_minilm.py | .venv/.runtime
