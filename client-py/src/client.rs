@@ -22,8 +22,9 @@ impl Client {
         py.detach(|| options.connect()).map(Self).or_raise(py)
     }
 
-    fn model(&self, py: Python<'_>, name: &str) -> PyResult<Model> {
-        py.detach(|| self.0.model(name)).map(Model::new).or_raise(py)
+    fn model(&self, py: Python<'_>, name: &str, is_pinned: bool) -> PyResult<Model> {
+        let model = py.detach(|| self.0.model(name)).or_raise(py)?;
+        Ok(Model::new(if is_pinned { raw::pin(model) } else { model }))
     }
 
     /// With `content`, `path` is only a file's name.

@@ -106,6 +106,11 @@ impl Model {
 
 #[pymethods]
 impl Model {
+    #[getter]
+    fn fingerprint(&self) -> u64 {
+        self.model.info().fingerprint
+    }
+
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let ModelInfo {
             name, engine, inputs, outputs, max_batch, notes, properties, metadata, ..

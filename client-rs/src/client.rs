@@ -20,11 +20,13 @@ pub struct Client {
     pub(crate) link: Arc<Link>,
 }
 
-/// A model that the daemon serves. Requests go to whichever model has its name at the time.
+/// A model that the daemon serves. Requests go to whichever model has its name at the time, unless
+/// it was loaded with no name: then they go to that very model, or fail with `NotFound`.
 #[derive(Clone)]
 pub struct Model {
     pub(crate) link: Arc<Link>,
     info: Arc<ModelInfo>,
+    pub(crate) is_pinned: bool,
 }
 
 impl Client {
@@ -35,7 +37,7 @@ impl Client {
 
     /// Finds a model by name. Waits while it is loading.
     pub fn model(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask_for_model(name)?.wait()?)
+        self.model_from(self.ask_for_model(name)?.wait()?, false)
     }
 
     /// Sends a model file to the daemon, and waits until it is ready.
@@ -50,7 +52,10 @@ impl Client {
         options: &LoadOptions,
         mut report: impl FnMut(&str),
     ) -> Result<Model> {
-        self.model_from(options.send(&self.link, path.as_ref())?.wait_with_progress(&mut report)?)
+        self.model_from(
+            options.send(&self.link, path.as_ref())?.wait_with_progress(&mut report)?,
+            options.name.is_none(),
+        )
     }
 
     /// [`Client::load`] of a model in memory. `file_name` gives its format and its default name.
@@ -60,7 +65,10 @@ impl Client {
         bytes: &[u8],
         options: &LoadOptions,
     ) -> Result<Model> {
-        self.model_from(options.send_bytes(&self.link, file_name, bytes)?.wait()?)
+        self.model_from(
+            options.send_bytes(&self.link, file_name, bytes)?.wait()?,
+            options.name.is_none(),
+        )
     }
 
     /// Removes a model for every client, once the requests that it has accepted are answered.
@@ -149,9 +157,11 @@ impl Client {
         })
     }
 
-    fn model_from(&self, reply: Reply) -> Result<Model> {
+    fn model_from(&self, reply: Reply, is_pinned: bool) -> Result<Model> {
         match reply {
-            Reply::Model(info) => Ok(Model { link: self.link.clone(), info: info.into() }),
+            Reply::Model(info) => {
+                Ok(Model { link: self.link.clone(), info: info.into(), is_pinned })
+            }
             other => other.unexpected(),
         }
     }
@@ -161,12 +171,12 @@ impl Client {
 impl Client {
     /// [`Client::model`] without blocking the thread.
     pub async fn model_async(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask_for_model(name)?.await?)
+        self.model_from(self.ask_for_model(name)?.await?, false)
     }
 
     /// [`Client::load`] without blocking the thread.
     pub async fn load_async(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        self.model_from(options.send(&self.link, path.as_ref())?.await?)
+        self.model_from(options.send(&self.link, path.as_ref())?.await?, options.name.is_none())
     }
 }
 

@@ -18,7 +18,7 @@ use crate::link::Link;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LoadOptions {
-    name: Option<String>,
+    pub(crate) name: Option<String>,
     settings: BTreeMap<String, String>,
 }
 

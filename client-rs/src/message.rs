@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 pub(crate) struct Message<'a> {
     pub model: Cow<'a, str>,
+    pub fingerprint: u64,
     pub inputs: Vec<Placed<'a>>,
     pub outputs: Vec<Placed<'a>>,
     pub timeout: Option<Duration>,
@@ -32,6 +33,7 @@ impl Message<'_> {
             model: self.model.into_owned().into(),
             inputs: self.inputs.into_iter().map(Placed::into_owned).collect(),
             outputs: self.outputs.into_iter().map(Placed::into_owned).collect(),
+            fingerprint: self.fingerprint,
             timeout: self.timeout,
             priority: self.priority,
             inline_limit: self.inline_limit,
@@ -54,6 +56,7 @@ impl Message<'_> {
                 timeout_us: self.timeout.map_or(0, micros),
                 priority: self.priority,
                 inline_limit: self.inline_limit,
+                fingerprint: self.fingerprint,
             }
         )
     }

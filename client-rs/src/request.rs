@@ -142,6 +142,7 @@ impl<'a> Request<'a> {
         }
         let message = Message {
             model: Cow::Borrowed(&model.info().name),
+            fingerprint: if model.is_pinned { model.info().fingerprint } else { 0 },
             inputs: placed_inputs,
             outputs: placed_outputs,
             timeout,

@@ -3128,6 +3128,7 @@ impl<'a> Infer<'a> {
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 10;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 12;
   pub const VT_INLINE_LIMIT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3139,6 +3140,7 @@ impl<'a> Infer<'a> {
     args: &'args InferArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Infer<'bldr>> {
     let mut builder = InferBuilder::new(_fbb);
+    builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
     builder.add_inline_limit(args.inline_limit);
     builder.add_priority(args.priority);
@@ -3195,6 +3197,14 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Infer::VT_INLINE_LIMIT, Some(0)).unwrap()}
   }
+  /// Unless 0, the request gets `NotFound` if the model of that name has another.
+  #[inline]
+  pub fn fingerprint(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Infer::VT_FINGERPRINT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3209,6 +3219,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .visit_field::<u32>("inline_limit", Self::VT_INLINE_LIMIT, false)?
+     .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .finish();
     Ok(())
   }
@@ -3220,6 +3231,7 @@ pub struct InferArgs<'a> {
     pub timeout_us: u64,
     pub priority: i32,
     pub inline_limit: u32,
+    pub fingerprint: u64,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3231,6 +3243,7 @@ impl<'a> Default for InferArgs<'a> {
       timeout_us: 0,
       priority: 0,
       inline_limit: 0,
+      fingerprint: 0,
     }
   }
 }
@@ -3265,6 +3278,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Infer::VT_INLINE_LIMIT, inline_limit, 0);
   }
   #[inline]
+  pub fn add_fingerprint(&mut self, fingerprint: u64) {
+    self.fbb_.push_slot::<u64>(Infer::VT_FINGERPRINT, fingerprint, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3289,6 +3306,7 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("timeout_us", &self.timeout_us());
       ds.field("priority", &self.priority());
       ds.field("inline_limit", &self.inline_limit());
+      ds.field("fingerprint", &self.fingerprint());
       ds.finish()
   }
 }
@@ -3971,6 +3989,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_NOTES: ::flatbuffers::VOffsetT = 14;
   pub const VT_PROPERTIES: ::flatbuffers::VOffsetT = 16;
   pub const VT_METADATA: ::flatbuffers::VOffsetT = 18;
+  pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3982,6 +4001,7 @@ impl<'a> ModelInfo<'a> {
     args: &'args ModelInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
+    builder.add_fingerprint(args.fingerprint);
     if let Some(x) = args.metadata { builder.add_metadata(x); }
     if let Some(x) = args.properties { builder.add_properties(x); }
     if let Some(x) = args.notes { builder.add_notes(x); }
@@ -4054,6 +4074,14 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry>>>>(ModelInfo::VT_METADATA, None)}
   }
+  /// Equal for equal model files and weights, and never 0.
+  #[inline]
+  pub fn fingerprint(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ModelInfo::VT_FINGERPRINT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -4070,6 +4098,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("notes", Self::VT_NOTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("properties", Self::VT_PROPERTIES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("metadata", Self::VT_METADATA, false)?
+     .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .finish();
     Ok(())
   }
@@ -4083,6 +4112,7 @@ pub struct ModelInfoArgs<'a> {
     pub notes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub properties: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
     pub metadata: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
+    pub fingerprint: u64,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -4096,6 +4126,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       notes: None,
       properties: None,
       metadata: None,
+      fingerprint: 0,
     }
   }
 }
@@ -4138,6 +4169,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_METADATA, metadata);
   }
   #[inline]
+  pub fn add_fingerprint(&mut self, fingerprint: u64) {
+    self.fbb_.push_slot::<u64>(ModelInfo::VT_FINGERPRINT, fingerprint, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -4164,6 +4199,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("notes", &self.notes());
       ds.field("properties", &self.properties());
       ds.field("metadata", &self.metadata());
+      ds.field("fingerprint", &self.fingerprint());
       ds.finish()
   }
 }

@@ -34,6 +34,8 @@ pub struct ModelInfo {
     pub properties: Vec<(String, String)>,
     /// What the model's author stored in it, such as labels.
     pub metadata: Vec<(String, String)>,
+    /// Equal for equal model files and weights.
+    pub fingerprint: u64,
 }
 
 impl fmt::Display for TensorSpec {
@@ -98,6 +100,7 @@ impl wire::ModelInfo<'_> {
                 notes: Some(encode_strings(builder, &info.notes)),
                 properties: Some(encode_entries(builder, &info.properties)),
                 metadata: Some(encode_entries(builder, &info.metadata)),
+                fingerprint: info.fingerprint,
             }
         )
     }
@@ -112,6 +115,7 @@ impl wire::ModelInfo<'_> {
             notes: self.notes().iter().flatten().map(str::to_owned).collect(),
             properties: decode_entries(self.properties()),
             metadata: decode_entries(self.metadata()),
+            fingerprint: self.fingerprint(),
         }
     }
 }

@@ -256,12 +256,13 @@ def test_no_other_model_takes_its_place(open_session, daemon, client, tmp_path):
     os.remove(path)
     successor = open_session(scaling(path, 3))
     client.load(scaling(tmp_path / "other.onnx", 4))
-    daemon.load(scaling(tmp_path / "another.onnx", 5), "--name", "model")
+    for name in daemon.models():
+        daemon.load(scaling(tmp_path / "another.onnx", 5), "--name", name)
     assert_scales(session, 2)
     assert_scales(successor, 3)
 
 
-def test_one_graph_with_other_external_weights_is_another_model(open_session, tmp_path):
+def test_one_graph_with_other_external_weights_is_another_model(open_session, client, tmp_path):
     sessions = {}
     for factor in (2, 3):
         (tmp_path / str(factor)).mkdir()
@@ -272,3 +273,7 @@ def test_one_graph_with_other_external_weights_is_another_model(open_session, tm
     assert (tmp_path / "2/m.onnx").read_bytes() == (tmp_path / "3/m.onnx").read_bytes()
     for factor, session in sessions.items():
         assert_scales(session, factor)
+    np.full(3, 4, np.float32).tofile(tmp_path / "2/weights")
+    client.unload("m")
+    with pytest.raises(pillion.ModelError, match="changed since"):
+        sessions[2].run(None, {"x": X})

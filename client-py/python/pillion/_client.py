@@ -43,15 +43,17 @@ class Client:
 
     def model(self, name: str) -> Model:
         """Finds a model by name, and waits while it is loading."""
-        return Model(self, self._native.model(name))
+        return Model(self, self._native.model(name, False))
 
     def load(
         self, model: str | os.PathLike[str] | bytes, *, name: str | None = None, **settings: Any
     ) -> Model:
         """Sends a model file, or the bytes of an ONNX file, and waits until it is ready.
 
-        Without a name, it is shared with all who load the same bytes with the same settings. With
-        one, it replaces any other of that name. The settings are those of `pillion.toml`, such as
+        Without a name, it is shared with all who load the same bytes with the same settings, and
+        no other model ever answers for it. With one, it replaces any other of that name.
+
+        The settings are those of `pillion.toml`, such as
         `max_batch=8`, `max_wait="2ms"` or `pad={"axis": 1, "buckets": [32, 64]}`.
         """
         encoded = _settings.encode(settings)

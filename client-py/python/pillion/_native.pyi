@@ -13,7 +13,7 @@ class Client:
     def __init__(
         self, socket: str | os.PathLike[str] | None, name: str, timeout: float
     ) -> None: ...
-    def model(self, name: str) -> Model: ...
+    def model(self, name: str, is_pinned: bool) -> Model: ...
     def load(
         self,
         path: str | os.PathLike[str],
@@ -33,6 +33,7 @@ class Client:
     def close(self) -> None: ...
 
 class Model:
+    fingerprint: int
     def info(
         self,
     ) -> tuple[str, str, list[_Spec], list[_Spec], int | None, list[str], _Entries, _Entries]: ...

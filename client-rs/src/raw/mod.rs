@@ -60,6 +60,12 @@ pub fn take(pending: &Pending) -> Result<Response> {
     crate::request::response(pending.0.await_outcome(&mut |_| ())?)
 }
 
+/// As if it had been loaded with no name.
+pub fn pin(mut model: Model) -> Model {
+    model.is_pinned = true;
+    model
+}
+
 pub fn client_of(model: &Model) -> Client {
     Client { link: model.link.clone() }
 }

@@ -44,6 +44,9 @@ pub struct SettingFlags {
     /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
     #[arg(long, value_name = "TABLE")]
     pad: Option<String>,
+    /// With false, ONNX Runtime frees its working memory after each run [default: true]
+    #[arg(long, value_name = "BOOL")]
+    keep_memory: Option<bool>,
     /// What MIGraphX computes floats in [default: the model's own types]
     #[arg(long)]
     precision: Option<Precision>,
@@ -75,6 +78,7 @@ impl SettingFlags {
             ),
             ("instances", self.instances.map(|count| count.to_string())),
             ("pad", self.pad.clone()),
+            ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
             ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
             ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
             ("fallback", self.fallback.map(|is_on| is_on.to_string())),

@@ -27,6 +27,8 @@ pub struct Settings {
     /// By default, one on each GPU that has room, or one on the CPU.
     pub instances: Option<Count<64>>,
     pub pad: Option<Pad>,
+    /// Whether ONNX Runtime keeps the memory of its largest run for the next.
+    pub keep_memory: bool,
     pub precision: Option<Precision>,
     pub exhaustive_tune: bool,
     /// Whether another bucket or the CPU answers for a program that is not compiled.
@@ -48,6 +50,7 @@ impl Default for Settings {
             max_wait: Duration::ZERO,
             instances: None,
             pad: None,
+            keep_memory: true,
             precision: None,
             exhaustive_tune: false,
             fallback: true,

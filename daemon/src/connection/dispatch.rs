@@ -114,7 +114,7 @@ impl Dispatcher {
         let Self { server, peer, regions, importer, favourite, .. } = self;
         let id = message.id();
         if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
-            server.models.with(request.model(), |model| {
+            server.models.with(request.model(), request.fingerprint(), |model| {
                 infer::submit(id, request, model, &regions.lock(), peer)
                     .map(|desk| favourite.note_call(desk))
             })?;

@@ -206,10 +206,19 @@ impl Kind {
 
     /// `gpu` is given for an engine that runs on one.
     pub fn open(self, source: &Source, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
+        self.open_with(source, gpu, &Settings::default())
+    }
+
+    pub fn open_with(
+        self,
+        source: &Source,
+        gpu: Option<Gpu>,
+        settings: &Settings,
+    ) -> Result<Arc<dyn Opened>> {
         match (self, source) {
             (Self::Builtin, Source::Builtin(model)) => Ok(model.open()),
             (Self::Onnxruntime | Self::OnnxruntimeCuda, Source::Onnx(model)) => {
-                onnxruntime::open(model, gpu)
+                onnxruntime::open(model, gpu, settings.keep_memory)
             }
             (Self::Migraphx | Self::MigraphxRef, Source::Onnx(model)) => {
                 migraphx::open_onnx(model, gpu)

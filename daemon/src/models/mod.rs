@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
 use parking_lot::RwLock;
-use pillion_protocol::{Error, ModelInfo, Result, error, fail, limits};
+use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
 
 pub use self::inspect::Inspected;
 use self::loader::Task;
@@ -61,9 +61,22 @@ impl Models {
         Ok(Self { tasks: loader::start(entries.clone(), engine, cache, reader)?, entries })
     }
 
-    /// Gives `action` the model, which stays loaded meanwhile.
-    pub fn with<T>(&self, name: &str, action: impl FnOnce(&Model) -> Result<T>) -> Result<T> {
-        action(self.entries.0.read().model(name)?)
+    /// Gives `action` the model, which stays loaded meanwhile. A `fingerprint` of 0 takes any.
+    pub fn with<T>(
+        &self,
+        name: &str,
+        fingerprint: u64,
+        action: impl FnOnce(&Model) -> Result<T>,
+    ) -> Result<T> {
+        let table = self.entries.0.read();
+        match table.model(name) {
+            Ok(model) if [0, model.info().fingerprint].contains(&fingerprint) => action(model),
+            Err(error) if fingerprint == 0 || error.kind() == ErrorKind::ModelError => Err(error),
+            _ => fail!(
+                NotFound,
+                "the model that was called {name:?} has been unloaded or replaced; load it again"
+            ),
+        }
     }
 
     /// Calls `waiter` now, or when the model has finished loading.

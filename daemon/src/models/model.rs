@@ -93,13 +93,15 @@ impl Model {
         let Inspected { decision, settings, findings } = inspected;
         let (instances, promises) = open_instances(decision, settings)?;
         let plan = inspected.plan(instances[0].model.signature());
-        let info = inspected.describe(name.clone(), &plan);
+        let mut info = inspected.describe(name.clone(), &plan);
+        info.fingerprint = u64::from_le_bytes(identity.digest.as_bytes().as_chunks().0[0]).max(1);
 
         let (mut reserves, mut builder) = (Reserves::default(), None);
         if decision.is_to_compile() {
             let has_cpu = settings.fallback && findings.runs_on_cpu;
-            reserves.cpu =
-                has_cpu.then(|| Kind::Onnxruntime.open(&decision.source, None)).transpose()?;
+            reserves.cpu = has_cpu
+                .then(|| Kind::Onnxruntime.open_with(&decision.source, None, settings))
+                .transpose()?;
             let needs = Needs {
                 may_fall_back: settings.fallback,
                 has_cpu,
@@ -177,7 +179,7 @@ fn open_instances(
 ) -> Result<(Vec<Instance>, Vec<Promise>)> {
     let (Decision { source, kind, gpus, .. }, count) =
         (decision, settings.instances.map(|count| count.0));
-    let open = |gpu| Ok(Instance { model: kind.open(source, gpu)?, gpu });
+    let open = |gpu| Ok(Instance { model: kind.open_with(source, gpu, settings)?, gpu });
     let promises = gpus::place(gpus, count, source.weight_bytes())?;
     let instances = match kind {
         _ if !promises.is_empty() => {

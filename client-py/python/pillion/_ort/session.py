@@ -130,12 +130,11 @@ class InferenceSession:
     def _open_model(self, settings: Mapping[str, Any], socket: str | None) -> None:
         options.warn_if_unwatched(self._sess_options)
         _refuse_obstacle(self._sess_options)
-        source = (
-            ModelBytes(self._model_bytes or b"", settings)
-            if self._model_path is None
-            else ModelFile(self._model_path, settings)
-        )
-        self._shared_model = SharedModel(source, socket)
+        if not getattr(self._sess_options, "enable_cpu_mem_arena", True):
+            settings = {"keep_memory": False, **settings}
+        path = self._model_path
+        source = ModelBytes(self._model_bytes or b"") if path is None else ModelFile(path)
+        self._shared_model = SharedModel(source, settings, socket)
         model = self._shared_model.model
         self._inputs_meta = [description.node_arg(spec) for spec in model.inputs]
         self._outputs_meta = [description.node_arg(spec) for spec in model.outputs]

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import NotFound, Unavailable
+from .._client import Client
+from .._errors import Error, NotFound
+from .._model import Model
 from .._result import Result
 from .connection import current_client
-from .source import ModelBytes, ModelFile
+from .source import ModelBytes, ModelFile, changed
 
 
 class SharedModel:
     """Threads need no lock here: loading a model twice gives the same one."""
 
-    def __init__(self, source: ModelBytes | ModelFile, socket: str | None) -> None:
-        self.source, self._socket = source, socket
-        self.model = source.load(current_client(socket))
+    def __init__(
+        self, source: ModelBytes | ModelFile, settings: Mapping[str, Any], socket: str | None
+    ) -> None:
+        self.source, self._settings, self._socket = source, settings, socket
+        self.model = current_client(socket).load(source.original(), **settings)
 
     def infer(self, inputs: Mapping[str, Any], outputs: list[str] | None) -> Result:
         """Sends a request again only if the daemon found no model for it, so none runs twice."""
         client, model = current_client(self._socket), self.model
         if model._client is client:
-            try:
+            with contextlib.suppress(NotFound):
                 return model.infer(inputs, outputs=outputs)
-            except NotFound:
-                pass
-            except Unavailable as error:
-                # It was unloaded, and another session noticed first.
-                if not str(error).endswith("is still loading"):
-                    raise
-        model = self.model = self.source.load(client)
+        model = self.model = self._find_again(client)
         return model.infer(inputs, outputs=outputs)
+
+    def _find_again(self, client: Client) -> Model:
+        # After a fork the daemon has it still, and need not read the file.
+        with contextlib.suppress(Error):
+            found = Model(client, client._native.model(self.model.name, True))
+            if found._fingerprint == self.model._fingerprint:
+                return found
+        loaded = client.load(self.source.original(), **self._settings)
+        if loaded._fingerprint != self.model._fingerprint:
+            raise changed()
+        return loaded

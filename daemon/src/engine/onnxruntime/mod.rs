@@ -43,9 +43,16 @@ struct Instance {
     finished: Finished,
 }
 
-pub fn open(model: &OnnxModel, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
+pub fn open(model: &OnnxModel, gpu: Option<Gpu>, keeps_memory: bool) -> Result<Arc<dyn Opened>> {
     let refused = |cause: ort::Error| error!(ModelError, "ONNX Runtime refused the model: {cause}");
     let mut builder = Session::builder(library::environment()?).map_err(refused)?;
+    if !keeps_memory {
+        // SAFETY: the options are live.
+        unsafe {
+            check((ort::api().DisableCpuMemArena)(builder.ptr_mut()))?;
+            check((ort::api().DisableMemPattern)(builder.ptr_mut()))?;
+        }
+    }
     gpu.map(|gpu| cuda::add_provider(&mut builder, gpu)).transpose()?;
     let session = if model.facts.external.has_nested_tensors {
         // ONNX Runtime takes these from files only.

@@ -250,3 +250,16 @@ fn a_file_in_memory_that_shrinks_fails_its_own_requests_and_any_other_file_is_re
     let device = std::fs::File::options().read(true).write(true).open("/proc/self/comm").unwrap();
     assert_fails(client.register_file(device, 0, 1), ErrorKind::InvalidRequest, &["tmpfs"]);
 }
+
+#[test]
+fn a_model_loaded_with_no_name_is_never_taken_for_its_successor() {
+    let daemon = Daemon::start(&[]);
+    let client = daemon.client();
+    let by_content = client.load(fixture("double"), &LoadOptions::new()).unwrap();
+    let by_name = client.model("double").unwrap();
+    client.load(fixture("echo"), &LoadOptions::new().name("double")).unwrap();
+    assert_eq!(floats(&submit_row(&by_name, &[1.]).wait().unwrap(), "y"), [1.]);
+    assert_fails(submit_row(&by_content, &[1.]).wait(), ErrorKind::NotFound, &["replaced"]);
+    daemon.load("double", LoadOptions::new().max_batch(2));
+    assert_eq!(floats(&submit_row(&by_content, &[1.]).wait().unwrap(), "y"), [2.]);
+}
