@@ -42,14 +42,11 @@ demo: setup .cache/models/.fetched
 	cargo build --locked --release -p pillion-demo
 	$(TARGET)/release/pillion-demo .venv/bin/pillion .cache/models
 
-bench: setup .cache/fixtures/.made
+bench: setup .cache/fixtures/.made bench-clients
 	cargo build --locked --release -p pillion-bench
 	PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench $(CASES)
 
-bench-rapidocr: setup .venv/.tests
-	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion
-
-test: lint test-rust test-python
+test: lint test-rust test-python test-c
 
 lint: .venv/.tests
 	cargo fmt --all --check
@@ -93,6 +90,8 @@ bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 	cargo build --locked --release -p pillion-bench
 	$(ON_GPU) PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench gpu
 endif
+
+include client-c/rules.mk
 
 schema:
 	$(FLATC) --rust -o .cache/schema schemas/pillion.fbs

@@ -1,0 +1,101 @@
+//! Every handle of the header is one type here, so one of the wrong kind is seen without harm.
+
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use pillion::raw::{error, fail};
+use pillion::{Client, ConnectOptions, Result};
+
+use crate::arguments::{give, required};
+use crate::model::Model;
+use crate::pending::Pending;
+use crate::region::Region;
+use crate::request::Request;
+use crate::result::Answer;
+use crate::sanitizer;
+use crate::status::guard;
+use crate::tensor::Tensor;
+
+pub trait Kind: Sized {
+    const NAME: &str;
+    fn wrap(self) -> Handle;
+    fn inside(handle: &Handle) -> Option<&Self>;
+}
+
+macro_rules! handles {
+    ($($name:ident: $variant:ident($inner:ty),)*) => {
+        pub enum Handle {
+            $($variant($inner),)*
+        }
+
+        impl Handle {
+            fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => <$inner>::NAME,)*
+                }
+            }
+        }
+
+        $(
+            pub type $name = Handle;
+
+            impl Kind for $inner {
+                const NAME: &str = stringify!($name);
+
+                fn wrap(self) -> Handle {
+                    Handle::$variant(self)
+                }
+
+                fn inside(handle: &Handle) -> Option<&Self> {
+                    if let Handle::$variant(inner) = handle { Some(inner) } else { None }
+                }
+            }
+        )*
+    };
+}
+
+handles! {
+    pillion_connect_options: Options(Mutex<ConnectOptions>),
+    pillion_client: Client(Client),
+    pillion_model: Model(Model),
+    pillion_tensor: Tensor(Arc<Tensor>),
+    pillion_region: Region(Arc<Region>),
+    pillion_request: Request(Mutex<Request>),
+    pillion_pending: Pending(Pending),
+    pillion_result: Answer(Answer),
+}
+
+pub fn get<T: Kind>(handle: Option<&Handle>) -> Result<&T> {
+    let handle = required(handle, T::NAME)?;
+    T::inside(handle)
+        .ok_or_else(|| error!(InvalidRequest, "expected a {}, got a {}", T::NAME, handle.name()))
+}
+
+/// For a handle that serves one thread at a time. It never blocks, so a `fork` cannot hang it.
+pub fn claim<T>(handle: Option<&Handle>) -> Result<MutexGuard<'_, T>>
+where
+    Mutex<T>: Kind,
+{
+    match get::<Mutex<T>>(handle)?.try_lock() {
+        Ok(claimed) => Ok(claimed),
+        Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => {
+            let name = Mutex::<T>::NAME;
+            fail!(InvalidRequest, "another thread is using this {name}; give each its own")
+        }
+    }
+}
+
+pub fn create<T: Kind>(
+    out: Option<&mut *mut Handle>,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<()> {
+    give(out, || Ok(Box::into_raw(Box::new(make()?.wrap()))))
+}
+
+pub fn free(handle: Option<Box<Handle>>) {
+    guard(|| {
+        sanitizer::memory_returned();
+        drop(handle);
+        Ok(())
+    });
+}
