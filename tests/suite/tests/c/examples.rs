@@ -1,0 +1,45 @@
+//! The examples, built as their comments say.
+
+use pillion_suite::on_each_gpu;
+
+use crate::*;
+
+const RESNET: &str = "../resnet/resnet18.onnx";
+const CAT: &str = "../resnet/cat.ppm";
+
+#[test]
+#[ignore = "run by `make test-c`"]
+fn classify_sees_a_cat_with_either_library() {
+    let source = "examples/c/classify.c";
+    let statically = format!("-Wl,-Bstatic {} -Wl,-Bdynamic -lm", pkg_config("--cflags --libs"));
+    let daemon = Daemon::start(&["--engine", "onnxruntime"]);
+    for program in [Program::compile(source, "-lm"), Program::compile_with(source, &statically)] {
+        let top = succeeds(program.against(&daemon).args([RESNET, CAT]));
+        assert_eq!(top.lines().count(), 5, "{top}");
+        assert!(top.lines().take(3).all(|line| line.ends_with(" cat")), "{top}");
+
+        let refused = program.against(&daemon).args([RESNET, RESNET]).output().unwrap();
+        assert!(String::from_utf8_lossy(&refused.stderr).contains("expected a binary PPM"));
+    }
+}
+
+/// Each frame's label, in order, after checking where the frames lay.
+fn film(program: &Program, daemon: &Daemon, memory: &str) -> Vec<String> {
+    let printed = succeeds(program.against(daemon).args([RESNET, "3"]));
+    let label = |line: &str| line.split_once(&format!(" (from {memory},")).expect(line).0.into();
+    let mut labels: Vec<String> = printed.lines().map(label).collect();
+    labels.sort();
+    assert_eq!(labels.len(), 3 * 6, "{printed}");
+    assert_eq!(daemon.status()["models"].as_array().unwrap().len(), 1);
+    labels
+}
+
+#[test]
+#[ignore = "run by `make test-c`"]
+fn cameras_share_a_model_and_see_the_same_from_the_host_and_a_gpu() {
+    on_each_gpu(|rig| {
+        let program = Program::cmake(&repository().join("examples/cpp"), "cameras");
+        let on_host = film(&program, &Daemon::start(&["--engine", "onnxruntime"]), "the host");
+        assert_eq!(film(&program, &rig.daemon(&[]), &format!("{}:0", rig.api)), on_host);
+    });
+}
