@@ -70,7 +70,7 @@ impl Race<2> {
     }
 }
 
-fn median(times: &[f64]) -> f64 {
+pub fn median(times: &[f64]) -> f64 {
     percentile(times.iter().copied(), 50)
 }
 

@@ -2,6 +2,7 @@
 //! docs/performance.md gives the method.
 
 mod batching;
+mod clients;
 mod compare;
 mod gpu;
 mod idle;
@@ -10,8 +11,9 @@ mod round_trip;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 5] = [
+const CASES: [Case; 6] = [
     ("noop", round_trip::run),
+    ("clients", clients::run),
     ("minilm", in_process::minilm),
     ("sum", in_process::sum),
     ("batching", batching::run),
@@ -22,6 +24,9 @@ fn main() -> anyhow::Result<()> {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     if wanted == [round_trip::ECHO] {
         return round_trip::echo();
+    }
+    if wanted == [clients::RUST_CLIENT] {
+        return clients::rust_client();
     }
     // It cannot share a process with the others, which load another ONNX Runtime.
     if wanted == ["gpu"] {
