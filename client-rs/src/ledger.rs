@@ -28,8 +28,8 @@ pub(crate) struct Birth(u32);
 impl Birth {
     pub fn now() -> Self {
         static WATCHING: Once = Once::new();
-        // SAFETY: the handlers live as long as this library, with which glibc removes them.
         WATCHING.call_once(|| {
+            // SAFETY: the handlers live as long as this library, with which glibc removes them.
             _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
         });
         Self(FORKS.load(Ordering::Relaxed))

@@ -123,8 +123,8 @@ impl DLTensor {
         let rank = rank.ok_or_else(|| {
             error!(InvalidRequest, "expected a DLPack shape of at most {} axes", limits::RANK)
         })?;
-        // SAFETY: the caller's promise.
         let read = |numbers: *const i64| {
+            // SAFETY: the caller's promise.
             (!numbers.is_null()).then(|| unsafe { slice::from_raw_parts(numbers, rank) })
         };
         let shape: Shape =
