@@ -44,11 +44,12 @@ header: $(CBINDGEN)
 	sed -E 's/^    ([A-Z0-9_]+ = [0-9]+,)$$/    PILLION_\1/' $(C_BUILD)/pillion.h \
 		> client-c/include/pillion.h
 
-# The tests see only what is installed, in a folder outside the checkout.
+# The tests see only what is installed, in a folder outside the checkout. A line that
+# names MAKE would run even under `make -n`.
 test-c: .cache/fixtures/.made .cache/resnet/.made
 	cargo build --locked --workspace --all-features
 	prefix=$$(mktemp -d) && trap 'rm -rf "$$prefix"' EXIT && \
-	$(MAKE) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= && \
+	$(MAKE_COMMAND) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= && \
 	PILLION_PREFIX="$$prefix" PILLION="$$prefix/bin/pillion" \
 		cargo test --locked --workspace --all-features --test c -- --ignored
 

@@ -19,6 +19,9 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+#if __cplusplus >= 202002L
+#include <ranges>
+#endif
 
 #include "pillion.h"
 
@@ -475,5 +478,9 @@ inline Client connect(Text socket = nullptr, Text name = nullptr, Seconds timeou
 }
 
 } // namespace pillion
+
+#if __cplusplus >= 202002L
+template <class T> inline constexpr bool std::ranges::enable_borrowed_range<pillion::Span<T>> = true;
+#endif
 
 #endif

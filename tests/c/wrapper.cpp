@@ -8,6 +8,11 @@
 #include <cassert>
 #include <pillion.hpp>
 
+#if __cplusplus >= 202002L
+#include <span>
+static_assert(std::is_convertible_v<pillion::Span<float>, std::span<float>>);
+#endif
+
 using namespace std::chrono_literals;
 
 template <class Expected, class Body> static void throws(const char *words, Body body) {

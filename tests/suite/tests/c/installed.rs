@@ -50,6 +50,12 @@ fn the_shared_library_is_small_and_needs_only_libc_and_libgcc() {
 
 #[test]
 #[ignore = "run by `make test-c`"]
+fn the_wrapper_is_also_valid_cpp20() {
+    Program::compile("tests/c/wrapper.cpp", "-std=c++20 -fsyntax-only");
+}
+
+#[test]
+#[ignore = "run by `make test-c`"]
 fn cmake_links_the_static_library_of_this_version() {
     let (project, version) = (TempDir::new().unwrap(), env!("CARGO_PKG_VERSION"));
     let lists = format!(
