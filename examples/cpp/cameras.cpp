@@ -73,10 +73,9 @@ void run_camera(int camera, const char *path) {
     };
 
     // One slot is captured into while the daemon reads the other.
-    std::optional<pillion::Pending> next = send(0);
-    for (int frame = 0; next; ++frame) {
-        auto pending = std::move(*next);
-        next.reset();
+    auto next = send(0);
+    for (int frame = 0; frame < frames; ++frame) {
+        auto pending = std::move(next);
         if (frame + 1 < frames) next = send(frame + 1);
         auto result = pending.wait();
         std::printf("camera %d, frame %d: %s (from %s, batch of %zu)\n", camera, frame,

@@ -65,7 +65,8 @@ impl Program {
         let folder = TempDir::new().unwrap();
         let mut configure = Command::new("cmake");
         configure.arg("-S").arg(project).arg("-B").arg(folder.path()).env("CXXFLAGS", WARNINGS);
-        succeeds(configure.env("CMAKE_PREFIX_PATH", prefix()));
+        // Some warnings appear only in an optimised build.
+        succeeds(configure.arg("-DCMAKE_BUILD_TYPE=Release").env("CMAKE_PREFIX_PATH", prefix()));
         succeeds(Command::new("cmake").arg("--build").arg(folder.path()));
         Self { folder, name }
     }
