@@ -46,6 +46,9 @@ bench: setup .cache/fixtures/.made bench-clients
 	cargo build --locked --release -p pillion-bench
 	PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench $(CASES)
 
+bench-rapidocr: setup .venv/.tests
+	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion
+
 test: lint test-rust test-python test-c
 
 lint: .venv/.tests

@@ -46,10 +46,11 @@ header: $(CBINDGEN)
 
 # The tests see only what is installed, in a folder outside the checkout. A line that
 # names MAKE would run even under `make -n`.
-test-c: .cache/fixtures/.made .cache/resnet/.made
+test-c: setup .cache/fixtures/.made .cache/resnet/.made
 	cargo build --locked --workspace --all-features
 	prefix=$$(mktemp -d) && trap 'rm -rf "$$prefix"' EXIT && \
-	$(MAKE_COMMAND) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= && \
+	$(MAKE_COMMAND) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= \
+		PROGRAM=$(VENV)/bin/pillion && \
 	PILLION_PREFIX="$$prefix" PILLION="$$prefix/bin/pillion" \
 		cargo test --locked --workspace --all-features --test c -- --ignored
 
