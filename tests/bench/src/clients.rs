@@ -28,10 +28,12 @@ type Entry = (&'static str, Command, Option<f64>);
 fn entries() -> Result<Vec<Entry>> {
     let this = std::env::current_exe()?;
     let built = |name| Command::new(this.with_file_name("../c").join(name));
+    let python = Command::new(pillion_suite::repository().join(".venv/bin/python"));
     Ok(vec![
         ("Rust", with_argument(Command::new(&this), RUST_CLIENT), None),
         ("C", built("noop-c"), Some(1.0)),
         ("C++", built("noop-cpp"), Some(1.0)),
+        ("Python", with_argument(python, "tests/bench/clients/noop.py"), Some(10.0)),
     ])
 }
 
