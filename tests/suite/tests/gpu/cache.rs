@@ -1,9 +1,12 @@
 //! Compiled programs on disk.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use pillion_suite::on_stand_ins;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use tempfile::TempDir;
 
 use crate::*;
@@ -69,7 +72,7 @@ fn a_damaged_entry_is_rebuilt_and_the_others_are_kept() {
 }
 
 #[test]
-fn a_cache_filled_ahead_works_as_a_copy_and_a_daemon_that_cannot_write_one_still_serves() {
+fn a_cache_filled_ahead_works_as_a_read_only_copy() {
     on_stand_ins(one_gpu(), |rig| {
         let (original, copy) = (TempDir::new().unwrap(), TempDir::new().unwrap());
         let flags = ["--max-batch", "2", "--shape", "1,5", "--shape", "x=1,6"];
@@ -82,7 +85,14 @@ fn a_cache_filled_ahead_works_as_a_copy_and_a_daemon_that_cannot_write_one_still
             );
         }
         fs::rename(original.path().join("v1"), copy.path().join("v1")).unwrap();
-        let daemon = start(rig, copy.path());
+        fs::set_permissions(copy.path().join("v1"), fs::Permissions::from_mode(0o555)).unwrap();
+        let daemon = rig.daemon_with(|command| {
+            // Root would write there all the same. Anyone else fails in this call, harmlessly.
+            let obey_modes =
+                || remove_capability_from_bounding_set(CapabilitySet::DAC_OVERRIDE).or(Ok(()));
+            // SAFETY: it makes one system call.
+            unsafe { command.arg("--cache-dir").arg(copy.path()).pre_exec(obey_modes) };
+        });
         let (_client, model) = daemon.load("double", LoadOptions::new().max_batch(2));
         for (rows, length) in [(1, 5), (2, 6)] {
             call_double(&model, rows, length).unwrap();
@@ -92,10 +102,9 @@ fn a_cache_filled_ahead_works_as_a_copy_and_a_daemon_that_cannot_write_one_still
         }
         assert_eq!(compiles(rig).len(), 4);
 
-        // Not even root can write here.
-        let daemon = start(rig, Path::new("/proc/pillion"));
         call_pair(&daemon.load("pair", compiled(1)).1, 1).unwrap();
         assert!(daemon.log().contains("not kept for the next start"));
+        fs::set_permissions(copy.path().join("v1"), fs::Permissions::from_mode(0o755)).unwrap();
     });
 }
 
