@@ -63,7 +63,11 @@ impl ConnectOptions {
             body!(
                 builder,
                 Hello,
-                HelloArgs { version: VERSION, name: Some(builder.create_string(&name)) }
+                HelloArgs {
+                    version: VERSION,
+                    name: Some(builder.create_string(&name)),
+                    ..Default::default()
+                }
             )
         });
         match hello?.wait() {

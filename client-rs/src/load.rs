@@ -97,6 +97,7 @@ impl LoadOptions {
                     path: Some(builder.create_string(path)),
                     name: self.name.as_ref().map(|name| builder.create_string(name)),
                     settings: Some(builder.create_string(&settings)),
+                    if_absent: false,
                 }
             )
         })

@@ -57,6 +57,7 @@ impl Message<'_> {
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
+                ..Default::default()
             }
         )
     }

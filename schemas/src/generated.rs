@@ -256,10 +256,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ErrorKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BATCH_REASON: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BATCH_REASON: u8 = 7;
+pub const ENUM_MAX_BATCH_REASON: u8 = 8;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 8] = [
+pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 9] = [
   BatchReason::Idle,
   BatchReason::Full,
   BatchReason::Waited,
@@ -268,6 +268,7 @@ pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 8] = [
   BatchReason::Retried,
   BatchReason::Empty,
   BatchReason::Draining,
+  BatchReason::Capped,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -283,9 +284,10 @@ impl BatchReason {
   pub const Retried: Self = Self(5);
   pub const Empty: Self = Self(6);
   pub const Draining: Self = Self(7);
+  pub const Capped: Self = Self(8);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 7;
+  pub const ENUM_MAX: u8 = 8;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Idle,
     Self::Full,
@@ -295,6 +297,7 @@ impl BatchReason {
     Self::Retried,
     Self::Empty,
     Self::Draining,
+    Self::Capped,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -307,6 +310,7 @@ impl BatchReason {
       Self::Retried => Some("Retried"),
       Self::Empty => Some("Empty"),
       Self::Draining => Some("Draining"),
+      Self::Capped => Some("Capped"),
       _ => None,
     }
   }
@@ -1408,6 +1412,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Hello<'a> {
 impl<'a> Hello<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PROCESS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CONTAINER: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1419,6 +1425,8 @@ impl<'a> Hello<'a> {
     args: &'args HelloArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
     let mut builder = HelloBuilder::new(_fbb);
+    builder.add_container(args.container);
+    builder.add_process(args.process);
     if let Some(x) = args.name { builder.add_name(x); }
     builder.add_version(args.version);
     builder.finish()
@@ -1440,6 +1448,22 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_NAME, None)}
   }
+  /// The client's process id as it sees it, and the inode of its /proc/self/ns/pid. They divide
+  /// its user's share where the kernel does not tell the daemon. 0 is unknown.
+  #[inline]
+  pub fn process(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Hello::VT_PROCESS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn container(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Hello::VT_CONTAINER, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -1450,6 +1474,8 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u32>("process", Self::VT_PROCESS, false)?
+     .visit_field::<u64>("container", Self::VT_CONTAINER, false)?
      .finish();
     Ok(())
   }
@@ -1457,6 +1483,8 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
 pub struct HelloArgs<'a> {
     pub version: u32,
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub process: u32,
+    pub container: u64,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -1464,6 +1492,8 @@ impl<'a> Default for HelloArgs<'a> {
     HelloArgs {
       version: 0,
       name: None,
+      process: 0,
+      container: 0,
     }
   }
 }
@@ -1480,6 +1510,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_process(&mut self, process: u32) {
+    self.fbb_.push_slot::<u32>(Hello::VT_PROCESS, process, 0);
+  }
+  #[inline]
+  pub fn add_container(&mut self, container: u64) {
+    self.fbb_.push_slot::<u64>(Hello::VT_CONTAINER, container, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
@@ -1501,6 +1539,8 @@ impl ::core::fmt::Debug for Hello<'_> {
     let mut ds = f.debug_struct("Hello");
       ds.field("version", &self.version());
       ds.field("name", &self.name());
+      ds.field("process", &self.process());
+      ds.field("container", &self.container());
       ds.finish()
   }
 }
@@ -1621,6 +1661,7 @@ impl<'a> Load<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
   pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IF_ABSENT: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1635,6 +1676,7 @@ impl<'a> Load<'a> {
     if let Some(x) = args.settings { builder.add_settings(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_if_absent(args.if_absent);
     builder.finish()
   }
 
@@ -1663,6 +1705,14 @@ impl<'a> Load<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Load::VT_SETTINGS, None)}
   }
+  /// With a name: a model that has that name already, or is loading under it, is given instead.
+  #[inline]
+  pub fn if_absent(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Load::VT_IF_ABSENT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Load<'_> {
@@ -1674,6 +1724,7 @@ impl ::flatbuffers::Verifiable for Load<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("settings", Self::VT_SETTINGS, false)?
+     .visit_field::<bool>("if_absent", Self::VT_IF_ABSENT, false)?
      .finish();
     Ok(())
   }
@@ -1682,6 +1733,7 @@ pub struct LoadArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub settings: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub if_absent: bool,
 }
 impl<'a> Default for LoadArgs<'a> {
   #[inline]
@@ -1690,6 +1742,7 @@ impl<'a> Default for LoadArgs<'a> {
       path: None, // required field
       name: None,
       settings: None,
+      if_absent: false,
     }
   }
 }
@@ -1710,6 +1763,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LoadBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_settings(&mut self, settings: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Load::VT_SETTINGS, settings);
+  }
+  #[inline]
+  pub fn add_if_absent(&mut self, if_absent: bool) {
+    self.fbb_.push_slot::<bool>(Load::VT_IF_ABSENT, if_absent, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LoadBuilder<'a, 'b, A> {
@@ -1733,6 +1790,7 @@ impl ::core::fmt::Debug for Load<'_> {
       ds.field("path", &self.path());
       ds.field("name", &self.name());
       ds.field("settings", &self.settings());
+      ds.field("if_absent", &self.if_absent());
       ds.finish()
   }
 }
@@ -3129,6 +3187,8 @@ impl<'a> Infer<'a> {
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 12;
   pub const VT_INLINE_LIMIT: ::flatbuffers::VOffsetT = 14;
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LATEST_ONLY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_STREAM_KEY: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3142,11 +3202,13 @@ impl<'a> Infer<'a> {
     let mut builder = InferBuilder::new(_fbb);
     builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
+    if let Some(x) = args.stream_key { builder.add_stream_key(x); }
     builder.add_inline_limit(args.inline_limit);
     builder.add_priority(args.priority);
     if let Some(x) = args.outputs { builder.add_outputs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.model { builder.add_model(x); }
+    builder.add_latest_only(args.latest_only);
     builder.finish()
   }
 
@@ -3205,6 +3267,22 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Infer::VT_FINGERPRINT, Some(0)).unwrap()}
   }
+  /// It takes the place of this connection's queued `latest_only` request to the same model with
+  /// the same `stream_key`, which gets `Cancelled`.
+  #[inline]
+  pub fn latest_only(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Infer::VT_LATEST_ONLY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn stream_key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Infer::VT_STREAM_KEY, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3220,6 +3298,8 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .visit_field::<u32>("inline_limit", Self::VT_INLINE_LIMIT, false)?
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
+     .visit_field::<bool>("latest_only", Self::VT_LATEST_ONLY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stream_key", Self::VT_STREAM_KEY, false)?
      .finish();
     Ok(())
   }
@@ -3232,6 +3312,8 @@ pub struct InferArgs<'a> {
     pub priority: i32,
     pub inline_limit: u32,
     pub fingerprint: u64,
+    pub latest_only: bool,
+    pub stream_key: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3244,6 +3326,8 @@ impl<'a> Default for InferArgs<'a> {
       priority: 0,
       inline_limit: 0,
       fingerprint: 0,
+      latest_only: false,
+      stream_key: None,
     }
   }
 }
@@ -3282,6 +3366,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Infer::VT_FINGERPRINT, fingerprint, 0);
   }
   #[inline]
+  pub fn add_latest_only(&mut self, latest_only: bool) {
+    self.fbb_.push_slot::<bool>(Infer::VT_LATEST_ONLY, latest_only, false);
+  }
+  #[inline]
+  pub fn add_stream_key(&mut self, stream_key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Infer::VT_STREAM_KEY, stream_key);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3307,6 +3399,8 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("priority", &self.priority());
       ds.field("inline_limit", &self.inline_limit());
       ds.field("fingerprint", &self.fingerprint());
+      ds.field("latest_only", &self.latest_only());
+      ds.field("stream_key", &self.stream_key());
       ds.finish()
   }
 }

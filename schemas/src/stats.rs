@@ -61,6 +61,8 @@ reasons! {
     Empty "empty",
     /// The model was being unloaded, or the daemon stopped.
     Draining "draining",
+    /// Clients were competing, and a further row would have passed the daemon's `slice`.
+    Capped "capped",
 }
 
 impl fmt::Display for BatchReason {

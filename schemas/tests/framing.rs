@@ -12,7 +12,7 @@ fn send_load(sender: &mut Sender, socket: &UnixStream, envelope: Envelope<'_>, p
         body!(
             builder,
             Load,
-            LoadArgs { path: Some(builder.create_string(path)), name: None, settings: None }
+            LoadArgs { path: Some(builder.create_string(path)), ..Default::default() }
         )
     });
     sent.unwrap();

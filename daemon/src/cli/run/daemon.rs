@@ -65,7 +65,7 @@ fn connect(chosen: Option<&Path>, socket: &Path) -> anyhow::Result<Option<OwnedF
     let Ok(stream) = UnixStream::connect(socket) else { return Ok(None) };
     let greeted = Sender::default().send(stream.as_fd(), Envelope::new(1), |builder| {
         let name = Some(builder.create_string(CLIENT_NAME));
-        body!(builder, Hello, HelloArgs { version: VERSION, name })
+        body!(builder, Hello, HelloArgs { version: VERSION, name, ..Default::default() })
     });
     Ok(greeted.is_ok().then(|| stream.into()))
 }

@@ -35,7 +35,11 @@ fn hello(version: u32) -> Vec<u8> {
         body!(
             builder,
             Hello,
-            HelloArgs { version, name: Some(builder.create_string("raw\x1b[2J")) }
+            HelloArgs {
+                version,
+                name: Some(builder.create_string("raw\x1b[2J")),
+                ..Default::default()
+            }
         )
     })
 }
