@@ -373,8 +373,14 @@ pillion_status pillion_request_output(const pillion_request *request,
 // By default PILLION_FOREVER.
 pillion_status pillion_request_timeout(const pillion_request *request, double seconds);
 
-// Among a model's waiting requests, higher goes first. By default 0.
+// Among the requests that wait for a device, whatever their model, higher goes first. By default
+// 0. The daemon's configuration may cap it.
 pillion_status pillion_request_priority(const pillion_request *request, int32_t priority);
+
+// Each call takes the place of this client's queued call to the same model with the same
+// `stream_key`, which fails with PILLION_CANCELLED. The key may be empty, and has at most 1,024
+// bytes. NULL, the default, turns this off.
+pillion_status pillion_request_latest_only(const pillion_request *request, const char *stream_key);
 
 // Holds each call back until the work that is in `stream` when it is sent is done. No thread
 // blocks for this. `stream` is a hipStream_t or CUstream that is live at each send, or NULL for

@@ -310,6 +310,9 @@ public:
     Request &priority(std::int32_t priority) {
         return changed(pillion_request_priority(get(), priority));
     }
+    Request &latest_only(Text stream_key = "") {
+        return changed(pillion_request_latest_only(get(), stream_key));
+    }
     Request &after_stream(Text device, void *stream) {
         return changed(pillion_request_after_stream(get(), device, stream));
     }

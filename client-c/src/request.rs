@@ -10,7 +10,7 @@ use pillion::raw::{self, fail};
 use pillion::{Client, Device, Input, Result};
 use smallvec::SmallVec;
 
-use crate::arguments::{Text, array, duration, optional_device, read_shape, text};
+use crate::arguments::{Text, array, duration, optional_device, optional_text, read_shape, text};
 use crate::dtype::DTypeNumber;
 use crate::handle::{
     claim, create, free, get, pillion_model, pillion_pending, pillion_request, pillion_result,
@@ -28,6 +28,8 @@ pub struct Request {
     outputs: Vec<(String, Option<Arc<Tensor>>)>,
     timeout: Option<Duration>,
     priority: i32,
+    /// The stream key of a `latest_only` request.
+    latest_of: Option<String>,
     /// A device, and the address of one of its streams.
     after: Option<(Device, usize)>,
 }
@@ -94,6 +96,9 @@ impl Request {
         if let Some(timeout) = self.timeout {
             request = request.timeout(timeout);
         }
+        if let Some(stream_key) = &self.latest_of {
+            request = request.latest_only(stream_key);
+        }
         if let Some((device, stream)) = &self.after {
             // SAFETY: the promise made to `pillion_request_after_stream`.
             request =
@@ -121,7 +126,15 @@ pub extern "C" fn pillion_request_new(
     guard(|| {
         let model = get::<Model>(model)?.inner.clone();
         let (inputs, outputs) = Default::default();
-        let request = Request { model, inputs, outputs, timeout: None, priority: 0, after: None };
+        let request = Request {
+            model,
+            inputs,
+            outputs,
+            timeout: None,
+            priority: 0,
+            latest_of: None,
+            after: None,
+        };
         create(out, || Ok(Mutex::new(request)))
     })
 }
@@ -197,7 +210,8 @@ pub extern "C" fn pillion_request_timeout(
     change(request, |request| duration(seconds).map(|timeout| request.timeout = timeout))
 }
 
-/// Among a model's waiting requests, higher goes first. By default 0.
+/// Among the requests that wait for a device, whatever their model, higher goes first. By default
+/// 0. The daemon's configuration may cap it.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_request_priority(
     request: Option<&pillion_request>,
@@ -205,6 +219,20 @@ pub extern "C" fn pillion_request_priority(
 ) -> pillion_status {
     change(request, |request| {
         request.priority = priority;
+        Ok(())
+    })
+}
+
+/// Each call takes the place of this client's queued call to the same model with the same
+/// `stream_key`, which fails with PILLION_CANCELLED. The key may be empty, and has at most 1,024
+/// bytes. NULL, the default, turns this off.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_request_latest_only(
+    request: Option<&pillion_request>,
+    stream_key: Option<&Text>,
+) -> pillion_status {
+    change(request, |request| {
+        request.latest_of = optional_text(stream_key, "stream_key")?.map(str::to_owned);
         Ok(())
     })
 }

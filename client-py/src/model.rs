@@ -131,12 +131,14 @@ impl Model {
     }
 
     /// Gives the answer or a `Pending`. `None` if an input needs converting, and nothing was sent.
+    #[expect(clippy::too_many_arguments, reason = "a tuple would cost each call an allocation")]
     fn call<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,
         outputs: Option<Outputs<'py>>,
         timeout: Option<f64>,
         priority: i32,
+        latest_of: Option<&str>,
         after: Option<Stream>,
         waits: bool,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -145,6 +147,7 @@ impl Model {
             inputs.iter().map(|(name, value)| Some((name.extract::<PyBackedStr>().ok()?, value)));
         let Some(inputs) = named.collect::<Option<Vec<_>>>() else { return Ok(None) };
         let mut request = self.model.request().priority(priority);
+        request = latest_of.into_iter().fold(request, Request::latest_only);
         for (name, value) in &inputs {
             let Some(input) = self.input(name, value)? else { return Ok(None) };
             request = request.input(name, input);

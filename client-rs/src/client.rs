@@ -3,11 +3,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use pillion_protocol::{ModelInfo, Result, body, fail, shape};
+use pillion_protocol::{Error, ModelInfo, Result, body, fail, shape};
 
 use crate::call::Call;
 use crate::inbox::Reply;
 use crate::link::Link;
+use crate::named;
 use crate::region::Memory;
 use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Region, Request, TensorMut};
 
@@ -118,9 +119,12 @@ impl Client {
         self.link.share(dtype, shape, bytes)
     }
 
-    /// Registers part of a POSIX shared memory object, which the daemon opens by name.
+    /// Registers part of a POSIX shared memory object, by the name that `shm_open` takes.
     pub fn register_named(&self, name: &str, offset: usize, size: usize) -> Result<Region> {
-        Region::register(&self.link, Memory::Named(name), offset, size)
+        let region = named::open(name).and_then(|file| self.register_file(file, offset, size));
+        region.map_err(|cause| {
+            Error::new(cause.kind(), format!("shared memory {name:?}: {}", cause.message()))
+        })
     }
 
     /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.
@@ -128,8 +132,7 @@ impl Client {
         Region::register(&self.link, Memory::Sealed(memfd.as_fd()), offset, size)
     }
 
-    /// Registers part of any file in memory: a memfd, or one that `shm_open` gave. Unlike a name,
-    /// a descriptor works across containers.
+    /// Registers part of any file in memory: a memfd, or one that `shm_open` gave.
     pub fn register_file(&self, file: impl AsFd, offset: usize, size: usize) -> Result<Region> {
         Region::register(&self.link, Memory::File(file.as_fd()), offset, size)
     }

@@ -66,7 +66,8 @@ impl ConnectOptions {
                 HelloArgs {
                     version: VERSION,
                     name: Some(builder.create_string(&name)),
-                    ..Default::default()
+                    process: std::process::id(),
+                    container: pid_namespace(),
                 }
             )
         });
@@ -120,6 +121,10 @@ fn require_own_daemon(socket: &OwnedFd, path: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn pid_namespace() -> u64 {
+    rustix::fs::stat("/proc/self/ns/pid").map_or(0, |status| status.st_ino)
 }
 
 fn program_name() -> String {

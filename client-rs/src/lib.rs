@@ -33,6 +33,7 @@ mod link;
 mod load;
 mod loan;
 mod message;
+mod named;
 mod poller;
 #[cfg(feature = "raw")]
 #[doc(hidden)]

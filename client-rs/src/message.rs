@@ -15,6 +15,8 @@ pub(crate) struct Message<'a> {
     pub outputs: Vec<Placed<'a>>,
     pub timeout: Option<Duration>,
     pub priority: i32,
+    /// The stream key of a `latest_only` request.
+    pub latest_of: Option<Cow<'a, str>>,
     pub inline_limit: u32,
 }
 
@@ -36,6 +38,7 @@ impl Message<'_> {
             fingerprint: self.fingerprint,
             timeout: self.timeout,
             priority: self.priority,
+            latest_of: self.latest_of.map(|key| key.into_owned().into()),
             inline_limit: self.inline_limit,
         }
     }
@@ -57,7 +60,8 @@ impl Message<'_> {
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
-                ..Default::default()
+                latest_only: self.latest_of.is_some(),
+                stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }
         )
     }

@@ -43,7 +43,6 @@ pub(crate) struct Window {
 pub(crate) enum Memory<'a> {
     Sealed(BorrowedFd<'a>),
     File(BorrowedFd<'a>),
-    Named(&'a str),
     Device(Gpu, Shared<'a>),
 }
 
@@ -107,7 +106,6 @@ impl<'a> Memory<'a> {
     pub fn descriptor(self) -> Option<BorrowedFd<'a>> {
         match self {
             Self::Sealed(file) | Self::File(file) => Some(file),
-            Self::Named(_) => None,
             Self::Device(_, shared) => shared.descriptor(),
         }
     }
@@ -121,11 +119,6 @@ impl<'a> Memory<'a> {
             Self::File(_) => {
                 let file = wire::FileMemory::create(builder, &wire::FileMemoryArgs {});
                 (wire::Memory::FileMemory, file.as_union_value())
-            }
-            Self::Named(name) => {
-                let args = wire::NamedMemoryArgs { name: Some(builder.create_string(name)) };
-                let named = wire::NamedMemory::create(builder, &args);
-                (wire::Memory::NamedMemory, named.as_union_value())
             }
             Self::Device(gpu, shared) => shared.encode(builder, gpu),
         };

@@ -24,6 +24,7 @@ pub struct Request<'a> {
     outputs: Vec<(&'a str, Option<Destination>)>,
     timeout: Option<Duration>,
     priority: i32,
+    latest_of: Option<&'a str>,
     /// A device, and the address of one of its streams.
     after: Option<(Device, usize)>,
 }
@@ -41,6 +42,7 @@ impl<'a> Request<'a> {
             outputs: Vec::new(),
             timeout: None,
             priority: 0,
+            latest_of: None,
             after: None,
         }
     }
@@ -68,9 +70,17 @@ impl<'a> Request<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Among a model's waiting requests, higher goes first. The default is 0.
+    /// Among the requests that wait for a device, whatever their model, higher goes first. The
+    /// default is 0, and the daemon's configuration may cap it.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Takes the place of this client's `latest_only` request to the same model with the same
+    /// `stream_key`, if that is still queued; it then fails with `Cancelled`. The key may be empty,
+    /// and has at most 1,024 bytes.
+    pub fn latest_only(self, stream_key: &'a str) -> Self {
+        Self { latest_of: Some(stream_key), ..self }
     }
 
     /// Holds the request back until the work that is in `stream` when it is submitted is done, so
@@ -102,10 +112,14 @@ impl<'a> Request<'a> {
     }
 
     fn send(self, may_block: bool) -> Result<Pending> {
-        let Self { model, inputs, outputs, timeout, priority, after } = self;
+        let Self { model, inputs, outputs, timeout, priority, latest_of, after } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
             fail!(InvalidRequest, "a request has at most {limit} inputs and as many outputs");
+        }
+        if let Some(len) = latest_of.map(str::len).filter(|&len| len > limits::NAME_BYTES) {
+            let limit = limits::NAME_BYTES;
+            fail!(InvalidRequest, "a stream key has at most {limit} bytes, got {len}");
         }
         let link = &model.link;
         let mut loan = Loan::default();
@@ -147,6 +161,7 @@ impl<'a> Request<'a> {
             outputs: placed_outputs,
             timeout,
             priority,
+            latest_of: latest_of.map(Cow::Borrowed),
             inline_limit,
         };
         let call = Call::open(link, deadline, loan)?;

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._errors import InvalidRequest
 from ._pending import Pending
 from ._request import Request
 from ._result import Result
@@ -61,6 +62,8 @@ class Model:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        latest_only: bool = False,
+        stream_key: str = "",
         stream: int | None = None,
     ) -> Result:
         """Runs the model, and waits for its answer.
@@ -72,19 +75,26 @@ class Model:
             out: arrays or tensors by name, of the exact type and shape, for outputs to land in.
             outputs: the names of the outputs wanted. By default, all.
             timeout: seconds, after which it raises `DeadlineExceeded`.
-            priority: among a model's waiting requests, higher goes first.
+            priority: among the requests that wait for a device, whatever their model, higher goes
+                first. The daemon's configuration may cap it.
+            latest_only: take the place of this client's `latest_only` request to this model with
+                the same `stream_key`, if that is still queued. It then raises `Cancelled`.
+            stream_key: tells apart the sources of `latest_only` requests, such as cameras.
             stream: the handle of the HIP or CUDA stream whose work must end before tensors on a
                 GPU are used. By default, the default stream.
         """
+        key = _latest_of(latest_only, stream_key) if latest_only or stream_key else None
         if out is None and outputs is None and stream is None:
-            answer = self._call(inputs, None, timeout, priority, None, True)
+            answer = self._call(inputs, None, timeout, priority, key, None, True)
             if answer is not None:
                 result = Result(answer[0])
                 result._stats = answer[1]
                 return result
         request = Request(self, inputs, out, outputs, stream)
         return request.finish(
-            *self._call(request.inputs, request.outputs, timeout, priority, request.after, True)
+            *self._call(
+                request.inputs, request.outputs, timeout, priority, key, request.after, True
+            )
         )
 
     def submit(
@@ -95,15 +105,18 @@ class Model:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        latest_only: bool = False,
+        stream_key: str = "",
         stream: int | None = None,
     ) -> Pending:
         """Sends a request as `infer` does, and does not wait.
 
         Until it is done, leave alone its places and the inputs that are read where they lie.
         """
+        key = _latest_of(latest_only, stream_key)
         request = Request(self, inputs, out, outputs, stream)
         native = self._call(
-            request.inputs, request.outputs, timeout, priority, request.after, False
+            request.inputs, request.outputs, timeout, priority, key, request.after, False
         )
         request.inputs = {}
         return Pending(native, request, self._client._watcher)
@@ -116,15 +129,32 @@ class Model:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        latest_only: bool = False,
+        stream_key: str = "",
         stream: int | None = None,
     ) -> Result:
         """`infer` for asyncio. Cancelling the task cancels the request."""
         return await self.submit(
-            inputs, out=out, outputs=outputs, timeout=timeout, priority=priority, stream=stream
+            inputs,
+            out=out,
+            outputs=outputs,
+            timeout=timeout,
+            priority=priority,
+            latest_only=latest_only,
+            stream_key=stream_key,
+            stream=stream,
         )
 
     def __repr__(self) -> str:
         return f"Model({self.name!r} on {self.engine})"
+
+
+def _latest_of(latest_only: bool, stream_key: str) -> str | None:
+    if not isinstance(stream_key, str):
+        raise InvalidRequest(f"expected a str for `stream_key`, got {type(stream_key).__name__}")
+    if stream_key and not latest_only:
+        raise InvalidRequest("`stream_key` has no effect alone; pass `latest_only=True` with it")
+    return stream_key if latest_only else None
 
 
 def _spec(

@@ -43,6 +43,7 @@ class Model:
         outputs: list[tuple[str, object]] | None,
         timeout: float | None,
         priority: int,
+        latest_of: str | None,
         after: tuple[str, int] | None,
         waits: bool,
     ) -> Any: ...
