@@ -133,7 +133,8 @@ pillion_status pillion_connect_options_socket(const pillion_connect_options *opt
 pillion_status pillion_connect_options_name(const pillion_connect_options *options,
                                             const char *name);
 
-// How long to wait for a daemon that has not started yet. By default 0.
+// How long to wait for the daemon: for one that has not started yet, and for its successor each
+// time that it is found to be gone. By default 0.
 pillion_status pillion_connect_options_timeout(const pillion_connect_options *options,
                                                double seconds);
 
@@ -162,11 +163,12 @@ pillion_status pillion_client_status(const pillion_client *client, char **out);
 void pillion_string_free(char *string);
 
 // A descriptor for the program's event loop: whenever it is readable, call
-// pillion_client_progress. It belongs to the connection, so neither read nor close it.
+// pillion_client_progress. It belongs to the client, so neither read nor close it. It stays the
+// same when the client reconnects.
 pillion_status pillion_client_poll_fd(const pillion_client *client, int *out);
 
-// Sends, receives and times out all that it can without blocking. It fails once the connection
-// has ended, and every pending request is then done.
+// Sends, receives and times out all that it can without blocking. It also reconnects, so it fails
+// only in a child of fork, or after pillion_client_close, when every pending request is done.
 pillion_status pillion_client_progress(const pillion_client *client);
 
 // Ends the connection now. Calls in flight, on any thread, fail with PILLION_UNAVAILABLE.

@@ -77,7 +77,8 @@ pub unsafe extern "C" fn pillion_string_free(string: *mut c_char) {
 }
 
 /// A descriptor for the program's event loop: whenever it is readable, call
-/// pillion_client_progress. It belongs to the connection, so neither read nor close it.
+/// pillion_client_progress. It belongs to the client, so neither read nor close it. It stays the
+/// same when the client reconnects.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_client_poll_fd(
     client: Option<&pillion_client>,
@@ -86,8 +87,8 @@ pub extern "C" fn pillion_client_poll_fd(
     guard(|| give(out, || Ok(get::<Client>(client)?.poll_fd()?.as_raw_fd())))
 }
 
-/// Sends, receives and times out all that it can without blocking. It fails once the connection
-/// has ended, and every pending request is then done.
+/// Sends, receives and times out all that it can without blocking. It also reconnects, so it fails
+/// only in a child of fork, or after pillion_client_close, when every pending request is done.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_client_progress(client: Option<&pillion_client>) -> pillion_status {
     guard(|| get::<Client>(client)?.progress())

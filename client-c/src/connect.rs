@@ -58,7 +58,8 @@ pub extern "C" fn pillion_connect_options_name(
     change(options, |options| Ok(options.name(text(name, "name")?)))
 }
 
-/// How long to wait for a daemon that has not started yet. By default 0.
+/// How long to wait for the daemon: for one that has not started yet, and for its successor each
+/// time that it is found to be gone. By default 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_connect_options_timeout(
     options: Option<&pillion_connect_options>,

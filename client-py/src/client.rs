@@ -16,9 +16,16 @@ pub struct Client(pillion::Client);
 #[pymethods]
 impl Client {
     #[new]
-    fn new(py: Python<'_>, socket: Option<PathBuf>, name: String, timeout: f64) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        socket: Option<PathBuf>,
+        name: String,
+        timeout: f64,
+        patience: f64,
+    ) -> PyResult<Self> {
         let options = ConnectOptions::new().name(name).timeout(duration(timeout).or_raise(py)?);
         let options = socket.into_iter().fold(options, ConnectOptions::socket);
+        let options = raw::with_patience(options, duration(patience).or_raise(py)?);
         py.detach(|| options.connect()).map(Self).or_raise(py)
     }
 
@@ -112,9 +119,9 @@ impl Client {
         let _ = py.detach(|| self.0.progress());
     }
 
-    /// Looks at the socket, so it also sees a daemon that has gone since the last call.
-    fn is_open(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.progress()).is_ok()
+    /// False once it is closed, and in a child of `fork`.
+    fn is_open(&self) -> bool {
+        raw::check_open(&self.0).is_ok()
     }
 
     fn close(&self, py: Python<'_>) {

@@ -111,6 +111,10 @@ impl Model {
         self.model.info().fingerprint
     }
 
+    fn forget_source(&self) {
+        raw::forget_source(&self.model);
+    }
+
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let ModelInfo {
             name, engine, inputs, outputs, max_batch, notes, properties, metadata, ..

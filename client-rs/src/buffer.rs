@@ -7,10 +7,11 @@ use pillion_memory::{Block, Span};
 use pillion_protocol::{Error, error, wire};
 
 use crate::ledger::{self, Birth};
+use crate::link::Claim;
 
-/// One connection's outputs that are no longer in use. They ride on its next message.
+/// One client's outputs that are no longer in use. They ride on its next message.
 ///
-/// Its address also tells one connection's memory from another's.
+/// Its address also tells one client's memory from another's.
 pub(crate) type Returns = Arc<Mutex<Vec<wire::Extent>>>;
 
 pub(crate) struct Buffer {
@@ -22,8 +23,8 @@ pub(crate) struct Buffer {
 pub(crate) enum Home {
     /// The client's arena.
     Arena(Returns, Block),
-    /// A region that the daemon granted.
-    Granted(Returns, wire::Extent),
+    /// A region that a daemon granted, under the client's id for it.
+    Granted { returns: Returns, extent: wire::Extent, _region: Arc<Claim> },
     /// The heap, which the daemon cannot see.
     Private,
 }
@@ -48,7 +49,7 @@ impl Buffer {
                 let size = self.span.len() as u64;
                 (owner, wire::Extent::new(block.region(), block.offset() as u64, size))
             }
-            Home::Granted(owner, extent) => (owner, *extent),
+            Home::Granted { returns, extent, .. } => (returns, *extent),
             Home::Private => return None,
         };
         Arc::ptr_eq(owner, connection).then_some(extent)
@@ -63,7 +64,7 @@ impl Drop for Buffer {
         if self.is_in_ledger() {
             ledger::strike(&self.span);
         }
-        if let Home::Granted(returns, extent) = &self.home {
+        if let Home::Granted { returns, extent, .. } = &self.home {
             returns.lock().push(*extent);
         }
     }

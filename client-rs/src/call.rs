@@ -1,15 +1,13 @@
 //! Requests in flight, and the memory that each has lent to the daemon.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use pillion_protocol::{Body, Builder, Envelope, Error, Result, error, fail, limits, printable};
+use pillion_protocol::{Error, Result, error, fail, limits, printable};
 
-use crate::inbox::Reply;
-use crate::link::Link;
+use crate::link::{Link, Outgoing, Reply};
 use crate::loan::{Loan, Writes};
 
 enum State {
@@ -23,8 +21,19 @@ enum State {
     Abandoned,
 }
 
+/// Who has a call's loan.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Opened,
+    /// The outbox, or the present connection.
+    Posted,
+    /// The failed connection of this number.
+    Interrupted(u64),
+}
+
 struct Slot {
     state: State,
+    stage: Stage,
     loan: Option<Loan>,
 }
 
@@ -41,7 +50,7 @@ pub(crate) struct Calls {
     pub writes: Writes,
     on_loan: usize,
     abandoned: usize,
-    /// Why the connection ended.
+    /// Set by `close`, after which there is no further connection.
     pub closed: Option<Error>,
     /// Threads that wait have something to look at.
     pub has_news: bool,
@@ -49,6 +58,8 @@ pub(crate) struct Calls {
     pub sleepers: usize,
     /// Wakers are called outside the lock.
     pub to_wake: Vec<Waker>,
+    /// When connecting has its next step to take.
+    pub alarm: Option<Instant>,
     /// The deadline that the poller's timer is set to.
     pub timer: Option<Instant>,
     /// An event loop wanted to read while another thread did.
@@ -66,10 +77,52 @@ impl Calls {
         }
         let state = State::Waiting { deadline, waker: None, progress: None };
         self.writes.add(id, &loan);
-        self.slots.insert(id, Slot { state, loan: Some(loan) });
+        self.slots.insert(id, Slot { state, stage: Stage::Opened, loan: Some(loan) });
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         self.on_loan += 1;
         Ok(())
+    }
+
+    /// Gives whether the call is still to be sent, and releases it if not.
+    pub fn post(&mut self, id: u64) -> bool {
+        match self.slots.get_mut(&id) {
+            Some(Slot { state: State::Waiting { .. }, stage, .. }) => *stage = Stage::Posted,
+            _ => {
+                self.release(id);
+                return false;
+            }
+        }
+        true
+    }
+
+    pub fn posted(&self) -> impl Iterator<Item = u64> {
+        self.on_loan_at(Stage::Posted)
+    }
+
+    /// Fails a call whose connection has failed. Any memory that it lent stays lent.
+    pub fn interrupt(&mut self, id: u64, connection: u64, error: &Error) {
+        self.settle(id, Err(error.clone()));
+        match self.slots.get_mut(&id) {
+            Some(Slot { stage, loan: Some(loan), .. }) if !loan.extents.is_empty() => {
+                *stage = Stage::Interrupted(connection)
+            }
+            _ => self.release(id),
+        }
+    }
+
+    pub fn lent_to(&self, failed_connection: u64) -> impl Iterator<Item = u64> {
+        self.on_loan_at(Stage::Interrupted(failed_connection))
+    }
+
+    fn on_loan_at(&self, stage: Stage) -> impl Iterator<Item = u64> {
+        let slots = self.slots.iter();
+        slots.filter(move |(_, slot)| slot.stage == stage && slot.loan.is_some()).map(|(&id, _)| id)
+    }
+
+    /// The error of a call that has failed, and is waiting for its caller.
+    fn failure(&self, id: u64) -> Option<Error> {
+        let State::Settled(Err(error)) = &self.slots.get(&id)?.state else { return None };
+        Some(error.clone())
     }
 
     /// Whether reading the socket could free something that no caller will wait for.
@@ -116,8 +169,9 @@ impl Calls {
         }
     }
 
-    /// Fails every call. Loans stay, as a daemon that hung up may still be running their batch.
+    /// Fails every call. Loans stay, as the daemon may still be running their batch.
     pub fn close(&mut self, error: Error) {
+        self.alarm = None;
         let error = self.closed.get_or_insert(error).clone();
         for id in self.slots.keys().copied().collect::<Vec<_>>() {
             self.settle(id, Err(error.clone()));
@@ -183,28 +237,19 @@ impl Call {
         Ok(Self { link: link.clone(), id, has_left: false })
     }
 
-    pub fn send(
-        self,
-        descriptor: Option<BorrowedFd<'_>>,
-        body: impl FnOnce(&mut Builder) -> Body,
-    ) -> Result<Self> {
-        if let Err(error) = self.link.send(Envelope { descriptor, ..Envelope::new(self.id) }, body)
-        {
-            // A daemon that hangs up says why first.
-            let error = self.link.progress().err().unwrap_or(error);
-            self.link.abandon_unsent(self.id, error.clone());
-            return Err(error);
+    /// Never blocks. It fails if the call is known to fail without the daemon.
+    pub fn send(self, outgoing: Outgoing<'_>) -> Result<Self> {
+        if !self.link.post(self.id, outgoing) {
+            return Ok(self);
         }
-        Ok(self)
+        self.link.attend();
+        let failure = self.link.calls.lock().failure(self.id);
+        failure.map_or(Ok(self), Err)
     }
 
     /// A request that lends nothing and has no deadline.
-    pub fn control(
-        link: &Arc<Link>,
-        descriptor: Option<BorrowedFd<'_>>,
-        body: impl FnOnce(&mut Builder) -> Body,
-    ) -> Result<Self> {
-        Self::open(link, None, Loan::default())?.send(descriptor, body)
+    pub fn control(link: &Arc<Link>, outgoing: Outgoing<'_>) -> Result<Self> {
+        Self::open(link, None, Loan::default())?.send(outgoing)
     }
 
     pub fn wait(self) -> Result<Reply> {

@@ -3,16 +3,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use pillion_protocol::{Error, ModelInfo, Result, body, fail, shape};
+use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, fail, shape};
 
 use crate::call::Call;
-use crate::inbox::Reply;
-use crate::link::Link;
+use crate::link::{Claim, Control, Link, Outgoing, Reply, ServedModel};
+use crate::load::ModelSource;
+use crate::memory::{Memory, SharedMemory};
 use crate::named;
-use crate::region::Memory;
 use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Region, Request, TensorMut};
 
 /// A connection to the daemon. Clones share it, and any number of threads may use it at once.
+///
+/// If the daemon goes, requests in flight fail with `Unavailable`, and the next call reconnects.
+/// Models, tensors and regions stay usable.
 ///
 /// It closes when the last clone, [`Model`] and pending request is dropped. In a child of `fork`
 /// it fails at once, while its tensors keep their values there as private memory.
@@ -26,6 +29,7 @@ pub struct Client {
 #[derive(Clone)]
 pub struct Model {
     pub(crate) link: Arc<Link>,
+    pub(crate) claim: Arc<Claim>,
     info: Arc<ModelInfo>,
     pub(crate) is_pinned: bool,
 }
@@ -38,7 +42,7 @@ impl Client {
 
     /// Finds a model by name. Waits while it is loading.
     pub fn model(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask_for_model(name)?.wait()?, false)
+        self.model_from(self.ask(Control::GetModel(name.into()))?.wait()?, None)
     }
 
     /// Sends a model file to the daemon, and waits until it is ready.
@@ -53,10 +57,9 @@ impl Client {
         options: &LoadOptions,
         mut report: impl FnMut(&str),
     ) -> Result<Model> {
-        self.model_from(
-            options.send(&self.link, path.as_ref())?.wait_with_progress(&mut report)?,
-            options.name.is_none(),
-        )
+        let source = options.source(path.as_ref())?;
+        let call = self.ask(Control::Load(source.clone()))?;
+        self.model_from(call.wait_with_progress(&mut report)?, Some(source))
     }
 
     /// [`Client::load`] of a model in memory. `file_name` gives its format and its default name.
@@ -66,25 +69,24 @@ impl Client {
         bytes: &[u8],
         options: &LoadOptions,
     ) -> Result<Model> {
-        self.model_from(
-            options.send_bytes(&self.link, file_name, bytes)?.wait()?,
-            options.name.is_none(),
-        )
+        let source = options.source_of_bytes(file_name, bytes)?;
+        self.model_from(self.ask(Control::Load(source.clone()))?.wait()?, Some(source))
     }
 
     /// Removes a model for every client, once the requests that it has accepted are answered.
     pub fn unload(&self, name: &str) -> Result<()> {
-        let call = Call::control(&self.link, None, |builder| {
-            body!(builder, Unload, UnloadArgs { name: Some(builder.create_string(name)) })
-        });
-        call?.wait().map(drop)
+        let outcome = self.ask(Control::Unload(name.into())).and_then(Call::wait).map(drop);
+        // Whether or not a daemon heard of it, no later one should get the model from this client.
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+            self.link.check_own()?;
+            self.link.outbox.lock().inventory.note_unload(name);
+        }
+        outcome
     }
 
     /// The daemon's models and clients, as `pillion status --json` prints them.
     pub fn status_json(&self) -> Result<String> {
-        let call =
-            Call::control(&self.link, None, |builder| body!(builder, GetStatus, GetStatusArgs {}));
-        match call?.wait()? {
+        match self.ask(Control::GetStatus)?.wait()? {
             Reply::Status(json) => Ok(json),
             other => other.unexpected(),
         }
@@ -129,12 +131,14 @@ impl Client {
 
     /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.
     pub fn register_memfd(&self, memfd: impl AsFd, offset: usize, size: usize) -> Result<Region> {
-        Region::register(&self.link, Memory::Sealed(memfd.as_fd()), offset, size)
+        let memory = SharedMemory::of_file(&self.link, Memory::Sealed, memfd.as_fd(), offset, size);
+        Region::register(&self.link, memory?)
     }
 
     /// Registers part of any file in memory: a memfd, or one that `shm_open` gave.
     pub fn register_file(&self, file: impl AsFd, offset: usize, size: usize) -> Result<Region> {
-        Region::register(&self.link, Memory::File(file.as_fd()), offset, size)
+        let memory = SharedMemory::of_file(&self.link, Memory::File, file.as_fd(), offset, size);
+        Region::register(&self.link, memory?)
     }
 
     /// Ends the connection for every clone and model. Requests in flight fail with `Unavailable`,
@@ -144,29 +148,29 @@ impl Client {
     }
 
     /// For a program with its own event loop: when this is readable, call [`Client::progress`].
+    /// It stays the same when the client reconnects.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.link.poller()?.as_fd())
     }
 
     /// Sends, receives and times out all that it can without blocking. [`crate::Pending::is_done`]
-    /// then tells which requests have their answer. Fails once the connection has ended.
+    /// then tells which requests have their answer. It also reconnects, so it fails only after
+    /// [`Client::close`] and in a child of `fork`.
     pub fn progress(&self) -> Result<()> {
         self.link.progress()
     }
 
-    fn ask_for_model(&self, name: &str) -> Result<Call> {
-        Call::control(&self.link, None, |builder| {
-            body!(builder, GetModel, GetModelArgs { name: Some(builder.create_string(name)) })
-        })
+    fn ask(&self, control: Control) -> Result<Call> {
+        Call::control(&self.link, Outgoing::Control(control))
     }
 
-    fn model_from(&self, reply: Reply, is_pinned: bool) -> Result<Model> {
-        match reply {
-            Reply::Model(info) => {
-                Ok(Model { link: self.link.clone(), info: info.into(), is_pinned })
-            }
-            other => other.unexpected(),
-        }
+    fn model_from(&self, reply: Reply, source: Option<Arc<ModelSource>>) -> Result<Model> {
+        let Reply::Model(info, connection) = reply else { return reply.unexpected() };
+        let link = self.link.clone();
+        let is_pinned = source.as_ref().is_some_and(|source| source.name.is_none());
+        let served = ServedModel::new(&info.name, is_pinned.then_some(info.fingerprint), source);
+        let id = link.outbox.lock().add_model(link.new_id(), served, connection);
+        Ok(Model { claim: Arc::new(link.claim(id)), link, info: info.into(), is_pinned })
     }
 }
 
@@ -174,12 +178,13 @@ impl Client {
 impl Client {
     /// [`Client::model`] without blocking the thread.
     pub async fn model_async(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask_for_model(name)?.await?, false)
+        self.model_from(self.ask(Control::GetModel(name.into()))?.await?, None)
     }
 
     /// [`Client::load`] without blocking the thread.
     pub async fn load_async(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        self.model_from(options.send(&self.link, path.as_ref())?.await?, options.name.is_none())
+        let source = options.source(path.as_ref())?;
+        self.model_from(self.ask(Control::Load(source.clone()))?.await?, Some(source))
     }
 }
 

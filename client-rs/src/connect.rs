@@ -1,20 +1,11 @@
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use pillion_protocol::{Result, VERSION, body, error, fail, socket_path};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use pillion_protocol::{Result, socket_path};
 
+use crate::Client;
 use crate::call::Call;
-use crate::link::Link;
-use crate::loan::Loan;
-use crate::waiting;
-use crate::{Client, ErrorKind};
-
-const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-/// The least time that a daemon which is listening gets to answer.
-const GREETING_TIME: Duration = Duration::from_secs(10);
+use crate::link::{Dialer, Link, Outgoing};
 
 /// How to reach the daemon.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +14,8 @@ pub struct ConnectOptions {
     socket: Option<PathBuf>,
     name: Option<String>,
     timeout: Duration,
+    /// In place of `timeout`, for a daemon that was lost.
+    pub(crate) patience: Option<Duration>,
 }
 
 impl ConnectOptions {
@@ -41,90 +34,21 @@ impl ConnectOptions {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// How long to wait for a daemon that has not started yet. By default not at all.
+    /// How long to wait for the daemon: for one that has not started yet, and for its successor
+    /// each time that it is found to be gone. By default not at all.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
     /// Connects and greets the daemon.
     pub fn connect(&self) -> Result<Client> {
-        let started = Instant::now();
         let chosen = socket_path::chosen(self.socket.as_deref());
-        let path = chosen.clone().unwrap_or_else(socket_path::per_user);
-        let socket = self.open(&path, started)?;
-        if chosen.is_none() {
-            require_own_daemon(&socket, &path)?;
-        }
-
-        let link = Link::new(socket);
         let name = self.name.clone().unwrap_or_else(program_name);
-        let deadline = started.checked_add(self.timeout.max(started.elapsed() + GREETING_TIME));
-        let hello = Call::open(&link, deadline, Loan::default())?.send(None, |builder| {
-            body!(
-                builder,
-                Hello,
-                HelloArgs {
-                    version: VERSION,
-                    name: Some(builder.create_string(&name)),
-                    process: std::process::id(),
-                    container: pid_namespace(),
-                }
-            )
-        });
-        match hello?.wait() {
-            Err(error) if error.kind() == ErrorKind::DeadlineExceeded => {
-                fail!(Unavailable, "something listens at {path:?}, but it does not answer")
-            }
-            greeted => greeted.map(|_| Client { link }),
-        }
+        let patience = self.patience.unwrap_or(self.timeout);
+        let link = Link::new(Dialer::new(chosen, name, self.timeout, patience)?)?;
+        Call::control(&link, Outgoing::Ready(None))?.wait()?;
+        Ok(Client { link })
     }
-
-    fn open(&self, path: &Path, started: Instant) -> Result<OwnedFd> {
-        let address = socket_path::address(path)?;
-        let attempt = || {
-            // Without NONBLOCK, a stalled daemon's full queue would hold `connect` for ever.
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-            net::connect(&socket, &address)?;
-            Ok(socket)
-        };
-        loop {
-            match attempt() {
-                Ok(socket) => return Ok(socket),
-                Err(Errno::AGAIN) if started.elapsed() < self.timeout.max(GREETING_TIME) => {}
-                Err(Errno::NOENT | Errno::CONNREFUSED) if started.elapsed() < self.timeout => {}
-                Err(Errno::NOENT | Errno::CONNREFUSED) => fail!(
-                    Unavailable,
-                    "no daemon listens at {path:?}; start one with `pillion serve`, or set \
-                     PILLION_SOCKET to its socket"
-                ),
-                Err(Errno::ACCESS | Errno::PERM) => {
-                    fail!(PermissionDenied, "this user may not connect to {path:?}")
-                }
-                Err(cause) => fail!(Unavailable, "cannot connect to {path:?}: {cause}"),
-            }
-            std::thread::sleep(RETRY_INTERVAL);
-            waiting::check_interrupt()?;
-        }
-    }
-}
-
-/// The default path can lie in /tmp, where another user could have got there first.
-fn require_own_daemon(socket: &OwnedFd, path: &Path) -> Result<()> {
-    let peer = socket_path::peer(socket.as_fd())
-        .map_err(|cause| error!(Unavailable, "cannot tell who listens at {path:?}: {cause}"))?;
-    if ![0, rustix::process::geteuid().as_raw()].contains(&peer.uid) {
-        fail!(
-            PermissionDenied,
-            "user {} listens at {path:?}; to trust that daemon, name it in PILLION_SOCKET",
-            peer.uid
-        );
-    }
-    Ok(())
-}
-
-fn pid_namespace() -> u64 {
-    rustix::fs::stat("/proc/self/ns/pid").map_or(0, |status| status.st_ino)
 }
 
 fn program_name() -> String {

@@ -6,16 +6,15 @@ use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pillion_memory::device::{Api, Cause, Gpu, Stream, parse_pci};
+use pillion_memory::device::{Api, Cause, Gpu, Share, Stream, parse_pci};
 use pillion_memory::{Error as MemoryError, Runs, Span};
-use pillion_protocol::device::Shared;
-use pillion_protocol::{Builder, DType, Error, Result, body, error, fail, wire};
+use pillion_protocol::{DType, Error, Result, error, fail};
 
 use crate::call::Call;
-use crate::inbox::Reply;
 use crate::ledger::Birth;
+use crate::link::{Control, Outgoing, Reply};
+use crate::memory::{Memory, SharedMemory, duplicate};
 use crate::message::Message;
-use crate::region::Memory;
 use crate::{Client, Region, View};
 
 /// A GPU that this process sees. The daemon knows it by its PCI address, whatever its number there.
@@ -106,11 +105,10 @@ impl Device {
         message: Message<'static>,
     ) -> Result<Call> {
         let (link, id) = (Arc::downgrade(&call.link), call.id);
-        let send = move |outcome: Result<(), MemoryError>| {
-            let body = outcome.map(|()| |builder: &mut Builder| message.encode(builder));
-            if let Some(link) = link.upgrade() {
-                link.send_late(id, body.map_err(device_error));
-            }
+        let send = move |outcome: Result<(), MemoryError>| match (link.upgrade(), outcome) {
+            (Some(link), Ok(())) => _ = link.post(id, Outgoing::Infer(message)),
+            (Some(link), Err(cause)) => link.abandon_unsent(id, device_error(cause)),
+            (None, _) => {}
         };
         // SAFETY: the caller's promise, and sending makes no call to the driver.
         let held_back =
@@ -126,18 +124,16 @@ impl Client {
     /// Zeroed memory on a GPU, which works across containers.
     pub fn allocate_on(&self, device: &Device, size: usize) -> Result<DeviceBuffer> {
         let (gpu, id) = (device.0, self.link.new_id());
-        let call = Call::control(&self.link, None, |builder| {
-            let device = Some(wire::Device::encode(builder, gpu));
-            body!(
-                builder,
-                AllocateRegion,
-                AllocateRegionArgs { region: id, device, size: size as u64 }
-            )
-        });
-        match call?.wait()? {
-            Reply::Allocated(share) => {
-                let region = Region::adopt(&self.link, id, size);
+        let allocate = Control::Allocate { region: id, gpu, size };
+        match Call::control(&self.link, Outgoing::Control(allocate))?.wait()? {
+            Reply::Allocated(share, connection) => {
                 let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
+                let memory = match share {
+                    Share::Ipc(_) => Memory::OfDaemon,
+                    share => Memory::Device(gpu, share),
+                };
+                let memory = SharedMemory::new(memory, 0, size);
+                let region = Region::adopt(&self.link, id, memory, Some(connection));
                 let span = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.birth);
                 Ok(DeviceBuffer { span, gpu, region })
             }
@@ -164,7 +160,8 @@ impl Client {
         offset: usize,
         size: usize,
     ) -> Result<Region> {
-        Region::register(&self.link, Memory::Device(device.0, Shared::Ipc(handle)), offset, size)
+        let memory = Memory::Device(device.0, Share::Ipc(*handle));
+        Region::register(&self.link, SharedMemory::new(memory, offset, size))
     }
 
     /// Registers part of an allocation that `hipMemCreate` made with `allocation_size`, and
@@ -177,8 +174,11 @@ impl Client {
         offset: usize,
         size: usize,
     ) -> Result<Region> {
-        let shared = Shared::Descriptor(file.as_fd(), allocation_size);
-        Region::register(&self.link, Memory::Device(device.0, shared), offset, size)
+        let shared = Share::Descriptor { file: duplicate(file.as_fd())?, size: allocation_size };
+        Region::register(
+            &self.link,
+            SharedMemory::new(Memory::Device(device.0, shared), offset, size),
+        )
     }
 }
 
@@ -201,6 +201,7 @@ impl DeviceBuffer {
     /// Copies `bytes` to the device, and waits for that.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let span = self.span.get()?;
+        self.region.check_not_lost()?;
         let upload = || {
             let staged = self.gpu.allocate_pinned(bytes.len())?;
             staged.write(0, bytes)?;
@@ -212,6 +213,7 @@ impl DeviceBuffer {
     /// Copies `len` bytes from the device, and waits for that.
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
         let span = self.span.get()?;
+        self.region.check_not_lost()?;
         let download = || {
             let source = span.slice(offset, len)?;
             let staged = self.gpu.allocate_pinned(len)?;

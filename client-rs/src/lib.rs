@@ -26,15 +26,14 @@ mod client;
 mod connect;
 mod device;
 mod element;
-mod inbox;
 mod input;
 mod ledger;
 mod link;
 mod load;
 mod loan;
+mod memory;
 mod message;
 mod named;
-mod poller;
 #[cfg(feature = "raw")]
 #[doc(hidden)]
 pub mod raw;
@@ -44,7 +43,6 @@ mod region;
 mod request;
 mod response;
 mod tensor;
-mod waiting;
 
 pub use client::{Client, Model};
 pub use connect::ConnectOptions;

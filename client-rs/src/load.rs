@@ -1,25 +1,30 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, path};
 
-use pillion_protocol::{Error, ErrorKind, Result, body, error};
+use pillion_protocol::{Body, Builder, Error, ErrorKind, Result, body, error};
 use rustix::fs::{MemfdFlags, OFlags, memfd_create};
-
-use crate::call::Call;
-use crate::link::Link;
 
 /// The settings of a model, under the names that `pillion.toml` uses.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LoadOptions {
-    pub(crate) name: Option<String>,
+    name: Option<String>,
     settings: BTreeMap<String, String>,
+}
+
+/// What a `Load` says, kept so that a later daemon can be told too.
+pub(crate) struct ModelSource {
+    path: String,
+    file: Option<File>,
+    pub name: Option<String>,
+    settings: String,
 }
 
 impl LoadOptions {
@@ -60,7 +65,7 @@ impl LoadOptions {
         self
     }
 
-    pub(crate) fn send(&self, link: &Arc<Link>, path: &Path) -> Result<Call> {
+    pub(crate) fn source(&self, path: &Path) -> Result<Arc<ModelSource>> {
         let (path, file) = match path.to_str().filter(|path| path.starts_with("builtin:")) {
             Some(builtin) => (builtin.to_owned(), None),
             None => {
@@ -68,39 +73,47 @@ impl LoadOptions {
                 (path, Some(file))
             }
         };
-        self.send_file(link, &path, file)
+        Ok(self.source_in(path, file))
     }
 
-    pub(crate) fn send_bytes(
+    pub(crate) fn source_of_bytes(
         &self,
-        link: &Arc<Link>,
         file_name: &str,
         bytes: &[u8],
-    ) -> Result<Call> {
+    ) -> Result<Arc<ModelSource>> {
         let file = memfd_create("pillion-model", MemfdFlags::CLOEXEC)
             .map(File::from)
             .map_err(io::Error::from);
         let file = file.and_then(|mut file| file.write_all(bytes).map(|()| file));
         let file = file.map_err(|cause| error!(Overloaded, "no memory for the model: {cause}"))?;
         // No such folder can exist, so the daemon finds no file beside it.
-        self.send_file(link, &format!("/dev/null/{file_name}"), Some(file))
+        Ok(self.source_in(format!("/dev/null/{file_name}"), Some(file)))
     }
 
-    fn send_file(&self, link: &Arc<Link>, path: &str, file: Option<File>) -> Result<Call> {
-        let settings: String =
+    fn source_in(&self, path: String, file: Option<File>) -> Arc<ModelSource> {
+        let settings =
             self.settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        Call::control(link, file.as_ref().map(AsFd::as_fd), |builder| {
-            body!(
-                builder,
-                Load,
-                LoadArgs {
-                    path: Some(builder.create_string(path)),
-                    name: self.name.as_ref().map(|name| builder.create_string(name)),
-                    settings: Some(builder.create_string(&settings)),
-                    if_absent: false,
-                }
-            )
-        })
+        Arc::new(ModelSource { path, file, name: self.name.clone(), settings })
+    }
+}
+
+impl ModelSource {
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// `is_repeat`: a model that has its name by now may be newer, and stays.
+    pub fn encode(&self, builder: &mut Builder, is_repeat: bool) -> Body {
+        body!(
+            builder,
+            Load,
+            LoadArgs {
+                path: Some(builder.create_string(&self.path)),
+                name: self.name.as_ref().map(|name| builder.create_string(name)),
+                settings: Some(builder.create_string(&self.settings)),
+                if_absent: is_repeat && self.name.is_some(),
+            }
+        )
     }
 }
 

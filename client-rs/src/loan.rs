@@ -1,11 +1,13 @@
 //! The memory that requests have lent to the daemon.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use pillion_protocol::wire::Extent;
 use smallvec::SmallVec;
 
 use crate::input::Held;
+use crate::link::Claim;
 
 /// What the daemon may touch until it sends a request's last reply.
 #[derive(Default)]
@@ -16,6 +18,8 @@ pub(crate) struct Loan {
     /// Where all of those lie, the destinations last.
     pub extents: SmallVec<[Extent; 4]>,
     pub bytes_copied: u64,
+    /// A request that is held may outlive its `Model`.
+    pub _model: Option<Arc<Claim>>,
 }
 
 /// The extents that the daemon may still write, by region and offset, with their ends and requests.

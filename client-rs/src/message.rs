@@ -1,19 +1,21 @@
 //! An `Infer` message, ready to be written.
 
 use std::borrow::Cow;
-use std::time::Duration;
+use std::time::Instant;
 
 use flatbuffers::WIPOffset;
 use pillion_protocol::shape::{self, Shape};
+use pillion_protocol::wire::Extent;
 use pillion_protocol::{Body, Builder, body, wire};
 use smallvec::SmallVec;
 
 pub(crate) struct Message<'a> {
-    pub model: Cow<'a, str>,
+    /// Its id in the inventory, which has its name.
+    pub model: u64,
     pub fingerprint: u64,
     pub inputs: Vec<Placed<'a>>,
     pub outputs: Vec<Placed<'a>>,
-    pub timeout: Option<Duration>,
+    pub deadline: Option<Instant>,
     pub priority: i32,
     /// The stream key of a `latest_only` request.
     pub latest_of: Option<Cow<'a, str>>,
@@ -25,38 +27,58 @@ pub(crate) struct Placed<'a> {
     pub name: Cow<'a, str>,
     pub dtype: wire::DType,
     pub shape: Shape,
-    pub extent: Option<wire::Extent>,
+    pub extent: Option<Extent>,
     pub inline: Option<Cow<'a, [u8]>>,
 }
 
 impl Message<'_> {
     pub fn into_owned(self) -> Message<'static> {
         Message {
-            model: self.model.into_owned().into(),
+            model: self.model,
             inputs: self.inputs.into_iter().map(Placed::into_owned).collect(),
             outputs: self.outputs.into_iter().map(Placed::into_owned).collect(),
             fingerprint: self.fingerprint,
-            timeout: self.timeout,
+            deadline: self.deadline,
             priority: self.priority,
             latest_of: self.latest_of.map(|key| key.into_owned().into()),
             inline_limit: self.inline_limit,
         }
     }
 
-    pub fn encode(&self, builder: &mut Builder) -> Body {
-        let inputs: SmallVec<[_; 4]> =
-            self.inputs.iter().map(|input| input.encode_input(builder)).collect();
-        let outputs: SmallVec<[_; 4]> =
-            self.outputs.iter().map(|output| output.encode_output(builder)).collect();
-        let micros = |timeout: Duration| u64::try_from(timeout.as_micros().max(1)).unwrap_or(0);
+    pub fn regions(&self) -> impl Iterator<Item = u64> {
+        self.inputs.iter().chain(&self.outputs).filter_map(|placed| Some(placed.extent?.region()))
+    }
+
+    /// `translate` gives an extent as the daemon knows it.
+    pub fn encode(
+        &self,
+        builder: &mut Builder,
+        model: &str,
+        translate: impl Fn(Extent) -> Extent,
+    ) -> Body {
+        let inputs: SmallVec<[_; 4]> = self
+            .inputs
+            .iter()
+            .map(|input| input.encode_input(builder, input.extent.map(&translate)))
+            .collect();
+        let outputs: SmallVec<[_; 4]> = self
+            .outputs
+            .iter()
+            .map(|output| output.encode_output(builder, output.extent.map(&translate)))
+            .collect();
+        let micros = |deadline: Instant| {
+            // Rounded up, so that the daemon's deadline is never the earlier one.
+            let left = deadline.duration_since(Instant::now()).as_micros() + 1;
+            u64::try_from(left).unwrap_or(0)
+        };
         body!(
             builder,
             Infer,
             InferArgs {
-                model: Some(builder.create_string(&self.model)),
+                model: Some(builder.create_string(model)),
                 inputs: Some(builder.create_vector(&inputs)),
                 outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
-                timeout_us: self.timeout.map_or(0, micros),
+                timeout_us: self.deadline.map_or(0, micros),
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
@@ -84,21 +106,29 @@ impl<'a> Placed<'a> {
         Placed { name: name.into_owned().into(), dtype, shape, extent, inline }
     }
 
-    fn encode_input(&self, builder: &mut Builder) -> WIPOffset<wire::Tensor<'static>> {
+    fn encode_input(
+        &self,
+        builder: &mut Builder,
+        extent: Option<Extent>,
+    ) -> WIPOffset<wire::Tensor<'static>> {
         let args = wire::TensorArgs {
             name: Some(builder.create_string(&self.name)),
             dtype: self.dtype,
             shape: Some(shape::encode(builder, &self.shape)),
-            extent: self.extent.as_ref(),
+            extent: extent.as_ref(),
             data: self.inline.as_ref().map(|bytes| builder.create_vector(bytes)),
         };
         wire::Tensor::create(builder, &args)
     }
 
-    fn encode_output(&self, builder: &mut Builder) -> WIPOffset<wire::Output<'static>> {
+    fn encode_output(
+        &self,
+        builder: &mut Builder,
+        extent: Option<Extent>,
+    ) -> WIPOffset<wire::Output<'static>> {
         let args = wire::OutputArgs {
             name: Some(builder.create_string(&self.name)),
-            extent: self.extent.as_ref(),
+            extent: extent.as_ref(),
             dtype: self.dtype,
             shape: Some(shape::encode(builder, &self.shape)),
         };

@@ -11,9 +11,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::{self, Handle};
 
 use crate::call::{Call, Event};
-use crate::inbox::Reply;
-use crate::link::Link;
-use crate::poller::Poller;
+use crate::link::{Link, Poller, Reply};
 
 /// Each runtime that awaits a call gets its own, since any other may stop or stand still.
 struct Driver {

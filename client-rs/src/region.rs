@@ -1,17 +1,15 @@
 //! Shared memory that the program has already.
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use pillion_memory::device::Gpu;
-use pillion_protocol::device::Shared;
 use pillion_protocol::shape::{self, Shape};
-use pillion_protocol::{Body, Builder, DType, Result, body, fail, wire};
+use pillion_protocol::{DType, Result, fail, wire};
 
 use crate::buffer::Returns;
 use crate::call::Call;
-use crate::link::Link;
+use crate::link::{Claim, Link, Outgoing};
+use crate::memory::SharedMemory;
 
 /// The program's own memory, on the host or on a GPU, which the daemon now maps too.
 ///
@@ -24,9 +22,8 @@ pub struct Region(Arc<Registration>);
 pub struct View(pub(crate) Arc<Window>);
 
 struct Registration {
-    link: Weak<Link>,
+    claim: Claim,
     connection: Returns,
-    id: u64,
     size: usize,
 }
 
@@ -39,30 +36,30 @@ pub(crate) struct Window {
     pub shape: Shape,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Memory<'a> {
-    Sealed(BorrowedFd<'a>),
-    File(BorrowedFd<'a>),
-    Device(Gpu, Shared<'a>),
-}
-
 impl Region {
-    pub(crate) fn register(
-        link: &Arc<Link>,
-        memory: Memory<'_>,
-        offset: usize,
-        size: usize,
-    ) -> Result<Self> {
+    pub(crate) fn register(link: &Arc<Link>, memory: SharedMemory) -> Result<Self> {
+        link.check_open()?;
         let id = link.new_id();
-        let encode = |builder: &mut Builder| memory.encode(builder, id, offset, size);
-        Call::control(link, memory.descriptor(), encode)?.wait()?;
-        Ok(Self::adopt(link, id, size))
+        let region = Self::adopt(link, id, memory, None);
+        Call::control(link, Outgoing::Ready(Some(id)))?.wait()?;
+        Ok(region)
     }
 
-    /// Takes over a region that the daemon knows as `id`.
-    pub(crate) fn adopt(link: &Arc<Link>, id: u64, size: usize) -> Self {
-        let (connection, link) = (link.returns.clone(), Arc::downgrade(link));
-        Self(Arc::new(Registration { link, connection, id, size }))
+    /// `known_to` is the number of the connection that has it already, as `id`.
+    pub(crate) fn adopt(link: &Link, id: u64, memory: SharedMemory, known_to: Option<u64>) -> Self {
+        let size = memory.size;
+        link.outbox.lock().add_region(id, memory, known_to);
+        Self(Arc::new(Registration {
+            claim: link.claim(id),
+            connection: link.returns.clone(),
+            size,
+        }))
+    }
+
+    /// Fails if its memory is known to have gone with a daemon.
+    pub(crate) fn check_not_lost(&self) -> Result<()> {
+        let claim = &self.0.claim;
+        claim.link().map_or(Ok(()), |link| link.outbox.lock().inventory.check_not_lost(claim.id))
     }
 
     /// Its size in bytes.
@@ -82,15 +79,16 @@ impl Region {
                 "{size} bytes at offset {offset} do not fit in a region of {available} bytes"
             );
         }
-        let extent = wire::Extent::new(self.0.id, offset as u64, size as u64);
+        let extent = wire::Extent::new(self.0.claim.id, offset as u64, size as u64);
         let (connection, _owner) = (self.0.connection.clone(), Box::new(self.clone()));
         Ok(View(Arc::new(Window { connection, extent, _owner, dtype, shape: shape.into() })))
     }
 }
 
 impl View {
-    /// Whether the daemon may still read or write it. After a timeout or a cancel that lasts
-    /// until the daemon has let go, which any later call or [`crate::Client::progress`] notices.
+    /// Whether the daemon may still read or write it. After a timeout, a cancel or a lost
+    /// connection that lasts until the daemon has let go, which any later call or
+    /// [`crate::Client::progress`] notices.
     pub fn is_busy(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -99,43 +97,6 @@ impl View {
 impl Window {
     pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
         Arc::ptr_eq(&self.connection, connection).then_some(self.extent)
-    }
-}
-
-impl<'a> Memory<'a> {
-    pub fn descriptor(self) -> Option<BorrowedFd<'a>> {
-        match self {
-            Self::Sealed(file) | Self::File(file) => Some(file),
-            Self::Device(_, shared) => shared.descriptor(),
-        }
-    }
-
-    pub fn encode(self, builder: &mut Builder, region: u64, offset: usize, size: usize) -> Body {
-        let (memory_type, memory) = match self {
-            Self::Sealed(_) => {
-                let sealed = wire::SealedMemory::create(builder, &wire::SealedMemoryArgs {});
-                (wire::Memory::SealedMemory, sealed.as_union_value())
-            }
-            Self::File(_) => {
-                let file = wire::FileMemory::create(builder, &wire::FileMemoryArgs {});
-                (wire::Memory::FileMemory, file.as_union_value())
-            }
-            Self::Device(gpu, shared) => shared.encode(builder, gpu),
-        };
-        let (memory, offset, size) = (Some(memory), offset as u64, size as u64);
-        body!(
-            builder,
-            RegisterRegion,
-            RegisterRegionArgs { region, memory_type, memory, offset, size }
-        )
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if let Some(link) = self.link.upgrade() {
-            link.release_region(self.id);
-        }
     }
 }
 

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
 use crate::call::{Call, Calls};
-use crate::inbox::Reply;
 use crate::input::{Held, Source};
-use crate::link::Link;
+use crate::link::{Link, Outgoing, Reply};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
 use crate::{Destination, Device, Input, Model, Response};
@@ -65,7 +64,8 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// Fails the request with `DeadlineExceeded` if it has no answer this long after it is sent.
+    /// Fails the request with `DeadlineExceeded` if it has no answer this long after it is
+    /// submitted.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -122,7 +122,7 @@ impl<'a> Request<'a> {
             fail!(InvalidRequest, "a stream key has at most {limit} bytes, got {len}");
         }
         let link = &model.link;
-        let mut loan = Loan::default();
+        let mut loan = Loan { _model: Some(model.claim.clone()), ..Loan::default() };
         let mut placed_inputs = Vec::new();
         for (name, Input(source)) in inputs {
             let placed = place_input(link, name, source, &mut loan);
@@ -155,18 +155,18 @@ impl<'a> Request<'a> {
             link.await_memory(&loan, deadline)?;
         }
         let message = Message {
-            model: Cow::Borrowed(&model.info().name),
+            model: model.claim.id,
             fingerprint: if model.is_pinned { model.info().fingerprint } else { 0 },
             inputs: placed_inputs,
             outputs: placed_outputs,
-            timeout,
+            deadline,
             priority,
             latest_of: latest_of.map(Cow::Borrowed),
             inline_limit,
         };
         let call = Call::open(link, deadline, loan)?;
         let call = match after {
-            None => call.send(None, |builder| message.encode(builder)),
+            None => call.send(Outgoing::Infer(message)),
             // SAFETY: the promise made to `after_stream`.
             Some((device, stream)) => unsafe {
                 device.send_after(stream, call, message.into_owned())

@@ -3,8 +3,8 @@ use pillion_protocol::shape;
 use pillion_protocol::{Result, Stats, error, fail, wire};
 
 use crate::buffer::{Buffer, Home, out_of_memory};
-use crate::inbox::{Granted, broken};
 use crate::input::Held;
+use crate::link::{Granted, broken};
 use crate::loan::Loan;
 use crate::{AnyTensor, Element, Tensor};
 
@@ -68,10 +68,12 @@ fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTenso
     let buffer = match output.extent() {
         Some(&extent) => {
             let (offset, size) = (shape::to_usize(extent.offset()), shape::to_usize(extent.size()));
-            let region = granted.regions.get(&extent.region());
-            let span = region.and_then(|region| region.slice(offset, size).ok());
-            let span = span.ok_or_else(|| broken("an output lies outside its region"))?;
-            Buffer::new(span, Home::Granted(granted.returns.clone(), extent))
+            let outside = || broken("an output lies outside its region");
+            let (whole, region) = granted.regions.get(&extent.region()).ok_or_else(outside)?;
+            let span = whole.slice(offset, size).map_err(|_| outside())?;
+            let extent = wire::Extent::new(region.id, extent.offset(), extent.size());
+            let (returns, _region) = (granted.returns.clone(), region.clone());
+            Buffer::new(span, Home::Granted { returns, extent, _region })
         }
         None => {
             let bytes = output.data().map_or(&[][..], |data| data.bytes());

@@ -25,16 +25,25 @@ def connect(
     Args:
         socket: by default `PILLION_SOCKET`, else this user's.
         name: what `pillion status` calls this client. By default, the script's name.
-        timeout: seconds to wait for a daemon that has not started yet.
+        timeout: seconds to wait for the daemon: for one that has not started yet, and for its
+            successor each time that it is found to be gone.
     """
+    return open_client(socket, name, timeout, timeout)
+
+
+def open_client(
+    socket: str | os.PathLike[str] | None, name: str | None, timeout: float, patience: float
+) -> Client:
+    """`timeout` is for the first connection, and `patience` for each later one."""
     script = os.path.basename(getattr(sys, "argv", [""])[0]) or "python"
     label = (name or script).encode(errors="replace").decode()
-    return Client(_native.Client(socket, label, timeout))
+    return Client(_native.Client(socket, label, timeout, patience))
 
 
 class Client:
     """A connection to the daemon, from `connect`. Any number of threads may use it at once.
 
+    If the daemon goes, requests in flight raise `Unavailable`, and the next call reconnects.
     In a child of `fork` it raises `Unavailable`, so connect again there.
     """
 

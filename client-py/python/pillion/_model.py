@@ -45,7 +45,7 @@ class Model:
     """What its author stored in the model, such as labels."""
 
     def __init__(self, client: Client, native: _native.Model) -> None:
-        self._client, self._call, self._fingerprint = client, native.call, native.fingerprint
+        self._client, self._native, self._call = client, native, native.call
         self.name, self.engine, inputs, outputs, self.max_batch, notes, properties, metadata = (
             native.info()
         )

@@ -11,7 +11,7 @@ _Entries = list[tuple[str, str]]
 
 class Client:
     def __init__(
-        self, socket: str | os.PathLike[str] | None, name: str, timeout: float
+        self, socket: str | os.PathLike[str] | None, name: str, timeout: float, patience: float
     ) -> None: ...
     def model(self, name: str, is_pinned: bool) -> Model: ...
     def load(
@@ -34,6 +34,7 @@ class Client:
 
 class Model:
     fingerprint: int
+    def forget_source(self) -> None: ...
     def info(
         self,
     ) -> tuple[str, str, list[_Spec], list[_Spec], int | None, list[str], _Entries, _Entries]: ...

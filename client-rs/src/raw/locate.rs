@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use pillion_memory::device::Share;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::wire::Extent;
 
 use super::{mapped_file, size_of};
 use crate::buffer::Buffer;
 use crate::link::Link;
+use crate::memory::{Memory, SharedMemory};
 use crate::region::Window;
 use crate::{Client, DType, Device, Region, Result, View, ledger};
 
@@ -134,12 +136,12 @@ fn open_allocation(
     };
     let region = match known {
         Some((_, region)) => region,
-        None => client.register_ipc_handle(
-            device,
-            &handle,
-            0,
-            device.allocation_size(pointer.cast())?,
-        )?,
+        None => {
+            let memory = Memory::Device(device.0, Share::Ipc(handle));
+            let whole = SharedMemory::new(memory, 0, device.allocation_size(pointer.cast())?);
+            // Only its next use shows that it has not been freed.
+            Region::register(&client.link, SharedMemory { is_eager: false, ..whole })?
+        }
     };
     let mut opened = opened.lock();
     opened.push_front((handle, region.clone()));

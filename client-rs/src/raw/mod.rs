@@ -5,12 +5,16 @@ pub mod dlpack;
 mod locate;
 mod mapped_file;
 
+use std::time::Duration;
+
 use pillion_protocol::shape;
 pub use pillion_protocol::{error, fail, limits, strings};
 
 pub(crate) use self::locate::Directory;
 pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
-use crate::{AnyTensor, Client, DType, Device, Model, Pending, Response, Result, View};
+use crate::{
+    AnyTensor, Client, ConnectOptions, DType, Device, Model, Pending, Response, Result, View,
+};
 
 /// Every type, in the order of the wire's numbers from 1.
 pub const DTYPES: [DType; 14] = {
@@ -66,6 +70,19 @@ pub fn pin(mut model: Model) -> Model {
     model
 }
 
+/// For a caller that loads it again by itself: frees what was kept for that.
+pub fn forget_source(model: &Model) {
+    if let Some(link) = model.claim.link() {
+        link.outbox.lock().inventory.forget_source(model.claim.id);
+    }
+}
+
+/// Waits this long for a daemon that was lost, whatever the timeout for the first connection.
+pub fn with_patience(mut options: ConnectOptions, patience: Duration) -> ConnectOptions {
+    options.patience = Some(patience);
+    options
+}
+
 pub fn client_of(model: &Model) -> Client {
     Client { link: model.link.clone() }
 }
@@ -77,7 +94,7 @@ pub fn check_open(client: &Client) -> Result<()> {
 
 /// Has every wait in this process ask `is_interrupted` now and then, and fail if it says so.
 pub fn interrupt_waits_with(is_interrupted: fn() -> bool) {
-    crate::waiting::IS_INTERRUPTED.get_or_init(|| is_interrupted);
+    crate::link::IS_INTERRUPTED.get_or_init(|| is_interrupted);
 }
 
 /// Such as `hip:0`, which [`Device::open`] takes.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from .._client import Client, connect
+from .._client import Client, open_client
 
 _SECONDS_FOR_A_RESTART = 10
 
@@ -14,14 +14,14 @@ _connecting = threading.Lock()
 
 
 def current_client(socket: str | None) -> Client:
-    """An open connection, which is a new one after a fork or once the daemon has gone."""
+    """An open connection, which is a new one after a fork."""
     known = _clients.get(socket)
     if known is not None and known._native.is_open():
         return known
     with _connecting:
         if _clients.get(socket) is known:
-            patience = 0 if known is None else _SECONDS_FOR_A_RESTART
-            _clients[socket] = connect(socket, timeout=patience)
+            timeout = 0 if known is None else _SECONDS_FOR_A_RESTART
+            _clients[socket] = open_client(socket, None, timeout, _SECONDS_FOR_A_RESTART)
         return _clients[socket]
 
 

@@ -21,7 +21,7 @@ class SharedModel:
         self, source: ModelBytes | ModelFile, settings: Mapping[str, Any], socket: str | None
     ) -> None:
         self.source, self._settings, self._socket = source, settings, socket
-        self.model = current_client(socket).load(source.original(), **settings)
+        self.model = self._load(current_client(socket))
 
     def infer(self, inputs: Mapping[str, Any], outputs: list[str] | None) -> Result:
         """Sends a request again only if the daemon found no model for it, so none runs twice."""
@@ -32,13 +32,19 @@ class SharedModel:
         model = self.model = self._find_again(client)
         return model.infer(inputs, outputs=outputs)
 
+    def _load(self, client: Client) -> Model:
+        model = client.load(self.source.original(), **self._settings)
+        # Forks and unloads need `source` anyway, so the client need not hold a second copy.
+        model._native.forget_source()
+        return model
+
     def _find_again(self, client: Client) -> Model:
         # After a fork the daemon has it still, and need not read the file.
         with contextlib.suppress(Error):
             found = Model(client, client._native.model(self.model.name, True))
-            if found._fingerprint == self.model._fingerprint:
+            if found._native.fingerprint == self.model._native.fingerprint:
                 return found
-        loaded = client.load(self.source.original(), **self._settings)
-        if loaded._fingerprint != self.model._fingerprint:
+        loaded = self._load(client)
+        if loaded._native.fingerprint != self.model._native.fingerprint:
             raise changed()
         return loaded

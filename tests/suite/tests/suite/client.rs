@@ -183,7 +183,8 @@ fn cancelled_dropped_and_expired_requests_never_run() {
 #[test]
 fn a_dead_daemon_fails_what_waits_and_what_follows() {
     let mut daemon = Daemon::start(&[]);
-    let (_client, model) = daemon.load("double", full_batches(9));
+    let client = ConnectOptions::new().socket(daemon.socket()).connect().unwrap();
+    let model = client.load(fixture("double"), &full_batches(9)).unwrap();
     let (blocking, awaited) = (submit_row(&model, &[1.]), submit_row(&model, &[2.]));
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let task = runtime.spawn(awaited);
@@ -192,7 +193,8 @@ fn a_dead_daemon_fails_what_waits_and_what_follows() {
     daemon.await_exit();
     assert_fails(blocking.wait(), Unavailable, &["closed the connection"]);
     assert_fails(runtime.block_on(task).unwrap(), Unavailable, &[]);
-    assert_fails(impatient(&model).submit(), Unavailable, &[]);
+    let later = model.request().input("x", Input::slice(&[1, 1], &[1_f32]));
+    assert_fails(later.infer(), Unavailable, &[]);
     assert_fails(
         ConnectOptions::new().socket(daemon.socket()).connect(),
         Unavailable,

@@ -1,18 +1,17 @@
 //! How a connection is read: by whichever thread waits, for all the others.
 
-use std::os::fd::AsFd;
 use std::sync::{OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use pillion_memory::sync::Guard;
 use pillion_protocol::{Fill, Result, fail};
-use rustix::event::{PollFd, PollFlags};
-use rustix::net::Shutdown;
+use rustix::event::PollFlags;
 
+use super::Link;
+use super::inbox::Inbox;
+use super::writer::Writer;
 use crate::call::Calls;
-use crate::link::Link;
 use crate::loan::Loan;
-use crate::poller::timespec;
 
 /// How often a wait asks [`IS_INTERRUPTED`].
 const GLANCE: Duration = Duration::from_millis(50);
@@ -20,7 +19,7 @@ const GLANCE: Duration = Duration::from_millis(50);
 /// Set by a language whose signal handlers must run during a wait. It is called with no lock held.
 pub(crate) static IS_INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
-pub(crate) fn check_interrupt() -> Result<()> {
+fn check_interrupt() -> Result<()> {
     if IS_INTERRUPTED.get().is_some_and(|is_interrupted| is_interrupted()) {
         fail!(Cancelled, "the wait was interrupted");
     }
@@ -70,7 +69,7 @@ impl Link {
         if self.wait(deadline, is_free)?.is_none() {
             fail!(
                 DeadlineExceeded,
-                "an earlier request that timed out kept one of its tensors until the timeout"
+                "an earlier request that failed kept one of its tensors until the timeout"
             );
         }
         Ok(())
@@ -79,14 +78,19 @@ impl Link {
     /// Does all that can be done without blocking.
     pub fn progress(&self) -> Result<()> {
         self.check_own()?;
-        if let Some(poller) = self.poller.get() {
+        if let Some(poller) = self.bells.poller.get() {
             poller.silence();
         }
-        self.flush();
         let calls = self.read_without_waiting(self.calls.lock(), false);
         let closed = calls.closed.clone();
         self.announce(calls);
-        closed.map_or(Ok(()), Err)
+        // The descriptor stays readable for every event loop.
+        closed.inspect(|_| self.bells.ring()).map_or(Ok(()), Err)
+    }
+
+    /// Takes the next step towards sending the calls that are held.
+    pub fn attend(&self) {
+        self.announce(self.read_without_waiting(self.calls.lock(), true));
     }
 
     fn sleep<'a>(
@@ -94,33 +98,34 @@ impl Link {
         mut calls: Guard<'a, Calls>,
         until: Option<Instant>,
     ) -> Guard<'a, Calls> {
-        let backlog = self.flush();
-        if let Some(mut inbox) = self.inbox.try_lock() {
-            let had_several = calls.has_several();
-            drop(calls);
-            // A blocking read would also be woken when the daemon takes the request.
-            self.poll(if backlog { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }, until);
-            let result = inbox.read(self.socket.as_fd(), &self.calls).map(drop);
-            drop(inbox);
-            calls = self.calls.lock();
-            let for_others = had_several || calls.has_several();
-            self.after_reading(&mut calls, result, for_others);
-        } else if backlog {
-            // The reader may be asleep since before there was a backlog.
-            drop(calls);
-            self.poll(PollFlags::OUT, until);
-            calls = self.calls.lock();
-        } else {
+        let Some(mut inbox) = self.inbox.try_lock() else {
             calls.sleepers += 1;
             let left = until.map_or(Duration::MAX, |until| until.duration_since(Instant::now()));
             calls =
                 self.changed.wait_timeout(calls, left).unwrap_or_else(PoisonError::into_inner).0;
             calls.sleepers -= 1;
-        }
-        calls
+            return calls;
+        };
+        let had_several = calls.has_several();
+        drop(calls);
+        let health = match self.flush() {
+            Ok(backlog) => {
+                let events = if backlog { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+                let current = inbox.connection.iter().map(|connection| (&**connection, events));
+                let ending = inbox.ending.iter().map(|connection| (&**connection, PollFlags::IN));
+                let until = until.into_iter().chain(inbox.dialer.alarm).min();
+                // A blocking read would also be woken when the daemon takes the request.
+                self.bells.sleep(current.chain(ending), until);
+                inbox.read(self).map(drop)
+            }
+            Err(failure) => self.drain(&mut inbox).and(Err(failure)),
+        };
+        let calls = self.calls.lock();
+        let for_others = had_several || calls.has_several();
+        self.after_reading(inbox, calls, health, for_others)
     }
 
-    pub fn read_without_waiting<'a>(
+    pub(super) fn read_without_waiting<'a>(
         &'a self,
         mut calls: Guard<'a, Calls>,
         for_others: bool,
@@ -130,40 +135,52 @@ impl Link {
             return calls;
         };
         drop(calls);
-        let mut result = Ok(Fill::Partial);
-        while result == Ok(Fill::Partial) {
-            result = inbox.read(self.socket.as_fd(), &self.calls);
-        }
-        drop(inbox);
-        let mut calls = self.calls.lock();
-        self.after_reading(&mut calls, result.map(drop), for_others);
-        calls
+        let flushed = self.flush();
+        // A daemon that hangs up sends its last replies and its reason first.
+        let health = self.drain(&mut inbox).and(flushed.map(drop));
+        self.after_reading(inbox, self.calls.lock(), health, for_others)
+    }
+
+    /// Gives whether a backlog is left.
+    fn flush(&self) -> Result<bool> {
+        self.outbox.lock().writer.as_mut().map_or(Ok(false), Writer::flush)
+    }
+
+    fn drain(&self, inbox: &mut Inbox) -> Result<()> {
+        while inbox.read(self)? == Fill::Partial {}
+        Ok(())
     }
 
     /// `for_others`: an event loop may have been waiting for what this thread read.
-    fn after_reading(&self, calls: &mut Calls, result: Result<()>, for_others: bool) {
-        if let Err(error) = result {
-            calls.close(error);
-            let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
-        }
+    fn after_reading<'a>(
+        &self,
+        mut inbox: Guard<'_, Inbox>,
+        mut calls: Guard<'a, Calls>,
+        health: Result<()>,
+        for_others: bool,
+    ) -> Guard<'a, Calls> {
+        self.recover(&mut inbox, &mut calls, health);
+        drop(inbox);
         calls.has_news = true;
         let turned_away = std::mem::take(&mut calls.poller_was_turned_away);
-        if let Some(poller) = self.poller.get().filter(|_| turned_away || for_others) {
+        if let Some(poller) = self.bells.poller.get().filter(|_| turned_away || for_others) {
             poller.ring();
         }
+        calls
     }
 
     /// Expires calls, and wakes whoever has something to do after a change.
-    pub fn announce(&self, mut calls: Guard<'_, Calls>) {
+    pub(super) fn announce(&self, mut calls: Guard<'_, Calls>) {
         let mut expired = false;
         while let Some(id) = calls.expire_one() {
-            self.send_cancel(id);
+            self.withdraw(&mut calls, id);
             expired = true;
         }
-        if let Some(poller) = self.poller.get() {
-            if calls.timer != calls.next_deadline() {
-                calls.timer = calls.next_deadline();
-                poller.set_deadline(calls.timer);
+        if let Some(poller) = self.bells.poller.get() {
+            let next = calls.next_deadline().into_iter().chain(calls.alarm).min();
+            if calls.timer != next {
+                calls.timer = next;
+                poller.set_deadline(next);
             }
             if expired {
                 poller.ring();
@@ -175,11 +192,5 @@ impl Link {
         let wakers = std::mem::take(&mut calls.to_wake);
         drop(calls);
         wakers.into_iter().for_each(|waker| waker.wake());
-    }
-
-    pub fn poll(&self, events: PollFlags, deadline: Option<Instant>) {
-        let left = deadline.map(|deadline| timespec(deadline.duration_since(Instant::now())));
-        // After a signal, the caller's loop comes back here.
-        let _ = rustix::event::poll(&mut [PollFd::new(&self.socket, events)], left.as_ref());
     }
 }

@@ -11,7 +11,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-/// Readable when the socket has bytes, or room that a backlog waits for; when a deadline has
+/// Readable when a socket has bytes, or room that a backlog waits for; when a deadline has
 /// passed; or when another thread has read replies.
 pub(crate) struct Poller {
     epoll: OwnedFd,
@@ -19,16 +19,24 @@ pub(crate) struct Poller {
     bell: OwnedFd,
 }
 
-// Once the descriptors exist, the calls below have no way left to fail.
+// The calls whose results are ignored have no way left to fail.
 impl Poller {
-    pub fn new(socket: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        for source in [socket, timer.as_fd(), bell.as_fd()] {
+        for source in [timer.as_fd(), bell.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(0), EventFlags::IN)?;
         }
         Ok(Self { epoll, timer, bell })
+    }
+
+    pub fn watch(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(0), EventFlags::IN)?)
+    }
+
+    pub fn unwatch(&self, socket: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, socket);
     }
 
     pub fn watch_for_room(&self, socket: BorrowedFd<'_>, wanted: bool) {

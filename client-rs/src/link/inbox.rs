@@ -1,0 +1,173 @@
+//! Turns the daemon's messages into replies for the calls that wait.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use pillion_memory::device::Share;
+use pillion_memory::{Region, Span};
+use pillion_protocol::{
+    Error, Fill, Frame, ModelInfo, Receiver, Result, device, error, fail, shape, wire,
+};
+
+use super::{Claim, Connection, Dialer, HELLO, Link};
+use crate::buffer::{Returns, out_of_memory};
+use crate::memory::{Memory, SharedMemory};
+use crate::response::Response;
+
+pub(crate) enum Reply {
+    Done,
+    /// With the number of the connection that has it.
+    Model(Box<ModelInfo>, u64),
+    Status(String),
+    Infer(Response),
+    /// Likewise.
+    Allocated(Share, u64),
+}
+
+pub(super) struct Inbox {
+    pub connection: Option<Arc<Connection>>,
+    pub is_greeted: bool,
+    /// Earlier connections whose daemon may still touch memory. Each has a call's slot.
+    pub ending: Vec<Arc<Connection>>,
+    pub dialer: Dialer,
+    /// The last call that was held when the connection was opened.
+    pub dialled_for: u64,
+    receiver: Receiver,
+    granted: Granted,
+}
+
+/// The regions in which the daemon puts outputs, by its ids.
+pub(crate) struct Granted {
+    pub regions: BTreeMap<u64, (Span, Arc<Claim>)>,
+    pub returns: Returns,
+}
+
+impl Inbox {
+    pub fn new(dialer: Dialer, returns: Returns) -> Self {
+        Self {
+            connection: None,
+            is_greeted: false,
+            ending: Vec::new(),
+            dialer,
+            dialled_for: 0,
+            receiver: Receiver::default(),
+            granted: Granted { regions: BTreeMap::new(), returns },
+        }
+    }
+
+    pub fn forget_connection(&mut self) {
+        (self.connection, self.is_greeted, self.receiver) = (None, false, Receiver::default());
+        self.granted.regions.clear();
+    }
+
+    /// Reads once, and hands over every whole message. An error ends the connection.
+    pub fn read(&mut self, link: &Link) -> Result<Fill> {
+        let Some(connection) = &self.connection else { return Ok(Fill::Drained) };
+        let fill = self.receiver.fill(connection.socket.as_fd()).map_err(broken)?;
+        while let Some(frame) = self.receiver.next_frame().map_err(broken)? {
+            let message = frame.message;
+            match (message.id(), message.body_as_failure()) {
+                // A failure that answers no call says why the daemon is hanging up.
+                (0 | HELLO, Some(failure)) => return Err(failure.decode()),
+                (0, _) => self.granted.update(frame, link, connection.number)?,
+                (HELLO, _) if message.more() => {}
+                (HELLO, _) => {
+                    self.is_greeted = true;
+                    self.dialer.rest();
+                    let mut calls = link.calls.lock();
+                    link.outbox.lock().note_welcome();
+                    link.settle_unsent(&mut calls);
+                }
+                _ => dispatch(frame, &self.granted, link, connection.number)?,
+            }
+        }
+        if fill == Fill::Closed {
+            fail!(Unavailable, "the daemon closed the connection");
+        }
+        Ok(fill)
+    }
+}
+
+impl Granted {
+    fn update(&mut self, frame: Frame<'_>, link: &Link, connection: u64) -> Result<()> {
+        if let Some(release) = frame.message.body_as_release_region() {
+            self.regions.remove(&release.region());
+        }
+        match (frame.message.body_as_grant_region(), frame.descriptor) {
+            (Some(grant), Some(file)) => self.add(grant, file, link, connection),
+            _ => Ok(()),
+        }
+    }
+
+    /// To a later connection, it is a region like any other of the client's.
+    fn add(
+        &mut self,
+        grant: wire::GrantRegion<'_>,
+        file: OwnedFd,
+        link: &Link,
+        connection: u64,
+    ) -> Result<()> {
+        let (id, size) = (link.new_id(), shape::to_usize(grant.size()));
+        let span = Region::map_trusted(file.as_fd(), size).map_err(out_of_memory)?;
+        let region = SharedMemory::new(Memory::Sealed(Arc::new(file)), 0, size);
+        let mut outbox = link.outbox.lock();
+        outbox.add_region(id, SharedMemory { is_eager: false, ..region }, Some(connection));
+        outbox.writer.iter_mut().for_each(|writer| _ = writer.grants.0.insert(id, grant.region()));
+        drop(outbox);
+        self.regions.insert(grant.region(), (span, Arc::new(link.claim(id))));
+        Ok(())
+    }
+}
+
+fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -> Result<()> {
+    let Frame { message, descriptor } = frame;
+    let id = message.id();
+    let mut calls = link.calls.lock();
+    let outcome = if let Some(reply) = message.body_as_infer_reply() {
+        let lent = calls.loan(id).ok_or_else(|| broken("a reply answers no request"))?;
+        Response::decode(reply, lent, granted).map(Reply::Infer)
+    } else if let Some(failure) = message.body_as_failure() {
+        Err(failure.decode())
+    } else if let Some(info) = message.body_as_model_info() {
+        Ok(Reply::Model(Box::new(info.decode()), connection))
+    } else if let Some(status) = message.body_as_status() {
+        Ok(Reply::Status(status.json().unwrap_or_default().to_owned()))
+    } else if let Some(reply) = message.body_as_allocated_region() {
+        let share = device::decode_share(
+            reply.memory_as_ipc_memory(),
+            reply.memory_as_virtual_memory(),
+            descriptor,
+        );
+        share.map(|(_, share)| Reply::Allocated(share, connection))
+    } else if message.more() {
+        if let Some(text) = message.body_as_progress().as_ref().and_then(wire::Progress::text) {
+            calls.report_progress(id, text);
+        }
+        return Ok(());
+    } else {
+        Ok(Reply::Done)
+    };
+    if calls.loan(id).is_some() {
+        calls.settle(id, outcome);
+        if !message.more() {
+            calls.release(id);
+        }
+    } else if !message.more() {
+        let name = message.body_as_model_info().map(|info| info.name());
+        let answer = outcome.map(|_| name);
+        link.outbox.lock().note_answer(id, answer);
+        link.settle_unsent(&mut calls);
+    }
+    Ok(())
+}
+
+pub(crate) fn broken(cause: impl std::fmt::Display) -> Error {
+    error!(Unavailable, "the connection to the daemon broke: {cause}")
+}
+
+impl Reply {
+    pub fn unexpected<T>(self) -> Result<T> {
+        Err(broken("a reply is of the wrong kind"))
+    }
+}

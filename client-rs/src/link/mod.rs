@@ -1,0 +1,281 @@
+//! A client's way to the daemon, over one connection after another. It is shared by any number of
+//! threads, and driven by whichever of them waits.
+//!
+//! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, and last `returns`, the bells and
+//! the ledger. Dropping a loan or a [`Claim`] can take `outbox`.
+
+mod bells;
+mod dialer;
+mod inbox;
+mod inventory;
+mod outbox;
+mod outgoing;
+mod poller;
+mod recovery;
+mod waiting;
+mod writer;
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Weak};
+use std::time::Instant;
+
+use pillion_memory::Arena;
+use pillion_memory::sync::Mutex;
+use pillion_protocol::{Error, Result, error, fail, limits};
+
+use self::bells::Bells;
+pub(crate) use self::dialer::Dialer;
+use self::inbox::Inbox;
+pub(crate) use self::inbox::{Granted, Reply, broken};
+pub(crate) use self::inventory::ServedModel;
+use self::outbox::Outbox;
+pub(crate) use self::outgoing::{Control, Outgoing};
+pub(crate) use self::poller::Poller;
+#[cfg(feature = "raw")]
+pub(crate) use self::waiting::IS_INTERRUPTED;
+use crate::buffer::{Buffer, Home, Returns, out_of_memory};
+use crate::call::Calls;
+use crate::ledger::Birth;
+use crate::loan::Loan;
+use crate::memory::{Memory, SharedMemory};
+use crate::{AnyTensor, DType};
+
+/// The id of every `Hello`, and of nothing else.
+const HELLO: u64 = 1;
+
+pub(crate) struct Link {
+    this: Weak<Self>,
+    pub birth: Birth,
+    is_closed: AtomicBool,
+    next_id: AtomicU64,
+    /// Whoever holds it reads for everyone, and alone ends and makes connections. It is only ever
+    /// tried, never waited for.
+    inbox: Mutex<Inbox>,
+    pub calls: Mutex<Calls>,
+    /// Signalled when a call settles or the inbox becomes free.
+    changed: Condvar,
+    arena: Mutex<Arena>,
+    pub outbox: Mutex<Outbox>,
+    pub returns: Returns,
+    bells: Arc<Bells>,
+    #[cfg(feature = "raw")]
+    pub directory: crate::raw::Directory,
+    #[cfg(feature = "tokio")]
+    pub runtimes: Mutex<Vec<tokio::runtime::Id>>,
+}
+
+pub(crate) struct Connection {
+    socket: OwnedFd,
+    /// Tells it from the link's earlier and later ones.
+    number: u64,
+}
+
+/// Keeps a region or a model in the inventory, from which each new connection is told of it.
+pub(crate) struct Claim {
+    link: Weak<Link>,
+    pub id: u64,
+}
+
+impl Link {
+    /// It connects when it has a call to send.
+    pub fn new(dialer: Dialer) -> Result<Arc<Self>> {
+        let (returns, bells) = (Returns::default(), Arc::new(Bells::new()?));
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            birth: Birth::now(),
+            is_closed: AtomicBool::new(false),
+            #[cfg(feature = "raw")]
+            directory: Default::default(),
+            next_id: AtomicU64::new(HELLO + 1),
+            inbox: Mutex::new(Inbox::new(dialer, returns.clone())),
+            calls: Mutex::default(),
+            changed: Condvar::new(),
+            arena: Mutex::new(Arena::new(limits::REGION_BYTES)),
+            outbox: Mutex::new(Outbox::new(bells.clone())),
+            returns,
+            bells,
+            #[cfg(feature = "tokio")]
+            runtimes: Mutex::default(),
+        }))
+    }
+
+    pub fn poller(&self) -> Result<&Arc<Poller>> {
+        self.check_own()?;
+        self.bells.make_poller()
+    }
+
+    /// Must come before any lock is taken.
+    pub fn check_own(&self) -> Result<()> {
+        if self.birth.is_inherited() {
+            fail!(
+                Unavailable,
+                "this connection was made before a fork, and is the parent's; connect again"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        self.check_own()?;
+        if self.is_closed.load(Ordering::Relaxed) { Err(closed()) } else { Ok(()) }
+    }
+
+    pub fn close(&self) {
+        if self.birth.is_inherited() || self.is_closed.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let mut calls = self.calls.lock();
+        calls.close(closed());
+        let unsent = self.outbox.lock().close();
+        unsent.into_iter().for_each(|id| calls.release(id));
+        self.bells.ring();
+        self.announce(calls);
+        *self.arena.lock() = Arena::new(0);
+        self.inbox.try_lock().into_iter().for_each(|mut inbox| inbox.forget_connection());
+    }
+
+    /// For requests, regions and models alike.
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// `id` must be in the inventory, and counted for this claim.
+    pub fn claim(&self, id: u64) -> Claim {
+        Claim { link: self.this.clone(), id }
+    }
+
+    /// Never waits for the daemon: it registers a new region before it reads the next message.
+    pub fn allocate(&self, len: usize) -> Result<Arc<Buffer>> {
+        self.check_open()?;
+        let mut arena = self.arena.lock();
+        let (block, growth) = arena.allocate(len, || self.new_id()).map_err(out_of_memory)?;
+        if let Some(growth) = growth {
+            let mut outbox = self.outbox.lock();
+            growth.retired.iter().for_each(|&region| outbox.remove(region));
+            let memory = Memory::Sealed(Arc::new(growth.file));
+            outbox.register_unanswered(growth.region, SharedMemory::new(memory, 0, growth.size));
+        }
+        Ok(Buffer::new(block.span().clone(), Home::Arena(self.returns.clone(), block)))
+    }
+
+    /// Copies bytes, which must fit `dtype` and `shape`, into the arena.
+    pub fn share(&self, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<AnyTensor> {
+        let buffer = self.allocate(bytes.len())?;
+        buffer.span.write(0, bytes).map_err(out_of_memory)?;
+        Ok(AnyTensor { dtype, shape: shape.into(), buffer })
+    }
+
+    pub fn open(&self, id: u64, deadline: Option<Instant>, loan: Loan) -> Result<()> {
+        let mut calls = self.calls.lock();
+        if calls.needs_tidying() {
+            calls = self.read_without_waiting(calls, true);
+        }
+        let opened = match calls.writes.writer_of(&loan).filter(|_| calls.closed.is_none()) {
+            None => calls.open(id, deadline, loan),
+            Some(writer) if calls.is_settled(writer) => Err(error!(
+                Overloaded,
+                "a request that timed out, was cancelled or lost its connection may still write \
+                 one of its tensors; try again, or use other memory"
+            )),
+            Some(_) => Err(error!(
+                InvalidRequest,
+                "one of its tensors is the output of a request in flight; wait for that first"
+            )),
+        };
+        self.announce(calls);
+        opened
+    }
+
+    /// Sends call `id`, or else holds or fails it. Gives whether a reader has that to attend to.
+    pub fn post(&self, id: u64, outgoing: Outgoing<'_>) -> bool {
+        let mut calls = self.calls.lock();
+        if !calls.post(id) {
+            // Someone may be waiting for its memory.
+            self.bells.ring();
+            return false;
+        }
+        // Taken first, so that whoever ends the connection finds the call either written or held.
+        let mut outbox = self.outbox.lock();
+        drop(calls);
+        if outbox.post(id, outgoing) {
+            return false;
+        }
+        drop(outbox);
+        let mut calls = self.calls.lock();
+        self.settle_unsent(&mut calls);
+        self.announce(calls);
+        true
+    }
+
+    pub fn cancel(&self, id: u64) {
+        if self.birth.is_inherited() {
+            return;
+        }
+        let mut calls = self.calls.lock();
+        if !calls.is_settled(id) {
+            calls.settle(id, Err(error!(Cancelled, "the request was cancelled")));
+            self.withdraw(&mut calls, id);
+            self.announce(calls);
+        }
+    }
+
+    /// Fails a call that was never posted.
+    pub fn abandon_unsent(&self, id: u64, error: Error) {
+        let mut calls = self.calls.lock();
+        calls.settle(id, Err(error));
+        calls.release(id);
+        self.bells.ring();
+        self.announce(calls);
+    }
+
+    /// Takes a call that has just failed out of whichever queue has it.
+    fn withdraw(&self, calls: &mut Calls, id: u64) {
+        let was_held = self.outbox.lock().withdraw(id);
+        if was_held {
+            calls.release(id);
+            self.bells.ring();
+        }
+    }
+
+    /// Hands over the outcomes that the outbox came to without the daemon.
+    fn settle_unsent(&self, calls: &mut Calls) {
+        let outcomes = std::mem::take(&mut self.outbox.lock().outcomes);
+        if !outcomes.is_empty() {
+            self.bells.ring();
+        }
+        for (id, outcome) in outcomes {
+            calls.settle(id, outcome.map(|()| Reply::Done));
+            calls.release(id);
+        }
+    }
+}
+
+fn closed() -> Error {
+    error!(Unavailable, "the connection was closed")
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !self.birth.is_inherited() {
+            // A child of ours may hold the socket too. A task that watches the poller wakes up.
+            self.outbox.lock().close();
+            self.bells.ring();
+        }
+    }
+}
+
+impl Claim {
+    /// `None` once the link is gone, and in a child of `fork`.
+    pub fn link(&self) -> Option<Arc<Link>> {
+        self.link.upgrade().filter(|link| !link.birth.is_inherited())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(link) = self.link() {
+            link.outbox.lock().remove(self.id);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What a call asks of the daemon, in a form that can wait for a later connection.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use pillion_memory::device::Gpu;
+use pillion_protocol::{Body, Builder, body, wire};
+
+use super::inventory::Inventory;
+use crate::load::ModelSource;
+use crate::message::Message;
+
+pub(crate) enum Outgoing<'a> {
+    Infer(Message<'a>),
+    Control(Control),
+    /// Has no message. It is done once a daemon has greeted us, and has this region if one is given.
+    Ready(Option<u64>),
+}
+
+pub(crate) enum Control {
+    GetModel(String),
+    Load(Arc<ModelSource>),
+    Unload(String),
+    GetStatus,
+    Allocate { region: u64, gpu: Gpu, size: usize },
+}
+
+impl Outgoing<'_> {
+    pub(super) fn into_owned(self) -> Outgoing<'static> {
+        match self {
+            Self::Infer(message) => Outgoing::Infer(message.into_owned()),
+            Self::Control(control) => Outgoing::Control(control),
+            Self::Ready(region) => Outgoing::Ready(region),
+        }
+    }
+
+    /// The regions and models that it needs, and that the daemon lacks so far.
+    pub(super) fn missing(&self, inventory: &Inventory) -> Vec<u64> {
+        if inventory.missing.is_empty() {
+            return Vec::new();
+        }
+        let is_missing = |id: &u64| inventory.missing.contains_key(id);
+        match self {
+            Self::Infer(message) => {
+                let model = inventory.next_step_to(message.model);
+                model.into_iter().chain(message.regions().filter(is_missing)).collect()
+            }
+            Self::Control(Control::GetModel(name) | Control::Unload(name)) => {
+                inventory.loaded_as(name).into_iter().filter(is_missing).collect()
+            }
+            Self::Control(_) => Vec::new(),
+            Self::Ready(region) => region.iter().copied().filter(is_missing).collect(),
+        }
+    }
+
+    /// The model and stream key of a `latest_only` request.
+    pub(super) fn stream(&self) -> Option<(u64, &str)> {
+        let Self::Infer(message) = self else { return None };
+        Some((message.model, message.latest_of.as_deref()?))
+    }
+}
+
+impl Control {
+    pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        let Self::Load(source) = self else { return None };
+        source.descriptor()
+    }
+
+    pub(super) fn encode(&self, builder: &mut Builder) -> Body {
+        match self {
+            Self::GetModel(name) => get_model(builder, name),
+            Self::Load(source) => source.encode(builder, false),
+            Self::Unload(name) => {
+                body!(builder, Unload, UnloadArgs { name: Some(builder.create_string(name)) })
+            }
+            Self::GetStatus => body!(builder, GetStatus, GetStatusArgs {}),
+            &Self::Allocate { region, gpu, size } => {
+                let (device, size) = (Some(wire::Device::encode(builder, gpu)), size as u64);
+                body!(builder, AllocateRegion, AllocateRegionArgs { region, device, size })
+            }
+        }
+    }
+}
+
+pub(super) fn get_model(builder: &mut Builder, name: &str) -> Body {
+    body!(builder, GetModel, GetModelArgs { name: Some(builder.create_string(name)) })
+}

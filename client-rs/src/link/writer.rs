@@ -1,0 +1,125 @@
+//! Writes to one connection, and never blocks: what the socket has no room for waits in a backlog.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use pillion_protocol::wire::Extent;
+use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, body, error};
+
+use super::bells::Bells;
+use super::{Connection, broken};
+use crate::buffer::Returns;
+
+const RETURNS_PER_MESSAGE: usize = 4096;
+
+pub(crate) struct Writer {
+    pub connection: Arc<Connection>,
+    sender: Sender,
+    returns: Returns,
+    returning: Vec<Extent>,
+    pub grants: Grants,
+    bells: Arc<Bells>,
+    has_backlog: bool,
+    is_watching_for_room: bool,
+    /// Why nothing more can be written.
+    pub failure: Option<Error>,
+}
+
+/// The daemon's id for each region that this connection was granted, by the client's own. Another
+/// connection gives out the same ids, so nothing else in the client uses them.
+#[derive(Default)]
+pub(crate) struct Grants(pub BTreeMap<u64, u64>);
+
+impl Grants {
+    /// `None` unless it lies in one of them.
+    pub fn translate(&self, extent: Extent) -> Option<Extent> {
+        let region = *self.0.get(&extent.region())?;
+        Some(Extent::new(region, extent.offset(), extent.size()))
+    }
+}
+
+impl Writer {
+    pub fn new(connection: Arc<Connection>, returns: Returns, bells: Arc<Bells>) -> Self {
+        Self {
+            connection,
+            sender: Sender::default(),
+            returns,
+            returning: Vec::new(),
+            grants: Grants::default(),
+            bells,
+            has_backlog: false,
+            is_watching_for_room: false,
+            failure: None,
+        }
+    }
+
+    /// After an error, the daemon has none of the message.
+    pub fn send(
+        &mut self,
+        id: u64,
+        descriptor: Option<BorrowedFd<'_>>,
+        body: impl FnOnce(&mut Builder, &Grants) -> Body,
+    ) -> Result<()> {
+        self.check()?;
+        let Self { connection, sender, returns, returning, grants, .. } = self;
+        let socket = connection.socket.as_fd();
+        returning.extend(returns.lock().drain(..).filter_map(|extent| grants.translate(extent)));
+        let sent = (|| {
+            sender.flush(socket)?;
+            while returning.len() > RETURNS_PER_MESSAGE {
+                let kept = returning.len() - RETURNS_PER_MESSAGE;
+                let envelope = Envelope { returned: &returning[kept..], ..Envelope::default() };
+                sender.send(socket, envelope, |builder| body!(builder, Return, ReturnArgs {}))?;
+                returning.truncate(kept);
+            }
+            let envelope = Envelope { returned: returning, descriptor, ..Envelope::new(id) };
+            sender.send(socket, envelope, |builder| body(builder, grants))?;
+            returning.clear();
+            Ok(())
+        })();
+        self.after_writing(sent)
+    }
+
+    /// Sends a message that has no reply. If that fails, the next reader finds out.
+    pub fn notify(&mut self, body: impl FnOnce(&mut Builder) -> Body) {
+        let _ = self.send(0, None, |builder, _| body(builder));
+    }
+
+    /// Gives whether a backlog is left.
+    pub fn flush(&mut self) -> Result<bool> {
+        self.check()?;
+        let flushed = self.sender.flush(self.connection.socket.as_fd());
+        self.after_writing(flushed).map(|()| self.has_backlog)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn after_writing(&mut self, result: io::Result<()>) -> Result<()> {
+        let has_backlog = self.sender.backlog_bytes() > 0;
+        if has_backlog && !self.has_backlog {
+            self.bells.ring_reader();
+        }
+        self.has_backlog = has_backlog;
+        if has_backlog != self.is_watching_for_room
+            && let Some(poller) = self.bells.poller.get()
+        {
+            poller.watch_for_room(self.connection.socket.as_fd(), has_backlog);
+            self.is_watching_for_room = has_backlog;
+        }
+        result.map_err(|cause| {
+            if cause.kind() == io::ErrorKind::InvalidInput {
+                return error!(InvalidRequest, "{cause}");
+            }
+            self.bells.ring();
+            self.failure.insert(broken(cause)).clone()
+        })
+    }
+}
