@@ -51,6 +51,7 @@ static void uses_memory_in_place(const pillion::Client &client) {
     for (float &value : x.span<float>()) value = 21;
     auto request = client.load("double.onnx").request();
     request.input("x", x).output("y", client.region_from_fd(fd, 0, 64).tensor<float>(0, {1, 4}));
+    request.latest_only().latest_only("camera");
     assert(request.priority(1).timeout(pillion::forever).infer().stats().bytes_copied == 0);
     assert(memory[3] == 42 && !x.is_busy() && x.shape() == (pillion::Shape{1, 4}));
 

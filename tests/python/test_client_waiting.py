@@ -268,3 +268,25 @@ def test_forking_while_other_threads_call(daemon, client, double):
             is_over.set()
         for run in runs:
             run.result()
+
+
+def test_a_latest_only_request_takes_the_place_of_its_streams_last(client):
+    model = client.load(FIXTURES / "double.onnx", max_batch=3, max_wait="60s")
+    stale = model.submit(row(1), latest_only=True, stream_key="cam-1")
+    other = model.submit(row(2), latest_only=True)
+    latest = model.submit(row(3), latest_only=True, stream_key="cam-1")
+    with pytest.raises(pillion.Cancelled):
+        stale.result(60)
+    model.infer(row(4), latest_only=True, stream_key="cam-2")
+    assert [pending.result()["y"][0, 0] for pending in (other, latest)] == [4, 6]
+
+
+def test_a_stream_key_is_short_text_and_needs_latest_only(double):
+    for words, options in [
+        ("latest_only=True", {"stream_key": "cam-1"}),
+        ("expected a str", {"latest_only": True, "stream_key": 1}),
+        ("at most 1024 bytes", {"latest_only": True, "stream_key": "é" * 513}),
+    ]:
+        for call in (double.infer, double.submit):
+            with pytest.raises(pillion.InvalidRequest, match=words):
+                call(row(1), **options)
