@@ -80,7 +80,12 @@ pub fn pack(bytes: &[u8], shape: &[usize], strides: &[usize], element: usize) ->
             append(packed, bytes.get(index * stride * element..)?, inner, inner_strides, element)
         })
     }
-    let mut packed = Vec::with_capacity(shape.iter().product::<usize>() * element);
+    let size = shape.iter().product::<usize>() * element;
+    // The other axes of an empty tensor may be long, and their strides point past its end.
+    if size == 0 {
+        return Some(Vec::new());
+    }
+    let mut packed = Vec::with_capacity(size);
     append(&mut packed, bytes, shape, strides, element).map(|()| packed)
 }
 
@@ -105,6 +110,12 @@ mod tests {
         assert_eq!(pack(b"adbecf", &[2, 3], &[1, 2], 1).unwrap(), b"abcdef");
         assert_eq!(pack(b"aabb", &[2, 2], &[1, 0], 2).unwrap(), b"aaaabbbb");
         assert_eq!(pack(b"abc", &[2, 2], &[2, 1], 1), None);
+    }
+
+    #[test]
+    fn an_empty_tensor_packs_whatever_its_other_axes() {
+        assert_eq!(pack(b"", &[4, 0], &[1, 4], 2).unwrap(), b"");
+        assert_eq!(pack(b"", &[1 << 40, 0], &[0, 1], 1).unwrap(), b"");
     }
 
     proptest! {
