@@ -1,16 +1,19 @@
 //! NumPy's .npy and .npz files.
 
+mod header;
+
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Write};
+use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr, WriterBuilder};
+use npyz::{Endianness, TypeChar, TypeStr, WriterBuilder};
 use pillion::AnyTensor;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, limits, strings};
 use zip::write::SimpleFileOptions;
 
+use self::header::Header;
 use crate::tensor::Layout;
 use crate::tensor::copy::pack;
 
@@ -43,29 +46,26 @@ pub fn read_npy(path: &Path) -> anyhow::Result<Array> {
 }
 
 pub fn read_npz(path: &Path) -> anyhow::Result<Vec<(String, Array)>> {
-    let read = || -> anyhow::Result<_> {
-        let mut archive = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
-        ensure!(archive.len() <= limits::TENSORS, "it has more than {} arrays", limits::TENSORS);
-        let mut arrays = Vec::new();
-        for index in 0..archive.len() {
-            let entry = archive.by_index(index)?;
-            let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
-            let name = name.strip_suffix(".npy").unwrap_or(&name);
-            arrays.push((
-                name.to_owned(),
-                read_array(entry).with_context(|| format!("array {name:?}"))?,
-            ));
-        }
-        Ok(arrays)
-    };
+    let read = || read_archive(BufReader::new(File::open(path)?));
     read().with_context(|| format!("cannot read {path:?}"))
 }
 
-fn read_array(mut reader: impl Read) -> anyhow::Result<Array> {
-    let header = NpyHeader::from_reader(&mut reader).context("not a .npy file")?;
-    let npyz::DType::Plain(kind) = header.dtype() else {
-        bail!("expected plain numbers or strings, got records")
-    };
+pub fn read_archive(reader: impl Read + Seek) -> anyhow::Result<Vec<(String, Array)>> {
+    let mut archive = zip::ZipArchive::new(reader)?;
+    ensure!(archive.len() <= limits::TENSORS, "it has more than {} arrays", limits::TENSORS);
+    let mut arrays = Vec::new();
+    for index in 0..archive.len() {
+        let entry = archive.by_index(index)?;
+        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        let name = name.strip_suffix(".npy").unwrap_or(&name);
+        arrays
+            .push((name.to_owned(), read_array(entry).with_context(|| format!("array {name:?}"))?));
+    }
+    Ok(arrays)
+}
+
+pub fn read_array(mut reader: impl Read) -> anyhow::Result<Array> {
+    let Header { kind, is_fortran, shape } = Header::read(&mut reader)?;
     let code = format!("{}{}", kind.type_char().to_str(), kind.size_field());
     let (dtype, unit) = match (kind.type_char(), TYPES.iter().find(|(_, known)| *known == code)) {
         (TypeChar::ByteStr, _) => (DType::Bytes, 1),
@@ -76,7 +76,6 @@ fn read_array(mut reader: impl Read) -> anyhow::Result<Array> {
         (_, Some(&(dtype, _))) => (dtype, dtype.size().unwrap_or(1)),
         (_, None) => bail!("no model takes the type {kind}"),
     };
-    let shape: Shape = header.shape().iter().copied().map(shape::to_usize).collect();
     shape::checked_size(dtype, &shape)?;
     let layout = Layout { dtype, shape };
     let element = kind.num_bytes().unwrap_or(usize::MAX);
@@ -99,8 +98,9 @@ fn read_array(mut reader: impl Read) -> anyhow::Result<Array> {
     if kind.endianness() == Endianness::Big {
         bytes.chunks_exact_mut(unit).for_each(<[u8]>::reverse);
     }
-    if header.order() == Order::Fortran {
-        let strides: Shape = header.strides().iter().copied().map(shape::to_usize).collect();
+    if is_fortran {
+        let strides: Shape =
+            (0..layout.shape.len()).map(|axis| layout.shape[..axis].iter().product()).collect();
         bytes = pack(&bytes, &layout.shape, &strides, element).context("its strides are wrong")?;
     }
     if dtype == DType::Bytes {
