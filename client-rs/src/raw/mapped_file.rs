@@ -7,14 +7,14 @@ use std::path::Path;
 use pillion_protocol::{Result, error, fail};
 
 /// One line of /proc/self/maps.
-struct Mapping<'a> {
-    start: usize,
-    end: usize,
+pub struct Mapping<'a> {
+    pub start: usize,
+    pub end: usize,
     is_shared: bool,
-    offset: usize,
+    pub offset: usize,
     /// Its device's two numbers, and its inode.
     identity: (u32, u32, u64),
-    path: &'a str,
+    pub path: &'a str,
 }
 
 /// The file, and the offset in it of the bytes at `address`.
@@ -22,12 +22,7 @@ pub fn find(address: usize, size: usize) -> Result<(File, usize)> {
     let maps = fs::read("/proc/self/maps")
         .map_err(|cause| error!(Unavailable, "cannot read /proc/self/maps: {cause}"))?;
     let maps = String::from_utf8_lossy(&maps);
-    let holds = |mapping: &Mapping<'_>| {
-        mapping.start <= address && address.saturating_add(size) <= mapping.end
-    };
-    let Some(mapping) =
-        maps.lines().filter_map(parse).find(holds).filter(|mapping| mapping.is_shared)
-    else {
+    let Some((mapping, offset)) = shared_at(&maps, address, size) else {
         fail!(
             InvalidRequest,
             "this memory is private to its process, so the daemon cannot map it; get memory from \
@@ -48,13 +43,23 @@ pub fn find(address: usize, size: usize) -> Result<(File, usize)> {
         .find(|path| is_it(path))
         .and_then(|path| File::options().read(true).write(true).open(path).ok())
     {
-        Some(file) => Ok((file, mapping.offset + address - mapping.start)),
+        Some(file) => Ok((file, offset)),
         None => fail!(
             InvalidRequest,
             "this memory is shared as {:?}, which cannot be opened for writing; keep its descriptor open",
             mapping.path
         ),
     }
+}
+
+/// The shared mapping that holds these bytes, and their offset in its file.
+pub fn shared_at(maps: &str, address: usize, size: usize) -> Option<(Mapping<'_>, usize)> {
+    let holds = |mapping: &Mapping<'_>| {
+        mapping.start <= address && address.saturating_add(size) <= mapping.end
+    };
+    let mapping = maps.lines().filter_map(parse).find(holds).filter(|mapping| mapping.is_shared)?;
+    let offset = mapping.offset.checked_add(address - mapping.start)?;
+    Some((mapping, offset))
 }
 
 fn parse(line: &str) -> Option<Mapping<'_>> {
@@ -71,4 +76,16 @@ fn parse(line: &str) -> Option<Mapping<'_>> {
         identity: (hex(major)? as u32, hex(minor)? as u32, fields.next()?.parse().ok()?),
         path: fields.next().unwrap_or_default().trim_start(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shared_at;
+
+    #[test]
+    fn an_offset_near_the_limit_does_not_overflow() {
+        let maps = "10000-20000 rw-s fffffffffffff000 00:05 9 /dev/dri/renderD128";
+        let offset = |address| shared_at(maps, address, 1).map(|(_, offset)| offset);
+        assert_eq!((offset(0x10fff), offset(0x11000)), (Some(usize::MAX), None));
+    }
 }
