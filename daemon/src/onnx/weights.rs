@@ -106,8 +106,9 @@ pub(super) fn largest_integer(tensor: &proto::Tensor, dtype: DType, folder: &Pat
     if let Some(location) = entry("location") {
         let len = tensor.dims.iter().product::<i64>() as usize * dtype.size()?;
         let offset = entry("offset").map_or(Some(0), |offset| offset.parse().ok())?;
+        let file = File::open(folder.join(location)).ok()?;
         let mut bytes = vec![0; Some(len).filter(|&len| len <= 1 << 30)?];
-        File::open(folder.join(location)).ok()?.read_exact_at(&mut bytes, offset).ok()?;
+        file.read_exact_at(&mut bytes, offset).ok()?;
         return Some(values::largest_integer(dtype, &bytes) as f64);
     }
     let listed = tensor.int32_data.iter().map(|&number| number.unsigned_abs().into());
