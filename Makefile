@@ -95,6 +95,7 @@ bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 endif
 
 include client-c/rules.mk
+include tests/fuzz/rules.mk
 
 schema:
 	$(FLATC) --rust -o .cache/schema schemas/pillion.fbs

@@ -8,6 +8,9 @@ mod config;
 mod connection;
 mod engine;
 mod execute;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gpus;
 mod models;
 mod onnx;

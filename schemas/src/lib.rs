@@ -6,6 +6,9 @@
 pub mod device;
 mod dtype;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn, warnings)]
 #[rustfmt::skip]
 mod generated;

@@ -115,7 +115,7 @@ impl Sender {
 }
 
 /// Gives 0 when the socket is full.
-fn write(
+pub(crate) fn write(
     socket: BorrowedFd<'_>,
     bytes: &[u8],
     descriptor: Option<BorrowedFd<'_>>,

@@ -11,30 +11,30 @@ use super::{DTYPES, Placement, size_of};
 use crate::Device;
 
 const CPU: i32 = 1;
-const CUDA: i32 = 2;
+pub(super) const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
-const ROCM: i32 = 10;
+pub(super) const ROCM: i32 = 10;
 const ROCM_HOST: i32 = 11;
 pub const READ_ONLY: u64 = 1;
 
 #[repr(C)]
 pub struct DLTensor {
-    data: *mut c_void,
-    device: [i32; 2],
-    rank: i32,
-    dtype: DLDataType,
-    shape: *const i64,
+    pub(super) data: *mut c_void,
+    pub(super) device: [i32; 2],
+    pub(super) rank: i32,
+    pub(super) dtype: DLDataType,
+    pub(super) shape: *const i64,
     /// In elements. Null for row-major.
-    strides: *const i64,
-    byte_offset: u64,
+    pub(super) strides: *const i64,
+    pub(super) byte_offset: u64,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct DLDataType {
-    code: u8,
-    bits: u8,
-    lanes: u16,
+pub(super) struct DLDataType {
+    pub(super) code: u8,
+    pub(super) bits: u8,
+    pub(super) lanes: u16,
 }
 
 #[repr(C)]

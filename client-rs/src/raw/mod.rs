@@ -2,6 +2,8 @@
 //! checked at run time. It changes without notice.
 
 pub mod dlpack;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod locate;
 mod mapped_file;
 

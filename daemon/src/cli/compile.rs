@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 #[derive(Clone)]
-struct Request(Vec<NamedShape>);
+pub struct Request(pub Vec<NamedShape>);
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (config, listed) = arguments.models.list()?;
@@ -137,7 +137,7 @@ fn cannot_store(cache: &Cache, cause: &io::Error) -> pillion::Error {
     error!(PermissionDenied, "cannot write to the cache{folder}: {cause}")
 }
 
-fn parse_request(text: &str) -> anyhow::Result<Request> {
+pub fn parse_request(text: &str) -> anyhow::Result<Request> {
     let words = if text.contains('=') { text.split_whitespace().collect() } else { vec![text] };
     words.into_iter().map(shapes::parse).collect::<anyhow::Result<_>>().map(Request)
 }

@@ -13,30 +13,44 @@ pub const HELP: &str = "NAME=FILE.npy, FILE.npz with arrays named as the inputs,
 
 pub const DEVICE_HELP: &str = "Put the tensors on this GPU, such as hip:0, and not in host memory";
 
+pub enum Argument<'a> {
+    /// An input's name, and its file.
+    Array(&'a str, &'a Path),
+    Archive(&'a Path),
+}
+
 pub fn read(arguments: &[String], model: &ModelInfo) -> anyhow::Result<Vec<(String, Array)>> {
     let mut arrays = Vec::new();
     for argument in arguments {
-        let path = Path::new(argument);
-        // Both a name and a path can hold an equals sign.
-        let of_input = |name: &str| argument.strip_prefix(name)?.strip_prefix('=');
-        let named =
-            model.inputs.iter().find_map(|input| Some((&*input.name, of_input(&input.name)?)));
-        if let Some((name, file)) = named.or(argument.split_once('=').filter(|_| !path.exists())) {
-            arrays.push((name.to_owned(), npy::read_npy(Path::new(file))?));
-        } else if has_extension(path, "npz") {
-            arrays.extend(npy::read_npz(path)?);
-        } else {
-            let stem = path.file_stem().unwrap_or_default();
-            let only = model.inputs.first().filter(|_| model.inputs.len() == 1);
-            let Some(input) = only.or(model.inputs.iter().find(|input| *input.name == *stem))
-            else {
-                let names: Vec<_> = model.inputs.iter().map(|input| &input.name).collect();
-                bail!("say which of the inputs {names:?} {path:?} is, with NAME={argument}");
-            };
-            arrays.push((input.name.clone(), npy::read_npy(path)?));
+        match understand(argument, Path::new(argument).exists(), model)? {
+            Argument::Array(name, path) => arrays.push((name.to_owned(), npy::read_npy(path)?)),
+            Argument::Archive(path) => arrays.extend(npy::read_npz(path)?),
         }
     }
     Ok(arrays)
+}
+
+pub fn understand<'a>(
+    argument: &'a str,
+    is_a_file: bool,
+    model: &'a ModelInfo,
+) -> anyhow::Result<Argument<'a>> {
+    let path = Path::new(argument);
+    // Both a name and a path can hold an equals sign.
+    let of_input = |name: &str| argument.strip_prefix(name)?.strip_prefix('=');
+    let named = model.inputs.iter().find_map(|input| Some((&*input.name, of_input(&input.name)?)));
+    if let Some((name, file)) = named.or(argument.split_once('=').filter(|_| !is_a_file)) {
+        return Ok(Argument::Array(name, Path::new(file)));
+    } else if has_extension(path, "npz") {
+        return Ok(Argument::Archive(path));
+    }
+    let stem = path.file_stem().unwrap_or_default();
+    let only = model.inputs.first().filter(|_| model.inputs.len() == 1);
+    let Some(input) = only.or(model.inputs.iter().find(|input| *input.name == *stem)) else {
+        let names: Vec<_> = model.inputs.iter().map(|input| &input.name).collect();
+        bail!("say which of the inputs {names:?} {path:?} is, with NAME={argument}");
+    };
+    Ok(Argument::Array(&input.name, path))
 }
 
 /// Arrays in memory that one client shares with the daemon.

@@ -1,18 +1,18 @@
 //! The command line.
 
-mod bench;
+pub mod bench;
 mod catalog;
 mod check;
-mod compile;
-mod doctor;
+pub mod compile;
+pub mod doctor;
 mod infer;
-mod inputs;
+pub mod inputs;
 mod load;
-mod npy;
+pub mod npy;
 mod place;
 mod run;
 mod serve;
-mod shapes;
+pub mod shapes;
 mod status;
 
 use std::io::{self, Write};
@@ -33,7 +33,7 @@ struct Cli {
 }
 
 #[derive(Args)]
-struct Socket {
+pub struct Socket {
     /// The daemon's socket [default: $PILLION_SOCKET, else this user's]
     #[arg(long, global = true, value_name = "PATH")]
     socket: Option<PathBuf>,

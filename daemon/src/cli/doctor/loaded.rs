@@ -29,15 +29,19 @@ pub fn migraphx_file() -> Option<String> {
 /// reports only that the last one does not exist.
 pub fn migraphx_gpu_error() -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let core = maps.lines().find(|line| line.contains("/libmigraphx.so"))?;
-    let path = core[core.find('/')?..].replace("/libmigraphx.so", "/libmigraphx_gpu.so");
-    let path = CString::new(path).ok()?;
+    let path = CString::new(gpu_library(&maps)?).ok()?;
     // SAFETY: it is the library that MIGraphX loads too, and the text is copied at once.
     unsafe {
         let has_failed = libc::dlopen(path.as_ptr(), libc::RTLD_NOW).is_null();
         let text = NonNull::new(libc::dlerror()).filter(|_| has_failed)?;
         Some(CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned())
     }
+}
+
+/// It lies beside the core library, whose path is among this process's `maps`.
+pub fn gpu_library(maps: &str) -> Option<String> {
+    let core = maps.lines().find(|line| line.contains("/libmigraphx.so"))?;
+    Some(core[core.find('/')?..].replace("/libmigraphx.so", "/libmigraphx_gpu.so"))
 }
 
 /// The file and the version of the library that was loaded as `name`.

@@ -2,6 +2,8 @@
 
 mod device_files;
 mod finding;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod host;
 mod ipc_mode;
 mod libraries;

@@ -21,7 +21,7 @@ pub struct Surroundings {
     ipc: Option<String>,
     /// The device number of its /dev/shm.
     shm: Option<u64>,
-    ipc_setting: Option<Option<String>>,
+    pub ipc_setting: Option<Option<String>>,
 }
 
 impl Surroundings {

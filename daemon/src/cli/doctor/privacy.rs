@@ -14,7 +14,7 @@ impl Privacy {
         Self::new(&home.unwrap_or_default(), names.collect())
     }
 
-    fn new(home: &str, mut names: Vec<String>) -> Self {
+    pub fn new(home: &str, mut names: Vec<String>) -> Self {
         // Containers often make do with one of these as a home.
         let home = Some(home.trim_end_matches('/')).filter(|home| !["", "/tmp"].contains(home));
         names.extend(home.and_then(|home| home.rsplit('/').next()).map(str::to_owned));

@@ -5,7 +5,7 @@ mod differences;
 mod lane;
 mod library;
 mod loaded;
-mod mxr;
+pub mod mxr;
 mod program;
 
 use std::sync::Arc;

@@ -29,7 +29,7 @@ pub struct Mxr {
     /// The device memory that it takes: its weights, and its scratch space.
     pub footprint: usize,
     /// Each parameter's name, and MIGraphX's name for its type.
-    pub(super) inputs: Vec<(String, String)>,
+    pub inputs: Vec<(String, String)>,
     pub(super) copies_to_host: bool,
     padded_operator: Option<&'static str>,
 }
@@ -146,7 +146,7 @@ impl Mxr {
 }
 
 /// Code that names no setting of a feature, such as `xnack-`, runs under either.
-fn runs_on(code: &str, gpu: &str) -> bool {
+pub fn runs_on(code: &str, gpu: &str) -> bool {
     let base = |name: &str| name.split(':').next().map(str::to_owned);
     let is_set = |feature: &&str| feature.ends_with(['+', '-']);
     base(code) == base(gpu)

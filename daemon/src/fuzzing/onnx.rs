@@ -1,0 +1,100 @@
+//! ONNX files, and all that is worked out from them.
+
+use std::collections::HashSet;
+use std::path::{Component, Path};
+
+use bytes::Bytes;
+use pillion_protocol::fuzzing::{Choices, Parser, accepted};
+use pillion_protocol::limits;
+use prost::Message;
+
+use super::graphs;
+use crate::onnx::{self, integers, labels};
+use crate::tensor::signature::{IndexedAxis, Port, Signature};
+use crate::tensor::values::is_index;
+
+pub const FILE: Parser = Parser { check: file, seeds: small_fixtures };
+pub const GRAPH: Parser = Parser { check: graph, seeds: graph_seeds };
+
+const LARGEST_SEED: u64 = 4 << 10;
+
+fn graph(input: &[u8]) -> bool {
+    file(&graphs::model(&mut Choices(input)).encode_to_vec())
+}
+
+fn file(input: &[u8]) -> bool {
+    let bytes = Bytes::copy_from_slice(input);
+    let labels = labels::read(bytes.clone());
+    let entries = labels.properties.iter().chain(&labels.metadata);
+    let size: usize = entries.map(|(key, value)| key.len() + value.len()).sum();
+    assert!(size <= limits::METADATA_BYTES);
+
+    let Some(facts) = accepted(onnx::read(bytes.clone())) else { return false };
+    check_ports(&facts.signature.inputs);
+    check_ports(&facts.signature.outputs);
+    check_indexes(&facts.signature);
+    for path in facts.external.files.keys() {
+        let leaves = |part| matches!(part, Component::RootDir | Component::ParentDir);
+        assert!(path.file_name().is_some() && !path.components().any(leaves), "{path:?}");
+    }
+
+    // Nothing lies under /dev/null, so no external file is opened.
+    match integers::analyse(bytes, Path::new("/dev/null")).limits {
+        Err(operator) => assert!(facts.operators.contains(&operator)),
+        Ok(limits) => {
+            for (name, limit) in limits {
+                assert!(facts.signature.inputs.iter().any(|port| port.name == name));
+                assert!((1.0..=integers::EXACT).contains(&limit), "{name:?} is limited to {limit}");
+            }
+        }
+    }
+    true
+}
+
+fn check_ports(ports: &[Port]) {
+    let names: HashSet<_> = ports.iter().map(|port| &port.name).collect();
+    assert!(names.len() == ports.len() && ports.len() <= limits::TENSORS);
+    for spec in ports.iter().map(Port::spec) {
+        assert!((1..=limits::NAME_BYTES).contains(&spec.name.len()) && !spec.name.contains('\0'));
+        let shape = spec.shape.unwrap_or_default();
+        assert!(shape.len() <= limits::RANK && shape.len() == spec.axis_names.len());
+        assert!(shape.iter().all(|&length| length >= -1));
+    }
+}
+
+/// The check of a request's indices relies on these.
+fn check_indexes(signature: &Signature) {
+    for port in &signature.inputs {
+        for indexed in &port.indexes {
+            assert!(port.dtype.is_some_and(is_index), "{port:?}");
+            match *indexed {
+                IndexedAxis::Fixed(length) => assert!(i64::try_from(length).is_ok()),
+                IndexedAxis::OfInput { input, axis } => {
+                    assert!(axis < signature.inputs[input].shape.as_ref().unwrap().len());
+                }
+            }
+        }
+    }
+}
+
+fn small_fixtures() -> Vec<Vec<u8>> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.cache/fixtures");
+    let entries = folder.read_dir().expect("the fixtures are missing; run this through `make`");
+    let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "onnx"));
+    paths.retain(|path| path.metadata().unwrap().len() <= LARGEST_SEED);
+    paths.sort();
+    paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
+}
+
+fn graph_seeds() -> Vec<Vec<u8>> {
+    let random = |seed| {
+        let mut bytes = vec![0; 160];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        bytes
+    };
+    let is_valid = |choices: &Vec<u8>| {
+        onnx::read(graphs::model(&mut Choices(choices)).encode_to_vec().into()).is_ok()
+    };
+    (0..).map(random).filter(is_valid).take(32).collect()
+}
