@@ -28,7 +28,7 @@ ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/c
 endif
 
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
-.PHONY: test-rocm test-gpu bench-gpu bench-rapidocr
+.PHONY: test-rocm test-gpu bench-gpu bench-rapidocr soak
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv.
@@ -48,6 +48,11 @@ bench: setup .cache/fixtures/.made bench-clients
 
 bench-rapidocr: setup .venv/.tests
 	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion
+
+SOAK_SECONDS ?= 600
+soak: setup .cache/fixtures/.made
+	PILLION=$(VENV)/bin/pillion PILLION_SOAK_SECONDS=$(SOAK_SECONDS) \
+		cargo test --locked -p pillion-suite --test soak -- --nocapture
 
 test: lint test-rust test-python test-c
 

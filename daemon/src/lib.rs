@@ -1,6 +1,7 @@
 //! The `pillion` program: the daemon and its command line. docs/architecture.md follows a request
 //! through these modules. It is a library only so that its parsers can be fuzzed.
 
+mod access;
 mod child;
 mod cli;
 mod compile;
@@ -13,9 +14,11 @@ mod execute;
 pub mod fuzzing;
 mod gpus;
 mod models;
+mod observe;
 mod onnx;
 mod request;
 mod schedule;
+mod supervise;
 mod tensor;
 #[cfg(test)]
 mod testing;

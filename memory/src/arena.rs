@@ -51,6 +51,15 @@ impl Arena {
         len: usize,
         new_region_id: impl FnOnce() -> u64,
     ) -> Result<(Block, Option<Growth>), Error> {
+        self.allocate_with(len, |span| Some((new_region_id(), span)))
+    }
+
+    /// `admit` gives each new region its id and the span to use it through, or else refuses it.
+    pub fn allocate_with(
+        &mut self,
+        len: usize,
+        admit: impl FnOnce(Span) -> Option<(u64, Span)>,
+    ) -> Result<(Block, Option<Growth>), Error> {
         let over_limit = Error::OverLimit { size: len, limit: self.limit };
         if len > self.limit {
             return Err(over_limit);
@@ -69,7 +78,7 @@ impl Arena {
             return Err(over_limit);
         }
         let (file, span) = Region::create(size)?;
-        let region = new_region_id();
+        let Some((region, span)) = admit(span) else { return Err(over_limit) };
         let chunk =
             Arc::new(Chunk { region, span, free: Mutex::new(RangeAllocator::new(0..size)) });
         let block = Block::take(&chunk, len).ok_or(over_limit)?;

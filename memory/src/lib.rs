@@ -11,6 +11,7 @@ mod runs;
 mod sigbus;
 mod snapshot;
 mod span;
+mod sponsor;
 pub mod sync;
 
 pub use arena::{Arena, Block, Growth};
@@ -18,6 +19,7 @@ pub use region::Region;
 pub use runs::Runs;
 pub use snapshot::Snapshot;
 pub use span::{Backing, Span};
+pub use sponsor::Sponsor;
 
 /// Blocks and private memory start at a multiple of this, which GPU kernels' vector loads need.
 pub const ALIGNMENT: usize = 256;

@@ -1,5 +1,6 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
 use rustix::shm;
@@ -105,6 +106,10 @@ impl Region {
 const NO_DETOURS: fs::OFlags = fs::OFlags::NOFOLLOW.union(fs::OFlags::NONBLOCK);
 
 impl Backing for Region {
+    fn would_pin(&self) -> bool {
+        self.mapping.pin.is_open.load(Ordering::Relaxed)
+    }
+
     fn pin(self: Arc<Self>, gpu: Gpu) -> bool {
         let (start, len) = self.mapping.pages();
         if self.mapping.pin.serves(gpu) {

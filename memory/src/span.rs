@@ -17,6 +17,11 @@ pub trait Backing: Send + Sync {
         None
     }
 
+    /// Whether [`Backing::pin`] would start to pin it.
+    fn would_pin(&self) -> bool {
+        false
+    }
+
     /// See [`Span::pin`].
     fn pin(self: Arc<Self>, _gpu: Gpu) -> bool {
         false
@@ -70,6 +75,10 @@ impl Span {
     /// and is not, that starts in the background.
     pub fn pin(&self, gpu: Gpu) -> bool {
         self.backing.clone().pin(gpu)
+    }
+
+    pub(crate) fn would_pin(&self) -> bool {
+        self.backing.would_pin()
     }
 
     /// Whether no other span shares its backing.

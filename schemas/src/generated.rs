@@ -1705,7 +1705,7 @@ impl<'a> Load<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Load::VT_SETTINGS, None)}
   }
-  /// With a name: a model that has that name already, or is loading under it, is given instead.
+  /// With a name: a model that was given that name, or is loading under it, is the reply instead.
   #[inline]
   pub fn if_absent(&self) -> bool {
     // Safety:

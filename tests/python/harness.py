@@ -43,6 +43,18 @@ def eventually(holds):
         time.sleep(0.002)
 
 
+def thread_states(pid):
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return []
+    states = []
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            states.append((thread / "stat").read_text().rpartition(") ")[2][0])
+    return states
+
+
 def save(path, text, **weights):
     onnx.save(build(text, {name: np.asarray(value) for name, value in weights.items()}), path)
     return path
@@ -81,9 +93,19 @@ class Daemon:
             time.sleep(0.01)
         return self
 
+    def serving(self):
+        """The process that serves, or none while there is none."""
+        if self.process.poll() is not None:
+            return []
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children")
+        return [int(pid) for pid in children.read_text().split()[:1]]
+
     def stop(self):
+        serving = self.serving()
         self.process.kill()
         self.process.wait()
+        # Its sockets close with its last thread.
+        eventually(lambda: all(thread_states(pid) in ([], ["Z"]) for pid in serving))
         assert "panicked" not in self.log.read_text()
 
     def run(self, *arguments):
@@ -95,12 +117,13 @@ class Daemon:
     @contextlib.contextmanager
     def stopped(self):
         """Nothing is answered meanwhile."""
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        (pid,) = self.serving()
+        os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: set(thread_states(pid)) == {"T"})
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
 
     def models(self):
         status = json.loads(succeeded(self.run("status", "--json")))

@@ -16,7 +16,8 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
     folder = tmp_path / "etc"
     folder.mkdir()
     shutil.copy(FIXTURES / "lookup.onnx", folder)
-    (folder / "pillion.toml").write_text(VERSION_1, encoding, newline=newline)
+    text = VERSION_1.replace("socket_group = 0", f"socket_group = {os.getgid()}")
+    (folder / "pillion.toml").write_text(text, encoding, newline=newline)
     daemon = start("--config", folder / "pillion.toml", FIXTURES / "pair.onnx")
     succeeded(daemon.run("bench", "pair", "--duration", "1ms"))
 
@@ -32,7 +33,8 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
     assert {key: models["embeddings"][key] for key in expected} == expected
     assert (models["pair"]["max_batch"], models["nothing"]["max_batch"]) == (4, None)
     assert "`precision` is not applied" in models["embeddings"]["notes"][0]
-    assert "threads=1" in daemon.log.read_text()
+    assert "threads=1" in daemon.log.read_text() and "metrics=127" in daemon.log.read_text()
+    assert '"weight":4' in succeeded(daemon.run("status", "--json"))
 
 
 def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_path):
@@ -65,6 +67,13 @@ def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_p
         ("devices = [0, 'gpu1']", ["line 1", "number or PCI address"]),
         ("\ncache_size = '2 gallons'", ["line 2", "2 gallons", '"2 GiB"']),
         ("cache_size = 20", ["line 1", "a size with its unit"]),
+        ("socket_mode = 660", ["line 1", "in quotes", '"660"']),
+        ("slice = 10", ["line 1", '"10ms"']),
+        ("metrics = 'localhost'", ["line 1", "socket address"]),
+        ("\n[groups.no-such-group]", ["line 2", "no group is called"]),
+        ("[users.0]\nsee_other = true", ["line 2", "did you mean `see_others`?"]),
+        ("[clients.a]\nweight = 0", ["line 2", "from 1 to 10000"]),
+        ("[quotas]\nrequests = 5", ["line 2", "user, container, process"]),
         ("[models.a]\npath = a.onnx", ["line 2"]),
         ("[models.a]\n[models.a]", ["line 2", "duplicate"]),
         ("\n[models.a]\nmax_batch = 2", ["line 2", '"a" has no `path`']),

@@ -73,7 +73,7 @@ pub(crate) struct Connection {
 
 /// Keeps a region or a model in the inventory, from which each new connection is told of it.
 pub(crate) struct Claim {
-    link: Weak<Link>,
+    pub link: Weak<Link>,
     pub id: u64,
 }
 

@@ -1,12 +1,19 @@
 //! This crate's parsers, for the fuzzers and the property tests.
 
 use std::ptr;
+use std::sync::{Arc, Weak};
 
-use pillion_protocol::fuzzing::{Choices, Parser, accepted, texts};
+use pillion_memory::Span;
+use pillion_protocol::fuzzing::{Choices, Parser, accepted, frame_of, texts};
+use pillion_protocol::{body, shape, wire};
 
 use super::dlpack::{CUDA, DLDataType, DLTensor, ROCM};
 use super::{mapped_file, size_of};
+use crate::Response;
+use crate::link::{Claim, Granted};
+use crate::loan::Loan;
 
+pub const REPLY: Parser = Parser { check: reply, seeds: reply_seeds };
 pub const DLPACK: Parser = Parser { check: dlpack, seeds: dlpack_seeds };
 
 pub const MAPS: Parser = Parser {
@@ -16,6 +23,48 @@ pub const MAPS: Parser = Parser {
              7f000-80000 rw-s 00001000 00:1a 42      /dev/shm/a b (deleted)\n"])
     },
 };
+
+/// Its outputs lie inline, or in region 1.
+fn reply(input: &[u8]) -> bool {
+    let message = wire::size_prefixed_root_as_message(input).ok();
+    let Some(reply) = message.and_then(|message| message.body_as_infer_reply()) else {
+        return false;
+    };
+    let (region, claim) = (Span::private(256).unwrap(), Claim { link: Weak::new(), id: 1 });
+    let regions = [(1, (region.clone(), Arc::new(claim)))].into();
+    let granted = Granted { regions, returns: Arc::default() };
+    let Some(response) = accepted(Response::decode(reply, &Loan::default(), &granted)) else {
+        return false;
+    };
+    assert_eq!(response.outputs().count(), reply.outputs().map_or(0, |outputs| outputs.len()));
+    for ((_, tensor), output) in response.outputs().zip(reply.outputs().iter().flatten()) {
+        let (dtype, bytes) = (tensor.dtype(), tensor.as_bytes());
+        shape::check_len(dtype, tensor.shape(), bytes.len()).unwrap();
+        assert!(bytes.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)));
+        if output.extent().is_some() {
+            assert!(bytes.as_ptr().addr() - region.as_ptr().addr() + bytes.len() <= region.len());
+        }
+    }
+    true
+}
+
+fn reply_seeds() -> Vec<Vec<u8>> {
+    let seed = |extent: Option<&wire::Extent>| {
+        frame_of(|builder| {
+            let args = wire::TensorArgs {
+                name: Some(builder.create_string("y")),
+                dtype: wire::DType::Int16,
+                shape: Some(shape::encode(builder, &[1, 2])),
+                extent,
+                data: extent.is_none().then(|| builder.create_vector(&[1_u8, 0, 2, 0])),
+            };
+            let output = wire::Tensor::create(builder, &args);
+            let outputs = Some(builder.create_vector(&[output]));
+            body!(builder, InferReply, InferReplyArgs { outputs, stats: None })
+        })
+    };
+    vec![seed(None), seed(Some(&wire::Extent::new(1, 64, 4)))]
+}
 
 fn maps(input: &[u8]) -> bool {
     let (maps, address, size) = (String::from_utf8_lossy(input), 0x7f010, 16);

@@ -62,20 +62,24 @@ pub struct SettingFlags {
     /// The most that one instance's programs take of its GPU, such as 2GiB [default: a quarter]
     #[arg(long, value_name = "SIZE")]
     program_memory: Option<String>,
+    /// With false, no made-up input is run before the model is ready [default: true]
+    #[arg(long, value_name = "BOOL")]
+    warm_up: Option<bool>,
+    /// After a batch has run for this long, the daemon restarts [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
+    run_timeout: Option<Duration>,
 }
 
 impl SettingFlags {
     /// Each that was given, with its value as TOML.
     pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
         let engine = self.engine.and_then(|engine| engine.to_possible_value());
+        let quoted = |time| format!("\"{}\"", humantime::format_duration(time));
         let values = [
             ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
             ("batch", self.batch.map(|batch| batch.to_string())),
             ("max_batch", self.max_batch.map(|rows| rows.to_string())),
-            (
-                "max_wait",
-                self.max_wait.map(|wait| format!("\"{}\"", humantime::format_duration(wait))),
-            ),
+            ("max_wait", self.max_wait.map(quoted)),
             ("instances", self.instances.map(|count| count.to_string())),
             ("pad", self.pad.clone()),
             ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
@@ -87,6 +91,8 @@ impl SettingFlags {
                 "program_memory",
                 self.program_memory.clone().map(|size| toml::Value::from(size).to_string()),
             ),
+            ("warm_up", self.warm_up.map(|is_on| is_on.to_string())),
+            ("run_timeout", self.run_timeout.map(quoted)),
         ];
         values.into_iter().filter_map(|(key, value)| Some((key, value?)))
     }

@@ -14,6 +14,7 @@ mod run;
 mod serve;
 pub mod shapes;
 mod status;
+mod top;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -47,6 +48,8 @@ enum Command {
     Run(run::Arguments),
     /// Show the daemon's models and clients
     Status(status::Arguments),
+    /// Show each device, model and client live
+    Top(top::Arguments),
     /// Load a model, in place of any other of its name
     Load(load::Arguments),
     /// Remove a model, once its waiting requests are answered
@@ -79,9 +82,13 @@ enum Command {
 pub fn run() -> i32 {
     let Cli { socket, command } = Cli::parse();
     let outcome = match command {
-        Command::Serve(arguments) => serve::run(arguments, socket.socket),
+        Command::Serve(arguments) => match serve::run(arguments, socket.socket) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Run(arguments) => run::run(&arguments, socket.socket),
         Command::Status(arguments) => status::run(&arguments, &socket),
+        Command::Top(arguments) => top::run(&arguments, &socket),
         Command::Load(arguments) => load::run(&arguments, &socket),
         Command::Unload { name } => {
             socket.connect().and_then(|client| client.unload(&name)).map_err(Into::into)

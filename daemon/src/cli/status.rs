@@ -3,15 +3,18 @@ use pillion_protocol::printable;
 
 use super::{Socket, say};
 use crate::compile::ProgramsStatus;
-use crate::connection::{ClientStatus, Status};
 use crate::gpus::DeviceStatus;
 use crate::models::ModelStatus;
+use crate::observe::{ClientStatus, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print everything, as JSON
     #[arg(long)]
     json: bool,
+    /// Print nothing, and fail with the reason unless the daemon is ready
+    #[arg(long, conflicts_with = "json")]
+    ready: bool,
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
@@ -19,10 +22,36 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     if arguments.json {
         return Ok(say!("{json}")?);
     }
-    let Status { version, pid, uptime_s, devices, models, clients, .. } =
-        serde_json::from_str(&json)?;
+    let Status {
+        version,
+        pid,
+        uptime_s,
+        reason,
+        restarts,
+        last_crash,
+        quarantined,
+        devices,
+        models,
+        clients,
+        ..
+    } = serde_json::from_str(&json)?;
+    if arguments.ready {
+        return reason.map_or(Ok(()), |reason| Err(anyhow::anyhow!("not ready: {reason}")));
+    }
     let uptime = humantime::format_duration(std::time::Duration::from_secs(uptime_s));
-    say!("pillion {}, process {pid}, up {uptime}\n", printable(&version))?;
+    say!("pillion {}, process {pid}, up {uptime}", printable(&version))?;
+    let crashes = last_crash.map(|cause| format!("restarts: {restarts}; the last because {cause}"));
+    let clients_held =
+        quarantined.into_iter().filter(|entry| entry.uid.is_some()).map(|entry| entry.reason);
+    for line in reason
+        .map(|reason| format!("not ready: {reason}"))
+        .into_iter()
+        .chain(crashes)
+        .chain(clients_held)
+    {
+        say!("{}", printable(&line))?;
+    }
+    say!("")?;
 
     if !devices.is_empty() {
         print_table(
@@ -34,7 +63,13 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let heading = ["MODEL", "STATE", "ENGINE", "MAX BATCH", "QUEUED", "REQUESTS", "MEAN BATCH"];
     print_table(heading, models.iter().map(model_row))?;
     for model in &models {
-        let notes = model.progress.iter().chain(&model.error).chain(&model.notes).cloned();
+        let notes = model
+            .progress
+            .iter()
+            .chain(&model.error)
+            .chain(&model.notes)
+            .chain(&model.not_batching)
+            .cloned();
         for note in notes.chain(model.programs.iter().flat_map(program_notes)) {
             say!("{}", printable(&format!("{}: {note}", model.name)))?;
         }
@@ -105,14 +140,23 @@ fn print_table<const N: usize>(
     heading: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> std::io::Result<()> {
+    table(heading, rows).iter().try_for_each(|line| say!("{line}"))
+}
+
+/// Its lines, the heading first.
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
     let rows = rows.map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<_> = std::iter::once(heading.map(str::to_owned)).chain(rows).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
-    rows.iter().try_for_each(|row| {
+    let line = |row: &[String; N]| {
         let line: String =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        say!("{}", line.trim_end())
-    })
+        line.trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
 }

@@ -18,7 +18,8 @@ use super::{Recipe, Shelf, show};
 use crate::engine::Opened;
 use crate::engine::migraphx::Mxr;
 use crate::gpus::Promise;
-use crate::tensor::{Layout, about};
+use crate::supervise::Recorder;
+use crate::tensor::{Layout, Tensor, about};
 
 /// `program_memory` by default: this share of a GPU, or this much of the host for `ref`.
 const SHARE_OF_GPU: usize = 4;
@@ -35,6 +36,9 @@ pub struct Builder {
 /// The model that programs are built for.
 pub struct Target {
     pub name: String,
+    pub fingerprint: u64,
+    /// Whether a program runs once on each GPU before it serves.
+    pub warms_up: bool,
     pub recipe: Recipe,
     pub instances: Vec<(Arc<dyn Opened>, Option<Gpu>)>,
     pub program_memory: Option<ByteSize>,
@@ -131,7 +135,11 @@ impl Worker {
                     return Err(Setback::Refused(about(show(&errand.inputs), error)));
                 }
                 Err(error) => {
-                    tracing::warn!(model = ?self.target.name, "rebuilding a cached program: {}", error.message());
+                    tracing::warn!(
+                        model = self.target.name,
+                        "rebuilding a cached program: {}",
+                        error.message()
+                    );
                     keys.iter().for_each(|key| self.target.recipe.cache.forget(key));
                     return Ok(None);
                 }
@@ -148,26 +156,38 @@ impl Worker {
             .ok_or_else(|| Setback::Refused(error!(Cancelled, "the model was unloaded")))?;
         self.shelf.state.lock().compiling = Some((inputs.to_vec(), turn.0));
         on_change();
-        tracing::info!(?model, "compiling {}", show(inputs));
+        tracing::info!(model, "compiling {}", show(inputs));
         let program = recipe.compile(inputs, gpu, &is_wanted)?;
         tracing::info!(
-            ?model,
+            model,
             "compiled {} in {:.1} s",
             show(inputs),
             turn.0.elapsed().as_secs_f32()
         );
         if let Err(cause) = recipe.cache.store(key, &program.file.bytes) {
-            tracing::warn!(?model, cache = ?recipe.cache.folder(), "the program is not kept for the next start: {cause}");
+            tracing::warn!(model, cache = ?recipe.cache.folder(), "the program is not kept for the next start: {cause}");
         }
         Ok(program)
     }
 
     fn install(&self, inputs: &[Layout], keys: &[String], compiled: &Compiled) -> Result<()> {
+        let recorder = Recorder::new(&self.target.name, self.target.fingerprint);
+        recorder.begin(std::iter::empty());
         let programs = self.target.instances.iter().filter_map(|(instance, _)| instance.programs());
         let installed = programs
             .zip(keys)
             .try_for_each(|(programs, key)| programs.install(inputs, &compiled[key]));
-        installed.inspect_err(|_| self.remove(inputs))
+        installed.inspect(|()| self.warm_up(inputs)).inspect_err(|_| self.remove(inputs))
+    }
+
+    /// On zeros, as the process that compiled it did. A failure is left for requests to report.
+    fn warm_up(&self, inputs: &[Layout]) {
+        let on_gpus =
+            self.target.instances.iter().filter(|(_, gpu)| self.target.warms_up && gpu.is_some());
+        for (instance, _) in on_gpus {
+            let zeros: Result<Vec<_>> = inputs.iter().cloned().map(Tensor::zeros).collect();
+            let _ = zeros.and_then(|zeros| instance.clone().engine()?.run_from_host(&zeros, &[]));
+        }
     }
 
     fn remove(&self, inputs: &[Layout]) {
@@ -249,7 +269,7 @@ impl Worker {
                 Some(State::PutOff(error, Instant::now()))
             }
             Err(Setback::Refused(error) | Setback::Crashed(error)) => {
-                tracing::warn!(?model, "{}", error.message());
+                tracing::warn!(model, "{}", error.message());
                 Some(State::Refused(error))
             }
         };

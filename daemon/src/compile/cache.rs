@@ -44,7 +44,9 @@ impl Cache {
     pub fn find(&self, key: &str) -> Option<ModelFile> {
         self.entries(key).find_map(|path| {
             let file = File::open(&path)
-                .inspect_err(|cause| tracing::warn!(?path, "cannot read: {cause}"))
+                .inspect_err(|cause| {
+                    tracing::warn!(path = &*path.to_string_lossy(), "cannot read: {cause}")
+                })
                 .ok()?;
             // For `trim`. It fails in a read-only cache, which is never trimmed.
             let _ = file.set_modified(SystemTime::now());
@@ -52,7 +54,10 @@ impl Cache {
                 .ok()
                 .filter(|file| path.ends_with(name(key, &file.bytes)));
             if file.is_none() {
-                tracing::warn!(?path, "a compiled program is damaged, and will be rebuilt");
+                tracing::warn!(
+                    path = &*path.to_string_lossy(),
+                    "a compiled program is damaged, and will be rebuilt"
+                );
                 let _ = fs::remove_file(&path);
             }
             file

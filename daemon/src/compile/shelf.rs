@@ -159,13 +159,20 @@ impl Shelf {
         count.fetch_add(requests as u64, Relaxed);
     }
 
-    pub fn readiness(&self) -> Readiness {
+    /// Of each instance's GPU. `None` while there is no program.
+    pub fn bytes(&self) -> Option<usize> {
+        self.ready.read().iter().map(|program| program.bytes).reduce(|all, one| all + one)
+    }
+
+    pub fn readiness(&self, is_fallback_enough: bool) -> Readiness {
         let state = self.state.lock();
         let has_fallback =
             self.needs.may_fall_back && (self.needs.has_cpu || !self.ready.read().is_empty());
         match &state.failure {
             Some(failure) => Readiness::Failed(failure.clone()),
-            None if has_fallback || state.is_plan_done() => Readiness::Ready,
+            None if (has_fallback && is_fallback_enough) || state.is_plan_done() => {
+                Readiness::Ready
+            }
             None => Readiness::Waiting,
         }
     }

@@ -1,21 +1,27 @@
 //! `pillion.toml`, and the model settings that it shares with `load`.
 
-mod diagnose;
+pub mod diagnose;
 mod pad;
+mod rules;
 mod settings;
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
-pub use self::settings::{Count, Settings};
+use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
+pub use self::rules::{Rules, UserRule};
+pub use self::settings::{Count, Settings, parse_time};
 use crate::engine::{Choice, Source};
 use crate::gpus::Selector;
+use crate::observe::LogFormat;
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
@@ -27,6 +33,8 @@ pub struct Config {
     #[serde(rename = "version")]
     _version: Option<i64>,
     pub socket: Option<PathBuf>,
+    pub socket_mode: Option<SocketMode>,
+    pub socket_group: Option<Group>,
     pub engine: Option<Choice>,
     pub threads: Option<Count<1024>>,
     pub devices: Option<Vec<Selector>>,
@@ -37,17 +45,40 @@ pub struct Config {
     pub pinned_memory: Option<ByteSize>,
     #[serde(default)]
     pub pin_named: bool,
+    #[serde(default, deserialize_with = "settings::time")]
+    pub slice: Option<Duration>,
+    #[serde(default, deserialize_with = "settings::size")]
+    pub model_memory: Option<ByteSize>,
+    pub metrics: Option<SocketAddr>,
+    pub log_format: Option<LogFormat>,
+    #[serde(default)]
+    users: BTreeMap<User, UserRule>,
+    #[serde(default)]
+    groups: BTreeMap<Group, UserRule>,
+    #[serde(default)]
+    clients: BTreeMap<String, ClientRule>,
+    #[serde(default)]
+    quotas: Quotas,
     #[serde(default)]
     pub models: BTreeMap<Spanned<String>, Settings>,
     /// Where each model's table is, for errors.
     #[serde(skip)]
     pub places: BTreeMap<String, String>,
+    /// All of the file.
+    #[serde(skip)]
+    pub text: String,
 }
 
 /// Read first and alone, so that a newer file is refused as such and not for some new key.
 #[derive(Deserialize)]
 struct Version {
     version: Option<Spanned<i64>>,
+}
+
+#[derive(Deserialize)]
+struct Tables {
+    #[serde(default)]
+    models: BTreeMap<String, toml::Table>,
 }
 
 impl Config {
@@ -60,7 +91,12 @@ impl Config {
             bail!("{path:?} is larger than {FILE_BYTES} bytes");
         }
         let text = diagnose::decode(&bytes).with_context(|| format!("{}", path.display()))?;
-        let mut config = Self::parse(&text).with_context(|| format!("{}", path.display()))?;
+        Self::of_file(path, &text)
+    }
+
+    /// `text` is what the file at `path` held.
+    pub fn of_file(path: &Path, text: &str) -> anyhow::Result<Self> {
+        let mut config = Self::parse(text).with_context(|| format!("{}", path.display()))?;
 
         let folder = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
@@ -74,14 +110,47 @@ impl Config {
         let place = |name: &Spanned<String>| {
             (
                 name.get_ref().clone(),
-                format!("{}: line {}", path.display(), diagnose::line(&text, name.span().start)),
+                format!("{}: line {}", path.display(), diagnose::line(text, name.span().start)),
             )
         };
         config.places = config.models.keys().map(place).collect();
         Ok(config)
     }
 
-    fn parse(text: &str) -> anyhow::Result<Self> {
+    pub fn rules(&self) -> Rules {
+        Rules {
+            users: self.users.iter().map(|(user, rule)| (user.0, rule.clone())).collect(),
+            groups: self.groups.iter().map(|(group, rule)| (group.0, rule.clone())).collect(),
+            clients: self.clients.clone(),
+            quotas: self.quotas.clone(),
+        }
+    }
+
+    pub fn names_other_users(&self) -> bool {
+        let own = [0, rustix::process::geteuid().as_raw()];
+        !self.groups.is_empty()
+            || self.users.keys().any(|user| user.0.is_none_or(|uid| !own.contains(&uid)))
+    }
+
+    pub fn changes_that_need_a_restart(
+        &self,
+        old: &Self,
+    ) -> impl Iterator<Item = &'static str> + use<> {
+        let changes = [
+            ("socket", self.socket != old.socket),
+            ("threads", self.threads != old.threads),
+            ("devices", self.devices != old.devices),
+            ("cache_dir", self.cache_dir != old.cache_dir),
+            ("cache_size", self.cache_size != old.cache_size),
+            ("pinned_memory", self.pinned_memory != old.pinned_memory),
+            ("pin_named", self.pin_named != old.pin_named),
+            ("metrics", self.metrics != old.metrics),
+            ("log_format", self.log_format != old.log_format),
+        ];
+        changes.into_iter().filter_map(|(key, has_changed)| has_changed.then_some(key))
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
         let explain = |error| anyhow::Error::msg(diagnose::explain(text, &error, true));
         let Version { version } = toml::from_str(text).map_err(explain)?;
         if let Some(version) = version.filter(|version| *version.get_ref() != FORMAT_VERSION) {
@@ -92,6 +161,13 @@ impl Config {
                 version.get_ref()
             );
         }
-        toml::from_str(text).map_err(explain)
+        let mut config: Self = toml::from_str(text).map_err(explain)?;
+        let Tables { mut models } = toml::from_str(text).map_err(explain)?;
+        for (name, settings) in &mut config.models {
+            let mut table = models.remove(name.get_ref()).unwrap_or_default();
+            table.remove("path");
+            settings.text = table.to_string();
+        }
+        Ok(Self { text: text.to_owned(), ..config })
     }
 }

@@ -12,6 +12,7 @@ use crate::engine::Choice;
 use crate::engine::migraphx::Precision;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// One `[models.NAME]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -38,6 +39,14 @@ pub struct Settings {
     /// The most that one instance's programs take of its GPU.
     #[serde(deserialize_with = "size")]
     pub program_memory: Option<ByteSize>,
+    /// Whether each engine runs a made-up input before the model is ready.
+    pub warm_up: bool,
+    /// After a batch has run for this long, its engine counts as hung.
+    #[serde(deserialize_with = "time")]
+    pub run_timeout: Option<Duration>,
+    /// The TOML that [`Settings::parse`] gives these from.
+    #[serde(skip)]
+    pub text: String,
 }
 
 impl Default for Settings {
@@ -56,6 +65,9 @@ impl Default for Settings {
             fallback: true,
             exact_integers: true,
             program_memory: None,
+            warm_up: true,
+            run_timeout: None,
+            text: String::new(),
         }
     }
 }
@@ -69,29 +81,29 @@ impl Settings {
         if settings.path.is_some() {
             fail!(InvalidRequest, "`path` is not a setting of a load; give the file itself");
         }
-        Ok(settings)
+        Ok(Self { text: text.to_owned(), ..settings })
     }
 }
 
-/// A whole number from 1 to `MAX`.
+/// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Count<const MAX: usize>(pub usize);
+pub struct Count<const MAX: usize, const MIN: usize = 1>(pub usize);
 
-impl<'de, const MAX: usize> Deserialize<'de> for Count<MAX> {
+impl<'de, const MAX: usize, const MIN: usize> Deserialize<'de> for Count<MAX, MIN> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_i64(Self(0))
     }
 }
 
-impl<const MAX: usize> de::Visitor<'_> for Count<MAX> {
+impl<const MAX: usize, const MIN: usize> de::Visitor<'_> for Count<MAX, MIN> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a whole number from 1 to {MAX}")
+        write!(f, "a whole number from {MIN} to {MAX}")
     }
 
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self, E> {
-        let count = usize::try_from(number).ok().filter(|count| (1..=MAX).contains(count));
+        let count = usize::try_from(number).ok().filter(|count| (MIN..=MAX).contains(count));
         count.map(Self).ok_or_else(|| E::invalid_value(de::Unexpected::Signed(number), &self))
     }
 }
@@ -107,6 +119,19 @@ fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error
             "expected a time of at most 60s with its unit, such as \"2ms\" or \"500us\"",
         )
     })
+}
+
+pub(super) fn time<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    parse_time(value.as_str().unwrap_or_default()).map(Some).map_err(de::Error::custom)
+}
+
+pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text.trim()).ok();
+    time.filter(|time| !time.is_zero() && *time <= LONGEST_TIME)
+        .ok_or("expected a time above zero and of at most 30 days, with its unit, such as \"10ms\" or \"2m\"")
 }
 
 /// A bare number is refused, as whoever writes 20 rarely means bytes.

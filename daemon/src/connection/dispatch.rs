@@ -6,17 +6,19 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use pillion_protocol::{
-    Builder, Frame, ModelInfo, Result, VERSION, body, error, fail, limits, printable, wire,
+    Builder, Frame, ModelInfo, Result, VERSION, body, fail, limits, printable, wire,
 };
 
 use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
 use super::{Server, infer};
+use crate::access::Resource;
 use crate::config::Settings;
 use crate::engine::Source;
 use crate::execute::Desk;
-use crate::models::{Event, Order};
+use crate::models::{Cause, Event, Order, Origin};
+use crate::observe::trace;
 
 /// Moving a connection to another engine's thread costs as much as a few requests do.
 const CALLS_TO_SWITCH: u32 = 8;
@@ -94,8 +96,11 @@ impl Dispatcher {
             );
         };
         let name = hello.name().unwrap_or_default();
-        self.peer.description.lock().name =
-            printable(&name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)]);
+        let name = printable(name);
+        let name = &name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)];
+        self.peer.introduce(name, hello.container(), hello.process(), &self.server.access)?;
+        self.server.clients.lock().names.arrive(self.peer.uid, name);
+        trace::client(self.peer.id, name);
         self.is_greeted = true;
         let welcome = |builder: &mut Builder| {
             let daemon_version = Some(builder.create_string(env!("CARGO_PKG_VERSION")));
@@ -114,10 +119,13 @@ impl Dispatcher {
         let Self { server, peer, regions, importer, favourite, .. } = self;
         let id = message.id();
         if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
-            server.models.with(request.model(), request.fingerprint(), |model| {
-                infer::submit(id, request, model, &regions.lock(), peer)
-                    .map(|desk| favourite.note_call(desk))
-            })?;
+            let rights = peer.rights();
+            let submitted =
+                server.models.with(request.model(), request.fingerprint(), &rights, |model| {
+                    infer::submit(id, request, model, &regions.lock(), peer, &rights)
+                        .map(|desk| favourite.note_call(desk))
+                });
+            submitted.inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_register_region() {
             match request.memory_type() {
                 wire::Memory::IpcMemory | wire::Memory::VirtualMemory => {
@@ -130,29 +138,24 @@ impl Dispatcher {
         } else if let Some(request) = message.body_as_release_region() {
             peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
-            server.models.cancel(|ticket| (ticket.owner, ticket.id) == (peer.id, cancel.request()));
+            server.devices.cancel(peer.id, Some(cancel.request()));
         } else if message.body_as_return().is_some() || id == 0 {
             // What follows is only of use with its reply.
         } else if let Some(request) = message.body_as_get_model() {
-            let peer = Arc::downgrade(peer);
-            server.models.when_loaded(
-                request.name(),
-                Box::new(move |info| reply_with_model(&peer, id, info)),
-            );
+            find_model(id, request.name(), server, peer)?;
         } else if let Some(request) = message.body_as_load() {
-            server.models.load(order(id, request, descriptor, peer)?)?;
+            match request.name().filter(|name| request.if_absent() && server.models.has(name)) {
+                Some(name) => find_model(id, name, server, peer)?,
+                None => server.models.load(order(id, request, descriptor, peer)?)?,
+            }
         } else if let Some(request) = message.body_as_unload() {
-            let peer = Arc::downgrade(peer);
-            server.models.unload(request.name(), move |outcome| {
-                _ = peer.upgrade().map(|peer| peer.reply_done(id, outcome))
+            let (claim, asker) = (peer.account().claim(Resource::Loads, 1)?, Arc::downgrade(peer));
+            server.models.unload(request.name(), Some(peer.rights()), move |outcome| {
+                drop(claim);
+                _ = asker.upgrade().map(|peer| peer.reply_done(id, outcome))
             })?;
         } else if message.body_as_get_status().is_some() {
-            let json = serde_json::to_string(&server.status())
-                .map_err(|cause| error!(Unavailable, "{cause}"))?;
-            let status = |builder: &mut Builder| {
-                body!(builder, Status, StatusArgs { json: Some(builder.create_string(&json)) })
-            };
-            peer.reply(id, Ok(status));
+            server.send_status(id, peer)?;
         } else {
             fail!(
                 InvalidRequest,
@@ -164,25 +167,43 @@ impl Dispatcher {
     }
 }
 
+fn find_model(id: u64, name: &str, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+    let (claim, asker) = (peer.account().claim(Resource::Requests, 1)?, Arc::downgrade(peer));
+    let waiter = Box::new(move |info: Result<&ModelInfo>| {
+        drop(claim);
+        reply_with_model(&asker, id, info)
+    });
+    server.models.when_loaded(name, &peer.rights(), waiter);
+    Ok(())
+}
+
 fn order(
     id: u64,
     request: wire::Load<'_>,
     descriptor: Option<OwnedFd>,
     peer: &Arc<Peer>,
 ) -> Result<Order> {
-    let path = PathBuf::from(request.path());
+    let (path, rights) = (PathBuf::from(request.path()), peer.rights());
+    rights.check_load()?;
     if !(path.is_absolute() || Source::is_builtin(&path))
         || request.path().len() > libc::PATH_MAX as usize
     {
         fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
     }
+    let settings = Settings::parse(request.settings().unwrap_or_default())?;
+    let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
+    let cause =
+        Cause::Client { rights, _place_among_its_loads: peer.account().claim(Resource::Loads, 1)? };
     let peer = Arc::downgrade(peer);
     Ok(Order {
         name: request.name().map(str::to_owned),
-        path,
-        file: descriptor.map(Into::into),
-        settings: Settings::parse(request.settings().unwrap_or_default())?,
-        is_from_start: false,
+        origin: Origin {
+            file,
+            loader,
+            is_unnamed: request.name().is_none(),
+            ..Origin::new(&path, &settings.text)
+        },
+        cause,
         listener: Box::new(move |event| match event {
             Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
             Event::Done(info) => reply_with_model(&peer, id, info),

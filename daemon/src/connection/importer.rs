@@ -13,6 +13,7 @@ use pillion_protocol::{Builder, Result, body, error, fail, wire};
 
 use super::peer::Peer;
 use super::regions::Regions;
+use crate::access::Resource;
 use crate::gpus;
 use crate::tensor::memory_error;
 
@@ -91,10 +92,9 @@ impl Importer {
                 "{WAITING} regions on a GPU are being registered, which is the limit; wait for one"
             );
         }
-        self.regions
-            .upgrade()
-            .map(|regions| regions.lock().reserve(job.region, job.size))
-            .transpose()?;
+        if let Some((regions, peer)) = self.regions.upgrade().zip(self.peer.upgrade()) {
+            regions.lock().reserve(job.region, job.size, Resource::DeviceBytes, &peer)?;
+        }
         queue.push_back(job);
         Ok(())
     }
@@ -113,7 +113,7 @@ impl Importer {
     }
 
     fn serve(&self, Job { request, region, size, device, share }: Job) {
-        let pid = self.peer.upgrade().map_or(0, |peer| peer.description.lock().pid);
+        let pid = self.peer.upgrade().map_or(0, |peer| peer.pid);
         let mut allocated = None;
         let span = match share {
             Some((share, offset)) => gpus::import(&device, &share, pid)

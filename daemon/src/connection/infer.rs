@@ -1,16 +1,18 @@
 //! An `Infer` message as a request, and an answer as an `InferReply`.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pillion_protocol::{Body, Builder, Result, body, error, fail, shape, wire};
+use pillion_protocol::{Body, Builder, Result, body, error, fail, limits, shape, wire};
 use smallvec::SmallVec;
 
 use super::peer::Peer;
 use super::regions::Regions;
+use crate::access::Rights;
 use crate::execute::Desk;
 use crate::models::Model;
-use crate::request::{Answer, Data, Draft, Home, Placed};
+use crate::request::{Answer, Data, Draft, Home, Placed, Ticket};
 use crate::schedule::Urgency;
 use crate::tensor::signature::Port;
 use crate::tensor::{Layout, about};
@@ -22,6 +24,7 @@ pub fn submit<'a>(
     model: &'a Model,
     regions: &Regions,
     peer: &Arc<Peer>,
+    rights: &Rights,
 ) -> Result<&'a Arc<Desk>> {
     let arrived = Instant::now();
     let mut draft = Draft::new(&model.runner.plan().signature, peer.room_for_request()?);
@@ -46,11 +49,25 @@ pub fn submit<'a>(
 
     let timeout = Some(infer.timeout_us()).filter(|&micros| micros > 0).map(Duration::from_micros);
     let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
-    let urgency = Urgency { priority: infer.priority(), arrived, deadline };
-    let request =
-        draft.finish(peer.clone(), (peer.id, id), urgency, infer.inline_limit() as usize)?;
-    peer.count_request(request.ticket);
+    let (priority, stream) = (infer.priority().min(rights.max_priority), stream(infer)?);
+    let urgency = Urgency { owner: rights.owner, priority, arrived, deadline, stream };
+    let ticket = Ticket {
+        id,
+        uid: peer.uid,
+        pid: peer.pid,
+        is_pinned: infer.fingerprint() != 0,
+        private_bytes: 0,
+    };
+    let request = draft.finish(peer.clone(), ticket, urgency, infer.inline_limit() as usize)?;
     Ok(model.runner.submit(request))
+}
+
+fn stream(infer: wire::Infer<'_>) -> Result<Option<u64>> {
+    let (key, limit) = (infer.stream_key().unwrap_or_default(), limits::NAME_BYTES);
+    if key.len() > limit {
+        fail!(InvalidRequest, "a stream's key has at most {limit} bytes, got {}", key.len());
+    }
+    Ok(infer.latest_only().then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(key)))
 }
 
 fn decode_input<'a>(

@@ -3,101 +3,115 @@
 mod dispatch;
 mod importer;
 mod infer;
-mod listener;
 mod peer;
 mod regions;
 mod session;
+mod status;
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::{error, limits};
-use serde::{Deserialize, Serialize};
+use pillion_protocol::{Error, error, limits};
+use tokio::net::UnixListener;
 
-pub use self::listener::Listener;
 use self::peer::Peer;
 use self::session::Session;
-use crate::execute::Watchlist;
-use crate::gpus::{self, DeviceStatus};
-use crate::models::{ModelStatus, Models};
+pub use self::status::History;
+use crate::access::Access;
+use crate::execute::Devices;
+use crate::models::Models;
+use crate::observe::Names;
 
 pub struct Server {
-    models: Models,
-    sessions: Mutex<BTreeMap<u64, Arc<Session>>>,
-    /// Watches each connection until an engine's list takes it.
-    reader: Arc<Watchlist>,
+    pub models: Models,
+    pub access: Arc<Access>,
+    pub devices: Arc<Devices>,
+    clients: Mutex<Clients>,
+    history: History,
     started: Instant,
-    last_departure: Mutex<Instant>,
+    is_dying: AtomicBool,
 }
 
-/// `pillion status --json`. Fields are only ever added.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Status {
-    pub version: String,
-    pub pid: u32,
-    pub uptime_s: u64,
-    pub devices: Vec<DeviceStatus>,
-    /// Of clients' memory, for GPUs to copy from and to.
-    pub pinned_bytes: usize,
-    pub models: Vec<ModelStatus>,
-    pub clients: Vec<ClientStatus>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ClientStatus {
-    pub id: u64,
-    pub name: String,
-    /// 0 for a process in another PID namespace.
-    pub pid: i32,
-    pub uid: u32,
-    pub in_flight: usize,
-    pub regions: usize,
-    pub mapped_bytes: usize,
+struct Clients {
+    sessions: BTreeMap<u64, Arc<Session>>,
+    names: Names,
+    last_departure: Instant,
 }
 
 impl Server {
-    pub fn new(models: Models, reader: Arc<Watchlist>) -> Arc<Self> {
+    pub fn new(
+        models: Models,
+        access: Arc<Access>,
+        devices: Arc<Devices>,
+        history: History,
+    ) -> Arc<Self> {
         let started = Instant::now();
-        let last_departure = Mutex::new(started);
-        Arc::new(Self { models, sessions: Mutex::default(), reader, started, last_departure })
+        let clients =
+            Clients { sessions: BTreeMap::new(), names: Names::default(), last_departure: started };
+        Arc::new(Self {
+            models,
+            access,
+            devices,
+            clients: Mutex::new(clients),
+            history,
+            started,
+            is_dying: AtomicBool::new(false),
+        })
     }
 
     /// Runs until it is dropped. Clients that it has accepted are still served after that.
-    pub async fn accept(self: &Arc<Self>, listener: &Listener) {
+    pub async fn accept(self: &Arc<Self>, listener: &UnixListener) {
+        // Those who come back after the last words are for the next process.
+        let accept = |context: &mut Context<'_>| {
+            if self.is_dying.load(SeqCst) { Poll::Pending } else { listener.poll_accept(context) }
+        };
         for id in 1.. {
-            let peer = match listener.accept().await.and_then(|stream| Peer::new(id, stream)) {
-                Ok(peer) => peer,
+            match poll_fn(accept).await.and_then(|(stream, _)| Peer::new(id, stream, &self.access))
+            {
+                Ok(peer) => self.admit(peer),
                 Err(cause) => {
                     tracing::warn!("cannot accept a client: {cause}");
                     // Out of descriptors, most likely, and the client is still in the queue.
                     tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
                 }
-            };
-            self.admit(peer);
+            }
         }
     }
 
     fn admit(self: &Arc<Self>, peer: Arc<Peer>) {
         let limit = limits::CONNECTIONS;
-        if self.sessions.lock().len() >= limit {
+        if self.clients.lock().sessions.len() >= limit {
             return peer
                 .hang_up(&error!(Overloaded, "{limit} clients are connected, which is the limit"));
         }
+        if let Err(error) = peer.count_connection() {
+            return peer.hang_up(&error);
+        }
         let session = Session::new(self.clone(), peer);
-        self.sessions.lock().insert(session.peer.id, session.clone());
+        self.clients.lock().sessions.insert(session.peer.id, session.clone());
         session.start();
+    }
+
+    /// Applies changed rules or verdicts to those who are connected.
+    pub fn review_rights(&self) {
+        self.peers().iter().for_each(|peer| peer.review_rights(&self.access));
+    }
+
+    pub fn hang_up_on_all(&self, reason: &Error) {
+        self.is_dying.store(true, SeqCst);
+        self.peers().iter().for_each(|peer| peer.hang_up(reason));
     }
 
     /// Returns once no client has been connected for `time`.
     pub async fn until_idle_for(&self, time: Duration) {
         loop {
-            let is_idle = self.sessions.lock().is_empty();
-            let idle = if is_idle { self.last_departure.lock().elapsed() } else { Duration::ZERO };
+            let idle = Some(self.clients.lock()).filter(|clients| clients.sessions.is_empty());
+            let idle = idle.map_or(Duration::ZERO, |clients| clients.last_departure.elapsed());
             if idle >= time {
                 return;
             }
@@ -108,20 +122,12 @@ impl Server {
     /// Refuses new work, and returns once every accepted request's answer is in its socket.
     pub async fn drain(&self) {
         self.models.close();
-        while self.sessions.lock().values().any(|session| !session.peer.is_settled()) {
+        while self.peers().iter().any(|peer| !peer.is_settled()) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
 
-    fn status(&self) -> Status {
-        Status {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            uptime_s: self.started.elapsed().as_secs(),
-            devices: gpus::status(),
-            pinned_bytes: pillion_memory::device::pinned_bytes(),
-            models: self.models.status(),
-            clients: self.sessions.lock().values().map(|session| session.peer.status()).collect(),
-        }
+    fn peers(&self) -> Vec<Arc<Peer>> {
+        self.clients.lock().sessions.values().map(|session| session.peer.clone()).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use pillion_memory::{Arena, Block, Span};
 use pillion_protocol::{
     Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, body, error, fail,
@@ -17,24 +17,39 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::runtime::Handle;
 
-use super::{ClientStatus, infer};
+use super::infer;
+use crate::access::{Access, Account, Claim, Credentials, Resource, Rights};
+use crate::observe::{ClientStatus, Receipt, Tally};
 use crate::request::{Answer, Caller, Home, Ticket};
 use crate::tensor::memory_error;
 
+/// Unread replies count against the quota in steps of this, and any less is free.
+const BACKLOG_STEP: usize = 1 << 20;
+
 pub struct Peer {
     pub id: u64,
+    pub uid: u32,
+    pub pid: u32,
     socket: OwnedFd,
     this: Weak<Self>,
-    runtime: Handle,
-    /// What only `status` reads.
-    pub description: Mutex<ClientStatus>,
+    pub runtime: Handle,
+    /// What no request needs.
+    pub description: Mutex<(ClientStatus, Credentials)>,
+    /// So that many requests for the status do not go before another client's one.
+    pub status_turn: tokio::sync::Mutex<()>,
+    rights: RwLock<Arc<Rights>>,
     state: Mutex<State>,
 }
 
 struct State {
     sender: Sender,
     is_flushing: bool,
+    backlog_claims: Vec<Claim>,
     is_closed: bool,
+    /// Its user's alone, until it has greeted.
+    account: Arc<Account>,
+    connection: Option<Claim>,
+    tally: Tally,
     /// Where outputs go that the client named no place for.
     arena: Arena,
     next_region: u64,
@@ -45,14 +60,19 @@ struct State {
 }
 
 impl Peer {
-    pub fn new(id: u64, stream: UnixStream) -> io::Result<Arc<Self>> {
-        let credentials = stream.peer_cred()?;
-        let (pid, uid) = (credentials.pid().unwrap_or(0), credentials.uid());
-        let socket = stream.into_std()?.into();
+    pub fn new(id: u64, stream: UnixStream, access: &Access) -> io::Result<Arc<Self>> {
+        let socket: OwnedFd = stream.into_std()?.into();
+        let credentials = Credentials::of_peer(socket.as_fd())?;
+        let (Credentials { uid, pid, .. }, rights) =
+            (credentials.clone(), access.rights(&credentials, ""));
         let state = State {
             sender: Sender::default(),
             is_flushing: false,
+            backlog_claims: Vec::new(),
             is_closed: false,
+            account: access.user_account(&credentials, &rights),
+            connection: None,
+            tally: Tally::default(),
             arena: Arena::new(limits::GRANTED_BYTES),
             next_region: FIRST_GRANTED_REGION,
             lent: BTreeMap::new(),
@@ -61,17 +81,75 @@ impl Peer {
         };
         Ok(Arc::new_cyclic(|this| Self {
             id,
+            uid,
+            pid,
             socket,
             this: this.clone(),
             runtime: Handle::current(),
-            description: Mutex::new(ClientStatus { id, pid, uid, ..ClientStatus::default() }),
+            description: Mutex::new((
+                ClientStatus { id, pid, uid, ..ClientStatus::default() },
+                credentials,
+            )),
+            status_turn: tokio::sync::Mutex::default(),
+            rights: RwLock::new(Arc::new(rights)),
             state: Mutex::new(state),
         }))
     }
 
+    pub fn count_connection(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        state.connection = None;
+        state.connection = Some(state.account.claim(Resource::Connections, 1)?);
+        Ok(())
+    }
+
+    /// Takes what its `Hello` says of it.
+    pub fn introduce(
+        &self,
+        name: &str,
+        container: u64,
+        process: u32,
+        access: &Access,
+    ) -> Result<()> {
+        let mut description = self.description.lock();
+        description.0.name = name.to_owned();
+        description.1.complete(container, process, self.id);
+        drop(description);
+        self.review_rights(access);
+        self.state.lock().account = access.account(&self.credentials(), &self.rights());
+        self.count_connection()
+    }
+
+    pub fn review_rights(&self, access: &Access) {
+        let (status, credentials) = &mut *self.description.lock();
+        let mut rights = access.rights(credentials, &status.name);
+        rights.owner.path[3] = self.id;
+        status.weight = rights.owner.weight as u32;
+        // This sets the limits of the account that it has.
+        access.account(credentials, &rights);
+        *self.rights.write() = Arc::new(rights);
+    }
+
+    pub fn rights(&self) -> Arc<Rights> {
+        self.rights.read().clone()
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        self.description.lock().1.clone()
+    }
+
+    pub fn account(&self) -> Arc<Account> {
+        self.state.lock().account.clone()
+    }
+
     pub fn status(&self) -> ClientStatus {
-        let in_flight = self.state.lock().in_flight;
-        ClientStatus { in_flight, ..self.description.lock().clone() }
+        let description = self.description.lock().0.clone();
+        let state = self.state.lock();
+        ClientStatus { in_flight: state.in_flight, tally: state.tally, ..description }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().is_closed
     }
 
     /// Whether the client is owed nothing.
@@ -93,11 +171,10 @@ impl Peer {
         Ok(limits::PRIVATE_BYTES - state.private_bytes)
     }
 
-    /// Must come before the request can be answered.
-    pub fn count_request(&self, ticket: Ticket) {
-        let mut state = self.state.lock();
-        state.in_flight += 1;
-        state.private_bytes += ticket.private_bytes;
+    /// For a request that never came to a queue.
+    pub fn count_refusal(&self) {
+        let tally = &mut self.state.lock().tally;
+        (tally.answered, tally.failed) = (tally.answered + 1, tally.failed + 1);
     }
 
     pub fn granted_region(&self, region: u64) -> Option<Span> {
@@ -183,7 +260,7 @@ impl Peer {
             fail!(Overloaded, "cannot send the reply: {cause}");
         }
         let backlog = state.sender.backlog_bytes();
-        if backlog > limits::UNREAD_REPLY_BYTES {
+        if backlog > limits::UNREAD_REPLY_BYTES || state.pay_for_backlog().is_err() {
             tracing::warn!(
                 client = self.id,
                 "closing: it has left {backlog} bytes of replies unread"
@@ -209,6 +286,8 @@ impl Peer {
             watcher.writable().await?.clear_ready();
             let mut state = self.state.lock();
             state.sender.flush(self.socket.as_fd())?;
+            // It has only shrunk.
+            let _ = state.pay_for_backlog();
             if state.sender.backlog_bytes() == 0 {
                 state.is_flushing = false;
                 return Ok(());
@@ -216,28 +295,67 @@ impl Peer {
         }
     }
 
-    /// The session sees the end of the stream, and cleans up.
+    /// The session sees the end of the stream, and cleans up. The client sees it only once no engine
+    /// has its memory, since it then uses that again.
     fn shut(&self, state: &mut State) {
         state.is_closed = true;
+        state.connection = None;
         state.sender = Sender::default();
+        state.backlog_claims.clear();
         state.lent.clear();
         state.arena = Arena::new(0);
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+        let sides = if state.in_flight == 0 { Shutdown::Both } else { Shutdown::Read };
+        let _ = rustix::net::shutdown(&self.socket, sides);
+    }
+}
+
+impl State {
+    fn pay_for_backlog(&mut self) -> Result<()> {
+        let steps = self.sender.backlog_bytes() / BACKLOG_STEP;
+        self.backlog_claims.truncate(steps);
+        while self.backlog_claims.len() < steps {
+            self.backlog_claims.push(self.account.claim(Resource::HeldBytes, BACKLOG_STEP)?);
+        }
+        Ok(())
     }
 }
 
 impl Caller for Peer {
-    fn lend(&self, len: usize) -> Result<Block> {
+    fn admit(&self, ticket: Ticket) -> Result<()> {
         let state = &mut *self.state.lock();
-        let new_id = || {
+        if state.is_closed {
+            fail!(Cancelled, "the client has left");
+        }
+        let account = &state.account;
+        account.take(Resource::Requests, 1)?;
+        account
+            .take(Resource::HeldBytes, ticket.private_bytes)
+            .inspect_err(|_| account.give_back(Resource::Requests, 1))?;
+        state.in_flight += 1;
+        state.private_bytes += ticket.private_bytes;
+        Ok(())
+    }
+
+    fn forewarn(&self, ticket: Ticket, error: &Error) {
+        let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
+        let _ = self.send(&mut self.state.lock(), envelope, |builder| {
+            wire::Failure::encode(builder, error)
+        });
+    }
+
+    fn lend(&self, len: usize) -> Result<Block> {
+        let (state, mut refusal) = (&mut *self.state.lock(), None);
+        let admit = |span: Span| {
+            let holding = state.account.hold(&[(Resource::HeldBytes, span.len())]);
+            let holding = holding.map_err(|error| refusal = Some(error)).ok()?;
             state.next_region += 1;
-            state.next_region
+            Some((state.next_region, span.sponsored_by(holding)))
         };
-        let (block, growth) = state.arena.allocate(len, new_id).map_err(|cause| {
+        let (block, growth) = state.arena.allocate_with(len, admit).map_err(|cause| {
             error!(
                 Overloaded,
                 "no room for an output: {}; drop earlier results",
-                memory_error(cause).message()
+                refusal.unwrap_or_else(|| memory_error(cause)).message()
             )
         })?;
         if let Some(growth) = growth {
@@ -256,10 +374,16 @@ impl Caller for Peer {
         Ok(block)
     }
 
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>) {
+    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
         let state = &mut *self.state.lock();
         state.in_flight -= 1;
         state.private_bytes -= ticket.private_bytes;
+        state.account.give_back(Resource::Requests, 1);
+        state.account.give_back(Resource::HeldBytes, ticket.private_bytes);
+        state.tally.add(receipt);
+        if state.is_closed {
+            return self.shut(state);
+        }
         let body = outcome
             .as_ref()
             .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));

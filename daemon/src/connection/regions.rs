@@ -2,20 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 
 use pillion_memory::{Region, Span};
 use pillion_protocol::shape::to_usize;
 use pillion_protocol::{Error, FIRST_GRANTED_REGION, Result, error, fail, limits, wire};
 
 use super::peer::Peer;
+use crate::access::{Credentials, Holding, Mode, Resource, open_as};
 use crate::tensor::{about, memory_error};
 
 /// A request holds spans of its own, so a region outlives its release for as long as it is in use.
 #[derive(Default)]
 pub struct Regions {
     spans: BTreeMap<u64, Span>,
-    /// The sizes of those that are being registered.
-    reserved: BTreeMap<u64, usize>,
+    /// Those that are being registered, with their sizes.
+    reserved: BTreeMap<u64, (usize, Holding)>,
     mapped_bytes: usize,
     /// A client that does not wait for a registration learns of its failure on first use.
     last_refusal: Option<(u64, Error)>,
@@ -29,22 +31,27 @@ impl Regions {
         descriptor: Option<OwnedFd>,
         peer: &Peer,
     ) -> Result<()> {
-        self.reserve(request.region(), to_usize(request.size()))?;
-        self.settle(request.region(), map(request, descriptor), peer)
+        self.reserve(request.region(), to_usize(request.size()), Resource::MappedBytes, peer)?;
+        self.settle(request.region(), map(request, descriptor, peer), peer)
     }
 
-    /// After success, [`Regions::settle`] must follow.
-    pub fn reserve(&mut self, id: u64, size: usize) -> Result<()> {
-        self.check_room(id, size)
-            .inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
-        self.reserved.insert(id, size);
+    /// Its bytes count as `kind`. After success, [`Regions::settle`] must follow.
+    pub fn reserve(&mut self, id: u64, size: usize, kind: Resource, peer: &Peer) -> Result<()> {
+        let holding = self
+            .check_room(id, size)
+            .and_then(|()| peer.account().hold(&[(Resource::Regions, 1), (kind, size)]));
+        let holding = holding.inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
+        self.reserved.insert(id, (size, holding));
         self.mapped_bytes += size;
         Ok(())
     }
 
     pub fn settle(&mut self, id: u64, span: Result<Span>, peer: &Peer) -> Result<()> {
-        self.mapped_bytes -= self.reserved.remove(&id).unwrap_or(0);
-        let span = span.inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
+        let (size, holding) = self.reserved.remove(&id).ok_or_else(|| self.unknown(id))?;
+        self.mapped_bytes -= size;
+        let span = span
+            .inspect_err(|error| self.last_refusal = Some((id, error.clone())))?
+            .sponsored_by(holding);
         self.mapped_bytes += span.len();
         self.spans.insert(id, span);
         self.publish(peer);
@@ -112,17 +119,20 @@ impl Regions {
     }
 
     fn publish(&self, peer: &Peer) {
-        let mut description = peer.description.lock();
+        let description = &mut peer.description.lock().0;
         (description.regions, description.mapped_bytes) = (self.spans.len(), self.mapped_bytes);
     }
 }
 
-fn map(request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result<Span> {
+fn map(
+    request: wire::RegisterRegion<'_>,
+    descriptor: Option<OwnedFd>,
+    peer: &Peer,
+) -> Result<Span> {
     let (offset, size) = (to_usize(request.offset()), to_usize(request.size()));
     match (request.memory_as_named_memory(), descriptor) {
-        (Some(named), _) => Region::map_named(named.name(), offset, size).map_err(|cause| {
-            about(format_args!("shared memory {:?}", named.name()), memory_error(cause))
-        }),
+        (Some(named), _) => map_named(named.name(), offset, size, &peer.credentials())
+            .map_err(|error| about(format_args!("shared memory {:?}", named.name()), error)),
         (_, Some(file)) if request.memory_type() == wire::Memory::SealedMemory => {
             Region::map_sealed(file.as_fd(), offset, size).map_err(memory_error)
         }
@@ -135,4 +145,20 @@ fn map(request: wire::RegisterRegion<'_>, descriptor: Option<OwnedFd>) -> Result
             request.memory_type().0
         ),
     }
+}
+
+fn map_named(name: &str, offset: usize, size: usize, asker: &Credentials) -> Result<Span> {
+    if asker.is_at_home() {
+        return Region::map_named(name, offset, size).map_err(memory_error);
+    }
+    let folder = Path::new("/dev/shm").canonicalize().ok().filter(|_| asker.shares_mounts);
+    let path = folder.map(|folder| folder.join(name.trim_start_matches('/')));
+    let Some(file) = path.and_then(|path| open_as(asker, &path, Mode::ReadWrite)) else {
+        fail!(
+            PermissionDenied,
+            "the daemon cannot tell that user {} may open it; open it in the client, and send its descriptor",
+            asker.uid
+        );
+    };
+    Region::map_file(file.into(), offset, size).map_err(memory_error)
 }

@@ -47,7 +47,7 @@ impl Session {
 
     pub fn start(&self) {
         let mut open = self.open.lock();
-        if let Err(error) = self.watch_from(&self.server.reader) {
+        if let Err(error) = self.watch_from(&self.server.devices.reader) {
             self.end(&mut open, Some(error));
         }
     }
@@ -70,7 +70,7 @@ impl Session {
     }
 
     fn watcher<'a>(&'a self, open: &'a Open) -> &'a Watchlist {
-        open.desk.as_ref().map_or(&self.server.reader, |desk| &desk.watchlist)
+        open.desk.as_ref().map_or(&self.server.devices.reader, |desk| &desk.watchlist)
     }
 
     fn watch_from(&self, list: &Watchlist) -> Result<()> {
@@ -89,9 +89,14 @@ impl Session {
         peer.close();
         open.greeting_timer.iter().for_each(JoinHandle::abort);
         self.watcher(&open).remove(peer.as_fd());
-        server.models.cancel(|ticket| ticket.owner == peer.id);
-        *server.last_departure.lock() = Instant::now();
-        server.sessions.lock().remove(&peer.id);
+        server.devices.cancel(peer.id, None);
+        let mut clients = server.clients.lock();
+        clients.last_departure = Instant::now();
+        if open.dispatcher.is_greeted() {
+            clients.names.leave(&peer.status());
+        }
+        let _this = clients.sessions.remove(&peer.id);
+        drop(clients);
     }
 }
 

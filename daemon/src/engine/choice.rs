@@ -204,6 +204,15 @@ impl Kind {
         }
     }
 
+    /// Of its GPUs, if it runs on any.
+    pub fn api(self) -> Option<Api> {
+        match self {
+            Self::Migraphx => Some(Api::Hip),
+            Self::OnnxruntimeCuda => Some(Api::Cuda),
+            Self::Builtin | Self::MigraphxRef | Self::Onnxruntime => None,
+        }
+    }
+
     /// `gpu` is given for an engine that runs on one.
     pub fn open(self, source: &Source, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
         self.open_with(source, gpu, &Settings::default())

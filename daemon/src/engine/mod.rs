@@ -17,7 +17,7 @@ use pillion_protocol::{Result, error};
 pub use self::choice::{Choice, Decision, Kind};
 use self::migraphx::Mxr;
 pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads};
-pub use self::source::{ModelFile, Source};
+pub use self::source::{ModelFile, Source, WEIGHTS_BYTES};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Mover, Tensor};
 

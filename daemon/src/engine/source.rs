@@ -16,7 +16,7 @@ use crate::onnx::{self, Facts};
 /// Protobuf's own limit. Larger models keep their weights in external files.
 const ONNX_BYTES: u64 = 2 << 30;
 /// A .mxr file, or one file of external weights.
-const WEIGHTS_BYTES: u64 = 64 << 30;
+pub const WEIGHTS_BYTES: u64 = 64 << 30;
 
 #[derive(Clone)]
 pub enum Source {
@@ -48,12 +48,15 @@ impl Source {
         if let Some(name) = Builtin::name_in(path) {
             return Builtin::named(name).map(Self::Builtin);
         }
-        let file = ModelFile::read(path, file.map_or_else(|| open(path), Ok)?)?;
+        Self::of(ModelFile::read(path, file.map_or_else(|| open(path), Ok)?)?)
+    }
+
+    pub fn of(file: ModelFile) -> Result<Self> {
         if !file.is_mxr() {
             return OnnxModel::new(file).map(Self::Onnx);
         }
         let read = |path: PathBuf| OnnxModel::new(ModelFile::read(&path, open(&path)?)?);
-        let twin = Self::twins(path).find_map(|path| read(path).ok());
+        let twin = Self::twins(&file.path).find_map(|path| read(path).ok());
         Ok(Self::Mxr { mxr: Arc::new(Mxr::new(file)?), twin })
     }
 

@@ -1,7 +1,7 @@
 //! Takes one batch through an engine, and keeps one request's failure from the others.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Result, fail};
@@ -15,7 +15,7 @@ use super::{Instance, Part, Plan, Reserves};
 use crate::engine::Engine;
 use crate::request::Request;
 use crate::schedule::Batch;
-use crate::tensor::{Mover, Pool};
+use crate::tensor::{Mover, Pool, Tensor};
 
 pub(super) struct Executor<'a> {
     plan: &'a Plan,
@@ -25,6 +25,14 @@ pub(super) struct Executor<'a> {
     cpu: Option<Box<dyn Engine>>,
     pool: Pool,
     mover: Mover,
+}
+
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    reason: BatchReason,
+    /// That of a larger batch, which this is a piece of.
+    fallback: Option<Fallback>,
+    on_cpu: &'a dyn Fn(),
 }
 
 impl<'a> Executor<'a> {
@@ -42,17 +50,28 @@ impl<'a> Executor<'a> {
         })
     }
 
+    /// Gives what a run takes once the first is over. A failure is left for requests to report.
+    pub fn warm_up(&mut self, sample: &[Tensor]) -> Option<Duration> {
+        let outputs: Vec<_> = (0..self.plan.signature.outputs.len()).collect();
+        self.engine.run_from_host(sample, &outputs).ok()?;
+        let started = Instant::now();
+        self.engine.run_from_host(sample, &outputs).ok().map(|_| started.elapsed())
+    }
+
     /// Requests are answered as they are dropped here, except the last, which is given back.
+    /// `on_cpu` is called before the CPU stands in for a GPU.
     pub fn run(
         &mut self,
-        Batch { mut parts, reason }: Batch<Arc<Request>>,
+        Batch { mut parts, reason, .. }: Batch<Arc<Request>>,
+        on_cpu: &dyn Fn(),
     ) -> Option<Arc<Request>> {
         let last = parts.last().map(|part| part.request.clone());
         self.check_values(&parts);
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
-        self.run_parts(parts, reason, None);
-        apart.into_iter().for_each(|part| self.run_parts(vec![part], reason, None));
+        let context = Context { reason, fallback: None, on_cpu };
+        self.run_parts(parts, context);
+        apart.into_iter().for_each(|part| self.run_parts(vec![part], context));
         last
     }
 
@@ -72,8 +91,8 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// `fallback` is that of a larger batch, which this is a piece of.
-    fn run_parts(&mut self, mut parts: Vec<Part>, reason: BatchReason, fallback: Option<Fallback>) {
+    fn run_parts(&mut self, mut parts: Vec<Part>, context: Context<'_>) {
+        let Context { reason, fallback, on_cpu } = context;
         // An earlier piece of a split request may have failed.
         parts.retain(|part| !part.request.has_failed());
         if parts.is_empty() {
@@ -82,10 +101,14 @@ impl<'a> Executor<'a> {
         let error = match route::choose(self.plan, self.reserves, &parts) {
             Ok(Route::Split(rows)) => {
                 let pieces = route::split(parts, rows).into_iter();
-                return pieces
-                    .for_each(|piece| self.run_parts(piece, reason, Some(Fallback::Bucket)));
+                return pieces.for_each(|piece| {
+                    self.run_parts(piece, Context { fallback: Some(Fallback::Bucket), ..context })
+                });
             }
             Ok(Route::Run(way)) => {
+                if way.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
+                    on_cpu();
+                }
                 match self.attempt(&parts, Way { fallback: way.fallback.or(fallback), ..way }) {
                     Ok(run) => return run.deliver(parts, reason, &mut self.mover),
                     Err(error) => error,
@@ -96,13 +119,13 @@ impl<'a> Executor<'a> {
         match &mut parts[..] {
             [part] if self.may_make_up_a_row(part) => {
                 part.rows = Some(0..0);
-                self.run_parts(parts, reason, fallback);
+                self.run_parts(parts, context);
             }
             [part] => part.request.fail(self.explain(&part.request, error)),
             // Nothing tells whose values were at fault.
-            _ => parts
-                .into_iter()
-                .for_each(|part| self.run_parts(vec![part], BatchReason::Retried, fallback)),
+            _ => parts.into_iter().for_each(|part| {
+                self.run_parts(vec![part], Context { reason: BatchReason::Retried, ..context })
+            }),
         }
     }
 

@@ -48,6 +48,11 @@ impl Desk {
         Ok(desk)
     }
 
+    /// Whether nobody stands in for the next absence after one like this.
+    pub fn is_brief(absence: Duration) -> bool {
+        absence <= BRIEF
+    }
+
     /// The calling thread will soon sleep on the watchlist.
     pub fn arrive(&self) {
         let presence = &mut *self.presence.lock();
@@ -62,7 +67,7 @@ impl Desk {
         if presence.free_threads > 0 {
             return;
         }
-        if last_absence > BRIEF {
+        if !Self::is_brief(last_absence) {
             self.set_stand_in(presence, true);
         } else if presence.reminder_due.is_none_or(|due| due < now + GRACE / 2) {
             // Under steady brief work it is put off again and again, and never goes off.
@@ -119,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_free_thread_reads_its_clients_and_the_reader_stands_in_for_a_busy_one() {
-        let desk = Desk::new(&Watchlist::start_reader().unwrap()).unwrap();
+        let desk = Desk::new(&Watchlist::start("reader").unwrap()).unwrap();
         let ((mut client, socket), (report, readers)) =
             (UnixStream::pair().unwrap(), mpsc::channel());
         socket.set_nonblocking(true).unwrap();

@@ -2,6 +2,7 @@
 
 mod batch;
 mod desk;
+mod device;
 mod gather;
 mod geometry;
 mod padding;
@@ -14,34 +15,39 @@ mod watchlist;
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, error};
-use serde::{Deserialize, Serialize};
 
 use self::batch::Executor;
 pub use self::desk::Desk;
+pub use self::device::{Devices, Usage};
 pub use self::padding::Padding;
 pub use self::plan::Plan;
 use self::station::Station;
 pub use self::watchlist::{Feed, Watchlist};
 use crate::compile::Shelf;
 use crate::engine::Opened;
-use crate::request::{Request, Ticket};
+use crate::observe::Counts;
+use crate::request::Request;
 use crate::schedule::{self, Policy};
+use crate::tensor::Tensor;
 
 /// Threads for an instance on a GPU: one copies in or out while the other's batch computes.
 const LANES: usize = 2;
 /// A batch's rows of up to this many bytes go to and from a GPU together, by way of the host,
 /// since starting a copy costs more than moving them does.
 const SMALL_COPY: usize = 32 << 10;
+/// Or `run_timeout`, if that is longer. A first run can take far longer than any other.
+const TIME_TO_WARM_UP: Duration = Duration::from_secs(10 * 60);
 
 type Part = schedule::Part<Arc<Request>>;
 
 /// Dropping it answers every request that it has accepted, and waits for that.
 pub struct Runner {
     plan: Arc<Plan>,
+    label: Arc<Label>,
     /// At least one.
     stations: Vec<Arc<Station>>,
     threads: Vec<JoinHandle<()>>,
@@ -61,40 +67,69 @@ pub struct Reserves {
     pub cpu: Option<Arc<dyn Opened>>,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Activity {
-    pub queued: usize,
-    pub requests: u64,
-    pub batches: u64,
-    pub rows: u64,
-    pub largest_batch: usize,
+/// What the rest of a device must know of a model.
+pub struct Label {
+    pub name: String,
+    pub fingerprint: u64,
+    pub max_wait: Duration,
+    pub run_timeout: Duration,
 }
 
 impl Runner {
+    /// Each engine first runs `sample`, if there is one.
     pub fn start(
         instances: &[Instance],
         reserves: &Reserves,
         plan: Plan,
-        max_wait: Duration,
-        reader: &Arc<Watchlist>,
+        label: Label,
+        sample: Option<Vec<Tensor>>,
+        devices: &Devices,
     ) -> Result<Self> {
-        let policy = Policy { max_batch: plan.max_batch.unwrap_or(1), max_wait };
-        let mut runner = Self { plan: Arc::new(plan), stations: Vec::new(), threads: Vec::new() };
+        let mut runner = Self::new(Arc::new(plan), Arc::new(label));
         for instance in instances {
-            let station = match runner.stations.iter().find(|station| station.gpu == instance.gpu) {
-                Some(station) => station.clone(),
-                None => {
-                    let desk = Desk::new(reader).map_err(cannot_start)?;
-                    runner.stations.push(Arc::new(Station::new(instance.gpu, policy, desk)));
-                    runner.stations[runner.stations.len() - 1].clone()
-                }
-            };
+            let station =
+                match runner.stations.iter().find(|station| station.device.gpu == instance.gpu) {
+                    Some(station) => station.clone(),
+                    None => runner.add_station(instance.gpu, devices, true)?,
+                };
             for _ in 0..if instance.gpu.is_some() { LANES } else { 1 } {
-                runner.add_thread(station.clone(), instance.clone(), reserves.clone())?;
+                runner.add_thread(
+                    station.clone(),
+                    instance.clone(),
+                    reserves.clone(),
+                    sample.clone(),
+                )?;
             }
         }
         Ok(runner)
+    }
+
+    /// One that takes the same requests, but has no engine and only holds them.
+    pub fn waiting_room(&self, devices: &Devices) -> Result<Self> {
+        let mut runner = Self::new(self.plan.clone(), self.label.clone());
+        runner.add_station(None, devices, false)?;
+        Ok(runner)
+    }
+
+    fn new(plan: Arc<Plan>, label: Arc<Label>) -> Self {
+        Self { plan, label, stations: Vec::new(), threads: Vec::new() }
+    }
+
+    fn add_station(
+        &mut self,
+        gpu: Option<Gpu>,
+        devices: &Devices,
+        has_engines: bool,
+    ) -> Result<Arc<Station>> {
+        let policy =
+            Policy { max_batch: self.plan.max_batch.unwrap_or(1), max_wait: self.label.max_wait };
+        let (device, desk) = (
+            devices.get(gpu).map_err(cannot_start)?,
+            Desk::new(&devices.reader).map_err(cannot_start)?,
+        );
+        let station = Arc::new(Station::new(device, desk, policy, &self.label, has_engines));
+        self.stations.push(station.clone());
+        Ok(station)
     }
 
     fn add_thread(
@@ -102,12 +137,20 @@ impl Runner {
         station: Arc<Station>,
         instance: Instance,
         reserves: Reserves,
+        sample: Option<Vec<Tensor>>,
     ) -> Result<()> {
         let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || {
                 match Executor::new(&instance, &plan, &reserves) {
-                    Ok(executor) => {
+                    Ok(mut executor) => {
+                        if let Some(sample) = sample {
+                            let bytes = sample.iter().map(|input| input.data.len()).sum();
+                            executor
+                                .warm_up(&sample)
+                                .into_iter()
+                                .for_each(|time| station.learn(bytes, time));
+                        }
                         let _ = ready.send(Ok(()));
                         station.serve(executor);
                     }
@@ -115,7 +158,16 @@ impl Runner {
                 }
             });
         self.threads.push(thread.map_err(cannot_start)?);
-        is_ready.recv().map_err(|_| error!(ModelError, "the engine failed to start"))?
+        match is_ready.recv_timeout(self.label.run_timeout.max(TIME_TO_WARM_UP)) {
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                let Label { name, fingerprint, .. } = &*self.label;
+                crate::supervise::die(
+                    &format!("model {name:?} hung in its warm-up"),
+                    Some(*fingerprint),
+                )
+            }
+            outcome => outcome.map_err(|_| error!(ModelError, "the engine failed to start"))?,
+        }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -124,22 +176,31 @@ impl Runner {
 
     /// Gives the desk of the threads that will run it.
     pub fn submit(&self, request: Arc<Request>) -> &Arc<Desk> {
+        let urgency = &request.urgency;
+        let stale = urgency.stream.and_then(|stream| {
+            self.stations
+                .iter()
+                .find_map(|station| station.drop_stale(urgency.owner.connection(), stream))
+        });
         let station = match &self.stations[..] {
             [only] => only,
             all => {
                 let gpu = request.gpu();
-                let near = all.iter().find(|station| station.gpu == gpu);
+                let near = all.iter().find(|station| station.device.gpu == gpu);
                 near.or_else(|| all.iter().min_by_key(|station| station.load())).unwrap_or(&all[0])
             }
         };
-        let work = self.plan.work(&request);
-        station.submit(request, work);
+        let (work, since) = (self.plan.work(&request), stale.unwrap_or(urgency.arrived));
+        station.submit(request, work, since);
         &station.desk
     }
 
-    /// Fails the matching requests that are still queued. One that is running is left to finish.
-    pub fn cancel(&self, matches: impl Fn(&Ticket) -> bool) {
-        self.stations.iter().for_each(|station| station.cancel(&matches));
+    /// Takes out all that are queued, oldest first.
+    pub fn withdraw_all(&self) -> Vec<Arc<Request>> {
+        let mut all: Vec<_> =
+            self.stations.iter().flat_map(|station| station.withdraw_all()).collect();
+        all.sort_by_key(|request| request.urgency.arrived);
+        all
     }
 
     /// Takes no more requests, and runs those that it has without waiting for fuller batches.
@@ -147,17 +208,16 @@ impl Runner {
         self.stations.iter().for_each(|station| station.close());
     }
 
-    pub fn activity(&self) -> Activity {
-        self.stations.iter().map(|station| station.activity()).fold(
-            Activity::default(),
-            |all, one| Activity {
-                queued: all.queued + one.queued,
-                requests: all.requests + one.requests,
-                batches: all.batches + one.batches,
-                rows: all.rows + one.rows,
-                largest_batch: all.largest_batch.max(one.largest_batch),
-            },
-        )
+    /// When it last had work. `None` while it has some.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let times: Option<Vec<_>> =
+            self.stations.iter().map(|station| station.idle_since()).collect();
+        times?.into_iter().max()
+    }
+
+    /// For each of its devices.
+    pub fn counts(&self) -> Vec<Counts> {
+        self.stations.iter().map(|station| station.counts()).collect()
     }
 }
 

@@ -21,7 +21,13 @@ pub struct Plan {
 
 impl Plan {
     pub(super) fn work(&self, request: &Request) -> Work {
-        let (Some(_), Some(count)) = (self.max_batch, request.rows()) else { return Work::Whole };
+        let whole =
+            || Work::Whole { bytes: request.inputs.iter().map(|input| input.data.len()).sum() };
+        self.rows(request).unwrap_or_else(whole)
+    }
+
+    fn rows(&self, request: &Request) -> Option<Work> {
+        let count = self.max_batch.and(request.rows())?;
         let bucket = self
             .padding
             .as_ref()
@@ -31,20 +37,19 @@ impl Plan {
         for (index, input) in request.inputs.iter().enumerate() {
             let layout = &input.layout;
             if layout.rows() != Some(count) || layout.dtype == DType::Bytes {
-                return Work::Whole;
+                return None;
             }
             let row = layout.with_axis(0, 1);
             let row = match bucket {
                 Some((padding, bucket)) => padding.lengthen(index, &row, bucket),
                 None => row,
             };
-            let Ok(size) = row.size() else { return Work::Whole };
-            bytes_each += size;
+            bytes_each += row.size().ok()?;
             class.extend([row.dtype as usize, row.shape.len()]);
             class.extend_from_slice(&row.shape[1..]);
         }
         // Rows of nothing cost their sender nothing, so there could be billions to split.
-        if bytes_each == 0 { Work::Whole } else { Work::Rows { count, bytes_each, class } }
+        (bytes_each > 0).then_some(Work::Rows { count, bytes_each, class })
     }
 
     /// The rows of the program that a batch of `rows` runs on.

@@ -1,43 +1,60 @@
-//! A model's queue at one GPU, or on the CPU, and the loop of each thread that serves it.
+//! A model's queue at one device, and the loop of each thread that serves it.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use pillion_memory::device::Gpu;
-use pillion_protocol::error;
+use pillion_protocol::{Error, error};
 
 use super::batch::Executor;
+use super::device::Device;
 use super::geometry::count_rows;
-use super::{Activity, Desk};
+use super::{Desk, Label};
 use crate::gpus::Busy;
-use crate::request::{Request, Ticket};
-use crate::schedule::{Batch, Policy, Queue, Step, Work};
+use crate::observe::{Counts, Meter};
+use crate::request::Request;
+use crate::schedule::{Batch, Policy, QueueId, RunId, Step, Work};
+use crate::supervise::Recorder;
+
+/// A thread that goes from one brief batch to the next reads its sockets at least this often.
+const GLANCE: Duration = Duration::from_millis(1);
 
 pub struct Station {
-    pub gpu: Option<Gpu>,
+    pub device: Arc<Device>,
     pub desk: Arc<Desk>,
+    queue: QueueId,
     max_batch: usize,
-    state: Mutex<State>,
+    label: Arc<Label>,
+    meter: Arc<Meter>,
 }
 
-/// Requests are never dropped under this lock, since dropping one sends its reply.
-struct State {
-    queue: Queue<Arc<Request>>,
-    activity: Activity,
+struct Turn {
+    run: RunId,
+    batch: Batch<Arc<Request>>,
+    busy: Option<Busy>,
+    started: Instant,
 }
 
 impl Station {
-    pub fn new(gpu: Option<Gpu>, policy: Policy, desk: Arc<Desk>) -> Self {
-        let state = Mutex::new(State { queue: Queue::new(policy), activity: Activity::default() });
-        Self { gpu, desk, max_batch: policy.max_batch, state }
+    pub fn new(
+        device: Arc<Device>,
+        desk: Arc<Desk>,
+        policy: Policy,
+        label: &Arc<Label>,
+        has_engines: bool,
+    ) -> Self {
+        let mut state = device.state.lock();
+        let queue = state.scheduler.add_queue(policy, has_engines);
+        state.posts.insert(queue, (desk.clone(), label.clone()));
+        drop(state);
+        let meter = Meter::new(&label.name, device.name());
+        Self { device, desk, queue, max_batch: policy.max_batch, label: label.clone(), meter }
     }
 
     /// Lower is better for a request that could run anywhere: the batches ahead of it, of any
     /// model, and then the queue.
     pub fn load(&self) -> (usize, isize) {
-        let (queued, running) = (self.state.lock().queue.len(), self.gpu.map_or(0, Busy::count));
+        let (queued, running) = (self.queued(), self.device.gpu.map_or(0, Busy::count));
         // At an idle GPU, the queue is a batch that waits for more rows.
         (
             running + queued / self.max_batch,
@@ -45,11 +62,13 @@ impl Station {
         )
     }
 
-    pub fn submit(&self, request: Arc<Request>, work: Work) {
+    /// It takes the place of a request that came at `since`.
+    pub fn submit(&self, request: Arc<Request>, work: Work, since: Instant) {
         let urgency = request.urgency;
-        let mut state = self.state.lock();
-        let pushed = state.queue.push(request, work, urgency);
-        state.activity.requests += 1;
+        request.count_in(&self.meter);
+        let mut state = self.device.state.lock();
+        let pushed = state.scheduler.push(self.queue, request, work, &urgency, since);
+        urgency.deadline.into_iter().for_each(|deadline| state.set_alarm(deadline));
         drop(state);
         match pushed {
             Ok(()) => self.desk.watchlist.ring(),
@@ -57,75 +76,135 @@ impl Station {
         }
     }
 
-    pub fn cancel(&self, matches: impl Fn(&Ticket) -> bool) {
-        let withdrawn = self.state.lock().queue.withdraw(|request| matches(&request.ticket));
-        for request in withdrawn {
-            request.fail(error!(Cancelled, "the request was cancelled"));
-        }
+    /// Fails the queued request of a connection's stream, and gives its place.
+    pub fn drop_stale(&self, connection: u64, stream: u64) -> Option<Instant> {
+        let mut state = self.device.state.lock();
+        let (request, since) = state.scheduler.withdraw_stream(self.queue, connection, stream)?;
+        state.wake(Some(self.queue), Instant::now());
+        drop(state);
+        request.fail(error!(Cancelled, "a newer request of its stream took its place"));
+        Some(since)
+    }
+
+    pub fn withdraw_all(&self) -> Vec<Arc<Request>> {
+        self.device.state.lock().scheduler.withdraw_all(self.queue)
     }
 
     pub fn close(&self) {
-        self.state.lock().queue.close();
+        self.device.state.lock().scheduler.close(self.queue);
         self.desk.watchlist.ring();
     }
 
-    pub fn activity(&self) -> Activity {
-        let state = self.state.lock();
-        Activity { queued: state.queue.len(), ..state.activity }
+    /// When it last had work. `None` while it has some.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let scheduler = &self.device.state.lock().scheduler;
+        let is_idle = scheduler.queued(self.queue) == 0
+            && scheduler.running().all(|(queue, _)| queue != self.queue);
+        is_idle.then(|| self.meter.last_active())
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts { queued: self.queued(), ..self.meter.counts() }
+    }
+
+    fn queued(&self) -> usize {
+        self.device.state.lock().scheduler.queued(self.queue)
+    }
+
+    /// One row of `bytes` took `time` in the warm-up.
+    pub fn learn(&self, bytes: usize, time: Duration) {
+        self.device.state.lock().scheduler.learn(self.queue, bytes, time);
     }
 
     pub fn serve(&self, mut executor: Executor<'_>) {
-        let mut absence = Duration::MAX;
+        let recorder = Recorder::new(&self.label.name, self.label.fingerprint);
+        let (mut absence, mut last_read) = (Duration::MAX, Instant::now());
         self.desk.arrive();
-        while let Some((batch, busy, taken)) = self.next_batch() {
-            self.desk.leave(taken, absence);
+        while let Some(Turn { run, batch, busy, started }) = self.next_turn(&mut last_read) {
+            self.desk.leave(started, absence);
+            let outline = self.meter.outline(&batch, count_rows(&batch.parts));
+            recorder.begin(batch.parts.iter().map(|part| part.request.sender()));
+            let on_cpu = || {
+                let mut state = self.device.state.lock();
+                let now = Instant::now();
+                state.scheduler.set_aside(run, now);
+                state.wake(None, now);
+            };
             // Unwinding drops the batch's requests, which answers them.
-            let last =
-                panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch))).inspect_err(|_| {
+            let last = panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch, &on_cpu)))
+                .inspect_err(|_| {
                     tracing::error!("a batch was lost to a bug in pillion; please report it")
                 });
-            absence = taken.elapsed();
+            recorder.end();
+            let mut state = self.device.state.lock();
+            let ended = Instant::now();
+            let charged = state.finish(run, ended);
+            drop(state);
+            self.meter.note_batch(outline, started..ended, charged);
+            absence = ended - started;
             // The last reply can bring the next request before this thread runs again.
             drop(busy);
             self.desk.arrive();
             drop(last);
+            if ended > last_read + GLANCE && Desk::is_brief(absence) {
+                self.desk.watchlist.read_waiting();
+                last_read = ended;
+            }
         }
         self.desk.leave(Instant::now(), Duration::MAX);
     }
 
-    fn next_batch(&self) -> Option<(Batch<Arc<Request>>, Option<Busy>, Instant)> {
+    fn next_turn(&self, last_read: &mut Instant) -> Option<Turn> {
+        let (watchlist, mut has_slept) = (&self.desk.watchlist, false);
         loop {
-            let mut state = self.state.lock();
+            let mut state = self.device.state.lock();
             let now = Instant::now();
-            match state.queue.next(now) {
-                Step::Run(batch) => {
-                    let rows = count_rows(&batch.parts);
-                    let activity = &mut state.activity;
-                    activity.batches += 1;
-                    activity.rows += rows as u64;
-                    activity.largest_batch = activity.largest_batch.max(rows);
-                    if state.queue.len() > 0 {
-                        self.desk.watchlist.ring();
+            let step = state.scheduler.next(self.queue, now);
+            state.wake(Some(self.queue), now);
+            match step {
+                Step::Run(run, batch) => {
+                    state.watch(run, &batch.parts);
+                    state.set_alarm(now + self.label.run_timeout);
+                    if state.scheduler.queued(self.queue) > 0 {
+                        watchlist.ring();
                     }
-                    return Some((batch, self.gpu.map(Busy::new), now));
+                    if has_slept {
+                        *last_read = now;
+                    }
+                    return Some(Turn {
+                        run,
+                        batch,
+                        busy: self.device.gpu.map(Busy::new),
+                        started: now,
+                    });
                 }
                 Step::Expired(requests) => {
                     drop(state);
-                    for request in requests {
-                        request.fail(error!(DeadlineExceeded, "the timeout passed in the queue"));
-                    }
+                    requests.into_iter().for_each(|request| request.expire("in the queue"));
                 }
-                Step::WaitUntil(due) => {
-                    self.desk.watchlist.ring_after(due - now);
-                    self.desk.watchlist.sleep(state);
+                Step::Wait(until) => {
+                    until.into_iter().for_each(|due| watchlist.ring_after(due - now));
+                    watchlist.sleep(state);
+                    has_slept = true;
                 }
-                Step::Idle => self.desk.watchlist.sleep(state),
                 Step::Stop => {
                     // Each thread that stops wakes the next.
-                    self.desk.watchlist.ring();
+                    watchlist.ring();
                     return None;
                 }
             }
         }
+    }
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        let mut state = self.device.state.lock();
+        let (left, post) =
+            (state.scheduler.remove_queue(self.queue), state.posts.remove(&self.queue));
+        drop(state);
+        drop(post);
+        let gone: Error = error!(NotFound, "model {:?} has been unloaded", self.label.name);
+        left.iter().for_each(|request| request.fail(gone.clone()));
     }
 }

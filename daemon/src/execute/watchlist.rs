@@ -35,11 +35,11 @@ pub struct Watchlist {
 }
 
 impl Watchlist {
-    /// Starts the reader thread, and gives its list.
-    pub fn start_reader() -> io::Result<Arc<Self>> {
+    /// Starts a thread that does nothing but read, and gives its list.
+    pub fn start(thread: &str) -> io::Result<Arc<Self>> {
         let list = Self::new()?;
         let watched = list.clone();
-        std::thread::Builder::new().name("reader".into()).spawn(move || {
+        std::thread::Builder::new().name(thread.into()).spawn(move || {
             loop {
                 watched.sleep(());
             }

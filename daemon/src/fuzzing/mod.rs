@@ -2,18 +2,30 @@
 
 mod arrays;
 mod command_line;
+mod config;
 mod graphs;
 mod onnx;
 mod programs;
+mod requests;
 #[cfg(test)]
 mod tests;
 
 use pillion::raw::fuzzing as client;
-pub use pillion_protocol::fuzzing::MESSAGES;
-use pillion_protocol::fuzzing::Target;
+use pillion_protocol::fuzzing::{self as protocol, Target};
 
 use crate::cli::doctor::fuzzing as doctor;
+use crate::supervise::fuzzing as supervisor;
 
+pub const MESSAGES: Target = Target(&[
+    protocol::STREAM,
+    protocol::MESSAGE,
+    protocol::BYTE_STRINGS,
+    client::REPLY,
+    supervisor::CHANNEL,
+    supervisor::BLACK_BOX,
+]);
+pub const REQUEST: Target = Target(&[requests::DRAFT]);
+pub const CONFIG: Target = Target(&[config::FILE, config::SETTINGS, config::TIME]);
 pub const ONNX: Target = Target(&[onnx::FILE, onnx::GRAPH]);
 pub const PROGRAMS: Target = Target(&[programs::MXR, programs::ARCHITECTURE, programs::CACHE]);
 pub const ARRAYS: Target = Target(&[arrays::NPY, arrays::NPZ, arrays::LAYOUTS, client::DLPACK]);

@@ -76,6 +76,8 @@ macro_rules! properties {
 
 properties! {
     damaged_messages MESSAGES,
+    damaged_requests REQUEST,
+    damaged_configuration CONFIG,
     damaged_onnx_files ONNX,
     damaged_programs PROGRAMS,
     damaged_arrays ARRAYS,

@@ -14,7 +14,7 @@ const PENDING_RELEASES: usize = 16_384;
 const BY_DESCRIPTOR: &str = "or let the daemon allocate the memory, which needs nothing shared";
 
 /// The whole allocation. `pid` is its exporter's, or 0. This can block for many seconds.
-pub fn import(address: &Address, share: &Share, pid: i32) -> Result<Span> {
+pub fn import(address: &Address, share: &Share, pid: u32) -> Result<Span> {
     let gpu = find_with_room(address)?;
     gpu.import(share).map_err(|cause| match (&cause, share) {
         (MemoryError::Device(failure), _) if failure.cause == Cause::OutOfMemory => memory_error(cause),
@@ -44,7 +44,7 @@ fn find_with_room(address: &Address) -> Result<Gpu> {
     find(address)
 }
 
-fn explain_ipc(gpu: Gpu, failure: &device::Failure, pid: i32) -> Error {
+fn explain_ipc(gpu: Gpu, failure: &device::Failure, pid: u32) -> Error {
     let network = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let is_apart =
         pid == 0 || network(&pid.to_string()).is_some_and(|theirs| Some(theirs) != network("self"));

@@ -17,9 +17,6 @@ pub use self::load::{Busy, Promise, place};
 use crate::engine;
 use crate::tensor::memory_error;
 
-/// The exit status after a GPU fault.
-const FAULTED: i32 = 70;
-
 static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
 static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
 
@@ -109,9 +106,7 @@ pub fn status() -> Vec<DeviceStatus> {
 
 /// After a fault every call to the driver fails, and only a new process can use the GPU again.
 pub fn end_after_fault(failure: &Failure) {
-    tracing::error!("stopping after a GPU fault: {failure}");
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::_exit(FAULTED) }
+    crate::supervise::die(&format!("a GPU fault: {failure}"), None)
 }
 
 impl Selector {

@@ -31,7 +31,9 @@ impl Inspected {
         let mut findings = trial::run(&decision, padding.clone(), progress);
         if let (Err(refusal), true) = (&findings, decision.is_open) {
             decision = decision.onto_cpu(refusal.message());
-            findings = trial::run(&decision, padding, progress);
+            let refusal = Some(refusal.message().to_owned());
+            findings = trial::run(&decision, padding, progress)
+                .map(|findings| Findings { refusal, ..findings });
         }
         // The notes say how it came to this engine.
         let mut findings = findings.map_err(|error| {
@@ -41,6 +43,13 @@ impl Inspected {
             findings.batching = Err("the setting `batch` is false".into());
         }
         Ok(Self { decision, settings: settings.clone(), findings })
+    }
+
+    /// For a model that has had its trial before.
+    pub(super) fn again(decision: Decision, settings: &Settings, findings: Findings) -> Self {
+        let decision =
+            findings.refusal.iter().fold(decision, |decision, refusal| decision.onto_cpu(refusal));
+        Self { decision, settings: settings.clone(), findings }
     }
 
     pub fn padding(&self) -> Option<&Padding> {

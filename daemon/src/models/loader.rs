@@ -1,48 +1,37 @@
 //! The thread that loads and unloads, so that no request waits for either.
 
-use std::fs::File;
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
-use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use pillion_protocol::{ModelInfo, Result, error};
+use pillion_protocol::{ModelInfo, Result, error, fail};
 
-use super::model::{Identity, Surroundings};
-use super::{Entries, Inspected, Model};
-use crate::compile::{Cache, Readiness};
+use super::model::{Identity, Start};
+use super::origin::Known;
+use super::{Cause, Entries, Event, Inspected, Model, Order, Origin, Surroundings, Tenure, budget};
+use crate::access::{Resource, Rights};
+use crate::compile::Readiness;
 use crate::config::Settings;
-use crate::engine::{Choice, Source};
-use crate::execute::Watchlist;
+use crate::engine::Source;
+use crate::supervise::{self, Report};
 
-pub struct Order {
-    /// Without one, the model is shared with others of the same content and settings.
-    pub name: Option<String>,
-    pub path: PathBuf,
-    /// Read in place of `path`.
-    pub file: Option<File>,
-    pub settings: Settings,
-    /// No client hears how it went, so `status` keeps its failure.
-    pub is_from_start: bool,
-    pub listener: Box<dyn FnMut(Event<'_>) + Send>,
-}
-
-pub enum Event<'a> {
-    Progress(&'a str),
-    Done(Result<&'a ModelInfo>),
-}
+/// How often models that are over their budget, but all busy, are looked at again.
+const GLANCE: Duration = Duration::from_secs(1);
 
 pub(super) enum Task {
     Load(Box<Order>),
-    Unload(String, Box<dyn FnOnce(Result<()>) + Send>),
-    /// Some model's programs have changed.
+    Unload(String, Option<Arc<Rights>>, Box<dyn FnOnce(Result<()>) + Send>),
+    Wake(String),
+    /// Some model's programs have changed, or the budget has.
     Review,
 }
 
 struct Loader {
     entries: Arc<Entries>,
-    engine: Choice,
     around: Surroundings,
+    on_change: Arc<dyn Fn() + Send + Sync>,
     warming: Vec<Warming>,
 }
 
@@ -62,30 +51,68 @@ enum Installed {
 
 pub(super) fn start(
     entries: Arc<Entries>,
-    engine: Choice,
-    cache: Cache,
-    reader: Arc<Watchlist>,
+    around: Surroundings,
 ) -> std::io::Result<mpsc::Sender<Task>> {
     let (sender, tasks) = mpsc::channel();
     let reviews = sender.clone();
-    let around =
-        Surroundings { reader, cache, on_change: Arc::new(move || _ = reviews.send(Task::Review)) };
-    let mut loader = Loader { entries, engine, around, warming: Vec::new() };
-    std::thread::Builder::new().name("loader".into()).spawn(move || {
-        for task in tasks {
-            match task {
-                Task::Load(order) => loader.load(*order),
-                Task::Unload(name, done) => done(loader.unload(&name)),
-                Task::Review => {}
-            }
-            loader.review();
-            return_freed_memory();
-        }
-    })?;
+    let on_change = Arc::new(move || _ = reviews.send(Task::Review));
+    let loader = Loader { entries, around, on_change, warming: Vec::new() };
+    std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&tasks))?;
     Ok(sender)
 }
 
 impl Loader {
+    fn run(mut self, tasks: &mpsc::Receiver<Task>) {
+        let (mut backlog, mut patience) = (VecDeque::new(), Duration::MAX);
+        loop {
+            if backlog.is_empty() {
+                backlog.extend(tasks.recv_timeout(patience));
+            }
+            backlog.extend(tasks.try_iter());
+            match backlog.remove(self.most_urgent(&backlog)) {
+                Some(Task::Load(order)) => self.load(*order),
+                Some(Task::Unload(name, rights, done)) => {
+                    done(self.unload(&name, rights.as_deref()))
+                }
+                Some(Task::Wake(name)) => self.wake(name),
+                Some(Task::Review) | None => {}
+            }
+            self.review();
+            let fits = budget::make_room(&self.entries, 0, &self.around.devices);
+            patience = if fits { Duration::MAX } else { GLANCE };
+            return_freed_memory();
+        }
+    }
+
+    /// What a client is waiting for goes first, where that changes no outcome.
+    fn most_urgent(&self, backlog: &VecDeque<Task>) -> usize {
+        let table = self.entries.0.read();
+        let is_awaited =
+            |name: &String| table.by_name.get(name).is_some_and(|entry| !entry.waiters.is_empty());
+        let mut later = backlog.iter().enumerate().filter(
+            |(_, task)| !matches!(task, Task::Load(order) if matches!(order.cause, Cause::Start)),
+        );
+        // After a restart, a client asks again for a model that it had loaded with no name.
+        let asked = match later.next() {
+            Some((at, Task::Load(order))) if order.name.is_none() => {
+                Some((at, order.origin.path()))
+            }
+            _ => None,
+        };
+        let is_urgent = |(at, task): (usize, &Task)| match task {
+            Task::Load(order) if matches!(order.cause, Cause::Start) => {
+                order.name.iter().any(is_awaited)
+                    || asked.is_some_and(|(_, path)| path == order.origin.path())
+            }
+            Task::Load(_) => asked.is_some_and(|asked| {
+                table.models().any(|model| asked == (at, model.origin.path()))
+            }),
+            Task::Unload(..) => false,
+            Task::Wake(_) | Task::Review => true,
+        };
+        backlog.iter().enumerate().position(is_urgent).unwrap_or(0)
+    }
+
     fn load(&mut self, mut order: Order) {
         let started = Instant::now();
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.install(&mut order, started)))
@@ -100,10 +127,37 @@ impl Loader {
         }
     }
 
+    fn wake(&mut self, name: String) {
+        let mut table = self.entries.0.write();
+        let model = table.by_name.get(&name).and_then(|entry| entry.model.as_ref());
+        let Some(origin) =
+            model.filter(|model| model.is_asleep()).map(|model| model.origin.clone())
+        else {
+            return;
+        };
+        let order = Order::unasked(name, origin, Cause::Wake);
+        if table.add_load(&order).is_ok() {
+            drop(table);
+            self.load(order);
+        }
+    }
+
     /// Serves the models that can now answer, and takes out those that have failed.
     fn review(&mut self) {
         for mut warming in std::mem::take(&mut self.warming) {
-            let outcome = match warming.model.readiness() {
+            let table = self.entries.0.read();
+            let serving = table
+                .by_name
+                .get(&warming.model.info().name)
+                .and_then(|entry| entry.model.as_ref());
+            let readiness = match serving {
+                Some(serving) if !serving.is_asleep() && warming.is_only_waking() => {
+                    Readiness::Failed(error!(Cancelled, "it was replaced before it had woken"))
+                }
+                _ => warming.model.readiness(serving.is_some_and(Model::has_programs)),
+            };
+            drop(table);
+            let outcome = match readiness {
                 Readiness::Failed(error) => Err(error),
                 Readiness::Ready => Ok(self.publish(warming.model, warming.started)),
                 Readiness::Waiting => {
@@ -115,7 +169,7 @@ impl Loader {
                         warming
                             .orders
                             .iter_mut()
-                            .for_each(|order| order.report(&self.entries, &text));
+                            .for_each(|order| report(&self.entries, order, &text));
                         warming.progress = Some(text);
                     }
                     self.warming.push(warming);
@@ -127,8 +181,10 @@ impl Loader {
 
         let mut failed = Vec::new();
         for (name, entry) in &mut self.entries.0.write().by_name {
-            if let Some(Readiness::Failed(error)) = entry.model.as_ref().map(Model::readiness) {
-                tracing::error!(model = ?name, "failed: {}", error.message());
+            if let Some(Readiness::Failed(error)) =
+                entry.model.as_ref().map(|model| model.readiness(false))
+            {
+                tracing::error!(model = name, "failed: {}", error.message());
                 entry.failure = Some(error);
                 failed.push(entry.model.take());
             }
@@ -139,45 +195,56 @@ impl Loader {
 
     fn publish(&self, model: Model, started: Instant) -> ModelInfo {
         let (info, seconds) = (model.info().clone(), started.elapsed().as_secs_f32());
-        let replaced = self
-            .entries
-            .0
-            .write()
-            .by_name
-            .entry(info.name.clone())
-            .or_default()
-            .model
-            .replace(model);
+        let (name, origin, engine) =
+            (info.name.clone(), Box::new(model.origin.clone()), model.engine);
+        supervise::report(
+            &Report::Serving { name, origin, engine },
+            model.origin.file.as_ref().map(AsFd::as_fd),
+        );
+
+        let mut table = self.entries.0.write();
+        let is_closed = table.is_closed;
+        let entry = table.by_name.entry(info.name.clone()).or_default();
+        let loader = model.origin.loader.as_ref().map(|loader| loader.uid);
+        if let Some(tenure) = &mut entry.tenure {
+            (tenure.loader, tenure.is_by_default) = (loader, model.origin.is_unnamed);
+        }
+        let replaced = entry.model.take();
+        let model = entry.model.insert(model);
+        replaced.iter().filter(|old| old.is_asleep()).for_each(|old| old.hand_over(model));
+        if is_closed {
+            model.runner.close();
+        }
+        drop(table);
         // Outside the lock: this waits for the requests that the old model has accepted.
         drop(replaced);
         return_freed_memory();
-        tracing::info!(model = ?info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
-        info.notes.iter().for_each(|note| tracing::warn!(model = ?info.name, "{note}"));
+        tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
+        info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
         info
     }
 
-    /// Ends any earlier load of this name that is still warming. Gives whether there was one.
-    fn abandon(&mut self, name: &str, why: &str) -> bool {
-        let Some(at) = self.warming.iter().position(|warming| warming.model.info().name == name)
-        else {
-            return false;
-        };
-        let Warming { model, orders, .. } = self.warming.remove(at);
-        drop(model);
-        for order in orders {
-            self.finish(
-                Order { is_from_start: false, ..order },
-                &Err(error!(Cancelled, "{why} before its programs were compiled")),
-            );
-        }
-        true
+    /// Ends the earlier loads that match and are still warming. Gives whether there were any.
+    fn abandon(&mut self, matches: impl Fn(&Warming) -> bool, why: &str) -> bool {
+        let abandoned: Vec<_> = self.warming.extract_if(.., |warming| matches(warming)).collect();
+        let outcome = Err(error!(Cancelled, "{why} before its programs were compiled"));
+        let orders: Vec<_> = abandoned.into_iter().flat_map(|warming| warming.orders).collect();
+        orders.into_iter().map(|order| self.finish(order, &outcome)).count() > 0
     }
 
     fn finish(&self, mut order: Order, outcome: &Result<ModelInfo>) {
-        if let Err(error) = outcome {
-            tracing::error!(path = ?order.path, "cannot load: {}", error.message());
+        let failure = outcome.as_ref().err();
+        if let Some(error) = failure {
+            tracing::error!(
+                path = &*order.origin.path.to_string_lossy(),
+                "cannot load: {}",
+                error.message()
+            );
         }
-        let mut table = self.entries.0.write();
+        let was_abandoned =
+            failure.is_some_and(|error| error.kind() == pillion_protocol::ErrorKind::Cancelled);
+        let mut guard = self.entries.0.write();
+        let table = &mut *guard;
         table.tasks -= 1;
         let mut waiters = Vec::new();
         if let Some((name, entry)) =
@@ -185,8 +252,13 @@ impl Loader {
         {
             entry.loads -= 1;
             entry.progress = None;
-            if order.is_from_start || outcome.is_ok() {
-                entry.failure = outcome.as_ref().err().cloned();
+            if failure.is_none() || (order.rights().is_none() && !was_abandoned) {
+                entry.failure = failure.cloned();
+            }
+            if let Some((error, model)) =
+                failure.zip(entry.model.as_ref()).filter(|_| matches!(order.cause, Cause::Wake))
+            {
+                model.fail_to_wake(error);
             }
             if !entry.is_coming() {
                 waiters = std::mem::take(&mut entry.waiters);
@@ -194,90 +266,185 @@ impl Loader {
             if entry.loads == 0 && entry.model.is_none() && entry.failure.is_none() {
                 table.by_name.remove(name);
             }
+            if matches!(order.cause, Cause::Start) {
+                table.starting.retain(|other| other != name);
+            }
         }
-        drop(table);
+        drop(guard);
         let result = || outcome.as_ref().map_err(Clone::clone);
         waiters.into_iter().for_each(|waiter| waiter(result()));
+        // Its place among the waiting loads is free before the client hears.
+        drop(order.cause);
         (order.listener)(Event::Done(result()));
     }
 
     fn install(&mut self, order: &mut Order, started: Instant) -> Result<Installed> {
-        order.report(&self.entries, "reading the file");
-        let source = Source::read(&order.path, order.file.take())?;
-        let settings = order.settings.clone();
-        let decision = settings.engine.unwrap_or(self.engine).decide(source, &settings)?;
-        let identity = Identity::new(&decision, &settings)?;
-
-        let is_same = |model: &Model| {
-            model.identity == identity
-                && order.name.as_ref().is_none_or(|name| *name == model.info().name)
-        };
-        let served = self
-            .entries
-            .0
-            .read()
-            .models()
-            .find(|model| is_same(model))
-            .map(|model| model.info().clone());
-        if let Some(info) = served {
-            order.name.iter().for_each(|name| _ = self.abandon(name, "it was loaded again"));
-            return Ok(Installed::Already(info));
+        if let (Some(name), None) = (&order.name, order.rights()) {
+            self.take_name(name, order)?;
         }
-        if let Some(at) = self.warming.iter().position(|warming| is_same(&warming.model)) {
-            return Ok(Installed::Warming(at));
+        report(&self.entries, order, "reading the file");
+        let settings = Settings::parse(&order.origin.settings)?;
+        let (source, folder) = order.origin.read(&self.around.scratch)?;
+        let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
+        let decision = engine.decide(source, &settings)?;
+        let identity = Identity::new(&decision, &settings)?;
+        if let Some(reason) = self.around.access.verdicts().on_model(identity.fingerprint()) {
+            fail!(ModelError, "{reason}");
+        }
+        if let Some(installed) = self.find_same(order, &identity)? {
+            return Ok(installed);
         }
         let name = order.name.clone().map_or_else(|| self.reserve_name(order), Ok)?;
+        self.take_name(&name, order)?;
 
-        tracing::info!(model = ?name, engine = decision.kind.name(), "loading: {}", decision.why);
-        let inspected =
-            Inspected::new(decision, &settings, &mut |text| order.report(&self.entries, text))?;
-        self.abandon(&name, "it was loaded again");
-        order.report(&self.entries, "starting the engine");
-        let model = Model::start(name, &order.path, &inspected, identity, &self.around)?;
+        tracing::info!(model = name, engine = decision.kind.name(), "loading: {}", decision.why);
+        let known = order
+            .origin
+            .known
+            .take()
+            .filter(|known| (known.digest, known.kind) == (identity.digest, identity.kind));
+        let inspected = match known {
+            Some(known) => Inspected::again(decision, &settings, known.findings),
+            None => {
+                Inspected::new(decision, &settings, &mut |text| report(&self.entries, order, text))?
+            }
+        };
+        if !matches!(order.cause, Cause::Wake) {
+            self.abandon(|warming| warming.would_replace(&name), "it was loaded again");
+        }
+        budget::make_room(
+            &self.entries,
+            inspected.decision.source.weight_bytes(),
+            &self.around.devices,
+        );
+        report(&self.entries, order, "starting the engine");
+        let known = Known {
+            digest: identity.digest,
+            kind: identity.kind,
+            findings: inspected.findings.clone(),
+        };
+        // The open file is this very version, whatever is saved under its name later.
+        let source = &inspected.decision.source;
+        let is_whole = source.facts().is_some_and(|facts| facts.external.files.is_empty());
+        let read = source.file().filter(|file| is_whole && file.path == order.origin.path());
+        let file = order.origin.file.clone().or(read.map(|file| file.file.clone()));
+        let origin = Origin { file, known: Some(known), ..order.origin.clone() };
+        let start = Start { name, origin, identity, folder, on_change: self.on_change.clone() };
+        let model = Model::start(start, &inspected, &self.around)?;
         self.warming.push(Warming { model, started, orders: Vec::new(), progress: None });
         Ok(Installed::Warming(self.warming.len() - 1))
     }
 
+    /// A model, served or on its way, that is what the order asks for.
+    fn find_same(&mut self, order: &Order, identity: &Identity) -> Result<Option<Installed>> {
+        let is_same = |model: &Model| {
+            let name = &model.info().name;
+            model.identity == *identity
+                && order.name.as_ref().is_none_or(|wanted| wanted == name)
+                && order.rights().is_none_or(|rights| rights.may_use(name))
+        };
+        let is_waking = matches!(order.cause, Cause::Wake);
+        let table = self.entries.0.read();
+        let served = table
+            .models()
+            .find(|model| !is_waking && is_same(model))
+            .map(|model| model.info().clone());
+        drop(table);
+        let Some(info) = served else {
+            return Ok(self
+                .warming
+                .iter()
+                .position(|warming| is_same(&warming.model))
+                .map(Installed::Warming));
+        };
+        let is_other =
+            |warming: &Warming| order.name.is_some() && warming.would_replace(&info.name);
+        if self.warming.iter().any(is_other) {
+            self.take_name(&info.name, order)?;
+            self.abandon(is_other, "it was loaded again");
+        }
+        Ok(Some(Installed::Already(info)))
+    }
+
     /// For an order that has none.
     fn reserve_name(&self, order: &mut Order) -> Result<String> {
-        let (mut table, stem) = (self.entries.0.write(), Source::default_name(&order.path));
+        let (mut table, stem) = (self.entries.0.write(), Source::default_name(order.origin.path()));
         let numbered = (2..).map(|number| format!("{stem}-{number}"));
         let mut names = std::iter::once(stem.clone()).chain(numbered);
         let name = names.find(|name| !table.by_name.contains_key(name)).unwrap_or_default();
         table.check_room(&name)?;
+        order.rights().map(|rights| rights.check_use(&name)).transpose()?;
         table.by_name.entry(name.clone()).or_default().loads += 1;
         Ok(order.name.insert(name).clone())
     }
 
-    fn unload(&mut self, name: &str) -> Result<()> {
-        let was_warming = self.abandon(name, "it was unloaded");
+    /// Fails if the name is another's to give up, or if the order's client has too many.
+    fn take_name(&self, name: &str, order: &Order) -> Result<()> {
+        let mut table = self.entries.0.write();
+        let tenure = &mut table.by_name.entry(name.to_owned()).or_default().tenure;
+        if let Some(tenure) = tenure {
+            return order
+                .rights()
+                .map_or(Ok(()), |rights| rights.check_unload(name, tenure.loader));
+        }
+        let access = &self.around.access;
+        let claim = order.origin.loader.as_ref().map(|loader| {
+            access.account(loader, &access.rights(loader, "")).claim(Resource::Models, 1)
+        });
+        // One that was served before a restart stays, even if its loader's quota has shrunk.
+        let claim =
+            if order.rights().is_some() { claim.transpose()? } else { claim.and_then(Result::ok) };
+        *tenure = Some(Tenure {
+            loader: order.loader(),
+            is_by_default: order.origin.is_unnamed,
+            _claim: claim,
+        });
+        Ok(())
+    }
+
+    fn unload(&mut self, name: &str, rights: Option<&Rights>) -> Result<()> {
         let mut table = self.entries.0.write();
         table.tasks -= 1;
+        let loader = table.by_name.get(name).and_then(|entry| entry.tenure.as_ref()?.loader);
+        rights.map(|rights| rights.check_unload(name, loader)).transpose()?;
+        drop(table);
+        let was_warming =
+            self.abandon(|warming| warming.model.info().name == name, "it was unloaded");
+        supervise::report(&Report::Unloaded(name.to_owned()), None);
+        let mut table = self.entries.0.write();
         let Some(entry) = table.by_name.get_mut(name) else {
-            return if was_warming { Ok(()) } else { Err(table.not_found(name)) };
+            return if was_warming { Ok(()) } else { Err(table.not_found(name, rights)) };
         };
         let model = entry.model.take();
-        entry.failure = None;
+        (entry.failure, entry.tenure) = (None, None);
         if entry.loads == 0 {
             table.by_name.remove(name);
         }
         drop(table);
         drop(model);
         return_freed_memory();
-        tracing::info!(model = ?name, "unloaded");
+        tracing::info!(model = name, "unloaded");
         Ok(())
     }
 }
 
-impl Order {
-    fn report(&mut self, entries: &Entries, text: &str) {
-        if let Some(name) = &self.name
-            && let Some(entry) = entries.0.write().by_name.get_mut(name)
-        {
-            entry.progress = Some(text.to_owned());
-        }
-        (self.listener)(Event::Progress(text));
+impl Warming {
+    fn is_only_waking(&self) -> bool {
+        self.orders.iter().all(|order| matches!(order.cause, Cause::Wake))
     }
+
+    fn would_replace(&self, name: &str) -> bool {
+        self.model.info().name == name && !self.is_only_waking()
+    }
+}
+
+fn report(entries: &Entries, order: &mut Order, text: &str) {
+    if let Some(name) = &order.name
+        && let Some(entry) = entries.0.write().by_name.get_mut(name)
+    {
+        entry.progress = Some(text.to_owned());
+    }
+    (order.listener)(Event::Progress(text));
 }
 
 /// A load passes several copies of the weights through the heap, which glibc would keep.

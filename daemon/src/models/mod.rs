@@ -1,13 +1,17 @@
 //! The models that the daemon serves, by name.
 
+mod budget;
 mod inspect;
 mod loader;
 mod model;
+mod order;
+mod origin;
 mod probe;
 mod samples;
 pub mod trial;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use parking_lot::RwLock;
@@ -15,21 +19,32 @@ use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits}
 
 pub use self::inspect::Inspected;
 use self::loader::Task;
-pub use self::loader::{Event, Order};
 pub use self::model::{Model, ModelStatus};
+pub use self::order::{Cause, Event, Order};
+pub use self::origin::Origin;
+use crate::access::{Access, Claim, Resource, Rights};
 use crate::compile::Cache;
 use crate::engine::Choice;
-use crate::execute::Watchlist;
-use crate::request::Ticket;
+use crate::execute::Devices;
 
-const WAITING_TASKS: usize = 256;
+const WAITING_TASKS: usize = 4096;
 const WAITERS: usize = 4096;
 
 pub type Waiter = Box<dyn FnOnce(Result<&ModelInfo>) + Send + Sync>;
 
 pub struct Models {
     entries: Arc<Entries>,
+    access: Arc<Access>,
     tasks: mpsc::Sender<Task>,
+}
+
+/// What all of a daemon's models share.
+pub struct Surroundings {
+    pub devices: Arc<Devices>,
+    pub access: Arc<Access>,
+    pub cache: Cache,
+    /// For copies of weights.
+    pub scratch: PathBuf,
 }
 
 /// A model is only taken out under the write lock, so a request that found it under the read
@@ -42,7 +57,12 @@ struct Table {
     by_name: BTreeMap<String, Entry>,
     /// Loads and unloads that have not finished.
     tasks: usize,
+    /// The loads that the daemon is not ready without.
+    starting: Vec<String>,
     is_closed: bool,
+    /// For models that name none.
+    engine: Choice,
+    budget: Option<usize>,
 }
 
 #[derive(Default)]
@@ -53,12 +73,28 @@ struct Entry {
     /// Why a model is not there, where no client has been told.
     failure: Option<Error>,
     waiters: Vec<Waiter>,
+    tenure: Option<Tenure>,
+}
+
+/// Whose a name is.
+struct Tenure {
+    /// `None` for the daemon's.
+    loader: Option<u32>,
+    is_by_default: bool,
+    /// It is counted against whoever took the name first.
+    _claim: Option<Claim>,
 }
 
 impl Models {
-    pub fn new(engine: Choice, cache: Cache, reader: Arc<Watchlist>) -> std::io::Result<Self> {
-        let entries = Arc::new(Entries::default());
-        Ok(Self { tasks: loader::start(entries.clone(), engine, cache, reader)?, entries })
+    pub fn new(around: Surroundings) -> std::io::Result<Self> {
+        let (entries, access) = (Arc::new(Entries::default()), around.access.clone());
+        Ok(Self { tasks: loader::start(entries.clone(), around)?, entries, access })
+    }
+
+    pub fn configure(&self, engine: Choice, budget: Option<usize>) {
+        let mut table = self.entries.0.write();
+        (table.engine, table.budget) = (engine, budget);
+        let _ = self.send(Task::Review);
     }
 
     /// Gives `action` the model, which stays loaded meanwhile. A `fingerprint` of 0 takes any.
@@ -66,25 +102,44 @@ impl Models {
         &self,
         name: &str,
         fingerprint: u64,
+        rights: &Rights,
         action: impl FnOnce(&Model) -> Result<T>,
     ) -> Result<T> {
+        rights.check_use(name)?;
         let table = self.entries.0.read();
-        match table.model(name) {
-            Ok(model) if [0, model.info().fingerprint].contains(&fingerprint) => action(model),
-            Err(error) if fingerprint == 0 || error.kind() == ErrorKind::ModelError => Err(error),
-            _ => fail!(
-                NotFound,
-                "the model that was called {name:?} has been unloaded or replaced; load it again"
-            ),
+        match table.model(name, rights) {
+            Ok(model) if [0, model.info().fingerprint].contains(&fingerprint) => {
+                let outcome = action(model)?;
+                if model.take_wake_call() {
+                    self.send(Task::Wake(name.to_owned()))?;
+                }
+                Ok(outcome)
+            }
+            Err(error) if fingerprint == 0 || error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Err(replaced(name)),
         }
     }
 
+    /// Whether a model has been given this name, or is loading under it.
+    pub fn has(&self, name: &str) -> bool {
+        let is_given =
+            |entry: &Entry| !entry.tenure.as_ref().is_some_and(|tenure| tenure.is_by_default);
+        let table = self.entries.0.read();
+        table
+            .by_name
+            .get(name)
+            .is_some_and(|entry| (entry.model.is_some() || entry.loads > 0) && is_given(entry))
+    }
+
     /// Calls `waiter` now, or when the model has finished loading.
-    pub fn when_loaded(&self, name: &str, waiter: Waiter) {
+    pub fn when_loaded(&self, name: &str, rights: &Rights, waiter: Waiter) {
+        if let Err(error) = rights.check_use(name) {
+            return waiter(Err(error));
+        }
         let mut table = self.entries.0.write();
         match table.by_name.get_mut(name).filter(|entry| entry.is_coming()) {
             Some(entry) if entry.waiters.len() < WAITERS => entry.waiters.push(waiter),
-            _ => waiter(table.model(name).map(Model::info)),
+            _ => waiter(table.model(name, rights).map(Model::info)),
         }
     }
 
@@ -93,12 +148,16 @@ impl Models {
         let mut table = self.entries.0.write();
         if let Some(name) = &order.name {
             table.check_room(name)?;
+            if let Some((rights, loader)) = order.rights().zip(order.origin.loader.as_ref()) {
+                rights.check_use(name)?;
+                // It is counted later, but a refusal should not wait for its turn.
+                self.access
+                    .account(loader, rights)
+                    .claim(Resource::Models, usize::from(!table.by_name.contains_key(name)))?;
+            }
         }
         let ahead = table.tasks;
-        table.add_task(order.is_from_start)?;
-        if let Some(name) = &order.name {
-            table.by_name.entry(name.clone()).or_default().loads += 1;
-        }
+        table.add_load(&order)?;
         drop(table);
         if ahead > 0 {
             (order.listener)(Event::Progress("waiting for other models to load"));
@@ -106,14 +165,15 @@ impl Models {
         self.send(Task::Load(Box::new(order)))
     }
 
-    pub fn unload(&self, name: &str, done: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
-        self.entries.0.write().add_task(false)?;
-        self.send(Task::Unload(name.to_owned(), Box::new(done)))
-    }
-
-    /// Fails the matching requests that no engine has yet.
-    pub fn cancel(&self, matches: impl Fn(&Ticket) -> bool) {
-        self.entries.0.read().models().for_each(|model| model.runner.cancel(&matches));
+    /// `rights` are those of the client that asks, if one does.
+    pub fn unload(
+        &self,
+        name: &str,
+        rights: Option<Arc<Rights>>,
+        done: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<()> {
+        self.entries.0.write().add_task(rights.is_some())?;
+        self.send(Task::Unload(name.to_owned(), rights, Box::new(done)))
     }
 
     /// Refuses new work, and hurries what is queued.
@@ -123,19 +183,34 @@ impl Models {
         table.models().for_each(|model| model.runner.close());
     }
 
-    pub fn status(&self) -> Vec<ModelStatus> {
+    /// Why the daemon is not ready, as far as its models go.
+    pub fn unreadiness(&self, may_see: impl Fn(&str) -> bool) -> Option<String> {
         let table = self.entries.0.read();
+        let names: Vec<_> = table.starting.iter().filter(|name| may_see(name)).take(20).collect();
+        let loading = (!table.starting.is_empty()).then(|| format!("loading {names:?}"));
+        table.is_closed.then(|| "stopping".into()).or(loading)
+    }
+
+    pub fn status(&self) -> Vec<ModelStatus> {
+        let (table, verdicts) = (self.entries.0.read(), self.access.verdicts());
         let status = |(name, entry): (&String, &Entry)| {
             let mut status = entry.model.as_ref().map(Model::status).unwrap_or_default();
             status.name = name.clone();
             status.progress = entry.progress.clone().or(status.progress);
             status.error = entry.failure.as_ref().map(|error| error.message().to_owned());
-            status.state = match entry.model {
-                Some(_) => "ready".into(),
-                None if entry.loads > 0 => "loading".into(),
-                None => "failed".into(),
+            let state = match &entry.model {
+                Some(model) if model.is_asleep() => "asleep",
+                Some(_) => "ready",
+                None if entry.loads > 0 => "loading",
+                None if verdicts
+                    .quarantined()
+                    .any(|held| status.error.as_ref() == Some(&held.reason)) =>
+                {
+                    "quarantined"
+                }
+                None => "failed",
             };
-            status
+            ModelStatus { state: state.into(), ..status }
         };
         table.by_name.iter().map(status).collect()
     }
@@ -145,6 +220,13 @@ impl Models {
             .send(task)
             .map_err(|_| error!(Unavailable, "the daemon can no longer load models"))
     }
+}
+
+fn replaced(name: &str) -> Error {
+    error!(
+        NotFound,
+        "the model that was called {name:?} has been unloaded or replaced; load it again"
+    )
 }
 
 impl Entry {
@@ -158,20 +240,22 @@ impl Table {
         self.by_name.values().filter_map(|entry| entry.model.as_ref())
     }
 
-    fn model(&self, name: &str) -> Result<&Model> {
+    fn model(&self, name: &str, rights: &Rights) -> Result<&Model> {
         match self.by_name.get(name) {
             Some(Entry { model: Some(model), .. }) => Ok(model),
             Some(Entry { loads: 0, failure: Some(failure), .. }) => {
                 fail!(ModelError, "model {name:?} failed to load: {}", failure.message())
             }
             Some(_) => fail!(Unavailable, "model {name:?} is still loading"),
-            None => Err(self.not_found(name)),
+            None => Err(self.not_found(name, Some(rights))),
         }
     }
 
-    fn not_found(&self, name: &str) -> Error {
-        let names: Vec<_> = self.by_name.keys().take(20).collect();
-        let more = if names.len() < self.by_name.len() { " and more" } else { "" };
+    fn not_found(&self, name: &str, rights: Option<&Rights>) -> Error {
+        let mut seen =
+            self.by_name.keys().filter(|name| rights.is_none_or(|rights| rights.may_use(name)));
+        let names: Vec<_> = seen.by_ref().take(20).collect();
+        let more = if seen.next().is_some() { " and more" } else { "" };
         error!(NotFound, "no model is called {name:?}; the daemon has {names:?}{more}")
     }
 
@@ -193,11 +277,20 @@ impl Table {
         Ok(())
     }
 
-    fn add_task(&mut self, is_from_start: bool) -> Result<()> {
-        if self.is_closed {
+    fn add_load(&mut self, order: &Order) -> Result<()> {
+        self.add_task(order.rights().is_some())?;
+        if let Some(name) = &order.name {
+            self.by_name.entry(name.clone()).or_default().loads += 1;
+            self.starting.extend(matches!(order.cause, Cause::Start).then(|| name.clone()));
+        }
+        Ok(())
+    }
+
+    fn add_task(&mut self, is_for_a_client: bool) -> Result<()> {
+        if is_for_a_client && self.is_closed {
             fail!(Unavailable, "the daemon is stopping");
         }
-        if self.tasks >= WAITING_TASKS && !is_from_start {
+        if is_for_a_client && self.tasks >= WAITING_TASKS {
             fail!(Overloaded, "{WAITING_TASKS} loads and unloads are waiting, which is the limit");
         }
         self.tasks += 1;

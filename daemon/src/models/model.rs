@@ -1,39 +1,61 @@
 //! One model, from its source to a running engine.
 
-use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
-use pillion_protocol::{ModelInfo, Result, TensorSpec};
+use pillion_protocol::{Error, ModelInfo, Result, TensorSpec};
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
-use super::Inspected;
-use crate::compile::{Builder, Cache, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
+use super::{Inspected, Origin, Surroundings, origin, replaced, samples};
+use crate::compile::{Builder, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
 use crate::config::Settings;
 use crate::engine::{Decision, Kind};
-use crate::execute::{Activity, Instance, Reserves, Runner, Watchlist};
+use crate::execute::{Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
+use crate::observe::{Activity, Counts, why_not_batching};
+use crate::supervise::Recorder;
+
+const RUN_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Model {
     pub runner: Runner,
     builder: Option<Builder>,
+    _folder: Option<TempDir>,
     pub(super) identity: Identity,
+    pub(super) origin: Origin,
+    /// Not that of its identity, if that one refused it.
+    pub(super) engine: Kind,
     info: ModelInfo,
     status: ModelStatus,
+    weights: Weights,
+    /// Present while it has no engines, and true once it has been called to wake.
+    sleep: Option<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Weights {
+    bytes: usize,
+    /// Those outside compiled programs.
+    copies: usize,
 }
 
 /// Two loads that agree in this give the same model.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Identity {
-    digest: blake3::Hash,
-    kind: Kind,
+    pub digest: [u8; 32],
+    pub kind: Kind,
     settings: Settings,
 }
 
-/// What all of a daemon's models share.
-pub struct Surroundings {
-    pub reader: Arc<Watchlist>,
-    pub cache: Cache,
-    /// Called when a model's programs have changed.
+pub(super) struct Start {
+    pub name: String,
+    pub origin: Origin,
+    pub identity: Identity,
+    /// Holds its files.
+    pub folder: Option<TempDir>,
+    /// Called when its programs have changed.
     pub on_change: Arc<dyn Fn() + Send + Sync>,
 }
 
@@ -42,7 +64,7 @@ pub struct Surroundings {
 #[serde(default)]
 pub struct ModelStatus {
     pub name: String,
-    /// `loading`, `ready` or `failed`.
+    /// `loading`, `ready`, `asleep`, `failed` or `quarantined`.
     pub state: String,
     pub progress: Option<String>,
     pub error: Option<String>,
@@ -58,8 +80,14 @@ pub struct ModelStatus {
     pub max_wait_us: u64,
     pub pad: Option<PadStatus>,
     pub notes: Vec<String>,
+    /// Why a model that may be batched mostly is not.
+    pub not_batching: Option<String>,
+    /// What it counts against `model_memory`.
+    pub memory_bytes: usize,
     #[serde(flatten)]
     pub activity: Activity,
+    /// One for each device that it is on.
+    pub queues: Vec<Counts>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,24 +105,30 @@ pub struct PadStatus {
 
 impl Identity {
     pub fn new(decision: &Decision, settings: &Settings) -> Result<Self> {
-        let settings = Settings { path: None, engine: None, ..settings.clone() };
-        Ok(Self { digest: decision.source.digest()?, kind: decision.kind, settings })
+        let settings =
+            Settings { path: None, engine: None, text: String::new(), ..settings.clone() };
+        Ok(Self { digest: decision.source.digest()?.into(), kind: decision.kind, settings })
+    }
+
+    pub fn fingerprint(&self) -> u64 {
+        origin::fingerprint(&self.digest)
     }
 }
 
 impl Model {
     pub(super) fn start(
-        name: String,
-        path: &Path,
+        start: Start,
         inspected: &Inspected,
-        identity: Identity,
         around: &Surroundings,
     ) -> Result<Self> {
+        let Start { name, origin, identity, folder, on_change } = start;
         let Inspected { decision, settings, findings } = inspected;
+        let recorder = Recorder::new(&name, identity.fingerprint());
+        recorder.begin(std::iter::empty());
         let (instances, promises) = open_instances(decision, settings)?;
         let plan = inspected.plan(instances[0].model.signature());
         let mut info = inspected.describe(name.clone(), &plan);
-        info.fingerprint = u64::from_le_bytes(identity.digest.as_bytes().as_chunks().0[0]).max(1);
+        info.fingerprint = identity.fingerprint();
 
         let (mut reserves, mut builder) = (Reserves::default(), None);
         if decision.is_to_compile() {
@@ -108,10 +142,12 @@ impl Model {
                 may_stay_on_cpu: has_cpu && decision.is_open,
             };
             let target = Target {
-                name,
+                name: name.clone(),
+                fingerprint: info.fingerprint,
+                warms_up: settings.warm_up,
                 recipe: Recipe::new(
                     &decision.source,
-                    identity.digest,
+                    identity.digest.into(),
                     settings,
                     around.cache.clone(),
                 )?,
@@ -121,7 +157,7 @@ impl Model {
                     .collect(),
                 program_memory: settings.program_memory,
                 promises,
-                on_change: around.on_change.clone(),
+                on_change,
             };
             builder = Some(Builder::start(
                 target,
@@ -129,7 +165,7 @@ impl Model {
             )?);
         }
         let status = ModelStatus {
-            path: Some(path.to_string_lossy().into_owned()),
+            path: Some(origin.path.to_string_lossy().into_owned()),
             engine: Some(info.engine.clone()),
             inputs: info.inputs.iter().map(PortStatus::from).collect(),
             outputs: info.outputs.iter().map(PortStatus::from).collect(),
@@ -146,16 +182,97 @@ impl Model {
             notes: info.notes.clone(),
             ..ModelStatus::default()
         };
-        let runner = Runner::start(&instances, &reserves, plan, settings.max_wait, &around.reader)?;
-        Ok(Self { runner, builder, identity, info, status })
+        let copies = match decision.kind {
+            _ if builder.is_some() => usize::from(reserves.cpu.is_some()),
+            Kind::Onnxruntime => 1,
+            _ => instances.len(),
+        };
+        let weights = Weights { bytes: decision.source.weight_bytes(), copies };
+        // Each compiled program is run as it is installed, and `ref` is too slow to be worth it.
+        let warms_up = settings.warm_up && builder.is_none() && decision.kind != Kind::MigraphxRef;
+        let sample =
+            findings.sample.filter(|_| warms_up).and_then(|at| samples::nth(&plan.signature, at));
+        let (max_wait, run_timeout) =
+            (settings.max_wait, settings.run_timeout.unwrap_or(RUN_TIMEOUT));
+        let label = Label { name, fingerprint: info.fingerprint, max_wait, run_timeout };
+        let runner = Runner::start(&instances, &reserves, plan, label, sample, &around.devices)?;
+        Ok(Self {
+            runner,
+            builder,
+            _folder: folder,
+            identity,
+            origin,
+            engine: decision.kind,
+            info,
+            status,
+            weights,
+            sleep: None,
+        })
+    }
+
+    /// The same model with no engines. It takes requests, and holds them for its successor.
+    pub(super) fn asleep(&self, devices: &Devices) -> Result<Self> {
+        Ok(Self {
+            runner: self.runner.waiting_room(devices)?,
+            builder: None,
+            _folder: None,
+            identity: self.identity.clone(),
+            origin: self.origin.clone(),
+            engine: self.engine,
+            info: self.info.clone(),
+            status: self.status.clone(),
+            weights: Weights::default(),
+            sleep: Some(AtomicBool::new(false)),
+        })
+    }
+
+    pub(super) fn is_asleep(&self) -> bool {
+        self.sleep.is_some()
+    }
+
+    /// Whether the caller is the one to have it woken.
+    pub(super) fn take_wake_call(&self) -> bool {
+        self.sleep.as_ref().is_some_and(|was_called| !was_called.swap(true, SeqCst))
+    }
+
+    /// Fails the requests that it holds. The next one tries again.
+    pub(super) fn fail_to_wake(&self, error: &Error) {
+        if let Some(was_called) = &self.sleep {
+            was_called.store(false, SeqCst);
+            self.runner.withdraw_all().iter().for_each(|request| request.fail(error.clone()));
+        }
+    }
+
+    /// Passes on the requests that it holds, unless they would not have gone to `successor`.
+    pub(super) fn hand_over(&self, successor: &Self) {
+        let takes_the_same = self.runner.plan().signature == successor.runner.plan().signature;
+        let is_the_same = self.info.fingerprint == successor.info.fingerprint;
+        for request in self.runner.withdraw_all() {
+            match takes_the_same && (is_the_same || !request.ticket.is_pinned) {
+                true => _ = successor.runner.submit(request),
+                false => request.fail(replaced(&self.info.name)),
+            }
+        }
     }
 
     pub fn info(&self) -> &ModelInfo {
         &self.info
     }
 
-    pub(super) fn readiness(&self) -> Readiness {
-        self.shelf().map_or(Readiness::Ready, Shelf::readiness)
+    pub(super) fn has_programs(&self) -> bool {
+        self.shelf().is_some_and(|shelf| shelf.bytes().is_some())
+    }
+
+    /// An estimate, from its weights and programs.
+    pub(super) fn memory_bytes(&self) -> usize {
+        let Weights { bytes, copies } = self.weights;
+        let programs = self.shelf().map_or(0, |shelf| shelf.bytes().unwrap_or(0).max(bytes));
+        bytes * copies + programs * self.status.instances
+    }
+
+    /// One that `has_to_match` a model with programs is not ready while fallbacks would answer.
+    pub(super) fn readiness(&self, has_to_match: bool) -> Readiness {
+        self.shelf().map_or(Readiness::Ready, |shelf| shelf.readiness(!has_to_match))
     }
 
     pub(super) fn progress(&self) -> Option<String> {
@@ -163,8 +280,16 @@ impl Model {
     }
 
     pub(super) fn status(&self) -> ModelStatus {
-        let (progress, programs) = (self.progress(), self.shelf().map(Shelf::status));
-        ModelStatus { activity: self.runner.activity(), progress, programs, ..self.status.clone() }
+        let queues = self.runner.counts();
+        ModelStatus {
+            progress: self.progress(),
+            programs: self.shelf().map(Shelf::status),
+            not_batching: self.info.max_batch.and_then(|_| why_not_batching(&queues)),
+            memory_bytes: self.memory_bytes(),
+            activity: Activity::of(&queues),
+            queues,
+            ..self.status.clone()
+        }
     }
 
     fn shelf(&self) -> Option<&Shelf> {

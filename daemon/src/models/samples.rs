@@ -45,6 +45,17 @@ pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
     all
 }
 
+/// One row, of the shapes at this place in [`one_row_layouts`]. Its values are always the same.
+pub fn nth(signature: &Signature, at: usize) -> Option<Vec<Tensor>> {
+    make(
+        signature,
+        one_row_layouts(signature).get(at)?,
+        FLAVOURS[0],
+        &mut fastrand::Rng::with_seed(1),
+    )
+    .ok()
+}
+
 pub fn make(
     signature: &Signature,
     layouts: &[Layout],

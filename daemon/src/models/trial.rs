@@ -4,7 +4,6 @@
 use std::path::Path;
 use std::time::Duration;
 
-use pillion_memory::device::Api;
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
@@ -21,12 +20,17 @@ const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
 
 /// Each is allowed, or else has the reason why not.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Findings {
     pub batching: Result<(), String>,
     /// `None` if none was asked for.
     pub padding: Option<Result<Padding, String>>,
     /// Whether ONNX Runtime could open it on the CPU.
     pub runs_on_cpu: bool,
+    /// A made-up input that it ran without harm, for [`samples::nth`].
+    pub sample: Option<usize>,
+    /// Why the engine of first choice could not open it.
+    pub refusal: Option<String>,
 }
 
 /// The child's argument. Its standard input is the model file.
@@ -46,6 +50,7 @@ enum Report {
     RunsOnCpu(bool),
     Batching(Result<(), String>),
     Padding(Result<Padding, String>),
+    Sample(Option<usize>),
 }
 
 pub fn run(
@@ -55,7 +60,13 @@ pub fn run(
 ) -> Result<Findings> {
     let Some(file) = decision.source.file() else {
         // Each row of a built-in model's answer is that row of its input.
-        return Ok(Findings { batching: Ok(()), padding: None, runs_on_cpu: false });
+        return Ok(Findings {
+            batching: Ok(()),
+            padding: None,
+            runs_on_cpu: false,
+            sample: None,
+            refusal: None,
+        });
     };
     let (kind, is_padded) = (decision.kind, padding.is_some());
     // The `ref` target knows the same operators, and compiles in seconds.
@@ -96,7 +107,11 @@ pub fn run(
             other => Err(cannot_tell(other.err())),
         }
     });
-    Ok(Findings { batching, padding, runs_on_cpu })
+    let sample = match trial.next(TIME_TO_PROBE) {
+        Ok(Report::Sample(sample)) => sample,
+        _ => None,
+    };
+    Ok(Findings { batching, padding, runs_on_cpu, sample, refusal: None })
 }
 
 /// The child's side.
@@ -110,6 +125,7 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     };
     child::report(&Report::Opened)?;
 
+    let needs_sample = kind != Kind::MigraphxRef;
     // What rows do to each other is the graph's doing, so the quickest engine can find it out.
     let quicker = (kind != Kind::Onnxruntime).then(|| open(Kind::Onnxruntime, &source, None).ok());
     child::report(&Report::RunsOnCpu(!matches!(quicker, Some(None))))?;
@@ -123,14 +139,18 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     if let Some(padding) = padding {
         child::report(&Report::Padding(probe.padding(padding)))?;
     }
-    Ok(())
+    let outputs: Vec<_> = (0..signature.outputs.len()).collect();
+    let mut samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
+    let sample = samples.position(|sample| engine.run_from_host(&sample, &outputs).is_ok());
+    Ok(child::report(&Report::Sample(sample))?)
 }
 
 /// Fails if the engine can take no input of any size that we try.
 fn open(kind: Kind, source: &Source, pci: Option<String>) -> Result<(Box<dyn Engine>, Signature)> {
-    let api = if kind == Kind::OnnxruntimeCuda { Api::Cuda } else { Api::Hip };
-    let opened =
-        kind.open(source, pci.map(|pci| gpus::find(&Address { api, pci })).transpose()?)?;
+    let opened = kind.open(
+        source,
+        kind.api().zip(pci).map(|(api, pci)| gpus::find(&Address { api, pci })).transpose()?,
+    )?;
     let signature = opened.signature().clone();
     let mut engine = opened.engine()?;
     let mut outcome = Ok(());

@@ -72,11 +72,11 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// From here on, `caller` is owed an answer.
+    /// After success, `caller` is owed an answer.
     pub fn finish(
         self,
         caller: Arc<dyn Caller>,
-        (owner, id): (u64, u64),
+        ticket: Ticket,
         urgency: Urgency,
         inline_limit: usize,
     ) -> Result<Arc<Request>> {
@@ -99,8 +99,10 @@ impl<'a> Draft<'a> {
         let room =
             (limits::FRAME_BYTES / 4 / outputs.len().max(1)).min(limits::INLINE_TENSOR_BYTES);
         let rows_left = rows_to_serve(&inputs);
+        let ticket = Ticket { private_bytes, ..ticket };
+        caller.admit(ticket)?;
         Ok(Arc::new(Request {
-            ticket: Ticket { owner, id, private_bytes },
+            ticket,
             urgency,
             inputs,
             checked,
@@ -108,7 +110,14 @@ impl<'a> Draft<'a> {
             inline_limit: inline_limit.min(room),
             signature: signature.clone(),
             caller,
-            state: Mutex::new(State { placed, rows_left, stats, failure: None }),
+            state: Mutex::new(State {
+                placed,
+                rows_left,
+                stats,
+                own_compute_us: 0.0,
+                meter: None,
+                failure: None,
+            }),
         }))
     }
 

@@ -12,25 +12,35 @@ use pillion_memory::{Block, Span};
 use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, error, fail};
 
 pub use self::draft::{Data, Draft};
+use crate::observe::{Meter, Receipt};
 use crate::schedule::Urgency;
+use crate::supervise::Sender;
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, Tensor, memory_error};
 
 /// Where requests come from, and where their answers go.
 pub trait Caller: Send + Sync {
+    /// After success, the caller is owed an answer.
+    fn admit(&self, ticket: Ticket) -> Result<()>;
+
+    /// The request has failed, but an engine still has its memory. [`Caller::answer`] follows.
+    fn forewarn(&self, ticket: Ticket, error: &Error);
+
     /// Memory that the caller can read, for an output that it named no place for.
     fn lend(&self, len: usize) -> Result<Block>;
 
     /// Called once for each request, after which the request's memory is never touched.
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>);
+    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt);
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Ticket {
-    /// Who sent it.
-    pub owner: u64,
-    /// The owner's number for it.
+    /// Its sender's number for it.
     pub id: u64,
+    pub uid: u32,
+    pub pid: u32,
+    /// Only this very model may answer, and none that replaces it.
+    pub is_pinned: bool,
     /// The size of the copies that it holds.
     pub private_bytes: usize,
 }
@@ -80,6 +90,9 @@ struct State {
     placed: Vec<Option<(Placed, bool)>>,
     rows_left: usize,
     stats: Stats,
+    /// Its rows' part of `stats.compute_us`.
+    own_compute_us: f64,
+    meter: Option<Arc<Meter>>,
     failure: Option<Error>,
 }
 
@@ -114,6 +127,28 @@ impl Request {
         self.state.lock().failure.get_or_insert(error);
     }
 
+    /// Its deadline has passed, which its caller hears now even if an engine has it.
+    pub fn expire(self: Arc<Self>, place: &str) {
+        let error = error!(DeadlineExceeded, "the timeout passed {place}");
+        let mut state = self.state.lock();
+        if state.failure.is_none() {
+            state.failure = Some(error.clone());
+            drop(state);
+            if Arc::strong_count(&self) > 1 {
+                self.caller.forewarn(self.ticket, &error);
+            }
+        }
+    }
+
+    pub fn count_in(&self, meter: &Arc<Meter>) {
+        meter.note_request(self.urgency.arrived);
+        self.state.lock().meter = Some(meter.clone());
+    }
+
+    pub fn sender(&self) -> Sender {
+        Sender { key: self.urgency.owner.process(), uid: self.ticket.uid, pid: self.ticket.pid }
+    }
+
     pub fn has_failed(&self) -> bool {
         self.state.lock().failure.is_some()
     }
@@ -130,7 +165,7 @@ impl Request {
     }
 
     pub fn record(&self, served: Served) {
-        let State { stats, rows_left, .. } = &mut *self.state.lock();
+        let State { stats, rows_left, own_compute_us, .. } = &mut *self.state.lock();
         if *rows_left == rows_to_serve(&self.inputs) {
             stats.queue_us = micros(served.started.duration_since(self.urgency.arrived));
             stats.batch_reason = served.reason;
@@ -139,6 +174,8 @@ impl Request {
         stats.batch_size =
             stats.batch_size.max(u32::try_from(served.batch_size).unwrap_or(u32::MAX));
         stats.compute_us += micros(served.compute);
+        let share = served.rows.map_or(1.0, |rows| rows as f64 / served.batch_size.max(1) as f64);
+        *own_compute_us += share * micros(served.compute);
         stats.bytes_copied += served.bytes_copied as u64;
         stats.fallback = stats.fallback.max(served.fallback);
         stats.device = served.gpu.map(|gpu| gpu.description().ordinal as u32).or(stats.device);
@@ -197,7 +234,7 @@ impl Request {
         if !inputs.chain(places).all(Span::is_intact) {
             return Err(draft::shrunk());
         }
-        let State { placed, rows_left, stats, failure } = self.state.get_mut();
+        let State { placed, rows_left, stats, failure, .. } = self.state.get_mut();
         if let Some(error) = failure.take() {
             return Err(error);
         }
@@ -220,7 +257,11 @@ impl Drop for Request {
     fn drop(&mut self) {
         let signature = self.signature.clone();
         let outcome = self.conclude(&signature);
-        self.caller.answer(self.ticket, outcome);
+        let State { stats, own_compute_us, meter, .. } = self.state.get_mut();
+        let failure = outcome.as_ref().err().map(Error::kind);
+        let receipt = Receipt { stats: *stats, own_compute_us: *own_compute_us, failure };
+        meter.iter().for_each(|meter| meter.note_answer(&self.urgency, &receipt));
+        self.caller.answer(self.ticket, outcome, &receipt);
     }
 }
 

@@ -4,14 +4,14 @@ use pillion_protocol::{DType, Result, TensorSpec, fail, limits, wire};
 
 use super::Layout;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Signature {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
 
 /// One input or output.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Port {
     pub name: String,
     /// `None` takes every type.

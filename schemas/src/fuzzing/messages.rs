@@ -7,17 +7,16 @@ use std::os::unix::net::UnixStream;
 use flatbuffers::WIPOffset;
 use pillion_memory::device::parse_pci;
 
-use super::{Parser, Target, accepted};
+use super::{Parser, accepted};
 use crate::{
     Body, Builder, DType, Fill, Frame, ModelInfo, Receiver, Stats, Violation, body, device, error,
     limits, sender, shape, strings, wire,
 };
 
-pub const MESSAGES: Target = Target(&[
-    Parser { check: stream, seeds: stream_seeds },
-    Parser { check: message, seeds: message_seeds },
-    Parser { check: byte_strings, seeds: || vec![b"\x02\0\0\0\0\x02\0\0\0ab".to_vec()] },
-]);
+pub const STREAM: Parser = Parser { check: stream, seeds: stream_seeds };
+pub const MESSAGE: Parser = Parser { check: message, seeds: message_seeds };
+pub const BYTE_STRINGS: Parser =
+    Parser { check: byte_strings, seeds: || vec![b"\x02\0\0\0\0\x02\0\0\0ab".to_vec()] };
 
 /// Less than a socket holds, so that a write never blocks.
 const LARGEST_WRITE: usize = 32 << 10;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::{env, fs};
 
 pub use self::choices::Choices;
-pub use self::messages::{MESSAGES, frame_of};
+pub use self::messages::{BYTE_STRINGS, MESSAGE, STREAM, frame_of};
 use crate::{Error, limits};
 
 pub struct Parser {

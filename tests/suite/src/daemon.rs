@@ -1,5 +1,5 @@
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
 use pillion::{Client, ConnectOptions, LoadOptions, Model};
@@ -24,6 +24,10 @@ impl Daemon {
         Self::launch(Command::new(program()), adjust)
     }
 
+    pub fn configured(text: &str) -> Self {
+        Self::start_with(|command| configure(command, text))
+    }
+
     /// `command` starts the program, and has no arguments of the program's own yet.
     pub(crate) fn launch(mut command: Command, adjust: impl FnOnce(&mut Command)) -> Self {
         let folder = TempDir::new().unwrap();
@@ -37,8 +41,42 @@ impl Daemon {
         daemon
     }
 
+    /// Of the process that serves now.
     pub fn pid(&self) -> u32 {
+        let children = format!("/proc/{0}/task/{0}/children", self.child.id());
+        let mut pid = None;
+        eventually("a process serves", || {
+            pid = fs::read_to_string(&children).unwrap().split(' ').next().unwrap().parse().ok();
+            pid.is_some()
+        });
+        pid.unwrap()
+    }
+
+    pub fn supervisor_pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Ends the process that serves, and waits until it has gone.
+    pub fn crash(&self, signal: Signal) {
+        let pid = self.pid();
+        rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
+        eventually("it has gone", || self.pid() != pid);
+    }
+
+    /// Writes `pillion.toml`, has it read, and gives whether it was taken.
+    pub fn reconfigure(&self, text: &str) -> bool {
+        let count = |words| self.log().matches(words).count();
+        let before = ["is in force", "stays as it was"].map(count);
+        fs::write(self.folder.path().join("pillion.toml"), text).unwrap();
+        self.signal(Signal::HUP);
+        eventually("the file is read", || {
+            count("is in force") > before[0] || count("stays as it was") > before[1]
+        });
+        count("stays as it was") == before[1]
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -51,6 +89,10 @@ impl Daemon {
 
     pub fn client(&self) -> Client {
         ConnectOptions::new().socket(self.socket()).timeout(PATIENCE).connect().unwrap()
+    }
+
+    pub fn named_client(&self, name: &str) -> Client {
+        ConnectOptions::new().socket(self.socket()).name(name).timeout(PATIENCE).connect().unwrap()
     }
 
     /// A new client, and a fixture that it has loaded under the fixture's name.
@@ -112,6 +154,11 @@ impl Daemon {
         eventually("the daemon exits", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap()
     }
+}
+
+/// Gives a daemon that is about to start its `pillion.toml`.
+pub fn configure(command: &Command, text: &str) {
+    fs::write(command.get_current_dir().unwrap().join("pillion.toml"), text).unwrap();
 }
 
 impl Drop for Daemon {

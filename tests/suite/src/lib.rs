@@ -4,13 +4,14 @@ mod daemon;
 mod named;
 mod on_device;
 pub mod process;
+pub mod raw;
 mod rig;
 mod spy;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use daemon::Daemon;
+pub use daemon::{Daemon, configure};
 pub use named::NamedMemory;
 pub use on_device::OnDevice;
 pub use rig::{Rig, on_each_gpu, on_stand_ins};

@@ -7,7 +7,7 @@ use std::ops::Range;
 #[derive(Debug, PartialEq, Eq)]
 pub struct FileByte(u64, usize);
 
-/// Each shared mapping's addresses, and its first byte.
+/// Each shared mapping's addresses, and its first byte, but for that shared with the supervisor.
 pub fn shared_mappings(pid: u32) -> Vec<(Range<usize>, FileByte)> {
     let hex = |text: &str| usize::from_str_radix(text, 16).unwrap();
     let parse = |line: &str| {
@@ -19,7 +19,12 @@ pub fn shared_mappings(pid: u32) -> Vec<(Range<usize>, FileByte)> {
             .then_some((hex(start)..hex(end), first))
             .filter(|_| fields[1].ends_with('s'))
     };
-    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines().filter_map(parse).collect()
+    fs::read_to_string(format!("/proc/{pid}/maps"))
+        .unwrap()
+        .lines()
+        .filter(|line| !line.contains("black-box"))
+        .filter_map(parse)
+        .collect()
 }
 
 /// `None` if the address is not in shared memory.

@@ -75,10 +75,11 @@ impl Rig {
         self.daemon_with(|command| _ = command.args(arguments))
     }
 
-    /// With AMD GPUs, the engine is `auto`.
+    /// With AMD GPUs, the engine is `auto`. Stand-ins are slow, so its `slice` is too long to matter.
     pub fn daemon_with(&self, adjust: impl FnOnce(&mut Command)) -> Daemon {
         Daemon::launch(self.command(&[]), |command| {
             command.env("ORT_DYLIB_PATH", self.onnxruntime()).env("STAND_IN_FORBID_PAGEABLE", "1");
+            command.args(["--slice", "1h"]);
             if self.api == "cuda" {
                 command.args(["--engine", self.engine()]);
             }

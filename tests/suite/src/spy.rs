@@ -15,14 +15,21 @@ pub struct Spy {
 /// A run that has its inputs, and has not read them yet. Dropping it lets it go on.
 pub struct HeldRun {
     stream: BufReader<UnixStream>,
+    pub pid: u32,
     /// In the daemon's address space.
     pub inputs: Vec<usize>,
 }
 
 impl Spy {
+    /// Held runs look slow, so its `slice` is too long to matter.
     pub fn start_daemon() -> (Daemon, Self) {
+        Self::start_configured("slice = '1h'")
+    }
+
+    pub fn start_configured(text: &str) -> (Daemon, Self) {
         let folder = TempDir::new().unwrap();
         let daemon = Daemon::start_with(|command| {
+            crate::configure(command, text);
             command.env("ORT_DYLIB_PATH", built("libort_spy.so"));
             command.env("ORT_SPY_LIBRARY", onnxruntime_library());
             command.env("ORT_SPY_SOCKET", folder.path().join("spy"));
@@ -43,15 +50,24 @@ impl Spy {
     }
 
     pub fn next_run(&self) -> HeldRun {
+        self.next_run_until(|| false).unwrap()
+    }
+
+    pub fn next_run_until(&self, is_over: impl Fn() -> bool) -> Option<HeldRun> {
         let mut accepted = None;
         eventually("the engine starts a run", || {
             accepted = self.listener.as_ref().unwrap().accept().ok();
-            accepted.is_some()
+            accepted.is_some() || is_over()
         });
-        let (stream, _) = accepted.unwrap();
+        let (stream, _) = accepted?;
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let pid = rustix::net::sockopt::socket_peercred(&stream)
+            .unwrap()
+            .pid
+            .as_raw_pid()
+            .cast_unsigned();
         let mut stream = BufReader::new(stream);
-        HeldRun { inputs: addresses(&mut stream), stream }
+        Some(HeldRun { pid, inputs: addresses(&mut stream), stream })
     }
 }
 

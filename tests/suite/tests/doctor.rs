@@ -292,10 +292,10 @@ fn a_crash_costs_one_step_and_shows_the_log() {
         let _rule = rig.machine().inject(Rule::new("ipc_open", Action::Abort));
         let report = Doctor::self_test(rig).run();
         report.fails_only(&["IPC handle"]);
-        report.has("problem", "IPC handle", &["the daemon ended", "SIGABRT"]);
+        report.has("problem", "IPC handle", &["the serving process crashed", "SIGABRT"]);
         assert!(
             report.text.contains("the end of the daemon's log")
-                && report.text.contains("listening")
+                && report.text.contains("restarting")
         );
     });
     on_stand_ins(one_gpu(), |rig| {

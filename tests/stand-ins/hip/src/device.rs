@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use stand_in_gpu::{Error, Out, Status, put, put_text, status};
-use stand_in_machine::GpuSpec;
+use stand_in_machine::{Event, GpuSpec};
 
 use crate::{GPU, call};
 
@@ -90,7 +90,7 @@ pub extern "C" fn hipRuntimeGetVersion(version: Out<u32>) -> Status {
 pub extern "C" fn hipGetDeviceCount(count: Out<c_int>) -> Status {
     // It is written even when the call fails for want of a device.
     let written = put(count, GPU.count());
-    call(|_| written)
+    call(|gpu| gpu.machine().pass(Event::new("init")).map_err(|_| Error::NoDevice).and(written))
 }
 
 #[unsafe(no_mangle)]

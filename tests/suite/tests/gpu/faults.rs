@@ -6,6 +6,7 @@ use pillion::{BatchReason, DType, ErrorKind};
 use pillion_memory::Runs;
 use pillion_memory::device::{Event, Stream};
 use pillion_suite::{OnDevice, assert_fails, eventually, on_each_gpu, on_stand_ins};
+use rustix::process::Signal;
 use stand_in_machine::{Action, Rule};
 
 use crate::*;
@@ -15,7 +16,8 @@ fn a_failed_launch_run_copy_or_allocation_fails_one_request_and_leaves_nothing_r
     for rocm in ["6.2.0", "7.1.1", "7.2.4"] {
         on_stand_ins(Spec::new(rocm, 1), |rig| {
             let (daemon, machine) = (rig.daemon(&[]), rig.machine());
-            let (client, model) = daemon.load("double", compiled(1).pad(1, &[2]));
+            let (client, model) =
+                daemon.load("double", compiled(1).pad(1, &[2]).set("warm_up", "false"));
             for (point, kind) in [
                 ("allocate", ErrorKind::Overloaded),
                 ("allocate_host", ErrorKind::Overloaded),
@@ -68,16 +70,36 @@ fn a_batch_that_fails_runs_again_request_by_request() {
 }
 
 #[test]
-fn a_gpu_fault_ends_the_daemon_and_is_never_taken_for_an_answer() {
+fn a_gpu_fault_is_never_taken_for_an_answer_and_service_returns_from_the_cache() {
     for rocm in ["6.4.3", "7.1.1"] {
         on_stand_ins(Spec::new(rocm, 1), |rig| {
-            let mut daemon = rig.daemon(&[]);
+            let daemon = rig.daemon(&[]);
             let (_client, model) = daemon.load("pair", compiled(1));
-            let _rule = rig.machine().inject(Rule::new("kernel", Action::Fail));
+            let _rule = rig.machine().inject(Rule::new("kernel", Action::Fail).times(1));
             assert_fails(call_pair(&model, 1), ErrorKind::Unavailable, &[]);
-            assert_eq!(daemon.await_exit().code(), (rocm == "7.1.1").then_some(70));
+            eventually("it serves again", || call_pair(&model, 1).is_ok());
+            let cause = if rocm == "7.1.1" { "GPU fault" } else { "SIGABRT" };
+            assert!(daemon.status()["last_crash"].as_str().unwrap().contains(cause));
+            assert_eq!(compiles(rig).len(), 1);
         });
     }
+}
+
+#[test]
+fn while_the_gpu_is_gone_the_daemon_says_so_and_does_not_settle_for_the_cpu() {
+    on_stand_ins(one_gpu(), |rig| {
+        let daemon = rig.daemon(&[]);
+        let (_client, model) = daemon.load("pair", compiled(1));
+        let gone = rig.machine().inject(Rule::new("init", Action::Fail));
+        daemon.crash(Signal::KILL);
+        eventually("it says why", || {
+            let output = daemon.command(&["status", "--ready"]).output().unwrap();
+            assert!(!output.status.success());
+            String::from_utf8_lossy(&output.stderr).contains("the GPUs are not back")
+        });
+        drop(gone);
+        assert_eq!(call_pair(&model, 1).unwrap().device, Some(0));
+    });
 }
 
 #[test]

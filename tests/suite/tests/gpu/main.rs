@@ -9,6 +9,7 @@ mod faults;
 mod regions;
 mod saved;
 mod several;
+mod sharing;
 
 use pillion::{Client, Input, LoadOptions, Model, Response};
 use pillion_suite::{Daemon, Rig, fixture};

@@ -138,7 +138,8 @@ fn tensors_on_a_gpu_without_an_instance_are_copied_across() {
 fn one_batch_is_copied_in_and_out_while_another_computes() {
     on_stand_ins(one_gpu(), |rig| {
         let (daemon, machine) = (rig.daemon(&[]), rig.machine());
-        let (_client, model) = daemon.load("double", compiled(1).pad(1, &[2]));
+        let (_client, model) =
+            daemon.load("double", compiled(1).pad(1, &[2]).set("warm_up", "false"));
         let copies = |direction| {
             machine.events_at("copy_runs").iter().filter(|copy| copy.detail == direction).count()
         };

@@ -4,6 +4,7 @@ use std::fs;
 
 use pillion::ErrorKind::{ModelError, NotFound};
 use pillion_suite::assert_fails;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::service::Service;
@@ -85,7 +86,7 @@ fn after_a_crash_calls_wait_for_the_models_that_the_supervisor_loads() {
     let client = service.client_with(Duration::ZERO);
     service.daemon().load("echo", LoadOptions::new());
     let (loaded, found) = (load_double(&client), client.model("echo").unwrap());
-    service.crash();
+    service.daemon().crash(Signal::KILL);
     assert_eq!(floats(request(&found, &[1.]).infer()), [1.]);
     assert_eq!(floats(request(&loaded, &[1.]).infer()), [2.]);
     assert_eq!(service.model_names(), ["double", "echo"]);

@@ -7,13 +7,14 @@ use std::thread;
 use pillion::ErrorKind::{DeadlineExceeded, Unavailable};
 use pillion::{DType, Tensor};
 use pillion_suite::{NamedMemory, eventually};
+use rustix::process::Signal;
 
 use crate::service::Service;
 use crate::*;
 
 const THREADS: usize = 4;
 const LENGTH: usize = 300;
-const DEATHS: usize = 8;
+const DEATHS: usize = 12;
 
 /// Calls until `is_over`, and counts the answers, each of which must be right.
 fn work(client: &Client, model: &Model, seed: u64, answers: &AtomicUsize, is_over: &AtomicBool) {
@@ -111,10 +112,14 @@ fn every_answer_is_right_whenever_the_daemon_dies() {
                 await_answers();
             }
             thread::sleep(Duration::from_micros(random.u64(..30_000)));
-            if random.bool() {
-                service.kill();
+            match random.u8(..3) {
+                0 => service.daemon().crash(Signal::KILL),
+                1 => service.restart(&[]),
+                _ => {
+                    service.kill();
+                    service.restart(&[]);
+                }
             }
-            service.restart(&[]);
         }
         await_answers();
     });

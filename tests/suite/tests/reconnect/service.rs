@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use pillion::{Client, ConnectOptions};
 use pillion_suite::{Daemon, PATIENCE, eventually};
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 pub struct Service {
@@ -40,18 +39,11 @@ impl Service {
     /// Ends the whole daemon.
     pub fn kill(&mut self) {
         if let Some(daemon) = self.daemon.take() {
-            let serving = serving_pid(&daemon);
+            let serving = daemon.pid();
             fs::remove_file(self.folder.path().join("socket")).unwrap();
             drop(daemon);
             await_end(serving);
         }
-    }
-
-    /// Ends only the process that serves, which the supervisor then replaces.
-    pub fn crash(&self) {
-        let serving = serving_pid(self.daemon());
-        kill_process(Pid::from_raw(serving as i32).unwrap(), Signal::KILL).unwrap();
-        await_end(serving);
     }
 
     pub fn replace(&mut self, successor: Daemon) {
@@ -71,12 +63,8 @@ impl Service {
     }
 }
 
-fn serving_pid(daemon: &Daemon) -> u64 {
-    daemon.status()["serving_pid"].as_u64().unwrap_or(daemon.pid().into())
-}
-
 /// Its sockets close with its last thread.
-fn await_end(pid: u64) {
+fn await_end(pid: u32) {
     eventually("the daemon has ended", || {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         status.is_empty() || status.contains("(zombie)") && status.contains("Threads:\t1\n")

@@ -26,7 +26,7 @@ fn kill(mut child: Child) {
 /// Descriptors and shared mappings, once only `clients` are connected.
 fn resources(daemon: &Daemon, observer: &Client, clients: usize) -> (usize, usize) {
     eventually("the other clients are gone", || {
-        observer.status_json().unwrap().matches("\"uid\"").count() == clients
+        observer.status_json().unwrap().matches("\"weight\"").count() == clients
     });
     (process::descriptors(daemon.pid()), process::shared_mappings(daemon.pid()).len())
 }

@@ -6,7 +6,7 @@ use pillion::ErrorKind::{Cancelled, DeadlineExceeded, Overloaded, Unavailable};
 use pillion::{Client, ConnectOptions, ErrorKind, Input, LoadOptions, Model};
 use pillion_suite::{Daemon, PATIENCE, Spy, assert_fails, eventually, fixture};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{floats, full_batches, submit_row};
 
@@ -98,12 +98,16 @@ fn a_timeout_holds_even_if_the_daemon_is_frozen() {
     assert_fails(pending.wait(), DeadlineExceeded, &[]);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     assert_fails(runtime.block_on(impatient(&model).infer_async()), DeadlineExceeded, &[]);
-    daemon.signal(Signal::CONT);
+    signal_serving(&daemon, Signal::CONT);
     assert_eq!(floats(&submit_row(&model, &[4.]).wait().unwrap(), "y"), [8.]);
 }
 
+fn signal_serving(daemon: &Daemon, signal: Signal) {
+    kill_process(Pid::from_raw(daemon.pid().cast_signed()).unwrap(), signal).unwrap();
+}
+
 fn freeze(daemon: &Daemon) {
-    daemon.signal(Signal::STOP);
+    signal_serving(daemon, Signal::STOP);
     let threads = || std::fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten();
     let is_stopped = |thread: std::fs::DirEntry| {
         std::fs::read_to_string(thread.path().join("stat")).unwrap_or_default().contains(") T ")
@@ -119,7 +123,7 @@ fn submitting_never_blocks_on_a_full_socket() {
         freeze(&daemon);
         let all: Vec<_> = (0..4096).map(|value| submit_row(&model, &[value as f32; 200])).collect();
         assert_fails(impatient(&model).submit(), Overloaded, &["4096"]);
-        daemon.signal(Signal::CONT);
+        signal_serving(&daemon, Signal::CONT);
         if with_event_loop {
             run_event_loop(&client, || all.iter().rev().all(pillion::Pending::is_done));
         }

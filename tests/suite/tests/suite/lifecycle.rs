@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pillion::ErrorKind::{NotFound, Unavailable};
 use pillion::{BatchReason, Input, LoadOptions};
+use pillion_protocol::body;
+use pillion_suite::raw::{Raw, frame};
 use pillion_suite::{Daemon, Spy, assert_fails, eventually, fixture, process};
 use rustix::process::Signal;
 
@@ -143,4 +145,25 @@ fn an_idle_daemon_is_never_woken() {
         std::thread::sleep(std::time::Duration::from_secs(1));
         process::cpu_use(daemon.pid()) == before
     });
+}
+
+#[test]
+fn a_load_if_absent_yields_only_to_a_model_that_was_given_its_name() {
+    let daemon = Daemon::start(&[]);
+    let (client, mut raw) = (daemon.client(), Raw::greeted(&daemon));
+    let path = fixture("double");
+    for (options, expected) in [(LoadOptions::new(), 2.), (LoadOptions::new().name("echo"), 1.)] {
+        let name = client.load(fixture("echo"), &options).unwrap().info().name.clone();
+        let load = frame(5, |builder| {
+            let [path, name] =
+                [path.to_str().unwrap(), &name].map(|text| Some(builder.create_string(text)));
+            body!(builder, Load, LoadArgs { path, name, if_absent: true, settings: None })
+        });
+        raw.send(&load, &[]);
+        while raw.receive(|reply| reply.more()).unwrap() {}
+        assert_eq!(
+            floats(&submit_row(&daemon.open(&name).1, &[1.]).wait().unwrap(), "y"),
+            [expected]
+        );
+    }
 }

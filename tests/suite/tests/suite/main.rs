@@ -1,11 +1,16 @@
 //! Real daemons, sockets and engines, driven through the Rust client and the raw protocol.
 
+mod access;
 mod accidents;
 mod bad_requests;
 mod batching;
 mod client;
+mod fairness;
 mod lifecycle;
 mod protocol;
+mod quotas;
+mod reloading;
+mod supervision;
 mod tensors;
 mod zero_copy;
 

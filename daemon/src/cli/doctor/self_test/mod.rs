@@ -42,7 +42,15 @@ pub struct Brief {
 #[derive(Serialize, Deserialize)]
 struct Outcome {
     finding: Finding,
-    has_lost_daemon: bool,
+    loss: Option<Loss>,
+}
+
+/// What became of the daemon during a step.
+#[derive(Serialize, Deserialize)]
+enum Loss {
+    /// With its supervisor's account.
+    Crashed(String),
+    Silent,
 }
 
 /// A daemon and its client.
@@ -124,7 +132,11 @@ impl Pair {
         let daemon_runs = || self.daemon.borrow_mut().ending(Duration::ZERO).is_none();
         let heard = self.client.next_while(step.patience(), &daemon_runs);
         let time_to_end = match heard {
-            Ok(Outcome { finding, has_lost_daemon: false }) => return finding,
+            Ok(Outcome { finding, loss: None }) => return finding,
+            Ok(Outcome { loss: Some(Loss::Crashed(crash)), .. }) => {
+                self.is_broken = true;
+                return step.failed(crash);
+            }
             Ok(_) => Duration::from_secs(5),
             Err(_) => Duration::ZERO,
         };

@@ -15,8 +15,9 @@ use super::exchange::Exchange;
 use super::model::{self, INPUT, OUTPUT, ROW_BYTES, WIDTH};
 use super::slot::{Kind, Slot, pinned};
 use super::step::Step;
-use super::{Brief, MODEL_FILE, Outcome, SOCKET_FILE};
+use super::{Brief, Loss, MODEL_FILE, Outcome, SOCKET_FILE};
 use crate::child;
+use crate::observe::Status;
 
 const TIME_TO_PIN: Duration = Duration::from_secs(3);
 const TIME_TO_FILL_A_BATCH: Duration = Duration::from_secs(10);
@@ -45,13 +46,12 @@ pub fn take_steps(brief: &Brief, folder: &Path) -> io::Result<()> {
     let options = ConnectOptions::new().socket(folder.join(SOCKET_FILE));
     let connected = options.timeout(Step::Load.patience()).connect();
     let report = |step: Step, taken: Result<Finding>| {
-        let has_lost_daemon =
-            taken.is_err() && !connected.as_ref().is_ok_and(|client| client.status_json().is_ok());
+        let loss = taken.is_err().then(|| loss(&connected)).flatten();
         let finding = taken.unwrap_or_else(|error| {
-            let is_refusal = error.is::<Refusal>() && !has_lost_daemon;
+            let is_refusal = error.is::<Refusal>() && loss.is_none();
             step.subject().problem(format!("{error:#}"), step.cure(is_refusal))
         });
-        child::report(&Outcome { finding, has_lost_daemon })
+        child::report(&Outcome { finding, loss })
     };
     let client = connected.clone().map_err(Into::into);
     let tester =
@@ -203,5 +203,13 @@ fn describe(stats: &Stats) -> String {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("the memory cannot be shared")
+    }
+}
+
+fn loss(client: &pillion::Result<Client>) -> Option<Loss> {
+    let json = client.as_ref().ok().and_then(|client| client.status_json().ok());
+    match json.and_then(|json| serde_json::from_str::<Status>(&json).ok()) {
+        Some(status) => status.last_crash.map(Loss::Crashed),
+        None => Some(Loss::Silent),
     }
 }

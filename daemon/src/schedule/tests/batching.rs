@@ -1,21 +1,21 @@
+//! One client's requests to one model, which take no time.
+
 use proptest::prelude::*;
 
 use super::*;
 
-const MS: Duration = Duration::from_millis(1);
-
 /// A queue of numbered requests, on a clock that counts milliseconds.
 struct Rig {
-    queue: Queue<usize>,
+    scheduler: Scheduler<usize>,
+    queue: QueueId,
     start: Instant,
 }
 
 impl Rig {
     fn new(max_batch: usize, max_wait: u32) -> Self {
-        Self {
-            queue: Queue::new(Policy { max_batch, max_wait: max_wait * MS }),
-            start: Instant::now(),
-        }
+        let mut scheduler = Scheduler::new(SLICE, false);
+        let queue = scheduler.add_queue(Policy { max_batch, max_wait: max_wait * MS }, true);
+        Self { scheduler, queue, start: Instant::now() }
     }
 
     fn at(&self, ms: u32) -> Instant {
@@ -23,28 +23,46 @@ impl Rig {
     }
 
     fn urgency(&self, arrived: u32) -> Urgency {
-        Urgency { priority: 0, arrived: self.at(arrived), deadline: None }
+        Urgency {
+            owner: owner([1, 1, 1, 1]),
+            priority: 0,
+            arrived: self.at(arrived),
+            deadline: None,
+            stream: None,
+        }
     }
 
     fn push(&mut self, id: usize, work: Work, arrived: u32) {
-        self.queue.push(id, work, self.urgency(arrived)).unwrap();
+        self.offer(id, work, self.urgency(arrived)).unwrap();
+    }
+
+    fn offer(&mut self, id: usize, work: Work, urgency: Urgency) -> Result<(), usize> {
+        self.scheduler.push(self.queue, id, work, &urgency, urgency.arrived)
+    }
+
+    fn next(&mut self, now: u32) -> Step<usize> {
+        let step = self.scheduler.next(self.queue, self.at(now));
+        if let Step::Run(run, _) = step {
+            self.scheduler.finish(run, self.at(now));
+        }
+        step
     }
 
     /// The next step as text, such as `full 1:0..2 2:0..1`.
     fn step(&mut self, now: u32) -> String {
-        match self.queue.next(self.at(now)) {
-            Step::Run(batch) => batch.parts.iter().fold(batch.reason.to_string(), |text, part| {
-                let rows = part.rows.as_ref().map_or("whole".into(), |rows| format!("{rows:?}"));
-                format!("{text} {}:{rows}", part.request)
-            }),
-            Step::WaitUntil(due) => format!("until {}", (due - self.start).as_millis()),
+        match self.next(now) {
+            Step::Run(_, batch) => {
+                batch.parts.iter().fold(batch.reason.to_string(), |text, part| {
+                    let rows =
+                        part.rows.as_ref().map_or("whole".into(), |rows| format!("{rows:?}"));
+                    format!("{text} {}:{rows}", part.request)
+                })
+            }
+            Step::Wait(Some(due)) => format!("until {}", (due - self.start).as_millis()),
+            Step::Wait(None) => "Idle".into(),
             other => format!("{other:?}"),
         }
     }
-}
-
-fn rows(count: usize, class: usize) -> Work {
-    Work::Rows { count, bytes_each: 4, class: [class].into_iter().collect() }
 }
 
 #[test]
@@ -92,7 +110,7 @@ fn a_large_request_is_split_and_its_tail_shares_a_batch() {
 #[test]
 fn whole_and_empty_requests_run_alone_without_waiting() {
     let mut rig = Rig::new(4, 10);
-    rig.push(1, Work::Whole, 0);
+    rig.push(1, Work::Whole { bytes: 4 }, 0);
     rig.push(2, rows(0, 0), 1);
     assert_eq!([rig.step(1), rig.step(1)], ["unbatched 1:whole", "empty 2:0..0"]);
 }
@@ -111,7 +129,7 @@ fn priority_goes_before_age_within_and_between_classes() {
     let mut rig = Rig::new(1, 0);
     for (id, class, priority) in [(1, 0, 0), (2, 1, 1), (3, 0, 2), (4, 1, 0)] {
         let urgency = Urgency { priority, ..rig.urgency(id as u32) };
-        rig.queue.push(id, rows(1, class), urgency).unwrap();
+        rig.offer(id, rows(1, class), urgency).unwrap();
     }
     let steps = [(); 4].map(|()| rig.step(5));
     assert_eq!(steps, ["full 3:0..1", "full 2:0..1", "full 1:0..1", "full 4:0..1"]);
@@ -120,13 +138,9 @@ fn priority_goes_before_age_within_and_between_classes() {
 #[test]
 fn a_timeout_cuts_the_wait_short_and_expired_work_never_runs() {
     let mut rig = Rig::new(8, 100);
-    rig.queue
-        .push(1, rows(1, 0), Urgency { deadline: Some(rig.at(20)), ..rig.urgency(0) })
-        .unwrap();
+    rig.offer(1, rows(1, 0), Urgency { deadline: Some(rig.at(20)), ..rig.urgency(0) }).unwrap();
     assert_eq!([rig.step(0), rig.step(10)], ["until 10", "deadline 1:0..1"]);
-    rig.queue
-        .push(2, rows(1, 0), Urgency { deadline: Some(rig.at(30)), ..rig.urgency(10) })
-        .unwrap();
+    rig.offer(2, rows(1, 0), Urgency { deadline: Some(rig.at(30)), ..rig.urgency(10) }).unwrap();
     assert_eq!([rig.step(30), rig.step(30)], ["Expired([2])", "Idle"]);
 }
 
@@ -135,9 +149,9 @@ fn closing_flushes_what_is_queued_and_refuses_the_rest() {
     let mut rig = Rig::new(8, 100);
     rig.push(1, rows(1, 0), 0);
     rig.push(2, rows(1, 0), 0);
-    assert_eq!(rig.queue.withdraw(|&id| id == 1), [1]);
-    rig.queue.close();
-    assert_eq!(rig.queue.push(3, Work::Whole, rig.urgency(0)), Err(3));
+    assert_eq!(rig.scheduler.withdraw(1, |&id| id == 1), [1]);
+    rig.scheduler.close(rig.queue);
+    assert_eq!(rig.offer(3, Work::Whole { bytes: 4 }, rig.urgency(0)), Err(3));
     assert_eq!([rig.step(0), rig.step(0)], ["draining 2:0..1", "Stop"]);
 }
 
@@ -156,9 +170,9 @@ proptest! {
         let mut served = vec![None; requests.len()];
         for now in 0..=arrivals[arrivals.len() - 1] + max_wait {
             for (id, &(_, count, class, priority)) in requests.iter().enumerate().filter(|(id, _)| arrivals[*id] == now) {
-                rig.queue.push(id, rows(count, class), Urgency { priority, ..rig.urgency(now) }).unwrap();
+                rig.offer(id, rows(count, class), Urgency { priority, ..rig.urgency(now) }).unwrap();
             }
-            while let Step::Run(batch) = rig.queue.next(rig.at(now)) {
+            while let Step::Run(_, batch) = rig.next(now) {
                 let mut total = 0;
                 for Part { request: id, rows } in &batch.parts {
                     let rows = rows.clone().unwrap();
@@ -172,6 +186,6 @@ proptest! {
             }
         }
         prop_assert_eq!(served, requests.iter().map(|request| Some(request.1)).collect::<Vec<_>>());
-        prop_assert_eq!(rig.queue.len(), 0);
+        prop_assert_eq!(rig.scheduler.queued(rig.queue), 0);
     }
 }

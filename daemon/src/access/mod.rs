@@ -1,0 +1,55 @@
+//! Who a client is, what it may do, and how much it may hold. docs/security.md has the reasons.
+
+mod credentials;
+mod files;
+mod quota;
+mod rights;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+pub use self::credentials::Credentials;
+pub use self::files::{Mode, open_as};
+use self::quota::Ledger;
+pub use self::quota::{Account, Claim, Holding, Resource};
+pub use self::rights::Rights;
+use crate::config::Rules;
+use crate::supervise::Verdicts;
+
+/// The rules in force, and everyone's accounts.
+#[derive(Default)]
+pub struct Access {
+    rules: RwLock<Rules>,
+    verdicts: RwLock<Verdicts>,
+    ledger: Ledger,
+}
+
+impl Access {
+    pub fn set_rules(&self, rules: Rules) {
+        *self.rules.write() = rules;
+    }
+
+    pub fn set_verdicts(&self, verdicts: Verdicts) {
+        *self.verdicts.write() = verdicts;
+    }
+
+    pub fn verdicts(&self) -> Verdicts {
+        self.verdicts.read().clone()
+    }
+
+    /// `name` is the one that the client gave itself.
+    pub fn rights(&self, credentials: &Credentials, name: &str) -> Rights {
+        Rights::new(&self.rules.read(), &self.verdicts.read(), credentials, name)
+    }
+
+    /// Of its user, its container and its process. Their limits become those of `rights`.
+    pub fn account(&self, credentials: &Credentials, rights: &Rights) -> Arc<Account> {
+        self.ledger.open(&credentials.keys(), &rights.quotas)
+    }
+
+    /// Of its user alone, for a client that has not said more yet.
+    pub fn user_account(&self, credentials: &Credentials, rights: &Rights) -> Arc<Account> {
+        self.ledger.open(&credentials.keys()[..1], &rights.quotas)
+    }
+}

@@ -1,0 +1,210 @@
+//! The process that does the serving, on its supervisor's instructions.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytesize::ByteSize;
+use pillion_memory::device::Service;
+use pillion_protocol::{error, printable};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::Arguments;
+use crate::access::Access;
+use crate::config::Config;
+use crate::connection::{History, Server};
+use crate::engine::{self, Choice, Kind};
+use crate::execute::Devices;
+use crate::gpus;
+use crate::models::{Cause, Models, Order, Origin, Surroundings};
+use crate::observe::{http, start_log, trace};
+use crate::supervise::{self, Briefing, Downlink, Instruction, Recorder, Report};
+
+const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
+const SLICE: Duration = Duration::from_millis(10);
+/// The least idle time after a restart, since a client connects again only with its next call.
+const TIME_TO_RETURN: Duration = Duration::from_secs(60 * 60);
+const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
+
+struct Child<'a> {
+    arguments: &'a Arguments,
+    config_path: PathBuf,
+    server: Arc<Server>,
+    instructions: UnboundedReceiver<(Instruction, Option<OwnedFd>)>,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
+    let downlink = Downlink::open()?;
+    let (Instruction::Brief(briefing), _) = downlink.next()? else {
+        bail!("the supervisor sent no briefing")
+    };
+    let is_first = briefing.last_crash.is_none();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        // The supervisor passes these on, and a terminal sends them to both.
+        for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+            drop(signal(kind)?);
+        }
+        match Child::new(arguments, briefing, downlink) {
+            Ok(child) => child.serve(is_first).await,
+            Err(cause) if is_first => Err(cause),
+            Err(cause) => supervise::die(&format!("{cause:#}"), None),
+        }
+    });
+    trace::flush();
+    // Dropping the runtime would wait for engines that may never finish.
+    std::mem::forget(runtime);
+    outcome.map(|()| 0)
+}
+
+impl<'a> Child<'a> {
+    fn new(
+        arguments: &'a Arguments,
+        briefing: Briefing,
+        downlink: Downlink,
+    ) -> anyhow::Result<Self> {
+        let Briefing { config: (path, text), verdicts, restarts, last_crash, engines, scratch } =
+            briefing;
+        let config_path = PathBuf::from(path);
+        let config = parse(&config_path, &text)?;
+        start_log(arguments.log_format.or(config.log_format).unwrap_or_default());
+        let cache = arguments.place.apply(&config);
+        let pin_limit = config.pinned_memory.unwrap_or(PINNED_MEMORY).0 as usize;
+        Service { pin_limit, pins_named: config.pin_named, on_fault: gpus::end_after_fault }
+            .install();
+        // GPUs that were asked for by name must be there.
+        let engine = arguments.engine.or(config.engine).unwrap_or_default();
+        if engine != Choice::Auto || gpus::are_selected() {
+            engine.gpus()?;
+        }
+        for api in engines.into_iter().filter_map(Kind::api) {
+            gpus::owned(api).context("the GPUs are not back")?;
+        }
+        if let Some(threads) =
+            arguments.threads.map(usize::from).or(config.threads.map(|count| count.0))
+        {
+            engine::set_threads(threads);
+        }
+
+        let (devices, access) = (Devices::start(SLICE)?, Arc::new(Access::default()));
+        access.set_verdicts(verdicts);
+        let models = Models::new(Surroundings {
+            devices: devices.clone(),
+            access: access.clone(),
+            cache,
+            scratch: scratch.into(),
+        })?;
+        let server = Server::new(models, access, devices, History { restarts, last_crash });
+        let dying = server.clone();
+        supervise::before_dying(move |reason| {
+            dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
+        });
+
+        let (sender, instructions) = unbounded_channel();
+        std::thread::Builder::new().name("downlink".into()).spawn(move || {
+            std::iter::from_fn(|| downlink.next().ok()).try_for_each(|next| sender.send(next).ok())
+        })?;
+        let child = Self { arguments, config_path, server, instructions };
+        child.configure(&config);
+        Ok(child)
+    }
+
+    async fn serve(mut self, is_first: bool) -> anyhow::Result<()> {
+        let (mut listener, mut metrics) = (None, None);
+        loop {
+            match self.instructions.recv().await.context("the supervisor has gone")? {
+                (Instruction::Listener, Some(socket)) => {
+                    listener = Some(UnixListener::from_std(socket.into())?)
+                }
+                (Instruction::Metrics, Some(socket)) => {
+                    metrics = Some(TcpListener::from_std(socket.into())?)
+                }
+                (Instruction::BlackBox, Some(file)) => Recorder::install(file.as_fd())?,
+                (Instruction::Trace, Some(file)) => trace::start(file.into())?,
+                (Instruction::Load(name, origin), file) => {
+                    self.load(name, *origin, file, Cause::Start)
+                }
+                _ => break,
+            }
+        }
+        let (server, listener) =
+            (self.server.clone(), listener.context("the supervisor sent no socket")?);
+        let shown = server.clone();
+        tokio::spawn(async move {
+            http::serve(metrics.as_ref(), Arc::new(move || shown.status())).await
+        });
+        supervise::report(&Report::Started, None);
+        let idle_time = self.arguments.idle_exit.unwrap_or(Duration::MAX);
+        let idle_time = if is_first { idle_time } else { idle_time.max(TIME_TO_RETURN) };
+        tokio::select! {
+            () = server.accept(&listener) => {}
+            () = self.obey_until_stopped() => {}
+            () = server.until_idle_for(idle_time) => {
+                tracing::info!("no client has come for the time of --idle-exit");
+                supervise::report(&Report::Stopping, None);
+            }
+        }
+        drop(listener);
+        server.models.close();
+        tracing::info!("stopping once the accepted requests are answered");
+        tokio::select! {
+            () = server.drain() => Ok(()),
+            () = self.obey_until_stopped() => bail!("stopped by a second signal, with requests unanswered"),
+            () = tokio::time::sleep(TIME_TO_DRAIN) => {
+                bail!("stopped after {} s, with requests unanswered", TIME_TO_DRAIN.as_secs())
+            }
+        }
+    }
+
+    async fn obey_until_stopped(&mut self) {
+        while let Some((instruction, file)) = self.instructions.recv().await {
+            match instruction {
+                Instruction::Load(name, origin) => self.load(name, *origin, file, Cause::Reload),
+                Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
+                Instruction::Configure(text) => match parse(&self.config_path, &text) {
+                    Ok(config) => {
+                        self.configure(&config);
+                        tracing::info!("the new configuration is in force");
+                    }
+                    Err(cause) => tracing::error!("{}", printable(&format!("{cause:#}"))),
+                },
+                Instruction::Verdicts(verdicts) => {
+                    self.server.access.set_verdicts(verdicts);
+                    self.server.review_rights();
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// Applies all that can change while the daemon runs.
+    fn configure(&self, config: &Config) {
+        let (Arguments { engine, slice, .. }, server) = (self.arguments, &self.server);
+        server.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
+        server.models.configure(
+            engine.or(config.engine).unwrap_or_default(),
+            config.model_memory.map(|size| size.0 as usize),
+        );
+        server.access.set_rules(config.rules());
+        server.review_rights();
+    }
+
+    fn load(&self, name: String, origin: Origin, file: Option<OwnedFd>, cause: Cause) {
+        let (path, origin) = (
+            origin.path().to_owned(),
+            Origin { file: file.map(|file| Arc::new(file.into())), ..origin },
+        );
+        if let Err(error) = self.server.models.load(Order::unasked(name, origin, cause)) {
+            tracing::error!(path = &*path.to_string_lossy(), "cannot load: {}", error.message());
+        }
+    }
+}
+
+/// Paths in the configuration count from its folder, and there may be no file at all.
+fn parse(path: &Path, text: &str) -> anyhow::Result<Config> {
+    Config::of_file(&Path::new(".").join(path), text)
+}

@@ -1,0 +1,106 @@
+//! `pillion serve`: its arguments, and the supervisor's reading of them.
+
+mod child;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use pillion_protocol::socket_path;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::catalog::{self, Listed};
+use super::place::PlaceFlags;
+use crate::config::{Config, Settings, parse_time};
+use crate::engine::{Choice, Source};
+use crate::models::Origin;
+use crate::observe::{LogFormat, start_log};
+use crate::supervise::{self, Reading, Setup};
+
+const DEFAULT_CONFIG: &str = "pillion.toml";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A model file (.onnx, .mxr), a folder of them, builtin:identity or builtin:noop
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The configuration [default: ./pillion.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The engine for models that name none [default: auto]
+    #[arg(long)]
+    engine: Option<Choice>,
+    /// Threads for one run on the CPU [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Exit after this long with no client, such as 30s [default: never]
+    #[arg(long, value_name = "TIME", value_parser = parse_idle_time)]
+    idle_exit: Option<Duration>,
+    /// The most work on a device at once while clients compete [default: 10ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    slice: Option<Duration>,
+    /// Serve /metrics, /ready and /live here, such as 127.0.0.1:9464 [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+    /// How the log on standard error is written [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+    /// Write a timeline of requests and batches, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    place: PlaceFlags,
+}
+
+fn parse_idle_time(text: &str) -> anyhow::Result<Duration> {
+    let time = super::bench::parse_duration(text)?;
+    if time.is_zero() {
+        bail!("expected a time above zero, such as 30s");
+    }
+    Ok(time)
+}
+
+/// Gives the exit status.
+pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32> {
+    if supervise::is_child() {
+        return child::run(&arguments);
+    }
+    let Arguments { paths, config, metrics, log_format, trace, .. } = arguments;
+    if let Some(toml) = paths.iter().find(|path| catalog::has_extension(path, "toml")) {
+        bail!("{toml:?} is not a model; pass a configuration with --config");
+    }
+    let reading = read(config.as_deref(), &paths)?;
+    start_log(log_format.or(reading.config.log_format).unwrap_or_default());
+    // Each client takes a descriptor, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    // A file that has gone missing must not read as a configuration with nothing in it.
+    let config = reading.path.clone();
+    let read_again = move || {
+        let reading = read(config.as_deref(), &paths)?;
+        for path in
+            reading.listed.values().map(Origin::path).filter(|path| !Source::is_builtin(path))
+        {
+            path.metadata().with_context(|| format!("cannot read {path:?}"))?;
+        }
+        Ok(reading)
+    };
+    let setup = Setup {
+        socket: socket_path::chosen(socket.as_deref()).or(reading.config.socket.clone()),
+        metrics: metrics.or(reading.config.metrics),
+        trace,
+        read_again: Box::new(read_again),
+    };
+    supervise::run(setup, reading)
+}
+
+fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
+    let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
+    let config = path.map(Config::read).transpose()?.unwrap_or_default();
+    let origin = |(name, Listed { path, settings })| (name, Origin::new(&path, &settings.text));
+    let listed =
+        catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin).collect();
+    Ok(Reading { path: path.map(Path::to_owned), config, listed })
+}

@@ -1,0 +1,191 @@
+//! `pillion top`: what has changed in the status between two looks at it.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use indicatif::HumanBytes;
+use pillion_protocol::printable;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Text};
+
+use super::status::table;
+use super::{Socket, say};
+use crate::config::parse_time;
+use crate::models::ModelStatus;
+use crate::observe::{Status, Tally};
+
+const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "QUEUE", "COMPUTE", "BATCH", "COPIED/S"];
+const NAME_WIDTH: usize = 28;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The time between two looks
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_time)]
+    interval: Duration,
+    /// Print one interval as plain text, as it does when not on a terminal
+    #[arg(long)]
+    once: bool,
+}
+
+struct Look {
+    status: Status,
+    at: Instant,
+}
+
+pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
+    let client = socket.connect()?;
+    let look = || -> anyhow::Result<_> {
+        Ok(Look { status: serde_json::from_str(&client.status_json()?)?, at: Instant::now() })
+    };
+    let mut before = look()?;
+    if arguments.once || !std::io::stdout().is_terminal() {
+        std::thread::sleep(arguments.interval);
+        return Ok(screen(&before, &look()?)
+            .concat()
+            .iter()
+            .try_for_each(|line| say!("{line}"))?);
+    }
+
+    let mut terminal = ratatui::try_init()?;
+    let mut sections = screen(&before, &before);
+    let mut due = Instant::now() + arguments.interval;
+    let mut step = || -> std::io::Result<bool> {
+        let lines = sections.iter().flat_map(|lines| lines.iter().enumerate());
+        let lines =
+            lines.map(
+                |(at, line)| if at == 0 { Line::from(&**line).bold() } else { Line::from(&**line) },
+            );
+        terminal.draw(|frame| frame.render_widget(Text::from_iter(lines), frame.area()))?;
+        if event::poll(due.duration_since(Instant::now()))? {
+            let Event::Key(key) = event::read()? else { return Ok(true) };
+            let is_interrupt =
+                key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL);
+            return Ok(!(is_interrupt || matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)));
+        }
+        due = Instant::now() + arguments.interval;
+        sections = match look() {
+            Ok(now) => screen(&std::mem::replace(&mut before, now), &before),
+            Err(error) => vec![vec![printable(&format!("{error:#}"))]],
+        };
+        Ok(true)
+    };
+    let outcome = std::iter::repeat_with(&mut step).find(|goes_on| !matches!(goes_on, Ok(true)));
+    ratatui::restore();
+    Ok(outcome.transpose().map(drop)?)
+}
+
+/// Sections of lines, each with its heading first.
+fn screen(before: &Look, now: &Look) -> Vec<Vec<String>> {
+    let seconds = (now.at - before.at).as_secs_f64().max(1e-9);
+    let Status {
+        version, reason, restarts, resident_bytes, devices, usage, models, clients, ..
+    } = &now.status;
+    // A restart starts every count again.
+    let fresh = Status::default();
+    let before =
+        if before.status.serving_pid == now.status.serving_pid { &before.status } else { &fresh };
+    let state = reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {reason}"));
+    let title = format!(
+        "pillion {version}, {state}, {restarts} restarts, {} resident",
+        HumanBytes(*resident_bytes)
+    );
+
+    let device_rows = usage.iter().map(|usage| {
+        let earlier = before.usage.iter().find(|earlier| earlier.device == usage.device);
+        let gpu = devices.iter().find(|gpu| format!("{}:{}", gpu.api, gpu.number) == usage.device);
+        let memory = gpu.and_then(|gpu| {
+            Some(format!(
+                "{} of {}",
+                size(gpu.total_bytes.saturating_sub(gpu.free_bytes?)),
+                size(gpu.total_bytes)
+            ))
+        });
+        let busy = usage.busy_s - earlier.map_or(0.0, |earlier| earlier.busy_s);
+        [usage.device.clone(), percent(busy / seconds), memory.unwrap_or("-".into())]
+    });
+
+    let sums = |model: &ModelStatus| {
+        model.queues.iter().fold(Tally::default(), |all, one| all.plus(1, one.tally))
+    };
+    let model_rows = models.iter().map(|model| {
+        let earlier = before.models.iter().find(|earlier| earlier.name == model.name).map(sums);
+        let front = [
+            cut(&model.name),
+            model.state.clone(),
+            model.activity.queued.to_string(),
+            size(model.memory_bytes),
+        ];
+        (front, change(earlier, sums(model)))
+    });
+    let earlier: std::collections::HashMap<_, _> =
+        before.clients.iter().map(|client| (client.id, client.tally)).collect();
+    let client_rows = clients.iter().map(|client| {
+        let front = [
+            cut(&client.name),
+            client.pid.to_string(),
+            client.in_flight.to_string(),
+            size(client.mapped_bytes),
+        ];
+        (front, change(earlier.get(&client.id).copied(), client.tally))
+    });
+    let mut sections = vec![
+        vec![printable(&title)],
+        table(["DEVICE", "BUSY", "MEMORY"], device_rows),
+        with_rates(["MODEL", "STATE", "QUEUED", "MEMORY"], model_rows.collect(), seconds),
+        with_rates(["CLIENT", "PID", "IN FLIGHT", "MAPPED"], client_rows.collect(), seconds),
+    ];
+    sections[..3].iter_mut().for_each(|lines| lines.push(String::new()));
+    sections
+}
+
+/// A model that was loaded again has started its counts again.
+fn change(earlier: Option<Tally>, now: Tally) -> Tally {
+    earlier
+        .filter(|earlier| earlier.answered <= now.answered)
+        .map_or(now, |earlier| now.plus(-1, earlier))
+}
+
+/// The busiest first.
+fn with_rates(
+    heading: [&str; 4],
+    mut rows: Vec<([String; 4], Tally)>,
+    seconds: f64,
+) -> Vec<String> {
+    rows.sort_by(|a, b| b.1.compute_us.total_cmp(&a.1.compute_us));
+    let row = |(front, tally): ([String; 4], Tally)| {
+        let served = (tally.answered - tally.failed.min(tally.answered)) as f64;
+        let each = |sum: f64, show: fn(f64) -> String| {
+            if served > 0.0 { show(sum / served) } else { "-".into() }
+        };
+        let time = |micros: f64| format!("{:.2} ms", micros / 1e3);
+        let rates = [
+            percent(tally.compute_us / 1e6 / seconds),
+            format!("{:.0}", served / seconds),
+            format!("{:.0}", tally.failed as f64 / seconds),
+            each(tally.queue_us as f64, time),
+            each(tally.compute_us, time),
+            each(tally.batch_rows as f64, |rows| format!("{rows:.1}")),
+            size((tally.bytes_copied as f64 / seconds) as usize),
+        ];
+        join(front, rates)
+    };
+    table(join(heading, RATES), rows.into_iter().map(row))
+}
+
+fn join<T: Default>(front: [T; 4], rates: [T; 7]) -> [T; 11] {
+    let mut cells = front.into_iter().chain(rates);
+    std::array::from_fn(|_| cells.next().unwrap_or_default())
+}
+
+fn cut(name: &str) -> String {
+    name.chars().take(NAME_WIDTH).collect()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share.max(0.0))
+}
+
+fn size(bytes: usize) -> String {
+    HumanBytes(bytes as u64).to_string()
+}

@@ -1,0 +1,181 @@
+//! One GPU, or the CPU: the scheduler that its models share, and the alarm for what falls due there.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use pillion_memory::device::Gpu;
+use pillion_protocol::error;
+use serde::{Deserialize, Serialize};
+
+use super::timer::Timer;
+use super::{Desk, Feed, Label, Part, Watchlist};
+use crate::request::Request;
+use crate::schedule::{QueueId, RunId, Scheduler};
+use crate::supervise;
+
+pub struct Devices {
+    pub reader: Arc<Watchlist>,
+    /// Has a thread of its own, so that no client's message makes a deadline late.
+    alarms: Arc<Watchlist>,
+    all: Mutex<(Duration, Vec<Arc<Device>>)>,
+}
+
+pub struct Device {
+    pub gpu: Option<Gpu>,
+    pub(super) state: Mutex<State>,
+}
+
+/// Requests are never dropped under its lock, since dropping one sends its reply.
+pub(super) struct State {
+    pub scheduler: Scheduler<Arc<Request>>,
+    pub posts: HashMap<QueueId, (Arc<Desk>, Arc<Label>)>,
+    /// The running requests that have deadlines.
+    watched: Vec<(RunId, Instant, Weak<Request>)>,
+    alarm: Timer,
+    /// It is only ever brought forward, so steady work rarely sets it.
+    alarm_due: Option<Instant>,
+}
+
+/// How much a device has been used, in `pillion status --json`. Fields are only ever added.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// `cpu`, or such as `hip:0`.
+    pub device: String,
+    pub busy_s: f64,
+}
+
+impl Devices {
+    pub fn start(slice: Duration) -> io::Result<Arc<Self>> {
+        let (reader, alarms) = (Watchlist::start("reader")?, Watchlist::start("alarm")?);
+        Ok(Arc::new(Self { reader, alarms, all: Mutex::new((slice, Vec::new())) }))
+    }
+
+    pub fn set_slice(&self, slice: Duration) {
+        let all = &mut *self.all.lock();
+        all.0 = slice;
+        all.1.iter().for_each(|device| device.state.lock().scheduler.slice = slice);
+    }
+
+    pub(super) fn get(&self, gpu: Option<Gpu>) -> io::Result<Arc<Device>> {
+        let (slice, all) = &mut *self.all.lock();
+        if let Some(device) = all.iter().find(|device| device.gpu == gpu) {
+            return Ok(device.clone());
+        }
+        let state = State {
+            scheduler: Scheduler::new(*slice, gpu.is_some()),
+            posts: HashMap::default(),
+            watched: Vec::new(),
+            alarm: Timer::new()?,
+            alarm_due: None,
+        };
+        let device = Arc::new(Device { gpu, state: Mutex::new(state) });
+        self.alarms.add(device.state.lock().alarm.as_fd(), Arc::<Device>::downgrade(&device))?;
+        all.push(device.clone());
+        Ok(device)
+    }
+
+    /// Fails a connection's request, or all of them, unless an engine has it already.
+    pub fn cancel(&self, connection: u64, id: Option<u64>) {
+        for device in self.list() {
+            let mut state = device.state.lock();
+            let matches = |request: &Arc<Request>| id.is_none_or(|id| id == request.ticket.id);
+            let withdrawn = state.scheduler.withdraw(connection, matches);
+            state.wake(None, Instant::now());
+            drop(state);
+            for request in withdrawn {
+                request.fail(error!(Cancelled, "the request was cancelled"));
+            }
+        }
+    }
+
+    pub fn usage(&self) -> Vec<Usage> {
+        let usage = |device: &Arc<Device>| Usage {
+            device: device.name(),
+            busy_s: device.state.lock().scheduler.busy_time(Instant::now()),
+        };
+        self.list().iter().map(usage).collect()
+    }
+
+    fn list(&self) -> Vec<Arc<Device>> {
+        self.all.lock().1.clone()
+    }
+}
+
+impl Device {
+    pub fn name(&self) -> String {
+        let description = self.gpu.map(Gpu::description);
+        description.map_or("cpu".into(), |gpu| format!("{}:{}", gpu.api.name(), gpu.ordinal))
+    }
+}
+
+impl State {
+    /// Wakes the models whose turn has come.
+    pub fn wake(&self, except: Option<QueueId>, now: Instant) {
+        for (queue, at) in self.scheduler.startable(except, now) {
+            let watchlist = &self.posts[&queue].0.watchlist;
+            if at <= now { watchlist.ring() } else { watchlist.ring_after(at - now) }
+        }
+    }
+
+    pub fn set_alarm(&mut self, due: Instant) {
+        if self.alarm_due.is_none_or(|set| due < set) {
+            self.alarm_due = Some(due);
+            self.alarm.set(due.duration_since(Instant::now()));
+        }
+    }
+
+    /// The alarm is set for each request's deadline already.
+    pub fn watch(&mut self, run: RunId, parts: &[Part]) {
+        for Part { request, .. } in parts {
+            let deadline = request.urgency.deadline;
+            self.watched.extend(deadline.map(|deadline| (run, deadline, Arc::downgrade(request))));
+        }
+    }
+
+    pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
+        self.watched.retain(|&(other, ..)| other != run);
+        self.scheduler.finish(run, now)
+    }
+
+    /// When each running batch counts as hung.
+    fn limits(&self) -> impl Iterator<Item = (Instant, &Arc<Label>)> {
+        let labelled =
+            self.scheduler.running().map(|(queue, started)| (started, &self.posts[&queue].1));
+        labelled.map(|(started, label)| (started + label.run_timeout, label))
+    }
+}
+
+impl Feed for Device {
+    fn read(&self) {
+        let mut state = self.state.lock();
+        let now = Instant::now();
+        state.alarm.acknowledge();
+        state.alarm_due = None;
+        let hung = state.limits().find(|&(limit, _)| limit <= now).map(|(_, label)| label.clone());
+        let queued = state.scheduler.expire(now);
+        let late = state.watched.extract_if(.., |&mut (_, deadline, _)| deadline <= now);
+        let running: Vec<_> = late.filter_map(|(.., request)| request.upgrade()).collect();
+
+        let deadlines = state.watched.iter().map(|&(_, deadline, _)| deadline);
+        let limits = state.limits().map(|(limit, _)| limit);
+        if let Some(due) = deadlines.chain(limits).chain(state.scheduler.next_deadline()).min() {
+            state.set_alarm(due);
+        }
+        state.wake(None, now);
+        drop(state);
+        queued.into_iter().for_each(|request| request.expire("in the queue"));
+        running.into_iter().for_each(|request| request.expire("during its run"));
+        if let Some(label) = hung {
+            let (name, limit) = (&label.name, humantime::format_duration(label.run_timeout));
+            let reason = format!(
+                "a batch of model {name:?} ran for longer than its `run_timeout` of {limit}"
+            );
+            supervise::die(&reason, Some(label.fingerprint));
+        }
+    }
+}

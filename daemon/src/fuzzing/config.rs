@@ -1,0 +1,122 @@
+//! `pillion.toml`, and the settings of a load.
+
+use std::path::Path;
+use std::time::Duration;
+
+use pillion_protocol::DType;
+use pillion_protocol::fuzzing::{Parser, accepted, texts};
+
+use crate::config::{Config, Settings, diagnose, parse_time};
+use crate::engine::Source;
+use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
+
+pub const FILE: Parser = Parser { check: file, seeds: file_seeds };
+pub const SETTINGS: Parser = Parser {
+    check: settings,
+    seeds: || {
+        texts(&[
+            "max_batch = 8\nmax_wait = '1.5ms'\nrun_timeout = '2m 3s'\nprogram_memory = '1.5 GB'",
+            "pad = { axis = 1, buckets = [64, 32], fill = { ids = 1, mask = 0.5 } }",
+            "engine = 'migraphx'\nprecision = 'fp16'\n[pad]\naxis = 1\nbuckets = [8]\nfill = -1",
+        ])
+    },
+};
+pub const TIME: Parser = Parser { check: time, seeds: || texts(&["10ms", "1.5h 2m", "4weeks"]) };
+
+const RULES: &str = r#"
+socket_mode = "0660"
+socket_group = 44
+slice = "10ms"
+metrics = "127.0.0.1:9400"
+devices = [0, "hip:c3:00.0"]
+cache_dir = "~/cache"
+quotas.user = { requests = 0, mapped_bytes = "1 GiB" }
+users."*" = { models = ["ocr-*"], load = false, weight = 2 }
+users.1000.quotas.process.regions = 4
+groups.44.max_priority = -1
+clients."camera-*".weight = 10
+"#;
+
+fn file(input: &[u8]) -> bool {
+    let text = match diagnose::decode(input) {
+        Ok(text) => text,
+        Err(error) => {
+            assert!(str::from_utf8(input).is_err() && format!("{error}").contains("UTF-8"));
+            return false;
+        }
+    };
+    let config = match Config::of_file(Path::new("/pillion.toml"), &text) {
+        Ok(config) => config,
+        Err(error) => {
+            let message = error.root_cause().to_string();
+            let place = message.strip_prefix("line ").and_then(|rest| rest.split_once(':'));
+            if let Some((line, _)) = place {
+                assert!((1..=text.split('\n').count()).contains(&line.parse().unwrap()));
+            }
+            assert!(!message.is_empty());
+            return false;
+        }
+    };
+    assert!(config.socket_mode.is_none_or(|mode| mode.0 & !0o177 == 0o600));
+    assert!(config.socket.iter().chain(&config.cache_dir).all(|path| path.is_absolute()));
+    assert_eq!(config.changes_that_need_a_restart(&config).count(), 0);
+    for (name, settings) in &config.models {
+        assert!(config.places.contains_key(name.get_ref()));
+        assert!(settings.path.iter().all(|path| path.is_absolute() || Source::is_builtin(path)));
+        check_settings(settings);
+        // A model is loaded again from this text. NaN is not equal to itself, but prints the same.
+        let again =
+            Settings { path: settings.path.clone(), ..Settings::parse(&settings.text).unwrap() };
+        assert_eq!(format!("{again:?}"), format!("{settings:?}"));
+    }
+    true
+}
+
+fn file_seeds() -> Vec<Vec<u8>> {
+    let first_format = include_str!("../../../tests/fixtures/pillion-v1.toml");
+    let wide = "\u{feff}[models.\"é\"]\r\nbatch = false".encode_utf16().flat_map(u16::to_le_bytes);
+    vec![first_format.into(), RULES.into(), wide.collect()]
+}
+
+fn settings(input: &[u8]) -> bool {
+    let Some(settings) = accepted(Settings::parse(&String::from_utf8_lossy(input))) else {
+        return false;
+    };
+    assert!(settings.path.is_none());
+    check_settings(&settings);
+    true
+}
+
+fn check_settings(settings: &Settings) {
+    assert!(settings.max_batch.0 > 0 && settings.instances.is_none_or(|count| count.0 > 0));
+    assert!(settings.max_wait <= Duration::from_secs(60));
+    assert!(settings.run_timeout.is_none_or(|time| !time.is_zero()));
+
+    let port = |name, dtype, axis| Port {
+        dtype: Some(dtype),
+        shape: Some(vec![Axis::Free(None), axis]),
+        ..Port::named(name)
+    };
+    let ids = port("ids", DType::Int64, Axis::Free(None));
+    let inputs = vec![
+        Port { indexes: vec![IndexedAxis::Fixed(100)], ..ids },
+        port("mask", DType::Float16, Axis::Free(None)),
+        port("fixed", DType::UInt8, Axis::Fixed(3)),
+    ];
+    let signature = Signature { inputs, outputs: Vec::new() };
+    let Some(padding) = settings.pad.as_ref().and_then(|pad| accepted(pad.resolve(&signature)))
+    else {
+        return;
+    };
+    assert!(padding.buckets[0] > 0 && padding.buckets.is_sorted_by(|a, b| a < b));
+    let [Some(id), Some(mask), None] = &padding.fills[..] else { panic!("{padding:?}") };
+    assert!((-100..100).contains(&i64::from_le_bytes(id[..].try_into().unwrap())));
+    assert_eq!(mask.len(), 2);
+}
+
+fn time(input: &[u8]) -> bool {
+    let Ok(time) = parse_time(&String::from_utf8_lossy(input)) else { return false };
+    assert!(!time.is_zero() && time <= Duration::from_secs(30 * 24 * 3600));
+    assert_eq!(parse_time(&humantime::format_duration(time).to_string()), Ok(time));
+    true
+}

@@ -1,0 +1,14 @@
+//! What an operator can see: counts, metrics, logs and a timeline.
+
+pub mod http;
+mod log;
+mod meter;
+mod metrics;
+mod names;
+mod status;
+pub mod trace;
+
+pub use self::log::{LogFormat, start_log};
+pub use self::meter::{Activity, Counts, Meter, Receipt, Tally, why_not_batching};
+pub use self::names::Names;
+pub use self::status::{ClientStatus, NameStatus, Status};

@@ -1,0 +1,158 @@
+//! What a model's batches take, learned from those that have run.
+
+const CURVES: usize = 256;
+const POINTS: usize = 64;
+/// The most that a guess is scaled by, from rows of another size.
+const FURTHEST_GUESS: f64 = 4.0;
+/// Each batch takes this off the next larger one, so a size that was slow once is tried again.
+const FORGIVEN: f64 = 0.001;
+
+/// By the bytes in a row, in rising order.
+#[derive(Default)]
+pub struct Costs(Vec<(usize, Curve)>);
+
+struct Curve {
+    /// Rows and their seconds, in rising order. Never empty.
+    points: Vec<(usize, f64)>,
+    /// Whether the last point's time is as measured, with nothing forgiven since.
+    is_last_measured: bool,
+}
+
+impl Costs {
+    /// In seconds. 0 until something has run.
+    pub fn estimate(&self, bytes_each: usize, rows: usize) -> f64 {
+        let Some(at) = nearest(&self.0, bytes_each) else { return 0.0 };
+        let (known, curve) = &self.0[at];
+        let scale = bytes_each.max(1) as f64 / (*known).max(1) as f64;
+        curve.estimate(rows) * scale.clamp(FURTHEST_GUESS.recip(), FURTHEST_GUESS)
+    }
+
+    /// The most rows, from 1 to `most`, that take at most `seconds`.
+    pub fn rows_within(&self, bytes_each: usize, most: usize, seconds: f64) -> usize {
+        let (mut fits, mut too_many, mut rows) = (1, most + 1, most);
+        while too_many - fits > 1 {
+            *if self.estimate(bytes_each, rows) <= seconds { &mut fits } else { &mut too_many } =
+                rows;
+            rows = fits.midpoint(too_many);
+        }
+        fits
+    }
+
+    pub fn learn(&mut self, bytes_each: usize, rows: usize, seconds: f64) {
+        let at = place(&mut self.0, bytes_each, CURVES, || Curve {
+            points: vec![(rows, seconds)],
+            is_last_measured: true,
+        });
+        self.0[at].1.learn(rows, seconds);
+    }
+}
+
+impl Curve {
+    fn estimate(&self, rows: usize) -> f64 {
+        let at = self.points.partition_point(|&(known, _)| known < rows);
+        let (fewer, low) = at.checked_sub(1).map_or((0, 0.0), |before| self.points[before]);
+        match self.points.get(at) {
+            Some(&(more, high)) => {
+                low + (high - low) * (rows - fewer) as f64 / (more - fewer) as f64
+            }
+            // Most of the time may be fixed, which only a larger batch can show.
+            None if rows == fewer + 1 && self.is_last_measured => low,
+            None => low * rows as f64 / fewer as f64,
+        }
+    }
+
+    fn learn(&mut self, rows: usize, seconds: f64) {
+        let at = place(&mut self.points, rows, POINTS, || seconds);
+        let known = self.points[at].1;
+        // One run can be held up for any time, but none is quick by chance.
+        let learned = match seconds / known {
+            ..0.25 => seconds,
+            ..1.0 => known.midpoint(seconds),
+            _ => known + (seconds.min(2.0 * known) - known) / 4.0,
+        };
+        self.points[at].1 = learned;
+        // Fewer rows take no longer, and more take no longer for each.
+        for (other, cost) in &mut self.points {
+            *cost = cost.min(learned * (*other as f64 / rows as f64).max(1.0));
+        }
+        if let Some((_, larger)) = self.points.get_mut(at + 1) {
+            *larger *= 1.0 - FORGIVEN;
+        }
+        match self.points.len() - at {
+            1 => self.is_last_measured = true,
+            2 => self.is_last_measured = false,
+            _ => {}
+        }
+    }
+}
+
+fn nearest<T>(sorted: &[(usize, T)], key: usize) -> Option<usize> {
+    let at = sorted.partition_point(|&(known, _)| known < key);
+    (at.saturating_sub(1)..sorted.len().min(at + 1)).min_by_key(|&at| sorted[at].0.abs_diff(key))
+}
+
+/// Finds `key`, or else adds it. With `most` keys there, it takes the place of the nearest.
+fn place<T>(
+    sorted: &mut Vec<(usize, T)>,
+    key: usize,
+    most: usize,
+    new: impl FnOnce() -> T,
+) -> usize {
+    sorted.binary_search_by_key(&key, |&(known, _)| known).unwrap_or_else(|at| {
+        match nearest(sorted, key).filter(|_| sorted.len() >= most) {
+            Some(nearest) => {
+                sorted[nearest] = (key, new());
+                nearest
+            }
+            None => {
+                sorted.insert(at, (key, new()));
+                at
+            }
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sizes of successive batches that each try to take 10.
+    fn sizes(costs: &mut Costs, count: usize, cost: impl Fn(f64) -> f64) -> Vec<usize> {
+        let run = |_| {
+            let rows = costs.rows_within(4, 64, 10.0);
+            costs.learn(4, rows, cost(rows as f64));
+            rows
+        };
+        (0..count).map(run).collect()
+    }
+
+    #[test]
+    fn batches_grow_to_the_slice_even_where_two_rows_look_too_many() {
+        let mut costs = Costs::default();
+        costs.learn(4, 1, 6.3);
+        assert_eq!(sizes(&mut costs, 30, |rows| 6.0 + 0.3 * rows)[20..], [13; 10]);
+    }
+
+    #[test]
+    fn a_size_that_is_too_slow_is_tried_once_and_one_slow_run_is_soon_forgotten() {
+        let mut costs = Costs::default();
+        costs.learn(4, 1, 9.0);
+        assert_eq!(sizes(&mut costs, 100, |rows| 9.0 * rows).iter().sum::<usize>(), 101);
+
+        let mut costs = Costs::default();
+        costs.learn(4, 1, 1000.0);
+        assert_eq!(sizes(&mut costs, 3, |rows| 0.1 * rows), [1, 64, 64]);
+        costs.learn(4, 64, 1000.0);
+        assert_eq!(costs.rows_within(4, 64, 10.0), 64);
+    }
+
+    #[test]
+    fn it_keeps_a_bounded_number_of_points() {
+        let mut costs = Costs::default();
+        for size in 1..1000 {
+            costs.learn(size, 1, 1.0);
+            costs.learn(1, size, size as f64);
+        }
+        assert_eq!((costs.0.len(), costs.0[0].1.points.len()), (CURVES, POINTS));
+    }
+}

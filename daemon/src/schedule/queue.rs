@@ -1,0 +1,331 @@
+//! One model's waiting requests at one device: by shape, then by connection and priority.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use pillion_protocol::BatchReason;
+use smallvec::SmallVec;
+
+use super::cost::Costs;
+use super::rank::{self, Rank, Situation};
+use super::shares::{Seat, Shares};
+use super::{BATCH_BYTES, Batch, Class, Part, Policy, Urgency, Work, earliest};
+
+/// Emptied buffers that are kept for the next request, and the most entries in each.
+const SPARES: usize = 64;
+
+struct Entry<T> {
+    request: T,
+    /// Those not yet handed out.
+    rows: Option<Range<usize>>,
+    bytes_each: usize,
+    /// When it came, or else the request that it replaced.
+    since: Instant,
+    deadline: Option<Instant>,
+    stream: Option<u64>,
+}
+
+/// Never empty, and oldest first.
+pub struct Lane<T> {
+    pub connection: u64,
+    pub priority: i32,
+    pub seat: Seat,
+    is_suspect: bool,
+    entries: VecDeque<Entry<T>>,
+}
+
+/// The requests of one class. Those of no class each run alone.
+struct Group<T> {
+    class: Option<Class>,
+    lanes: Vec<Lane<T>>,
+    /// Of all its entries. One with no rows counts as 1.
+    rows: usize,
+}
+
+pub struct Queue<T> {
+    policy: Policy,
+    pub costs: Costs,
+    /// None is empty.
+    groups: Vec<Group<T>>,
+    spare_lanes: Vec<Lane<T>>,
+    spare_entries: Vec<VecDeque<Entry<T>>>,
+    pub len: usize,
+    /// No entry's deadline is earlier.
+    pub next_deadline: Option<Instant>,
+    pub is_closed: bool,
+}
+
+/// The batch that a group would send now.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub group: usize,
+    lane: usize,
+    pub rank: Rank,
+    pub connection: u64,
+    pub seat: Seat,
+    pub priority: i32,
+    pub is_suspect: bool,
+    reason: BatchReason,
+    pub bytes_each: usize,
+    /// The most that it takes.
+    rows: usize,
+    pub leaves_none: bool,
+    pub estimate: f64,
+}
+
+/// Who was charged for a batch, and for how many rows.
+pub type Payers = SmallVec<[(Seat, usize); 1]>;
+
+impl<T: Clone> Queue<T> {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            costs: Costs::default(),
+            groups: Vec::new(),
+            spare_lanes: Vec::new(),
+            spare_entries: Vec::new(),
+            len: 0,
+            next_deadline: None,
+            is_closed: false,
+        }
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = &Lane<T>> {
+        self.groups.iter().flat_map(|group| &group.lanes)
+    }
+
+    pub fn push(&mut self, request: T, work: Work, urgency: &Urgency, seat: Seat, since: Instant) {
+        let Urgency { owner, priority, deadline, stream, .. } = *urgency;
+        let (rows, bytes_each, mut class) = match work {
+            Work::Whole { bytes } => (None, bytes, None),
+            Work::Rows { count, bytes_each, class } => {
+                (Some(0..count), bytes_each, (count > 0).then_some(class))
+            }
+        };
+        let (connection, is_suspect) = (owner.connection(), owner.is_suspect);
+        if let Some(class) = class.as_mut().filter(|_| is_suspect) {
+            class.extend([usize::MAX, connection as usize]);
+        }
+        let at = self.groups.iter().position(|group| group.class == class).unwrap_or_else(|| {
+            self.groups.push(Group {
+                class,
+                lanes: std::mem::take(&mut self.spare_lanes),
+                rows: 0,
+            });
+            self.groups.len() - 1
+        });
+        let Group { lanes, rows: total, .. } = &mut self.groups[at];
+        let is_own = |lane: &Lane<T>| (lane.connection, lane.priority) == (connection, priority);
+        let at = lanes.iter().position(is_own).unwrap_or_else(|| {
+            let entries = self.spare_entries.pop().unwrap_or_default();
+            lanes.push(Lane { connection, priority, seat, is_suspect, entries });
+            lanes.len() - 1
+        });
+        // Its weight may have been changed.
+        lanes[at].seat = seat;
+        let entry = Entry { request, rows, bytes_each, since, deadline, stream };
+        *total += entry.len();
+        let entries = &mut lanes[at].entries;
+        entries.insert(entries.partition_point(|entry| entry.since <= since), entry);
+        self.len += 1;
+        self.next_deadline = earliest(self.next_deadline, deadline);
+    }
+
+    /// Takes out what no engine has yet of the matching requests: one connection's, or anyone's.
+    pub fn withdraw(&mut self, connection: Option<u64>, matches: impl Fn(&T) -> bool) -> Vec<T> {
+        let removed = self.remove(connection, |entry| matches(&entry.request));
+        removed.into_iter().map(|(request, _)| request).collect()
+    }
+
+    /// Takes out a stream's request, unless some of it has run, and gives its place too.
+    pub fn withdraw_stream(&mut self, connection: u64, stream: u64) -> Option<(T, Instant)> {
+        let is_whole = |entry: &Entry<T>| entry.rows.as_ref().is_none_or(|rows| rows.start == 0);
+        self.remove(Some(connection), |entry| entry.stream == Some(stream) && is_whole(entry)).pop()
+    }
+
+    pub fn expire(&mut self, now: Instant) -> Vec<T> {
+        if self.next_deadline.is_none_or(|deadline| deadline > now) {
+            return Vec::new();
+        }
+        let expired = self.remove(None, |entry| entry.deadline.is_some_and(|at| at <= now));
+        let entries = self.lanes().flat_map(|lane| &lane.entries);
+        self.next_deadline = entries.filter_map(|entry| entry.deadline).min();
+        expired.into_iter().map(|(request, _)| request).collect()
+    }
+
+    /// For each group, the batch that it would send, or else when it will have one.
+    pub fn candidates<'a>(
+        &'a self,
+        shares: &'a Shares,
+        situation: &'a Situation,
+    ) -> impl Iterator<Item = Result<Candidate, Instant>> {
+        self.groups.iter().enumerate().filter_map(move |(at, group)| {
+            let (lane, rank) = group.first_lane(shares, |priority| situation.relieves(priority))?;
+            let Lane { connection, seat, priority, is_suspect, ref entries } = group.lanes[lane];
+            let bytes_each = entries[0].bytes_each;
+            let max_batch = if group.class.is_some() { self.policy.max_batch } else { 1 };
+            let within = |slice| self.costs.rows_within(bytes_each, max_batch, slice);
+            let rows = situation.slice.map_or(max_batch, within);
+            let reason = self.departure(group, &entries[0], rows, situation.now);
+            Some(reason.map(|reason| Candidate {
+                group: at,
+                lane,
+                rank,
+                connection,
+                seat,
+                priority,
+                is_suspect,
+                reason,
+                bytes_each,
+                rows,
+                leaves_none: group.rows <= rows,
+                estimate: self.costs.estimate(bytes_each, rows.min(group.rows)),
+            }))
+        })
+    }
+
+    /// Why the group leaves now, or else when it will.
+    fn departure(
+        &self,
+        group: &Group<T>,
+        first: &Entry<T>,
+        room: usize,
+        now: Instant,
+    ) -> Result<BatchReason, Instant> {
+        let Policy { max_batch, max_wait } = self.policy;
+        let due = |entry: &Entry<T>| {
+            // Half of a short timeout is kept for the run itself.
+            match entry.deadline.map(|deadline| deadline.duration_since(entry.since) / 2) {
+                Some(patience) if patience < max_wait => {
+                    (entry.since + patience, BatchReason::Deadline)
+                }
+                _ => (entry.since + max_wait, BatchReason::Waited),
+            }
+        };
+        match (&group.class, &first.rows) {
+            (None, None) => Ok(BatchReason::Unbatched),
+            (None, Some(_)) => Ok(BatchReason::Empty),
+            _ if room < max_batch && group.rows + usize::from(!max_wait.is_zero()) > room => {
+                Ok(BatchReason::Capped)
+            }
+            _ if group.rows >= max_batch || group.rows * first.bytes_each > BATCH_BYTES => {
+                Ok(BatchReason::Full)
+            }
+            _ if max_wait.is_zero() => Ok(BatchReason::Idle),
+            _ if self.is_closed => Ok(BatchReason::Draining),
+            _ => {
+                let entries = group.lanes.iter().flat_map(|lane| &lane.entries);
+                let (at, reason) = entries.map(due).min_by_key(|&(at, _)| at).unwrap_or(due(first));
+                if at <= now { Ok(reason) } else { Err(at) }
+            }
+        }
+    }
+
+    /// Fills the batch in the order of the shares, which are charged row by row. After the first
+    /// request, `may_join` has a say.
+    pub fn take(
+        &mut self,
+        chosen: &Candidate,
+        shares: &mut Shares,
+        may_join: impl Fn(&Shares, &Lane<T>) -> bool,
+    ) -> (Batch<T>, Payers, f64) {
+        let left_other_shapes = self.groups.len() > 1;
+        let group = &mut self.groups[chosen.group];
+        let row_cost = chosen.estimate / chosen.rows.min(group.rows) as f64;
+        let (mut parts, mut payers, mut taken) = (Vec::new(), Payers::new(), 0);
+        let mut next = Some(chosen.lane);
+        while let Some(at) = next {
+            let lane = &mut group.lanes[at];
+            let part = match &mut lane.entries[0] {
+                Entry { request, rows: Some(rows), .. } if rows.len() > chosen.rows => {
+                    let piece = rows.start..rows.start + chosen.rows;
+                    rows.start = piece.end;
+                    Part { request: request.clone(), rows: Some(piece) }
+                }
+                _ => {
+                    let Some(Entry { request, rows, .. }) = lane.entries.pop_front() else { break };
+                    self.len -= 1;
+                    Part { request, rows }
+                }
+            };
+            let rows = len(&part.rows);
+            parts.push(part);
+            (taken, group.rows) = (taken + rows, group.rows - rows);
+            shares.charge(&lane.seat, row_cost * rows as f64);
+            match payers.last_mut() {
+                Some((seat, paid)) if *seat == lane.seat => *paid += rows,
+                _ => payers.push((lane.seat, rows)),
+            }
+            if lane.entries.is_empty() {
+                let entries = group.lanes.swap_remove(at).entries;
+                if self.spare_entries.len() < SPARES && entries.capacity() <= SPARES {
+                    self.spare_entries.push(entries);
+                }
+            }
+            let fits = |lane: &Lane<T>| {
+                let rows = taken + lane.entries[0].len();
+                rows <= chosen.rows && rows * chosen.bytes_each <= BATCH_BYTES
+            };
+            next = (taken < chosen.rows)
+                .then(|| group.first_lane(shares, |_| false))
+                .flatten()
+                .map(|(at, _)| at)
+                .filter(|&at| fits(&group.lanes[at]) && may_join(shares, &group.lanes[at]));
+        }
+        if group.lanes.is_empty() {
+            self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
+        }
+        (Batch { parts, reason: chosen.reason, left_other_shapes }, payers, row_cost)
+    }
+
+    fn remove(
+        &mut self,
+        connection: Option<u64>,
+        matches: impl Fn(&Entry<T>) -> bool,
+    ) -> Vec<(T, Instant)> {
+        let mut removed = Vec::new();
+        for Group { lanes, rows, .. } in &mut self.groups {
+            for lane in
+                lanes.iter_mut().filter(|lane| connection.is_none_or(|id| id == lane.connection))
+            {
+                lane.entries.retain(|entry| {
+                    let goes = matches(entry);
+                    if goes {
+                        *rows -= entry.len();
+                        removed.push((entry.request.clone(), entry.since));
+                    }
+                    !goes
+                });
+            }
+            lanes.retain(|lane| !lane.entries.is_empty());
+        }
+        self.groups.retain(|group| !group.lanes.is_empty());
+        self.len -= removed.len();
+        removed
+    }
+}
+
+impl<T> Group<T> {
+    fn first_lane(
+        &self,
+        shares: &Shares,
+        is_relieved: impl Fn(i32) -> bool,
+    ) -> Option<(usize, Rank)> {
+        let rank = |lane: &Lane<T>| match is_relieved(lane.priority) {
+            true => Rank::of_relief(lane.entries[0].since),
+            false => Rank::new(shares, &lane.seat, lane.priority, lane.entries[0].since),
+        };
+        rank::first(self.lanes.iter().map(rank).enumerate(), |&(_, rank)| rank)
+    }
+}
+
+impl<T> Entry<T> {
+    fn len(&self) -> usize {
+        len(&self.rows)
+    }
+}
+
+fn len(rows: &Option<Range<usize>>) -> usize {
+    rows.as_ref().map_or(1, Range::len).max(1)
+}

@@ -1,0 +1,48 @@
+//! Whose turn it is.
+
+use std::cmp::Reverse;
+use std::time::Instant;
+
+use super::shares::{Lead, Seat, Shares};
+
+/// The lowest goes first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Rank {
+    priority: Reverse<i64>,
+    lead: Lead,
+    since: Instant,
+}
+
+/// The state of the whole device, as one decision sees it.
+#[derive(Clone, Copy)]
+pub struct Situation {
+    pub now: Instant,
+    /// In seconds. `None` unless clients compete.
+    pub slice: Option<f64>,
+    /// The highest priority that is waiting, if a lower one is too.
+    pub top: Option<i32>,
+    /// Those below `top` have been passed over for long enough.
+    pub is_relief_due: bool,
+}
+
+impl Rank {
+    pub fn new(shares: &Shares, seat: &Seat, priority: i32, since: Instant) -> Self {
+        Self { priority: Reverse(priority.into()), lead: shares.lead(seat), since }
+    }
+
+    /// Before all others, and oldest first, so that the lowest priority gets its turn too.
+    pub fn of_relief(since: Instant) -> Self {
+        Self { priority: Reverse(i64::MAX), lead: Lead::default(), since }
+    }
+}
+
+impl Situation {
+    pub fn relieves(&self, priority: i32) -> bool {
+        self.is_relief_due && self.top.is_some_and(|top| priority < top)
+    }
+}
+
+/// The item of the lowest rank.
+pub fn first<T>(items: impl Iterator<Item = T>, rank: impl Fn(&T) -> Rank) -> Option<T> {
+    items.reduce(|best, item| if rank(&item) < rank(&best) { item } else { best })
+}

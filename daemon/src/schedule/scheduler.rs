@@ -1,0 +1,392 @@
+//! The queues of all models on one device, and the batches that are running there.
+
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::queue::{Candidate, Lane, Payers, Queue};
+use super::rank::{self, Situation};
+use super::shares::{Seat, Shares};
+use super::{Policy, Step, Urgency, Work, earliest};
+
+/// A client competes for this long after its last work, since its next is likely to follow.
+const PRESENCE: Duration = Duration::from_secs(2);
+/// Work that is passed over for its priority earns this much of the time that passes it...
+const RELIEF_SHARE: f64 = 1.0 / 9.0;
+/// ...and gets a turn while it has this many seconds saved.
+const RELIEF_DUE: f64 = 0.01;
+
+pub type QueueId = usize;
+pub type RunId = usize;
+
+pub struct Scheduler<T> {
+    /// The most work on the device at once while clients compete.
+    pub slice: Duration,
+    /// A model's batches go through it one after another, and not side by side.
+    is_pipelined: bool,
+    queues: Slab<Queue<T>>,
+    /// Those that have both requests and engines, so that idle models cost nothing.
+    waiting: Vec<QueueId>,
+    unstaffed: Vec<QueueId>,
+    running: Slab<Running>,
+    shares: Shares,
+    /// The last two connections that had work here, the latest first.
+    recent: [Option<(u64, Instant)>; 2],
+    relief: f64,
+    clock: Clock,
+}
+
+struct Running {
+    queue: QueueId,
+    started: Instant,
+    /// [`Clock::each`] at its start. `None` once it turns out not to use the device.
+    clock: Option<f64>,
+    bytes_each: usize,
+    row_cost: f64,
+    payers: Payers,
+    connection: u64,
+    is_suspect: bool,
+}
+
+/// Device time, which batches that run at once have equal parts of.
+#[derive(Default)]
+struct Clock {
+    /// The seconds of a batch that had been running for ever.
+    each: f64,
+    busy: f64,
+    batches: usize,
+    read: Option<Instant>,
+}
+
+impl<T: Clone> Scheduler<T> {
+    pub fn new(slice: Duration, is_pipelined: bool) -> Self {
+        let (queues, waiting, unstaffed, running, shares, recent, relief, clock) =
+            Default::default();
+        Self {
+            slice,
+            is_pipelined,
+            queues,
+            waiting,
+            unstaffed,
+            running,
+            shares,
+            recent,
+            relief,
+            clock,
+        }
+    }
+
+    /// A queue with no engines only holds its requests, and nobody waits for it.
+    pub fn add_queue(&mut self, policy: Policy, has_engines: bool) -> QueueId {
+        let id = self.queues.insert(Queue::new(policy));
+        self.unstaffed.extend((!has_engines).then_some(id));
+        id
+    }
+
+    /// None of its batches may be running. Gives the requests that were left in it.
+    pub fn remove_queue(&mut self, id: QueueId) -> Vec<T> {
+        self.waiting.retain(|&other| other != id);
+        self.unstaffed.retain(|&other| other != id);
+        self.queues.remove(id).withdraw(None, |_| true)
+    }
+
+    /// Takes no more requests, and lets those that it has leave without waiting.
+    pub fn close(&mut self, id: QueueId) {
+        self.queues[id].is_closed = true;
+    }
+
+    pub fn queued(&self, id: QueueId) -> usize {
+        self.queues[id].len
+    }
+
+    /// Each running batch's queue and start.
+    pub fn running(&self) -> impl Iterator<Item = (QueueId, Instant)> {
+        self.running.iter().map(|(_, run)| (run.queue, run.started))
+    }
+
+    /// In seconds, since the start.
+    pub fn busy_time(&mut self, now: Instant) -> f64 {
+        self.clock.advance(now, 0);
+        self.clock.busy
+    }
+
+    /// For a run that no client asked for.
+    pub fn learn(&mut self, id: QueueId, bytes_each: usize, time: Duration) {
+        self.queues[id].costs.learn(bytes_each, 1, time.as_secs_f64());
+    }
+
+    /// It takes the place of one that came at `since`. Gives the request back if the queue is closed.
+    pub fn push(
+        &mut self,
+        id: QueueId,
+        request: T,
+        work: Work,
+        urgency: &Urgency,
+        since: Instant,
+    ) -> Result<(), T> {
+        if self.queues[id].is_closed {
+            return Err(request);
+        }
+        if self.shares.needs_sweep() {
+            let queued = self.queues.iter().flat_map(|(_, queue)| queue.lanes());
+            let payers = self.running.iter().flat_map(|(_, run)| &run.payers);
+            let seats = queued.map(|lane| lane.seat).chain(payers.map(|&(seat, _)| seat));
+            self.shares.sweep(seats, urgency.arrived);
+        }
+        let seat = self.shares.seat(&urgency.owner, urgency.arrived);
+        self.queues[id].push(request, work, urgency, seat, since);
+        if !self.waiting.contains(&id) && !self.unstaffed.contains(&id) {
+            self.waiting.push(id);
+        }
+        self.note_presence(urgency.owner.connection(), urgency.arrived);
+        Ok(())
+    }
+
+    /// Takes out whatever no engine has yet of a connection's matching requests, to any model.
+    pub fn withdraw(&mut self, connection: u64, matches: impl Fn(&T) -> bool) -> Vec<T> {
+        self.remove_from_each(|queue| queue.withdraw(Some(connection), &matches))
+    }
+
+    pub fn withdraw_all(&mut self, id: QueueId) -> Vec<T> {
+        self.waiting.retain(|&other| other != id);
+        self.queues[id].withdraw(None, |_| true)
+    }
+
+    /// The request that a newer one of its stream replaces, and its place in the queue.
+    pub fn withdraw_stream(
+        &mut self,
+        id: QueueId,
+        connection: u64,
+        stream: u64,
+    ) -> Option<(T, Instant)> {
+        let replaced = self.queues[id].withdraw_stream(connection, stream);
+        self.waiting.retain(|&id| self.queues[id].len > 0);
+        replaced
+    }
+
+    pub fn expire(&mut self, now: Instant) -> Vec<T> {
+        self.remove_from_each(|queue| queue.expire(now))
+    }
+
+    /// No queued request expires earlier.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let occupied = self.waiting.iter().chain(&self.unstaffed);
+        occupied.filter_map(|&id| self.queues[id].next_deadline).min()
+    }
+
+    /// For a free engine of this queue.
+    pub fn next(&mut self, id: QueueId, now: Instant) -> Step<T> {
+        let expired = self.expire(now);
+        if !expired.is_empty() {
+            return Step::Expired(expired);
+        }
+        if self.queues[id].len == 0 {
+            return if self.queues[id].is_closed { Step::Stop } else { Step::Wait(None) };
+        }
+        let situation = self.situation(now);
+        match self.choose(id, &situation) {
+            Ok(chosen) => self.start(id, &chosen, &situation),
+            Err(until) => Step::Wait(until),
+        }
+    }
+
+    /// The queues whose free engines should ask again, and when. Any change here can be a reason.
+    pub fn startable(
+        &self,
+        except: Option<QueueId>,
+        now: Instant,
+    ) -> impl Iterator<Item = (QueueId, Instant)> {
+        let others = self.waiting.iter().copied().filter(move |&id| Some(id) != except);
+        let situation = others.clone().next().map(|_| self.situation(now));
+        others.filter_map(move |id| {
+            Some((id, self.choose(id, &situation?).err().unwrap_or(Some(now))?))
+        })
+    }
+
+    /// The batch is running somewhere else, so nothing here waits for it.
+    pub fn set_aside(&mut self, run: RunId, now: Instant) {
+        if self.running[run].clock.take().is_some() {
+            self.clock.advance(now, -1);
+        }
+    }
+
+    /// Gives the time that the batch is charged.
+    pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
+        let Running { queue, started, clock, bytes_each, row_cost, payers, connection, .. } =
+            self.running.remove(run);
+        let elapsed = now.duration_since(started).as_secs_f64();
+        let used = clock.map_or(elapsed, |start| self.clock.advance(now, -1) - start);
+        let rows = rows(&payers);
+        self.queues[queue].costs.learn(
+            bytes_each,
+            rows,
+            if self.is_pipelined { used } else { elapsed },
+        );
+        let is_idle = self.waiting.is_empty() && self.running.is_empty();
+        for (seat, own) in &payers {
+            self.shares.correct(seat, (used / rows as f64 - row_cost) * *own as f64);
+            // Time that nobody else wanted is not owed.
+            if is_idle {
+                self.shares.level_with(seat);
+            }
+        }
+        self.note_presence(connection, now);
+        Duration::from_secs_f64(used.max(0.0))
+    }
+
+    fn remove_from_each(&mut self, mut remove: impl FnMut(&mut Queue<T>) -> Vec<T>) -> Vec<T> {
+        let mut removed = Vec::new();
+        for &id in self.waiting.iter().chain(&self.unstaffed) {
+            removed.append(&mut remove(&mut self.queues[id]));
+        }
+        self.waiting.retain(|&id| self.queues[id].len > 0);
+        removed
+    }
+
+    fn note_presence(&mut self, connection: u64, now: Instant) {
+        if self.recent[0].is_some_and(|(latest, _)| latest != connection) {
+            self.recent[1] = self.recent[0];
+        }
+        self.recent[0] = Some((connection, now));
+    }
+
+    fn situation(&self, now: Instant) -> Situation {
+        let lanes = || self.waiting.iter().flat_map(|&id| self.queues[id].lanes());
+        let recent = self.recent.iter().flatten().filter(|(_, at)| now < *at + PRESENCE);
+        let mut present = (recent.map(|&(connection, _)| connection))
+            .chain(self.running.iter().map(|(_, run)| run.connection))
+            .chain(lanes().map(|lane| lane.connection));
+        let is_contested = present.next().is_some_and(|first| present.any(|other| other != first));
+        let top = lanes().map(|lane| lane.priority).max();
+        Situation {
+            now,
+            slice: is_contested.then_some(self.slice.as_secs_f64()),
+            top: top.filter(|&top| lanes().any(|lane| lane.priority < top)),
+            is_relief_due: self.relief >= RELIEF_DUE,
+        }
+    }
+
+    /// The batch that this queue may start now, or else when that could change by itself.
+    fn choose(&self, id: QueueId, situation: &Situation) -> Result<Candidate, Option<Instant>> {
+        let mut wake = None;
+        let ready = self.queues[id]
+            .candidates(&self.shares, situation)
+            .filter_map(|candidate| candidate.map_err(|due| wake = earliest(wake, Some(due))).ok());
+        let chosen = rank::first(ready, |candidate| candidate.rank).ok_or(wake)?;
+        let Some(slice) = situation.slice else { return Ok(chosen) };
+
+        let is_turn = self.rival(id, None, situation).is_none_or(|rival| chosen.rank <= rival.rank);
+        if is_turn && self.has_room(id, &chosen, slice, situation.now) {
+            return Ok(chosen);
+        }
+        let ends = self.running.iter().map(|(_, run)| run.started + self.slice);
+        Err(earliest(wake, ends.filter(|&end| chosen.leaves_none && end > situation.now).min()))
+    }
+
+    /// A batch holds the device for one slice. After that, small work may pass it.
+    fn holds_device(&self, run: &Running, now: Instant) -> bool {
+        run.clock.is_some() && now < run.started + self.slice
+    }
+
+    /// The first in turn among other models, and among this one's groups except `own_group`.
+    fn rival(
+        &self,
+        id: QueueId,
+        own_group: Option<usize>,
+        situation: &Situation,
+    ) -> Option<Candidate> {
+        // Waiting for a model that is stuck in a long run would spread its trouble.
+        let is_stuck = |other: QueueId| {
+            let mut runs = self.running.iter().filter(|(_, run)| run.queue == other);
+            runs.any(|(_, run)| !self.holds_device(run, situation.now))
+        };
+        let queues = (self.waiting.iter())
+            .filter(|&&other| if other == id { own_group.is_some() } else { !is_stuck(other) });
+        let candidates = queues.flat_map(|&other| {
+            let ready = self.queues[other].candidates(&self.shares, situation).flatten();
+            ready.filter(move |candidate| (other, Some(candidate.group)) != (id, own_group))
+        });
+        rank::first(candidates, |candidate| candidate.rank)
+    }
+
+    /// Backlogs of different models take turns, since only then is it known what each has had.
+    fn has_room(&self, id: QueueId, chosen: &Candidate, slice: f64, now: Instant) -> bool {
+        let (mut ahead, mut has_company) = (0.0, false);
+        for (_, run) in &self.running {
+            if run.is_suspect || chosen.is_suspect {
+                return false;
+            }
+            if run.clock.is_none() || (run.queue == id && !self.is_pipelined) {
+                continue;
+            }
+            if run.queue != id && !chosen.leaves_none {
+                return false;
+            }
+            has_company = true;
+            if run.queue == id || self.holds_device(run, now) {
+                ahead += self.queues[run.queue].costs.estimate(run.bytes_each, rows(&run.payers));
+            }
+        }
+        !has_company || ahead + chosen.estimate <= slice
+    }
+
+    fn start(&mut self, id: QueueId, chosen: &Candidate, situation: &Situation) -> Step<T> {
+        let rival = situation
+            .slice
+            .and_then(|slice| Some((slice, self.rival(id, Some(chosen.group), situation)?)));
+        // Riding along in others' batches must not get anyone far ahead of their turn.
+        let may_join = |shares: &Shares, lane: &Lane<T>| {
+            rival.is_none_or(|(slice, rival)| {
+                lane.priority > rival.priority
+                    || (lane.priority == rival.priority
+                        && shares.excess(&lane.seat, &rival.seat) <= slice)
+            })
+        };
+        self.shares.level_with(&chosen.seat);
+        let (batch, payers, row_cost) = self.queues[id].take(chosen, &mut self.shares, may_join);
+        self.waiting.retain(|&id| self.queues[id].len > 0);
+
+        let cost = |payers| row_cost * rows(payers) as f64;
+        self.relief = match situation.top {
+            None => 0.0,
+            Some(_) if situation.relieves(chosen.priority) => {
+                self.relief - cost(&payers[..1]) + cost(&payers[1..]) * RELIEF_SHARE
+            }
+            Some(_) => self.relief + cost(&payers) * RELIEF_SHARE,
+        };
+        let run = Running {
+            queue: id,
+            started: situation.now,
+            clock: Some(self.clock.advance(situation.now, 1)),
+            bytes_each: chosen.bytes_each,
+            row_cost,
+            payers,
+            connection: chosen.connection,
+            is_suspect: chosen.is_suspect,
+        };
+        Step::Run(self.running.insert(run), batch)
+    }
+
+    #[cfg(test)]
+    pub fn remembered(&self) -> usize {
+        self.shares.len()
+    }
+}
+
+fn rows(payers: &[(Seat, usize)]) -> usize {
+    payers.iter().map(|&(_, rows)| rows).sum()
+}
+
+impl Clock {
+    /// Gives `each`. From now on, `change` more batches are running.
+    fn advance(&mut self, now: Instant, change: isize) -> f64 {
+        let last = self.read.replace(now);
+        if let Some(last) = last.filter(|_| self.batches > 0) {
+            let seconds = now.duration_since(last).as_secs_f64();
+            self.busy += seconds;
+            self.each += seconds / self.batches as f64;
+        }
+        self.batches = self.batches.saturating_add_signed(change);
+        self.each
+    }
+}

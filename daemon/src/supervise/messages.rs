@@ -1,0 +1,58 @@
+//! What the supervisor and its child tell each other. Both are the same build.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use super::Verdicts;
+use crate::engine::Kind;
+use crate::models::Origin;
+
+#[derive(Serialize, Deserialize)]
+pub enum Instruction {
+    /// Comes first.
+    Brief(Briefing),
+    /// Each of these comes with its descriptor, before `Serve`.
+    Listener,
+    BlackBox,
+    Metrics,
+    Trace,
+    /// May come with the model's file.
+    Load(String, Box<Origin>),
+    Serve,
+    Unload(String),
+    /// The configuration's new text.
+    Configure(String),
+    Verdicts(Verdicts),
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Briefing {
+    /// The file, and its last good text.
+    pub config: (OsString, String),
+    pub verdicts: Verdicts,
+    pub restarts: u64,
+    pub last_crash: Option<String>,
+    /// Those that were in use. Without their GPUs, the daemon would serve from the CPU from then on.
+    pub engines: Vec<Kind>,
+    /// A folder that the child may make, and that the supervisor removes.
+    pub scratch: OsString,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// It accepts clients.
+    Started,
+    /// May come with the model's file.
+    Serving {
+        name: String,
+        origin: Box<Origin>,
+        engine: Kind,
+    },
+    Unloaded(String),
+    /// It has been idle for `--idle-exit`.
+    Stopping,
+    /// With the fingerprint of the model at fault, if that is known.
+    Dying(String, Option<u64>),
+}

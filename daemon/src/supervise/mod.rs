@@ -1,0 +1,19 @@
+//! `pillion serve` is a small supervisor that holds the socket, and a child that does all the
+//! serving. After a crash the supervisor starts another child, and tells it all that the last knew.
+
+mod black_box;
+mod blame;
+mod channel;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod listener;
+mod messages;
+mod process;
+mod supervisor;
+mod uplink;
+
+pub use self::black_box::{Recorder, Sender};
+pub use self::blame::{Quarantine, Verdicts};
+pub use self::messages::{Briefing, Instruction, Report};
+pub use self::supervisor::{Reading, Setup, run};
+pub use self::uplink::{Downlink, before_dying, die, is_child, report};

@@ -1,0 +1,40 @@
+//! Memory that is counted against someone for as long as it is mapped.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::device::Gpu;
+use crate::{Backing, Span};
+
+/// It is dropped after the last span of its memory.
+pub trait Sponsor: Send + Sync + 'static {
+    fn may_pin(&self, len: usize) -> bool;
+}
+
+struct Sponsored<S> {
+    whole: Span,
+    sponsor: S,
+}
+
+impl Span {
+    pub fn sponsored_by(self, sponsor: impl Sponsor) -> Span {
+        let (start, len) = (NonNull::new(self.as_ptr()).unwrap_or(NonNull::dangling()), self.len());
+        // SAFETY: these are the bytes of a span, which the new backing holds.
+        unsafe { Span::from_raw(start, len, Arc::new(Sponsored { whole: self, sponsor })) }
+    }
+}
+
+impl<S: Sponsor> Backing for Sponsored<S> {
+    fn is_intact(&self) -> bool {
+        self.whole.is_intact()
+    }
+
+    fn gpu(&self) -> Option<Gpu> {
+        self.whole.gpu()
+    }
+
+    fn pin(self: Arc<Self>, gpu: Gpu) -> bool {
+        let Self { whole, sponsor } = &*self;
+        (!whole.would_pin() || sponsor.may_pin(whole.len())) && whole.pin(gpu)
+    }
+}
