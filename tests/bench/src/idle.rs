@@ -32,9 +32,11 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 fn watch(daemon: &Daemon) -> (f64, u64) {
+    let pids = [daemon.supervisor_pid(), daemon.pid()];
+    let nanos = || pids.iter().map(|&pid| process::cpu_use(pid).0).sum::<u64>();
     sleep(Duration::from_secs(1));
-    let (before, _) = process::cpu_use(daemon.pid());
+    let before = nanos();
     sleep(WATCHED);
-    let (after, _) = process::cpu_use(daemon.pid());
-    (process::resident_kib(daemon.pid()) as f64 / 1024.0, (after - before) / 1000)
+    let used = nanos() - before;
+    (pids.iter().map(|&pid| process::resident_kib(pid) as f64).sum::<f64>() / 1024.0, used / 1000)
 }

@@ -4,19 +4,28 @@
 mod batching;
 mod clients;
 mod compare;
+mod crowd;
 mod gpu;
 mod idle;
 mod in_process;
+mod neighbours;
+mod restart;
 mod round_trip;
+mod sharing;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 6] = [
+const CASES: [Case; 11] = [
     ("noop", round_trip::run),
     ("clients", clients::run),
     ("minilm", in_process::minilm),
     ("sum", in_process::sum),
     ("batching", batching::run),
+    ("flood", sharing::flood),
+    ("weights", sharing::weights),
+    ("cameras", sharing::cameras),
+    ("restart", restart::run),
+    ("crowd", crowd::run),
     ("idle", idle::run),
 ];
 
@@ -27,6 +36,11 @@ fn main() -> anyhow::Result<()> {
     }
     if wanted == [clients::RUST_CLIENT] {
         return clients::rust_client();
+    }
+    if let [flag, role @ ..] = &wanted[..]
+        && flag == neighbours::NEIGHBOUR
+    {
+        return neighbours::play(role);
     }
     // It cannot share a process with the others, which load another ONNX Runtime.
     if wanted == ["gpu"] {

@@ -1,0 +1,187 @@
+//! 32 clients check every answer, while all that can go wrong does. `make soak` runs it for ten
+//! minutes.
+
+mod worker;
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use pillion::LoadOptions;
+use pillion_suite::{Daemon, eventually, fixture, process};
+use rustix::process::{Pid, Signal, kill_process};
+
+const CLIENTS: usize = 32;
+const MODELS: [&str; 3] = ["double", "sum", "lookup"];
+/// What the allocator may keep, in KiB.
+const SLACK: u64 = 8 << 10;
+
+struct Soak {
+    daemon: Daemon,
+    random: fastrand::Rng,
+    counts: Counts,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
+    /// By those clients that lived to report it.
+    right_answers: u64,
+    expected_errors: u64,
+    clients_killed: u64,
+    clients_stopped: u64,
+    reloads: u64,
+    crashes: u64,
+}
+
+/// Of the serving process and of the supervisor.
+#[derive(Debug)]
+struct Level {
+    descriptors: [usize; 2],
+    shared_mappings: usize,
+    resident_kib: [u64; 2],
+}
+
+struct Worker(Child);
+
+#[test]
+fn soak() {
+    if let Ok(seed) = std::env::var("PILLION_SOAK_WORKER") {
+        return worker::run(seed.parse().unwrap());
+    }
+    let seconds =
+        std::env::var("PILLION_SOAK_SECONDS").map_or(20, |seconds| seconds.parse().unwrap());
+    let time = Duration::from_secs(seconds);
+    let mut soak = Soak {
+        daemon: Daemon::configured(&config(8, false)),
+        random: fastrand::Rng::with_seed(1),
+        counts: Counts::default(),
+    };
+    soak.run(Duration::from_secs(2), false);
+    let before = soak.level();
+    soak.run(time / 2, true);
+    // A crash would hide a leak, so the last process serves half of the time.
+    soak.run(time / 2, false);
+    let after = soak.level();
+    println!("{:#?}\nbefore: {before:?}\nafter:  {after:?}", soak.counts);
+
+    assert!(soak.counts.right_answers > 0 && soak.counts.crashes > 0);
+    assert_eq!(soak.daemon.status()["restarts"], soak.counts.crashes, "it crashed by itself");
+    assert_eq!(
+        (after.descriptors, after.shared_mappings),
+        (before.descriptors, before.shared_mappings)
+    );
+    assert!(
+        after
+            .resident_kib
+            .iter()
+            .zip(before.resident_kib)
+            .all(|(&after, before)| after < before + SLACK)
+    );
+}
+
+/// With `has_budget`, models keep falling asleep and waking.
+fn config(max_batch: u32, has_budget: bool) -> String {
+    let table =
+        |name| format!("[models.{name}]\npath = {:?}\nmax_batch = {max_batch}\n", fixture(name));
+    format!("{}\n{}", if has_budget { "model_memory = 0" } else { "" }, MODELS.map(table).concat())
+}
+
+impl Soak {
+    fn run(&mut self, time: Duration, with_crashes: bool) {
+        let mut workers: Vec<_> = (0..CLIENTS).map(|at| self.start_worker(at)).collect();
+        let started = Instant::now();
+        while started.elapsed() < time || (with_crashes && self.counts.crashes == 0) {
+            std::thread::sleep(Duration::from_millis(self.random.u64(..200)));
+            workers.iter_mut().for_each(|worker| {
+                assert_eq!(worker.0.try_wait().unwrap(), None, "a client found a fault")
+            });
+            let at = self.random.usize(..CLIENTS);
+            match self.random.u32(..10) {
+                0..3 => {
+                    workers[at] = self.start_worker(at);
+                    self.counts.clients_killed += 1;
+                }
+                3..5 => {
+                    let pid = Pid::from_child(&workers[at].0);
+                    kill_process(pid, Signal::STOP).unwrap();
+                    std::thread::sleep(Duration::from_millis(self.random.u64(..300)));
+                    kill_process(pid, Signal::CONT).unwrap();
+                    self.counts.clients_stopped += 1;
+                }
+                5..9 => self.reload(),
+                _ if with_crashes => {
+                    self.daemon.crash(Signal::KILL);
+                    self.counts.crashes += 1;
+                }
+                _ => {}
+            }
+        }
+        workers.iter_mut().for_each(|worker| drop(worker.0.stdin.take()));
+        for worker in &mut workers {
+            eventually("a client ends", || worker.0.try_wait().unwrap().is_some());
+            assert!(worker.0.wait().unwrap().success(), "a client found a fault");
+            let mut lines = BufReader::new(worker.0.stdout.take().unwrap()).lines();
+            let report = lines
+                .find_map(|line| Some(line.ok()?.split_once("counts: ")?.1.to_owned()))
+                .unwrap();
+            let (right, failed) = report.split_once(' ').unwrap();
+            self.counts.right_answers += right.parse::<u64>().unwrap();
+            self.counts.expected_errors += failed.parse::<u64>().unwrap();
+        }
+    }
+
+    fn start_worker(&mut self, at: usize) -> Worker {
+        let seed = self.random.u64(..) >> 8 << 8 | at as u64;
+        let mut command = Command::new(PathBuf::from(std::env::args_os().next().unwrap()));
+        command.arg("--nocapture").env("PILLION_SOAK_WORKER", seed.to_string());
+        command
+            .env("PILLION_SOCKET", self.daemon.socket())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        Worker(command.spawn().unwrap())
+    }
+
+    fn reload(&mut self) {
+        let max_batch = self.random.u32(1..=16);
+        if self.random.bool() {
+            // A process that is not listening for it yet would not say that it has taken it.
+            self.daemon.status();
+            assert!(self.daemon.reconfigure(&config(max_batch, self.random.u32(..5) == 0)));
+        } else {
+            let name = MODELS[self.random.usize(..MODELS.len())];
+            self.daemon.load(
+                name,
+                LoadOptions::new().max_batch(max_batch).instances(self.random.u32(1..=2)),
+            );
+        }
+        self.counts.reloads += 1;
+    }
+
+    /// With the same models as at the start, and one client.
+    fn level(&mut self) -> Level {
+        assert!(self.daemon.reconfigure(&config(8, false)));
+        // This comes after the configuration's loads, and leaves each model awake.
+        let client = self.daemon.client();
+        for name in MODELS {
+            client.load(fixture(name), &LoadOptions::new().name(name).max_batch(17)).unwrap();
+        }
+        eventually("the others have left", || {
+            client.status_json().unwrap().matches("\"weight\"").count() == 1
+        });
+        std::thread::sleep(Duration::from_millis(500));
+        let pids = [self.daemon.pid(), self.daemon.supervisor_pid()];
+        Level {
+            descriptors: pids.map(process::descriptors),
+            shared_mappings: process::shared_mappings(pids[0]).len(),
+            resident_kib: pids.map(process::resident_kib),
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
