@@ -42,7 +42,7 @@ demo: setup .cache/models/.fetched
 	cargo build --locked --release -p pillion-demo
 	$(TARGET)/release/pillion-demo .venv/bin/pillion .cache/models
 
-bench: setup .cache/fixtures/.made bench-clients
+bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients
 	cargo build --locked --release -p pillion-bench
 	PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench $(CASES)
 
@@ -100,6 +100,7 @@ bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 endif
 
 include client-c/rules.mk
+include tests/bench/peers/rules.mk
 include tests/fuzz/rules.mk
 
 schema:

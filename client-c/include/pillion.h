@@ -41,6 +41,7 @@ typedef struct pillion_client pillion_client;
 typedef struct pillion_model pillion_model;
 typedef struct pillion_tensor pillion_tensor;
 typedef struct pillion_region pillion_region;
+typedef struct pillion_prepared pillion_prepared;
 typedef struct pillion_pending pillion_pending;
 typedef struct pillion_result pillion_result;
 
@@ -256,6 +257,16 @@ pillion_status pillion_tensor_is_busy(const pillion_tensor *tensor, bool *out);
 
 void pillion_tensor_free(pillion_tensor *tensor);
 
+// Runs it on what its inputs hold now, and waits for its answer. `out` may be NULL, as when every
+// output has a place; nothing is allocated then.
+pillion_status pillion_prepared_run(const pillion_prepared *prepared, pillion_result **out);
+
+// Starts a run, and never blocks. It fails if an earlier call may still write one of its tensors.
+pillion_status pillion_prepared_submit(const pillion_prepared *prepared, pillion_pending **out);
+
+// Runs in flight go on.
+void pillion_prepared_free(pillion_prepared *prepared);
+
 // Zeroed memory on a GPU, which the daemon allocates and this process maps. It works across
 // containers.
 pillion_status pillion_region_new(const pillion_client *client,
@@ -397,6 +408,10 @@ pillion_status pillion_request_infer(const pillion_request *request, pillion_res
 // Sends the request, and never blocks. It fails if an earlier call may still write one of its
 // tensors.
 pillion_status pillion_request_submit(const pillion_request *request, pillion_pending **out);
+
+// Fixes the request as it is now, so that each run costs the least that a call can. Its inputs must
+// lie in memory that this client shares. The request may then be changed or freed.
+pillion_status pillion_request_prepare(const pillion_request *request, pillion_prepared **out);
 
 // Calls in flight go on.
 void pillion_request_free(pillion_request *request);

@@ -285,6 +285,18 @@ public:
     void cancel() const { check(pillion_pending_cancel(get())); }
 };
 
+class Prepared : public detail::Handle<pillion_prepared, pillion_prepared_free> {
+public:
+    using Handle::Handle;
+
+    Result run() const { return Result(detail::call<pillion_result *>(pillion_prepared_run, get())); }
+    // For a call whose outputs all have places. It allocates nothing.
+    void run_in_place() const { check(pillion_prepared_run(get(), nullptr)); }
+    Pending submit() const {
+        return Pending(detail::call<pillion_pending *>(pillion_prepared_submit, get()));
+    }
+};
+
 class Request : public detail::Handle<pillion_request, pillion_request_free> {
 public:
     using Handle::Handle;
@@ -319,6 +331,9 @@ public:
     Result infer() { return Result(detail::call<pillion_result *>(pillion_request_infer, get())); }
     Pending submit() {
         return Pending(detail::call<pillion_pending *>(pillion_request_submit, get()));
+    }
+    Prepared prepare() {
+        return Prepared(detail::call<pillion_prepared *>(pillion_request_prepare, get()));
     }
 
 private:

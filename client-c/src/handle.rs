@@ -8,6 +8,7 @@ use pillion::{Client, ConnectOptions, Result};
 use crate::arguments::{give, required};
 use crate::model::Model;
 use crate::pending::Pending;
+use crate::prepared::Prepared;
 use crate::region::Region;
 use crate::request::Request;
 use crate::result::Answer;
@@ -60,6 +61,7 @@ handles! {
     pillion_tensor: Tensor(Arc<Tensor>),
     pillion_region: Region(Arc<Region>),
     pillion_request: Request(Mutex<Request>),
+    pillion_prepared: Prepared(Prepared),
     pillion_pending: Pending(Pending),
     pillion_result: Answer(Answer),
 }

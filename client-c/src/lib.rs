@@ -22,6 +22,7 @@ mod model;
 
 mod tensor;
 
+mod prepared;
 mod region;
 
 mod dlpack;

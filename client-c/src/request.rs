@@ -13,11 +13,12 @@ use smallvec::SmallVec;
 use crate::arguments::{Text, array, duration, optional_device, optional_text, read_shape, text};
 use crate::dtype::DTypeNumber;
 use crate::handle::{
-    claim, create, free, get, pillion_model, pillion_pending, pillion_request, pillion_result,
-    pillion_tensor,
+    claim, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
+    pillion_result, pillion_tensor,
 };
 use crate::model::Model;
 use crate::pending::Pending;
+use crate::prepared::Prepared;
 use crate::result::{Answer, Sent};
 use crate::status::{guard, pillion_status};
 use crate::tensor::{Memory, Tensor};
@@ -277,6 +278,31 @@ pub extern "C" fn pillion_request_submit(
         create(out, || {
             let (call, sent) = request.send(|request| request.submit())?;
             Ok(Pending { call, sent })
+        })
+    })
+}
+
+/// Fixes the request as it is now, so that each run costs the least that a call can. Its inputs must
+/// lie in memory that this client shares. The request may then be changed or freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_request_prepare(
+    request: Option<&pillion_request>,
+    out: Option<&mut *mut pillion_prepared>,
+) -> pillion_status {
+    change(request, |request| {
+        create(out, || {
+            let is_copied = |Bound { tensor, is_lent, .. }: &Bound| {
+                !is_lent && tensor.dtype.size().is_some() && !tensor.shape.contains(&0)
+            };
+            if let Some((name, _)) = request.inputs.iter().find(|(_, bound)| is_copied(bound)) {
+                fail!(
+                    InvalidRequest,
+                    "input {name:?}: a prepared call reads it where it lies, so it must be in memory \
+                     that this client shares, such as from pillion_tensor_new or a region"
+                );
+            }
+            let (call, sent) = request.send(|request| request.prepare())?;
+            Ok(Prepared { call, sent: Sent { bytes_copied: 0, ..sent } })
         })
     })
 }

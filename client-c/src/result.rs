@@ -35,6 +35,7 @@ pub enum pillion_stat {
 pub struct StatNumber(c_int);
 
 /// What an answer needs to know of its request.
+#[derive(Clone)]
 pub struct Sent {
     /// One for each output that was asked for by name.
     pub places: Vec<Option<Arc<Tensor>>>,

@@ -23,5 +23,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Placed>()?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Pending>()?;
+    module.add_class::<model::Prepared>()?;
     module.add_class::<model::Strings>()
 }

@@ -36,6 +36,9 @@ pub struct Pending {
     outcome: OnceLock<pillion::Result<Response>>,
 }
 
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Prepared(pillion::Prepared);
+
 /// Each output's name, and its place if it has one.
 type Outputs<'py> = Vec<(PyBackedStr, Option<Bound<'py, PyAny>>)>;
 /// A GPU, and the address of one of its streams.
@@ -134,7 +137,8 @@ impl Model {
             .into_bound_py_any(py)
     }
 
-    /// Gives the answer or a `Pending`. `None` if an input needs converting, and nothing was sent.
+    /// Gives the answer, a `Pending`, or a `Prepared` if `waits` is `None`. Gives `None` if an input
+    /// needs converting, and nothing was sent.
     #[expect(clippy::too_many_arguments, reason = "a tuple would cost each call an allocation")]
     fn call<'py>(
         &self,
@@ -144,7 +148,7 @@ impl Model {
         priority: i32,
         latest_of: Option<&str>,
         after: Option<Stream>,
-        waits: bool,
+        waits: Option<bool>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let (py, Ok(inputs)) = (inputs.py(), inputs.cast::<PyDict>()) else { return Ok(None) };
         let named =
@@ -174,11 +178,29 @@ impl Model {
             request =
                 unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
         }
-        if waits {
-            return answer(py, py.detach(|| request.infer()).or_raise(py)?).map(Some);
+        match waits {
+            Some(true) => answer(py, py.detach(|| request.infer()).or_raise(py)?),
+            Some(false) => Pending::wrap(py, py.detach(|| request.submit())),
+            None => Prepared(request.prepare().or_raise(py)?).into_bound_py_any(py),
         }
-        let pending = py.detach(|| request.submit()).or_raise(py)?;
-        Pending { pending, outcome: OnceLock::new() }.into_bound_py_any(py).map(Some)
+        .map(Some)
+    }
+}
+
+#[pymethods]
+impl Prepared {
+    fn run<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        answer(py, py.detach(|| raw::run(&self.0)).or_raise(py)?)
+    }
+
+    fn submit<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Pending::wrap(py, py.detach(|| raw::submit(&self.0)))
+    }
+}
+
+impl Pending {
+    fn wrap(py: Python<'_>, sent: pillion::Result<pillion::Pending>) -> PyResult<Bound<'_, PyAny>> {
+        Self { pending: sent.or_raise(py)?, outcome: OnceLock::new() }.into_bound_py_any(py)
     }
 }
 

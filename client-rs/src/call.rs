@@ -34,7 +34,7 @@ enum Stage {
 struct Slot {
     state: State,
     stage: Stage,
-    loan: Option<Loan>,
+    loan: Option<Arc<Loan>>,
 }
 
 pub(crate) enum Event {
@@ -67,7 +67,7 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    pub fn open(&mut self, id: u64, deadline: Option<Instant>, loan: Loan) -> Result<()> {
+    pub fn open(&mut self, id: u64, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<()> {
         if let Some(error) = &self.closed {
             return Err(error.clone());
         }
@@ -135,7 +135,7 @@ impl Calls {
     }
 
     pub fn loan(&self, id: u64) -> Option<&Loan> {
-        self.slots.get(&id)?.loan.as_ref()
+        self.slots.get(&id)?.loan.as_deref()
     }
 
     pub fn report_progress(&mut self, id: u64, text: &str) {
@@ -230,7 +230,7 @@ pub(crate) struct Call {
 
 impl Call {
     /// Reserves a slot. [`Call::send`] must follow.
-    pub fn open(link: &Arc<Link>, deadline: Option<Instant>, loan: Loan) -> Result<Self> {
+    pub fn open(link: &Arc<Link>, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<Self> {
         link.check_open()?;
         let id = link.new_id();
         link.open(id, deadline, loan)?;
@@ -249,7 +249,7 @@ impl Call {
 
     /// A request that lends nothing and has no deadline.
     pub fn control(link: &Arc<Link>, outgoing: Outgoing<'_>) -> Result<Self> {
-        Self::open(link, None, Loan::default())?.send(outgoing)
+        Self::open(link, None, Arc::default())?.send(outgoing)
     }
 
     pub fn wait(self) -> Result<Reply> {

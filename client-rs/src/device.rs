@@ -14,7 +14,6 @@ use crate::call::Call;
 use crate::ledger::Birth;
 use crate::link::{Control, Outgoing, Reply};
 use crate::memory::{Memory, SharedMemory, duplicate};
-use crate::message::Message;
 use crate::{Client, Region, View};
 
 /// A GPU that this process sees. The daemon knows it by its PCI address, whatever its number there.
@@ -102,11 +101,11 @@ impl Device {
         &self,
         stream: usize,
         call: Call,
-        message: Message<'static>,
+        outgoing: Outgoing<'static>,
     ) -> Result<Call> {
         let (link, id) = (Arc::downgrade(&call.link), call.id);
         let send = move |outcome: Result<(), MemoryError>| match (link.upgrade(), outcome) {
-            (Some(link), Ok(())) => _ = link.post(id, Outgoing::Infer(message)),
+            (Some(link), Ok(())) => _ = link.post(id, outgoing),
             (Some(link), Err(cause)) => link.abandon_unsent(id, device_error(cause)),
             (None, _) => {}
         };

@@ -34,6 +34,7 @@ mod loan;
 mod memory;
 mod message;
 mod named;
+mod prepared;
 #[cfg(feature = "raw")]
 #[doc(hidden)]
 pub mod raw;
@@ -54,6 +55,7 @@ pub use load::LoadOptions;
 pub use pillion_protocol::{
     BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, TensorSpec,
 };
+pub use prepared::Prepared;
 pub use region::{Region, View};
 pub use request::{Pending, Request};
 pub use response::Response;

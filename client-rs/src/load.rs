@@ -44,9 +44,15 @@ impl LoadOptions {
         self.set("max_batch", rows.to_string())
     }
 
-    /// How long a request may wait for others while an engine is free.
+    /// How long a request may wait for others while an engine is free. By default, batching
+    /// tunes itself.
     pub fn max_wait(self, wait: Duration) -> Self {
         self.set("max_wait", format!("\"{}ns\"", wait.as_nanos()))
+    }
+
+    /// Keeps batches and their waits short enough for answers within this time.
+    pub fn latency_target(self, target: Duration) -> Self {
+        self.set("latency_target", format!("\"{}ns\"", target.as_nanos()))
     }
 
     /// How many batches can run at once.

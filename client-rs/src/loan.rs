@@ -8,6 +8,8 @@ use smallvec::SmallVec;
 
 use crate::input::Held;
 use crate::link::Claim;
+use crate::prepared::Kept;
+use crate::response::Outputs;
 
 /// What the daemon may touch until it sends a request's last reply.
 #[derive(Default)]
@@ -20,6 +22,10 @@ pub(crate) struct Loan {
     pub bytes_copied: u64,
     /// A request that is held may outlive its `Model`.
     pub _model: Option<Arc<Claim>>,
+    /// For a prepared call, whose every run shares the loan.
+    pub kept: Option<Kept>,
+    /// What each of its responses has, if every output has a destination.
+    pub bound_outputs: Option<Arc<Outputs>>,
 }
 
 /// The extents that the daemon may still write, by region and offset, with their ends and requests.

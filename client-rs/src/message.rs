@@ -9,13 +9,15 @@ use pillion_protocol::wire::Extent;
 use pillion_protocol::{Body, Builder, body, wire};
 use smallvec::SmallVec;
 
+#[derive(Clone)]
 pub(crate) struct Message<'a> {
     /// Its id in the inventory, which has its name.
     pub model: u64,
     pub fingerprint: u64,
     pub inputs: Vec<Placed<'a>>,
     pub outputs: Vec<Placed<'a>>,
-    pub deadline: Option<Instant>,
+    /// Unless 0, the id of the prepared call that it is.
+    pub keep_as: u64,
     pub priority: i32,
     /// The stream key of a `latest_only` request.
     pub latest_of: Option<Cow<'a, str>>,
@@ -23,6 +25,7 @@ pub(crate) struct Message<'a> {
 }
 
 /// An input or output as the message describes it.
+#[derive(Clone)]
 pub(crate) struct Placed<'a> {
     pub name: Cow<'a, str>,
     pub dtype: wire::DType,
@@ -38,7 +41,7 @@ impl Message<'_> {
             inputs: self.inputs.into_iter().map(Placed::into_owned).collect(),
             outputs: self.outputs.into_iter().map(Placed::into_owned).collect(),
             fingerprint: self.fingerprint,
-            deadline: self.deadline,
+            keep_as: self.keep_as,
             priority: self.priority,
             latest_of: self.latest_of.map(|key| key.into_owned().into()),
             inline_limit: self.inline_limit,
@@ -54,6 +57,7 @@ impl Message<'_> {
         &self,
         builder: &mut Builder,
         model: &str,
+        deadline: Option<Instant>,
         translate: impl Fn(Extent) -> Extent,
     ) -> Body {
         let inputs: SmallVec<[_; 4]> = self
@@ -66,11 +70,6 @@ impl Message<'_> {
             .iter()
             .map(|output| output.encode_output(builder, output.extent.map(&translate)))
             .collect();
-        let micros = |deadline: Instant| {
-            // Rounded up, so that the daemon's deadline is never the earlier one.
-            let left = deadline.duration_since(Instant::now()).as_micros() + 1;
-            u64::try_from(left).unwrap_or(0)
-        };
         body!(
             builder,
             Infer,
@@ -78,7 +77,8 @@ impl Message<'_> {
                 model: Some(builder.create_string(model)),
                 inputs: Some(builder.create_vector(&inputs)),
                 outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
-                timeout_us: self.deadline.map_or(0, micros),
+                timeout_us: timeout_us(deadline),
+                keep_as: self.keep_as,
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
@@ -87,6 +87,12 @@ impl Message<'_> {
             }
         )
     }
+}
+
+pub(crate) fn timeout_us(deadline: Option<Instant>) -> u64 {
+    // Rounded up, so that the daemon's deadline is never the earlier one.
+    let left = deadline.map(|deadline| deadline.duration_since(Instant::now()).as_micros() + 1);
+    left.and_then(|left| left.try_into().ok()).unwrap_or(0)
 }
 
 impl<'a> Placed<'a> {

@@ -88,7 +88,7 @@ impl Region {
 impl View {
     /// Whether the daemon may still read or write it. After a timeout, a cancel or a lost
     /// connection that lasts until the daemon has let go, which any later call or
-    /// [`crate::Client::progress`] notices.
+    /// [`crate::Client::progress`] notices. A [`crate::Prepared`] call keeps its views busy.
     pub fn is_busy(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

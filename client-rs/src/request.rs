@@ -1,6 +1,7 @@
 use std::borrow::Cow;
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
@@ -10,7 +11,7 @@ use crate::input::{Held, Source};
 use crate::link::{Link, Outgoing, Reply};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
-use crate::{Destination, Device, Input, Model, Response};
+use crate::{Destination, Device, Input, Model, Prepared, Response};
 
 /// Ordinary memory up to this size rides inside the message.
 const INLINE_BYTES: usize = 1024;
@@ -24,9 +25,11 @@ pub struct Request<'a> {
     timeout: Option<Duration>,
     priority: i32,
     latest_of: Option<&'a str>,
-    /// A device, and the address of one of its streams.
-    after: Option<(Device, usize)>,
+    after: Option<Stream>,
 }
+
+/// A device, and the address of one of its streams.
+pub(crate) type Stream = (Device, usize);
 
 /// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
 /// awaited.
@@ -87,8 +90,8 @@ impl<'a> Request<'a> {
     /// that work may still be writing its inputs or reading its outputs. No thread blocks for this.
     ///
     /// # Safety
-    /// Until the request is submitted, `stream` must be a live `hipStream_t` or `CUstream` of
-    /// `device`, or null for its default stream.
+    /// Until the request is submitted, or at each run if it is prepared, `stream` must be a live
+    /// `hipStream_t` or `CUstream` of `device`, or null for its default stream.
     pub unsafe fn after_stream(self, device: &Device, stream: *mut c_void) -> Self {
         Self { after: Some((device.clone(), stream.expose_provenance())), ..self }
     }
@@ -111,8 +114,33 @@ impl<'a> Request<'a> {
         self.send(false)
     }
 
-    fn send(self, may_block: bool) -> Result<Pending> {
-        let Self { model, inputs, outputs, timeout, priority, latest_of, after } = self;
+    /// Binds the inputs and outputs once, for any number of runs. Ordinary memory is copied now.
+    pub fn prepare(self) -> Result<Prepared> {
+        let (link, timeout, after) = (self.model.link.clone(), self.timeout, self.after.clone());
+        link.check_open()?;
+        let (message, loan) = self.place(None)?;
+        Ok(Prepared::new(link, message.into_owned(), loan, timeout, after))
+    }
+
+    fn send(mut self, may_block: bool) -> Result<Pending> {
+        let (link, timeout, after) = (&self.model.link, self.timeout, self.after.take());
+        let (message, loan) = self.place(Some(INLINE_BYTES))?;
+        let deadline = deadline(timeout);
+        // Anything else is held by the loan of whichever request writes it.
+        let has_views = loan
+            .inputs
+            .iter()
+            .chain(loan.destinations.iter().flatten())
+            .any(|held| matches!(held, Held::View(_)));
+        if may_block && has_views {
+            link.await_memory(&loan, deadline)?;
+        }
+        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref())
+    }
+
+    /// Ordinary memory of up to `inline_bytes` goes inside the message.
+    fn place(self, inline_bytes: Option<usize>) -> Result<(Message<'a>, Loan)> {
+        let Self { model, inputs, outputs, priority, latest_of, .. } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
             fail!(InvalidRequest, "a request has at most {limit} inputs and as many outputs");
@@ -125,7 +153,7 @@ impl<'a> Request<'a> {
         let mut loan = Loan { _model: Some(model.claim.clone()), ..Loan::default() };
         let mut placed_inputs = Vec::new();
         for (name, Input(source)) in inputs {
-            let placed = place_input(link, name, source, &mut loan);
+            let placed = place_input(link, name, source, inline_bytes, &mut loan);
             placed_inputs.push(placed.map_err(|error| about("input", name, &error))?);
         }
         let mut placed_outputs = Vec::new();
@@ -142,38 +170,24 @@ impl<'a> Request<'a> {
 
         // A caller with nothing in shared memory needs no mapping for a small answer either.
         let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loan.extents
             .extend(placed_inputs.iter().chain(&placed_outputs).filter_map(|placed| placed.extent));
-        // Anything else is held by the loan of whichever request writes it.
-        let has_views = loan
-            .inputs
-            .iter()
-            .chain(loan.destinations.iter().flatten())
-            .any(|held| matches!(held, Held::View(_)));
-        if may_block && has_views {
-            link.await_memory(&loan, deadline)?;
-        }
         let message = Message {
             model: model.claim.id,
             fingerprint: if model.is_pinned { model.info().fingerprint } else { 0 },
             inputs: placed_inputs,
             outputs: placed_outputs,
-            deadline,
+            keep_as: 0,
             priority,
             latest_of: latest_of.map(Cow::Borrowed),
             inline_limit,
         };
-        let call = Call::open(link, deadline, loan)?;
-        let call = match after {
-            None => call.send(Outgoing::Infer(message)),
-            // SAFETY: the promise made to `after_stream`.
-            Some((device, stream)) => unsafe {
-                device.send_after(stream, call, message.into_owned())
-            },
-        };
-        call.map(Pending)
+        Ok((message, loan))
     }
+}
+
+pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
 }
 
 fn about(role: &str, name: &str, error: &Error) -> Error {
@@ -184,6 +198,7 @@ fn place_input<'a>(
     link: &Link,
     name: &'a str,
     source: Source<'a>,
+    inline_bytes: Option<usize>,
     loan: &mut Loan,
 ) -> Result<Placed<'a>> {
     let held = match source {
@@ -197,7 +212,7 @@ fn place_input<'a>(
             if let Cow::Owned(rearranged) = &bytes {
                 loan.bytes_copied += rearranged.len() as u64;
             }
-            if bytes.len() <= INLINE_BYTES {
+            if inline_bytes.is_some_and(|most| bytes.len() <= most) {
                 let dtype = wire::DType::encode(dtype);
                 return Ok(Placed {
                     name: name.into(),
@@ -240,6 +255,25 @@ fn place_held<'a>(link: &Link, name: &'a str, held: &Held) -> Result<Placed<'a>>
 }
 
 impl Pending {
+    pub(crate) fn start(
+        link: &Arc<Link>,
+        message: &Message<'_>,
+        loan: Arc<Loan>,
+        deadline: Option<Instant>,
+        after: Option<&Stream>,
+    ) -> Result<Self> {
+        let call = Call::open(link, deadline, loan)?;
+        let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);
+        let call = match after {
+            None => call.send(outgoing),
+            // SAFETY: the promise made to `after_stream`.
+            Some((device, stream)) => unsafe {
+                device.send_after(*stream, call, outgoing.into_owned())
+            },
+        };
+        call.map(Self)
+    }
+
     /// Blocks until the answer is here.
     pub fn wait(self) -> Result<Response> {
         response(self.0.wait())

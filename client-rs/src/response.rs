@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use pillion_memory::Span;
 use pillion_protocol::shape;
 use pillion_protocol::{Result, Stats, error, fail, wire};
@@ -8,10 +10,15 @@ use crate::link::{Granted, broken};
 use crate::loan::Loan;
 use crate::{AnyTensor, Element, Tensor};
 
+/// With `None` for one that went to a view.
+pub(crate) type Outputs = Vec<(String, Option<AnyTensor>)>;
+
 /// A model's answer.
 #[derive(Clone, Debug)]
 pub struct Response {
-    pub(crate) outputs: Vec<(String, Option<AnyTensor>)>,
+    own: Outputs,
+    /// In their place, those of a prepared call.
+    bound: Option<Arc<Outputs>>,
     stats: Stats,
 }
 
@@ -23,11 +30,11 @@ impl Response {
 
     /// An output of any type, byte strings included.
     pub fn get_any(&self, name: &str) -> Result<&AnyTensor> {
-        match self.outputs.iter().find(|(known, _)| known == name) {
+        match self.all().iter().find(|(known, _)| known == name) {
             Some((_, Some(tensor))) => Ok(tensor),
             Some((_, None)) => fail!(InvalidRequest, "output {name:?} is in the view given for it"),
             None => {
-                let names: Vec<_> = self.outputs.iter().map(|(name, _)| name).collect();
+                let names: Vec<_> = self.all().iter().map(|(name, _)| name).collect();
                 fail!(InvalidRequest, "the response has no output {name:?}; it has {names:?}")
             }
         }
@@ -36,12 +43,21 @@ impl Response {
     /// The outputs in the order asked for, else in the model's, less those that went to a
     /// [`crate::View`].
     pub fn outputs(&self) -> impl Iterator<Item = (&str, &AnyTensor)> {
-        self.outputs.iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.as_ref()?)))
+        self.all().iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.as_ref()?)))
     }
 
     /// How the request was served.
     pub fn stats(&self) -> &Stats {
         &self.stats
+    }
+
+    fn all(&self) -> &Outputs {
+        self.bound.as_deref().unwrap_or(&self.own)
+    }
+
+    #[cfg(feature = "raw")]
+    pub(crate) fn into_outputs(self) -> Outputs {
+        self.bound.map_or(self.own, Arc::unwrap_or_clone)
     }
 
     pub(crate) fn decode(
@@ -51,6 +67,9 @@ impl Response {
     ) -> Result<Self> {
         let mut stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
         stats.bytes_copied += loan.bytes_copied;
+        if loan.bound_outputs.is_some() {
+            return Ok(Self { own: Outputs::new(), bound: loan.bound_outputs.clone(), stats });
+        }
         let mut outputs = Vec::with_capacity(reply.outputs().map_or(0, |outputs| outputs.len()));
         for (index, output) in reply.outputs().iter().flatten().enumerate() {
             let tensor = match loan.destinations.get(index).and_then(Option::as_ref) {
@@ -60,7 +79,7 @@ impl Response {
             };
             outputs.push((output.name().to_owned(), tensor));
         }
-        Ok(Self { outputs, stats })
+        Ok(Self { own: outputs, bound: None, stats })
     }
 }
 

@@ -7,10 +7,12 @@ pub mod device;
 mod mapping;
 mod private;
 mod region;
+pub mod ring;
 mod runs;
 mod sigbus;
 mod snapshot;
 mod span;
+pub mod spin;
 mod sponsor;
 pub mod sync;
 

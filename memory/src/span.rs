@@ -122,6 +122,14 @@ impl Span {
         Ok(())
     }
 
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        self.require_host()?;
+        check_range(offset, bytes.len(), self.len)?;
+        // SAFETY: `check_range` found the run inside this span.
+        unsafe { ptr::copy(self.as_ptr().add(offset), bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
     /// Repeats `element` over the whole span, whose length must be a multiple of its length.
     pub fn fill(&self, element: &[u8]) -> Result<(), Error> {
         if self.is_empty() {

@@ -256,10 +256,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ErrorKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BATCH_REASON: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BATCH_REASON: u8 = 8;
+pub const ENUM_MAX_BATCH_REASON: u8 = 9;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 9] = [
+pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 10] = [
   BatchReason::Idle,
   BatchReason::Full,
   BatchReason::Waited,
@@ -269,6 +269,7 @@ pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 9] = [
   BatchReason::Empty,
   BatchReason::Draining,
   BatchReason::Capped,
+  BatchReason::Enough,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -285,9 +286,10 @@ impl BatchReason {
   pub const Empty: Self = Self(6);
   pub const Draining: Self = Self(7);
   pub const Capped: Self = Self(8);
+  pub const Enough: Self = Self(9);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 8;
+  pub const ENUM_MAX: u8 = 9;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Idle,
     Self::Full,
@@ -298,6 +300,7 @@ impl BatchReason {
     Self::Empty,
     Self::Draining,
     Self::Capped,
+    Self::Enough,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -311,6 +314,7 @@ impl BatchReason {
       Self::Empty => Some("Empty"),
       Self::Draining => Some("Draining"),
       Self::Capped => Some("Capped"),
+      Self::Enough => Some("Enough"),
       _ => None,
     }
   }
@@ -643,10 +647,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 20;
+pub const ENUM_MAX_BODY: u8 = 23;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 21] = [
+pub const ENUM_VALUES_BODY: [Body; 24] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -668,6 +672,9 @@ pub const ENUM_VALUES_BODY: [Body; 21] = [
   Body::GrantRegion,
   Body::AllocateRegion,
   Body::AllocatedRegion,
+  Body::Repeat,
+  Body::Forget,
+  Body::OfferRings,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -696,9 +703,12 @@ impl Body {
   pub const GrantRegion: Self = Self(18);
   pub const AllocateRegion: Self = Self(19);
   pub const AllocatedRegion: Self = Self(20);
+  pub const Repeat: Self = Self(21);
+  pub const Forget: Self = Self(22);
+  pub const OfferRings: Self = Self(23);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 20;
+  pub const ENUM_MAX: u8 = 23;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -721,6 +731,9 @@ impl Body {
     Self::GrantRegion,
     Self::AllocateRegion,
     Self::AllocatedRegion,
+    Self::Repeat,
+    Self::Forget,
+    Self::OfferRings,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -746,6 +759,9 @@ impl Body {
       Self::GrantRegion => Some("GrantRegion"),
       Self::AllocateRegion => Some("AllocateRegion"),
       Self::AllocatedRegion => Some("AllocatedRegion"),
+      Self::Repeat => Some("Repeat"),
+      Self::Forget => Some("Forget"),
+      Self::OfferRings => Some("OfferRings"),
       _ => None,
     }
   }
@@ -3189,6 +3205,7 @@ impl<'a> Infer<'a> {
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 16;
   pub const VT_LATEST_ONLY: ::flatbuffers::VOffsetT = 18;
   pub const VT_STREAM_KEY: ::flatbuffers::VOffsetT = 20;
+  pub const VT_KEEP_AS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3200,6 +3217,7 @@ impl<'a> Infer<'a> {
     args: &'args InferArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Infer<'bldr>> {
     let mut builder = InferBuilder::new(_fbb);
+    builder.add_keep_as(args.keep_as);
     builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
     if let Some(x) = args.stream_key { builder.add_stream_key(x); }
@@ -3283,6 +3301,14 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Infer::VT_STREAM_KEY, None)}
   }
+  /// Unless 0, the daemon keeps this `Infer` under that number, in place of any other, for `Repeat`.
+  #[inline]
+  pub fn keep_as(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Infer::VT_KEEP_AS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3300,6 +3326,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .visit_field::<bool>("latest_only", Self::VT_LATEST_ONLY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stream_key", Self::VT_STREAM_KEY, false)?
+     .visit_field::<u64>("keep_as", Self::VT_KEEP_AS, false)?
      .finish();
     Ok(())
   }
@@ -3314,6 +3341,7 @@ pub struct InferArgs<'a> {
     pub fingerprint: u64,
     pub latest_only: bool,
     pub stream_key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub keep_as: u64,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3328,6 +3356,7 @@ impl<'a> Default for InferArgs<'a> {
       fingerprint: 0,
       latest_only: false,
       stream_key: None,
+      keep_as: 0,
     }
   }
 }
@@ -3374,6 +3403,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Infer::VT_STREAM_KEY, stream_key);
   }
   #[inline]
+  pub fn add_keep_as(&mut self, keep_as: u64) {
+    self.fbb_.push_slot::<u64>(Infer::VT_KEEP_AS, keep_as, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3401,6 +3434,297 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("fingerprint", &self.fingerprint());
       ds.field("latest_only", &self.latest_only());
       ds.field("stream_key", &self.stream_key());
+      ds.field("keep_as", &self.keep_as());
+      ds.finish()
+  }
+}
+pub enum RepeatOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The same as sending a kept `Infer` again, but with this timeout.
+pub struct Repeat<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Repeat<'a> {
+  type Inner = Repeat<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Repeat<'a> {
+  pub const VT_CALL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Repeat { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RepeatArgs
+  ) -> ::flatbuffers::WIPOffset<Repeat<'bldr>> {
+    let mut builder = RepeatBuilder::new(_fbb);
+    builder.add_timeout_us(args.timeout_us);
+    builder.add_call(args.call);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn call(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Repeat::VT_CALL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Repeat::VT_TIMEOUT_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Repeat<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("call", Self::VT_CALL, false)?
+     .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RepeatArgs {
+    pub call: u64,
+    pub timeout_us: u64,
+}
+impl<'a> Default for RepeatArgs {
+  #[inline]
+  fn default() -> Self {
+    RepeatArgs {
+      call: 0,
+      timeout_us: 0,
+    }
+  }
+}
+
+pub struct RepeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RepeatBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_call(&mut self, call: u64) {
+    self.fbb_.push_slot::<u64>(Repeat::VT_CALL, call, 0);
+  }
+  #[inline]
+  pub fn add_timeout_us(&mut self, timeout_us: u64) {
+    self.fbb_.push_slot::<u64>(Repeat::VT_TIMEOUT_US, timeout_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RepeatBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RepeatBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Repeat<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Repeat<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Repeat");
+      ds.field("call", &self.call());
+      ds.field("timeout_us", &self.timeout_us());
+      ds.finish()
+  }
+}
+pub enum ForgetOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has no reply. The daemon keeps that `Infer` no longer.
+pub struct Forget<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Forget<'a> {
+  type Inner = Forget<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Forget<'a> {
+  pub const VT_CALL: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Forget { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ForgetArgs
+  ) -> ::flatbuffers::WIPOffset<Forget<'bldr>> {
+    let mut builder = ForgetBuilder::new(_fbb);
+    builder.add_call(args.call);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn call(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Forget::VT_CALL, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Forget<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("call", Self::VT_CALL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ForgetArgs {
+    pub call: u64,
+}
+impl<'a> Default for ForgetArgs {
+  #[inline]
+  fn default() -> Self {
+    ForgetArgs {
+      call: 0,
+    }
+  }
+}
+
+pub struct ForgetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForgetBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_call(&mut self, call: u64) {
+    self.fbb_.push_slot::<u64>(Forget::VT_CALL, call, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForgetBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ForgetBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Forget<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Forget<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Forget");
+      ds.field("call", &self.call());
+      ds.finish()
+  }
+}
+pub enum OfferRingsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has no reply. Carries one descriptor: a sealed memfd that holds a ring for each direction.
+pub struct OfferRings<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OfferRings<'a> {
+  type Inner = OfferRings<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OfferRings<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OfferRings { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args OfferRingsArgs
+  ) -> ::flatbuffers::WIPOffset<OfferRings<'bldr>> {
+    let mut builder = OfferRingsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for OfferRings<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OfferRingsArgs {
+}
+impl<'a> Default for OfferRingsArgs {
+  #[inline]
+  fn default() -> Self {
+    OfferRingsArgs {
+    }
+  }
+}
+
+pub struct OfferRingsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferRingsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OfferRingsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OfferRingsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OfferRings<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OfferRings<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OfferRings");
       ds.finish()
   }
 }
@@ -3582,7 +3906,8 @@ impl ::core::fmt::Debug for GetStatus<'_> {
 pub enum ReturnOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Has no reply. It carries `Message.returned` when there is nothing else to say.
+/// Has no reply. It carries `Message.returned` when there is nothing else to say, and from either
+/// side it wakes the reader of a ring.
 pub struct Return<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -5437,6 +5762,51 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_repeat(&self) -> Option<Repeat<'a>> {
+    if self.body_type() == Body::Repeat {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Repeat::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_forget(&self) -> Option<Forget<'a>> {
+    if self.body_type() == Body::Forget {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Forget::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_offer_rings(&self) -> Option<OfferRings<'a>> {
+    if self.body_type() == Body::OfferRings {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OfferRings::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -5468,6 +5838,9 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::GrantRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GrantRegion>>("Body::GrantRegion", pos),
           Body::AllocateRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocateRegion>>("Body::AllocateRegion", pos),
           Body::AllocatedRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocatedRegion>>("Body::AllocatedRegion", pos),
+          Body::Repeat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Repeat>>("Body::Repeat", pos),
+          Body::Forget => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Forget>>("Body::Forget", pos),
+          Body::OfferRings => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OfferRings>>("Body::OfferRings", pos),
           _ => Ok(()),
         }
      })?
@@ -5678,6 +6051,27 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::AllocatedRegion => {
           if let Some(x) = self.body_as_allocated_region() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Repeat => {
+          if let Some(x) = self.body_as_repeat() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Forget => {
+          if let Some(x) = self.body_as_forget() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OfferRings => {
+          if let Some(x) = self.body_as_offer_rings() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -25,7 +25,7 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, printable};
 pub use generated::wire;
 pub use model_info::{ModelInfo, TensorSpec};
-pub use receiver::{Fill, Frame, Receiver, Violation};
+pub use receiver::{Fill, Frame, Receiver, Violation, verify};
 pub use sender::{Body, Builder, Envelope, Sender};
 pub use stats::{BatchReason, Fallback, Stats};
 

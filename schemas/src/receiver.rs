@@ -1,4 +1,5 @@
-//! Reads a socket into private memory, and gives verified messages with their descriptors.
+//! Reads a socket and its ring into private memory, and gives verified messages with their
+//! descriptors, in the order in which they were sent.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -6,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use flatbuffers::VerifierOptions;
+use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
@@ -39,6 +41,10 @@ pub enum Violation {
     MissingDescriptor,
     #[error("a descriptor was lost: this process has too many files open")]
     LostDescriptor,
+    #[error("a frame in the ring follows one that never came through the socket")]
+    OutOfOrder,
+    #[error(transparent)]
+    Overrun(#[from] ring::Overrun),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -46,6 +52,8 @@ pub enum Violation {
 pub struct Frame<'a> {
     pub message: wire::Message<'a>,
     pub descriptor: Option<OwnedFd>,
+    /// For [`verify`], if the message is needed again later.
+    pub bytes: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,9 +74,39 @@ pub struct Receiver {
     /// Each with the place in `buffer` where its read ended. The kernel ends a read at the bytes
     /// that carried a descriptor, so it belongs to the frame that holds that place.
     descriptors: Vec<(usize, OwnedFd)>,
+    ring: Option<ring::Reader>,
+    from_ring: Vec<u8>,
+    socket_frames: u32,
 }
 
 impl Receiver {
+    pub fn attach(&mut self, ring: ring::Reader) {
+        self.ring = Some(ring);
+    }
+
+    pub fn ring(&self) -> Option<&ring::Reader> {
+        self.ring.as_ref()
+    }
+
+    /// Whether [`Receiver::fill_for_ring`] has something to do.
+    #[inline]
+    pub fn ring_has_news(&self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| ring.peek().is_some())
+    }
+
+    /// In place of [`Receiver::fill`]: reads the socket only if the ring's next frame waits for it.
+    pub fn fill_for_ring(&mut self, socket: BorrowedFd<'_>) -> Result<Fill, Violation> {
+        let next = self.ring.as_ref().and_then(ring::Reader::peek);
+        if next.is_none_or(|record| record.tag == self.socket_frames) {
+            return Ok(Fill::Drained);
+        }
+        let before = self.end - self.start;
+        match self.fill(socket)? {
+            Fill::Drained if self.end == before => Err(Violation::OutOfOrder),
+            fill => Ok(fill),
+        }
+    }
+
     /// Reads once, and never blocks.
     pub fn fill(&mut self, socket: BorrowedFd<'_>) -> Result<Fill, Violation> {
         self.make_room()?;
@@ -106,19 +144,30 @@ impl Receiver {
     }
 
     pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, Violation> {
+        if let Some(ring) = &mut self.ring {
+            while let Some(record) = ring.peek().filter(|record| record.tag == self.socket_frames) {
+                ring.pop(record, &mut self.from_ring)?;
+                if record.len > 0 {
+                    let bytes = &self.from_ring[..record.len];
+                    let message = verify(bytes)?;
+                    if !descriptors_taken(&message).contains(&0) {
+                        return Err(Violation::MissingDescriptor);
+                    }
+                    return Ok(Some(Frame { message, descriptor: None, bytes }));
+                }
+            }
+        }
         let size = self.frame_size()?.filter(|&size| size <= self.end - self.start);
         let Some(size) = size else {
+            self.ring.iter_mut().for_each(ring::Reader::free);
             // All that are left belong to the one unfinished frame.
             let stray = self.descriptors.len() > 1;
             return if stray { Err(Violation::StrayDescriptor) } else { Ok(None) };
         };
         let bytes = &self.buffer[self.start..][..size];
         self.start += size;
-        if !wire::message_size_prefixed_buffer_has_identifier(bytes) {
-            return Err(Violation::Malformed("the file identifier is wrong".into()));
-        }
-        let message = wire::size_prefixed_root_as_message_with_opts(&VERIFIER, bytes)
-            .map_err(|cause| Violation::Malformed(cause.to_string()))?;
+        self.socket_frames = self.socket_frames.wrapping_add(1);
+        let message = verify(bytes)?;
 
         let count = self.descriptors.partition_point(|&(place, _)| place <= self.start);
         let taken = descriptors_taken(&message);
@@ -128,7 +177,7 @@ impl Receiver {
             return Err(Violation::MissingDescriptor);
         }
         let descriptor = (count == 1).then(|| self.descriptors.remove(0).1);
-        Ok(Some(Frame { message, descriptor }))
+        Ok(Some(Frame { message, descriptor, bytes }))
     }
 
     fn frame_size(&self) -> Result<Option<usize>, Violation> {
@@ -153,11 +202,21 @@ impl Receiver {
     }
 }
 
+pub fn verify(frame: &[u8]) -> Result<wire::Message<'_>, Violation> {
+    if frame.len() < HEADER {
+        return Err(Violation::FrameSize(frame.len()));
+    } else if !wire::message_size_prefixed_buffer_has_identifier(frame) {
+        return Err(Violation::Malformed("the file identifier is wrong".into()));
+    }
+    wire::size_prefixed_root_as_message_with_opts(&VERIFIER, frame)
+        .map_err(|cause| Violation::Malformed(cause.to_string()))
+}
+
 fn descriptors_taken(message: &wire::Message<'_>) -> RangeInclusive<usize> {
     let registered = message.body_as_register_region().map(|request| request.memory_type());
     let memory = registered.or(message.body_as_allocated_region().map(|reply| reply.memory_type()));
     match (message.body_type(), memory) {
-        (wire::Body::GrantRegion, _)
+        (wire::Body::GrantRegion | wire::Body::OfferRings, _)
         | (
             _,
             Some(

@@ -1,4 +1,4 @@
-//! Writes messages to a socket without ever blocking.
+//! Writes messages without ever blocking: to a ring while its reader is awake, else to the socket.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
+use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
@@ -53,40 +54,85 @@ pub struct Sender {
     builder: Builder,
     backlog: VecDeque<Unsent>,
     backlog_bytes: usize,
+    ring: Option<ring::Writer>,
+    /// Each frame in the ring is tagged with this, which keeps the two ways in one order.
+    socket_frames: u32,
 }
 
 impl Sender {
+    pub fn attach(&mut self, ring: ring::Writer) {
+        self.ring = Some(ring);
+    }
+
+    /// Whether the other side has taken up the ring.
+    pub fn has_ring(&self) -> bool {
+        self.ring.as_ref().is_some_and(ring::Writer::is_accepted)
+    }
+
     /// An oversized message gives `InvalidInput` and leaves the stream usable. Any other error
     /// ends it.
+    #[inline]
     pub fn send(
         &mut self,
         socket: BorrowedFd<'_>,
         envelope: Envelope<'_>,
         body: impl FnOnce(&mut Builder) -> Body,
     ) -> io::Result<()> {
-        let builder = &mut self.builder;
-        builder.reset();
-        let Body(body_type, body) = body(builder);
-        let Envelope { id, more, returned, descriptor } = envelope;
-        let returned = (!returned.is_empty()).then(|| builder.create_vector(returned));
-        let args = wire::MessageArgs { id, body_type, body: Some(body), more, returned };
-        let message = wire::Message::create(builder, &args);
-        wire::finish_size_prefixed_message_buffer(builder, message);
+        self.builder.reset();
+        let body = body(&mut self.builder);
+        self.finish_and_send(socket, envelope, body)
+    }
 
-        let frame = builder.finished_data();
+    fn finish_and_send(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        envelope: Envelope<'_>,
+        body: Body,
+    ) -> io::Result<()> {
+        finish(&mut self.builder, &envelope, body);
+        let frame = self.builder.finished_data();
         if frame.len() > limits::FRAME_BYTES {
             let (limit, size) = (limits::FRAME_BYTES, frame.len());
             self.builder = Builder::new();
             let cause = format!("a message has at most {limit} bytes, this one has {size}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
+        let Some(ring) = self.ring.as_mut().filter(|_| self.backlog.is_empty()) else {
+            return self.send_by_socket(socket, envelope.descriptor);
+        };
+        let is_pushed = envelope.descriptor.is_none()
+            && ring.is_heeded()
+            && ring.push(frame, self.socket_frames);
+        // From here on the reader counts as awake, so one wake-up serves all that follow.
+        let must_wake = ring.must_wake();
+        if is_pushed && !must_wake {
+            return Ok(());
+        } else if is_pushed {
+            self.builder.reset();
+            let nothing = crate::body!(&mut self.builder, Return, ReturnArgs {});
+            finish(&mut self.builder, &Envelope::default(), nothing);
+        }
+        self.send_by_socket(socket, envelope.descriptor)
+    }
+
+    /// The frame that is in the builder.
+    fn send_by_socket(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let frame = self.builder.finished_data();
         let written = if self.backlog.is_empty() { write(socket, frame, descriptor)? } else { 0 };
+        self.socket_frames = self.socket_frames.wrapping_add(1);
         if written < frame.len() {
             let descriptor = descriptor.filter(|_| written == 0);
             let descriptor = descriptor.map(|fd| fd.try_clone_to_owned()).transpose()?;
             self.backlog_bytes += frame.len() - written;
             let bytes = frame[written..].to_vec();
             self.backlog.push_back(Unsent { bytes, written: 0, descriptor });
+        } else if let Some(ring) = self.ring.as_mut().filter(|ring| ring.is_polled()) {
+            // An empty frame sends the reader to the socket.
+            ring.push(&[], self.socket_frames);
         }
         Ok(())
     }
@@ -112,6 +158,14 @@ impl Sender {
     pub fn backlog_bytes(&self) -> usize {
         self.backlog_bytes
     }
+}
+
+fn finish(builder: &mut Builder, envelope: &Envelope<'_>, Body(body_type, body): Body) {
+    let &Envelope { id, more, returned, .. } = envelope;
+    let returned = (!returned.is_empty()).then(|| builder.create_vector(returned));
+    let args = wire::MessageArgs { id, body_type, body: Some(body), more, returned };
+    let message = wire::Message::create(builder, &args);
+    wire::finish_size_prefixed_message_buffer(builder, message);
 }
 
 /// Gives 0 when the socket is full.

@@ -61,8 +61,11 @@ reasons! {
     Empty "empty",
     /// The model was being unloaded, or the daemon stopped.
     Draining "draining",
-    /// Clients were competing, and a further row would have passed the daemon's `slice`.
+    /// A further row would have passed the model's `latency_target`, or the daemon's `slice` while
+    /// clients were competing.
     Capped "capped",
+    /// More were waiting, but this model gains nothing from a larger batch.
+    Enough "enough",
 }
 
 impl fmt::Display for BatchReason {

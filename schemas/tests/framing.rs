@@ -3,6 +3,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use pillion_memory::{Span, ring};
 use pillion_protocol::{Envelope, Fill, Receiver, Sender, Violation, body, limits, wire};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -101,5 +102,51 @@ proptest! {
         }
         prop_assert_eq!(received, messages);
         prop_assert_eq!(sender.backlog_bytes(), 0);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// Between messages the reader may poll its ring, or read as a sleeper does: when the socket
+    /// wakes it.
+    #[test]
+    fn with_a_ring_too_each_message_comes_in_order_and_wakes_its_reader(
+        steps in prop::collection::vec((prop_oneof![8 => 0..40_usize, 4 => 0..5000_usize, 1 => 0..150_000_usize], 0..8_u8, 0..12_u8), 1..80),
+    ) {
+        let ((near, far), region) = (UnixStream::pair().unwrap(), Span::private(ring::RINGS_BYTES).unwrap());
+        let (mut sender, mut receiver, mut received) = (Sender::default(), Receiver::default(), Vec::new());
+        sender.attach(ring::of_client(&region).unwrap().0);
+        receiver.attach(ring::of_daemon(&region).unwrap().1);
+        let mut read = |receiver: &mut Receiver, is_polling: bool| {
+            if is_polling {
+                receiver.ring().unwrap().watch();
+                receiver.fill_for_ring(far.as_fd()).unwrap();
+            } else {
+                receiver.fill(far.as_fd()).unwrap();
+                receiver.ring().unwrap().park();
+            }
+            while let Some(frame) = receiver.next_frame().unwrap() {
+                let length = frame.message.body_as_load().map(|load| load.path().len());
+                received.extend(length.map(|length| (length, frame.descriptor.is_some())));
+            }
+        };
+        let send = |sender: &mut Sender, length: usize, with_file: bool| {
+            let envelope = Envelope { descriptor: with_file.then(|| near.as_fd()), ..Envelope::new(1) };
+            sender.flush(near.as_fd()).unwrap();
+            send_load(sender, &near, envelope, &"x".repeat(length));
+            (length, with_file)
+        };
+        let mut sent = Vec::new();
+        for (length, file, reading) in steps {
+            sent.push(send(&mut sender, length, file == 0));
+            (reading < 4).then(|| read(&mut receiver, reading < 2));
+        }
+        read(&mut receiver, false);
+        sent.extend([1, 2].map(|length| send(&mut sender, length, false)));
+        while sender.flush(near.as_fd()).is_ok() && rustix::io::ioctl_fionread(&far).unwrap() > 0 {
+            read(&mut receiver, false);
+        }
+        prop_assert_eq!(received, sent);
     }
 }

@@ -24,6 +24,7 @@ from ._errors import (
 from ._model import Model, TensorSpec
 from ._ort.session import InferenceSession
 from ._pending import Pending
+from ._prepared import Prepared
 from ._result import Result, Stats
 
 __version__: str = _native.VERSION
@@ -41,6 +42,7 @@ __all__ = [
     "Overloaded",
     "Pending",
     "PermissionDenied",
+    "Prepared",
     "Result",
     "Stats",
     "TensorSpec",

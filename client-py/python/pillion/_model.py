@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._errors import InvalidRequest
 from ._pending import Pending
+from ._prepared import Prepared
 from ._request import Request
 from ._result import Result
 
@@ -144,6 +145,31 @@ class Model:
             stream_key=stream_key,
             stream=stream,
         )
+
+    def prepare(
+        self,
+        inputs: Any,
+        *,
+        out: Mapping[str, Any] | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        latest_only: bool = False,
+        stream_key: str = "",
+        stream: int | None = None,
+    ) -> Prepared:
+        """Binds the arguments of `infer` once, for any number of runs at the least cost.
+
+        Inputs and places must be from `Client.empty` or `Client.register`, or lie on a GPU.
+        """
+        key = _latest_of(latest_only, stream_key)
+        request = Request(self, inputs, out, outputs, stream, may_copy=False)
+        native = self._call(
+            request.inputs, request.outputs, timeout, priority, key, request.after, None
+        )
+        if native is None:
+            raise InvalidRequest("a prepared call's arrays must be dense, and of native byte order")
+        return Prepared(native, request, self._client._watcher)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r} on {self.engine})"

@@ -46,8 +46,12 @@ class Model:
         priority: int,
         latest_of: str | None,
         after: tuple[str, int] | None,
-        waits: bool,
+        waits: bool | None,
     ) -> Any: ...
+
+class Prepared:
+    def run(self) -> tuple[dict[str, Any], tuple[Any, ...]]: ...
+    def submit(self) -> Pending: ...
 
 class Pending:
     def wait(self, timeout: float | None) -> bool: ...

@@ -28,11 +28,13 @@ class Request:
         out: Mapping[str, Any] | None,
         outputs: Iterable[str] | None,
         stream: int | None,
+        may_copy: bool = True,
     ) -> None:
+        self._may_copy = may_copy
         self._client, self._stream = model._client._native, stream
         self._devices: set[str] = set()
         self._copied = 0
-        self._given = dict(out or {})
+        self.given = dict(out or {})
         # The places that the daemon cannot write, which get a copy of their output.
         self._private: dict[str, NDArray[Any]] = {}
 
@@ -50,7 +52,7 @@ class Request:
         }
 
         self.outputs: list[tuple[str, object]] | None = None
-        if outputs is not None or self._given:
+        if outputs is not None or self.given:
             names = (
                 [spec.name for spec in model.outputs]
                 if outputs is None
@@ -58,7 +60,7 @@ class Request:
                 if isinstance(outputs, str)
                 else list(outputs)
             )
-            names += [name for name in self._given if name not in names]
+            names += [name for name in self.given if name not in names]
             if not names:
                 raise InvalidRequest("`outputs` is empty; leave it out to get them all")
             self.outputs = [
@@ -81,7 +83,7 @@ class Request:
             place[...] = output
             copied += output.nbytes
         result = Result(outputs)
-        result.update(self._given)
+        result.update(self.given)
         result._stats = (*stats[:2], stats[2] + copied, *stats[3:])
         return result
 
@@ -99,6 +101,8 @@ class Request:
         if isinstance(value, DeviceTensor):
             self._devices.add(value.device)
             return value._placed
+        if not self._may_copy:
+            return self._in_place(value, dtype)
         if dtype == "bytes" or (dtype is None and _convert.is_text(value)):
             return _convert.to_strings(value)
         array, dtype = _convert.to_array(value, dtype)
@@ -115,10 +119,20 @@ class Request:
         self._copied += dense.nbytes
         return dense
 
+    def _in_place(self, value: Any, dtype: str | None) -> object:
+        if not (isinstance(value, np.ndarray) and (value.size == 0 or self._client.shares(value))):
+            raise InvalidRequest(
+                "a prepared call uses it where it lies, so it must be contiguous and in shared "
+                "memory; make it with `client.empty`, or `client.register` it"
+            )
+        if dtype is not None and _dtypes.to_numpy(dtype) != value.dtype:
+            raise InvalidRequest(f"expected {dtype}, got {value.dtype}")
+        return value
+
     def _place(self, name: str) -> object:
-        if name not in self._given:
+        if name not in self.given:
             return None
-        place = adopt(self._given[name], self._stream, is_written=True)
+        place = adopt(self.given[name], self._stream, is_written=True)
         if isinstance(place, DeviceTensor):
             self._devices.add(place.device)
             return place._placed if 0 not in place.shape else None
@@ -130,5 +144,7 @@ class Request:
             raise InvalidRequest("it is read-only")
         if self._client.shares(place):
             return place
+        if not self._may_copy:
+            self._in_place(place, None)
         self._private[name] = place
         return None

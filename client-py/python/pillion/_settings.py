@@ -12,7 +12,7 @@ import numpy as np
 
 from ._errors import InvalidRequest
 
-_TIMES = {"max_wait"}
+_TIMES = {"max_wait", "latency_target", "run_timeout"}
 
 
 def encode(settings: Mapping[str, object]) -> list[tuple[str, str]]:

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use pillion_memory::device::Share;
-use pillion_memory::{Region, Span};
+use pillion_memory::spin::{Cores, Spinner};
+use pillion_memory::{Region, Span, ring};
 use pillion_protocol::{
     Error, Fill, Frame, ModelInfo, Receiver, Result, device, error, fail, shape, wire,
 };
@@ -25,6 +26,12 @@ pub(crate) enum Reply {
     Allocated(Share, u64),
 }
 
+/// Where there is news.
+pub(super) enum Way {
+    Socket,
+    Ring,
+}
+
 pub(super) struct Inbox {
     pub connection: Option<Arc<Connection>>,
     pub is_greeted: bool,
@@ -34,6 +41,8 @@ pub(super) struct Inbox {
     /// The last call that was held when the connection was opened.
     pub dialled_for: u64,
     receiver: Receiver,
+    /// Made with the first ring.
+    spinner: Option<Spinner>,
     granted: Granted,
 }
 
@@ -52,6 +61,7 @@ impl Inbox {
             dialer,
             dialled_for: 0,
             receiver: Receiver::default(),
+            spinner: None,
             granted: Granted { regions: BTreeMap::new(), returns },
         }
     }
@@ -61,10 +71,42 @@ impl Inbox {
         self.granted.regions.clear();
     }
 
+    #[cold]
+    pub fn attach(&mut self, ring: ring::Reader) {
+        self.receiver.attach(ring);
+        self.spinner.get_or_insert_with(|| Spinner::new(Cores::available()));
+    }
+
+    /// Gives whether the ring has news, at once or after a short spin. If not, news will come
+    /// through the socket.
+    pub fn await_ring(&mut self) -> bool {
+        let Self { receiver, spinner: Some(spinner), .. } = self else { return false };
+        let Some(ring) = receiver.ring() else { return false };
+        let has_news = || ring.peek().is_some();
+        if has_news() {
+            return true;
+        } else if spinner.is_worthwhile() {
+            ring.watch();
+            if spinner.spin(|_| has_news()) {
+                return true;
+            }
+        }
+        ring.park();
+        has_news()
+    }
+
     /// Reads once, and hands over every whole message. An error ends the connection.
-    pub fn read(&mut self, link: &Link) -> Result<Fill> {
+    pub fn read(&mut self, link: &Link, way: Way) -> Result<Fill> {
         let Some(connection) = &self.connection else { return Ok(Fill::Drained) };
-        let fill = self.receiver.fill(connection.socket.as_fd()).map_err(broken)?;
+        let fill = match way {
+            Way::Socket => self.receiver.fill(connection.socket.as_fd()),
+            Way::Ring => self.receiver.fill_for_ring(connection.socket.as_fd()),
+        };
+        let fill = fill.map_err(broken)?;
+        // An event loop is asleep on the socket, whatever other threads do.
+        if link.bells.poller.get().is_some() {
+            self.receiver.ring().into_iter().for_each(ring::Reader::park);
+        }
         while let Some(frame) = self.receiver.next_frame().map_err(broken)? {
             let message = frame.message;
             match (message.id(), message.body_as_failure()) {
@@ -121,13 +163,21 @@ impl Granted {
 }
 
 fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -> Result<()> {
-    let Frame { message, descriptor } = frame;
+    let Frame { message, descriptor, .. } = frame;
     let id = message.id();
     let mut calls = link.calls.lock();
     let outcome = if let Some(reply) = message.body_as_infer_reply() {
         let lent = calls.loan(id).ok_or_else(|| broken("a reply answers no request"))?;
         Response::decode(reply, lent, granted).map(Reply::Infer)
     } else if let Some(failure) = message.body_as_failure() {
+        if let Some(kept) = calls.loan(id).and_then(|loan| loan.kept.as_ref()) {
+            // The failure may have been a refusal to keep it.
+            link.outbox
+                .lock()
+                .writer
+                .iter_mut()
+                .for_each(|writer| _ = writer.kept.remove(&kept.id));
+        }
         Err(failure.decode())
     } else if let Some(info) = message.body_as_model_info() {
         Ok(Reply::Model(Box::new(info.decode()), connection))

@@ -166,7 +166,7 @@ impl Link {
         Ok(AnyTensor { dtype, shape: shape.into(), buffer })
     }
 
-    pub fn open(&self, id: u64, deadline: Option<Instant>, loan: Loan) -> Result<()> {
+    pub fn open(&self, id: u64, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<()> {
         let mut calls = self.calls.lock();
         if calls.needs_tidying() {
             calls = self.read_without_waiting(calls, true);

@@ -75,10 +75,9 @@ impl Outbox {
                     refused => refused,
                 }
             }
-            Outgoing::Infer(message) => writer.send(id, None, |builder, grants| {
-                let translate = |extent| grants.translate(extent).unwrap_or(extent);
-                message.encode(builder, inventory.model_name(message.model), translate)
-            }),
+            Outgoing::Infer(message, deadline) => {
+                writer.infer(id, message, *deadline, || inventory.model_name(message.model))
+            }
             Outgoing::Control(control) => {
                 writer.send(id, control.descriptor(), |builder, _| control.encode(builder))
             }
@@ -236,6 +235,13 @@ impl Outbox {
         let granted_as = self.writer.as_mut().and_then(|writer| writer.grants.0.remove(&id));
         if self.inventory.missing.remove(&id).is_none() && granted_as.is_none() {
             self.release_region(id);
+        }
+    }
+
+    pub fn forget_call(&mut self, call: u64) {
+        if let Some(writer) = self.greeted_writer() {
+            writer.kept.remove(&call);
+            writer.notify(|builder| body!(builder, Forget, ForgetArgs { call }));
         }
     }
 

@@ -1,7 +1,9 @@
 //! What a call asks of the daemon, in a form that can wait for a later connection.
 
+use std::borrow::Cow;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Body, Builder, body, wire};
@@ -11,7 +13,8 @@ use crate::load::ModelSource;
 use crate::message::Message;
 
 pub(crate) enum Outgoing<'a> {
-    Infer(Message<'a>),
+    /// With its deadline.
+    Infer(Cow<'a, Message<'a>>, Option<Instant>),
     Control(Control),
     /// Has no message. It is done once a daemon has greeted us, and has this region if one is given.
     Ready(Option<u64>),
@@ -26,9 +29,11 @@ pub(crate) enum Control {
 }
 
 impl Outgoing<'_> {
-    pub(super) fn into_owned(self) -> Outgoing<'static> {
+    pub fn into_owned(self) -> Outgoing<'static> {
         match self {
-            Self::Infer(message) => Outgoing::Infer(message.into_owned()),
+            Self::Infer(message, deadline) => {
+                Outgoing::Infer(Cow::Owned(message.into_owned().into_owned()), deadline)
+            }
             Self::Control(control) => Outgoing::Control(control),
             Self::Ready(region) => Outgoing::Ready(region),
         }
@@ -41,7 +46,7 @@ impl Outgoing<'_> {
         }
         let is_missing = |id: &u64| inventory.missing.contains_key(id);
         match self {
-            Self::Infer(message) => {
+            Self::Infer(message, _) => {
                 let model = inventory.next_step_to(message.model);
                 model.into_iter().chain(message.regions().filter(is_missing)).collect()
             }
@@ -55,7 +60,7 @@ impl Outgoing<'_> {
 
     /// The model and stream key of a `latest_only` request.
     pub(super) fn stream(&self) -> Option<(u64, &str)> {
-        let Self::Infer(message) = self else { return None };
+        let Self::Infer(message, _) = self else { return None };
         Some((message.model, message.latest_of.as_deref()?))
     }
 }

@@ -8,8 +8,7 @@ use pillion_protocol::{Fill, Result, fail};
 use rustix::event::PollFlags;
 
 use super::Link;
-use super::inbox::Inbox;
-use super::writer::Writer;
+use super::inbox::{Inbox, Way};
 use crate::call::Calls;
 use crate::loan::Loan;
 
@@ -108,7 +107,8 @@ impl Link {
         };
         let had_several = calls.has_several();
         drop(calls);
-        let health = match self.flush() {
+        let health = match self.flush(&mut inbox) {
+            Ok(_) if inbox.await_ring() => inbox.read(self, Way::Ring).map(drop),
             Ok(backlog) => {
                 let events = if backlog { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
                 let current = inbox.connection.iter().map(|connection| (&**connection, events));
@@ -116,7 +116,7 @@ impl Link {
                 let until = until.into_iter().chain(inbox.dialer.alarm).min();
                 // A blocking read would also be woken when the daemon takes the request.
                 self.bells.sleep(current.chain(ending), until);
-                inbox.read(self).map(drop)
+                inbox.read(self, Way::Socket).map(drop)
             }
             Err(failure) => self.drain(&mut inbox).and(Err(failure)),
         };
@@ -135,19 +135,21 @@ impl Link {
             return calls;
         };
         drop(calls);
-        let flushed = self.flush();
+        let flushed = self.flush(&mut inbox);
         // A daemon that hangs up sends its last replies and its reason first.
         let health = self.drain(&mut inbox).and(flushed.map(drop));
         self.after_reading(inbox, self.calls.lock(), health, for_others)
     }
 
     /// Gives whether a backlog is left.
-    fn flush(&self) -> Result<bool> {
-        self.outbox.lock().writer.as_mut().map_or(Ok(false), Writer::flush)
+    fn flush(&self, inbox: &mut Inbox) -> Result<bool> {
+        let Some(writer) = &mut self.outbox.lock().writer else { return Ok(false) };
+        writer.take_ring().into_iter().for_each(|ring| inbox.attach(ring));
+        writer.flush()
     }
 
     fn drain(&self, inbox: &mut Inbox) -> Result<()> {
-        while inbox.read(self)? == Fill::Partial {}
+        while inbox.read(self, Way::Socket)? == Fill::Partial {}
         Ok(())
     }
 

@@ -1,18 +1,23 @@
 //! Writes to one connection, and never blocks: what the socket has no room for waits in a backlog.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
+use pillion_memory::{Region, ring};
 use pillion_protocol::wire::Extent;
 use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, body, error};
 
 use super::bells::Bells;
 use super::{Connection, broken};
 use crate::buffer::Returns;
+use crate::message::{Message, timeout_us};
 
 const RETURNS_PER_MESSAGE: usize = 4096;
+/// A connection that makes fewer calls is not worth a pair of rings.
+const CALLS_BEFORE_RINGS: u8 = 8;
 
 pub(crate) struct Writer {
     pub connection: Arc<Connection>,
@@ -20,6 +25,11 @@ pub(crate) struct Writer {
     returns: Returns,
     returning: Vec<Extent>,
     pub grants: Grants,
+    /// The prepared calls that this connection's daemon keeps.
+    pub kept: BTreeSet<u64>,
+    calls: u8,
+    /// Waits here for the thread that reads.
+    ring: Option<ring::Reader>,
     bells: Arc<Bells>,
     has_backlog: bool,
     is_watching_for_room: bool,
@@ -48,6 +58,9 @@ impl Writer {
             returns,
             returning: Vec::new(),
             grants: Grants::default(),
+            kept: BTreeSet::new(),
+            calls: 0,
+            ring: None,
             bells,
             has_backlog: false,
             is_watching_for_room: false,
@@ -65,7 +78,10 @@ impl Writer {
         self.check()?;
         let Self { connection, sender, returns, returning, grants, .. } = self;
         let socket = connection.socket.as_fd();
-        returning.extend(returns.lock().drain(..).filter_map(|extent| grants.translate(extent)));
+        if !grants.0.is_empty() {
+            returning
+                .extend(returns.lock().drain(..).filter_map(|extent| grants.translate(extent)));
+        }
         let sent = (|| {
             sender.flush(socket)?;
             while returning.len() > RETURNS_PER_MESSAGE {
@@ -80,6 +96,50 @@ impl Writer {
             Ok(())
         })();
         self.after_writing(sent)
+    }
+
+    pub fn infer<'a>(
+        &mut self,
+        id: u64,
+        message: &Message<'_>,
+        deadline: Option<Instant>,
+        model: impl FnOnce() -> &'a str,
+    ) -> Result<()> {
+        self.calls = self.calls.saturating_add(1);
+        if self.calls == CALLS_BEFORE_RINGS {
+            self.offer_rings();
+        }
+        let call = message.keep_as;
+        if self.kept.contains(&call) {
+            return self.send(id, None, |builder, _| {
+                body!(builder, Repeat, RepeatArgs { call, timeout_us: timeout_us(deadline) })
+            });
+        }
+        self.send(id, None, |builder, grants| {
+            let translate = |extent| grants.translate(extent).unwrap_or(extent);
+            message.encode(builder, model(), deadline, translate)
+        })?;
+        self.kept.extend((call != 0).then_some(call));
+        Ok(())
+    }
+
+    /// Without them, the socket does as before.
+    #[cold]
+    fn offer_rings(&mut self) -> Option<()> {
+        let (file, region) = Region::create(ring::RINGS_BYTES).ok()?;
+        let (writer, reader) = ring::of_client(&region).ok()?;
+        self.send(0, Some(file.as_fd()), |builder, _| {
+            body!(builder, OfferRings, OfferRingsArgs {})
+        })
+        .ok()?;
+        self.sender.attach(writer);
+        self.ring = Some(reader);
+        Some(())
+    }
+
+    /// Once the daemon has taken up the rings.
+    pub fn take_ring(&mut self) -> Option<ring::Reader> {
+        self.ring.take_if(|_| self.sender.has_ring())
     }
 
     /// Sends a message that has no reply. If that fails, the next reader finds out.

@@ -15,7 +15,8 @@ pub use pillion_protocol::{error, fail, limits, strings};
 pub(crate) use self::locate::Directory;
 pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
 use crate::{
-    AnyTensor, Client, ConnectOptions, DType, Device, Model, Pending, Response, Result, View,
+    AnyTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared, Response, Result,
+    View,
 };
 
 /// Every type, in the order of the wire's numbers from 1.
@@ -58,12 +59,22 @@ pub fn view(client: &Client, tensor: &AnyTensor) -> Option<View> {
 
 /// Every output in order, with `None` for those that went to a view.
 pub fn outputs(response: Response) -> Vec<(String, Option<AnyTensor>)> {
-    response.outputs
+    response.into_outputs()
 }
 
 /// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
 pub fn take(pending: &Pending) -> Result<Response> {
     crate::request::response(pending.0.await_outcome(&mut |_| ())?)
+}
+
+/// [`Prepared::run`] for one that other threads may be running too. Its outputs must be views.
+pub fn run(prepared: &Prepared) -> Result<Response> {
+    prepared.send(true)?.wait()
+}
+
+/// Likewise for [`Prepared::submit`].
+pub fn submit(prepared: &Prepared) -> Result<Pending> {
+    prepared.send(false)
 }
 
 /// As if it had been loaded with no name.

@@ -35,9 +35,12 @@ pub struct SettingFlags {
     /// The most rows in one batch [default: 32]
     #[arg(long, value_name = "ROWS")]
     max_batch: Option<u32>,
-    /// How long a request may wait for others while an engine is free, such as 2ms [default: 0]
+    /// How long a request may wait for others while an engine is free, such as 2ms [default: learned]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     max_wait: Option<Duration>,
+    /// Keeps batches and their waits short enough for answers within this time, such as 20ms
+    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
+    latency_target: Option<Duration>,
     /// How many batches can run at once [default: 1, on each GPU that has room]
     #[arg(long, value_name = "N")]
     instances: Option<u32>,
@@ -80,6 +83,7 @@ impl SettingFlags {
             ("batch", self.batch.map(|batch| batch.to_string())),
             ("max_batch", self.max_batch.map(|rows| rows.to_string())),
             ("max_wait", self.max_wait.map(quoted)),
+            ("latency_target", self.latency_target.map(quoted)),
             ("instances", self.instances.map(|count| count.to_string())),
             ("pad", self.pad.clone()),
             ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),

@@ -49,6 +49,7 @@ pub struct Config {
     pub slice: Option<Duration>,
     #[serde(default, deserialize_with = "settings::size")]
     pub model_memory: Option<ByteSize>,
+    pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,
     pub log_format: Option<LogFormat>,
     #[serde(default)]

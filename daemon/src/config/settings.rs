@@ -23,8 +23,11 @@ pub struct Settings {
     /// False keeps every request alone and whole, whatever the check at load finds.
     pub batch: bool,
     pub max_batch: Count<65_536>,
+    /// Setting it, even to 0, keeps batching from tuning itself.
     #[serde(deserialize_with = "wait")]
-    pub max_wait: Duration,
+    pub max_wait: Option<Duration>,
+    #[serde(deserialize_with = "time")]
+    pub latency_target: Option<Duration>,
     /// By default, one on each GPU that has room, or one on the CPU.
     pub instances: Option<Count<64>>,
     pub pad: Option<Pad>,
@@ -56,7 +59,8 @@ impl Default for Settings {
             engine: None,
             batch: true,
             max_batch: Count(32),
-            max_wait: Duration::ZERO,
+            max_wait: None,
+            latency_target: None,
             instances: None,
             pad: None,
             keep_memory: true,
@@ -108,13 +112,13 @@ impl<const MAX: usize, const MIN: usize> de::Visitor<'_> for Count<MAX, MIN> {
     }
 }
 
-fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     let wait = match toml::Value::deserialize(deserializer)? {
         toml::Value::Integer(0) => Some(Duration::ZERO),
         toml::Value::String(text) => humantime::parse_duration(text.trim()).ok(),
         _ => None,
     };
-    wait.filter(|&wait| wait <= LONGEST_WAIT).ok_or_else(|| {
+    wait.filter(|&wait| wait <= LONGEST_WAIT).map(Some).ok_or_else(|| {
         de::Error::custom(
             "expected a time of at most 60s with its unit, such as \"2ms\" or \"500us\"",
         )

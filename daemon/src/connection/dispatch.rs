@@ -1,18 +1,21 @@
 //! What each message from a client means.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use pillion_memory::{Region, ring};
 use pillion_protocol::{
     Builder, Frame, ModelInfo, Result, VERSION, body, fail, limits, printable, wire,
 };
 
+use super::Server;
+use super::calls::Calls;
 use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
-use super::{Server, infer};
 use crate::access::Resource;
 use crate::config::Settings;
 use crate::engine::Source;
@@ -28,7 +31,10 @@ pub struct Dispatcher {
     peer: Arc<Peer>,
     regions: Arc<Mutex<Regions>>,
     importer: Importer,
+    calls: Calls,
     is_greeted: bool,
+    has_rings: bool,
+    new_ring: Option<ring::Reader>,
     favourite: Favourite,
 }
 
@@ -56,10 +62,13 @@ impl Dispatcher {
         let regions = Arc::default();
         Self {
             importer: Importer::new(&regions, &peer),
+            calls: Calls::new(&peer, &regions),
             server,
             peer,
             regions,
             is_greeted: false,
+            has_rings: false,
+            new_ring: None,
             favourite: Favourite::default(),
         }
     }
@@ -73,16 +82,20 @@ impl Dispatcher {
         std::mem::take(&mut self.favourite.is_new).then(|| self.favourite.engine.upgrade())?
     }
 
+    pub fn take_new_ring(&mut self) -> Option<ring::Reader> {
+        self.new_ring.take()
+    }
+
     /// An error ends the connection. A request's own faults go in its reply.
-    pub fn handle(&mut self, Frame { message, descriptor }: Frame<'_>) -> Result<()> {
-        let id = message.id();
+    pub fn handle(&mut self, frame: Frame<'_>) -> Result<()> {
+        let (message, id) = (frame.message, frame.message.id());
         if !self.is_greeted {
             return self.greet(id, message.body_as_hello());
         }
         if let Some(returned) = message.returned() {
             self.peer.take_back(returned.iter());
         }
-        if let Err(error) = self.dispatch(message, descriptor) {
+        if let Err(error) = self.dispatch(frame) {
             self.peer.reply_done(id, Err(error));
         }
         Ok(())
@@ -114,18 +127,32 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// A refusal needs no reply: the client goes on using the socket.
+    fn take_up_rings(&mut self, file: Option<OwnedFd>) -> Option<()> {
+        let is_welcome = self.server.takes_rings.load(Ordering::Relaxed) && !self.has_rings;
+        let file = file.filter(|_| is_welcome)?;
+        let region = Region::map_sealed(file.as_fd(), 0, ring::RINGS_BYTES).ok()?;
+        let (writer, reader) = ring::of_daemon(&region).ok()?;
+        self.peer.attach(writer);
+        (self.has_rings, self.new_ring) = (true, Some(reader));
+        self.peer.description.lock().0.fast_lane = true;
+        Some(())
+    }
+
     /// After an error, the caller replies.
-    fn dispatch(&mut self, message: wire::Message<'_>, descriptor: Option<OwnedFd>) -> Result<()> {
-        let Self { server, peer, regions, importer, favourite, .. } = self;
-        let id = message.id();
-        if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
-            let rights = peer.rights();
-            let submitted =
-                server.models.with(request.model(), request.fingerprint(), &rights, |model| {
-                    infer::submit(id, request, model, &regions.lock(), peer, &rights)
-                        .map(|desk| favourite.note_call(desk))
-                });
-            submitted.inspect_err(|_| peer.count_refusal())?;
+    fn dispatch(&mut self, Frame { message, descriptor, bytes }: Frame<'_>) -> Result<()> {
+        let Self { server, peer, regions, importer, calls, favourite, .. } = self;
+        let (id, noted) = (message.id(), &mut |desk: &Arc<Desk>| favourite.note_call(desk));
+        if let Some(again) = message.body_as_repeat().filter(|_| id != 0) {
+            (calls.repeat(id, again.call(), again.timeout_us(), &server.models, noted))
+                .inspect_err(|_| peer.count_refusal())?;
+        } else if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
+            (calls.infer(id, request, bytes, &server.models, noted))
+                .inspect_err(|_| peer.count_refusal())?;
+        } else if let Some(request) = message.body_as_forget() {
+            calls.forget(request.call());
+        } else if message.body_as_offer_rings().is_some() {
+            self.take_up_rings(descriptor);
         } else if let Some(request) = message.body_as_register_region() {
             match request.memory_type() {
                 wire::Memory::IpcMemory | wire::Memory::VirtualMemory => {
@@ -136,6 +163,7 @@ impl Dispatcher {
         } else if let Some(request) = message.body_as_allocate_region().filter(|_| id != 0) {
             importer.allocate(id, request)?;
         } else if let Some(request) = message.body_as_release_region() {
+            calls.check_again();
             peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
             server.devices.cancel(peer.id, Some(cancel.request()));

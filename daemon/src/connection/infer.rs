@@ -10,24 +10,49 @@ use smallvec::SmallVec;
 use super::peer::Peer;
 use super::regions::Regions;
 use crate::access::Rights;
-use crate::execute::Desk;
-use crate::models::Model;
-use crate::request::{Answer, Data, Draft, Home, Placed, Ticket};
+use crate::request::{Answer, Asked, Data, Draft, Home, Placed, Spare, Ticket};
 use crate::schedule::Urgency;
-use crate::tensor::signature::Port;
+use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, about};
 
-/// After an error, the caller answers; after success, the request does.
-pub fn submit<'a>(
-    id: u64,
+/// What an `Infer` says of its turn.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    priority: i32,
+    stream: Option<u64>,
+}
+
+impl Terms {
+    pub fn of(infer: wire::Infer<'_>) -> Result<Self> {
+        let (key, limit) = (infer.stream_key().unwrap_or_default(), limits::NAME_BYTES);
+        if key.len() > limit {
+            fail!(InvalidRequest, "a stream's key has at most {limit} bytes, got {}", key.len());
+        }
+        let hash = || BuildHasherDefault::<DefaultHasher>::new().hash_one(key);
+        Ok(Self { priority: infer.priority(), stream: infer.latest_only().then(hash) })
+    }
+
+    pub fn urgency(self, rights: &Rights, arrived: Instant, timeout_us: u64) -> Urgency {
+        let timeout = Some(timeout_us).filter(|&micros| micros > 0).map(Duration::from_micros);
+        let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
+        let priority = self.priority.min(rights.max_priority);
+        Urgency { owner: rights.owner, priority, arrived, deadline, stream: self.stream }
+    }
+}
+
+pub fn ticket(id: u64, infer: wire::Infer<'_>, peer: &Peer) -> Ticket {
+    let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
+    Ticket { id, uid: peer.uid, pid: peer.pid, is_pinned, is_kept, private_bytes: 0 }
+}
+
+pub fn draft<'a>(
     infer: wire::Infer<'_>,
-    model: &'a Model,
+    signature: &'a Arc<Signature>,
+    spare: Option<Spare>,
     regions: &Regions,
-    peer: &Arc<Peer>,
-    rights: &Rights,
-) -> Result<&'a Arc<Desk>> {
-    let arrived = Instant::now();
-    let mut draft = Draft::new(&model.runner.plan().signature, peer.room_for_request()?);
+    peer: &Peer,
+) -> Result<Draft<'a>> {
+    let mut draft = Draft::new(signature, peer.room_for_copies(), spare);
     for input in infer.inputs().iter().flatten() {
         let name = input.name();
         let (layout, data) = decode_input(input, regions, peer)
@@ -46,28 +71,7 @@ pub fn submit<'a>(
             (output.dtype() != wire::DType::Any).then(|| layout(output.dtype(), output.shape()));
         draft.output(name, place, expected.transpose().map_err(context)?)?;
     }
-
-    let timeout = Some(infer.timeout_us()).filter(|&micros| micros > 0).map(Duration::from_micros);
-    let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
-    let (priority, stream) = (infer.priority().min(rights.max_priority), stream(infer)?);
-    let urgency = Urgency { owner: rights.owner, priority, arrived, deadline, stream };
-    let ticket = Ticket {
-        id,
-        uid: peer.uid,
-        pid: peer.pid,
-        is_pinned: infer.fingerprint() != 0,
-        private_bytes: 0,
-    };
-    let request = draft.finish(peer.clone(), ticket, urgency, infer.inline_limit() as usize)?;
-    Ok(model.runner.submit(request))
-}
-
-fn stream(infer: wire::Infer<'_>) -> Result<Option<u64>> {
-    let (key, limit) = (infer.stream_key().unwrap_or_default(), limits::NAME_BYTES);
-    if key.len() > limit {
-        fail!(InvalidRequest, "a stream's key has at most {limit} bytes, got {}", key.len());
-    }
-    Ok(infer.latest_only().then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(key)))
+    Ok(draft)
 }
 
 fn decode_input<'a>(
@@ -90,8 +94,8 @@ fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Res
     Ok(Layout { dtype, shape: shape::decode(axes) })
 }
 
-pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
-    let encode = |(port, Placed { tensor, home }): &(&Port, Placed)| {
+pub fn encode_reply(builder: &mut Builder, ticket: Ticket, answer: &Answer<'_>) -> Body {
+    let encode = |(port, Placed { tensor, home }): (&Port, &Placed)| {
         let extent = match home {
             Home::Lent(block) => Some(wire::Extent::new(
                 block.region(),
@@ -110,12 +114,15 @@ pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
         };
         wire::Tensor::create(builder, &args)
     };
-    let outputs: SmallVec<[_; 4]> = answer.outputs.iter().map(encode).collect();
+    let is_known = |asked: &Asked| asked.place.is_some() && asked.expected.is_some();
+    let is_listed = !(ticket.is_kept && answer.asked.iter().all(is_known));
+    let outputs: Option<SmallVec<[_; 8]>> =
+        is_listed.then(|| answer.outputs().map(encode).collect());
     body!(
         builder,
         InferReply,
         InferReplyArgs {
-            outputs: Some(builder.create_vector(&outputs)),
+            outputs: outputs.map(|outputs| builder.create_vector(&outputs)),
             stats: Some(wire::Stats::encode(builder, &answer.stats)),
         }
     )

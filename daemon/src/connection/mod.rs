@@ -1,5 +1,6 @@
 //! The Unix socket: accepts clients, checks what they send, and turns it into requests.
 
+mod calls;
 mod dispatch;
 mod importer;
 mod infer;
@@ -35,6 +36,8 @@ pub struct Server {
     history: History,
     started: Instant,
     is_dying: AtomicBool,
+    /// Whether rings that clients offer are taken up.
+    pub takes_rings: AtomicBool,
 }
 
 struct Clients {
@@ -61,6 +64,7 @@ impl Server {
             history,
             started,
             is_dying: AtomicBool::new(false),
+            takes_rings: AtomicBool::new(true),
         })
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
-use pillion_memory::{Arena, Block, Span};
+use pillion_memory::{Arena, Block, Span, ring};
 use pillion_protocol::{
     Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, body, error, fail,
     limits, wire,
@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use super::infer;
 use crate::access::{Access, Account, Claim, Credentials, Resource, Rights};
 use crate::observe::{ClientStatus, Receipt, Tally};
-use crate::request::{Answer, Caller, Home, Ticket};
+use crate::request::{Answer, Caller, Ticket};
 use crate::tensor::memory_error;
 
 /// Unread replies count against the quota in steps of this, and any less is free.
@@ -158,17 +158,13 @@ impl Peer {
         state.is_closed || (state.in_flight == 0 && state.sender.backlog_bytes() == 0)
     }
 
-    /// How many bytes a further request may copy, if there may be one.
-    pub fn room_for_request(&self) -> Result<usize> {
-        let state = self.state.lock();
-        if state.in_flight >= limits::REQUESTS_IN_FLIGHT {
-            fail!(
-                Overloaded,
-                "{} requests are in flight, which is the limit; wait for one",
-                state.in_flight
-            );
-        }
-        Ok(limits::PRIVATE_BYTES - state.private_bytes)
+    /// How many bytes a further request may copy.
+    pub fn room_for_copies(&self) -> usize {
+        limits::PRIVATE_BYTES.saturating_sub(self.state.lock().private_bytes)
+    }
+
+    pub fn attach(&self, ring: ring::Writer) {
+        self.state.lock().sender.attach(ring);
     }
 
     /// For a request that never came to a queue.
@@ -326,6 +322,10 @@ impl Caller for Peer {
         if state.is_closed {
             fail!(Cancelled, "the client has left");
         }
+        if state.in_flight >= limits::REQUESTS_IN_FLIGHT {
+            let count = state.in_flight;
+            fail!(Overloaded, "{count} requests are in flight, which is the limit; wait for one");
+        }
         let account = &state.account;
         account.take(Resource::Requests, 1)?;
         account
@@ -374,7 +374,7 @@ impl Caller for Peer {
         Ok(block)
     }
 
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
+    fn answer(&self, ticket: Ticket, mut outcome: Result<Answer<'_>>, receipt: &Receipt) {
         let state = &mut *self.state.lock();
         state.in_flight -= 1;
         state.private_bytes -= ticket.private_bytes;
@@ -386,12 +386,10 @@ impl Caller for Peer {
         }
         let body = outcome
             .as_ref()
-            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));
+            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, ticket, answer));
         if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
-            for (_, placed) in outcome.into_iter().flat_map(|answer| answer.outputs) {
-                if let Home::Lent(block) = placed.home {
-                    state.lent.insert((block.region(), block.offset() as u64), block);
-                }
+            for block in outcome.iter_mut().flat_map(Answer::take_blocks) {
+                state.lent.insert((block.region(), block.offset() as u64), block);
             }
         }
     }

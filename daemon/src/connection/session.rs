@@ -6,13 +6,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::{Error, Fill, Receiver, Result, error};
+use pillion_memory::ring::Reader;
+use pillion_protocol::{Error, Fill, Receiver, Result, Violation, error};
 use tokio::task::JoinHandle;
 
 use super::Server;
 use super::dispatch::Dispatcher;
 use super::peer::Peer;
-use crate::execute::{Desk, Feed, Watchlist};
+use crate::execute::{Desk, Feed, Polled, RingFeed, Vigil, Watchlist};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
@@ -29,7 +30,17 @@ struct Open {
     dispatcher: Dispatcher,
     /// Where this connection is watched, if not on the reader thread's own list.
     desk: Option<Arc<Desk>>,
+    vigil: Standing,
     greeting_timer: Option<JoinHandle<()>>,
+}
+
+/// With the vigil of its desk.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Unknown,
+    Introduced,
+    /// Its ring is polled, so the client need not use the socket.
+    Watched,
 }
 
 impl Session {
@@ -39,6 +50,7 @@ impl Session {
                 receiver: Receiver::default(),
                 dispatcher: Dispatcher::new(server.clone(), peer.clone()),
                 desk: None,
+                vigil: Standing::Unknown,
                 greeting_timer: Some(tokio::spawn(end_if_silent(this.clone()))),
             };
             Self { peer, server, this: this.clone(), open: Mutex::new(Some(open)) }
@@ -52,21 +64,53 @@ impl Session {
         }
     }
 
-    /// Gives whether the connection is still open.
-    fn read_once(&self, open: &mut Open) -> Result<bool> {
-        let violation = |cause| error!(InvalidRequest, "{cause}");
-        let fill = open.receiver.fill(self.peer.as_fd()).map_err(violation)?;
+    /// Handles all that has come, after `fill`.
+    fn attend(
+        &self,
+        state: &mut Option<Open>,
+        fill: impl FnOnce(&mut Receiver) -> Result<Fill, Violation>,
+    ) {
+        let Some(open) = state else { return };
+        let read = || {
+            let fill = fill(&mut open.receiver).map_err(violation)?;
+            self.handle_frames(open).map(|()| fill)
+        };
+        match panic::catch_unwind(AssertUnwindSafe(read)) {
+            Ok(Ok(Fill::Partial | Fill::Drained)) => {}
+            Ok(outcome) => self.end(state, outcome.err()),
+            Err(_) => {
+                self.end(state, Some(error!(Unavailable, "a bug in pillion; please report it")))
+            }
+        }
+    }
+
+    fn handle_frames(&self, open: &mut Open) -> Result<()> {
+        if open.vigil != Standing::Watched {
+            open.receiver.ring().into_iter().for_each(Reader::park);
+        }
         while let Some(frame) = open.receiver.next_frame().map_err(violation)? {
             open.dispatcher.handle(frame)?;
         }
         if let Some(timer) = open.greeting_timer.take_if(|_| open.dispatcher.is_greeted()) {
             timer.abort();
         }
+        let ring = open.dispatcher.take_new_ring();
+        let mut is_unheeded = ring.map(|ring| open.receiver.attach(ring)).is_some();
         if let Some(desk) = open.dispatcher.take_new_favourite() {
             self.watcher(open).remove(self.peer.as_fd());
             self.watch_from(&open.desk.insert(desk).watchlist)?;
+            is_unheeded |=
+                std::mem::replace(&mut open.vigil, Standing::Unknown) == Standing::Watched;
         }
-        Ok(fill != Fill::Closed)
+        if is_unheeded { self.handle_frames(open) } else { Ok(()) }
+    }
+
+    fn introduce(&self, open: &mut Open) {
+        let is_new = open.vigil == Standing::Unknown && open.receiver.ring().is_some();
+        if is_new && open.desk.as_ref().is_some_and(|desk| desk.vigil.introduce(self.this.clone()))
+        {
+            open.vigil = Standing::Introduced;
+        }
     }
 
     fn watcher<'a>(&'a self, open: &'a Open) -> &'a Watchlist {
@@ -100,17 +144,47 @@ impl Session {
     }
 }
 
+impl Open {
+    fn belongs_to(&self, vigil: &Vigil) -> bool {
+        self.desk.as_ref().is_some_and(|desk| std::ptr::eq(&desk.vigil, vigil))
+    }
+}
+
 impl Feed for Session {
     fn read(&self) {
-        let mut state = self.open.lock();
-        let Some(open) = &mut *state else { return };
-        match panic::catch_unwind(AssertUnwindSafe(|| self.read_once(open))) {
-            Ok(Ok(true)) => {}
-            Ok(outcome) => self.end(&mut state, outcome.err()),
-            Err(_) => self
-                .end(&mut state, Some(error!(Unavailable, "a bug in pillion; please report it"))),
-        }
+        let state = &mut *self.open.lock();
+        self.attend(state, |receiver| receiver.fill(self.peer.as_fd()));
+        state.iter_mut().for_each(|open| self.introduce(open));
     }
+}
+
+impl RingFeed for Session {
+    fn poll(&self, vigil: &Vigil) -> Polled {
+        let state = &mut *self.open.lock();
+        let Some(open) = state.as_mut().filter(|open| open.belongs_to(vigil)) else {
+            return Polled::Gone;
+        };
+        if std::mem::replace(&mut open.vigil, Standing::Watched) != Standing::Watched {
+            open.receiver.ring().into_iter().for_each(Reader::watch);
+        }
+        if !open.receiver.ring_has_news() {
+            return Polled::Nothing;
+        }
+        self.attend(state, |receiver| receiver.fill_for_ring(self.peer.as_fd()));
+        Polled::News
+    }
+
+    fn release(&self, vigil: &Vigil, is_expected_back: bool) {
+        let state = &mut *self.open.lock();
+        let Some(open) = state.as_mut().filter(|open| open.belongs_to(vigil)) else { return };
+        open.vigil = Standing::Unknown;
+        self.attend(state, |_| Ok(Fill::Drained));
+        state.iter_mut().filter(|_| is_expected_back).for_each(|open| self.introduce(open));
+    }
+}
+
+fn violation(cause: Violation) -> Error {
+    error!(InvalidRequest, "{cause}")
 }
 
 async fn end_if_silent(session: Weak<Session>) {

@@ -7,7 +7,7 @@ use pillion_protocol::{Result, fail};
 
 use super::{Engine, Finished, Job, Opened};
 use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Tensor};
+use crate::tensor::{Layout, Tensor, Tensors};
 
 #[derive(Clone, Copy)]
 pub enum Builtin {
@@ -67,7 +67,7 @@ impl Engine for Instance {
     }
 
     fn submit(&mut self, job: Job) -> Result<()> {
-        let mut outputs = Vec::new();
+        let mut outputs = Tensors::new();
         for wanted in job.outputs {
             let input = &job.inputs[wanted.index];
             let is_on_host = |tensor: &Tensor| tensor.data.gpu().is_none();
@@ -82,7 +82,7 @@ impl Engine for Instance {
         self.0.push(outputs)
     }
 
-    fn complete(&mut self) -> Result<Vec<Tensor>> {
+    fn complete(&mut self) -> Result<Tensors> {
         self.0.pop()
     }
 }

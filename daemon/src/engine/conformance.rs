@@ -24,7 +24,7 @@ impl Engine for Eager {
         self.0.submit(job)
     }
 
-    fn complete(&mut self) -> Result<Vec<Tensor>> {
+    fn complete(&mut self) -> Result<crate::tensor::Tensors> {
         self.0.complete()
     }
 }
@@ -66,11 +66,14 @@ fn assert_holds(tensor: &Tensor, shape: &[usize], numbers: &[f64]) {
 
 fn job(inputs: &[Tensor], outputs: &[usize]) -> Job {
     let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
-    Job { inputs: inputs.to_vec(), outputs }
+    Job { inputs: inputs.into(), outputs }
 }
 
 fn offering(input: Tensor, offer: &Tensor) -> Job {
-    Job { inputs: vec![input], outputs: vec![Wanted { index: 0, offer: Some(offer.clone()) }] }
+    Job {
+        inputs: vec![input].into(),
+        outputs: vec![Wanted { index: 0, offer: Some(offer.clone()) }].into(),
+    }
 }
 
 fn echo_completes_jobs_in_order_and_results_outlive_the_engine(subject: Subject) {

@@ -16,16 +16,16 @@ use pillion_protocol::{Result, error};
 
 pub use self::choice::{Choice, Decision, Kind};
 use self::migraphx::Mxr;
-pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads};
+pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads, threads};
 pub use self::source::{ModelFile, Source, WEIGHTS_BYTES};
 use crate::tensor::signature::Signature;
-use crate::tensor::{Layout, Mover, Tensor};
+use crate::tensor::{Few, Layout, Mover, Tensor, Tensors};
 
 /// One run. It keeps its memory alive, whatever becomes of the requests that it serves.
 pub struct Job {
     /// In the signature's order, and accepted by it. The engine can bind each.
-    pub inputs: Vec<Tensor>,
-    pub outputs: Vec<Wanted>,
+    pub inputs: Tensors,
+    pub outputs: Few<Wanted>,
 }
 
 pub struct Wanted {
@@ -62,11 +62,11 @@ pub trait Engine {
     fn submit(&mut self, job: Job) -> Result<()>;
 
     /// Waits for the oldest job, and gives its outputs in the order wanted, wherever they lie.
-    fn complete(&mut self) -> Result<Vec<Tensor>>;
+    fn complete(&mut self) -> Result<Tensors>;
 }
 
 impl dyn Engine {
-    pub fn run(&mut self, job: Job) -> Result<Vec<Tensor>> {
+    pub fn run(&mut self, job: Job) -> Result<Tensors> {
         self.submit(job)?;
         self.complete()
     }
@@ -92,15 +92,15 @@ fn can_bind(memory: Option<Gpu>, tensor: &Tensor) -> bool {
 
 /// Results that wait for [`Engine::complete`], in an engine that does its work as it is submitted.
 #[derive(Default)]
-struct Finished(std::collections::VecDeque<Vec<Tensor>>);
+struct Finished(std::collections::VecDeque<Tensors>);
 
 impl Finished {
-    fn push(&mut self, outputs: Vec<Tensor>) -> Result<()> {
+    fn push(&mut self, outputs: Tensors) -> Result<()> {
         self.0.push_back(outputs);
         Ok(())
     }
 
-    fn pop(&mut self) -> Result<Vec<Tensor>> {
+    fn pop(&mut self) -> Result<Tensors> {
         self.0.pop_front().ok_or_else(|| error!(ModelError, "no job was submitted"))
     }
 }

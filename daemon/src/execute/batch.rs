@@ -1,6 +1,5 @@
 //! Takes one batch through an engine, and keeps one request's failure from the others.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
@@ -13,8 +12,7 @@ use super::route::{self, Route, Way};
 use super::scatter::Run;
 use super::{Instance, Part, Plan, Reserves};
 use crate::engine::Engine;
-use crate::request::Request;
-use crate::schedule::Batch;
+use crate::request::{Request, Shared};
 use crate::tensor::{Mover, Pool, Tensor};
 
 pub(super) struct Executor<'a> {
@@ -25,6 +23,8 @@ pub(super) struct Executor<'a> {
     cpu: Option<Box<dyn Engine>>,
     pool: Pool,
     mover: Mover,
+    /// Those of the last run, which are answered when the next one starts.
+    pub served: Vec<Shared>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +47,7 @@ impl<'a> Executor<'a> {
             cpu,
             pool: Pool::default(),
             mover: Mover::default(),
+            served: Vec::new(),
         })
     }
 
@@ -58,21 +59,18 @@ impl<'a> Executor<'a> {
         self.engine.run_from_host(sample, &outputs).ok().map(|_| started.elapsed())
     }
 
-    /// Requests are answered as they are dropped here, except the last, which is given back.
-    /// `on_cpu` is called before the CPU stands in for a GPU.
-    pub fn run(
-        &mut self,
-        Batch { mut parts, reason, .. }: Batch<Arc<Request>>,
-        on_cpu: &dyn Fn(),
-    ) -> Option<Arc<Request>> {
-        let last = parts.last().map(|part| part.request.clone());
-        self.check_values(&parts);
+    /// Takes all of `parts`, whose requests are answered here or left in `served`. `on_cpu` is
+    /// called before the CPU stands in for a GPU.
+    pub fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn()) {
+        if !parts.iter().all(|part| part.request.is_checked()) {
+            self.check_values(parts);
+        }
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
         let context = Context { reason, fallback: None, on_cpu };
         self.run_parts(parts, context);
-        apart.into_iter().for_each(|part| self.run_parts(vec![part], context));
-        last
+        parts.clear();
+        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], context));
     }
 
     /// Of those that came on a GPU. All others were checked as they came.
@@ -91,26 +89,33 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn run_parts(&mut self, mut parts: Vec<Part>, context: Context<'_>) {
+    fn run_parts(&mut self, parts: &mut Vec<Part>, context: Context<'_>) {
         let Context { reason, fallback, on_cpu } = context;
+        self.served.clear();
         // An earlier piece of a split request may have failed.
         parts.retain(|part| !part.request.has_failed());
         if parts.is_empty() {
             return;
         }
-        let error = match route::choose(self.plan, self.reserves, &parts) {
+        let error = match route::choose(self.plan, self.reserves, parts) {
             Ok(Route::Split(rows)) => {
-                let pieces = route::split(parts, rows).into_iter();
-                return pieces.for_each(|piece| {
-                    self.run_parts(piece, Context { fallback: Some(Fallback::Bucket), ..context })
+                let pieces = route::split(std::mem::take(parts), rows).into_iter();
+                return pieces.for_each(|mut piece| {
+                    self.run_parts(
+                        &mut piece,
+                        Context { fallback: Some(Fallback::Bucket), ..context },
+                    )
                 });
             }
             Ok(Route::Run(way)) => {
                 if way.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
                     on_cpu();
                 }
-                match self.attempt(&parts, Way { fallback: way.fallback.or(fallback), ..way }) {
-                    Ok(run) => return run.deliver(parts, reason, &mut self.mover),
+                match self.attempt(parts, Way { fallback: way.fallback.or(fallback), ..way }) {
+                    Ok(run) => {
+                        run.deliver(parts, reason, &mut self.mover);
+                        return self.served.extend(parts.drain(..).map(|part| part.request));
+                    }
                     Err(error) => error,
                 }
             }
@@ -123,8 +128,8 @@ impl<'a> Executor<'a> {
             }
             [part] => part.request.fail(self.explain(&part.request, error)),
             // Nothing tells whose values were at fault.
-            _ => parts.into_iter().for_each(|part| {
-                self.run_parts(vec![part], Context { reason: BatchReason::Retried, ..context })
+            _ => parts.drain(..).for_each(|part| {
+                self.run_parts(&mut vec![part], Context { reason: BatchReason::Retried, ..context })
             }),
         }
     }
@@ -158,7 +163,7 @@ impl<'a> Executor<'a> {
         let job =
             Gather { plan, engine, pool, mover, geometry, parts, copied: &mut gathered }.job();
         let job = mover.finish().and(job)?;
-        let indices: SmallVec<[_; 2]> = job.outputs.iter().map(|wanted| wanted.index).collect();
+        let indices: SmallVec<[_; 4]> = job.outputs.iter().map(|wanted| wanted.index).collect();
         let started = Instant::now();
         program.iter().for_each(|program| program.note_use(started));
         let results = engine.run(job)?;

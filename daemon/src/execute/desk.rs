@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::timer::Timer;
-use super::{Feed, Watchlist};
+use super::{Feed, Vigil, Watchlist};
 
 /// After a batch this short, the next is expected to be over before a stand-in would be of use.
 const BRIEF: Duration = Duration::from_micros(50);
@@ -20,6 +20,7 @@ const GRACE: Duration = Duration::from_millis(2);
 
 pub struct Desk {
     pub watchlist: Arc<Watchlist>,
+    pub vigil: Vigil,
     reader: Arc<Watchlist>,
     /// Tells the reader thread to look whether it is needed.
     reminder: Timer,
@@ -38,6 +39,7 @@ impl Desk {
         let presence = Presence { free_threads: 0, has_stand_in: true, reminder_due: None };
         let desk = Arc::new(Self {
             watchlist: Watchlist::new()?,
+            vigil: Vigil::new(),
             reader: reader.clone(),
             reminder: Timer::new()?,
             presence: Mutex::new(presence),
@@ -62,18 +64,20 @@ impl Desk {
 
     /// The calling thread is about to be busy, as it was for `last_absence` the time before.
     pub fn leave(&self, now: Instant, last_absence: Duration) {
-        let presence = &mut *self.presence.lock();
+        let mut presence = self.presence.lock();
         presence.free_threads -= 1;
-        if presence.free_threads > 0 {
+        if presence.free_threads == 0 && Self::is_brief(last_absence) {
+            if presence.reminder_due.is_none_or(|due| due < now + GRACE / 2) {
+                // Under steady brief work it is put off again and again, and never goes off.
+                presence.reminder_due = Some(now + GRACE);
+                self.reminder.set(GRACE);
+            }
             return;
+        } else if presence.free_threads == 0 {
+            self.set_stand_in(&mut presence, true);
         }
-        if !Self::is_brief(last_absence) {
-            self.set_stand_in(presence, true);
-        } else if presence.reminder_due.is_none_or(|due| due < now + GRACE / 2) {
-            // Under steady brief work it is put off again and again, and never goes off.
-            presence.reminder_due = Some(now + GRACE);
-            self.reminder.set(GRACE);
-        }
+        drop(presence);
+        self.vigil.end();
     }
 
     fn set_stand_in(&self, presence: &mut Presence, is_needed: bool) {
@@ -91,6 +95,7 @@ impl Feed for Desk {
         if presence.free_threads == 0 {
             self.set_stand_in(&mut presence, true);
             drop(presence);
+            self.vigil.end();
             self.watchlist.read_waiting();
         }
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::timer::Timer;
 use super::{Desk, Feed, Label, Part, Watchlist};
-use crate::request::Request;
+use crate::request::Shared;
 use crate::schedule::{QueueId, RunId, Scheduler};
 use crate::supervise;
 
@@ -31,10 +31,10 @@ pub struct Device {
 
 /// Requests are never dropped under its lock, since dropping one sends its reply.
 pub(super) struct State {
-    pub scheduler: Scheduler<Arc<Request>>,
+    pub scheduler: Scheduler<Shared>,
     pub posts: HashMap<QueueId, (Arc<Desk>, Arc<Label>)>,
     /// The running requests that have deadlines.
-    watched: Vec<(RunId, Instant, Weak<Request>)>,
+    watched: Vec<(RunId, Instant, Shared)>,
     alarm: Timer,
     /// It is only ever brought forward, so steady work rarely sets it.
     alarm_due: Option<Instant>,
@@ -83,7 +83,7 @@ impl Devices {
     pub fn cancel(&self, connection: u64, id: Option<u64>) {
         for device in self.list() {
             let mut state = device.state.lock();
-            let matches = |request: &Arc<Request>| id.is_none_or(|id| id == request.ticket.id);
+            let matches = |request: &Shared| id.is_none_or(|id| id == request.ticket.id);
             let withdrawn = state.scheduler.withdraw(connection, matches);
             state.wake(None, Instant::now());
             drop(state);
@@ -133,12 +133,14 @@ impl State {
     pub fn watch(&mut self, run: RunId, parts: &[Part]) {
         for Part { request, .. } in parts {
             let deadline = request.urgency.deadline;
-            self.watched.extend(deadline.map(|deadline| (run, deadline, Arc::downgrade(request))));
+            self.watched.extend(deadline.map(|deadline| (run, deadline, request.clone())));
         }
     }
 
-    pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
-        self.watched.retain(|&(other, ..)| other != run);
+    /// Adds to `unanswered` the requests that it has been holding.
+    pub fn finish(&mut self, run: RunId, now: Instant, unanswered: &mut Vec<Shared>) -> Duration {
+        let watched = self.watched.extract_if(.., |&mut (other, ..)| other == run);
+        unanswered.extend(watched.map(|(.., request)| request));
         self.scheduler.finish(run, now)
     }
 
@@ -159,7 +161,7 @@ impl Feed for Device {
         let hung = state.limits().find(|&(limit, _)| limit <= now).map(|(_, label)| label.clone());
         let queued = state.scheduler.expire(now);
         let late = state.watched.extract_if(.., |&mut (_, deadline, _)| deadline <= now);
-        let running: Vec<_> = late.filter_map(|(.., request)| request.upgrade()).collect();
+        let running: Vec<_> = late.map(|(.., request)| request).collect();
 
         let deadlines = state.watched.iter().map(|&(_, deadline, _)| deadline);
         let limits = state.limits().map(|(limit, _)| limit);

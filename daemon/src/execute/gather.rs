@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::geometry::{Geometry, share, whole};
 use super::{Part, Plan, SMALL_COPY};
 use crate::engine::{Engine, Job, Wanted};
-use crate::tensor::{Mover, Pool, Tensor};
+use crate::tensor::{Few, Mover, Pool, Tensor, Tensors};
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,
@@ -22,16 +22,20 @@ pub struct Gather<'a> {
 impl Gather<'_> {
     /// The job must not start before the mover has finished.
     pub fn job(mut self) -> Result<Job> {
-        let inputs: Vec<_> = (0..self.plan.signature.inputs.len())
+        let inputs: Tensors = (0..self.plan.signature.inputs.len())
             .map(|index| self.input(index))
             .collect::<Result<_>>()?;
         if self.geometry.is_in_place() {
             return Ok(Job { outputs: self.offers(&inputs), inputs });
         }
         let asked = self.parts.iter().flat_map(|part| &part.request.outputs);
-        let mut indices: SmallVec<[usize; 8]> = asked.map(|asked| asked.index).collect();
-        indices.sort_unstable();
-        indices.dedup();
+        let mut indices = SmallVec::<[usize; 8]>::new();
+        for asked in asked {
+            indices.binary_search(&asked.index).unwrap_or_else(|at| {
+                indices.insert(at, asked.index);
+                at
+            });
+        }
         Ok(Job {
             inputs,
             outputs: indices.into_iter().map(|index| Wanted { index, offer: None }).collect(),
@@ -95,7 +99,7 @@ impl Gather<'_> {
         Ok(())
     }
 
-    fn offers(&self, inputs: &[Tensor]) -> Vec<Wanted> {
+    fn offers(&self, inputs: &[Tensor]) -> Few<Wanted> {
         let (part, request) = (&self.parts[0], &self.parts[0].request);
         let wanted = request.outputs.iter().enumerate().map(|(at, asked)| {
             let offer = || {

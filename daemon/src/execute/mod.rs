@@ -11,6 +11,7 @@ mod route;
 mod scatter;
 mod station;
 mod timer;
+mod vigil;
 mod watchlist;
 
 use std::sync::{Arc, mpsc};
@@ -26,11 +27,12 @@ pub use self::device::{Devices, Usage};
 pub use self::padding::Padding;
 pub use self::plan::Plan;
 use self::station::Station;
+pub use self::vigil::{Polled, RingFeed, Vigil};
 pub use self::watchlist::{Feed, Watchlist};
 use crate::compile::Shelf;
 use crate::engine::Opened;
 use crate::observe::Counts;
-use crate::request::Request;
+use crate::request::Shared;
 use crate::schedule::{self, Policy};
 use crate::tensor::Tensor;
 
@@ -42,12 +44,14 @@ const SMALL_COPY: usize = 32 << 10;
 /// Or `run_timeout`, if that is longer. A first run can take far longer than any other.
 const TIME_TO_WARM_UP: Duration = Duration::from_secs(10 * 60);
 
-type Part = schedule::Part<Arc<Request>>;
+type Part = schedule::Part<Shared>;
 
 /// Dropping it answers every request that it has accepted, and waits for that.
 pub struct Runner {
     plan: Arc<Plan>,
     label: Arc<Label>,
+    /// Each batch is then padded to its whole bucket.
+    has_programs: bool,
     /// At least one.
     stations: Vec<Arc<Station>>,
     threads: Vec<JoinHandle<()>>,
@@ -71,7 +75,8 @@ pub struct Reserves {
 pub struct Label {
     pub name: String,
     pub fingerprint: u64,
-    pub max_wait: Duration,
+    pub max_wait: Option<Duration>,
+    pub latency_target: Option<Duration>,
     pub run_timeout: Duration,
 }
 
@@ -86,6 +91,7 @@ impl Runner {
         devices: &Devices,
     ) -> Result<Self> {
         let mut runner = Self::new(Arc::new(plan), Arc::new(label));
+        runner.has_programs = reserves.shelf.is_some();
         for instance in instances {
             let station =
                 match runner.stations.iter().find(|station| station.device.gpu == instance.gpu) {
@@ -112,7 +118,7 @@ impl Runner {
     }
 
     fn new(plan: Arc<Plan>, label: Arc<Label>) -> Self {
-        Self { plan, label, stations: Vec::new(), threads: Vec::new() }
+        Self { plan, label, has_programs: false, stations: Vec::new(), threads: Vec::new() }
     }
 
     fn add_station(
@@ -121,8 +127,9 @@ impl Runner {
         devices: &Devices,
         has_engines: bool,
     ) -> Result<Arc<Station>> {
+        let Label { max_wait, latency_target, .. } = *self.label;
         let policy =
-            Policy { max_batch: self.plan.max_batch.unwrap_or(1), max_wait: self.label.max_wait };
+            Policy { max_batch: self.plan.max_batch.unwrap_or(1), max_wait, latency_target };
         let (device, desk) = (
             devices.get(gpu).map_err(cannot_start)?,
             Desk::new(&devices.reader).map_err(cannot_start)?,
@@ -175,7 +182,7 @@ impl Runner {
     }
 
     /// Gives the desk of the threads that will run it.
-    pub fn submit(&self, request: Arc<Request>) -> &Arc<Desk> {
+    pub fn submit(&self, request: Shared) -> &Arc<Desk> {
         let urgency = &request.urgency;
         let stale = urgency.stream.and_then(|stream| {
             self.stations
@@ -190,13 +197,14 @@ impl Runner {
                 near.or_else(|| all.iter().min_by_key(|station| station.load())).unwrap_or(&all[0])
             }
         };
-        let (work, since) = (self.plan.work(&request), stale.unwrap_or(urgency.arrived));
+        let (work, since) =
+            (self.plan.work(&request, self.has_programs), stale.unwrap_or(urgency.arrived));
         station.submit(request, work, since);
         &station.desk
     }
 
     /// Takes out all that are queued, oldest first.
-    pub fn withdraw_all(&self) -> Vec<Arc<Request>> {
+    pub fn withdraw_all(&self) -> Vec<Shared> {
         let mut all: Vec<_> =
             self.stations.iter().flat_map(|station| station.withdraw_all()).collect();
         all.sort_by_key(|request| request.urgency.arrived);

@@ -20,13 +20,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn work(&self, request: &Request) -> Work {
+    pub(super) fn work(&self, request: &Request, fills_bucket: bool) -> Work {
         let whole =
             || Work::Whole { bytes: request.inputs.iter().map(|input| input.data.len()).sum() };
-        self.rows(request).unwrap_or_else(whole)
+        self.rows(request, fills_bucket).unwrap_or_else(whole)
     }
 
-    fn rows(&self, request: &Request) -> Option<Work> {
+    fn rows(&self, request: &Request, fills_bucket: bool) -> Option<Work> {
         let count = self.max_batch.and(request.rows())?;
         let bucket = self
             .padding
@@ -39,12 +39,10 @@ impl Plan {
             if layout.rows() != Some(count) || layout.dtype == DType::Bytes {
                 return None;
             }
-            let row = layout.with_axis(0, 1);
-            let row = match bucket {
-                Some((padding, bucket)) => padding.lengthen(index, &row, bucket),
-                None => row,
-            };
-            bytes_each += row.size().ok()?;
+            let own = layout.with_axis(0, 1);
+            let padded = bucket.map(|(padding, bucket)| padding.lengthen(index, &own, bucket));
+            let row = padded.as_ref().unwrap_or(&own);
+            bytes_each += if fills_bucket { row } else { &own }.size().ok()?;
             class.extend([row.dtype as usize, row.shape.len()]);
             class.extend_from_slice(&row.shape[1..]);
         }

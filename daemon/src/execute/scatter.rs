@@ -10,15 +10,15 @@ use smallvec::SmallVec;
 use super::geometry::{Geometry, share, whole};
 use super::{Part, SMALL_COPY};
 use crate::request::Served;
-use crate::tensor::{Mover, Tensor};
+use crate::tensor::{Mover, Tensor, Tensors};
 
 pub struct Run<'a> {
     pub geometry: Geometry<'a>,
     /// Which outputs were computed, and their results.
-    pub indices: SmallVec<[usize; 2]>,
-    pub results: Vec<Tensor>,
+    pub indices: SmallVec<[usize; 4]>,
+    pub results: Tensors,
     /// For each part, the bytes that were copied on the way in.
-    pub gathered: SmallVec<[usize; 8]>,
+    pub gathered: SmallVec<[usize; 32]>,
     pub batch_size: usize,
     pub started: Instant,
     pub compute: Duration,
@@ -27,16 +27,16 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Requests are answered as they are dropped here, each once its copies are done.
-    pub fn deliver(self, parts: Vec<Part>, reason: BatchReason, mover: &mut Mover) {
+    pub fn deliver(self, parts: &[Part], reason: BatchReason, mover: &mut Mover) {
         let (mut next, mut unfinished, is_shared) = (0, Vec::new(), parts.len() > 1);
-        let mut on_host =
-            SmallVec::<[_; 2]>::from_elem(None, if is_shared { self.results.len() } else { 0 });
-        for (part, gathered) in parts.into_iter().zip(&self.gathered) {
+        let is_downloaded = is_shared && self.gpu.is_some();
+        let copies = if is_downloaded { self.results.len() } else { 0 };
+        let mut on_host = SmallVec::<[_; 2]>::from_elem(None, copies);
+        for (part, gathered) in parts.iter().zip(&self.gathered) {
             let rows = part.rows.as_ref().map(Range::len);
             let in_batch = next..next + rows.unwrap_or(0);
             next = in_batch.end;
-            match self.scatter(&part, in_batch, &mut on_host, mover) {
+            match self.scatter(part, in_batch, &mut on_host, mover) {
                 Ok(scattered) => {
                     let Self { batch_size, started, compute, fallback, gpu, .. } = self;
                     let bytes_copied = gathered + scattered;

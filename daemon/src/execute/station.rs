@@ -9,10 +9,12 @@ use pillion_protocol::{Error, error};
 use super::batch::Executor;
 use super::device::Device;
 use super::geometry::count_rows;
-use super::{Desk, Label};
+use super::vigil::CoresTaken;
+use super::{Desk, Label, Part};
+use crate::engine;
 use crate::gpus::Busy;
 use crate::observe::{Counts, Meter};
-use crate::request::Request;
+use crate::request::Shared;
 use crate::schedule::{Batch, Policy, QueueId, RunId, Step, Work};
 use crate::supervise::Recorder;
 
@@ -30,7 +32,7 @@ pub struct Station {
 
 struct Turn {
     run: RunId,
-    batch: Batch<Arc<Request>>,
+    batch: Batch,
     busy: Option<Busy>,
     started: Instant,
 }
@@ -63,7 +65,7 @@ impl Station {
     }
 
     /// It takes the place of a request that came at `since`.
-    pub fn submit(&self, request: Arc<Request>, work: Work, since: Instant) {
+    pub fn submit(&self, request: Shared, work: Work, since: Instant) {
         let urgency = request.urgency;
         request.count_in(&self.meter);
         let mut state = self.device.state.lock();
@@ -86,7 +88,7 @@ impl Station {
         Some(since)
     }
 
-    pub fn withdraw_all(&self) -> Vec<Arc<Request>> {
+    pub fn withdraw_all(&self) -> Vec<Shared> {
         self.device.state.lock().scheduler.withdraw_all(self.queue)
     }
 
@@ -119,33 +121,37 @@ impl Station {
     pub fn serve(&self, mut executor: Executor<'_>) {
         let recorder = Recorder::new(&self.label.name, self.label.fingerprint);
         let (mut absence, mut last_read) = (Duration::MAX, Instant::now());
+        let mut parts = Vec::new();
         self.desk.arrive();
-        while let Some(Turn { run, batch, busy, started }) = self.next_turn(&mut last_read) {
+        while let Some(Turn { run, batch, busy, started }) = self.next_turn(&mut parts) {
             self.desk.leave(started, absence);
-            let outline = self.meter.outline(&batch, count_rows(&batch.parts));
-            recorder.begin(batch.parts.iter().map(|part| part.request.sender()));
+            let is_on_cores = self.device.gpu.is_none() && !Desk::is_brief(absence);
+            let cores = is_on_cores.then(|| CoresTaken::new(engine::threads()));
+            let outline = self.meter.outline(&batch, parts.len(), count_rows(&parts));
+            recorder.begin(parts.iter().map(|part| part.request.sender()));
             let on_cpu = || {
                 let mut state = self.device.state.lock();
                 let now = Instant::now();
                 state.scheduler.set_aside(run, now);
                 state.wake(None, now);
             };
-            // Unwinding drops the batch's requests, which answers them.
-            let last = panic::catch_unwind(AssertUnwindSafe(|| executor.run(batch, &on_cpu)))
-                .inspect_err(|_| {
-                    tracing::error!("a batch was lost to a bug in pillion; please report it")
-                });
+            let attempt = AssertUnwindSafe(|| executor.run(&mut parts, batch.reason, &on_cpu));
+            if panic::catch_unwind(attempt).is_err() {
+                tracing::error!("a batch was lost to a bug in pillion; please report it");
+                parts.clear();
+            }
             recorder.end();
             let mut state = self.device.state.lock();
             let ended = Instant::now();
-            let charged = state.finish(run, ended);
+            let charged = state.finish(run, ended, &mut executor.served);
             drop(state);
             self.meter.note_batch(outline, started..ended, charged);
             absence = ended - started;
-            // The last reply can bring the next request before this thread runs again.
-            drop(busy);
+            drop((busy, cores));
             self.desk.arrive();
-            drop(last);
+            // Last, since a reply can bring the next request before this thread runs again.
+            executor.served.clear();
+            self.desk.vigil.poll(ended);
             if ended > last_read + GLANCE && Desk::is_brief(absence) {
                 self.desk.watchlist.read_waiting();
                 last_read = ended;
@@ -154,22 +160,20 @@ impl Station {
         self.desk.leave(Instant::now(), Duration::MAX);
     }
 
-    fn next_turn(&self, last_read: &mut Instant) -> Option<Turn> {
-        let (watchlist, mut has_slept) = (&self.desk.watchlist, false);
+    /// Fills `parts`.
+    fn next_turn(&self, parts: &mut Vec<Part>) -> Option<Turn> {
+        let watchlist = &self.desk.watchlist;
         loop {
             let mut state = self.device.state.lock();
             let now = Instant::now();
-            let step = state.scheduler.next(self.queue, now);
+            let step = state.scheduler.next(self.queue, now, parts);
             state.wake(Some(self.queue), now);
             match step {
                 Step::Run(run, batch) => {
-                    state.watch(run, &batch.parts);
+                    state.watch(run, parts);
                     state.set_alarm(now + self.label.run_timeout);
                     if state.scheduler.queued(self.queue) > 0 {
                         watchlist.ring();
-                    }
-                    if has_slept {
-                        *last_read = now;
                     }
                     return Some(Turn {
                         run,
@@ -184,8 +188,7 @@ impl Station {
                 }
                 Step::Wait(until) => {
                     until.into_iter().for_each(|due| watchlist.ring_after(due - now));
-                    watchlist.sleep(state);
-                    has_slept = true;
+                    self.desk.vigil.wait(watchlist, state, now);
                 }
                 Step::Stop => {
                     // Each thread that stops wakes the next.

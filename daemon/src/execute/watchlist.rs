@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -17,6 +17,9 @@ use super::timer::Timer;
 
 const ALARM: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 32;
+/// Beside 0, the states of the thread that waits without sleeping.
+const AWAKE: u8 = 1;
+const RUNG: u8 = 2;
 
 /// A source of requests that any thread can read.
 pub trait Feed: Send + Sync {
@@ -32,7 +35,11 @@ pub struct Watchlist {
     /// By descriptor.
     feeds: Mutex<BTreeMap<u64, Weak<dyn Feed>>>,
     sleepers: AtomicUsize,
+    spinner: AtomicU8,
 }
+
+/// While it lives, [`Watchlist::ring`] makes no system call. Its owner must then look for work.
+pub struct Awake<'a>(&'a AtomicU8);
 
 impl Watchlist {
     /// Starts a thread that does nothing but read, and gives its list.
@@ -54,8 +61,8 @@ impl Watchlist {
         for source in [bell.as_fd(), timer.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
         }
-        let (feeds, sleepers) = Default::default();
-        Ok(Arc::new(Self { epoll, bell, timer, feeds, sleepers }))
+        let (feeds, sleepers, spinner) = Default::default();
+        Ok(Arc::new(Self { epoll, bell, timer, feeds, sleepers, spinner }))
     }
 
     pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
@@ -85,9 +92,20 @@ impl Watchlist {
         self.read_feeds(None, || _ = self.sleepers.fetch_sub(1, Ordering::SeqCst));
     }
 
-    /// Wakes one sleeper, if there is one.
+    /// For one thread at a time, in place of [`Watchlist::sleep`].
+    pub fn stay_awake<Guard>(&self, guard: Guard) -> Awake<'_> {
+        self.spinner.store(AWAKE, Ordering::Release);
+        drop(guard);
+        Awake(&self.spinner)
+    }
+
+    /// Wakes one waiting thread, if there is one. What it is to find must be under the lock that
+    /// it waits with.
     pub fn ring(&self) {
-        if self.sleepers.load(Ordering::SeqCst) > 0 {
+        let spinner = &self.spinner;
+        let is_heard = spinner.load(Ordering::Acquire) != 0
+            && spinner.compare_exchange(AWAKE, RUNG, Ordering::AcqRel, Ordering::Acquire) != Err(0);
+        if !is_heard && self.sleepers.load(Ordering::SeqCst) > 0 {
             let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
         }
     }
@@ -119,6 +137,18 @@ impl Watchlist {
             }
         }
         events.iter().any(|event| event.data.u64() == ALARM)
+    }
+}
+
+impl Awake<'_> {
+    pub fn was_rung(&self) -> bool {
+        self.0.load(Ordering::Acquire) == RUNG
+    }
+}
+
+impl Drop for Awake<'_> {
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Release);
     }
 }
 

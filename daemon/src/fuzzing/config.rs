@@ -15,7 +15,7 @@ pub const SETTINGS: Parser = Parser {
     check: settings,
     seeds: || {
         texts(&[
-            "max_batch = 8\nmax_wait = '1.5ms'\nrun_timeout = '2m 3s'\nprogram_memory = '1.5 GB'",
+            "max_batch = 8\nmax_wait = '1.5ms'\nrun_timeout = '2m 3s'\nlatency_target = '5ms'\nprogram_memory = '1.5 GB'",
             "pad = { axis = 1, buckets = [64, 32], fill = { ids = 1, mask = 0.5 } }",
             "engine = 'migraphx'\nprecision = 'fp16'\n[pad]\naxis = 1\nbuckets = [8]\nfill = -1",
         ])
@@ -89,7 +89,7 @@ fn settings(input: &[u8]) -> bool {
 
 fn check_settings(settings: &Settings) {
     assert!(settings.max_batch.0 > 0 && settings.instances.is_none_or(|count| count.0 > 0));
-    assert!(settings.max_wait <= Duration::from_secs(60));
+    assert!(settings.max_wait <= Some(Duration::from_secs(60)));
     assert!(settings.run_timeout.is_none_or(|time| !time.is_zero()));
 
     let port = |name, dtype, axis| Port {

@@ -24,6 +24,7 @@ pub const MESSAGES: Target = Target(&[
     supervisor::CHANNEL,
     supervisor::BLACK_BOX,
 ]);
+pub const RING: Target = Target(&[protocol::RING]);
 pub const REQUEST: Target = Target(&[requests::DRAFT]);
 pub const CONFIG: Target = Target(&[config::FILE, config::SETTINGS, config::TIME]);
 pub const ONNX: Target = Target(&[onnx::FILE, onnx::GRAPH]);

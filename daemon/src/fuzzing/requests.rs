@@ -10,7 +10,7 @@ use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, fail, strings, wire};
 
 use crate::observe::Receipt;
-use crate::request::{Answer, Caller, Data, Draft, Request, Ticket};
+use crate::request::{Answer, Berth, Caller, Data, Draft, Request, Ticket};
 use crate::schedule::{Owner, Urgency};
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 use crate::tensor::{Layout, Tensor, values};
@@ -48,16 +48,24 @@ fn request(input: &[u8]) -> bool {
     let owner = Owner { path: [0, 1, 2, 3], user_weight: 1.0, weight: 1.0, is_suspect: false };
     let urgency =
         Urgency { owner, priority: 0, arrived: Instant::now(), deadline: None, stream: None };
-    let request = accepted(
+    let berth = Berth::for_repeats();
+    let mut request = accepted(
         draft(choices, &signature, budget, &region)
-            .and_then(|draft| draft.finish(caller.clone(), Ticket::default(), urgency, 64)),
+            .and_then(|draft| draft.finish(&caller, Ticket::default(), urgency, 64, &berth)),
     );
     let is_accepted = request.is_some();
     assert_eq!(caller.0.load(Ordering::Relaxed), usize::from(is_accepted));
-    if let Some(request) = request {
-        assert!(request.ticket.private_bytes <= budget);
-        check_inputs(&request, &signature, &region);
-        check_outputs(&request, &signature);
+    // Then once more, on other values.
+    for next_value in [Some(choices.byte()), None] {
+        let Some(checked) = request.take() else { break };
+        assert!(checked.ticket.private_bytes <= budget);
+        check_inputs(&checked, &signature, &region);
+        check_outputs(&checked, &signature);
+        drop(checked);
+        if let Some((value, spare)) = next_value.zip(berth.take()) {
+            region.fill(&[value, 0, 0, 0, 0, 0, 0, 0]).unwrap();
+            request = accepted(spare.renew(1, urgency, &berth));
+        }
     }
     assert_eq!(caller.0.load(Ordering::Relaxed), 0);
     is_accepted
@@ -151,8 +159,8 @@ fn draft<'a>(
     budget: usize,
     region: &Span,
 ) -> Result<Draft<'a>> {
-    let mut draft = Draft::new(signature, budget);
-    let ports = signature.inputs.iter().cycle();
+    let mut draft = Draft::new(signature, budget, None);
+    let ports = signature.inputs.iter().cycle().skip(choices.below(3));
     for port in ports.take(mostly(choices, signature.inputs.len(), |choices| choices.below(5))) {
         let layout = layout(choices, port);
         let bytes = content(choices, &layout);

@@ -76,6 +76,7 @@ macro_rules! properties {
 
 properties! {
     damaged_messages MESSAGES,
+    damaged_rings RING,
     damaged_requests REQUEST,
     damaged_configuration CONFIG,
     damaged_onnx_files ONNX,

@@ -175,7 +175,7 @@ impl Model {
                 .filter_map(|instance| Some(instance.gpu?.description().ordinal))
                 .collect(),
             max_batch: info.max_batch,
-            max_wait_us: settings.max_wait.as_micros() as u64,
+            max_wait_us: settings.max_wait.unwrap_or_default().as_micros() as u64,
             pad: inspected
                 .padding()
                 .map(|pad| PadStatus { axis: pad.axis, buckets: pad.buckets.clone() }),
@@ -192,9 +192,10 @@ impl Model {
         let warms_up = settings.warm_up && builder.is_none() && decision.kind != Kind::MigraphxRef;
         let sample =
             findings.sample.filter(|_| warms_up).and_then(|at| samples::nth(&plan.signature, at));
-        let (max_wait, run_timeout) =
-            (settings.max_wait, settings.run_timeout.unwrap_or(RUN_TIMEOUT));
-        let label = Label { name, fingerprint: info.fingerprint, max_wait, run_timeout };
+        let Settings { max_wait, latency_target, .. } = *settings;
+        let run_timeout = settings.run_timeout.unwrap_or(RUN_TIMEOUT);
+        let label =
+            Label { name, fingerprint: info.fingerprint, max_wait, latency_target, run_timeout };
         let runner = Runner::start(&instances, &reserves, plan, label, sample, &around.devices)?;
         Ok(Self {
             runner,

@@ -120,7 +120,7 @@ impl Meter {
     }
 
     /// Counts the batch as started. [`Meter::note_batch`] follows.
-    pub fn outline<T>(&self, batch: &Batch<T>, rows: usize) -> Outline {
+    pub fn outline(&self, batch: &Batch, requests: usize, rows: usize) -> Outline {
         let counts = &mut self.state.lock().0;
         counts.batch_sizes.add(rows as f64);
         counts.largest_batch = counts.largest_batch.max(rows);
@@ -131,7 +131,7 @@ impl Meter {
                 if could_wait && batch.left_other_shapes { "shapes" } else { batch.reason.name() },
             );
         }
-        Outline { rows, requests: batch.parts.len(), reason: batch.reason }
+        Outline { rows, requests, reason: batch.reason }
     }
 
     pub fn note_batch(&self, outline: Outline, time: Range<Instant>, charged: Duration) {
@@ -218,7 +218,8 @@ pub fn why_not_batching(devices: &[Counts]) -> Option<String> {
         "waited" => "no other request came within `max_wait`",
         "shapes" => "the requests that were waiting had other shapes; set `pad`",
         "deadline" => "their timeouts are too short to wait for others",
-        "capped" => "clients compete, and two rows would take longer than `slice`",
+        "capped" => "two rows would pass `latency_target`, or `slice` while clients compete",
+        "enough" => "two rows take as long together as apart",
         "unbatched" => "their inputs differ in their first axis, or hold strings or nothing",
         "full" => "`max_batch` is 1, or the next request did not fit",
         _ => return None,

@@ -45,6 +45,8 @@ pub struct ClientStatus {
     pub in_flight: usize,
     pub regions: usize,
     pub mapped_bytes: usize,
+    /// Whether it has rings beside its socket.
+    pub fast_lane: bool,
     #[serde(flatten)]
     pub tally: Tally,
 }

@@ -1,13 +1,14 @@
 //! Checks a request against its model, once, as its source names each tensor.
 
+use std::mem::take;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use pillion_memory::Span;
-use pillion_protocol::{DType, Error, Result, Stats, error, fail, limits, shape, strings};
+use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, strings};
+use smallvec::SmallVec;
 
 use super::values::Checked;
-use super::{Asked, Caller, Request, State, Ticket, rows_to_serve};
+use super::{Asked, Berth, Caller, Request, Shared, Spare, Ticket};
 use crate::schedule::Urgency;
 use crate::tensor::signature::{Port, Signature, find_port};
 use crate::tensor::{Layout, Tensor, about, memory_error};
@@ -19,22 +20,38 @@ pub enum Data<'a> {
 
 pub struct Draft<'a> {
     signature: &'a Arc<Signature>,
-    inputs: Vec<Option<Tensor>>,
-    inputs_named: usize,
+    /// Its lists are filled again.
+    spare: Option<Spare>,
+    /// In the order named.
+    inputs: Vec<Tensor>,
+    /// For each of the signature's inputs, its place in `inputs`.
+    places: SmallVec<[Option<u16>; 16]>,
+    sources: Vec<(usize, Span)>,
     outputs: Vec<Asked>,
     private_bytes: usize,
     private_budget: usize,
 }
 
 impl<'a> Draft<'a> {
-    /// `private_budget` bounds the copies that the request may hold.
-    pub fn new(signature: &'a Arc<Signature>, private_budget: usize) -> Self {
-        let inputs = vec![None; signature.inputs.len()];
+    /// `private_budget` bounds the copies that the request may hold. `spare` is an emptied one of
+    /// the same caller's.
+    pub fn new(
+        signature: &'a Arc<Signature>,
+        private_budget: usize,
+        mut spare: Option<Spare>,
+    ) -> Self {
+        let lists = spare.as_mut().and_then(|spare| Arc::get_mut(&mut spare.0)).map(|request| {
+            (take(&mut request.inputs), take(&mut request.sources), take(&mut request.outputs))
+        });
+        let (inputs, sources, outputs) = lists.unwrap_or_default();
+        let places = SmallVec::from_elem(None, signature.inputs.len());
         Self {
             signature,
+            spare,
             inputs,
-            inputs_named: 0,
-            outputs: Vec::new(),
+            places,
+            sources,
+            outputs,
             private_bytes: 0,
             private_budget,
         }
@@ -42,14 +59,12 @@ impl<'a> Draft<'a> {
 
     pub fn input(&mut self, name: &str, layout: Layout, data: Data<'_>) -> Result<()> {
         let ports = &self.signature.inputs;
-        let index = find_port(ports, "input", name, self.inputs_named)?;
-        if self.inputs[index].is_some() {
+        let index = find_port(ports, "input", name, self.inputs.len())?;
+        if self.places[index].replace(self.inputs.len() as u16).is_some() {
             fail!(InvalidRequest, "input {name:?} is given twice");
         }
-        let tensor = self.admit(&ports[index], layout, data);
-        self.inputs[index] =
-            Some(tensor.map_err(|error| about(format_args!("input {name:?}"), error))?);
-        self.inputs_named += 1;
+        let tensor = self.admit(index, layout, data);
+        self.inputs.push(tensor.map_err(|error| about(format_args!("input {name:?}"), error))?);
         Ok(())
     }
 
@@ -72,56 +87,61 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// After success, `caller` is owed an answer.
+    /// After success, `caller` is owed an answer, and then the request goes to `berth`.
     pub fn finish(
         self,
-        caller: Arc<dyn Caller>,
+        caller: &Arc<impl Caller + 'static>,
         ticket: Ticket,
         urgency: Urgency,
         inline_limit: usize,
-    ) -> Result<Arc<Request>> {
-        let Self { signature, inputs, mut outputs, private_bytes, .. } = self;
-        if let Some(missing) = inputs.iter().position(Option::is_none) {
+        berth: &Arc<Berth>,
+    ) -> Result<Shared> {
+        let Self {
+            signature, spare, mut inputs, places, sources, mut outputs, private_bytes, ..
+        } = self;
+        if let Some(missing) = places.iter().position(Option::is_none) {
             fail!(InvalidRequest, "input {} is missing", signature.inputs[missing].spec());
         }
-        let inputs: Vec<Tensor> = inputs.into_iter().flatten().collect();
+        put_in_order(&mut inputs, |index| places[index].unwrap_or_default().into());
         let checked = Checked::unless_on_a_gpu(signature, &inputs)?;
         check_overlap(signature, &inputs, &outputs)?;
         if outputs.is_empty() {
             let all = 0..signature.outputs.len();
             outputs.extend(all.map(|index| Asked { index, place: None, expected: None }));
         }
-
-        let mut stats = Stats::default();
-        stats.bytes_copied = private_bytes as u64;
-        let placed = outputs.iter().map(|_| None).collect();
         // However many outputs there are, the reply must fit in a frame.
         let room =
             (limits::FRAME_BYTES / 4 / outputs.len().max(1)).min(limits::INLINE_TENSOR_BYTES);
-        let rows_left = rows_to_serve(&inputs);
-        let ticket = Ticket { private_bytes, ..ticket };
-        caller.admit(ticket)?;
-        Ok(Arc::new(Request {
-            ticket,
-            urgency,
-            inputs,
-            checked,
-            outputs,
-            inline_limit: inline_limit.min(room),
-            signature: signature.clone(),
-            caller,
-            state: Mutex::new(State {
-                placed,
-                rows_left,
-                stats,
-                own_compute_us: 0.0,
-                meter: None,
-                failure: None,
-            }),
-        }))
+
+        let mut owner = spare.map(|Spare(spare)| spare).unwrap_or_else(|| {
+            let (inputs, sources, checked, outputs, state) = Default::default();
+            Arc::new(Request {
+                ticket,
+                urgency,
+                inputs,
+                sources,
+                checked,
+                outputs,
+                inline_limit,
+                signature: signature.clone(),
+                caller: caller.clone(),
+                berth: None,
+                is_owed: false,
+                state,
+            })
+        });
+        let request = Arc::get_mut(&mut owner).expect("nothing else refers to a spare");
+        if !Arc::ptr_eq(&request.signature, signature) {
+            request.signature = signature.clone();
+        }
+        (request.inputs, request.sources, request.outputs) = (inputs, sources, outputs);
+        (request.checked, request.inline_limit) = (checked, inline_limit.min(room));
+        request.begin(Ticket { private_bytes, ..ticket }, urgency, berth)?;
+        Ok(Shared::new(owner))
     }
 
-    fn admit(&mut self, port: &Port, layout: Layout, data: Data<'_>) -> Result<Tensor> {
+    fn admit(&mut self, index: usize, layout: Layout, data: Data<'_>) -> Result<Tensor> {
+        let port = &self.signature.inputs[index];
         let len = match &data {
             Data::Shared(span) => span.len(),
             Data::Inline(bytes) => bytes.len(),
@@ -147,7 +167,9 @@ impl<'a> Draft<'a> {
             Data::Shared(span) => {
                 self.reserve(len)?;
                 let copy = span.to_private().map_err(memory_error)?;
-                span.is_intact().then_some(copy).ok_or_else(shrunk)?
+                span.is_intact().then_some(()).ok_or_else(shrunk)?;
+                self.sources.push((index, span));
+                copy
             }
             Data::Inline(_) if len > limits::INLINE_TENSOR_BYTES => fail!(
                 InvalidRequest,
@@ -176,6 +198,18 @@ impl<'a> Draft<'a> {
             );
         }
         Ok(())
+    }
+}
+
+/// Moves the item at `place(index)` to `index`, for every index.
+fn put_in_order<T>(items: &mut [T], place: impl Fn(usize) -> usize) {
+    for index in 0..items.len() {
+        // Those before `index` were swapped away, to where `place` points.
+        let mut from = place(index);
+        while from < index {
+            from = place(from);
+        }
+        items.swap(index, from);
     }
 }
 

@@ -1,6 +1,8 @@
 //! A checked request, from any source. It is answered exactly once: when its last owner drops it.
 
 mod draft;
+mod renew;
+mod shared;
 mod values;
 
 use std::sync::{Arc, OnceLock};
@@ -9,9 +11,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
 use pillion_memory::{Block, Span};
-use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, error, fail};
+use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, fail};
 
 pub use self::draft::{Data, Draft};
+pub use self::renew::RENEWED_BYTES;
+pub use self::shared::{Berth, Shared, Spare};
 use crate::observe::{Meter, Receipt};
 use crate::schedule::Urgency;
 use crate::supervise::Sender;
@@ -41,12 +45,16 @@ pub struct Ticket {
     pub pid: u32,
     /// Only this very model may answer, and none that replaces it.
     pub is_pinned: bool,
+    /// Its caller can repeat it, and needs no list of outputs that all had places and layouts.
+    pub is_kept: bool,
     /// The size of the copies that it holds.
     pub private_bytes: usize,
 }
 
 pub struct Answer<'a> {
-    pub outputs: Vec<(&'a Port, Placed)>,
+    ports: &'a [Port],
+    pub asked: &'a [Asked],
+    placed: &'a mut Vec<Option<(Placed, bool)>>,
     pub stats: Stats,
 }
 
@@ -77,14 +85,20 @@ pub struct Request {
     pub urgency: Urgency,
     /// In the signature's order, as they came.
     pub inputs: Vec<Tensor>,
+    /// For each input that is a private copy of shared memory, its index and that memory.
+    sources: Vec<(usize, Span)>,
     checked: OnceLock<values::Checked>,
     pub outputs: Vec<Asked>,
     inline_limit: usize,
     signature: Arc<Signature>,
     caller: Arc<dyn Caller>,
+    /// Where it goes once it is answered.
+    berth: Option<Arc<Berth>>,
+    is_owed: bool,
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     /// One for each of `outputs`, and whether any real result is in it yet.
     placed: Vec<Option<(Placed, bool)>>,
@@ -127,22 +141,12 @@ impl Request {
         self.state.lock().failure.get_or_insert(error);
     }
 
-    /// Its deadline has passed, which its caller hears now even if an engine has it.
-    pub fn expire(self: Arc<Self>, place: &str) {
-        let error = error!(DeadlineExceeded, "the timeout passed {place}");
-        let mut state = self.state.lock();
-        if state.failure.is_none() {
-            state.failure = Some(error.clone());
-            drop(state);
-            if Arc::strong_count(&self) > 1 {
-                self.caller.forewarn(self.ticket, &error);
-            }
-        }
-    }
-
     pub fn count_in(&self, meter: &Arc<Meter>) {
         meter.note_request(self.urgency.arrived);
-        self.state.lock().meter = Some(meter.clone());
+        let known = &mut self.state.lock().meter;
+        if !known.as_ref().is_some_and(|known| Arc::ptr_eq(known, meter)) {
+            *known = Some(meter.clone());
+        }
     }
 
     pub fn sender(&self) -> Sender {
@@ -228,40 +232,70 @@ impl Request {
         Ok(tensor)
     }
 
-    fn conclude<'a>(&mut self, signature: &'a Signature) -> Result<Answer<'a>> {
+    /// After success, its caller is owed an answer.
+    fn begin(&mut self, ticket: Ticket, urgency: Urgency, berth: &Arc<Berth>) -> Result<()> {
+        self.caller.admit(ticket)?;
+        (self.ticket, self.urgency) = (ticket, urgency);
+        (self.berth, self.is_owed) = (Some(berth.clone()), true);
+        let state = self.state.get_mut();
+        state.placed.resize_with(self.outputs.len(), || None);
+        (state.rows_left, state.own_compute_us) = (rows_to_serve(&self.inputs), 0.0);
+        state.stats = Stats::default();
+        state.stats.bytes_copied = ticket.private_bytes as u64;
+        Ok(())
+    }
+
+    fn conclude(&mut self) -> Result<()> {
+        let State { placed, rows_left, stats, failure, .. } = self.state.get_mut();
+        let failure = failure.take();
         let inputs = self.inputs.iter().map(|input| &input.data);
         let places = self.outputs.iter().filter_map(|asked| asked.place.as_ref());
         if !inputs.chain(places).all(Span::is_intact) {
             return Err(draft::shrunk());
-        }
-        let State { placed, rows_left, stats, failure, .. } = self.state.get_mut();
-        if let Some(error) = failure.take() {
+        } else if let Some(error) = failure {
             return Err(error);
+        } else if *rows_left > 0 || placed.iter().any(Option::is_none) {
+            fail!(Unavailable, "the daemon lost the request; its log says why");
         }
-        let finished = |(asked, placed): (&Asked, Option<(Placed, bool)>)| {
-            Some((&signature.outputs[asked.index], placed?.0))
-        };
-        let outputs: Option<Vec<_>> =
-            self.outputs.iter().zip(placed.drain(..)).map(finished).collect();
-        let outputs = outputs
-            .filter(|_| *rows_left == 0)
-            .ok_or_else(|| error!(Unavailable, "the daemon lost the request; its log says why"))?;
-        let inline = outputs.iter().filter(|(_, placed)| matches!(placed.home, Home::Inline));
+        let inline =
+            placed.iter().flatten().filter(|(placed, _)| matches!(placed.home, Home::Inline));
         stats.bytes_copied +=
-            inline.map(|(_, placed)| placed.tensor.data.len() as u64).sum::<u64>();
-        Ok(Answer { outputs, stats: *stats })
+            inline.map(|(placed, _)| placed.tensor.data.len() as u64).sum::<u64>();
+        Ok(())
+    }
+
+    fn answer(&mut self) {
+        if !std::mem::take(&mut self.is_owed) {
+            return;
+        }
+        let outcome = self.conclude();
+        let State { placed, stats, own_compute_us, meter, .. } = self.state.get_mut();
+        let failure = outcome.as_ref().err().map(Error::kind);
+        let receipt = Receipt { stats: *stats, own_compute_us: *own_compute_us, failure };
+        meter.iter().for_each(|meter| meter.note_answer(&self.urgency, &receipt));
+        let (ports, asked) = (&self.signature.outputs, &self.outputs);
+        let answer = outcome.map(|()| Answer { ports, asked, placed, stats: *stats });
+        self.caller.answer(self.ticket, answer, &receipt);
+        placed.clear();
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        let signature = self.signature.clone();
-        let outcome = self.conclude(&signature);
-        let State { stats, own_compute_us, meter, .. } = self.state.get_mut();
-        let failure = outcome.as_ref().err().map(Error::kind);
-        let receipt = Receipt { stats: *stats, own_compute_us: *own_compute_us, failure };
-        meter.iter().for_each(|meter| meter.note_answer(&self.urgency, &receipt));
-        self.caller.answer(self.ticket, outcome, &receipt);
+        self.answer();
+    }
+}
+
+impl Answer<'_> {
+    pub fn outputs(&self) -> impl Iterator<Item = (&Port, &Placed)> {
+        let placed = self.placed.iter().flatten().map(|(placed, _)| placed);
+        self.asked.iter().map(|asked| &self.ports[asked.index]).zip(placed)
+    }
+
+    /// Those that the caller lent for outputs.
+    pub fn take_blocks(&mut self) -> impl Iterator<Item = Block> {
+        let homes = self.placed.drain(..).flatten().map(|(placed, _)| placed.home);
+        homes.filter_map(|home| if let Home::Lent(block) = home { Some(block) } else { None })
     }
 }
 

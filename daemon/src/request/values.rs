@@ -6,7 +6,7 @@ use pillion_protocol::{DType, Result, fail};
 
 use super::Request;
 use crate::tensor::signature::{IndexedAxis, Port, Signature};
-use crate::tensor::{Mover, Tensor, values};
+use crate::tensor::{Mover, Tensor, memory_error, values};
 
 pub(super) struct Checked {
     /// All inputs, with copies in place of the checked ones that lie on a GPU. Empty if none does.
@@ -88,13 +88,21 @@ fn check_indices(port: &Port, input: &Tensor, inputs: &[Tensor]) -> Result<()> {
     };
     let Some(length) = port.indexes.iter().map(length).min() else { return Ok(()) };
     let is_outside = |value: &i64| !(-length..length).contains(value);
-    let bytes = input.data.to_vec();
-    let outside = match input.layout.dtype {
-        DType::Int32 => {
-            bytes.as_chunks().0.iter().map(|&raw| i32::from_le_bytes(raw).into()).find(is_outside)
-        }
-        _ => bytes.as_chunks().0.iter().map(|&raw| i64::from_le_bytes(raw)).find(is_outside),
-    };
+    let (mut buffer, mut outside) = ([0; 512], None);
+    for start in (0..input.data.len()).step_by(buffer.len()) {
+        let len = buffer.len().min(input.data.len() - start);
+        let bytes = &mut buffer[..len];
+        input.data.read(start, bytes).map_err(memory_error)?;
+        outside = outside.or(match input.layout.dtype {
+            DType::Int32 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&raw| i32::from_le_bytes(raw).into())
+                .find(is_outside),
+            _ => bytes.as_chunks().0.iter().map(|&raw| i64::from_le_bytes(raw)).find(is_outside),
+        });
+    }
     if let Some(value) = outside {
         fail!(
             InvalidRequest,

@@ -1,11 +1,17 @@
 //! What a model's batches take, learned from those that have run.
 
-const CURVES: usize = 256;
+const CURVES: usize = 64;
 const POINTS: usize = 64;
 /// The most that a guess is scaled by, from rows of another size.
 const FURTHEST_GUESS: f64 = 4.0;
 /// Each batch takes this off the next larger one, so a size that was slow once is tried again.
 const FORGIVEN: f64 = 0.001;
+/// Rows whose sizes differ by at most one part in this many share a curve.
+const ALIKE: usize = 8;
+/// A larger batch makes all of its requests wait for the last, so it must gain at least this.
+const WORTHWHILE: f64 = 1.03;
+/// The seconds around each batch that its own time leaves out.
+const OVERHEAD: f64 = 1e-6;
 
 /// By the bytes in a row, in rising order.
 #[derive(Default)]
@@ -23,8 +29,7 @@ impl Costs {
     pub fn estimate(&self, bytes_each: usize, rows: usize) -> f64 {
         let Some(at) = nearest(&self.0, bytes_each) else { return 0.0 };
         let (known, curve) = &self.0[at];
-        let scale = bytes_each.max(1) as f64 / (*known).max(1) as f64;
-        curve.estimate(rows) * scale.clamp(FURTHEST_GUESS.recip(), FURTHEST_GUESS)
+        curve.estimate(rows) * scale(bytes_each, *known)
     }
 
     /// The most rows, from 1 to `most`, that take at most `seconds`.
@@ -38,16 +43,51 @@ impl Costs {
         fits
     }
 
+    /// The size of batch, up to `most`, that gets through `waiting` rows soonest, or all but.
+    pub fn best_rows(&self, bytes_each: usize, waiting: usize, most: usize) -> usize {
+        let most = most.min(waiting);
+        let curve = self.alike(bytes_each).map(|at| &self.0[at].1);
+        // Only trying a much larger batch can show what it gains.
+        let Some(curve) = curve.filter(|curve| most < 2 * curve.most_rows()) else { return most };
+        let batch = |rows| if rows == 0 { 0.0 } else { curve.estimate(rows) + OVERHEAD };
+        let total = |rows: usize| (waiting / rows) as f64 * batch(rows) + batch(waiting % rows);
+        let sizes = || (0..).map(|power| 1 << power).take_while(|&rows| rows < most).chain([most]);
+        let least = sizes().map(total).fold(f64::INFINITY, f64::min);
+        sizes().find(|&rows| total(rows) <= least * WORTHWHILE).unwrap_or(most)
+    }
+
+    /// The seconds that one batch saves over two.
+    pub fn fixed_part(&self, bytes_each: usize) -> f64 {
+        (2.0 * self.estimate(bytes_each, 1) - self.estimate(bytes_each, 2)).max(0.0)
+    }
+
     pub fn learn(&mut self, bytes_each: usize, rows: usize, seconds: f64) {
-        let at = place(&mut self.0, bytes_each, CURVES, || Curve {
-            points: vec![(rows, seconds)],
-            is_last_measured: true,
-        });
-        self.0[at].1.learn(rows, seconds);
+        let new = || Curve { points: vec![(rows, seconds)], is_last_measured: true };
+        let at =
+            self.alike(bytes_each).unwrap_or_else(|| place(&mut self.0, bytes_each, CURVES, new));
+        let (known, curve) = &mut self.0[at];
+        curve.learn(rows, seconds / scale(bytes_each, *known));
+    }
+
+    fn alike(&self, bytes_each: usize) -> Option<usize> {
+        nearest(&self.0, bytes_each)
+            .filter(|&at| self.0[at].0.abs_diff(bytes_each) <= bytes_each / ALIKE)
     }
 }
 
+/// From the time of rows of `known` bytes to that of rows of `bytes_each`.
+fn scale(bytes_each: usize, known: usize) -> f64 {
+    if bytes_each == known {
+        return 1.0;
+    }
+    (bytes_each.max(1) as f64 / known.max(1) as f64).clamp(FURTHEST_GUESS.recip(), FURTHEST_GUESS)
+}
+
 impl Curve {
+    fn most_rows(&self) -> usize {
+        self.points.last().map_or(0, |&(rows, _)| rows)
+    }
+
     fn estimate(&self, rows: usize) -> f64 {
         let at = self.points.partition_point(|&(known, _)| known < rows);
         let (fewer, low) = at.checked_sub(1).map_or((0, 0.0), |before| self.points[before]);
@@ -150,7 +190,7 @@ mod tests {
     fn it_keeps_a_bounded_number_of_points() {
         let mut costs = Costs::default();
         for size in 1..1000 {
-            costs.learn(size, 1, 1.0);
+            costs.learn(1.2_f64.powi(size as i32 % 150) as usize, 1, 1.0);
             costs.learn(1, size, size as f64);
         }
         assert_eq!((costs.0.len(), costs.0[0].1.points.len()), (CURVES, POINTS));

@@ -3,6 +3,7 @@
 //! It does no I/O and reads no clock: the caller brings the time, so tests run it on virtual time.
 
 mod cost;
+mod forecast;
 mod queue;
 mod rank;
 mod scheduler;
@@ -25,7 +26,9 @@ pub const BATCH_BYTES: usize = 256 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub max_batch: usize,
-    pub max_wait: Duration,
+    /// With `None`, what the model's batches have taken decides their size and their wait.
+    pub max_wait: Option<Duration>,
+    pub latency_target: Option<Duration>,
 }
 
 /// Requests share a batch only if their classes are equal.
@@ -33,11 +36,10 @@ pub type Class = SmallVec<[usize; 12]>;
 
 pub enum Work {
     /// Runs alone, and is never split.
-    Whole {
-        bytes: usize,
-    },
+    Whole { bytes: usize },
     Rows {
         count: usize,
+        /// Rows of one class may differ in this, and a batch then pads them to its longest.
         bytes_each: usize,
         class: Class,
     },
@@ -75,8 +77,7 @@ pub struct Part<T> {
 }
 
 #[derive(Debug)]
-pub struct Batch<T> {
-    pub parts: Vec<Part<T>>,
+pub struct Batch {
     pub reason: BatchReason,
     /// Requests of other shapes were waiting too.
     pub left_other_shapes: bool,
@@ -86,13 +87,20 @@ pub struct Batch<T> {
 #[derive(Debug)]
 pub enum Step<T> {
     /// [`Scheduler::finish`] must follow.
-    Run(RunId, Batch<T>),
+    Run(RunId, Batch),
     /// Fail these, and ask again.
     Expired(Vec<T>),
     /// Ask again when a request arrives, when [`Scheduler::startable`] says so, and at this time.
     Wait(Option<Instant>),
     /// The queue is closed and empty.
     Stop,
+}
+
+impl Policy {
+    /// The longest that a batch should take, and that a request should wait: half the target each.
+    fn budget(&self) -> Option<Duration> {
+        self.latency_target.map(|target| target / 2)
+    }
 }
 
 impl Owner {

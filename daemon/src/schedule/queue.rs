@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pillion_protocol::BatchReason;
-use smallvec::SmallVec;
 
 use super::cost::Costs;
+use super::forecast::Forecast;
 use super::rank::{self, Rank, Situation};
 use super::shares::{Seat, Shares};
 use super::{BATCH_BYTES, Batch, Class, Part, Policy, Urgency, Work, earliest};
@@ -46,6 +46,7 @@ struct Group<T> {
 pub struct Queue<T> {
     policy: Policy,
     pub costs: Costs,
+    forecast: Forecast,
     /// None is empty.
     groups: Vec<Group<T>>,
     spare_lanes: Vec<Lane<T>>,
@@ -70,18 +71,29 @@ pub struct Candidate {
     pub bytes_each: usize,
     /// The most that it takes.
     rows: usize,
+    /// In seconds, the longest that it should take.
+    limit: Option<f64>,
     pub leaves_none: bool,
     pub estimate: f64,
 }
 
+pub struct Taken {
+    pub batch: Batch,
+    /// What each row was charged.
+    pub row_cost: f64,
+    /// Of its longest rows.
+    pub bytes_each: usize,
+}
+
 /// Who was charged for a batch, and for how many rows.
-pub type Payers = SmallVec<[(Seat, usize); 1]>;
+pub type Payers = Vec<(Seat, usize)>;
 
 impl<T: Clone> Queue<T> {
     pub fn new(policy: Policy) -> Self {
         Self {
             policy,
             costs: Costs::default(),
+            forecast: Forecast::default(),
             groups: Vec::new(),
             spare_lanes: Vec::new(),
             spare_entries: Vec::new(),
@@ -129,7 +141,23 @@ impl<T: Clone> Queue<T> {
         let entries = &mut lanes[at].entries;
         entries.insert(entries.partition_point(|entry| entry.since <= since), entry);
         self.len += 1;
+        self.forecast.note_arrival(urgency.arrived);
         self.next_deadline = earliest(self.next_deadline, deadline);
+    }
+
+    pub fn note_run(
+        &mut self,
+        bytes_each: usize,
+        rows: usize,
+        requests: usize,
+        seconds: f64,
+        now: Instant,
+    ) {
+        self.costs.learn(bytes_each, rows, seconds);
+        if self.policy.max_wait.is_none() && self.policy.max_batch > 1 {
+            let worth = Duration::try_from_secs_f64(self.costs.fixed_part(bytes_each) / 2.0);
+            self.forecast.note_answers(requests, worth.unwrap_or_default(), now);
+        }
     }
 
     /// Takes out what no engine has yet of the matching requests: one connection's, or anyone's.
@@ -161,13 +189,21 @@ impl<T: Clone> Queue<T> {
         situation: &'a Situation,
     ) -> impl Iterator<Item = Result<Candidate, Instant>> {
         self.groups.iter().enumerate().filter_map(move |(at, group)| {
-            let (lane, rank) = group.first_lane(shares, |priority| situation.relieves(priority))?;
+            let (lane, rank) =
+                group.first_lane(shares, |priority| situation.relieves(priority), |_| true)?;
             let Lane { connection, seat, priority, is_suspect, ref entries } = group.lanes[lane];
             let bytes_each = entries[0].bytes_each;
             let max_batch = if group.class.is_some() { self.policy.max_batch } else { 1 };
-            let within = |slice| self.costs.rows_within(bytes_each, max_batch, slice);
-            let rows = situation.slice.map_or(max_batch, within);
-            let reason = self.departure(group, &entries[0], rows, situation.now);
+            let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
+            let limit = situation.slice.into_iter().chain(budget).reduce(f64::min);
+            let within = |limit| self.costs.rows_within(bytes_each, max_batch, limit);
+            let room = limit.map_or(max_batch, within);
+            let best = self.best_rows(group, &entries[0], room);
+            let reason = match best {
+                Some(_) => Ok(BatchReason::Enough),
+                None => self.departure(group, &entries[0], room, situation),
+            };
+            let rows = best.unwrap_or(room);
             Some(reason.map(|reason| Candidate {
                 group: at,
                 lane,
@@ -179,10 +215,19 @@ impl<T: Clone> Queue<T> {
                 reason,
                 bytes_each,
                 rows,
+                limit,
                 leaves_none: group.rows <= rows,
                 estimate: self.costs.estimate(bytes_each, rows.min(group.rows)),
             }))
         })
+    }
+
+    /// The rows to take, if that is fewer than are waiting and would fit. It splits no request.
+    fn best_rows(&self, group: &Group<T>, first: &Entry<T>, room: usize) -> Option<usize> {
+        let could_take = room.min(group.rows);
+        let has_choice = self.policy.max_wait.is_none() && first.len() < could_take;
+        let best = has_choice.then(|| self.costs.best_rows(first.bytes_each, group.rows, room))?;
+        Some(best.max(first.len())).filter(|&best| best < could_take)
     }
 
     /// Why the group leaves now, or else when it will.
@@ -191,28 +236,33 @@ impl<T: Clone> Queue<T> {
         group: &Group<T>,
         first: &Entry<T>,
         room: usize,
-        now: Instant,
+        &Situation { now, may_wait, .. }: &Situation,
     ) -> Result<BatchReason, Instant> {
-        let Policy { max_batch, max_wait } = self.policy;
+        let Policy { max_batch, max_wait, .. } = self.policy;
+        let expected = self.forecast.more_by(now).filter(|_| may_wait && self.groups.len() == 1);
+        let would_wait = max_wait.map_or(expected.is_some(), |wait| !wait.is_zero());
+        let longest = max_wait.into_iter().chain(self.policy.budget()).min();
         let due = |entry: &Entry<T>| {
+            let waited = earliest(longest.map(|wait| entry.since + wait), expected).unwrap_or(now);
             // Half of a short timeout is kept for the run itself.
-            match entry.deadline.map(|deadline| deadline.duration_since(entry.since) / 2) {
-                Some(patience) if patience < max_wait => {
-                    (entry.since + patience, BatchReason::Deadline)
-                }
-                _ => (entry.since + max_wait, BatchReason::Waited),
+            match entry
+                .deadline
+                .map(|deadline| entry.since + deadline.duration_since(entry.since) / 2)
+            {
+                Some(at) if at < waited => (at, BatchReason::Deadline),
+                _ => (waited, BatchReason::Waited),
             }
         };
         match (&group.class, &first.rows) {
             (None, None) => Ok(BatchReason::Unbatched),
             (None, Some(_)) => Ok(BatchReason::Empty),
-            _ if room < max_batch && group.rows + usize::from(!max_wait.is_zero()) > room => {
+            _ if room < max_batch && group.rows + usize::from(would_wait) > room => {
                 Ok(BatchReason::Capped)
             }
             _ if group.rows >= max_batch || group.rows * first.bytes_each > BATCH_BYTES => {
                 Ok(BatchReason::Full)
             }
-            _ if max_wait.is_zero() => Ok(BatchReason::Idle),
+            _ if !would_wait => Ok(BatchReason::Idle),
             _ if self.is_closed => Ok(BatchReason::Draining),
             _ => {
                 let entries = group.lanes.iter().flat_map(|lane| &lane.entries);
@@ -229,14 +279,16 @@ impl<T: Clone> Queue<T> {
         chosen: &Candidate,
         shares: &mut Shares,
         may_join: impl Fn(&Shares, &Lane<T>) -> bool,
-    ) -> (Batch<T>, Payers, f64) {
+        parts: &mut Vec<Part<T>>,
+        payers: &mut Payers,
+    ) -> Taken {
         let left_other_shapes = self.groups.len() > 1;
         let group = &mut self.groups[chosen.group];
         let row_cost = chosen.estimate / chosen.rows.min(group.rows) as f64;
-        let (mut parts, mut payers, mut taken) = (Vec::new(), Payers::new(), 0);
-        let mut next = Some(chosen.lane);
+        let (mut next, mut taken, mut bytes_each) = (Some(chosen.lane), 0, chosen.bytes_each);
         while let Some(at) = next {
             let lane = &mut group.lanes[at];
+            bytes_each = bytes_each.max(lane.entries[0].bytes_each);
             let part = match &mut lane.entries[0] {
                 Entry { request, rows: Some(rows), .. } if rows.len() > chosen.rows => {
                     let piece = rows.start..rows.start + chosen.rows;
@@ -263,20 +315,31 @@ impl<T: Clone> Queue<T> {
                     self.spare_entries.push(entries);
                 }
             }
-            let fits = |lane: &Lane<T>| {
-                let rows = taken + lane.entries[0].len();
-                rows <= chosen.rows && rows * chosen.bytes_each <= BATCH_BYTES
+            let fits = |entry: &Entry<T>| {
+                let rows = taken + entry.len();
+                rows <= chosen.rows && rows * bytes_each.max(entry.bytes_each) <= BATCH_BYTES
+            };
+            let repays_padding = |entry: &Entry<T>| {
+                let estimate = |bytes_each, rows| self.costs.estimate(bytes_each, rows);
+                entry.bytes_each == bytes_each || self.policy.max_wait.is_some() || {
+                    let together = estimate(bytes_each.max(entry.bytes_each), taken + entry.len());
+                    let apart =
+                        estimate(bytes_each, taken) + estimate(entry.bytes_each, entry.len());
+                    together <= chosen.limit.map_or(apart, |limit| limit.min(apart))
+                }
             };
             next = (taken < chosen.rows)
-                .then(|| group.first_lane(shares, |_| false))
+                .then(|| group.first_lane(shares, |_| false, repays_padding))
                 .flatten()
                 .map(|(at, _)| at)
-                .filter(|&at| fits(&group.lanes[at]) && may_join(shares, &group.lanes[at]));
+                .filter(|&at| {
+                    fits(&group.lanes[at].entries[0]) && may_join(shares, &group.lanes[at])
+                });
         }
         if group.lanes.is_empty() {
             self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
         }
-        (Batch { parts, reason: chosen.reason, left_other_shapes }, payers, row_cost)
+        Taken { batch: Batch { reason: chosen.reason, left_other_shapes }, row_cost, bytes_each }
     }
 
     fn remove(
@@ -311,12 +374,14 @@ impl<T> Group<T> {
         &self,
         shares: &Shares,
         is_relieved: impl Fn(i32) -> bool,
+        is_eligible: impl Fn(&Entry<T>) -> bool,
     ) -> Option<(usize, Rank)> {
         let rank = |lane: &Lane<T>| match is_relieved(lane.priority) {
             true => Rank::of_relief(lane.entries[0].since),
             false => Rank::new(shares, &lane.seat, lane.priority, lane.entries[0].since),
         };
-        rank::first(self.lanes.iter().map(rank).enumerate(), |&(_, rank)| rank)
+        let lanes = self.lanes.iter().enumerate().filter(|(_, lane)| is_eligible(&lane.entries[0]));
+        rank::first(lanes.map(|(at, lane)| (at, rank(lane))), |&(_, rank)| rank)
     }
 }
 

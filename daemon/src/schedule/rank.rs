@@ -19,6 +19,8 @@ pub struct Situation {
     pub now: Instant,
     /// In seconds. `None` unless clients compete.
     pub slice: Option<f64>,
+    /// Clients compete, and for one model only, so a batch may wait for those that it expects.
+    pub may_wait: bool,
     /// The highest priority that is waiting, if a lower one is too.
     pub top: Option<i32>,
     /// Those below `top` have been passed over for long enough.

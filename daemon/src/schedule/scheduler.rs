@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::queue::{Candidate, Lane, Payers, Queue};
+use super::queue::{Candidate, Lane, Payers, Queue, Taken};
 use super::rank::{self, Situation};
 use super::shares::{Seat, Shares};
-use super::{Policy, Step, Urgency, Work, earliest};
+use super::{Part, Policy, Step, Urgency, Work, earliest};
 
 /// A client competes for this long after its last work, since its next is likely to follow.
 const PRESENCE: Duration = Duration::from_secs(2);
@@ -29,6 +29,7 @@ pub struct Scheduler<T> {
     waiting: Vec<QueueId>,
     unstaffed: Vec<QueueId>,
     running: Slab<Running>,
+    spare_payers: Vec<Payers>,
     shares: Shares,
     /// The last two connections that had work here, the latest first.
     recent: [Option<(u64, Instant)>; 2],
@@ -43,6 +44,7 @@ struct Running {
     clock: Option<f64>,
     bytes_each: usize,
     row_cost: f64,
+    requests: usize,
     payers: Payers,
     connection: u64,
     is_suspect: bool,
@@ -60,7 +62,7 @@ struct Clock {
 
 impl<T: Clone> Scheduler<T> {
     pub fn new(slice: Duration, is_pipelined: bool) -> Self {
-        let (queues, waiting, unstaffed, running, shares, recent, relief, clock) =
+        let (queues, waiting, unstaffed, running, spare_payers, shares, recent, relief, clock) =
             Default::default();
         Self {
             slice,
@@ -69,6 +71,7 @@ impl<T: Clone> Scheduler<T> {
             waiting,
             unstaffed,
             running,
+            spare_payers,
             shares,
             recent,
             relief,
@@ -174,8 +177,8 @@ impl<T: Clone> Scheduler<T> {
         occupied.filter_map(|&id| self.queues[id].next_deadline).min()
     }
 
-    /// For a free engine of this queue.
-    pub fn next(&mut self, id: QueueId, now: Instant) -> Step<T> {
+    /// For a free engine of this queue. A batch is put in `parts`, which must be empty.
+    pub fn next(&mut self, id: QueueId, now: Instant, parts: &mut Vec<Part<T>>) -> Step<T> {
         let expired = self.expire(now);
         if !expired.is_empty() {
             return Step::Expired(expired);
@@ -185,7 +188,7 @@ impl<T: Clone> Scheduler<T> {
         }
         let situation = self.situation(now);
         match self.choose(id, &situation) {
-            Ok(chosen) => self.start(id, &chosen, &situation),
+            Ok(chosen) => self.start(id, &chosen, &situation, parts),
             Err(until) => Step::Wait(until),
         }
     }
@@ -212,16 +215,22 @@ impl<T: Clone> Scheduler<T> {
 
     /// Gives the time that the batch is charged.
     pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
-        let Running { queue, started, clock, bytes_each, row_cost, payers, connection, .. } =
-            self.running.remove(run);
+        let Running {
+            queue,
+            started,
+            clock,
+            bytes_each,
+            row_cost,
+            requests,
+            mut payers,
+            connection,
+            ..
+        } = self.running.remove(run);
         let elapsed = now.duration_since(started).as_secs_f64();
         let used = clock.map_or(elapsed, |start| self.clock.advance(now, -1) - start);
         let rows = rows(&payers);
-        self.queues[queue].costs.learn(
-            bytes_each,
-            rows,
-            if self.is_pipelined { used } else { elapsed },
-        );
+        let seconds = if self.is_pipelined { used } else { elapsed };
+        self.queues[queue].note_run(bytes_each, rows, requests, seconds, now);
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         for (seat, own) in &payers {
             self.shares.correct(seat, (used / rows as f64 - row_cost) * *own as f64);
@@ -230,6 +239,8 @@ impl<T: Clone> Scheduler<T> {
                 self.shares.level_with(seat);
             }
         }
+        payers.clear();
+        self.spare_payers.push(payers);
         self.note_presence(connection, now);
         Duration::from_secs_f64(used.max(0.0))
     }
@@ -261,6 +272,7 @@ impl<T: Clone> Scheduler<T> {
         Situation {
             now,
             slice: is_contested.then_some(self.slice.as_secs_f64()),
+            may_wait: is_contested && self.waiting.len() == 1,
             top: top.filter(|&top| lanes().any(|lane| lane.priority < top)),
             is_relief_due: self.relief >= RELIEF_DUE,
         }
@@ -330,7 +342,13 @@ impl<T: Clone> Scheduler<T> {
         !has_company || ahead + chosen.estimate <= slice
     }
 
-    fn start(&mut self, id: QueueId, chosen: &Candidate, situation: &Situation) -> Step<T> {
+    fn start(
+        &mut self,
+        id: QueueId,
+        chosen: &Candidate,
+        situation: &Situation,
+        parts: &mut Vec<Part<T>>,
+    ) -> Step<T> {
         let rival = situation
             .slice
             .and_then(|slice| Some((slice, self.rival(id, Some(chosen.group), situation)?)));
@@ -343,7 +361,9 @@ impl<T: Clone> Scheduler<T> {
             })
         };
         self.shares.level_with(&chosen.seat);
-        let (batch, payers, row_cost) = self.queues[id].take(chosen, &mut self.shares, may_join);
+        let mut payers = self.spare_payers.pop().unwrap_or_default();
+        let Taken { batch, row_cost, bytes_each } =
+            self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
         self.waiting.retain(|&id| self.queues[id].len > 0);
 
         let cost = |payers| row_cost * rows(payers) as f64;
@@ -358,8 +378,9 @@ impl<T: Clone> Scheduler<T> {
             queue: id,
             started: situation.now,
             clock: Some(self.clock.advance(situation.now, 1)),
-            bytes_each: chosen.bytes_each,
+            bytes_each,
             row_cost,
+            requests: parts.len(),
             payers,
             connection: chosen.connection,
             is_suspect: chosen.is_suspect,

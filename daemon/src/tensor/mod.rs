@@ -29,6 +29,10 @@ pub struct Tensor {
     pub data: Span,
 }
 
+/// Most models have no more inputs than this, and no more outputs.
+pub type Few<T> = smallvec::SmallVec<[T; 4]>;
+pub type Tensors = Few<Tensor>;
+
 impl Layout {
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, shape: Shape::from_slice(shape) }

@@ -87,7 +87,7 @@ fn receive(
     drain()
 }
 
-fn decode(Frame { message, descriptor }: Frame<'_>) {
+fn decode(Frame { message, descriptor, .. }: Frame<'_>) {
     // Printing visits every field, which the verifier has promised to lie inside the frame.
     assert!(format!("{message:?}").starts_with("Message"));
     if let Some(info) = message.body_as_model_info().map(|info| info.decode()) {

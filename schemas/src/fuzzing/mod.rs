@@ -2,12 +2,14 @@
 
 mod choices;
 mod messages;
+mod rings;
 
 use std::path::Path;
 use std::{env, fs};
 
 pub use self::choices::Choices;
 pub use self::messages::{BYTE_STRINGS, MESSAGE, STREAM, frame_of};
+pub use self::rings::RING;
 use crate::{Error, limits};
 
 pub struct Parser {

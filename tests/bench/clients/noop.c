@@ -18,7 +18,8 @@ static long long now_ns(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    (void)argv;
     pillion_client *client;
     pillion_model *model;
     pillion_tensor *input;
@@ -28,14 +29,17 @@ int main(void) {
     check(pillion_tensor_new(client, PILLION_FLOAT32, (int64_t[]){1, 4}, 2, &input));
     check(pillion_request_new(model, &request));
     check(pillion_request_input(request, "input", input));
+    pillion_prepared *prepared = NULL;
+    if (argc > 1) check(pillion_request_prepare(request, &prepared));
 
     for (size_t calls; scanf("%zu", &calls) == 1;) {
         long long *times = calloc(calls, sizeof *times);
         if (!times) return 1;
         for (size_t at = 0; at < calls; at++) {
-            pillion_result *result;
+            pillion_result *result = NULL;
             long long started = now_ns();
-            check(pillion_request_infer(request, &result));
+            check(prepared ? pillion_prepared_run(prepared, NULL)
+                           : pillion_request_infer(request, &result));
             pillion_result_free(result);
             times[at] = now_ns() - started;
         }

@@ -2,16 +2,17 @@
 #include <iostream>
 #include <pillion.hpp>
 
-int main() {
+int main(int argc, char **) {
     auto client = pillion::connect();
     auto request = client.model("noop").request();
     request.input("input", client.tensor<float>({1, 4}));
+    auto prepared = request.prepare();
 
     for (std::size_t calls; std::cin >> calls;) {
         std::vector<std::chrono::nanoseconds> times(calls);
         for (auto &time : times) {
             auto started = std::chrono::steady_clock::now();
-            request.infer();
+            argc > 1 ? prepared.run_in_place() : void(request.infer());
             time = std::chrono::steady_clock::now() - started;
         }
         for (auto time : times) std::cout << time.count() << ' ';

@@ -1,56 +1,57 @@
-//! What batching across clients gains, measured with `pillion bench`.
+//! What batching across clients gains, and how near it comes to that with no settings.
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result};
 use pillion::LoadOptions;
 use pillion_suite::{Daemon, fixture};
-use serde_json::Value;
 
-const TARGET: f64 = 1.7;
-const ROUNDS: usize = 5;
+use crate::fleet::{Figures, Fleet, ratio, take_turns};
+use crate::verdict;
 
-pub fn run() -> anyhow::Result<()> {
-    let full_batches = LoadOptions::new().max_batch(8).max_wait(Duration::from_millis(2));
-    let settings = [
-        ("max_batch = 1", LoadOptions::new().max_batch(1), None),
-        ("max_batch = 8, max_wait = 2ms", full_batches, Some(TARGET)),
-        ("no settings", LoadOptions::new(), None),
-    ];
-    let daemon = Daemon::start(&[]);
-    for (name, options, _) in &settings {
-        daemon.client().load(fixture("minilm"), &options.clone().name(*name))?;
+const GAIN_TARGET: f64 = 1.7;
+const TUNING_TARGET: f64 = 0.9;
+/// `max_batch`, and `max_wait` in microseconds.
+const BY_HAND: [(u32, u64); 5] = [(1, 0), (4, 500), (8, 0), (8, 500), (8, 2000)];
+
+pub fn run() -> Result<()> {
+    race("MiniLM, 8 processes of 8 tokens", "minilm", Some(GAIN_TARGET))?;
+    race("PaddleOCR's classifier, 8 processes", "ocr_cls", None)
+}
+
+fn race(title: &str, model: &str, gain_target: Option<f64>) -> Result<()> {
+    let by_hand = BY_HAND.map(|(rows, micros)| {
+        let wait = Duration::from_micros(micros);
+        (
+            format!("max_batch = {rows}, max_wait = {wait:?}"),
+            LoadOptions::new().max_batch(rows).max_wait(wait),
+        )
+    });
+    let settings = [&by_hand[..], &[("no settings".into(), LoadOptions::new())]].concat();
+    let (daemon, mut fleets) = (Daemon::start(&[]), Vec::new());
+    for (name, options) in &settings {
+        daemon.client().load(fixture(model), &options.clone().name(name))?;
+        fleets.push(Fleet::start(8, &[name], Some(&daemon))?);
     }
+    let turns = take_turns(fleets.len(), 7, |at| fleets[at].run(Duration::from_millis(700), None))?;
 
-    let mut rates = vec![Vec::new(); settings.len()];
-    for _ in 0..ROUNDS {
-        for ((name, ..), rates) in settings.iter().zip(&mut rates) {
-            let arguments =
-                ["bench", name, "--shape", "1,8", "--clients", "8", "--duration", "2s", "--json"];
-            let output = daemon.command(&arguments).output()?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            let report: Value = serde_json::from_slice(&output.stdout)?;
-            rates.push(report["requests_per_second"].as_f64().context("no rate")?);
-        }
+    let gains: Vec<_> =
+        turns.iter().map(|own| ratio(own, &turns[0], |turn| turn.per_second)).collect();
+    println!("\n{title:<50}{}{:>8}{:>8}", Figures::HEADING, "batch", "ratio");
+    for (((name, _), own), gain) in settings.iter().zip(&turns).zip(&gains) {
+        let status = daemon.model_status(name);
+        let (rows, batches) =
+            status["rows"].as_f64().zip(status["batches"].as_f64()).context("no counts")?;
+        println!("  {name:<48}{}{:>8.1}{gain:>7.2}x", Figures::median(own), rows / batches);
     }
-
+    let best = (0..BY_HAND.len()).max_by(|&a, &b| gains[a].total_cmp(&gains[b])).unwrap_or(0);
+    if let Some(target) = gain_target {
+        println!("  batching gains at least {target}x: {}", verdict(gains[best] >= target));
+    }
+    let share = ratio(&turns[BY_HAND.len()], &turns[best], |turn| turn.per_second);
     println!(
-        "\n{:<50}{:>10}{:>10}{:>8}",
-        "all-MiniLM-L6-v2, 8 clients of 8 tokens", "a second", "batch", "ratio"
+        "  no settings give {share:.2}x the best, at least {TUNING_TARGET}x: {}",
+        verdict(share >= TUNING_TARGET)
     );
-    rates.iter_mut().for_each(|rates| rates.sort_by(f64::total_cmp));
-    for ((name, _, target), own) in settings.iter().zip(&rates) {
-        let (rate, status) = (own[ROUNDS / 2], daemon.model_status(name));
-        let batch = status["rows"]
-            .as_f64()
-            .zip(status["batches"].as_f64())
-            .map(|(rows, batches)| rows / batches);
-        let (batch, ratio) = (batch.context("no counts")?, rate / rates[0][ROUNDS / 2]);
-        let judge = |target| format!("  at least {target}x: {}", crate::verdict(ratio >= target));
-        println!(
-            "  {name:<48}{rate:>10.0}{batch:>10.1}{ratio:>7.3}x{}",
-            target.map(judge).unwrap_or_default()
-        );
-    }
     Ok(())
 }

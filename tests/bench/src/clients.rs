@@ -4,8 +4,10 @@
 //! makes `input`, a float32 [1, 4] in shared memory. For each line of its stdin, which holds a
 //! count, it makes that many blocking calls, and then prints one line with each call's nanoseconds,
 //! separated by spaces. A call's time includes freeing its result. It exits when stdin ends.
+//! With the argument `prepared`, it prepares the call.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
@@ -14,41 +16,48 @@ use pillion::Client;
 use pillion_suite::Daemon;
 
 use crate::compare::{median, percentile};
+use crate::round_trip::Noop;
 
 pub const RUST_CLIENT: &str = "--rust-client";
 /// Where a process lands in memory moves its speed, so the race is run with several of each.
 const HEATS: usize = 5;
 const ROUNDS: usize = 30;
-const WARM_UP_CALLS: usize = 200;
-const TIMED_CALLS: usize = 1000;
+const WARM_UP_CALLS: usize = 1000;
+const TIMED_CALLS: usize = 3000;
 
 /// A name, how to start it, and the most microseconds that it should add to the first.
 type Entry = (&'static str, Command, Option<f64>);
 
-fn entries() -> Result<Vec<Entry>> {
+fn entries(is_prepared: bool) -> Result<Vec<Entry>> {
     let this = std::env::current_exe()?;
-    let built = |name| Command::new(this.with_file_name("../c").join(name));
-    let python = Command::new(pillion_suite::repository().join(".venv/bin/python"));
+    let built = |name| command(this.with_file_name("../c").join(name), None, is_prepared);
     Ok(vec![
-        ("Rust", with_argument(Command::new(&this), RUST_CLIENT), None),
+        ("Rust", command(this.clone(), Some(RUST_CLIENT), is_prepared), None),
         ("C", built("noop-c"), Some(1.0)),
         ("C++", built("noop-cpp"), Some(1.0)),
-        ("Python", with_argument(python, "tests/bench/clients/noop.py"), Some(10.0)),
+        ("Python", python(is_prepared), Some(10.0)),
     ])
 }
 
-fn with_argument(mut command: Command, argument: &str) -> Command {
-    command.arg(argument).current_dir(pillion_suite::repository());
+pub fn python(is_prepared: bool) -> Command {
+    let python = pillion_suite::repository().join(".venv/bin/python");
+    command(python, Some("tests/bench/clients/noop.py"), is_prepared)
+}
+
+fn command(program: PathBuf, argument: Option<&str>, is_prepared: bool) -> Command {
+    let mut command = Command::new(program);
+    command.args(argument).args(is_prepared.then_some("prepared"));
+    command.current_dir(pillion_suite::repository());
     command
 }
 
-struct Contender {
+pub struct Contender {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
 
 impl Contender {
-    fn start(command: &mut Command, daemon: &Daemon) -> Result<Self> {
+    pub fn start(command: &mut Command, daemon: &Daemon) -> Result<Self> {
         command.env("PILLION_SOCKET", daemon.socket()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let missing = format!("cannot start {:?}; use `make bench`", command.get_program());
         let mut child = command.spawn().context(missing)?;
@@ -56,18 +65,18 @@ impl Contender {
         Ok(Self { child, answers })
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Each timed call's microseconds.
-    fn take_turn(&mut self) -> Result<Vec<f64>> {
-        writeln!(
-            self.child.stdin.as_ref().context("no stdin")?,
-            "{}",
-            WARM_UP_CALLS + TIMED_CALLS
-        )?;
+    pub fn time(&mut self, calls: usize) -> Result<Vec<f64>> {
+        writeln!(self.child.stdin.as_ref().context("no stdin")?, "{}", WARM_UP_CALLS + calls)?;
         let mut line = String::new();
         self.answers.read_line(&mut line)?;
         let times = line.split_whitespace().skip(WARM_UP_CALLS);
         let times = times.map(|ns| Ok(ns.parse::<f64>()? / 1e3)).collect::<Result<Vec<_>>>()?;
-        ensure!(times.len() == TIMED_CALLS, "expected {TIMED_CALLS} times, got {}", times.len());
+        ensure!(times.len() == calls, "expected {calls} times, got {}", times.len());
         Ok(times)
     }
 }
@@ -80,37 +89,46 @@ impl Drop for Contender {
 }
 
 pub fn run() -> Result<()> {
-    let (daemon, mut entries) = (Daemon::start(&["builtin:noop"]), entries()?);
+    race("A no-op from each client", entries(false)?)?;
+    race("The same, prepared", entries(true)?)
+}
+
+fn race(title: &str, mut entries: Vec<Entry>) -> Result<()> {
+    let daemon = Daemon::start(&["builtin:noop"]);
     let mut turns = vec![Vec::new(); entries.len()];
     for _ in 0..HEATS {
         let started = entries.iter_mut().map(|(_, command, _)| Contender::start(command, &daemon));
         let mut contenders = started.collect::<Result<Vec<_>>>()?;
         for round in 0..ROUNDS {
             for at in (0..entries.len()).map(|turn| (round + turn) % entries.len()) {
-                turns[at].push(contenders[at].take_turn().context(entries[at].0)?);
+                turns[at].push(contenders[at].time(TIMED_CALLS).context(entries[at].0)?);
             }
         }
     }
 
-    println!("\n{:<50}{:>10}{:>10}{:>10}", "A no-op from each client", "p50 µs", "p99 µs", "added");
+    println!("\n{title:<50}{:>10}{:>10}{:>10}", "p50 µs", "p99 µs", "added");
     for ((name, _, target), own) in entries.iter().zip(&turns) {
         let [p50, p99] = [50, 99].map(|percent| percentile(own.iter().flatten().copied(), percent));
         let added = own.iter().zip(&turns[0]).map(|(own, rust)| median(own) - median(rust));
         let added = percentile(added, 50);
         let judge = |target| format!("  at most {target} µs: {}", crate::verdict(added <= target));
         let verdict = target.map(judge).unwrap_or_default();
-        println!("  {name:<48}{p50:>10.1}{p99:>10.1}{added:>10.2}{verdict}");
+        println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{verdict}");
     }
     Ok(())
 }
 
-pub fn rust_client() -> Result<()> {
-    let client = Client::connect()?;
-    let (model, input) = (client.model("noop")?, client.empty::<f32>(&[1, 4])?.freeze());
+pub fn rust_client(is_prepared: bool) -> Result<()> {
+    let noop = Noop::of(&Client::connect()?)?;
+    let mut prepared = noop.request().prepare()?;
     for calls in io::stdin().lines() {
         let call = |_| {
             let started = Instant::now();
-            model.request().input("input", &input).infer()?;
+            if is_prepared {
+                prepared.run().map(drop)?
+            } else {
+                noop.call()?
+            }
             Ok(started.elapsed())
         };
         let times = (0..calls?.parse::<usize>()?).map(call).collect::<Result<Vec<_>>>()?;

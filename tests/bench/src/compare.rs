@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use pillion_suite::process;
+
 pub type Call<'a> = &'a mut dyn FnMut() -> anyhow::Result<()>;
 
 pub struct Schedule {
@@ -15,11 +17,15 @@ pub struct Schedule {
 pub struct Race<const N: usize> {
     /// For each round and contender, its calls' microseconds.
     rounds: Vec<[Vec<f64>; N]>,
+    /// The other processes whose CPU time counts.
+    pub servers: Vec<u32>,
+    /// For each contender, over its timed calls.
+    cpu_us: [f64; N],
 }
 
 impl<const N: usize> Race<N> {
     pub fn new() -> Self {
-        Self { rounds: Vec::new() }
+        Self { rounds: Vec::new(), servers: Vec::new(), cpu_us: [0.0; N] }
     }
 
     pub fn run(&mut self, schedule: &Schedule, calls: [Call<'_>; N]) -> anyhow::Result<()> {
@@ -27,13 +33,13 @@ impl<const N: usize> Race<N> {
             let mut round = [const { Vec::new() }; N];
             for at in (0..N).map(|turn| (self.rounds.len() + turn) % N) {
                 let started = Instant::now();
-                while round[at].is_empty() || started.elapsed() < schedule.warm_up + schedule.turn {
-                    let called = Instant::now();
+                while started.elapsed() < schedule.warm_up {
                     calls[at]()?;
-                    if called - started >= schedule.warm_up {
-                        round[at].push(called.elapsed().as_secs_f64() * 1e6);
-                    }
                 }
+                let used = || cpu_us(self.servers.iter().copied().chain([std::process::id()]));
+                let (before, started) = (used(), Instant::now());
+                round[at] = time_calls(calls[at], started + schedule.turn)?;
+                self.cpu_us[at] += used() - before;
             }
             self.rounds.push(round);
         }
@@ -42,10 +48,11 @@ impl<const N: usize> Race<N> {
 
     /// Each contender has a name, and perhaps a ratio that it should not pass.
     pub fn report(&self, title: &str, contenders: [(&str, Option<f64>); N]) {
-        println!("\n{title:<50}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "ratio");
+        println!("\n{title:<50}{:>10}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "CPU µs", "ratio");
         for (at, (name, target)) in contenders.into_iter().enumerate() {
             let all = || self.rounds.iter().flat_map(|round| round[at].iter().copied());
             let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
+            let cpu = self.cpu_us[at] / all().count() as f64;
             let ratio = percentile(
                 self.rounds.iter().map(|round| median(&round[at]) / median(&round[0])),
                 50,
@@ -53,7 +60,7 @@ impl<const N: usize> Race<N> {
             let judge =
                 |target| format!("  at most {target}x: {}", crate::verdict(ratio <= target));
             println!(
-                "  {name:<48}{p50:>10.1}{p99:>10.1}{ratio:>7.3}x{}",
+                "  {name:<48}{p50:>10.2}{p99:>10.2}{cpu:>10.1}{ratio:>7.3}x{}",
                 target.map(judge).unwrap_or_default()
             );
         }
@@ -68,6 +75,25 @@ impl Race<2> {
         let judge = |target| format!("  at most {target} µs: {}", crate::verdict(added <= target));
         println!("  {:<48}{added:>10.1}{}", "  added", target.map(judge).unwrap_or_default());
     }
+}
+
+/// Each call's microseconds, and at least one call's.
+pub fn time_calls(call: Call<'_>, until: Instant) -> anyhow::Result<Vec<f64>> {
+    let mut times = Vec::new();
+    loop {
+        let called = Instant::now();
+        call()?;
+        let answered = Instant::now();
+        times.push((answered - called).as_secs_f64() * 1e6);
+        if answered >= until {
+            return Ok(times);
+        }
+    }
+}
+
+/// So far, of all their live threads.
+pub fn cpu_us(pids: impl IntoIterator<Item = u32>) -> f64 {
+    pids.into_iter().map(|pid| process::cpu_use(pid).0 as f64 / 1e3).sum()
 }
 
 pub fn median(times: &[f64]) -> f64 {

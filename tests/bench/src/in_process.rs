@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -11,11 +12,11 @@ use ort::environment::Environment;
 use ort::session::{Session, SessionInputValue};
 use ort::value::{PrimitiveTensorElementType, TensorRef};
 use pillion::{Element, LoadOptions, Tensor};
-use pillion_suite::{Daemon, fixture, onnxruntime_library};
+use pillion_suite::{Daemon, fixture, onnxruntime_library, repository};
 
 use crate::compare::{Race, Schedule, percentile};
 
-const TARGET: f64 = 1.03;
+const TARGET: f64 = 1.02;
 /// Where a session's weights land in physical memory moves its speed by a few percent, so the
 /// race is run with several sessions and daemons.
 const FRESH_STARTS: usize = 5;
@@ -33,7 +34,12 @@ pub fn minilm() -> anyhow::Result<()> {
             ("attention_mask", vec![1_i64; tokens]),
             ("token_type_ids", vec![0; tokens]),
         ];
-        race(&format!("all-MiniLM-L6-v2, {tokens} tokens"), "minilm", [1, tokens], &inputs)?;
+        race(
+            &format!("all-MiniLM-L6-v2, {tokens} tokens"),
+            &fixture("minilm"),
+            &[1, tokens],
+            &inputs,
+        )?;
     }
     Ok(())
 }
@@ -41,14 +47,35 @@ pub fn minilm() -> anyhow::Result<()> {
 pub fn sum() -> anyhow::Result<()> {
     let count = (32 << 20) / size_of::<f32>();
     let values = (0..count).map(|index| (index % 7) as f32 - 3.0).collect();
-    race("The sum of 32 MiB", "sum", [1, count], &[("x", values)])
+    race("The sum of 32 MiB", &fixture("sum"), &[1, count], &[("x", values)])
+}
+
+pub fn resnet() -> anyhow::Result<()> {
+    let pixels = (0..3 * 224 * 224).map(|index| (index % 251) as f32 / 125.0 - 1.0).collect();
+    let path = repository().join(".cache/resnet/resnet18.onnx");
+    race("ResNet-18, one picture", &path, &[1, 3, 224, 224], &[("pixels", pixels)])
+}
+
+/// Gives a call on 8 tokens.
+pub fn minilm_session(
+    threads: usize,
+    spins: bool,
+) -> anyhow::Result<impl FnMut() -> anyhow::Result<()>> {
+    let open = || -> ort::Result<_> {
+        let builder = Session::builder(&ENVIRONMENT)?.with_intra_threads(threads)?;
+        builder.with_intra_op_spinning(spins)?.commit_from_file(fixture("minilm"))
+    };
+    let mut session = open().map_err(|cause| anyhow!("{cause}"))?;
+    let inputs = ["input_ids", "attention_mask", "token_type_ids"]
+        .map(|name| (name, &[1, 8][..], &[1_i64; 8][..]));
+    Ok(move || run_on(&mut session, inputs.into_iter()).map(drop))
 }
 
 /// Every contender has its default threads, and reads the very same pages of input.
 fn race<T>(
     title: &str,
-    name: &str,
-    shape: [usize; 2],
+    path: &Path,
+    shape: &[usize],
     inputs: &[(&'static str, Vec<T>)],
 ) -> anyhow::Result<()>
 where
@@ -57,25 +84,32 @@ where
     let (mut race, mut outside) = (Race::new(), Vec::new());
     for _ in 0..FRESH_STARTS {
         let daemon = Daemon::start(&[]);
-        let (client, model) = daemon.load(name, LoadOptions::new());
-        let shared = inputs
-            .iter()
-            .map(|(name, values)| Ok((*name, client.tensor(&shape, values)?.freeze())));
+        let client = daemon.client();
+        let model = client.load(path, &LoadOptions::new())?;
+        race.servers = vec![daemon.pid()];
+        let shared =
+            inputs.iter().map(|(name, values)| Ok((*name, client.tensor(shape, values)?.freeze())));
         let shared: Vec<_> = shared.collect::<pillion::Result<_>>()?;
+        let request = shared
+            .iter()
+            .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
+        let (output, first) = (&model.info().outputs[0].name, request.infer()?);
+        let place = client.empty::<f32>(first.get_any(output)?.shape())?;
+        let request = shared
+            .iter()
+            .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
+        let mut call = request.output_into(output, place).prepare()?;
         let mut served = || -> anyhow::Result<f32> {
             let sent = Instant::now();
-            let request = shared
-                .iter()
-                .fold(model.request(), |request, (name, tensor)| request.input(name, tensor));
-            let response = request.infer()?;
+            let response = call.run()?;
             outside.push(sent.elapsed().as_secs_f64() * 1e6 - response.stats().compute_us);
-            Ok(response.get::<f32>(&model.info().outputs[0].name)?[0])
+            Ok(response.get::<f32>(output)?[0])
         };
-        let mut session = open(name)?;
+        let mut session = open(path)?;
         ensure!((run(&mut session, &shared)? - served()?).abs() < 1e-4, "the two sides disagree");
 
         let (mut near, far) = UnixStream::pair()?;
-        let (far_session, far_inputs) = (open(name)?, shared.clone());
+        let (far_session, far_inputs) = (open(path)?, shared.clone());
         let server = std::thread::spawn(move || serve(far, far_session, &far_inputs));
         let mut behind_socket =
             || Ok(near.write_all(&[0]).and_then(|()| near.read_exact(&mut [0]))?);
@@ -87,7 +121,11 @@ where
     let behind_socket = "the same on a thread behind a bare socket";
     race.report(
         title,
-        [("ONNX Runtime in process", None), (behind_socket, None), ("pillion", Some(TARGET))],
+        [
+            ("ONNX Runtime in process", None),
+            (behind_socket, None),
+            ("pillion, prepared", Some(TARGET)),
+        ],
     );
     println!(
         "  {:<48}{:>10.1}",
@@ -97,9 +135,9 @@ where
     Ok(())
 }
 
-fn open(name: &str) -> anyhow::Result<Session> {
-    let session = Session::builder(&ENVIRONMENT)
-        .and_then(|mut builder| builder.commit_from_file(fixture(name)));
+fn open(path: &Path) -> anyhow::Result<Session> {
+    let session =
+        Session::builder(&ENVIRONMENT).and_then(|mut builder| builder.commit_from_file(path));
     session.map_err(|cause| anyhow!("{cause}"))
 }
 
@@ -108,11 +146,15 @@ fn run<T>(session: &mut Session, inputs: &[(&str, Tensor<T>)]) -> anyhow::Result
 where
     T: Element + PrimitiveTensorElementType + Debug,
 {
-    let views = inputs.iter().map(|(name, tensor)| {
-        Ok((
-            *name,
-            SessionInputValue::from(TensorRef::from_array_view((tensor.shape(), &tensor[..]))?),
-        ))
+    run_on(session, inputs.iter().map(|(name, tensor)| (*name, tensor.shape(), &tensor[..])))
+}
+
+fn run_on<'a, T: PrimitiveTensorElementType + Debug + Clone + 'static>(
+    session: &mut Session,
+    inputs: impl Iterator<Item = (&'a str, &'a [usize], &'a [T])>,
+) -> anyhow::Result<f32> {
+    let views = inputs.map(|(name, shape, values)| {
+        Ok((name, SessionInputValue::from(TensorRef::from_array_view((shape, values))?)))
     });
     let outputs = views.collect::<ort::Result<Vec<_>>>().and_then(|views| session.run(views));
     let first = outputs.and_then(|outputs| Ok(outputs[0].try_extract_tensor::<f32>()?.1[0]));

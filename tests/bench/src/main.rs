@@ -5,21 +5,30 @@ mod batching;
 mod clients;
 mod compare;
 mod crowd;
+mod fleet;
 mod gpu;
 mod idle;
 mod in_process;
 mod neighbours;
+mod plot;
+mod processes;
 mod restart;
 mod round_trip;
 mod sharing;
+mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 11] = [
+const CASES: [Case; 16] = [
     ("noop", round_trip::run),
+    ("triton", triton::run),
+    ("many", processes::many),
     ("clients", clients::run),
     ("minilm", in_process::minilm),
+    ("resnet", in_process::resnet),
     ("sum", in_process::sum),
+    ("sessions", processes::sessions),
+    ("load", processes::load),
     ("batching", batching::run),
     ("flood", sharing::flood),
     ("weights", sharing::weights),
@@ -34,13 +43,13 @@ fn main() -> anyhow::Result<()> {
     if wanted == [round_trip::ECHO] {
         return round_trip::echo();
     }
-    if wanted == [clients::RUST_CLIENT] {
-        return clients::rust_client();
-    }
-    if let [flag, role @ ..] = &wanted[..]
-        && flag == neighbours::NEIGHBOUR
-    {
-        return neighbours::play(role);
+    match &wanted[..] {
+        [flag, rest @ ..] if flag == clients::RUST_CLIENT => {
+            return clients::rust_client(!rest.is_empty());
+        }
+        [flag, role @ ..] if flag == neighbours::NEIGHBOUR => return neighbours::play(role),
+        [flag, role @ ..] if flag == fleet::MEMBER => return fleet::serve(role),
+        _ => {}
     }
     // It cannot share a process with the others, which load another ONNX Runtime.
     if wanted == ["gpu"] {

@@ -49,8 +49,8 @@ impl Drop for Neighbour {
 impl Call {
     pub fn new(client: &Client, model: &str) -> pillion::Result<Self> {
         let model = client.model(model)?;
-        let row = || match &*model.info().name {
-            "minilm" => client.tensor(&[1, 8], &[1_i64; 8]).map(|tokens| tokens.freeze().into()),
+        let row = || match &*model.info().inputs[0].name {
+            "input_ids" => client.tensor(&[1, 8], &[1_i64; 8]).map(|tokens| tokens.freeze().into()),
             _ => client
                 .tensor(&[1, 3, 48, 192], &vec![0.5_f32; 3 * 48 * 192])
                 .map(|image| image.freeze().into()),

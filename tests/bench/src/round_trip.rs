@@ -6,12 +6,43 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
+use pillion::{Client, LoadOptions, Model, Request, Tensor};
 use pillion_suite::Daemon;
 
 use crate::compare::{Race, Schedule};
 
 pub const ECHO: &str = "--echo";
 const MESSAGE: [u8; 128] = [0; 128];
+
+/// A call to the model `noop`, with a float32 [1, 4] in shared memory.
+pub struct Noop(Model, Tensor<f32>);
+
+impl Noop {
+    pub fn new(daemon: &Daemon) -> pillion::Result<Self> {
+        Self::of(&daemon.client())
+    }
+
+    pub fn of(client: &Client) -> pillion::Result<Self> {
+        Ok(Self(client.model("noop")?, client.tensor(&[1, 4], &[1.; 4])?.freeze()))
+    }
+
+    pub fn request(&self) -> Request<'_> {
+        self.0.request().input("input", &self.1)
+    }
+
+    pub fn call(&self) -> anyhow::Result<()> {
+        Ok(self.request().infer().map(drop)?)
+    }
+}
+
+/// One that keeps to the socket, and one that takes up rings.
+pub fn noop_daemons() -> pillion::Result<[Daemon; 2]> {
+    let daemons = ["fast_lane = false", ""].map(Daemon::configured);
+    for daemon in &daemons {
+        daemon.client().load("builtin:noop", &LoadOptions::new().name("noop"))?;
+    }
+    Ok(daemons)
+}
 
 pub fn run() -> anyhow::Result<()> {
     let (mut near, far) = UnixStream::pair()?;
@@ -23,24 +54,34 @@ pub fn run() -> anyhow::Result<()> {
         Ok(near.read_exact(&mut message)?)
     };
 
-    let daemon = Daemon::start(&["builtin:noop", "builtin:identity"]);
-    let (client, noop) = daemon.open("noop");
-    let identity = client.model("identity")?;
-    let input = client.tensor(&[1, 4], &[1_f32; 4])?.freeze();
-    let call =
-        |model: &pillion::Model| Ok(model.request().input("input", &input).infer().map(drop)?);
+    let daemons = noop_daemons()?;
+    let [socket, ring] = daemons.each_ref().map(Noop::new);
+    let (socket, ring) = (socket?, ring?);
+    let (mut on_socket, mut on_ring) = (socket.request().prepare()?, ring.request().prepare()?);
 
     let schedule = Schedule {
         rounds: 40,
         turn: Duration::from_millis(100),
-        warm_up: Duration::from_millis(10),
+        warm_up: Duration::from_millis(20),
     };
     let mut race = Race::new();
-    race.run(&schedule, [&mut ping_pong, &mut || call(&noop), &mut || call(&identity)])?;
+    race.servers = daemons.iter().map(Daemon::pid).chain([echo.id()]).collect();
+    race.run(
+        &schedule,
+        [
+            &mut ping_pong,
+            &mut || socket.call(),
+            &mut || Ok(on_socket.run().map(drop)?),
+            &mut || ring.call(),
+            &mut || Ok(on_ring.run().map(drop)?),
+        ],
+    )?;
     let contenders = [
         ("bare Unix socket ping-pong", None),
-        ("pillion, no-op", Some(2.0)),
-        ("pillion, identity of 16 bytes", None),
+        ("no-op by socket", Some(1.5)),
+        ("no-op by socket, prepared", Some(1.5)),
+        ("no-op by ring", Some(0.15)),
+        ("no-op by ring, prepared", Some(0.15)),
     ];
     race.report("A round trip between two processes", contenders);
     drop(near);

@@ -71,6 +71,7 @@ pub struct Infer<'a> {
     pub output: Option<wire::Extent>,
     pub dtype: Option<wire::DType>,
     pub timeout_us: u64,
+    pub keep_as: u64,
 }
 
 impl Infer<'_> {
@@ -103,6 +104,7 @@ impl Infer<'_> {
                     outputs: Some(builder.create_vector(&[output])),
                     inline_limit: u32::MAX,
                     timeout_us: self.timeout_us,
+                    keep_as: self.keep_as,
                     ..Default::default()
                 }
             )

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -189,6 +190,7 @@ impl<'a> Child<'a> {
             engine.or(config.engine).unwrap_or_default(),
             config.model_memory.map(|size| size.0 as usize),
         );
+        server.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
         server.access.set_rules(config.rules());
         server.review_rights();
     }

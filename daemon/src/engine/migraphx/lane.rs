@@ -12,7 +12,7 @@ use super::library::Strided;
 use super::loaded::{Loaded, Role};
 use crate::engine::{Engine, Job, can_bind};
 use crate::tensor::copy::pack;
-use crate::tensor::{Layout, Mover, Pool, Tensor, memory_error};
+use crate::tensor::{Layout, Mover, Pool, Tensor, Tensors, memory_error};
 
 pub struct Lane {
     instance: Arc<Instance>,
@@ -155,7 +155,7 @@ impl Engine for Lane {
         Ok(())
     }
 
-    fn complete(&mut self) -> Result<Vec<Tensor>> {
+    fn complete(&mut self) -> Result<Tensors> {
         let started =
             self.started.pop_front().ok_or_else(|| error!(ModelError, "no job was submitted"))?;
         if let Some(mut event) = started.event {

@@ -18,6 +18,10 @@ pub fn set_threads(threads: usize) {
     THREADS.get_or_init(|| threads);
 }
 
+pub fn threads() -> usize {
+    *THREADS.get_or_init(|| num_cpus::get().min(num_cpus::get_physical()))
+}
+
 /// A failure is not remembered, so installing the library needs no restart.
 pub fn environment() -> Result<&'static Environment> {
     let _starting = STARTING.lock();
@@ -37,7 +41,7 @@ pub fn environment() -> Result<&'static Environment> {
         )
     })?;
     // One pool serves all models, or each would start a thread for every core.
-    let threads = *THREADS.get_or_init(|| num_cpus::get().min(num_cpus::get_physical()));
+    let threads = threads();
     let environment = GlobalThreadPoolOptions::default()
         .with_intra_threads(threads)
         .and_then(|pool| pool.with_inter_threads(1))

@@ -15,15 +15,14 @@ use ort::session::Session;
 use ort::session::builder::SessionBuilder;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{DType, Error, Result, error};
-use smallvec::SmallVec;
 
-pub use self::library::{check_library, set_threads};
+pub use self::library::{check_library, set_threads, threads};
 use self::shapes::OutputShapes;
 use self::value::{Memory, Value};
 use super::source::OnnxModel;
 use super::{Engine, Finished, Job, Opened, Wanted, can_bind};
 use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Pool, Tensor};
+use crate::tensor::{Few, Layout, Pool, Tensor, Tensors};
 
 /// Its engines share the session, and with it the weights.
 struct Model {
@@ -130,7 +129,7 @@ impl Engine for Instance {
         self.finished.push(outputs)
     }
 
-    fn complete(&mut self) -> Result<Vec<Tensor>> {
+    fn complete(&mut self) -> Result<Tensors> {
         self.finished.pop()
     }
 }
@@ -152,8 +151,7 @@ impl Instance {
         Ok(())
     }
 
-    fn run(&self, job: &Job) -> Result<Vec<Tensor>> {
-        type Few<T> = SmallVec<[T; 4]>;
+    fn run(&self, job: &Job) -> Result<Tensors> {
         let Model { session, input_names, output_names, .. } = &*self.model;
         let bind = |tensor: &Tensor| {
             Value::of(tensor, tensor.data.gpu().and(self.device.as_ref()).unwrap_or(&self.host))

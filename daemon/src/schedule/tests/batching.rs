@@ -9,13 +9,18 @@ struct Rig {
     scheduler: Scheduler<usize>,
     queue: QueueId,
     start: Instant,
+    /// Of the last batch.
+    parts: Vec<Part<usize>>,
 }
 
 impl Rig {
     fn new(max_batch: usize, max_wait: u32) -> Self {
         let mut scheduler = Scheduler::new(SLICE, false);
-        let queue = scheduler.add_queue(Policy { max_batch, max_wait: max_wait * MS }, true);
-        Self { scheduler, queue, start: Instant::now() }
+        let queue = scheduler.add_queue(
+            Policy { max_batch, max_wait: Some(max_wait * MS), latency_target: None },
+            true,
+        );
+        Self { scheduler, queue, start: Instant::now(), parts: Vec::new() }
     }
 
     fn at(&self, ms: u32) -> Instant {
@@ -41,7 +46,8 @@ impl Rig {
     }
 
     fn next(&mut self, now: u32) -> Step<usize> {
-        let step = self.scheduler.next(self.queue, self.at(now));
+        self.parts.clear();
+        let step = self.scheduler.next(self.queue, self.at(now), &mut self.parts);
         if let Step::Run(run, _) = step {
             self.scheduler.finish(run, self.at(now));
         }
@@ -52,7 +58,7 @@ impl Rig {
     fn step(&mut self, now: u32) -> String {
         match self.next(now) {
             Step::Run(_, batch) => {
-                batch.parts.iter().fold(batch.reason.to_string(), |text, part| {
+                self.parts.iter().fold(batch.reason.to_string(), |text, part| {
                     let rows =
                         part.rows.as_ref().map_or("whole".into(), |rows| format!("{rows:?}"));
                     format!("{text} {}:{rows}", part.request)
@@ -172,11 +178,11 @@ proptest! {
             for (id, &(_, count, class, priority)) in requests.iter().enumerate().filter(|(id, _)| arrivals[*id] == now) {
                 rig.offer(id, rows(count, class), Urgency { priority, ..rig.urgency(now) }).unwrap();
             }
-            while let Step::Run(_, batch) = rig.next(now) {
+            while let Step::Run(..) = rig.next(now) {
                 let mut total = 0;
-                for Part { request: id, rows } in &batch.parts {
+                for Part { request: id, rows } in &rig.parts {
                     let rows = rows.clone().unwrap();
-                    prop_assert_eq!(requests[*id].2, requests[batch.parts[0].request].2);
+                    prop_assert_eq!(requests[*id].2, requests[rig.parts[0].request].2);
                     prop_assert_eq!(rows.start, served[*id].replace(rows.end).unwrap_or(0));
                     prop_assert!(rows.len() == requests[*id].1 || requests[*id].1 > max_batch);
                     prop_assert!(now <= arrivals[*id] + max_wait);

@@ -1,5 +1,6 @@
 mod batching;
 mod sharing;
+mod tuning;
 mod world;
 
 use super::*;

@@ -177,7 +177,8 @@ fn a_suspect_runs_with_nobody_beside_it() {
 #[test]
 fn clients_that_have_left_are_forgotten() {
     let (mut scheduler, start) = (Scheduler::new(SLICE, false), Instant::now());
-    let queue = scheduler.add_queue(Policy { max_batch: 1, max_wait: Duration::ZERO }, true);
+    let queue =
+        scheduler.add_queue(Policy { max_batch: 1, max_wait: None, latency_target: None }, true);
     for id in 1..5000 {
         let arrived = start + id * 1000 * MS;
         let urgency = Urgency {
@@ -188,19 +189,20 @@ fn clients_that_have_left_are_forgotten() {
             stream: None,
         };
         scheduler.push(queue, id, rows(1, 0), &urgency, arrived).unwrap();
-        let Step::Run(run, _) = scheduler.next(queue, arrived) else { panic!() };
+        let Step::Run(run, _) = scheduler.next(queue, arrived, &mut Vec::new()) else { panic!() };
         scheduler.finish(run, arrived);
     }
     assert!(scheduler.remembered() < 400);
 }
 
 fn any_model() -> impl Strategy<Value = Model> {
-    (0.1..8.0, 0.05..3.0, 1..9_usize, 0..3_u32, 1..3_usize).prop_map(
+    (0.1..8.0, 0.05..3.0, 1..9_usize, 0..6_u32, 1..3_usize).prop_map(
         |(fixed, each, max_batch, wait, engines)| Model {
             fixed,
             each,
             max_batch,
-            max_wait: wait * MS,
+            max_wait: (wait < 3).then_some(wait * MS),
+            latency_target: (wait % 3 == 2).then_some(6 * MS),
             engines,
         },
     )

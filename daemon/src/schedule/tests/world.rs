@@ -8,7 +8,8 @@ pub struct Model {
     pub fixed: f64,
     pub each: f64,
     pub max_batch: usize,
-    pub max_wait: Duration,
+    pub max_wait: Option<Duration>,
+    pub latency_target: Option<Duration>,
     pub engines: usize,
 }
 
@@ -19,6 +20,8 @@ pub struct Client {
     pub priority: i32,
     pub rows: usize,
     pub class: usize,
+    /// Each of its rows, and of those that are padded to it, takes this many times `each`.
+    pub length: usize,
     pub habit: Habit,
     pub start: Duration,
 }
@@ -41,6 +44,8 @@ pub struct Record {
     pub replaced: usize,
     pub answered_by_stream: [usize; 16],
     pub longest_wait: Duration,
+    /// From each request until its answer, after the first second.
+    pub latencies: Vec<Duration>,
     /// The most batches that started while one of its requests waited.
     pub most_passed_by: usize,
 }
@@ -77,7 +82,7 @@ pub struct World {
 
 impl Model {
     pub fn new(fixed: f64, each: f64, max_batch: usize) -> Self {
-        Self { fixed, each, max_batch, max_wait: Duration::ZERO, engines: 1 }
+        Self { fixed, each, max_batch, max_wait: None, latency_target: None, engines: 1 }
     }
 
     fn cost(&self, rows: usize) -> f64 {
@@ -93,6 +98,7 @@ impl Client {
             priority: 0,
             rows: 1,
             class: 0,
+            length: 1,
             habit,
             start: Duration::ZERO,
         }
@@ -104,8 +110,8 @@ impl World {
     pub fn run(models: &[Model], clients: &[Client], is_pipelined: bool, seconds: u64) -> Self {
         let (mut scheduler, start) = (Scheduler::new(SLICE, is_pipelined), Instant::now());
         for model in models {
-            let queue = scheduler
-                .add_queue(Policy { max_batch: model.max_batch, max_wait: model.max_wait }, true);
+            let &Model { max_batch, max_wait, latency_target, .. } = model;
+            let queue = scheduler.add_queue(Policy { max_batch, max_wait, latency_target }, true);
             scheduler.learn(queue, 4, MS.mul_f64(model.cost(1)));
         }
         let engine = |model| Engine { model, running: None, wake: None };
@@ -181,7 +187,8 @@ impl World {
     }
 
     fn send(&mut self, client: usize) {
-        let Client { owner, model, priority, rows: count, class, habit, .. } = self.clients[client];
+        let Client { owner, model, priority, rows: count, class, length, habit, .. } =
+            self.clients[client];
         let streams = match habit {
             Habit::Cameras(period, streams) => {
                 self.arrivals.push((self.now + period, client));
@@ -202,9 +209,9 @@ impl World {
                 batches_before: self.batches,
             };
             let since = stale.map_or(self.now, |(_, since)| since);
-            assert!(
-                self.scheduler.push(model, request, rows(count, class), &urgency, since).is_ok()
-            );
+            let work =
+                Work::Rows { count, bytes_each: 4 * length, class: [class].into_iter().collect() };
+            assert!(self.scheduler.push(model, request, work, &urgency, since).is_ok());
         }
         self.ring(model, self.now);
     }
@@ -220,8 +227,9 @@ impl World {
     fn ask(&mut self, at: usize) {
         let model = self.engines[at].model;
         self.engines[at].wake = None;
-        match self.scheduler.next(model, self.now) {
-            Step::Run(run, Batch { parts, .. }) => {
+        let mut parts = Vec::new();
+        match self.scheduler.next(model, self.now, &mut parts) {
+            Step::Run(run, _) => {
                 for Part { request, .. } in
                     parts.iter().filter(|part| part.rows.as_ref().unwrap().start == 0)
                 {
@@ -231,7 +239,7 @@ impl World {
                         record.most_passed_by.max(self.batches - request.batches_before);
                 }
                 self.batches += 1;
-                let cost = self.models[model].cost(count(&parts));
+                let cost = self.cost(model, &parts);
                 self.engines[at].running = Some((run, parts, cost));
                 self.note_company();
                 if self.scheduler.queued(model) > 0 {
@@ -243,6 +251,11 @@ impl World {
         }
         let others: Vec<_> = self.scheduler.startable(Some(model), self.now).collect();
         others.into_iter().for_each(|(other, at)| self.ring(other, at));
+    }
+
+    fn cost(&self, model: usize, parts: &[Part<Request>]) -> f64 {
+        let longest = parts.iter().map(|part| self.clients[part.request.client].length).max();
+        self.models[model].cost(count(parts) * longest.unwrap())
     }
 
     fn note_company(&mut self) {
@@ -259,13 +272,16 @@ impl World {
     fn finish(&mut self, at: usize, run: RunId, parts: &[Part<Request>]) {
         self.scheduler.finish(run, self.now);
         self.engines[at].wake = Some(self.now);
-        let each = self.models[self.engines[at].model].cost(count(parts)) / count(parts) as f64;
+        let each = self.cost(self.engines[at].model, parts) / count(parts) as f64;
         for Part { request, rows } in parts {
             let (rows, record) = (rows.as_ref().unwrap(), &mut self.records[request.client]);
             let Client { rows: all, habit, .. } = self.clients[request.client];
             record.device_time += each * rows.len() as f64;
             if rows.end == all {
                 record.answered += 1;
+                if self.now > self.start + Duration::from_secs(1) {
+                    record.latencies.push(self.now - request.arrived);
+                }
                 record.answered_by_stream[request.stream as usize] += 1;
                 match habit {
                     Habit::Flood(_) => self.arrivals.push((self.now + MS / 50, request.client)),

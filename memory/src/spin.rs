@@ -1,0 +1,157 @@
+//! Waiting without sleeping, for only as long as that pays and takes nothing from others.
+
+use std::time::{Duration, Instant};
+
+/// Going to sleep and being woken takes more CPU time than this, so it is never a loss.
+const FREE: Duration = Duration::from_micros(4);
+/// Long enough for a peer to wake up and answer.
+const LONGEST: Duration = Duration::from_micros(60);
+/// Offering the core to others takes longer than this if anybody takes it.
+const UNCONTESTED: Duration = Duration::from_micros(4);
+/// Under a CPU quota, spinning beyond [`FREE`] gets one part in this many of the time...
+const RATION: u32 = 50;
+/// ...and can save up this much.
+const SAVINGS: Duration = Duration::from_millis(2);
+const POLLS_PER_CLOCK: u32 = 16;
+/// The most waits that are slept through after spins that failed, or after losing the core.
+const LONGEST_REST: u32 = 512;
+const LONGEST_PENANCE: u32 = 16 << 10;
+
+/// What a process has to run on.
+#[derive(Clone, Copy, Debug)]
+pub struct Cores {
+    /// The lower of those that it may run on, and its cgroup's quota.
+    pub count: usize,
+    /// The quota is the lower, so a core that looks idle is not free.
+    pub are_rationed: bool,
+}
+
+pub struct Spinner {
+    cores: Cores,
+    /// Doubles with each failure, and halves with each success.
+    doubt: u32,
+    rest: u32,
+    savings: (Duration, Instant),
+}
+
+impl Cores {
+    pub fn available() -> Self {
+        let count = std::thread::available_parallelism().map_or(1, usize::from);
+        let allowed = rustix::thread::sched_getaffinity(None).map_or(0, |set| set.count());
+        Self { count, are_rationed: count < allowed as usize }
+    }
+}
+
+impl Spinner {
+    pub fn new(cores: Cores) -> Self {
+        Self { cores, doubt: 0, rest: 0, savings: (SAVINGS, Instant::now()) }
+    }
+
+    /// Whether to spin through the wait that begins now. Ask once for each.
+    pub fn is_worthwhile(&mut self) -> bool {
+        let is_rested = self.rest == 0;
+        self.rest = self.rest.saturating_sub(1);
+        is_rested && self.cores.count > 1
+    }
+
+    /// Gives whether `has_news` said so in time. Now and then, that is told the time.
+    #[inline]
+    pub fn spin(&mut self, mut has_news: impl FnMut(Option<Instant>) -> bool) -> bool {
+        let mut burst = |now| {
+            (0..POLLS_PER_CLOCK).any(|poll| {
+                (poll > 0).then(std::hint::spin_loop);
+                has_news(if poll == 0 { now } else { None })
+            })
+        };
+        if burst(None) {
+            self.doubt /= 2;
+            return true;
+        }
+        let started = Instant::now();
+        let (longest, mut now, mut lost) = (self.allowance(started), started, Duration::ZERO);
+        let succeeded = loop {
+            let succeeded = burst(Some(now));
+            now = Instant::now();
+            if succeeded || now > started + longest || lost > UNCONTESTED {
+                break succeeded;
+            }
+            if now > started + FREE {
+                rustix::thread::sched_yield();
+                lost = now.elapsed();
+            }
+        };
+        self.settle(succeeded, now - started, lost);
+        succeeded
+    }
+
+    fn allowance(&mut self, now: Instant) -> Duration {
+        if !self.cores.are_rationed {
+            return LONGEST;
+        }
+        let (saved, counted) = self.savings;
+        self.savings = (SAVINGS.min(saved + now.duration_since(counted) / RATION), now);
+        LONGEST.min(FREE + self.savings.0)
+    }
+
+    /// `lost` is how long the last offer of the core took.
+    fn settle(&mut self, succeeded: bool, spent: Duration, lost: Duration) {
+        self.savings.0 = self.savings.0.saturating_sub(spent.saturating_sub(FREE));
+        if succeeded && lost <= UNCONTESTED {
+            self.doubt /= 2;
+            return;
+        }
+        // A wait for each microsecond, so that whole time slices are rarely given away.
+        let penance = lost.as_micros().min(LONGEST_PENANCE.into()) as u32;
+        self.rest = self.doubt + penance;
+        self.doubt = (2 * self.doubt + 1).min(LONGEST_REST);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLENTY: Cores = Cores { count: 8, are_rationed: false };
+
+    /// Of 10,000 waits, how many are spun through.
+    fn spins(spinner: &mut Spinner, succeeded: bool, lost: Duration) -> usize {
+        let wait = |_: &u32| {
+            spinner.is_worthwhile() && {
+                spinner.settle(succeeded, LONGEST, lost);
+                true
+            }
+        };
+        (0..10_000).filter(wait).count()
+    }
+
+    #[test]
+    fn it_spins_while_that_pays_and_hardly_otherwise() {
+        let mut spinner = Spinner::new(PLENTY);
+        assert!(spins(&mut spinner, false, Duration::ZERO) < 40);
+        assert!(spins(&mut spinner, true, Duration::ZERO) > 9000);
+        assert!(spins(&mut spinner, true, Duration::from_millis(3)) < 5);
+        assert_eq!(spins(&mut Spinner::new(Cores { count: 1, ..PLENTY }), true, Duration::ZERO), 0);
+    }
+
+    #[test]
+    fn under_a_quota_long_spins_get_their_ration() {
+        let mut spinner = Spinner::new(Cores { are_rationed: true, ..PLENTY });
+        let (start, mut spent) = (Instant::now(), Duration::ZERO);
+        for wait in 0..10_000 {
+            let allowed = spinner.allowance(start + wait * Duration::from_micros(100));
+            spinner.settle(true, allowed, Duration::ZERO);
+            spent += allowed - FREE;
+        }
+        assert!((20..=22).contains(&spent.as_millis()), "{spent:?}");
+    }
+
+    #[test]
+    fn a_spin_ends_with_news_or_by_itself() {
+        let (mut spinner, mut polls) = (Spinner::new(PLENTY), 0);
+        assert!(spinner.spin(|_| {
+            polls += 1;
+            polls == 3
+        }));
+        assert!(!spinner.spin(|_| false));
+    }
+}

@@ -1,0 +1,56 @@
+"""Times Triton with perf_analyzer, its C++ client."""
+
+import re
+import subprocess
+import sys
+
+from processes import cpu_seconds, running
+from server import NO_OUTPUT, ONE_BYTE_OUTPUT, Server
+
+# It measures three windows at least, and makes each a fifth longer than it is told to.
+INTERVALS_IN_A_RUN = 3 * 1.2
+FASTEST = {
+    "http": ["-m", NO_OUTPUT, "--sync"],
+    # On a stream it does not count a response that has no tensor.
+    "grpc": ["-m", ONE_BYTE_OUTPUT, "--async", "--streaming", "--max-threads=1"],
+}
+
+
+def measure(server: Server, protocol: str, in_flight: int, seconds: float) -> dict[str, float]:
+    """Counts CPU time from the line that opens the first window to the one that ends the last."""
+    arguments = [
+        *FASTEST[protocol],
+        *("-i", protocol, "-u", server.address(protocol)),
+        # Otherwise it looks for the version in statistics that the backend does not report.
+        *("-x", "1"),
+        # Prints a line after each window.
+        "-v",
+        "--shared-memory=system",
+        f"--concurrency-range={in_flight}",
+        f"--measurement-interval={max(1, round(seconds * 1000 / INTERVALS_IN_A_RUN))}",
+        # Any three windows will do, so that the run takes a known time.
+        "--stability-percentage=99999",
+    ]
+    report, cpu = "", []
+    with running("perf_analyzer", arguments, subprocess.PIPE) as client:
+        assert client.stdout
+        for line in client.stdout:
+            if line.lstrip().startswith(("Request concurrency:", "Pass [")):
+                cpu.append(cpu_seconds(client.pid, server.process.pid))
+            report += line
+        if client.wait() != 0:
+            sys.exit(f"{report}perf_analyzer ended with status {client.returncode}")
+
+    def figure(label: str) -> float:
+        """The client's figures come before the server's."""
+        found = re.search(rf"^ +{label}: (\S+)", report, re.MULTILINE)
+        return float(found[1]) if found else sys.exit(f"{report}perf_analyzer gave no {label}")
+
+    requests = figure("Request count")
+    return {
+        "p50_us": figure("p50 latency"),
+        "p99_us": figure("p99 latency"),
+        "per_second": figure("Throughput"),
+        # If it needed more than three windows, it reports on the last three.
+        "cpu_us": (cpu[-1] - cpu[-4]) * 1e6 / requests,
+    }
