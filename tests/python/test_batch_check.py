@@ -1,8 +1,10 @@
 """Which models may be batched and padded, as `pillion check` and every load decide it."""
 
 import numpy as np
+import onnx
 import pytest
 from harness import FIXTURES, assert_fails, pillion, save, succeeded
+from make_models import build
 
 CONSTANTS = {
     "odd": np.ones((37, 1), np.float32),
@@ -46,7 +48,15 @@ UNBATCHED = {
         "(float[N,4] x) => (float[N,N] y) { t = Transpose(x)  y = MatMul(x, t) }",
         "for one row",
     ),
-    "fixed batch": ("(float[1,4] x) => (float[1,4] y) { y = Relu(x) }", "free batch axis"),
+    "fixed batch": ("(float[2,4] x) => (float[2,4] y) { y = Relu(x) }", "free batch axis"),
+    "one row in only one input": (
+        "(float[N,4] x, float[1,4] k) => (float[N,4] y) { y = Mul(x, k) }",
+        "free batch axis",
+    ),
+    "one row, centred": (
+        f"(float[1,4] x) => (float[1,4] y) {{ {ACROSS}  y = Add(x, mean) }}",
+        "dynamic_shapes",
+    ),
     "scalar input": ("(float[N,4] x, float k) => (float[N,4] y) { y = Mul(x, k) }", "scalar"),
     "no probe size fits": (
         "(float[N,L] x) => (float[N,1] y) { y = MatMul(x, odd) }",
@@ -81,6 +91,10 @@ def test_a_model_whose_rows_may_affect_each_other_is_not_batched(tmp_path, name)
     [
         f"{ROWS} {{ y = Softmax<axis=1>(x) }}",
         f"{ROWS} {{ y = Log(x) }}",
+        "(float[1,4] x) => (float[1,4] y) { y = Relu(x) }",
+        """(float[1,L,2] x) => (float[1,M] y) {
+            target = Constant<value_ints = [1, -1]>()  y = Reshape(x, target)
+        }""",
         f"{ROWS} {{ t = Transpose(x)  s = Softmax<axis=0>(t)  y = Transpose(s) }}",
         "(uint8[N,H,W] x) => (float16[N,H,W] y) { y = Cast<to=10>(x) }",
         "(float[N,4] x) => (int64[N] y) { y = ArgMax<axis=1, keepdims=0>(x) }",
@@ -102,6 +116,16 @@ def test_a_model_that_works_row_by_row_is_batched(tmp_path, text):
 def test_padding_that_changes_an_answer_is_not_applied(tmp_path, text, reason):
     report = succeeded(check(tmp_path, text, *pad()))
     assert "not padded: " in report and reason in report and "batches of" in report
+
+
+def test_a_model_that_must_be_opened_by_its_path_keeps_its_fixed_axis(tmp_path):
+    model = build("(float[1,4] x) => (float[1,4] y) { y = Add(x, k) }")
+    value = onnx.numpy_helper.from_array(np.ones(4, np.float32), "k")
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["k"], value=value))
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    report = succeeded(pillion("check", path))
+    assert "cannot be freed" in report and "external files" in report and "batches of" not in report
 
 
 def test_padding_with_a_fill_and_with_two_axes_to_trim(daemon, tmp_path):

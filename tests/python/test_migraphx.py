@@ -63,6 +63,16 @@ def test_a_padded_batch_across_processes(daemon):
         assert stats["batch_size"] == 3
 
 
+@pytest.mark.parametrize("name", ["one_row", "one_row_external"])
+def test_a_model_of_one_row_is_batched_across_processes(daemon, name):
+    path, random = FIXTURES / f"{name}.onnx", np.random.default_rng(3)
+    assert "was freed" in daemon.load(path, "--max-batch", 3, "--max-wait", "60s", *ONLY)
+    requests = [{"x": random.normal(size=(1, 3, 1)).astype(np.float32)} for _ in range(3)]
+    for feeds, (outputs, stats) in zip(requests, daemon.infer_at_once(name, requests), strict=True):
+        assert_agree(outputs, direct(FIXTURES / "one_row.onnx")(feeds))
+        assert stats["batch_size"] == 3
+
+
 def test_one_program_serves_each_bucket(daemon):
     path, random = FIXTURES / "lookup.onnx", np.random.default_rng(5)
     daemon.load(path, "--max-batch", 6, "--pad", "{axis = 1, buckets = [8, 16]}", *ONLY)

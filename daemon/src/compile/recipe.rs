@@ -17,6 +17,8 @@ pub struct Recipe {
     source: Source,
     file: ModelFile,
     digest: blake3::Hash,
+    /// Of what is compiled, which for a variant is not the user's file.
+    content: blake3::Hash,
     options: Options,
     pub cache: Cache,
 }
@@ -36,7 +38,11 @@ impl Recipe {
             precision: settings.precision.unwrap_or_default(),
             exhaustive_tune: settings.exhaustive_tune,
         };
-        Ok(Self { source: source.clone(), file: file.clone(), digest, options, cache })
+        let content = match source.original_signature() {
+            Some(_) => blake3::keyed_hash(digest.as_bytes(), &file.bytes),
+            None => digest,
+        };
+        Ok(Self { source: source.clone(), file: file.clone(), digest, content, options, cache })
     }
 
     /// Equal for GPUs that can share a program.
@@ -48,7 +54,7 @@ impl Recipe {
                 gpu.description();
             format!("{architecture} hip {major}.{minor}")
         });
-        Ok(key(self.digest, inputs, self.options, &target, migraphx::version()?, variables))
+        Ok(key(self.content, inputs, self.options, &target, migraphx::version()?, variables))
     }
 
     pub fn cached(&self, key: &str) -> Option<Mxr> {

@@ -11,7 +11,8 @@ use pillion_protocol::{Error, Result, error, fail};
 
 use super::builtin::Builtin;
 use super::migraphx::Mxr;
-use crate::onnx::{self, Facts};
+use crate::onnx::{self, Facts, first_axis};
+use crate::tensor::signature::Signature;
 
 /// Protobuf's own limit. Larger models keep their weights in external files.
 const ONNX_BYTES: u64 = 2 << 30;
@@ -40,6 +41,15 @@ pub struct ModelFile {
 pub struct OnnxModel {
     pub file: ModelFile,
     pub facts: Facts,
+    /// Present if `file.bytes` and `facts` are those of a variant, and not of `file.file`.
+    original: Option<Original>,
+}
+
+/// What a variant keeps of the user's file.
+struct Original {
+    signature: Signature,
+    /// Has taken in its bytes.
+    hasher: blake3::Hasher,
 }
 
 impl Source {
@@ -93,6 +103,31 @@ impl Source {
         }
     }
 
+    /// A variant in private memory, in which a first axis of 1 is free.
+    pub fn with_first_axis_freed(&self) -> Result<Self> {
+        let Self::Onnx(model) = self else { fail!(ModelError, "only ONNX files are rewritten") };
+        // ONNX Runtime opens such a model by its path, so it would run the original.
+        if model.facts.external.has_nested_tensors {
+            fail!(ModelError, "its nodes or subgraphs keep tensors in external files");
+        }
+        let bytes = first_axis::free(&model.file.bytes)?;
+        let original =
+            Original { signature: model.facts.signature.clone(), hasher: model.hasher() };
+        Ok(Self::Onnx(Arc::new(OnnxModel {
+            facts: onnx::read(bytes.clone())?,
+            file: ModelFile { bytes, ..model.file.clone() },
+            original: Some(original),
+        })))
+    }
+
+    /// What the user's file declares, if this is a variant of it.
+    pub fn original_signature(&self) -> Option<&Signature> {
+        match self {
+            Self::Onnx(model) => Some(&model.original.as_ref()?.signature),
+            _ => None,
+        }
+    }
+
     /// About the least that a copy of it takes on a GPU.
     pub fn weight_bytes(&self) -> usize {
         match self {
@@ -104,7 +139,7 @@ impl Source {
         }
     }
 
-    /// Equal for equal content, external weights included.
+    /// Equal for equal content, external weights included. A variant has its original's.
     pub fn digest(&self) -> Result<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
         match self {
@@ -114,7 +149,7 @@ impl Source {
                 twin.iter().for_each(|twin| _ = hasher.update(&twin.file.bytes));
             }
             Self::Onnx(model) => {
-                hasher.update(&model.file.bytes);
+                hasher = model.hasher();
                 for file in model.external_files() {
                     let (path, file) = file?;
                     let mut part = blake3::Hasher::new();
@@ -166,9 +201,17 @@ impl ModelFile {
 
 impl OnnxModel {
     fn new(file: ModelFile) -> Result<Arc<Self>> {
-        let model = Self { facts: onnx::read(file.bytes.clone())?, file };
+        let model = Self { facts: onnx::read(file.bytes.clone())?, file, original: None };
         model.external_files().try_for_each(|file| file.map(drop))?;
         Ok(Arc::new(model))
+    }
+
+    /// Has taken in the bytes of the user's file.
+    fn hasher(&self) -> blake3::Hasher {
+        match &self.original {
+            Some(original) => original.hasher.clone(),
+            None => blake3::Hasher::new().update(&self.file.bytes).clone(),
+        }
     }
 
     /// In the order of `facts.external.files`.

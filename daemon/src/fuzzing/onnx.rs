@@ -9,8 +9,8 @@ use pillion_protocol::limits;
 use prost::Message;
 
 use super::graphs;
-use crate::onnx::{self, integers, labels};
-use crate::tensor::signature::{IndexedAxis, Port, Signature};
+use crate::onnx::{self, Facts, first_axis, integers, labels};
+use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 use crate::tensor::values::is_index;
 
 pub const FILE: Parser = Parser { check: file, seeds: small_fixtures };
@@ -29,7 +29,10 @@ fn file(input: &[u8]) -> bool {
     let size: usize = entries.map(|(key, value)| key.len() + value.len()).sum();
     assert!(size <= limits::METADATA_BYTES);
 
+    let freed = accepted(first_axis::free(&bytes));
     let Some(facts) = accepted(onnx::read(bytes.clone())) else { return false };
+    // The rewriter also reads `value_info`, so it may refuse what the reader takes.
+    freed.into_iter().for_each(|freed| check_freed(&facts, freed));
     check_ports(&facts.signature.inputs);
     check_ports(&facts.signature.outputs);
     check_indexes(&facts.signature);
@@ -49,6 +52,23 @@ fn file(input: &[u8]) -> bool {
         }
     }
     true
+}
+
+/// Clients get the original's signature, and the engine the variant's.
+fn check_freed(original: &Facts, freed: Bytes) {
+    let freed = onnx::read(freed).unwrap();
+    assert_eq!(freed.external.files, original.external.files);
+    assert!(!first_axis::is_fixed_at_one(&freed.signature));
+    let with_one_row = |ports: &[Port]| -> Vec<_> {
+        let fix = |axis: &Axis| match axis {
+            Axis::Free(Some(name)) if name == first_axis::AXIS_NAME => Axis::Fixed(1),
+            _ => axis.clone(),
+        };
+        let shape = |port: &Port| Some(port.shape.as_ref()?.iter().map(fix).collect::<Vec<_>>());
+        ports.iter().map(|port| (port.name.clone(), port.dtype, shape(port))).collect()
+    };
+    assert_eq!(with_one_row(&freed.signature.inputs), with_one_row(&original.signature.inputs));
+    assert_eq!(with_one_row(&freed.signature.outputs), with_one_row(&original.signature.outputs));
 }
 
 fn check_ports(ports: &[Port]) {

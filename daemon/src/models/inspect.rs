@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use pillion_protocol::{ModelInfo, Result, printable};
+use pillion_protocol::{Error, ModelInfo, Result, printable};
 
-use super::trial::{self, Findings};
+use super::probe::EXPORT_AGAIN;
+use super::trial::{self, Findings, Form};
 use crate::config::Settings;
 use crate::engine::{Decision, Source};
 use crate::execute::{Padding, Plan};
-use crate::onnx::labels;
+use crate::onnx::{first_axis, labels};
 use crate::tensor::about;
 use crate::tensor::signature::{Port, Signature};
 
@@ -28,11 +29,12 @@ impl Inspected {
         let no_free_axes = Signature::default();
         let declared = decision.source.facts().map_or(&no_free_axes, |facts| &facts.signature);
         let padding = settings.pad.as_ref().map(|pad| pad.resolve(declared)).transpose()?;
-        let mut findings = trial::run(&decision, padding.clone(), progress);
+        let has_one_row = first_axis::is_fixed_at_one(declared);
+        let mut findings = trial::run(&decision, Form::AsExported, padding.clone(), progress);
         if let (Err(refusal), true) = (&findings, decision.is_open) {
             decision = decision.onto_cpu(refusal.message());
             let refusal = Some(refusal.message().to_owned());
-            findings = trial::run(&decision, padding, progress)
+            findings = trial::run(&decision, Form::AsExported, padding.clone(), progress)
                 .map(|findings| Findings { refusal, ..findings });
         }
         // The notes say how it came to this engine.
@@ -42,14 +44,47 @@ impl Inspected {
         if !settings.batch {
             findings.batching = Err("the setting `batch` is false".into());
         }
-        Ok(Self { decision, settings: settings.clone(), findings })
+        let mut inspected = Self { decision, settings: settings.clone(), findings };
+        if has_one_row && settings.batch && settings.max_batch.0 > 1 {
+            progress("freeing its first axis");
+            if let Err(reason) = inspected.free_first_axis(padding, progress) {
+                inspected.findings.batching = Err(format!(
+                    "its first axis is fixed at 1, and cannot be freed ({}); {EXPORT_AGAIN}",
+                    reason.trim_end()
+                ));
+            }
+        }
+        Ok(inspected)
+    }
+
+    /// Changes nothing unless the variant passes. Its trial is its own, as it may crash an engine.
+    fn free_first_axis(
+        &mut self,
+        padding: Option<Padding>,
+        progress: &mut dyn FnMut(&str),
+    ) -> Result<(), String> {
+        let reason = |error: Error| error.message().to_owned();
+        let findings =
+            trial::run(&self.decision, Form::FirstAxisFreed, padding, progress).map_err(reason)?;
+        findings.batching.clone()?;
+        if self.findings.runs_on_cpu && !findings.runs_on_cpu {
+            return Err("ONNX Runtime would no longer open it".into());
+        }
+        self.decision.source = findings.form.of(&self.decision.source).map_err(reason)?;
+        self.findings = Findings { refusal: self.findings.refusal.take(), ..findings };
+        Ok(())
     }
 
     /// For a model that has had its trial before.
-    pub(super) fn again(decision: Decision, settings: &Settings, findings: Findings) -> Self {
-        let decision =
+    pub(super) fn again(
+        decision: Decision,
+        settings: &Settings,
+        findings: Findings,
+    ) -> Result<Self> {
+        let mut decision =
             findings.refusal.iter().fold(decision, |decision, refusal| decision.onto_cpu(refusal));
-        Self { decision, settings: settings.clone(), findings }
+        decision.source = findings.form.of(&decision.source)?;
+        Ok(Self { decision, settings: settings.clone(), findings })
     }
 
     pub fn padding(&self) -> Option<&Padding> {
@@ -66,7 +101,8 @@ impl Inspected {
     }
 
     pub fn plan(&self, signature: &Signature) -> Plan {
-        let mut signature = signature.clone();
+        // Requests are held to the user's file, whatever a variant would take.
+        let mut signature = self.decision.source.original_signature().unwrap_or(signature).clone();
         for port in &mut signature.inputs {
             port.exact_up_to =
                 self.decision.integer_limits.get(&port.name).map(|&limit| limit as u64);
@@ -76,8 +112,12 @@ impl Inspected {
     }
 
     pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {
-        let Findings { batching, padding, .. } = &self.findings;
+        let Findings { batching, padding, form, .. } = &self.findings;
         let mut notes = self.decision.notes.clone();
+        if *form == Form::FirstAxisFreed {
+            notes
+                .push("its first axis of 1 was freed, so requests of one row share batches".into());
+        }
         notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
         let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
         notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));

@@ -304,7 +304,7 @@ impl Loader {
             .take()
             .filter(|known| (known.digest, known.kind) == (identity.digest, identity.kind));
         let inspected = match known {
-            Some(known) => Inspected::again(decision, &settings, known.findings),
+            Some(known) => Inspected::again(decision, &settings, known.findings)?,
             None => {
                 Inspected::new(decision, &settings, &mut |text| report(&self.entries, order, text))?
             }

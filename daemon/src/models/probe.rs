@@ -11,6 +11,9 @@ use crate::tensor::{Layout, Tensor, memory_error, values};
 /// Why not, for people.
 type Verdict<T> = Result<T, String>;
 
+pub const EXPORT_AGAIN: &str = "export the model with a free batch axis, as `dynamic_shapes` or \
+    `dynamic_axes` does in PyTorch's torch.onnx.export";
+
 pub struct Probe<'a> {
     engine: &'a mut (dyn Engine + 'static),
     signature: &'a Signature,
@@ -31,7 +34,7 @@ pub fn obstacle(signature: &Signature) -> Option<String> {
             (Some(DType::Bytes), _) => "holds strings, which the probe cannot make up".into(),
             (_, Some([])) => "is a scalar, so it has no batch axis".into(),
             (_, Some([Axis::Fixed(rows), ..])) => {
-                format!("has a fixed first axis of {rows}; export the model with a free batch axis")
+                format!("has a fixed first axis of {rows}; {EXPORT_AGAIN}")
             }
             (None, _) | (_, None) if role == "input" => "has no declared type or shape".into(),
             _ => return None,
@@ -72,6 +75,25 @@ impl<'a> Probe<'a> {
         for (index, Port { name, .. }) in self.signature.outputs.iter().enumerate() {
             if rows.iter().all(|row| looks_the_same(&row.outputs[index], &rows[0].outputs[index])) {
                 return Err(format!("the probe cannot tell, as output {name:?} never changed"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs rows that `original` accepts, one at a time, on both.
+    pub fn answers_as(&mut self, original: &mut (dyn Engine + 'static)) -> Verdict<()> {
+        let (_, rows) = Probe::new(original, self.signature).rows_that_run(|layouts| layouts)?;
+        for row in rows {
+            let outputs = self
+                .run(&row.inputs)
+                .map_err(|error| format!("the model fails on one row: {}", error.message()))?;
+            let answers = row.outputs.iter().zip(&outputs);
+            for (Port { name, .. }, (expected, actual)) in
+                self.signature.outputs.iter().zip(answers)
+            {
+                if expected.layout != actual.layout || !agrees(expected, actual) {
+                    return Err(format!("output {name:?} is no longer the original's"));
+                }
             }
         }
         Ok(())
@@ -217,7 +239,7 @@ impl<'a> Probe<'a> {
     }
 }
 
-fn cannot_tell(error: Error) -> String {
+pub fn cannot_tell(error: Error) -> String {
     format!("the probe cannot tell, as its inputs failed: {}", error.message())
 }
 

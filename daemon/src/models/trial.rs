@@ -14,7 +14,8 @@ use crate::child::{self, Child};
 use crate::engine::{Decision, Engine, Kind, Source};
 use crate::execute::Padding;
 use crate::gpus;
-use crate::tensor::signature::Signature;
+use crate::tensor::Layout;
+use crate::tensor::signature::{Port, Signature};
 
 const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
@@ -31,6 +32,23 @@ pub struct Findings {
     pub sample: Option<usize>,
     /// Why the engine of first choice could not open it.
     pub refusal: Option<String>,
+    /// What they were found on, which is what must be served.
+    pub form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Form {
+    AsExported,
+    FirstAxisFreed,
+}
+
+impl Form {
+    pub fn of(self, source: &Source) -> Result<Source> {
+        match self {
+            Self::AsExported => Ok(source.clone()),
+            Self::FirstAxisFreed => source.with_first_axis_freed(),
+        }
+    }
 }
 
 /// The child's argument. Its standard input is the model file.
@@ -40,6 +58,7 @@ struct Brief {
     /// The address of the GPU to open it on.
     pci: Option<String>,
     padding: Option<Padding>,
+    form: Form,
 }
 
 /// A line of the child's standard output.
@@ -55,6 +74,7 @@ enum Report {
 
 pub fn run(
     decision: &Decision,
+    form: Form,
     padding: Option<Padding>,
     progress: &mut dyn FnMut(&str),
 ) -> Result<Findings> {
@@ -66,16 +86,18 @@ pub fn run(
             runs_on_cpu: false,
             sample: None,
             refusal: None,
+            form,
         });
     };
     let (kind, is_padded) = (decision.kind, padding.is_some());
     // The `ref` target knows the same operators, and compiles in seconds.
     let brief = match decision.is_to_compile() {
-        true => Brief { kind: Kind::MigraphxRef, pci: None, padding },
+        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, form },
         false => Brief {
             kind,
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
             padding,
+            form,
         },
     };
     progress(&format!("opening it with {}", kind.name()));
@@ -111,15 +133,20 @@ pub fn run(
         Ok(Report::Sample(sample)) => sample,
         _ => None,
     };
-    Ok(Findings { batching, padding, runs_on_cpu, sample, refusal: None })
+    Ok(Findings { batching, padding, runs_on_cpu, sample, refusal: None, form })
 }
 
 /// The child's side.
 pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
-    let (file, Brief { kind, pci, padding }) = (child::begin()?, serde_json::from_str(brief)?);
-    let opened =
-        Source::read(path, Some(file)).and_then(|source| Ok((open(kind, &source, pci)?, source)));
-    let ((mut engine, signature), source) = match opened {
+    let (file, Brief { kind, pci, padding, form }) =
+        (child::begin()?, serde_json::from_str(brief)?);
+    // A variant must not cost the model its engine, which might compile it for one row only.
+    let rows = if form == Form::AsExported { 1 } else { 2 };
+    let opened = Source::read(path, Some(file)).and_then(|original| {
+        let source = form.of(&original)?;
+        Ok((open(kind, &source, pci.clone(), rows)?, source, original))
+    });
+    let ((mut engine, signature), source, original) = match opened {
         Ok(opened) => opened,
         Err(error) => return Ok(child::report(&Report::Refused(error.message().to_owned()))?),
     };
@@ -127,15 +154,23 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
 
     let needs_sample = kind != Kind::MigraphxRef;
     // What rows do to each other is the graph's doing, so the quickest engine can find it out.
-    let quicker = (kind != Kind::Onnxruntime).then(|| open(Kind::Onnxruntime, &source, None).ok());
+    let quicker =
+        (kind != Kind::Onnxruntime).then(|| open(Kind::Onnxruntime, &source, None, 1).ok());
     child::report(&Report::RunsOnCpu(!matches!(quicker, Some(None))))?;
+    let (mut kind, mut pci) = (kind, pci);
     if let Some((quicker, _)) = quicker.flatten() {
-        engine = quicker;
+        (engine, kind, pci) = (quicker, Kind::Onnxruntime, None);
     }
     let obstacle =
         probe::obstacle(&signature).or(source.facts().and_then(|facts| facts.mixes_rows.clone()));
     let mut probe = Probe::new(&mut *engine, &signature);
-    child::report(&Report::Batching(obstacle.map_or_else(|| probe.batching(), Err)))?;
+    let mut batching = obstacle.map_or_else(|| probe.batching(), Err);
+    if batching.is_ok() && form != Form::AsExported {
+        batching = open(kind, &original, pci, 1)
+            .map_err(probe::cannot_tell)
+            .and_then(|(mut original, _)| probe.answers_as(&mut *original));
+    }
+    child::report(&Report::Batching(batching))?;
     if let Some(padding) = padding {
         child::report(&Report::Padding(probe.padding(padding)))?;
     }
@@ -145,8 +180,13 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     Ok(child::report(&Report::Sample(sample))?)
 }
 
-/// Fails if the engine can take no input of any size that we try.
-fn open(kind: Kind, source: &Source, pci: Option<String>) -> Result<(Box<dyn Engine>, Signature)> {
+/// Fails if the engine can take no input of any size that we try, with `rows` on a free first axis.
+fn open(
+    kind: Kind,
+    source: &Source,
+    pci: Option<String>,
+    rows: usize,
+) -> Result<(Box<dyn Engine>, Signature)> {
     let opened = kind.open(
         source,
         kind.api().zip(pci).map(|(api, pci)| gpus::find(&Address { api, pci })).transpose()?,
@@ -155,6 +195,11 @@ fn open(kind: Kind, source: &Source, pci: Option<String>) -> Result<(Box<dyn Eng
     let mut engine = opened.engine()?;
     let mut outcome = Ok(());
     for layouts in samples::one_row_layouts(&signature) {
+        let with_rows = |(port, layout): (&Port, Layout)| match port.is_free(0) {
+            true => layout.with_axis(0, rows),
+            false => layout,
+        };
+        let layouts: Vec<_> = signature.inputs.iter().zip(layouts).map(with_rows).collect();
         outcome = engine.prepare(&layouts);
         if outcome.is_ok() {
             break;

@@ -1,16 +1,18 @@
 //! What an ONNX file says about its model, read without an engine.
 
+pub mod first_axis;
 pub mod integers;
 pub mod labels;
 pub mod proto;
 mod rows;
 mod steering;
 mod weights;
+mod wire;
 
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
-use pillion_protocol::{DType, Result, error, fail, limits};
+use pillion_protocol::{DType, Result, fail, limits};
 use prost::Message;
 
 pub use self::weights::ExternalData;
@@ -28,8 +30,7 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
     if bytes.starts_with(b"version https://git-lfs") {
         fail!(ModelError, "this is a Git LFS pointer, not a model; run `git lfs pull`");
     }
-    let model = proto::Model::decode(bytes)
-        .map_err(|cause| error!(ModelError, "not an ONNX file, or a damaged one: {cause}"))?;
+    let model = proto::Model::decode(bytes).map_err(wire::damaged)?;
     let Some(main) = &model.graph else { fail!(ModelError, "not an ONNX file: it has no graph") };
     let graph = Graph::new(main, &model.functions);
 

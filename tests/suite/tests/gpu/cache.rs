@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
-use pillion_suite::on_stand_ins;
+use pillion_suite::{PATIENCE, on_stand_ins};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use tempfile::TempDir;
 
@@ -137,5 +137,30 @@ fn each_architecture_gets_programs_of_its_own() {
             (compiles(rig).len(), &daemon.model_status("pair")["instances"]),
             (2, &3.into())
         );
+    });
+}
+
+#[test]
+fn a_model_of_one_row_is_compiled_for_batches_and_apart_from_its_original() {
+    on_stand_ins(one_gpu(), |rig| {
+        for name in ["one_row", "one_row_external"] {
+            let cache = TempDir::new().unwrap();
+            let (_, said) = compile(rig, cache.path(), name, &["--max-batch", "1"]);
+            assert!(said.contains("1 of them new") && !said.contains("was freed"), "{said}");
+            let (_, said) = compile(rig, cache.path(), name, &["--max-batch", "2"]);
+            assert!(said.contains("2 of them new") && said.contains("was freed"), "{said}");
+
+            let (before, daemon) = (compiles(rig).len(), start(rig, cache.path()));
+            let (_client, model) = daemon.load(name, compiled(2).max_wait(PATIENCE));
+            let pending = [[1_f32, 2., 3.], [0., 1., 0.]].map(|x| {
+                model.request().input("x", Input::slice(&[1, 3, 1], &x)).submit().unwrap()
+            });
+            for (pending, expected) in pending.into_iter().zip([[17., 19.], [10., 21.]]) {
+                let response = pending.wait().unwrap();
+                assert_eq!(floats(&response, "y"), expected);
+                assert_eq!((response.stats().batch_size, response.stats().fallback), (2, None));
+            }
+            assert_eq!((&*model.info().engine, compiles(rig).len()), ("migraphx", before));
+        }
     });
 }

@@ -7,6 +7,7 @@ mod batching;
 mod client;
 mod fairness;
 mod fast_lane;
+mod first_axis;
 mod lifecycle;
 mod prepared;
 mod protocol;
