@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::sync::Mutex;
 use range_alloc::RangeAllocator;
 
-use crate::{ALIGNMENT, Error, Region, Span};
+use crate::{ALIGNMENT, Error, Region, Span, WORTH_MAPPING};
 
 /// Pages are only taken when touched, so a roomy chunk costs nothing.
 const SMALLEST_CHUNK: usize = 16 << 20;
@@ -100,7 +100,8 @@ fn reserved(len: usize) -> usize {
 
 impl Block {
     fn take(chunk: &Arc<Chunk>, len: usize) -> Option<Self> {
-        let range = chunk.free.lock().allocate_range(reserved(len)).ok()?;
+        let alignment = if len < WORTH_MAPPING { ALIGNMENT } else { rustix::param::page_size() };
+        let range = chunk.free.lock().allocate_range_aligned(reserved(len), alignment).ok()?;
         let span = chunk.span.slice(range.start, len).ok()?;
         Some(Self { chunk: chunk.clone(), range, span })
     }

@@ -5,6 +5,7 @@
 mod arena;
 pub mod device;
 mod mapping;
+mod pages;
 mod private;
 mod region;
 pub mod ring;
@@ -17,6 +18,7 @@ mod sponsor;
 pub mod sync;
 
 pub use arena::{Arena, Block, Growth};
+pub use pages::WORTH_MAPPING;
 pub use region::Region;
 pub use runs::Runs;
 pub use snapshot::Snapshot;

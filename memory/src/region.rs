@@ -15,6 +15,7 @@ pub struct Region {
     // Dropped first: once the mapping is gone, its addresses can become another's.
     guard: Option<Guard>,
     mapping: Mapping,
+    has_ordinary_pages: bool,
     /// A file that can shrink, and the length that it must keep.
     shrinkable: Option<(OwnedFd, usize)>,
 }
@@ -82,10 +83,11 @@ impl Region {
         check_range(offset, size, file_size(file)?)?;
         let lead = offset % rustix::param::page_size();
         let mut mapping = Mapping::new(file, offset - lead, lead + size)?;
-        // A huge page that its owner gives up may never come back, and a GPU would wait for it.
-        *mapping.pin.is_open.get_mut() =
+        let has_ordinary_pages =
             fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
-        Ok(Self { guard: None, mapping, shrinkable: None })
+        // A huge page that its owner gives up may never come back, and a GPU would wait for it.
+        *mapping.pin.is_open.get_mut() = has_ordinary_pages;
+        Ok(Self { guard: None, mapping, has_ordinary_pages, shrinkable: None })
     }
 
     fn guarded(mut self) -> Result<Self, Error> {
@@ -106,6 +108,10 @@ impl Region {
 const NO_DETOURS: fs::OFlags = fs::OFlags::NOFOLLOW.union(fs::OFlags::NONBLOCK);
 
 impl Backing for Region {
+    fn is_sealed(&self) -> bool {
+        self.has_ordinary_pages && self.shrinkable.is_none() && self.is_intact()
+    }
+
     fn would_pin(&self) -> bool {
         self.mapping.pin.is_open.load(Ordering::Relaxed)
     }

@@ -17,6 +17,11 @@ pub trait Backing: Send + Sync {
         None
     }
 
+    /// Whether it is a shared mapping of ordinary pages, in a file that cannot shrink.
+    fn is_sealed(&self) -> bool {
+        false
+    }
+
     /// Whether [`Backing::pin`] would start to pin it.
     fn would_pin(&self) -> bool {
         false
@@ -75,6 +80,10 @@ impl Span {
     /// and is not, that starts in the background.
     pub fn pin(&self, gpu: Gpu) -> bool {
         self.backing.clone().pin(gpu)
+    }
+
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.backing.is_sealed()
     }
 
     pub(crate) fn would_pin(&self) -> bool {

@@ -33,6 +33,10 @@ impl<S: Sponsor> Backing for Sponsored<S> {
         self.whole.gpu()
     }
 
+    fn is_sealed(&self) -> bool {
+        self.whole.is_sealed()
+    }
+
     fn pin(self: Arc<Self>, gpu: Gpu) -> bool {
         let Self { whole, sponsor } = &*self;
         (!whole.would_pin() || sponsor.may_pin(whole.len())) && whole.pin(gpu)

@@ -87,3 +87,31 @@ fn spans_check_every_range() {
     assert!(!span.slice(0, 3).unwrap().overlaps(&span.slice(3, 2).unwrap()));
     assert!(!span.overlaps(&span.slice(3, 0).unwrap()));
 }
+
+#[test]
+fn whole_pages_of_sealed_regions_are_joined_with_no_copy() {
+    let page = rustix::param::page_size();
+    let [first, second] = [1, 2].map(|byte| {
+        let (_file, region) = Region::create(4 * page).unwrap();
+        region.fill(&[byte]).unwrap();
+        region
+    });
+    let pieces = [second.slice(page, 2 * page).unwrap(), first.slice(3 * page, 5).unwrap()];
+    let joined = Span::side_by_side(&pieces).unwrap();
+    first.write(3 * page + 4, &[9]).unwrap();
+    drop((first, second, pieces));
+    assert_eq!(joined.to_vec(), [vec![2; 2 * page], vec![1, 1, 1, 1, 9]].concat());
+
+    let (_file, sealed) = Region::create(4 * page).unwrap();
+    let named = Named::new("pages", &vec![0; page]);
+    for unfit in [
+        sealed.slice(1, page).unwrap(),
+        sealed.slice(0, page - 1).unwrap(),
+        sealed.slice(0, 0).unwrap(),
+        Region::map_named(&named.0, 0, page).unwrap(),
+        Span::private(page).unwrap(),
+    ] {
+        assert!(Span::side_by_side(&[unfit, sealed.clone()]).is_none());
+    }
+    assert!(Span::side_by_side(&[sealed.clone(), sealed]).is_some());
+}

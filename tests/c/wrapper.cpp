@@ -61,6 +61,19 @@ static void uses_memory_in_place(const pillion::Client &client) {
     throws<pillion::InvalidRequest>("moved", [&] { request.output("y", x); });
 }
 
+static void prepares(const pillion::Client &client) {
+    auto x = client.tensor<float>({1, 1}), y = client.tensor<float>({1, 1});
+    auto call = client.load("double.onnx").request().input("x", x).output("y", y).prepare();
+    x.span<float>()[0] = 1;
+    call.run_in_place();
+    assert(y.span<float>()[0] == 2);
+    x.span<float>()[0] = 2;
+    auto result = call.run();
+    assert(result.span<float>("y")[0] == 4);
+    x.span<float>()[0] = 3;
+    assert(call.submit().wait().stats().bytes_copied == 0 && y.span<float>()[0] == 6);
+}
+
 static void sends_byte_strings(const pillion::Client &client) {
     auto request = client.load("strings.onnx").request();
     request.input("text", client.tensor_from_strings({2}, {"a", "bc"}));
@@ -90,6 +103,7 @@ int main() {
     auto client = pillion::connect(nullptr, "wrapper-test", 30s);
     describes(client);
     uses_memory_in_place(client);
+    prepares(client);
     sends_byte_strings(client);
     calls_end_early(client);
 }

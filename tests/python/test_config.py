@@ -61,6 +61,8 @@ def test_the_socket_comes_from_the_flag_then_the_environment_then_the_file(tmp_p
         ("engine = 'onnx-runtime'", ["line 1", "did you mean `onnxruntime`?"]),
         ("[models.a]\nmax_wait = 2", ["line 2", '"2ms"']),
         ("[models.a]\nmax_wait = '2h'", ["line 2", "at most 60s"]),
+        ("[models.a]\nlatency_target = 20", ["line 2", '"10ms"']),
+        ("fast_lane = 'off'", ["line 1", "a boolean"]),
         ("[models.a]\nmax_batch = '8'", ["line 2", "a whole number from 1 to 65536"]),
         ("[models.a]\ninstances = -1", ["line 2", "from 1 to 64"]),
         ("[models.a]\nprecision = 'FP16'", ["line 2", "did you mean `fp16`?"]),

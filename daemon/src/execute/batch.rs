@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Result, fail};
 use smallvec::SmallVec;
@@ -13,7 +14,7 @@ use super::scatter::Run;
 use super::{Instance, Part, Plan, Reserves};
 use crate::engine::Engine;
 use crate::request::{Request, Shared};
-use crate::tensor::{Mover, Pool, Tensor};
+use crate::tensor::{Few, Mover, Pool, Tensor};
 
 pub(super) struct Executor<'a> {
     plan: &'a Plan,
@@ -159,15 +160,18 @@ impl<'a> Executor<'a> {
             None => (&mut *self.engine, self.gpu),
         };
         let geometry = Geometry::new(plan, parts, size);
-        let mut gathered = SmallVec::from_elem(0, parts.len());
-        let job =
-            Gather { plan, engine, pool, mover, geometry, parts, copied: &mut gathered }.job();
+        let (mut gathered, mapped) = (SmallVec::from_elem(0, parts.len()), &mut Few::new());
+        let copied = &mut gathered;
+        let job = Gather { plan, engine, pool, mover, geometry, parts, copied, mapped }.job();
         let job = mover.finish().and(job)?;
         let indices: SmallVec<[_; 4]> = job.outputs.iter().map(|wanted| wanted.index).collect();
         let started = Instant::now();
         program.iter().for_each(|program| program.note_use(started));
         let results = engine.run(job)?;
         let compute = started.elapsed();
+        if !mapped.iter().all(Span::is_intact) {
+            fail!(Overloaded, "the system had no memory for a page of the input");
+        }
 
         for (&index, result) in indices.iter().zip(&results) {
             if let Some(rows) = geometry.rows.filter(|&rows| result.layout.rows() != Some(rows)) {

@@ -1,12 +1,13 @@
-//! Makes a batch's job: inputs bound where they lie if they can be, and else copied into one block.
+//! Makes a batch's job: inputs bound where they lie if they can be, and else joined in one block.
 
+use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::Result;
 use smallvec::SmallVec;
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, Plan, SMALL_COPY};
 use crate::engine::{Engine, Job, Wanted};
-use crate::tensor::{Few, Mover, Pool, Tensor, Tensors};
+use crate::tensor::{Few, Layout, Mover, Pool, Tensor, Tensors};
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,
@@ -17,6 +18,8 @@ pub struct Gather<'a> {
     pub parts: &'a [Part],
     /// For each part, the bytes copied.
     pub copied: &'a mut [usize],
+    /// Blocks of the clients' own pages, which must still be intact after the run.
+    pub mapped: &'a mut Few<Span>,
 }
 
 impl Gather<'_> {
@@ -56,7 +59,12 @@ impl Gather<'_> {
             return Ok(copy);
         }
 
-        let block = self.pool.tensor(memory, self.geometry.layout(self.parts, index))?;
+        let layout = self.geometry.layout(self.parts, index);
+        if let Some(block) = self.side_by_side(index, &layout) {
+            self.mapped.push(block.data.clone());
+            return Ok(block);
+        }
+        let block = self.pool.tensor(memory, layout)?;
         let is_small = |part: &Part| {
             let data = &part.request.input(index).data;
             data.gpu().is_none() && data.len() <= SMALL_COPY
@@ -73,6 +81,21 @@ impl Gather<'_> {
             None => self.stack(&block, index, 1)?,
         }
         Ok(block)
+    }
+
+    fn side_by_side(&self, index: usize, layout: &Layout) -> Option<Tensor> {
+        let size = layout.size().ok()?;
+        if size / self.parts.len() < WORTH_MAPPING || self.engine.memory().is_some() {
+            return None;
+        }
+        let piece = |part: &Part| Some(share(part.request.input(index), part).ok()?.data);
+        let pieces: Vec<_> = self.parts.iter().map(piece).collect::<Option<_>>()?;
+        // Padding and spare rows are in no client's memory.
+        if pieces.iter().map(Span::len).sum::<usize>() != size {
+            return None;
+        }
+        let block = Tensor { layout: layout.clone(), data: Span::side_by_side(&pieces)? };
+        self.engine.can_bind(&block).then_some(block)
     }
 
     /// Copies input `index` of each part into `block`, and leaves no row with an earlier batch's

@@ -48,7 +48,7 @@ impl Pool {
         // Room to spare, since growing on a GPU is slow.
         let size = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(64 << 10));
         let span = match place {
-            Place::Host => Span::private(size),
+            Place::Host => Span::private(size).map(Span::with_huge_pages),
             Place::Pinned(gpu) => gpu.allocate_pinned(size),
             Place::Device(gpu) => gpu.allocate(size),
         };

@@ -9,6 +9,7 @@ mod fleet;
 mod gpu;
 mod idle;
 mod in_process;
+mod joining;
 mod neighbours;
 mod plot;
 mod processes;
@@ -19,7 +20,7 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 16] = [
+const CASES: [Case; 17] = [
     ("noop", round_trip::run),
     ("triton", triton::run),
     ("many", processes::many),
@@ -30,6 +31,7 @@ const CASES: [Case; 16] = [
     ("sessions", processes::sessions),
     ("load", processes::load),
     ("batching", batching::run),
+    ("joining", joining::run),
     ("flood", sharing::flood),
     ("weights", sharing::weights),
     ("cameras", sharing::cameras),

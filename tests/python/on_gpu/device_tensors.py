@@ -102,3 +102,11 @@ def test_a_real_library_both_ways(client, model, name):
     x, y = x.cuda() if name == "torch" else x, client.empty(SHAPE, device=DEVICE)
     assert model.infer({"x": x + 1}, out={"y": y}).stats.bytes_copied == 0
     assert bool((library.from_dlpack(y) == 2 * x + 2).all())
+
+
+def test_a_prepared_call_runs_on_the_device(client, model):
+    x, y = (client.empty(SHAPE, device=DEVICE) for _ in range(2))
+    call = model.prepare({"x": x}, out={"y": y})
+    for value in range(12):
+        x.copy_from(np.full(SHAPE, value, np.float32))
+        assert call.run().stats.bytes_copied == 0 and (y.numpy() == 2 * value).all()

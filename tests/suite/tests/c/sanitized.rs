@@ -27,6 +27,7 @@ programs! {
     dlpack "dlpack.c",
     event_loop "event_loop.c",
     misuse "misuse.c",
+    prepared "prepared.c",
     reconnect "reconnect.c",
     regions "regions.c",
     threads "threads.c",

@@ -4,7 +4,7 @@ use pillion::{DType, LoadOptions};
 use pillion_suite::process::shared_byte_at;
 use pillion_suite::{NamedMemory, Spy};
 
-use crate::{floats, table_rows};
+use crate::{floats, full_batches, table_rows};
 
 #[test]
 fn a_convolutional_model_works_in_the_clients_own_memory() {
@@ -35,6 +35,33 @@ fn a_convolutional_model_works_in_the_clients_own_memory() {
         assert_eq!(written_at == place_at, names_a_place);
         assert_eq!(response.stats().bytes_copied, 0);
         assert!((scores[0] + scores[1] - 1.0).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn large_rows_of_a_batch_are_read_in_the_clients_own_pages() {
+    let (daemon, mut spy) = Spy::start_daemon();
+    let (client, model) = daemon.load("double", full_batches(2));
+    let _in_front = client.empty::<u8>(&[1000]).unwrap();
+    spy.hold_runs();
+
+    for (length, is_mapped) in [(1 << 18, true), ((1 << 18) + 1, false), (1 << 17, false)] {
+        let rows = [1_f32, 2.].map(|value| client.tensor(&[1, length], &vec![value; length]));
+        let rows = rows.map(|row| row.unwrap().freeze());
+        let pending = rows.each_ref().map(|row| model.request().input("x", row).submit().unwrap());
+        let run = spy.next_run();
+        for (at, row) in rows.iter().enumerate() {
+            let ours = shared_byte_at(std::process::id(), row.as_ptr().addr()).unwrap();
+            let engines = shared_byte_at(daemon.pid(), run.inputs[0] + at * 4 * length);
+            assert_eq!(engines, is_mapped.then_some(ours));
+        }
+        run.finish();
+        for (pending, expected) in pending.into_iter().zip([2., 4.]) {
+            let response = pending.wait().unwrap();
+            assert!(floats(&response, "y") == vec![expected; length]);
+            let copies = if is_mapped { 1 } else { 2 };
+            assert_eq!(response.stats().bytes_copied, copies * 4 * length as u64);
+        }
     }
 }
 
