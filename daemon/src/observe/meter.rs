@@ -215,11 +215,11 @@ pub fn why_not_batching(devices: &[Counts]) -> Option<String> {
     let (reason, _) = alone.into_iter().max_by_key(|&(_, count)| count)?;
     let why = match reason {
         "idle" => "no other request was waiting; send more at once, or set `max_wait`",
-        "waited" => "no other request came within `max_wait`",
+        "waited" => "no other request came while it waited; see `max_wait`",
         "shapes" => "the requests that were waiting had other shapes; set `pad`",
         "deadline" => "their timeouts are too short to wait for others",
         "capped" => "two rows would pass `latency_target`, or `slice` while clients compete",
-        "enough" => "two rows take as long together as apart",
+        "enough" => "two rows take nearly as long together as apart",
         "unbatched" => "their inputs differ in their first axis, or hold strings or nothing",
         "full" => "`max_batch` is 1, or the next request did not fit",
         _ => return None,

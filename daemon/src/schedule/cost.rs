@@ -17,11 +17,14 @@ const OVERHEAD: f64 = 1e-6;
 #[derive(Default)]
 pub struct Costs(Vec<(usize, Curve)>);
 
-struct Curve {
-    /// Rows and their seconds, in rising order. Never empty.
-    points: Vec<(usize, f64)>,
-    /// Whether the last point's time is as measured, with nothing forgiven since.
-    is_last_measured: bool,
+/// By rows, in rising order. Never empty.
+struct Curve(Vec<(usize, Point)>);
+
+#[derive(Clone, Copy)]
+struct Point {
+    seconds: f64,
+    /// The same, with nothing forgiven.
+    measured: f64,
 }
 
 impl Costs {
@@ -43,8 +46,9 @@ impl Costs {
         fits
     }
 
-    /// The size of batch, up to `most`, that gets through `waiting` rows soonest, or all but.
-    pub fn best_rows(&self, bytes_each: usize, waiting: usize, most: usize) -> usize {
+    /// The size of batch, up to `most`, that gets through `waiting` rows soonest, or all but. It
+    /// may take `spare` seconds longer, if that answers them sooner on average.
+    pub fn best_rows(&self, bytes_each: usize, waiting: usize, most: usize, spare: f64) -> usize {
         let most = most.min(waiting);
         let curve = self.alike(bytes_each).map(|at| &self.0[at].1);
         // Only trying a much larger batch can show what it gains.
@@ -53,7 +57,14 @@ impl Costs {
         let total = |rows: usize| (waiting / rows) as f64 * batch(rows) + batch(waiting % rows);
         let sizes = || (0..).map(|power| 1 << power).take_while(|&rows| rows < most).chain([most]);
         let least = sizes().map(total).fold(f64::INFINITY, f64::min);
-        sizes().find(|&rows| total(rows) <= least * WORTHWHILE).unwrap_or(most)
+        let best = sizes().find(|&rows| total(rows) <= least * WORTHWHILE).unwrap_or(most);
+        // Clients that are all answered at once would also all pause at once.
+        let (half, rest) = (best.div_ceil(2), best / 2);
+        let mean = batch(half) + batch(rest) * rest as f64 / best as f64;
+        let is_halved = best == waiting
+            && mean * WORTHWHILE < batch(best)
+            && batch(half) + batch(rest) - batch(best) < spare;
+        if is_halved { half } else { best }
     }
 
     /// The seconds that one batch saves over two.
@@ -62,7 +73,7 @@ impl Costs {
     }
 
     pub fn learn(&mut self, bytes_each: usize, rows: usize, seconds: f64) {
-        let new = || Curve { points: vec![(rows, seconds)], is_last_measured: true };
+        let new = || Curve(vec![(rows, Point::new(seconds))]);
         let at =
             self.alike(bytes_each).unwrap_or_else(|| place(&mut self.0, bytes_each, CURVES, new));
         let (known, curve) = &mut self.0[at];
@@ -85,44 +96,48 @@ fn scale(bytes_each: usize, known: usize) -> f64 {
 
 impl Curve {
     fn most_rows(&self) -> usize {
-        self.points.last().map_or(0, |&(rows, _)| rows)
+        self.0.last().map_or(0, |&(rows, _)| rows)
     }
 
     fn estimate(&self, rows: usize) -> f64 {
-        let at = self.points.partition_point(|&(known, _)| known < rows);
-        let (fewer, low) = at.checked_sub(1).map_or((0, 0.0), |before| self.points[before]);
-        match self.points.get(at) {
+        let at = self.0.partition_point(|&(known, _)| known < rows);
+        let (fewer, Point { seconds: low, measured }) =
+            at.checked_sub(1).map_or((0, Point::new(0.0)), |before| self.0[before]);
+        match self.0.get(at) {
             Some(&(more, high)) => {
-                low + (high - low) * (rows - fewer) as f64 / (more - fewer) as f64
+                low + (high.seconds - low) * (rows - fewer) as f64 / (more - fewer) as f64
             }
             // Most of the time may be fixed, which only a larger batch can show.
-            None if rows == fewer + 1 && self.is_last_measured => low,
+            None if rows == fewer + 1 && low == measured => low,
             None => low * rows as f64 / fewer as f64,
         }
     }
 
     fn learn(&mut self, rows: usize, seconds: f64) {
-        let at = place(&mut self.points, rows, POINTS, || seconds);
-        let known = self.points[at].1;
+        let at = place(&mut self.0, rows, POINTS, || Point::new(seconds));
+        let Point { seconds: hoped, measured } = self.0[at].1;
+        let known = hoped.max(seconds.min(measured));
         // One run can be held up for any time, but none is quick by chance.
         let learned = match seconds / known {
             ..0.25 => seconds,
             ..1.0 => known.midpoint(seconds),
             _ => known + (seconds.min(2.0 * known) - known) / 4.0,
         };
-        self.points[at].1 = learned;
+        self.0[at].1 = Point::new(learned);
         // Fewer rows take no longer, and more take no longer for each.
-        for (other, cost) in &mut self.points {
-            *cost = cost.min(learned * (*other as f64 / rows as f64).max(1.0));
+        for (other, point) in &mut self.0 {
+            let most = learned * (*other as f64 / rows as f64).max(1.0);
+            (point.seconds, point.measured) = (point.seconds.min(most), point.measured.min(most));
         }
-        if let Some((_, larger)) = self.points.get_mut(at + 1) {
-            *larger *= 1.0 - FORGIVEN;
+        if let Some((_, larger)) = self.0.get_mut(at + 1) {
+            larger.seconds *= 1.0 - FORGIVEN;
         }
-        match self.points.len() - at {
-            1 => self.is_last_measured = true,
-            2 => self.is_last_measured = false,
-            _ => {}
-        }
+    }
+}
+
+impl Point {
+    fn new(seconds: f64) -> Self {
+        Self { seconds, measured: seconds }
     }
 }
 
@@ -193,6 +208,6 @@ mod tests {
             costs.learn(1.2_f64.powi(size as i32 % 150) as usize, 1, 1.0);
             costs.learn(1, size, size as f64);
         }
-        assert_eq!((costs.0.len(), costs.0[0].1.points.len()), (CURVES, POINTS));
+        assert_eq!((costs.0.len(), costs.0[0].1.0.len()), (CURVES, POINTS));
     }
 }

@@ -16,12 +16,17 @@ pub struct Forecast {
     until: Option<Instant>,
     /// About the share of recent answers that a request followed in time.
     trust: f64,
+    /// The time of the last answers, until a request or a batch follows.
+    answered: Option<Instant>,
+    /// How long the engine was idle before the requests that now wait.
+    pub lull: Duration,
 }
 
 impl Forecast {
     /// `worth` is the longest that it would pay to wait for what follows these answers.
     pub fn note_answers(&mut self, count: usize, worth: Duration, now: Instant) {
         self.give_up_on_the_late(now);
+        self.answered = Some(now);
         if worth >= SHORTEST {
             self.awaited += count;
             self.until = Some(now + worth.min(LONGEST));
@@ -30,10 +35,17 @@ impl Forecast {
 
     pub fn note_arrival(&mut self, now: Instant) {
         self.give_up_on_the_late(now);
+        if let Some(answered) = self.answered.take() {
+            self.lull = now.duration_since(answered);
+        }
         if self.awaited > 0 {
             self.awaited -= 1;
             self.trust += (1.0 - self.trust) * WEIGHT;
         }
+    }
+
+    pub fn note_batch(&mut self) {
+        (self.answered, self.lull) = (None, Duration::ZERO);
     }
 
     /// The time by which more are likely to come, if any are.

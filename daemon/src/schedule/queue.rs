@@ -226,7 +226,8 @@ impl<T: Clone> Queue<T> {
     fn best_rows(&self, group: &Group<T>, first: &Entry<T>, room: usize) -> Option<usize> {
         let could_take = room.min(group.rows);
         let has_choice = self.policy.max_wait.is_none() && first.len() < could_take;
-        let best = has_choice.then(|| self.costs.best_rows(first.bytes_each, group.rows, room))?;
+        let spare = has_choice.then(|| self.forecast.lull.as_secs_f64())?;
+        let best = self.costs.best_rows(first.bytes_each, group.rows, room, spare);
         Some(best.max(first.len())).filter(|&best| best < could_take)
     }
 
@@ -282,6 +283,7 @@ impl<T: Clone> Queue<T> {
         parts: &mut Vec<Part<T>>,
         payers: &mut Payers,
     ) -> Taken {
+        self.forecast.note_batch();
         let left_other_shapes = self.groups.len() > 1;
         let group = &mut self.groups[chosen.group];
         let row_cost = chosen.estimate / chosen.rows.min(group.rows) as f64;

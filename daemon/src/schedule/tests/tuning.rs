@@ -72,12 +72,12 @@ fn rows_are_padded_only_where_that_saves_time() {
 fn a_latency_target_bounds_batches_and_waits() {
     let model = Model::new(1.0, 0.1, 256);
     let large = Client { rows: 200, ..Client::new([1, 1, 1, 1], 0, Flood(1)) };
-    let clients = [large, Client::new([2, 1, 1, 2], 0, Polite(7 * MS))];
+    let clients = [large, Client::new([2, 1, 1, 2], 0, Polite(MS))];
     let slowest = |model| {
         let records = World::run(&[model], &clients, false, 3).records;
         records[1].latencies.iter().copied().max().unwrap()
     };
-    assert!(slowest(model) > 10 * MS);
+    assert!(slowest(model) > 9 * MS);
     for max_wait in [None, Some(50 * MS)] {
         let slowest = slowest(Model { latency_target: Some(6 * MS), max_wait, ..model });
         // One row more in each, for the batch that finds out how many fit.

@@ -187,8 +187,9 @@ fn steady_inference_makes_no_new_mapping() {
         assert_eq!(output.get::<f32>("y").unwrap().len(), len);
     };
     call(1 << 20);
+    crate::become_a_regular(&model, 1);
     let mappings = process::shared_mappings(daemon.pid());
-    assert_eq!(mappings.len(), 2);
+    assert_eq!(mappings.len(), 3, "for inputs, outputs and rings");
     (0..200).for_each(|step| call((1 << 20) - 5000 * step));
     assert_eq!(process::shared_mappings(daemon.pid()), mappings);
 }
