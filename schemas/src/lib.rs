@@ -19,6 +19,7 @@ mod sender;
 pub mod shape;
 pub mod socket_path;
 mod stats;
+mod stencil;
 pub mod strings;
 
 pub use dtype::DType;
@@ -28,6 +29,7 @@ pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation, verify};
 pub use sender::{Body, Builder, Envelope, Sender};
 pub use stats::{BatchReason, Fallback, Stats};
+pub use stencil::Stamped;
 
 /// The newest protocol version. Every version from 1 up to it is spoken.
 pub const VERSION: u32 = 1;

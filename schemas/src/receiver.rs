@@ -11,7 +11,7 @@ use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
-use crate::{limits, wire};
+use crate::{limits, stencil, wire};
 
 const PREFIX: usize = 4;
 /// The size prefix, the root offset and the file identifier.
@@ -203,7 +203,10 @@ impl Receiver {
 }
 
 pub fn verify(frame: &[u8]) -> Result<wire::Message<'_>, Violation> {
-    if frame.len() < HEADER {
+    if stencil::is_stamped(frame) {
+        // SAFETY: it is a frame from our own builder, but for the values of some scalars.
+        return Ok(unsafe { wire::size_prefixed_root_as_message_unchecked(frame) });
+    } else if frame.len() < HEADER {
         return Err(Violation::FrameSize(frame.len()));
     } else if !wire::message_size_prefixed_buffer_has_identifier(frame) {
         return Err(Violation::Malformed("the file identifier is wrong".into()));

@@ -10,7 +10,7 @@ use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use crate::{limits, wire};
+use crate::{Stamped, limits, wire};
 
 pub type Builder = FlatBufferBuilder<'static>;
 
@@ -52,6 +52,11 @@ struct Unsent {
 #[derive(Default)]
 pub struct Sender {
     builder: Builder,
+    outlet: Outlet,
+}
+
+#[derive(Default)]
+struct Outlet {
     backlog: VecDeque<Unsent>,
     backlog_bytes: usize,
     ring: Option<ring::Writer>,
@@ -61,12 +66,12 @@ pub struct Sender {
 
 impl Sender {
     pub fn attach(&mut self, ring: ring::Writer) {
-        self.ring = Some(ring);
+        self.outlet.ring = Some(ring);
     }
 
     /// Whether the other side has taken up the ring.
     pub fn has_ring(&self) -> bool {
-        self.ring.as_ref().is_some_and(ring::Writer::is_accepted)
+        self.outlet.ring.as_ref().is_some_and(ring::Writer::is_accepted)
     }
 
     /// An oversized message gives `InvalidInput` and leaves the stream usable. Any other error
@@ -97,31 +102,63 @@ impl Sender {
             let cause = format!("a message has at most {limit} bytes, this one has {size}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
-        let Some(ring) = self.ring.as_mut().filter(|_| self.backlog.is_empty()) else {
-            return self.send_by_socket(socket, envelope.descriptor);
-        };
-        let is_pushed = envelope.descriptor.is_none()
-            && ring.is_heeded()
-            && ring.push(frame, self.socket_frames);
-        // From here on the reader counts as awake, so one wake-up serves all that follow.
-        let must_wake = ring.must_wake();
-        if is_pushed && !must_wake {
-            return Ok(());
-        } else if is_pushed {
-            self.builder.reset();
-            let nothing = crate::body!(&mut self.builder, Return, ReturnArgs {});
-            finish(&mut self.builder, &Envelope::default(), nothing);
-        }
-        self.send_by_socket(socket, envelope.descriptor)
+        self.outlet.send(socket, frame, envelope.descriptor)
     }
 
-    /// The frame that is in the builder.
+    /// An error ends the stream.
+    pub fn send_stamped(&mut self, socket: BorrowedFd<'_>, frame: &Stamped) -> io::Result<()> {
+        self.outlet.send(socket, frame.bytes(), None)
+    }
+
+    /// Writes as much of the backlog as the socket takes.
+    pub fn flush(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        while let Some(next) = self.outlet.backlog.front_mut() {
+            let descriptor = next.descriptor.as_ref().map(AsFd::as_fd);
+            let written = write(socket, &next.bytes[next.written..], descriptor)?;
+            if written == 0 {
+                break;
+            }
+            next.descriptor = None;
+            next.written += written;
+            self.outlet.backlog_bytes -= written;
+            if next.written == next.bytes.len() {
+                self.outlet.backlog.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.outlet.backlog_bytes
+    }
+}
+
+impl Outlet {
+    fn send(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        frame: &[u8],
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let Some(ring) = self.ring.as_mut().filter(|_| self.backlog.is_empty()) else {
+            return self.send_by_socket(socket, frame, descriptor);
+        };
+        let is_pushed =
+            descriptor.is_none() && ring.is_heeded() && ring.push(frame, self.socket_frames);
+        // From here on the reader counts as awake, so one wake-up serves all that follow.
+        match (is_pushed, ring.must_wake()) {
+            (true, false) => Ok(()),
+            (true, true) => self.send_by_socket(socket, Stamped::nothing().bytes(), None),
+            (false, _) => self.send_by_socket(socket, frame, descriptor),
+        }
+    }
+
     fn send_by_socket(
         &mut self,
         socket: BorrowedFd<'_>,
+        frame: &[u8],
         descriptor: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        let frame = self.builder.finished_data();
         let written = if self.backlog.is_empty() { write(socket, frame, descriptor)? } else { 0 };
         self.socket_frames = self.socket_frames.wrapping_add(1);
         if written < frame.len() {
@@ -136,31 +173,9 @@ impl Sender {
         }
         Ok(())
     }
-
-    /// Writes as much of the backlog as the socket takes.
-    pub fn flush(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        while let Some(next) = self.backlog.front_mut() {
-            let descriptor = next.descriptor.as_ref().map(AsFd::as_fd);
-            let written = write(socket, &next.bytes[next.written..], descriptor)?;
-            if written == 0 {
-                break;
-            }
-            next.descriptor = None;
-            next.written += written;
-            self.backlog_bytes -= written;
-            if next.written == next.bytes.len() {
-                self.backlog.pop_front();
-            }
-        }
-        Ok(())
-    }
-
-    pub fn backlog_bytes(&self) -> usize {
-        self.backlog_bytes
-    }
 }
 
-fn finish(builder: &mut Builder, envelope: &Envelope<'_>, Body(body_type, body): Body) {
+pub(crate) fn finish(builder: &mut Builder, envelope: &Envelope<'_>, Body(body_type, body): Body) {
     let &Envelope { id, more, returned, .. } = envelope;
     let returned = (!returned.is_empty()).then(|| builder.create_vector(returned));
     let args = wire::MessageArgs { id, body_type, body: Some(body), more, returned };

@@ -116,23 +116,28 @@ pub struct Stats {
     pub device: Option<u32>,
 }
 
-impl wire::Stats<'_> {
-    pub fn encode(builder: &mut Builder, stats: &Stats) -> WIPOffset<wire::Stats<'static>> {
-        let args = wire::StatsArgs {
-            batch_size: stats.batch_size,
-            batch_reason: wire::BatchReason::encode(stats.batch_reason),
-            bytes_copied: stats.bytes_copied,
-            queue_ns: (stats.queue_us * 1e3) as u64,
-            compute_ns: (stats.compute_us * 1e3) as u64,
-            fallback: match stats.fallback {
+impl Stats {
+    pub(crate) fn arguments(&self) -> wire::StatsArgs {
+        wire::StatsArgs {
+            batch_size: self.batch_size,
+            batch_reason: wire::BatchReason::encode(self.batch_reason),
+            bytes_copied: self.bytes_copied,
+            queue_ns: (self.queue_us * 1e3) as u64,
+            compute_ns: (self.compute_us * 1e3) as u64,
+            fallback: match self.fallback {
                 None => wire::Fallback::None,
                 Some(Fallback::Bucket) => wire::Fallback::Bucket,
                 Some(Fallback::Cpu) => wire::Fallback::Cpu,
                 Some(Fallback::Other) => wire::Fallback(u8::MAX),
             },
-            device: stats.device.map_or(-1, u32::cast_signed),
-        };
-        wire::Stats::create(builder, &args)
+            device: self.device.map_or(-1, u32::cast_signed),
+        }
+    }
+}
+
+impl wire::Stats<'_> {
+    pub fn encode(builder: &mut Builder, stats: &Stats) -> WIPOffset<wire::Stats<'static>> {
+        wire::Stats::create(builder, &stats.arguments())
     }
 
     pub fn decode(&self) -> Stats {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use pillion_memory::{Region, ring};
 use pillion_protocol::wire::Extent;
-use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, body, error};
+use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, Stamped, body, error};
 
 use super::bells::Bells;
 use super::{Connection, broken};
@@ -111,9 +111,7 @@ impl Writer {
         }
         let call = message.keep_as;
         if self.kept.contains(&call) {
-            return self.send(id, None, |builder, _| {
-                body!(builder, Repeat, RepeatArgs { call, timeout_us: timeout_us(deadline) })
-            });
+            return self.repeat(id, call, timeout_us(deadline));
         }
         self.send(id, None, |builder, grants| {
             let translate = |extent| grants.translate(extent).unwrap_or(extent);
@@ -121,6 +119,18 @@ impl Writer {
         })?;
         self.kept.extend((call != 0).then_some(call));
         Ok(())
+    }
+
+    fn repeat(&mut self, id: u64, call: u64, timeout_us: u64) -> Result<()> {
+        if self.has_backlog || (!self.grants.0.is_empty() && !self.returns.lock().is_empty()) {
+            return self.send(id, None, |builder, _| {
+                body!(builder, Repeat, RepeatArgs { call, timeout_us })
+            });
+        }
+        self.check()?;
+        let frame = Stamped::repeat(id, call, timeout_us);
+        let sent = self.sender.send_stamped(self.connection.socket.as_fd(), &frame);
+        self.after_writing(sent)
     }
 
     /// Without them, the socket does as before.

@@ -94,7 +94,12 @@ fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Res
     Ok(Layout { dtype, shape: shape::decode(axes) })
 }
 
-pub fn encode_reply(builder: &mut Builder, ticket: Ticket, answer: &Answer<'_>) -> Body {
+pub fn lists_outputs(ticket: Ticket, answer: &Answer<'_>) -> bool {
+    let is_known = |asked: &Asked| asked.place.is_some() && asked.expected.is_some();
+    !(ticket.is_kept && answer.asked.iter().all(is_known))
+}
+
+pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
     let encode = |(port, Placed { tensor, home }): (&Port, &Placed)| {
         let extent = match home {
             Home::Lent(block) => Some(wire::Extent::new(
@@ -114,15 +119,12 @@ pub fn encode_reply(builder: &mut Builder, ticket: Ticket, answer: &Answer<'_>) 
         };
         wire::Tensor::create(builder, &args)
     };
-    let is_known = |asked: &Asked| asked.place.is_some() && asked.expected.is_some();
-    let is_listed = !(ticket.is_kept && answer.asked.iter().all(is_known));
-    let outputs: Option<SmallVec<[_; 8]>> =
-        is_listed.then(|| answer.outputs().map(encode).collect());
+    let outputs: SmallVec<[_; 8]> = answer.outputs().map(encode).collect();
     body!(
         builder,
         InferReply,
         InferReplyArgs {
-            outputs: outputs.map(|outputs| builder.create_vector(&outputs)),
+            outputs: Some(builder.create_vector(&outputs)),
             stats: Some(wire::Stats::encode(builder, &answer.stats)),
         }
     )

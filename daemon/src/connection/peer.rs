@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 use pillion_memory::{Arena, Block, Span, ring};
 use pillion_protocol::{
-    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, body, error, fail,
-    limits, wire,
+    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, Stamped, body, error,
+    fail, limits, wire,
 };
 use rustix::net::Shutdown;
 use tokio::io::Interest;
@@ -249,7 +249,12 @@ impl Peer {
         if state.is_closed {
             fail!(Cancelled, "the client has left");
         }
-        if let Err(cause) = state.sender.send(self.socket.as_fd(), envelope, body) {
+        let sent = state.sender.send(self.socket.as_fd(), envelope, body);
+        self.after_sending(state, sent)
+    }
+
+    fn after_sending(&self, state: &mut State, sent: io::Result<()>) -> Result<()> {
+        if let Err(cause) = sent {
             if cause.kind() != io::ErrorKind::InvalidInput {
                 self.shut(state);
             }
@@ -384,9 +389,15 @@ impl Caller for Peer {
         if state.is_closed {
             return self.shut(state);
         }
+        if outcome.as_ref().is_ok_and(|answer| !infer::lists_outputs(ticket, answer)) {
+            let reply = Stamped::bare_reply(ticket.id, &receipt.stats);
+            let sent = state.sender.send_stamped(self.socket.as_fd(), &reply);
+            let _ = self.after_sending(state, sent);
+            return;
+        }
         let body = outcome
             .as_ref()
-            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, ticket, answer));
+            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));
         if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
             for block in outcome.iter_mut().flat_map(Answer::take_blocks) {
                 state.lent.insert((block.region(), block.offset() as u64), block);

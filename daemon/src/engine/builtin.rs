@@ -7,7 +7,7 @@ use pillion_protocol::{Result, fail};
 
 use super::{Engine, Finished, Job, Opened};
 use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Tensor, Tensors};
+use crate::tensor::{Layout, Tensor};
 
 #[derive(Clone, Copy)]
 pub enum Builtin {
@@ -66,23 +66,21 @@ impl Engine for Instance {
         Some(inputs[output].layout.clone())
     }
 
-    fn submit(&mut self, job: Job) -> Result<()> {
-        let mut outputs = Tensors::new();
-        for wanted in job.outputs {
+    fn submit(&mut self, job: &mut Job) -> Result<()> {
+        self.0.push(job.outputs.iter_mut().map(|wanted| {
             let input = &job.inputs[wanted.index];
             let is_on_host = |tensor: &Tensor| tensor.data.gpu().is_none();
             let fits = |offer: &Tensor| {
                 offer.layout == input.layout && is_on_host(offer) && is_on_host(input)
             };
-            outputs.push(match wanted.offer.filter(fits) {
-                Some(offer) => offer.copy_from(input).map(|_| offer)?,
-                None => input.clone(),
-            });
-        }
-        self.0.push(outputs)
+            match wanted.offer.take().filter(fits) {
+                Some(offer) => offer.copy_from(input).map(|_| offer),
+                None => Ok(input.clone()),
+            }
+        }))
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
-        self.0.pop()
+    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
+        self.0.pop(outputs)
     }
 }

@@ -19,13 +19,13 @@ struct Subject {
 struct Eager(Box<dyn Engine>);
 
 impl Engine for Eager {
-    fn submit(&mut self, job: Job) -> Result<()> {
+    fn submit(&mut self, job: &mut Job) -> Result<()> {
         self.0.prepare(&job.inputs.iter().map(|input| input.layout.clone()).collect::<Vec<_>>())?;
         self.0.submit(job)
     }
 
-    fn complete(&mut self) -> Result<crate::tensor::Tensors> {
-        self.0.complete()
+    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
+        self.0.complete(outputs)
     }
 }
 
@@ -70,18 +70,18 @@ fn job(inputs: &[Tensor], outputs: &[usize]) -> Job {
 }
 
 fn offering(input: Tensor, offer: &Tensor) -> Job {
-    Job {
-        inputs: vec![input].into(),
-        outputs: vec![Wanted { index: 0, offer: Some(offer.clone()) }].into(),
-    }
+    Job { inputs: vec![input], outputs: vec![Wanted { index: 0, offer: Some(offer.clone()) }] }
 }
 
 fn echo_completes_jobs_in_order_and_results_outlive_the_engine(subject: Subject) {
     let mut engine = subject.start("echo");
-    engine.submit(job(&[subject.floats(&[1, 2], &[1., 2.])], &[0])).unwrap();
-    engine.submit(job(&[subject.floats(&[3, 1], &[3., 4., 5.])], &[0])).unwrap();
-    let (first, second) = (engine.complete().unwrap(), engine.complete().unwrap());
-    assert!(engine.complete().is_err());
+    engine.submit(&mut job(&[subject.floats(&[1, 2], &[1., 2.])], &[0])).unwrap();
+    engine.submit(&mut job(&[subject.floats(&[3, 1], &[3., 4., 5.])], &[0])).unwrap();
+    let [first, second] = [(); 2].map(|()| {
+        let mut outputs = Vec::new();
+        engine.complete(&mut outputs).map(|()| outputs).unwrap()
+    });
+    assert!(engine.complete(&mut Vec::new()).is_err());
     drop(engine);
     assert_holds(&first[0], &[1, 2], &[1., 2.]);
     assert_holds(&second[0], &[3, 1], &[3., 4., 5.]);

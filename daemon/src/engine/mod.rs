@@ -8,6 +8,7 @@ pub mod migraphx;
 mod onnxruntime;
 mod source;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pillion_memory::ALIGNMENT;
@@ -19,13 +20,14 @@ use self::migraphx::Mxr;
 pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads, threads};
 pub use self::source::{ModelFile, Source, WEIGHTS_BYTES};
 use crate::tensor::signature::Signature;
-use crate::tensor::{Few, Layout, Mover, Tensor, Tensors};
+use crate::tensor::{Layout, Mover, Tensor};
 
 /// One run. It keeps its memory alive, whatever becomes of the requests that it serves.
+#[derive(Default)]
 pub struct Job {
     /// In the signature's order, and accepted by it. The engine can bind each.
-    pub inputs: Tensors,
-    pub outputs: Few<Wanted>,
+    pub inputs: Vec<Tensor>,
+    pub outputs: Vec<Wanted>,
 }
 
 pub struct Wanted {
@@ -59,16 +61,17 @@ pub trait Engine {
     }
 
     /// Starts a job. After an error, there is nothing to complete and nothing still running.
-    fn submit(&mut self, job: Job) -> Result<()>;
+    fn submit(&mut self, job: &mut Job) -> Result<()>;
 
-    /// Waits for the oldest job, and gives its outputs in the order wanted, wherever they lie.
-    fn complete(&mut self) -> Result<Tensors>;
+    /// Waits for the oldest job, and adds its outputs in the order wanted, wherever they lie.
+    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()>;
 }
 
 impl dyn Engine {
-    pub fn run(&mut self, job: Job) -> Result<Tensors> {
-        self.submit(job)?;
-        self.complete()
+    pub fn run(&mut self, mut job: Job) -> Result<Vec<Tensor>> {
+        let mut outputs = Vec::new();
+        self.submit(&mut job)?;
+        self.complete(&mut outputs).map(|()| outputs)
     }
 
     /// For checks, which can wait: compiles if it has to, and copies to the engine and back.
@@ -92,16 +95,29 @@ fn can_bind(memory: Option<Gpu>, tensor: &Tensor) -> bool {
 
 /// Results that wait for [`Engine::complete`], in an engine that does its work as it is submitted.
 #[derive(Default)]
-struct Finished(std::collections::VecDeque<Tensors>);
+struct Finished {
+    outputs: VecDeque<Tensor>,
+    /// How many of them each job has.
+    counts: VecDeque<usize>,
+}
 
 impl Finished {
-    fn push(&mut self, outputs: Tensors) -> Result<()> {
-        self.0.push_back(outputs);
-        Ok(())
+    /// After an error, it has none of them.
+    fn push(&mut self, mut outputs: impl Iterator<Item = Result<Tensor>>) -> Result<()> {
+        let before = self.outputs.len();
+        let pushed = outputs.try_for_each(|output| output.map(|it| self.outputs.push_back(it)));
+        match pushed {
+            Ok(()) => self.counts.push_back(self.outputs.len() - before),
+            Err(_) => self.outputs.truncate(before),
+        }
+        pushed
     }
 
-    fn pop(&mut self) -> Result<Tensors> {
-        self.0.pop_front().ok_or_else(|| error!(ModelError, "no job was submitted"))
+    fn pop(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
+        let count = self.counts.pop_front();
+        let count = count.ok_or_else(|| error!(ModelError, "no job was submitted"))?;
+        outputs.extend(self.outputs.drain(..count));
+        Ok(())
     }
 }
 

@@ -5,16 +5,15 @@ use std::time::{Duration, Instant};
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Result, fail};
-use smallvec::SmallVec;
 
 use super::gather::Gather;
 use super::geometry::{Geometry, count_rows};
 use super::route::{self, Route, Way};
 use super::scatter::Run;
 use super::{Instance, Part, Plan, Reserves};
-use crate::engine::Engine;
+use crate::engine::{Engine, Job};
 use crate::request::{Request, Shared};
-use crate::tensor::{Few, Mover, Pool, Tensor};
+use crate::tensor::{Mover, Pool, Tensor};
 
 pub(super) struct Executor<'a> {
     plan: &'a Plan,
@@ -24,8 +23,28 @@ pub(super) struct Executor<'a> {
     cpu: Option<Box<dyn Engine>>,
     pool: Pool,
     mover: Mover,
+    lists: Lists,
     /// Those of the last run, which are answered when the next one starts.
     pub served: Vec<Shared>,
+}
+
+/// Empty between runs, and kept for their room.
+#[derive(Default)]
+struct Lists {
+    job: Job,
+    results: Vec<Tensor>,
+    gathered: Vec<usize>,
+    mapped: Vec<Span>,
+}
+
+impl Lists {
+    fn clear(&mut self) {
+        self.job.inputs.clear();
+        self.job.outputs.clear();
+        self.results.clear();
+        self.gathered.clear();
+        self.mapped.clear();
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +67,7 @@ impl<'a> Executor<'a> {
             cpu,
             pool: Pool::default(),
             mover: Mover::default(),
+            lists: Lists::default(),
             served: Vec::new(),
         })
     }
@@ -72,6 +92,11 @@ impl<'a> Executor<'a> {
         self.run_parts(parts, context);
         parts.clear();
         apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], context));
+    }
+
+    /// After a panic in [`Executor::run`].
+    pub fn recover(&mut self) {
+        self.lists.clear();
     }
 
     /// Of those that came on a GPU. All others were checked as they came.
@@ -112,11 +137,11 @@ impl<'a> Executor<'a> {
                 if way.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
                     on_cpu();
                 }
-                match self.attempt(parts, Way { fallback: way.fallback.or(fallback), ..way }) {
-                    Ok(run) => {
-                        run.deliver(parts, reason, &mut self.mover);
-                        return self.served.extend(parts.drain(..).map(|part| part.request));
-                    }
+                let way = Way { fallback: way.fallback.or(fallback), ..way };
+                let outcome = self.attempt(parts, way, reason);
+                self.lists.clear();
+                match outcome {
+                    Ok(()) => return self.served.extend(parts.drain(..).map(|part| part.request)),
                     Err(error) => error,
                 }
             }
@@ -153,29 +178,31 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn attempt(&mut self, parts: &[Part], Way { size, fallback, program }: Way) -> Result<Run<'a>> {
-        let Self { plan, pool, mover, .. } = self;
+    fn attempt(&mut self, parts: &[Part], way: Way, reason: BatchReason) -> Result<()> {
+        let Way { size, fallback, program } = way;
+        let Self { plan, pool, mover, lists: Lists { job, results, gathered, mapped }, .. } = self;
         let (engine, gpu) = match self.cpu.as_mut().filter(|_| fallback == Some(Fallback::Cpu)) {
             Some(cpu) => (&mut **cpu, None),
             None => (&mut *self.engine, self.gpu),
         };
         let geometry = Geometry::new(plan, parts, size);
-        let (mut gathered, mapped) = (SmallVec::from_elem(0, parts.len()), &mut Few::new());
-        let copied = &mut gathered;
-        let job = Gather { plan, engine, pool, mover, geometry, parts, copied, mapped }.job();
-        let job = mover.finish().and(job)?;
-        let indices: SmallVec<[_; 4]> = job.outputs.iter().map(|wanted| wanted.index).collect();
+        gathered.resize(parts.len(), 0);
+        let filled =
+            Gather { plan, engine, pool, mover, geometry, parts, copied: gathered, mapped }
+                .fill(job);
+        mover.finish().and(filled)?;
         let started = Instant::now();
         program.iter().for_each(|program| program.note_use(started));
-        let results = engine.run(job)?;
+        engine.submit(job)?;
+        engine.complete(results)?;
         let compute = started.elapsed();
         if !mapped.iter().all(Span::is_intact) {
             fail!(Overloaded, "the system had no memory for a page of the input");
         }
 
-        for (&index, result) in indices.iter().zip(&results) {
+        for (wanted, result) in job.outputs.iter().zip(&*results) {
             if let Some(rows) = geometry.rows.filter(|&rows| result.layout.rows() != Some(rows)) {
-                let name = &plan.signature.outputs[index].name;
+                let name = &plan.signature.outputs[wanted.index].name;
                 fail!(
                     ModelError,
                     "output {name:?} is {} for {rows} rows, so it cannot be divided",
@@ -189,16 +216,9 @@ impl<'a> Executor<'a> {
             };
             shelf.count(fallback, parts.iter().filter(is_last).count());
         }
-        Ok(Run {
-            geometry,
-            indices,
-            results,
-            gathered,
-            batch_size: count_rows(parts),
-            started,
-            compute,
-            fallback,
-            gpu,
-        })
+        let (wanted, batch_size) = (&job.outputs, count_rows(parts));
+        Run { geometry, wanted, results, gathered, batch_size, started, compute, fallback, gpu }
+            .deliver(parts, reason, mover);
+        Ok(())
     }
 }

@@ -2,12 +2,11 @@
 
 use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::Result;
-use smallvec::SmallVec;
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, Plan, SMALL_COPY};
 use crate::engine::{Engine, Job, Wanted};
-use crate::tensor::{Few, Layout, Mover, Pool, Tensor, Tensors};
+use crate::tensor::{Layout, Mover, Pool, Tensor};
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,
@@ -19,30 +18,25 @@ pub struct Gather<'a> {
     /// For each part, the bytes copied.
     pub copied: &'a mut [usize],
     /// Blocks of the clients' own pages, which must still be intact after the run.
-    pub mapped: &'a mut Few<Span>,
+    pub mapped: &'a mut Vec<Span>,
 }
 
 impl Gather<'_> {
-    /// The job must not start before the mover has finished.
-    pub fn job(mut self) -> Result<Job> {
-        let inputs: Tensors = (0..self.plan.signature.inputs.len())
-            .map(|index| self.input(index))
-            .collect::<Result<_>>()?;
+    /// Fills an empty job, which must not start before the mover has finished.
+    pub fn fill(mut self, Job { inputs, outputs }: &mut Job) -> Result<()> {
+        for index in 0..self.plan.signature.inputs.len() {
+            inputs.push(self.input(index)?);
+        }
         if self.geometry.is_in_place() {
-            return Ok(Job { outputs: self.offers(&inputs), inputs });
+            outputs.extend(self.offers(inputs));
+            return Ok(());
         }
-        let asked = self.parts.iter().flat_map(|part| &part.request.outputs);
-        let mut indices = SmallVec::<[usize; 8]>::new();
-        for asked in asked {
-            indices.binary_search(&asked.index).unwrap_or_else(|at| {
-                indices.insert(at, asked.index);
-                at
-            });
+        for asked in self.parts.iter().flat_map(|part| &part.request.outputs) {
+            if let Err(at) = outputs.binary_search_by_key(&asked.index, |wanted| wanted.index) {
+                outputs.insert(at, Wanted { index: asked.index, offer: None });
+            }
         }
-        Ok(Job {
-            inputs,
-            outputs: indices.into_iter().map(|index| Wanted { index, offer: None }).collect(),
-        })
+        Ok(())
     }
 
     fn input(&mut self, index: usize) -> Result<Tensor> {
@@ -122,9 +116,9 @@ impl Gather<'_> {
         Ok(())
     }
 
-    fn offers(&self, inputs: &[Tensor]) -> Few<Wanted> {
+    fn offers(&self, inputs: &[Tensor]) -> impl Iterator<Item = Wanted> {
         let (part, request) = (&self.parts[0], &self.parts[0].request);
-        let wanted = request.outputs.iter().enumerate().map(|(at, asked)| {
+        request.outputs.iter().enumerate().map(move |(at, asked)| {
             let offer = || {
                 let predicted = || Some(whole(self.engine.predict(inputs, asked.index)?, part));
                 let place = request.offer(at, asked.expected.clone().or_else(predicted)?)?;
@@ -132,7 +126,6 @@ impl Gather<'_> {
             };
             let is_private = self.plan.signature.outputs[asked.index].private;
             Wanted { index: asked.index, offer: if is_private { None } else { offer() } }
-        });
-        wanted.collect()
+        })
     }
 }

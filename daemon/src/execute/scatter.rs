@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Fallback, Result};
-use smallvec::SmallVec;
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, SMALL_COPY};
+use crate::engine::Wanted;
 use crate::request::Served;
-use crate::tensor::{Mover, Tensor, Tensors};
+use crate::tensor::{Mover, Tensor};
 
 pub struct Run<'a> {
     pub geometry: Geometry<'a>,
     /// Which outputs were computed, and their results.
-    pub indices: SmallVec<[usize; 4]>,
-    pub results: Tensors,
+    pub wanted: &'a [Wanted],
+    pub results: &'a [Tensor],
     /// For each part, the bytes that were copied on the way in.
-    pub gathered: SmallVec<[usize; 32]>,
+    pub gathered: &'a [usize],
     pub batch_size: usize,
     pub started: Instant,
     pub compute: Duration,
@@ -31,8 +31,8 @@ impl Run<'_> {
         let (mut next, mut unfinished, is_shared) = (0, Vec::new(), parts.len() > 1);
         let is_downloaded = is_shared && self.gpu.is_some();
         let copies = if is_downloaded { self.results.len() } else { 0 };
-        let mut on_host = SmallVec::<[_; 2]>::from_elem(None, copies);
-        for (part, gathered) in parts.iter().zip(&self.gathered) {
+        let mut on_host = vec![None; copies];
+        for (part, gathered) in parts.iter().zip(self.gathered) {
             let rows = part.rows.as_ref().map(Range::len);
             let in_batch = next..next + rows.unwrap_or(0);
             next = in_batch.end;
@@ -77,7 +77,9 @@ impl Run<'_> {
             None => Ok(result.clone()),
         };
         let mut copied = 0;
-        for (slot, (&index, result)) in self.indices.iter().zip(&self.results).enumerate() {
+        for (slot, (&Wanted { index, .. }, result)) in
+            self.wanted.iter().zip(self.results).enumerate()
+        {
             let Some(at) = request.outputs.iter().position(|asked| asked.index == index) else {
                 continue;
             };

@@ -138,18 +138,22 @@ impl Station {
             let attempt = AssertUnwindSafe(|| executor.run(&mut parts, batch.reason, &on_cpu));
             if panic::catch_unwind(attempt).is_err() {
                 tracing::error!("a batch was lost to a bug in pillion; please report it");
+                executor.recover();
                 parts.clear();
             }
             recorder.end();
-            let mut state = self.device.state.lock();
             let ended = Instant::now();
+            // Among several clients, a reply could bring a request before the scheduler expects it.
+            if !batch.is_contested {
+                executor.served.clear();
+            }
+            let mut state = self.device.state.lock();
             let charged = state.finish(run, ended, &mut executor.served);
             drop(state);
             self.meter.note_batch(outline, started..ended, charged);
             absence = ended - started;
             drop((busy, cores));
             self.desk.arrive();
-            // Last, since a reply can bring the next request before this thread runs again.
             executor.served.clear();
             self.desk.vigil.poll(ended);
             if ended > last_read + GLANCE && Desk::is_brief(absence) {

@@ -81,6 +81,8 @@ pub struct Batch {
     pub reason: BatchReason,
     /// Requests of other shapes were waiting too.
     pub left_other_shapes: bool,
+    /// Several clients are using the device.
+    pub is_contested: bool,
 }
 
 /// What a free engine should do.

@@ -10,7 +10,7 @@ use super::cost::Costs;
 use super::forecast::Forecast;
 use super::rank::{self, Rank, Situation};
 use super::shares::{Seat, Shares};
-use super::{BATCH_BYTES, Batch, Class, Part, Policy, Urgency, Work, earliest};
+use super::{BATCH_BYTES, Class, Part, Policy, Urgency, Work, earliest};
 
 /// Emptied buffers that are kept for the next request, and the most entries in each.
 const SPARES: usize = 64;
@@ -78,7 +78,8 @@ pub struct Candidate {
 }
 
 pub struct Taken {
-    pub batch: Batch,
+    pub reason: BatchReason,
+    pub left_other_shapes: bool,
     /// What each row was charged.
     pub row_cost: f64,
     /// Of its longest rows.
@@ -341,7 +342,7 @@ impl<T: Clone> Queue<T> {
         if group.lanes.is_empty() {
             self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
         }
-        Taken { batch: Batch { reason: chosen.reason, left_other_shapes }, row_cost, bytes_each }
+        Taken { reason: chosen.reason, left_other_shapes, row_cost, bytes_each }
     }
 
     fn remove(

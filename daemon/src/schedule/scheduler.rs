@@ -7,7 +7,7 @@ use slab::Slab;
 use super::queue::{Candidate, Lane, Payers, Queue, Taken};
 use super::rank::{self, Situation};
 use super::shares::{Seat, Shares};
-use super::{Part, Policy, Step, Urgency, Work, earliest};
+use super::{Batch, Part, Policy, Step, Urgency, Work, earliest};
 
 /// A client competes for this long after its last work, since its next is likely to follow.
 const PRESENCE: Duration = Duration::from_secs(2);
@@ -362,7 +362,7 @@ impl<T: Clone> Scheduler<T> {
         };
         self.shares.level_with(&chosen.seat);
         let mut payers = self.spare_payers.pop().unwrap_or_default();
-        let Taken { batch, row_cost, bytes_each } =
+        let Taken { reason, left_other_shapes, row_cost, bytes_each } =
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
         self.waiting.retain(|&id| self.queues[id].len > 0);
 
@@ -385,6 +385,7 @@ impl<T: Clone> Scheduler<T> {
             connection: chosen.connection,
             is_suspect: chosen.is_suspect,
         };
+        let batch = Batch { reason, left_other_shapes, is_contested: situation.slice.is_some() };
         Step::Run(self.running.insert(run), batch)
     }
 
@@ -401,7 +402,8 @@ fn rows(payers: &[(Seat, usize)]) -> usize {
 impl Clock {
     /// Gives `each`. From now on, `change` more batches are running.
     fn advance(&mut self, now: Instant, change: isize) -> f64 {
-        let last = self.read.replace(now);
+        // Threads read the time before they get here, and so not quite in order.
+        let last = self.read.replace(self.read.map_or(now, |last| last.max(now)));
         if let Some(last) = last.filter(|_| self.batches > 0) {
             let seconds = now.duration_since(last).as_secs_f64();
             self.busy += seconds;

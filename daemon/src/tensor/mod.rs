@@ -31,7 +31,6 @@ pub struct Tensor {
 
 /// Most models have no more inputs than this, and no more outputs.
 pub type Few<T> = smallvec::SmallVec<[T; 4]>;
-pub type Tensors = Few<Tensor>;
 
 impl Layout {
     pub fn new(dtype: DType, shape: &[usize]) -> Self {

@@ -12,7 +12,7 @@ use super::library::Strided;
 use super::loaded::{Loaded, Role};
 use crate::engine::{Engine, Job, can_bind};
 use crate::tensor::copy::pack;
-use crate::tensor::{Layout, Mover, Pool, Tensor, Tensors, memory_error};
+use crate::tensor::{Layout, Mover, Pool, Tensor, memory_error};
 
 pub struct Lane {
     instance: Arc<Instance>,
@@ -137,13 +137,13 @@ impl Engine for Lane {
         )
     }
 
-    fn submit(&mut self, job: Job) -> Result<()> {
+    fn submit(&mut self, job: &mut Job) -> Result<()> {
         let loaded = self.instance.find(job.inputs.iter().map(|input| &input.layout))?;
-        let buffers = self.buffers(&loaded, &job)?;
+        let buffers = self.buffers(&loaded, job)?;
         // From ROCm 7.2.3 a run uses whichever device is current.
         let _current = self.instance.gpu.map(Gpu::enter).transpose().map_err(memory_error)?;
         let mut turn = loaded.turn.lock();
-        let started = self.start(&loaded, &job, buffers, turn.as_mut());
+        let started = self.start(&loaded, job, buffers, turn.as_mut());
         if let (Err(_), Some(gpu)) = (&started, self.instance.gpu) {
             // Asking for the program's context, to finish that alone, would leak its weights.
             gpu.wait_for_all().map_err(memory_error)?;
@@ -155,13 +155,13 @@ impl Engine for Lane {
         Ok(())
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
+    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
         let started =
             self.started.pop_front().ok_or_else(|| error!(ModelError, "no job was submitted"))?;
         if let Some(mut event) = started.event {
             event.wait().map_err(memory_error)?;
             self.spare_events.push(event);
         }
-        started.outputs.into_iter().map(|output| self.dense(output)).collect()
+        started.outputs.into_iter().try_for_each(|it| self.dense(it).map(|it| outputs.push(it)))
     }
 }

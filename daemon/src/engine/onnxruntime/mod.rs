@@ -22,7 +22,7 @@ use self::value::{Memory, Value};
 use super::source::OnnxModel;
 use super::{Engine, Finished, Job, Opened, Wanted, can_bind};
 use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Few, Layout, Pool, Tensor, Tensors};
+use crate::tensor::{Few, Layout, Pool, Tensor};
 
 /// Its engines share the session, and with it the weights.
 struct Model {
@@ -114,23 +114,23 @@ impl Engine for Instance {
         self.shapes.predict(&self.model.signature, inputs, output)
     }
 
-    fn submit(&mut self, mut job: Job) -> Result<()> {
+    fn submit(&mut self, job: &mut Job) -> Result<()> {
         if self.model.gpu.is_some() {
-            self.offer_device_memory(&mut job)?;
+            self.offer_device_memory(job)?;
         }
-        let mut outputs = self.run(&job);
+        let mut outputs = self.run(job);
         // An offer of the wrong shape fails the whole run.
         if outputs.is_err() && job.outputs.iter().any(|wanted| wanted.offer.is_some()) {
             job.outputs.iter_mut().for_each(|wanted| wanted.offer = None);
-            outputs = self.run(&job);
+            outputs = self.run(job);
         }
         let outputs = outputs?;
-        self.shapes.learn(&job, &outputs);
-        self.finished.push(outputs)
+        self.shapes.learn(job, &outputs);
+        self.finished.push(outputs.into_iter().map(Ok))
     }
 
-    fn complete(&mut self) -> Result<Tensors> {
-        self.finished.pop()
+    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
+        self.finished.pop(outputs)
     }
 }
 
@@ -151,7 +151,7 @@ impl Instance {
         Ok(())
     }
 
-    fn run(&self, job: &Job) -> Result<Tensors> {
+    fn run(&self, job: &Job) -> Result<Few<Tensor>> {
         let Model { session, input_names, output_names, .. } = &*self.model;
         let bind = |tensor: &Tensor| {
             Value::of(tensor, tensor.data.gpu().and(self.device.as_ref()).unwrap_or(&self.host))

@@ -1,0 +1,195 @@
+//! The frames of a steady prepared call, each built once. Filling in its numbers is far quicker
+//! than building one, and a frame that differs from it only in those needs no verifying.
+
+use once_cell::race::OnceBox;
+
+use crate::sender::{Body, Builder, Envelope, finish};
+use crate::{Stats, body, wire};
+
+const WORDS: usize = 17;
+
+struct Stencils {
+    nothing: Stencil<1>,
+    repeat: Stencil<3>,
+    bare_reply: Stencil<8>,
+}
+
+/// A whole frame.
+#[derive(Clone, Copy)]
+pub struct Stamped {
+    words: [[u8; 8]; WORDS],
+    len: usize,
+}
+
+/// The first of its `N` numbers is the message's id.
+struct Stencil<const N: usize> {
+    blank: Stamped,
+    /// For each word, the bits that belong to numbers.
+    holes: [u64; WORDS],
+    /// For each number, its word and its bits there.
+    places: [(usize, u64); N],
+}
+
+impl Stamped {
+    /// An empty `Return`.
+    pub(crate) fn nothing() -> Self {
+        stencils().nothing.fill([0])
+    }
+
+    pub fn repeat(id: u64, call: u64, timeout_us: u64) -> Self {
+        stencils().repeat.fill([id, call, timeout_us])
+    }
+
+    /// An `InferReply` that lists no outputs.
+    pub fn bare_reply(id: u64, stats: &Stats) -> Self {
+        let stats = stats.arguments();
+        stencils().bare_reply.fill([
+            id,
+            stats.batch_size.into(),
+            stats.batch_reason.0.into(),
+            stats.bytes_copied,
+            stats.queue_ns,
+            stats.compute_ns,
+            stats.fallback.0.into(),
+            stats.device as u64,
+        ])
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.words.as_flattened()[..self.len]
+    }
+
+    fn word(&self, at: usize) -> u64 {
+        u64::from_le_bytes(self.words[at])
+    }
+}
+
+/// If so, it is a valid message.
+pub fn is_stamped(frame: &[u8]) -> bool {
+    stencils().repeat.matches(frame) || stencils().bare_reply.matches(frame)
+}
+
+fn stencils() -> &'static Stencils {
+    // It has no lock that a child of `fork` could find taken.
+    static ALL: OnceBox<Stencils> = OnceBox::new();
+    ALL.get_or_init(|| {
+        Box::new(Stencils {
+            nothing: Stencil::new(|builder, _| body!(builder, Return, ReturnArgs {})),
+            repeat: Stencil::new(|builder, [_, call, timeout_us]| {
+                body!(builder, Repeat, RepeatArgs { call, timeout_us })
+            }),
+            bare_reply: Stencil::new(bare_reply),
+        })
+    })
+}
+
+fn bare_reply(builder: &mut Builder, numbers: [u64; 8]) -> Body {
+    let [_, size, reason, bytes_copied, queue_ns, compute_ns, fallback, device] = numbers;
+    let args = wire::StatsArgs {
+        batch_size: size as u32,
+        batch_reason: wire::BatchReason(reason as u8),
+        bytes_copied,
+        queue_ns,
+        compute_ns,
+        fallback: wire::Fallback(fallback as u8),
+        device: device as i32,
+    };
+    let stats = Some(wire::Stats::create(builder, &args));
+    body!(builder, InferReply, InferReplyArgs { stats, outputs: None })
+}
+
+impl<const N: usize> Stencil<N> {
+    #[cold]
+    fn new(body: fn(&mut Builder, [u64; N]) -> Body) -> Self {
+        let build = |numbers: [u64; N]| {
+            let mut builder = Builder::new();
+            let body = body(&mut builder, numbers);
+            finish(&mut builder, &Envelope::new(numbers[0]), body);
+            let (frame, mut words) = (builder.finished_data(), [[0; 8]; WORDS]);
+            words.as_flattened_mut()[..frame.len()].copy_from_slice(frame);
+            Stamped { words, len: frame.len() }
+        };
+        // Neither 1 nor its complement is any field's default, which would be left out.
+        let (mut blank, mut holes) = (build([1; N]), [0; WORDS]);
+        let places = std::array::from_fn(|number| {
+            let other = build(std::array::from_fn(|at| if at == number { !1 } else { 1 }));
+            let changes = (0..WORDS).map(|at| (at, blank.word(at) ^ other.word(at)));
+            changes.max_by_key(|&(_, bits)| bits).unwrap_or_default()
+        });
+        for (at, bits) in places {
+            holes[at] |= bits;
+            blank.words[at] = (blank.word(at) & !bits).to_le_bytes();
+        }
+        Self { blank, holes, places }
+    }
+
+    fn fill(&self, numbers: [u64; N]) -> Stamped {
+        let mut frame = self.blank;
+        for (&(at, bits), number) in self.places.iter().zip(numbers) {
+            frame.words[at] =
+                (frame.word(at) | number << bits.trailing_zeros() & bits).to_le_bytes();
+        }
+        frame
+    }
+
+    fn matches(&self, frame: &[u8]) -> bool {
+        let (words, rest) = frame.as_chunks();
+        let is_same = |(at, word): (usize, &[u8; 8])| {
+            u64::from_le_bytes(*word) & !self.holes[at] == self.blank.word(at)
+        };
+        frame.len() == self.blank.len && rest.is_empty() && words.iter().enumerate().all(is_same)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{BatchReason, Fallback};
+
+    fn fully_verified(frame: &[u8]) -> wire::Message<'_> {
+        wire::size_prefixed_root_as_message(frame).unwrap()
+    }
+
+    #[test]
+    fn a_stamped_frame_is_an_ordinary_message() {
+        for number in [0, 1, 0x0102_0304_0506_0708, u64::MAX] {
+            let frame = Stamped::repeat(number, !number, number / 3);
+            let message = fully_verified(frame.bytes());
+            let repeat = message.body_as_repeat().unwrap();
+            assert!(is_stamped(frame.bytes()) && !message.more());
+            assert_eq!(
+                [message.id(), repeat.call(), repeat.timeout_us()],
+                [number, !number, number / 3]
+            );
+        }
+        let busy = Stats {
+            batch_size: u32::MAX,
+            batch_reason: BatchReason::Enough,
+            bytes_copied: 1 << 40,
+            queue_us: 1.5,
+            compute_us: 7e9,
+            fallback: Some(Fallback::Cpu),
+            device: Some(3),
+        };
+        for stats in [Stats::default(), busy] {
+            let frame = Stamped::bare_reply(9, &stats);
+            let reply = fully_verified(frame.bytes()).body_as_infer_reply().unwrap();
+            assert!(is_stamped(frame.bytes()) && reply.outputs().is_none());
+            assert_eq!(reply.stats().unwrap().decode(), stats);
+        }
+    }
+
+    #[test]
+    fn only_the_bytes_of_its_numbers_may_differ() {
+        let frames = [Stamped::repeat(1, 2, 3), Stamped::bare_reply(1, &Stats::default())];
+        for (frame, bytes_of_numbers) in frames.iter().zip([24, 42]) {
+            let still_matches = |&bit: &usize| {
+                let mut changed = frame.bytes().to_vec();
+                changed[bit / 8] ^= 1 << (bit % 8);
+                is_stamped(&changed) && fully_verified(&changed).returned().is_none()
+            };
+            assert_eq!((0..8 * frame.len).filter(still_matches).count(), 8 * bytes_of_numbers);
+            assert!(!is_stamped(&frame.bytes()[..frame.len - 8]));
+        }
+    }
+}
