@@ -96,7 +96,7 @@ impl Runner {
             let station =
                 match runner.stations.iter().find(|station| station.device.gpu == instance.gpu) {
                     Some(station) => station.clone(),
-                    None => runner.add_station(instance.gpu, devices, true)?,
+                    None => runner.add_station(instance.gpu, devices, instances)?,
                 };
             for _ in 0..if instance.gpu.is_some() { LANES } else { 1 } {
                 runner.add_thread(
@@ -113,7 +113,7 @@ impl Runner {
     /// One that takes the same requests, but has no engine and only holds them.
     pub fn waiting_room(&self, devices: &Devices) -> Result<Self> {
         let mut runner = Self::new(self.plan.clone(), self.label.clone());
-        runner.add_station(None, devices, false)?;
+        runner.add_station(None, devices, &[])?;
         Ok(runner)
     }
 
@@ -125,11 +125,13 @@ impl Runner {
         &mut self,
         gpu: Option<Gpu>,
         devices: &Devices,
-        has_engines: bool,
+        instances: &[Instance],
     ) -> Result<Arc<Station>> {
         let Label { max_wait, latency_target, .. } = *self.label;
-        let policy =
-            Policy { max_batch: self.plan.max_batch.unwrap_or(1), max_wait, latency_target };
+        let (max_batch, has_engines) = (self.plan.max_batch.unwrap_or(1), !instances.is_empty());
+        // One batch can fill a GPU.
+        let abreast = if gpu.is_some() { 1 } else { instances.len().max(1) };
+        let policy = Policy { max_batch, max_wait, latency_target, abreast };
         let (device, desk) = (
             devices.get(gpu).map_err(cannot_start)?,
             Desk::new(&devices.reader).map_err(cannot_start)?,

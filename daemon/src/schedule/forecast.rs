@@ -12,7 +12,7 @@ const LONGEST: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub struct Forecast {
     /// One for each answer that no request has followed yet.
-    awaited: usize,
+    pub awaited: usize,
     until: Option<Instant>,
     /// About the share of recent answers that a request followed in time.
     trust: f64,

@@ -29,6 +29,8 @@ pub struct Policy {
     /// With `None`, what the model's batches have taken decides their size and their wait.
     pub max_wait: Option<Duration>,
     pub latency_target: Option<Duration>,
+    /// How many of its batches can compute side by side.
+    pub abreast: usize,
 }
 
 /// Requests share a batch only if their classes are equal.

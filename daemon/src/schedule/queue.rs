@@ -52,6 +52,7 @@ pub struct Queue<T> {
     spare_lanes: Vec<Lane<T>>,
     spare_entries: Vec<VecDeque<Entry<T>>>,
     pub len: usize,
+    running_rows: usize,
     /// No entry's deadline is earlier.
     pub next_deadline: Option<Instant>,
     pub is_closed: bool,
@@ -99,6 +100,7 @@ impl<T: Clone> Queue<T> {
             spare_lanes: Vec::new(),
             spare_entries: Vec::new(),
             len: 0,
+            running_rows: 0,
             next_deadline: None,
             is_closed: false,
         }
@@ -154,6 +156,7 @@ impl<T: Clone> Queue<T> {
         seconds: f64,
         now: Instant,
     ) {
+        self.running_rows -= rows;
         self.costs.learn(bytes_each, rows, seconds);
         if self.policy.max_wait.is_none() && self.policy.max_batch > 1 {
             let worth = Duration::try_from_secs_f64(self.costs.fixed_part(bytes_each) / 2.0);
@@ -199,7 +202,7 @@ impl<T: Clone> Queue<T> {
             let limit = situation.slice.into_iter().chain(budget).reduce(f64::min);
             let within = |limit| self.costs.rows_within(bytes_each, max_batch, limit);
             let room = limit.map_or(max_batch, within);
-            let best = self.best_rows(group, &entries[0], room);
+            let best = self.best_rows(group, &entries[0], room, situation.now);
             let reason = match best {
                 Some(_) => Ok(BatchReason::Enough),
                 None => self.departure(group, &entries[0], room, situation),
@@ -224,11 +227,21 @@ impl<T: Clone> Queue<T> {
     }
 
     /// The rows to take, if that is fewer than are waiting and would fit. It splits no request.
-    fn best_rows(&self, group: &Group<T>, first: &Entry<T>, room: usize) -> Option<usize> {
+    fn best_rows(
+        &self,
+        group: &Group<T>,
+        first: &Entry<T>,
+        room: usize,
+        now: Instant,
+    ) -> Option<usize> {
         let could_take = room.min(group.rows);
-        let has_choice = self.policy.max_wait.is_none() && first.len() < could_take;
-        let spare = has_choice.then(|| self.forecast.lull.as_secs_f64())?;
-        let best = self.costs.best_rows(first.bytes_each, group.rows, room, spare);
+        if self.policy.max_wait.is_some() || first.len() >= could_take {
+            return None;
+        }
+        let spare = self.forecast.lull.as_secs_f64();
+        let coming = self.forecast.more_by(now).map_or(0, |_| self.forecast.awaited);
+        let even_part = (group.rows + self.running_rows + coming).div_ceil(self.policy.abreast);
+        let best = self.costs.best_rows(first.bytes_each, group.rows, room, spare).min(even_part);
         Some(best.max(first.len())).filter(|&best| best < could_take)
     }
 
@@ -339,6 +352,7 @@ impl<T: Clone> Queue<T> {
                     fits(&group.lanes[at].entries[0]) && may_join(shares, &group.lanes[at])
                 });
         }
+        self.running_rows += taken;
         if group.lanes.is_empty() {
             self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
         }

@@ -17,7 +17,7 @@ impl Rig {
     fn new(max_batch: usize, max_wait: u32) -> Self {
         let mut scheduler = Scheduler::new(SLICE, false);
         let queue = scheduler.add_queue(
-            Policy { max_batch, max_wait: Some(max_wait * MS), latency_target: None },
+            Policy { max_batch, max_wait: Some(max_wait * MS), latency_target: None, abreast: 1 },
             true,
         );
         Self { scheduler, queue, start: Instant::now(), parts: Vec::new() }

@@ -84,3 +84,19 @@ fn a_latency_target_bounds_batches_and_waits() {
         assert!(slowest < 6 * MS + MS / 4, "{slowest:?}");
     }
 }
+
+#[test]
+fn instances_get_equal_parts_of_a_burst() {
+    let (mut scheduler, now) = (Scheduler::new(SLICE, false), Instant::now());
+    let policy = Policy { max_batch: 32, max_wait: None, latency_target: None, abreast: 3 };
+    let queue = scheduler.add_queue(policy, true);
+    let owner = owner([1; 4]);
+    let urgency = Urgency { owner, priority: 0, arrived: now, deadline: None, stream: None };
+    (0..8).for_each(|request| scheduler.push(queue, request, rows(1, 0), &urgency, now).unwrap());
+    let sizes = [(); 3].map(|()| {
+        let mut parts = Vec::new();
+        scheduler.next(queue, now, &mut parts);
+        parts.len()
+    });
+    assert_eq!(sizes, [3, 3, 2]);
+}
