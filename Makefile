@@ -70,8 +70,8 @@ test-rust: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_
 		--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
 
 test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
-	cargo build --locked --release -p pillion-demo
-	PILLION_DEMO=$(TARGET)/release/pillion-demo .venv/bin/pytest
+	cargo build --locked --workspace --all-features
+	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest
 
 # `make test` runs a sample of these.
 test-operators: setup .venv/.tests

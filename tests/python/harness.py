@@ -83,7 +83,8 @@ class Daemon:
         self.environment["PILLION_CACHE_DIR"] = str(folder / "cache")
         self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         with self.log.open("w") as log:
-            command = [*prefix, program, "serve", *arguments]
+            # With a long slice, no batch's size depends on how fast the machine is.
+            command = [*prefix, program, "serve", "--slice", "2s", *arguments]
             self.process = subprocess.Popen(command, stderr=log, env=self.environment, cwd=folder)
 
     def wait_until_listening(self):

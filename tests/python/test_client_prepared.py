@@ -54,14 +54,13 @@ def test_runs_share_batches_and_can_be_awaited(client):
 
 def test_what_would_need_a_copy_is_refused(client, double):
     shared = client.empty((2, 4))
-    for x in ([[1.0]], np.ones((1, 4), "float32"), shared.T, shared[:, ::2]):
+    for x in ([[1.0]], np.ones((1, 4), "float32"), shared.T, shared[:, ::2], shared.view(">f4")):
         with pytest.raises(pillion.InvalidRequest, match="where it lies"):
             double.prepare({"x": x})
     with pytest.raises(pillion.InvalidRequest, match="where it lies"):
         double.prepare(shared, out={"y": np.empty((2, 4), "float32")})
-    for other_type in (client.empty((1, 4), "float16"), shared.view(">f4")):
-        with pytest.raises(pillion.InvalidRequest, match="float32"):
-            double.prepare(other_type)
+    with pytest.raises(pillion.InvalidRequest, match="expected float32, got float16"):
+        double.prepare(client.empty((1, 4), "float16"))
 
 
 def test_it_outlives_the_daemon(daemon, start, client, double):

@@ -18,7 +18,7 @@ def identity(start):
 
 
 def test_the_demo_finds_each_sentences_match_through_shared_batches():
-    program = os.environ.get("PILLION_DEMO", ROOT / "target/release/pillion-demo")
+    program = os.environ.get("PILLION_DEMO", ROOT / "target/debug/pillion-demo")
     command = [program, PILLION, ROOT / ".cache/models"]
     report = succeeded(subprocess.run(command, capture_output=True, text=True, timeout=300))
     rows = [line for line in report.splitlines() if line[:1].isdigit()]

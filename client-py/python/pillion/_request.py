@@ -122,8 +122,8 @@ class Request:
     def _in_place(self, value: Any, dtype: str | None) -> object:
         if not (isinstance(value, np.ndarray) and (value.size == 0 or self._client.shares(value))):
             raise InvalidRequest(
-                "a prepared call uses it where it lies, so it must be contiguous and in shared "
-                "memory; make it with `client.empty`, or `client.register` it"
+                "a prepared call uses it where it lies, so it must be contiguous, of native byte "
+                "order and in shared memory; make it with `client.empty`, or `client.register` it"
             )
         if dtype is not None and _dtypes.to_numpy(dtype) != value.dtype:
             raise InvalidRequest(f"expected {dtype}, got {value.dtype}")

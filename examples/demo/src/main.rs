@@ -67,7 +67,9 @@ fn demo(pillion: &Path, models: &Path) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     let socket = folder.path().join("pillion.sock");
     let mut serve = Command::new(std::path::absolute(pillion)?);
-    serve.arg("serve").env("PILLION_SOCKET", &socket).current_dir(folder.path());
+    // The default slice suits a GPU. On a few cores, two sentences can take longer.
+    serve.args(["serve", "--slice", "100ms"]);
+    serve.env("PILLION_SOCKET", &socket).current_dir(folder.path());
     let _daemon = Owned(serve.spawn().with_context(|| format!("cannot start {pillion:?}"))?);
 
     let client =

@@ -28,7 +28,7 @@ fn race(title: &str, model: &str, gain_target: Option<f64>) -> Result<()> {
         )
     });
     let settings = [&by_hand[..], &[("no settings".into(), LoadOptions::new())]].concat();
-    let (daemon, mut fleets) = (Daemon::start(&[]), Vec::new());
+    let (daemon, mut fleets) = (Daemon::configured(""), Vec::new());
     for (name, options) in &settings {
         daemon.client().load(fixture(model), &options.clone().name(name))?;
         fleets.push(Fleet::start(8, &[name], Some(&daemon))?);

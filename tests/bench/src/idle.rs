@@ -11,7 +11,7 @@ const WATCHED: Duration = Duration::from_secs(3);
 
 pub fn run() -> anyhow::Result<()> {
     println!("\n{:<50}{:>10}{:>10}", format!("An idle daemon, for {WATCHED:?}"), "MiB", "CPU µs");
-    let daemon = Daemon::start(&[]);
+    let daemon = Daemon::configured("");
     let (mib, micros) = watch(&daemon);
     let verdict = crate::verdict(mib < TARGET_MIB && micros == 0);
     println!(

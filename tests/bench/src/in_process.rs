@@ -83,7 +83,7 @@ where
 {
     let (mut race, mut outside) = (Race::new(), Vec::new());
     for _ in 0..FRESH_STARTS {
-        let daemon = Daemon::start(&[]);
+        let daemon = Daemon::configured("");
         let client = daemon.client();
         let model = client.load(path, &LoadOptions::new())?;
         race.servers = vec![daemon.pid()];

@@ -19,7 +19,7 @@ pub fn run() -> anyhow::Result<()> {
         "From kill -9 to the next answer", "p50 ms", "its load", "most beyond it"
     );
     for (title, model) in [("PaddleOCR's classifier", "ocr_cls"), ("all-MiniLM-L6-v2", "minilm")] {
-        let daemon = Daemon::start(&[]);
+        let daemon = Daemon::configured("");
         let call = Call::new(&daemon.load(model, LoadOptions::new()).0, model)?;
         let mut times = Vec::new();
         for _ in 0..KILLS {

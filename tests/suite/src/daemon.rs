@@ -16,8 +16,9 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// Its `slice` is long, so that no batch's size depends on how fast the machine is.
     pub fn start(arguments: &[&str]) -> Self {
-        Self::start_with(|command| _ = command.args(arguments))
+        Self::start_with(|command| _ = command.args(["--slice", "2s"]).args(arguments))
     }
 
     pub fn start_with(adjust: impl FnOnce(&mut Command)) -> Self {

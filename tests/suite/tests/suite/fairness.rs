@@ -57,7 +57,7 @@ fn a_priority_counts_up_to_the_clients_cap() {
 
 #[test]
 fn while_clients_compete_a_slow_model_runs_one_row_at_a_time() {
-    let daemon = Daemon::start(&["--slice", "1ns"]);
+    let daemon = Daemon::start_with(|command| _ = command.args(["--slice", "1ns"]));
     let (_client, model) = daemon.load("double", LoadOptions::new());
     let call = |model: &Model| {
         model.request().input("x", Input::slice(&[6, 1], &[1_f32; 6])).infer().unwrap()
