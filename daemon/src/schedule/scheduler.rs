@@ -28,6 +28,7 @@ pub struct Scheduler<T> {
     /// Those that have both requests and engines, so that idle models cost nothing.
     waiting: Vec<QueueId>,
     unstaffed: Vec<QueueId>,
+    closed: Vec<QueueId>,
     running: Slab<Running>,
     spare_payers: Vec<Payers>,
     shares: Shares,
@@ -62,14 +63,15 @@ struct Clock {
 
 impl<T: Clone> Scheduler<T> {
     pub fn new(slice: Duration, is_pipelined: bool) -> Self {
-        let (queues, waiting, unstaffed, running, spare_payers, shares, recent, relief, clock) =
-            Default::default();
+        let (queues, waiting, unstaffed, closed) = Default::default();
+        let (running, spare_payers, shares, recent, relief, clock) = Default::default();
         Self {
             slice,
             is_pipelined,
             queues,
             waiting,
             unstaffed,
+            closed,
             running,
             spare_payers,
             shares,
@@ -90,12 +92,15 @@ impl<T: Clone> Scheduler<T> {
     pub fn remove_queue(&mut self, id: QueueId) -> Vec<T> {
         self.waiting.retain(|&other| other != id);
         self.unstaffed.retain(|&other| other != id);
+        self.closed.retain(|&other| other != id);
         self.queues.remove(id).withdraw(None, |_| true)
     }
 
     /// Takes no more requests, and lets those that it has leave without waiting.
     pub fn close(&mut self, id: QueueId) {
-        self.queues[id].is_closed = true;
+        if !std::mem::replace(&mut self.queues[id].is_closed, true) {
+            self.closed.push(id);
+        }
     }
 
     pub fn queued(&self, id: QueueId) -> usize {
@@ -201,9 +206,12 @@ impl<T: Clone> Scheduler<T> {
     ) -> impl Iterator<Item = (QueueId, Instant)> {
         let others = self.waiting.iter().copied().filter(move |&id| Some(id) != except);
         let situation = others.clone().next().map(|_| self.situation(now));
-        others.filter_map(move |id| {
+        let due = others.filter_map(move |id| {
             Some((id, self.choose(id, &situation?).err().unwrap_or(Some(now))?))
-        })
+        });
+        // Their last request may have been cancelled or expired while their engines slept.
+        let drained = self.closed.iter().filter(|&&id| self.queues[id].len == 0);
+        due.chain(drained.map(move |&id| (id, now)))
     }
 
     /// The batch is running somewhere else, so nothing here waits for it.

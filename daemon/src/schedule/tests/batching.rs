@@ -161,6 +161,27 @@ fn closing_flushes_what_is_queued_and_refuses_the_rest() {
     assert_eq!([rig.step(0), rig.step(0)], ["draining 2:0..1", "Stop"]);
 }
 
+#[test]
+fn an_engine_is_woken_to_stop_however_its_closed_queue_empties() {
+    let ways: [fn(&mut Rig); 3] = [
+        |rig| _ = rig.scheduler.withdraw(1, |_| true),
+        |rig| _ = rig.scheduler.withdraw_stream(rig.queue, 1, 7),
+        |rig| _ = rig.scheduler.expire(rig.at(5)),
+    ];
+    for empty in ways {
+        let mut rig = Rig::new(8, 100);
+        let urgency = Urgency { deadline: Some(rig.at(5)), stream: Some(7), ..rig.urgency(0) };
+        rig.offer(1, rows(1, 0), urgency).unwrap();
+        rig.scheduler.close(rig.queue);
+        empty(&mut rig);
+        let woken: Vec<_> = rig.scheduler.startable(None, rig.at(5)).collect();
+        assert_eq!(woken, [(rig.queue, rig.at(5))]);
+        assert_eq!(rig.step(5), "Stop");
+        rig.scheduler.remove_queue(rig.queue);
+        assert_eq!(rig.scheduler.startable(None, rig.at(5)).count(), 0);
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded())]
 

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use pillion::LoadOptions;
-use pillion_suite::{Daemon, eventually, fixture, process};
+use pillion_suite::{Daemon, PATIENCE, eventually, fixture, process};
 use rustix::process::{Pid, Signal, kill_process};
 
 const CLIENTS: usize = 32;
@@ -143,7 +143,7 @@ impl Soak {
     }
 
     fn reload(&mut self) {
-        let max_batch = self.random.u32(1..=16);
+        let (max_batch, started) = (self.random.u32(1..=16), Instant::now());
         if self.random.bool() {
             // A process that is not listening for it yet would not say that it has taken it.
             self.daemon.status();
@@ -155,6 +155,7 @@ impl Soak {
                 LoadOptions::new().max_batch(max_batch).instances(self.random.u32(1..=2)),
             );
         }
+        assert!(started.elapsed() < PATIENCE, "a reload hung");
         self.counts.reloads += 1;
     }
 

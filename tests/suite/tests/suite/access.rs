@@ -263,7 +263,7 @@ fn external_weights_must_be_readable_by_the_loader_and_cannot_be_swapped_later()
 #[test]
 fn nothing_of_one_client_shows_in_anothers_padding_outputs_or_errors() {
     const SECRET: i64 = 987_654_321;
-    let daemon = Daemon::start(&["--slice", "1h"]);
+    let daemon = Daemon::start(&[]);
     let (_first, sum) = daemon.load("sum", full_batches(2).pad(1, &[4096]));
     let (_second, others_sum) = daemon.open("sum");
     for other_len in [4096, 1, 4096, 7] {
