@@ -10,7 +10,7 @@ use super::shares::{Lead, Seat, Shares};
 pub struct Rank {
     priority: Reverse<i64>,
     lead: Lead,
-    since: Instant,
+    pub since: Instant,
 }
 
 /// The state of the whole device, as one decision sees it.

@@ -295,7 +295,7 @@ impl<T: Clone> Scheduler<T> {
         let chosen = rank::first(ready, |candidate| candidate.rank).ok_or(wake)?;
         let Some(slice) = situation.slice else { return Ok(chosen) };
 
-        let is_turn = self.rival(id, None, situation).is_none_or(|rival| chosen.rank <= rival.rank);
+        let is_turn = self.rivals(id, None, situation).all(|rival| chosen.rank <= rival.rank);
         if is_turn && self.has_room(id, &chosen, slice, situation.now) {
             return Ok(chosen);
         }
@@ -308,25 +308,25 @@ impl<T: Clone> Scheduler<T> {
         run.clock.is_some() && now < run.started + self.slice
     }
 
-    /// The first in turn among other models, and among this one's groups except `own_group`.
-    fn rival(
-        &self,
+    /// What other models would start, and this one's groups except `own_group`.
+    fn rivals<'a>(
+        &'a self,
         id: QueueId,
         own_group: Option<usize>,
-        situation: &Situation,
-    ) -> Option<Candidate> {
+        situation: &'a Situation,
+    ) -> impl Iterator<Item = Candidate> {
         // Waiting for a model that is stuck in a long run would spread its trouble.
-        let is_stuck = |other: QueueId| {
+        let is_stuck = move |other: QueueId| {
             let mut runs = self.running.iter().filter(|(_, run)| run.queue == other);
             runs.any(|(_, run)| !self.holds_device(run, situation.now))
         };
-        let queues = (self.waiting.iter())
-            .filter(|&&other| if other == id { own_group.is_some() } else { !is_stuck(other) });
-        let candidates = queues.flat_map(|&other| {
+        let queues = (self.waiting.iter()).filter(move |&&other| {
+            if other == id { own_group.is_some() } else { !is_stuck(other) }
+        });
+        queues.flat_map(move |&other| {
             let ready = self.queues[other].candidates(&self.shares, situation).flatten();
             ready.filter(move |candidate| (other, Some(candidate.group)) != (id, own_group))
-        });
-        rank::first(candidates, |candidate| candidate.rank)
+        })
     }
 
     /// Backlogs of different models take turns, since only then is it known what each has had.
@@ -357,16 +357,25 @@ impl<T: Clone> Scheduler<T> {
         situation: &Situation,
         parts: &mut Vec<Part<T>>,
     ) -> Step<T> {
-        let rival = situation
-            .slice
-            .and_then(|slice| Some((slice, self.rival(id, Some(chosen.group), situation)?)));
-        // Riding along in others' batches must not get anyone far ahead of their turn.
+        let rivals = || {
+            situation.slice.into_iter().flat_map(|_| self.rivals(id, Some(chosen.group), situation))
+        };
+        let first = situation.slice.zip(rank::first(rivals(), |rival| rival.rank));
+        let overdue = (rivals().min_by_key(|rival| rival.rank.since))
+            .filter(|oldest| oldest.rank.since + self.slice <= situation.now);
         let may_join = |shares: &Shares, lane: &Lane<T>| {
-            rival.is_none_or(|(slice, rival)| {
+            // Riding along in others' batches must not get anyone far ahead of their turn...
+            let is_near_its_turn = first.is_none_or(|(slice, rival)| {
                 lane.priority > rival.priority
                     || (lane.priority == rival.priority
                         && shares.excess(&lane.seat, &rival.seat) <= slice)
-            })
+            });
+            // ...nor keep using up the share that another request is waiting for.
+            is_near_its_turn
+                && overdue.is_none_or(|overdue| {
+                    lane.priority > overdue.priority
+                        || !overdue.seat.sides_with(&lane.seat, &chosen.seat)
+                })
         };
         self.shares.level_with(&chosen.seat);
         let mut payers = self.spare_payers.pop().unwrap_or_default();

@@ -41,6 +41,17 @@ pub struct Shares {
     kept_at_last_sweep: usize,
 }
 
+impl Seat {
+    /// Whether time that `other` uses counts against this seat in its race with `rival`.
+    pub fn sides_with(&self, other: &Self, rival: &Self) -> bool {
+        self.parting(rival).is_some_and(|level| self.nodes[level] == other.nodes[level])
+    }
+
+    fn parting(&self, other: &Self) -> Option<usize> {
+        (0..LEVELS).find(|&level| self.nodes[level] != other.nodes[level])
+    }
+}
+
 impl Shares {
     pub fn seat(&mut self, owner: &Owner, now: Instant) -> Seat {
         let nodes = owner.path.map(|id| {
@@ -63,7 +74,7 @@ impl Shares {
 
     /// The device time that `seat` has had beyond its share, against `rival`.
     pub fn excess(&self, seat: &Seat, rival: &Seat) -> f64 {
-        let parting = (0..LEVELS).find(|&level| seat.nodes[level] != rival.nodes[level]);
+        let parting = seat.parting(rival);
         parting.map_or(0.0, |at| (self.lead(seat)[at] - self.lead(rival)[at]) / seat.rates[at])
     }
 

@@ -116,6 +116,26 @@ fn riding_along_with_a_polite_client_gains_a_flood_nothing() {
 }
 
 #[test]
+fn riding_along_starves_no_other_request_of_the_rider_or_its_relatives() {
+    let models = [Model::new(0.2, 0.01, 64); 3];
+    // The same connection, and another of its process, container and user.
+    for relative in [[1, 1, 1, 1], [1, 1, 1, 2], [1, 1, 2, 2], [1, 2, 1, 2]] {
+        for (model, class) in [(0, 1), (1, 0)] {
+            let polite =
+                Client { class, start: 500 * MS, ..Client::new(relative, model, Polite(MS)) };
+            let mut clients = vec![polite, Client::new([1, 1, 1, 1], 0, Flood(32))];
+            for user in 2..10 {
+                let model = if user < 8 { 0 } else { 2 };
+                clients.push(Client::new([user, 1, 1, 10 + user], model, Flood(2)));
+            }
+            let record = &World::run(&models, &clients, false, 3).records[0];
+            let (answered, wait) = (record.answered, record.longest_wait);
+            assert!(answered > 10 && wait < 15 * SLICE, "{relative:?}: {answered}, {wait:?}");
+        }
+    }
+}
+
+#[test]
 fn a_higher_priority_goes_first_and_the_lowest_still_gets_its_turn() {
     for low_model in [0, 1] {
         let high = Client { priority: 5, ..Client::new([1, 1, 1, 1], 0, Flood(64)) };
