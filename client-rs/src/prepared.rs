@@ -12,6 +12,7 @@ use crate::input::Held;
 use crate::link::Link;
 use crate::loan::Loan;
 use crate::message::Message;
+use crate::region::Window;
 use crate::request::{Stream, deadline};
 use crate::{AnyTensor, Element, Pending, Response};
 
@@ -57,7 +58,9 @@ impl Prepared {
         };
         let owns_outputs = owned_outputs(&loan).next().is_some();
         let message = Message { keep_as: id, ..message };
-        Self { link, message, loan: Arc::new(loan), owns_outputs, timeout, after }
+        let loan = Arc::new(loan);
+        windows(&loan).for_each(|window| window.prepared.lock().push(Arc::downgrade(&loan)));
+        Self { link, message, loan, owns_outputs, timeout, after }
     }
 
     /// An input's elements, to write before the next run. It must have been given as a
@@ -142,6 +145,11 @@ fn tensor_of(held: &Held) -> Option<&AnyTensor> {
     if let Held::Tensor(tensor) = held { Some(tensor) } else { None }
 }
 
+fn windows(loan: &Loan) -> impl Iterator<Item = &Arc<Window>> {
+    let held = loan.inputs.iter().chain(loan.destinations.iter().flatten());
+    held.filter_map(|held| if let Held::View(window) = held { Some(window) } else { None })
+}
+
 fn owned_outputs(loan: &Loan) -> impl Iterator<Item = &AnyTensor> {
     loan.destinations.iter().flatten().filter_map(tensor_of)
 }
@@ -151,6 +159,17 @@ fn has_owners<T>(shared: &Arc<T>, count: usize) -> bool {
     let owners = Arc::strong_count(shared);
     fence(Ordering::Acquire);
     owners == count
+}
+
+impl Drop for Prepared {
+    fn drop(&mut self) {
+        // After a fork, a thread that is gone may hold the lock.
+        if !self.link.birth.is_inherited() {
+            for window in windows(&self.loan) {
+                window.prepared.lock().retain(|loan| loan.as_ptr() != Arc::as_ptr(&self.loan));
+            }
+        }
+    }
 }
 
 impl Drop for Kept {

@@ -1,14 +1,16 @@
 //! Shared memory that the program has already.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use pillion_memory::sync::Mutex;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Result, fail, wire};
 
 use crate::buffer::Returns;
 use crate::call::Call;
 use crate::link::{Claim, Link, Outgoing};
+use crate::loan::Loan;
 use crate::memory::SharedMemory;
 
 /// The program's own memory, on the host or on a GPU, which the daemon now maps too.
@@ -34,6 +36,8 @@ pub(crate) struct Window {
     pub _owner: Box<dyn Send + Sync>,
     pub dtype: DType,
     pub shape: Shape,
+    /// The loans of the prepared calls that hold it, which they do between runs too.
+    pub prepared: Mutex<Vec<Weak<Loan>>>,
 }
 
 impl Region {
@@ -81,16 +85,19 @@ impl Region {
         }
         let extent = wire::Extent::new(self.0.claim.id, offset as u64, size as u64);
         let (connection, _owner) = (self.0.connection.clone(), Box::new(self.clone()));
-        Ok(View(Arc::new(Window { connection, extent, _owner, dtype, shape: shape.into() })))
+        let (shape, prepared) = (shape.into(), Mutex::default());
+        Ok(View(Arc::new(Window { connection, extent, _owner, dtype, shape, prepared })))
     }
 }
 
 impl View {
     /// Whether the daemon may still read or write it. After a timeout, a cancel or a lost
     /// connection that lasts until the daemon has let go, which any later call or
-    /// [`crate::Client::progress`] notices. A [`crate::Prepared`] call keeps its views busy.
+    /// [`crate::Client::progress`] notices.
     pub fn is_busy(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+        let prepared = self.0.prepared.lock();
+        let idle = prepared.iter().filter(|loan| loan.strong_count() == 1).count();
+        Arc::strong_count(&self.0) > 1 + idle
     }
 }
 

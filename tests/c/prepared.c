@@ -41,9 +41,12 @@ static void a_run_outlives_its_handles(pillion_client *client) {
     pillion_prepared *partner = prepare(client, IN_PAIRS, x, NULL);
     pillion_pending *pending, *second;
     pillion_result *result;
+    CHECK(!is_busy(x) && !is_busy(y));
     OK(pillion_prepared_submit(call, &pending));
     FAILS(PILLION_OVERLOADED, "may still", pillion_prepared_submit(call, &second));
+    CHECK(is_busy(x) && is_busy(y));
     pillion_prepared_free(call);
+    CHECK(is_busy(x) && is_busy(y));
     pillion_tensor_free(x);
     pillion_tensor_free(y);
     OK(pillion_prepared_run(partner, NULL));

@@ -99,13 +99,12 @@ def test_a_model_that_is_not_all_tensors_is_refused_by_name(daemon, tmp_path):
 
 def test_a_crash_while_a_model_opens_fails_that_load_only(daemon):
     daemon.load(PAIR)
+    threads, children = Path(f"/proc/{daemon.serving()[0]}/task"), []
     command = [PILLION, "load", FIXTURES / "minilm.onnx"]
     load = subprocess.Popen(command, env=daemon.environment, stderr=subprocess.PIPE, text=True)
-    threads, children = Path(f"/proc/{daemon.process.pid}/task"), []
     while not children:
         assert load.poll() is None
-        loader = (thread for thread in threads.iterdir() if is_loader(thread))
-        children = (next(loader) / "children").read_text().split()
+        children = [child for thread in threads.iterdir() for child in children_of(thread)]
         time.sleep(0.002)
     os.kill(int(children[0]), signal.SIGABRT)
     assert "crashed (signal: 6 (SIGABRT)" in load.communicate()[1]
@@ -113,11 +112,11 @@ def test_a_crash_while_a_model_opens_fails_that_load_only(daemon):
     assert_agree(daemon.infer("pair", FEEDS)[0], direct(PAIR)(FEEDS))
 
 
-def is_loader(thread):
+def children_of(thread):
     try:
-        return (thread / "comm").read_text() == "loader\n"
+        return (thread / "children").read_text().split()
     except OSError:
-        return False
+        return []
 
 
 @pytest.mark.parametrize(("engine", "count"), [("onnxruntime", 150), ("migraphx-ref", 25)])

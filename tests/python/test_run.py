@@ -55,16 +55,17 @@ class Place:
         return json.loads(succeeded(self.pillion("status", "--json")))
 
     def daemons(self):
-        """The ids of those that `pillion run` started in this folder."""
-        ids = []
+        """The ids of those that `pillion run` started in this folder, less their children."""
+        parents = {}
         for process in Path("/proc").glob("[0-9]*"):
             try:
                 words = (process / "cmdline").read_bytes().split(b"\0")
+                parent = int((process / "stat").read_bytes().rsplit(b")", 1)[1].split()[1])
             except OSError:
                 continue
             if b"--idle-exit" in words and words[-2].startswith(bytes(self.folder) + b"/"):
-                ids.append(int(process.name))
-        return ids
+                parents[int(process.name)] = parent
+        return [pid for pid, parent in parents.items() if parent not in parents]
 
     def python_with(self, *packages):
         """A Python that has only those packages."""
@@ -147,7 +148,8 @@ def test_eight_at_once_end_up_with_one_daemon(place, old_idle_time):
     eventually(
         lambda: sorted(p["pid"] for p in place.status()["clients"] if p["pid"] in ids) == ids
     )
-    assert len(place.daemons()) == (0 if old and place.status()["pid"] == old.pid else 1)
+    expected = 0 if old and place.status()["pid"] == old.pid else 1
+    eventually(lambda: len(place.daemons()) == expected)
     for process in filter(None, [*programs, old]):
         process.communicate(timeout=PATIENCE)
 

@@ -99,7 +99,8 @@ pub fn is_in_a_tensor(client: &Client, pointer: *mut u8, size: usize) -> bool {
 pub fn keep(view: View, owner: impl Send + Sync + 'static) -> View {
     let Window { connection, extent, dtype, shape, .. } = &*view.0;
     let (connection, extent, dtype, shape) = (connection.clone(), *extent, *dtype, shape.clone());
-    View(Arc::new(Window { connection, extent, dtype, shape, _owner: Box::new((view, owner)) }))
+    let (_owner, prepared) = (Box::new((view, owner)), Default::default());
+    View(Arc::new(Window { connection, extent, dtype, shape, _owner, prepared }))
 }
 
 pub(super) fn view_in(
@@ -113,6 +114,7 @@ pub(super) fn view_in(
     let whole = buffer.extent(&connection)?;
     let extent = Extent::new(whole.region(), whole.offset() + offset as u64, size as u64);
     Some(View(Arc::new(Window {
+        prepared: Default::default(),
         connection,
         extent,
         dtype,
