@@ -43,7 +43,7 @@ static void a_run_outlives_its_handles(pillion_client *client) {
     pillion_result *result;
     CHECK(!is_busy(x) && !is_busy(y));
     OK(pillion_prepared_submit(call, &pending));
-    FAILS(PILLION_OVERLOADED, "may still", pillion_prepared_submit(call, &second));
+    REFUSED("in flight", pillion_prepared_submit(call, &second));
     CHECK(is_busy(x) && is_busy(y));
     pillion_prepared_free(call);
     CHECK(is_busy(x) && is_busy(y));
