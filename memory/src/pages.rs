@@ -11,8 +11,9 @@ use crate::mapping::Mapping;
 use crate::sigbus::Guard;
 use crate::{Backing, Span};
 
-/// Shorter pieces are copied sooner than they are mapped; `make bench CASES=joining` shows it.
-pub const WORTH_MAPPING: usize = 1 << 20;
+/// Shorter pieces can be copied sooner than they are mapped, by how much depending on the processor.
+/// `make bench CASES=joining` shows it.
+pub const WORTH_MAPPING: usize = 4 << 20;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// A refusal can cost address space, and is likely to recur.

@@ -13,7 +13,7 @@ const SCHEDULE: Schedule =
     Schedule { rounds: 9, turn: Duration::from_millis(60), warm_up: Duration::from_millis(10) };
 
 pub fn run() -> Result<()> {
-    for kib in [256, 588, 1024, 1200, 4800] {
+    for kib in [588, 1200, 4800, 12_288] {
         let row = || -> Result<Span> {
             let (_file, row) = Region::create(kib << 10)?;
             row.fill(&[1])?;

@@ -45,7 +45,7 @@ fn large_rows_of_a_batch_are_read_in_the_clients_own_pages() {
     let _in_front = client.empty::<u8>(&[1000]).unwrap();
     spy.hold_runs();
 
-    for (length, is_mapped) in [(1 << 18, true), ((1 << 18) + 1, false), (1 << 17, false)] {
+    for (length, is_mapped) in [(1 << 20, true), ((1 << 20) + 1, false), (1 << 19, false)] {
         let rows = [1_f32, 2.].map(|value| client.tensor(&[1, length], &vec![value; length]));
         let rows = rows.map(|row| row.unwrap().freeze());
         let pending = rows.each_ref().map(|row| model.request().input("x", row).submit().unwrap());
