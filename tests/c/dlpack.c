@@ -19,12 +19,14 @@ static DLManagedTensorVersioned row_at(float *data, int64_t *strides) {
 static void private_memory_is_copied_at_each_call(pillion_client *client) {
     pillion_request *request = new_request(client, "double.onnx", NULL);
     pillion_tensor *x;
+    pillion_prepared *call;
     float values[] = {9, 0, 0, 0, 0, 0, 0, 0};
     DLManagedTensorVersioned dense = row_at(values, NULL);
     dense.dl_tensor.byte_offset = sizeof(float);
     OK(pillion_tensor_from_dlpack(client, &dense, &x));
     OK(pillion_request_input(request, "x", x));
     REFUSED("this client shares", pillion_request_output(request, "y", x));
+    REFUSED("a prepared call", pillion_request_prepare(request, &call));
     pillion_tensor_free(x);
     for (int at = 0; at < 4; at++) values[1 + at] = 5 + at;
     CHECK(call_double(request, 5) > 0 && deletions == 0);

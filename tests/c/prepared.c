@@ -58,12 +58,18 @@ static void a_run_outlives_its_handles(pillion_client *client) {
     pillion_prepared_free(partner);
 }
 
-static void what_would_be_copied_is_refused(pillion_client *client) {
+static void plain_data_is_a_constant(pillion_client *client) {
     pillion_request *request = new_request(client, "double.onnx", NULL);
     pillion_prepared *call;
+    pillion_result *result;
     float plain[] = {5, 6, 7, 8};
     OK(pillion_request_input_data(request, "x", PILLION_FLOAT32, SHAPE(1, 4), plain, sizeof plain));
-    REFUSED("this client shares", pillion_request_prepare(request, &call));
+    OK(pillion_request_prepare(request, &call));
+    plain[0] = 0;
+    OK(pillion_prepared_run(call, &result));
+    check_doubled(result, 5);
+    pillion_result_free(result);
+    pillion_prepared_free(call);
     REFUSED("NULL", pillion_prepared_run(NULL, NULL));
     REFUSED("pillion_prepared", pillion_prepared_run((pillion_prepared *)request, NULL));
     pillion_request_free(request);
@@ -73,7 +79,7 @@ int main(void) {
     pillion_client *client = new_client();
     each_run_reads_what_the_input_holds_then(client);
     a_run_outlives_its_handles(client);
-    what_would_be_copied_is_refused(client);
+    plain_data_is_a_constant(client);
     pillion_client_free(client);
     return 0;
 }
