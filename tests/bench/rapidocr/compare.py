@@ -34,9 +34,17 @@ class Figures:
     texts: set[str]
 
 
+def family(pid: int) -> list[int]:
+    """A process and its descendants. The daemon's models are in a child."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
 def memory(processes: Sequence[subprocess.Popen[str]]) -> float:
     """Their PSS, which counts a shared page once among those who map it."""
-    rollups = (Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in processes)
+    pids = [pid for process in processes for pid in family(process.pid)]
+    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
     return sum(int(rollup.split("\nPss:")[1].split()[0]) for rollup in rollups) / 1024
 
 
@@ -104,6 +112,9 @@ def shared(
         while subprocess.run([*pillion, "status"], capture_output=True).returncode != 0:
             if daemons[0].poll() is not None:
                 sys.exit((folder / "log").read_text())
+        status = json.loads(subprocess.check_output([*pillion, "status", "--json"]))
+        if status["serving_pid"] not in family(daemons[0].pid):
+            sys.exit("this kernel does not list a process's children, so memory cannot be counted")
         with running(
             [*pillion, "run", "--", sys.executable, WORKER, picture, DEFAULT_THREADS],
             arguments.workers,
