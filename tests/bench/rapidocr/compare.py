@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pillion", default="pillion", help="the program")
     parser.add_argument("--workers", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=6, help="for each setting")
+    parser.add_argument("--seconds", type=float, default=20, help="for each setting")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         picture = draw(Path(folder) / "picture.png")
