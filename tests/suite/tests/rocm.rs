@@ -315,8 +315,10 @@ fn minilm_is_padded_to_its_bucket_and_takes_the_memory_that_status_says() {
     on_twin_gpus(|rig| {
         let daemon = start(rig, &["--devices", "1"]);
         let before = free_memory(rig);
-        let (client, model) = daemon.load("minilm", one_row().pad(1, &[16]));
+        let options = one_row().pad(1, &[16]).set("warm_up", "false");
+        let (client, model) = daemon.load("minilm", options);
         assert_takes_what_it_claims(rig, &daemon, "minilm", before);
+        let before_a_run = free_memory(rig);
 
         let with_tokens = |count: usize| {
             let ones = client.tensor(&[1, count], &vec![1_i64; count]).unwrap().freeze();
@@ -325,6 +327,9 @@ fn minilm_is_padded_to_its_bucket_and_takes_the_memory_that_status_says() {
         };
         let (response, _) = launch(rig, with_tokens(5));
         assert_eq!(response.get::<f32>("last_hidden_state").unwrap().shape(), [1, 5, 384]);
+        // A first run allocates rocBLAS's workspace, which must fit in what a load leaves spare.
+        let taken_by_a_run = before_a_run - free_memory(rig);
+        assert!(taken_by_a_run < 64 << 20, "its first run took {taken_by_a_run} bytes");
 
         let states = OnDevice::empty(&client, rig.gpus()[1], DType::Float32, &[1, 16, 384]);
         let (_, kernels) =
