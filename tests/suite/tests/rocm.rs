@@ -109,6 +109,11 @@ fn free_memory(rig: &Rig) -> usize {
     rig.gpus()[1].free_memory().unwrap()
 }
 
+/// Until a first request, the GPU then holds the program and nothing else.
+fn never_run(options: LoadOptions) -> LoadOptions {
+    options.set("warm_up", "false")
+}
+
 /// The daemon works a program's size out from its file, before it loads it.
 #[track_caller]
 fn assert_takes_what_it_claims(rig: &Rig, daemon: &Daemon, name: &str, free_before: usize) {
@@ -301,11 +306,15 @@ fn scratch_memory_is_counted_and_unloading_frees_it() {
         let daemon = start(rig, &["--devices", "1"]);
         let before = free_memory(rig);
         let options = one_row().pad(1, &[LENGTH]).set("exact_integers", "false");
-        let (client, model) = daemon.load("shifted_lookup", options);
+        let (client, model) = daemon.load("shifted_lookup", never_run(options.clone()));
         assert_takes_what_it_claims(rig, &daemon, "shifted_lookup", before);
         launch(rig, model.request().input("ids", Input::slice(&[1, 2], &[1_i64, 2])));
         client.unload("shifted_lookup").unwrap();
         eventually("the memory is free", || free_memory(rig) == before);
+
+        let (client, _) = daemon.load("shifted_lookup", options);
+        client.unload("shifted_lookup").unwrap();
+        eventually("warm-up's memory is free too", || free_memory(rig) == before);
     });
 }
 
@@ -315,8 +324,7 @@ fn minilm_is_padded_to_its_bucket_and_takes_the_memory_that_status_says() {
     on_twin_gpus(|rig| {
         let daemon = start(rig, &["--devices", "1"]);
         let before = free_memory(rig);
-        let options = one_row().pad(1, &[16]).set("warm_up", "false");
-        let (client, model) = daemon.load("minilm", options);
+        let (client, model) = daemon.load("minilm", never_run(one_row().pad(1, &[16])));
         assert_takes_what_it_claims(rig, &daemon, "minilm", before);
         let before_a_run = free_memory(rig);
 
