@@ -246,7 +246,7 @@ impl Loader {
         let mut guard = self.entries.0.write();
         let table = &mut *guard;
         table.tasks -= 1;
-        let mut waiters = Vec::new();
+        let (mut waiters, mut absence) = (Vec::new(), None);
         if let Some((name, entry)) =
             order.name.as_ref().and_then(|name| Some((name, table.by_name.get_mut(name)?)))
         {
@@ -262,6 +262,7 @@ impl Loader {
             }
             if !entry.is_coming() {
                 waiters = std::mem::take(&mut entry.waiters);
+                absence = failure.map(|_| entry.absence(name));
             }
             if entry.loads == 0 && entry.model.is_none() && entry.failure.is_none() {
                 table.by_name.remove(name);
@@ -272,7 +273,7 @@ impl Loader {
         }
         drop(guard);
         let result = || outcome.as_ref().map_err(Clone::clone);
-        waiters.into_iter().for_each(|waiter| waiter(result()));
+        waiters.into_iter().for_each(|waiter| waiter(absence.clone().map_or_else(result, Err)));
         // Its place among the waiting loads is free before the client hears.
         drop(order.cause);
         (order.listener)(Event::Done(result()));

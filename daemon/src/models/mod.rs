@@ -233,6 +233,15 @@ impl Entry {
     fn is_coming(&self) -> bool {
         self.model.is_none() && self.loads > 0
     }
+
+    /// For a lookup, whether it waited for the load or came after. The error of a client's load
+    /// is for that client alone.
+    fn absence(&self, name: &str) -> Error {
+        match &self.failure {
+            Some(cause) => error!(ModelError, "model {name:?} failed to load: {}", cause.message()),
+            None => error!(NotFound, "no model is called {name:?}; its load failed or was ended"),
+        }
+    }
 }
 
 impl Table {
@@ -243,9 +252,7 @@ impl Table {
     fn model(&self, name: &str, rights: &Rights) -> Result<&Model> {
         match self.by_name.get(name) {
             Some(Entry { model: Some(model), .. }) => Ok(model),
-            Some(Entry { loads: 0, failure: Some(failure), .. }) => {
-                fail!(ModelError, "model {name:?} failed to load: {}", failure.message())
-            }
+            Some(entry @ Entry { loads: 0, failure: Some(_), .. }) => Err(entry.absence(name)),
             Some(_) => fail!(Unavailable, "model {name:?} is still loading"),
             None => Err(self.not_found(name, Some(rights))),
         }

@@ -44,6 +44,12 @@ pub fn get_status() -> Vec<u8> {
     frame(2, |builder| body!(builder, GetStatus, GetStatusArgs {}))
 }
 
+pub fn get_model(name: &str) -> Vec<u8> {
+    frame(6, |builder| {
+        body!(builder, GetModel, GetModelArgs { name: Some(builder.create_string(name)) })
+    })
+}
+
 pub fn register(region: u64, size: u64) -> Vec<u8> {
     frame(3, |builder| {
         let memory =

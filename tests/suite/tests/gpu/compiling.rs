@@ -3,7 +3,10 @@
 use std::thread;
 
 use pillion::{ErrorKind, Fallback};
-use pillion_suite::{assert_fails, eventually, on_stand_ins};
+use pillion_protocol::wire::Body;
+use pillion_suite::raw::{Raw, get_model, get_status};
+use pillion_suite::{assert_fails, configure, eventually, on_stand_ins};
+use rustix::process::{Pid, Signal, kill_process};
 use stand_in_machine::{Action, Rule};
 
 use crate::*;
@@ -98,6 +101,34 @@ fn unloading_ends_a_compile_and_the_load_that_waits_for_it() {
         assert!(!std::fs::exists(format!("/proc/{child}")).unwrap());
         assert_eq!(daemon.status()["models"], serde_json::json!([]));
     });
+}
+
+#[test]
+fn a_lookup_that_waits_for_a_load_that_fails_gets_what_a_later_one_gets() {
+    let configured = format!("[models.pair]\npath = {:?}\nfallback = false", fixture("pair"));
+    for (config, kind) in [(&*configured, ErrorKind::ModelError), ("", ErrorKind::NotFound)] {
+        on_stand_ins(one_gpu(), |rig| {
+            let _hold = rig.machine().inject(on_compile("", Action::Hold));
+            let daemon = rig.daemon_with(|command| configure(command, config));
+            thread::scope(|scope| {
+                if config.is_empty() {
+                    scope.spawn(|| daemon.client().load(fixture("pair"), &compiled(1)).is_ok());
+                }
+                eventually("the compile starts", || compiles(rig).len() == 1);
+                let mut raw = Raw::greeted(&daemon);
+                raw.send(&get_model("pair"), &[]);
+                assert_eq!(raw.call(&get_status(), &[]), Ok(Body::Status));
+                let child = rig.machine().events_at("compile").last().unwrap().pid;
+                kill_process(Pid::from_raw(child.cast_signed()).unwrap(), Signal::KILL).unwrap();
+                for answer in [raw.call(&[], &[]), raw.call(&get_model("pair"), &[])] {
+                    let error = answer.unwrap_err();
+                    assert_eq!(error.kind(), kind, "{error}");
+                    assert!(error.message().contains("\"pair\""), "{error}");
+                    assert_eq!(error.message().contains("crashed"), !config.is_empty(), "{error}");
+                }
+            });
+        });
+    }
 }
 
 #[test]

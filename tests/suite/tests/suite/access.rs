@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use pillion::ErrorKind::{NotFound, PermissionDenied};
+use pillion::ErrorKind::{ModelError, NotFound, PermissionDenied};
 use pillion::{Client, ConnectOptions, Input, LoadOptions};
 use pillion_protocol::{body, wire};
 use pillion_suite::{Daemon, NamedMemory, assert_fails, fixture};
@@ -257,7 +257,7 @@ fn external_weights_must_be_readable_by_the_loader_and_cannot_be_swapped_later()
     // The check is made again whenever the files are read again.
     chown(&secret, Some(0), None).unwrap();
     daemon.crash(rustix::process::Signal::KILL);
-    assert_fails(daemon.client().model("external"), PermissionDenied, &["user 4001"]);
+    assert_fails(daemon.client().model("external"), ModelError, &["user 4001"]);
 }
 
 #[test]
