@@ -1,12 +1,13 @@
 //! Requests in flight, and the memory that each has lent to the daemon.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
 use pillion_protocol::{Error, Result, error, fail, limits, printable};
 
+use crate::Response;
 use crate::link::{Link, Outgoing, Reply};
 use crate::loan::{Loan, Writes};
 
@@ -35,10 +36,13 @@ struct Slot {
     state: State,
     stage: Stage,
     loan: Option<Arc<Loan>>,
+    /// Those of a stream that have not been taken. Its window bounds them.
+    parts: VecDeque<Response>,
 }
 
 pub(crate) enum Event {
     Progress(String),
+    Part(Response),
     Settled(Result<Reply>),
 }
 
@@ -77,7 +81,8 @@ impl Calls {
         }
         let state = State::Waiting { deadline, waker: None, progress: None };
         self.writes.add(id, &loan);
-        self.slots.insert(id, Slot { state, stage: Stage::Opened, loan: Some(loan) });
+        let parts = VecDeque::new();
+        self.slots.insert(id, Slot { state, stage: Stage::Opened, loan: Some(loan), parts });
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         self.on_loan += 1;
         Ok(())
@@ -144,6 +149,24 @@ impl Calls {
         }
     }
 
+    pub fn add_part(&mut self, id: u64, part: Response) {
+        if let Some(Slot { state: State::Waiting { waker, .. }, parts, .. }) =
+            self.slots.get_mut(&id)
+        {
+            parts.push_back(part);
+            self.to_wake.extend(waker.take());
+            self.has_news = true;
+        }
+    }
+
+    pub fn drop_parts(&mut self, id: u64) {
+        self.slots.get_mut(&id).into_iter().for_each(|slot| slot.parts.clear());
+    }
+
+    pub fn has_parts(&self, id: u64) -> bool {
+        self.slots.get(&id).is_some_and(|slot| !slot.parts.is_empty())
+    }
+
     /// The first outcome stands.
     pub fn settle(&mut self, id: u64, outcome: Result<Reply>) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
@@ -195,9 +218,14 @@ impl Calls {
 
     /// After `Event::Settled`, the caller has left.
     pub fn take_event(&mut self, id: u64, wake: Option<&Waker>) -> Option<Event> {
-        if let Some(State::Waiting { progress, waker, .. }) = self.state(id) {
-            *waker = wake.cloned();
-            return progress.take().map(Event::Progress);
+        if let Some(Slot { state, parts, .. }) = self.slots.get_mut(&id) {
+            if let Some(part) = parts.pop_front() {
+                return Some(Event::Part(part));
+            }
+            if let State::Waiting { progress, waker, .. } = state {
+                *waker = wake.cloned();
+                return progress.take().map(Event::Progress);
+            }
         }
         let taken = || Err(error!(InvalidRequest, "this request's answer was taken already"));
         Some(Event::Settled(self.leave(id).unwrap_or_else(taken)))
@@ -268,7 +296,7 @@ impl Call {
             match self.link.wait(None, |calls| calls.take_event(self.id, None))? {
                 Some(Event::Settled(outcome)) => return Ok(outcome),
                 Some(Event::Progress(text)) => report(&text),
-                None => {}
+                Some(Event::Part(_)) | None => {}
             }
         }
     }

@@ -73,6 +73,13 @@ impl Client {
         self.model_from(self.ask(Control::Load(source.clone()))?.wait()?, Some(source))
     }
 
+    /// Serves a pipeline under `name`, in place of any other model. `definition` is TOML: what
+    /// `[pipelines.NAME]` holds in `pillion.toml`.
+    pub fn load_pipeline(&self, name: &str, definition: &str) -> Result<Model> {
+        let source = ModelSource::of_pipeline(name, definition);
+        self.model_from(self.ask(Control::Load(source.clone()))?.wait()?, Some(source))
+    }
+
     /// Removes a model for every client, once the requests that it has accepted are answered.
     pub fn unload(&self, name: &str) -> Result<()> {
         let outcome = self.ask(Control::Unload(name.into())).and_then(Call::wait).map(drop);
@@ -160,7 +167,7 @@ impl Client {
         self.link.progress()
     }
 
-    fn ask(&self, control: Control) -> Result<Call> {
+    pub(crate) fn ask(&self, control: Control) -> Result<Call> {
         Call::control(&self.link, Outgoing::Control(control))
     }
 

@@ -228,7 +228,7 @@ impl DeviceBuffer {
     }
 }
 
-fn device_error(cause: MemoryError) -> Error {
+pub(crate) fn device_error(cause: MemoryError) -> Error {
     match &cause {
         MemoryError::OutOfRange { .. } => error!(InvalidRequest, "{cause}"),
         MemoryError::NoGpu { .. } => error!(NotFound, "{cause}"),

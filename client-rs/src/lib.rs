@@ -35,6 +35,7 @@ mod memory;
 mod message;
 mod named;
 mod prepared;
+mod provider;
 #[cfg(feature = "raw")]
 #[doc(hidden)]
 pub mod raw;
@@ -43,6 +44,7 @@ mod reactor;
 mod region;
 mod request;
 mod response;
+mod stream;
 mod tensor;
 
 pub use client::{Client, Model};
@@ -53,12 +55,14 @@ pub use half::{bf16, f16};
 pub use input::{Destination, Input};
 pub use load::LoadOptions;
 pub use pillion_protocol::{
-    BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, TensorSpec,
+    BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, StepStats, TensorSpec,
 };
 pub use prepared::Prepared;
+pub use provider::{Batch, BatchTensor, Offer, Outcome, Provider};
 pub use region::{Region, View};
 pub use request::{Pending, Request};
 pub use response::Response;
+pub use stream::Stream;
 pub use tensor::{AnyTensor, Tensor, TensorMut};
 
 /// Compiles the manual's examples with the doctests.

@@ -97,13 +97,20 @@ impl LoadOptions {
     }
 
     fn source_in(&self, path: String, file: Option<File>) -> Arc<ModelSource> {
-        let settings =
-            self.settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        Arc::new(ModelSource { path, file, name: self.name.clone(), settings })
+        Arc::new(ModelSource { path, file, name: self.name.clone(), settings: self.to_toml() })
+    }
+
+    pub(crate) fn to_toml(&self) -> String {
+        self.settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
     }
 }
 
 impl ModelSource {
+    pub fn of_pipeline(name: &str, definition: &str) -> Arc<Self> {
+        let (path, name) = (pillion_protocol::PIPELINE.into(), Some(name.into()));
+        Arc::new(Self { path, file: None, name, settings: definition.into() })
+    }
+
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.file.as_ref().map(AsFd::as_fd)
     }

@@ -22,6 +22,8 @@ pub(crate) struct Message<'a> {
     /// The stream key of a `latest_only` request.
     pub latest_of: Option<Cow<'a, str>>,
     pub inline_limit: u32,
+    /// 0 unless the caller takes a stream.
+    pub window: u32,
 }
 
 /// An input or output as the message describes it.
@@ -45,6 +47,7 @@ impl Message<'_> {
             priority: self.priority,
             latest_of: self.latest_of.map(|key| key.into_owned().into()),
             inline_limit: self.inline_limit,
+            window: self.window,
         }
     }
 
@@ -82,6 +85,7 @@ impl Message<'_> {
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
+                window: self.window,
                 latest_only: self.latest_of.is_some(),
                 stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }

@@ -13,7 +13,7 @@ use crate::link::Link;
 use crate::loan::Loan;
 use crate::message::Message;
 use crate::region::Window;
-use crate::request::{Stream, deadline};
+use crate::request::{GpuStream, deadline};
 use crate::{AnyTensor, Element, Pending, Response};
 
 /// A call whose inputs and outputs are bound, from [`crate::Request::prepare`]. Each run reads
@@ -28,7 +28,7 @@ pub struct Prepared {
     loan: Arc<Loan>,
     owns_outputs: bool,
     timeout: Option<Duration>,
-    after: Option<Stream>,
+    after: Option<GpuStream>,
 }
 
 /// The daemon keeps a prepared call for as long as this lives.
@@ -43,7 +43,7 @@ impl Prepared {
         message: Message<'static>,
         loan: Loan,
         timeout: Option<Duration>,
-        after: Option<Stream>,
+        after: Option<GpuStream>,
     ) -> Self {
         let id = link.new_id();
         let bound = message.outputs.iter().zip(&loan.destinations).map(|(placed, held)| {

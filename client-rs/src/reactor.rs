@@ -3,7 +3,7 @@
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use pillion_protocol::{Result, error};
 use tokio::io::Interest;
@@ -60,10 +60,19 @@ impl Future for Call {
     type Output = Result<Reply>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            if let Event::Settled(outcome) = ready!(self.poll_event(context))? {
+                return Poll::Ready(outcome);
+            }
+        }
+    }
+}
+
+impl Call {
+    pub fn poll_event(&self, context: &mut Context<'_>) -> Poll<Result<Event>> {
         self.link.check_own()?;
-        let event = self.link.calls.lock().take_event(self.id, Some(context.waker()));
-        if let Some(Event::Settled(outcome)) = event {
-            return Poll::Ready(outcome);
+        if let Some(event) = self.link.calls.lock().take_event(self.id, Some(context.waker())) {
+            return Poll::Ready(Ok(event));
         }
         Driver::start(&self.link)?;
         Poll::Pending

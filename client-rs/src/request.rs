@@ -11,7 +11,7 @@ use crate::input::{Held, Source};
 use crate::link::{Link, Outgoing, Reply};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
-use crate::{Destination, Device, Input, Model, Prepared, Response};
+use crate::{Destination, Device, Input, Model, Prepared, Response, Stream};
 
 /// Ordinary memory up to this size rides inside the message.
 const INLINE_BYTES: usize = 1024;
@@ -25,11 +25,11 @@ pub struct Request<'a> {
     timeout: Option<Duration>,
     priority: i32,
     latest_of: Option<&'a str>,
-    after: Option<Stream>,
+    after: Option<GpuStream>,
 }
 
 /// A device, and the address of one of its streams.
-pub(crate) type Stream = (Device, usize);
+pub(crate) type GpuStream = (Device, usize);
 
 /// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
 /// awaited.
@@ -99,7 +99,7 @@ impl<'a> Request<'a> {
     /// Sends the request and waits for its answer. If a request that timed out may still write one
     /// of its views, it waits for that first.
     pub fn infer(self) -> Result<Response> {
-        self.send(true)?.wait()
+        self.send(true, 0)?.wait()
     }
 
     /// [`Request::infer`] without blocking the thread.
@@ -111,7 +111,17 @@ impl<'a> Request<'a> {
     /// Sends the request, and never blocks. It fails if another request may still write one of its
     /// views.
     pub fn submit(self) -> Result<Pending> {
-        self.send(false)
+        self.send(false, 0)
+    }
+
+    /// Sends a request that gives any number of answers, and never blocks. The model works ahead
+    /// of the reader by at most `prefetch` of them, from 1 to 1,024. A model that does not stream
+    /// gives one. The timeout is for the whole stream.
+    pub fn stream(self, prefetch: usize) -> Result<Stream> {
+        if !(1..=limits::WINDOW).contains(&prefetch) {
+            fail!(InvalidRequest, "`prefetch` is from 1 to {}, got {prefetch}", limits::WINDOW);
+        }
+        self.send(false, prefetch as u32).map(|Pending(call)| Stream::new(call))
     }
 
     /// Binds the inputs and outputs once, for any number of runs. Ordinary memory is copied now.
@@ -122,9 +132,10 @@ impl<'a> Request<'a> {
         Ok(Prepared::new(link, message.into_owned(), loan, timeout, after))
     }
 
-    fn send(mut self, may_block: bool) -> Result<Pending> {
+    fn send(mut self, may_block: bool, window: u32) -> Result<Pending> {
         let (link, timeout, after) = (&self.model.link, self.timeout, self.after.take());
-        let (message, loan) = self.place(Some(INLINE_BYTES))?;
+        let (mut message, loan) = self.place(Some(INLINE_BYTES))?;
+        message.window = window;
         let deadline = deadline(timeout);
         // Anything else is held by the loan of whichever request writes it.
         let has_views = loan
@@ -181,6 +192,7 @@ impl<'a> Request<'a> {
             priority,
             latest_of: latest_of.map(Cow::Borrowed),
             inline_limit,
+            window: 0,
         };
         Ok((message, loan))
     }
@@ -260,7 +272,7 @@ impl Pending {
         message: &Message<'_>,
         loan: Arc<Loan>,
         deadline: Option<Instant>,
-        after: Option<&Stream>,
+        after: Option<&GpuStream>,
     ) -> Result<Self> {
         let call = Call::open(link, deadline, loan)?;
         let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use pillion_memory::Span;
 use pillion_protocol::shape;
-use pillion_protocol::{Result, Stats, error, fail, wire};
+use pillion_protocol::{Result, Stats, StepStats, error, fail, wire};
 
 use crate::buffer::{Buffer, Home, out_of_memory};
 use crate::input::Held;
@@ -20,6 +20,7 @@ pub struct Response {
     /// In their place, those of a prepared call.
     bound: Option<Arc<Outputs>>,
     stats: Stats,
+    steps: Vec<StepStats>,
 }
 
 impl Response {
@@ -51,6 +52,11 @@ impl Response {
         &self.stats
     }
 
+    /// What each step did, if the model is a pipeline.
+    pub fn steps(&self) -> &[StepStats] {
+        &self.steps
+    }
+
     fn all(&self) -> &Outputs {
         self.bound.as_deref().unwrap_or(&self.own)
     }
@@ -67,8 +73,14 @@ impl Response {
     ) -> Result<Self> {
         let mut stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
         stats.bytes_copied += loan.bytes_copied;
+        let steps = reply.steps().iter().flatten().map(|step| step.decode()).collect();
         if loan.bound_outputs.is_some() {
-            return Ok(Self { own: Outputs::new(), bound: loan.bound_outputs.clone(), stats });
+            return Ok(Self {
+                own: Outputs::new(),
+                bound: loan.bound_outputs.clone(),
+                stats,
+                steps,
+            });
         }
         let mut outputs = Vec::with_capacity(reply.outputs().map_or(0, |outputs| outputs.len()));
         for (index, output) in reply.outputs().iter().flatten().enumerate() {
@@ -79,7 +91,7 @@ impl Response {
             };
             outputs.push((output.name().to_owned(), tensor));
         }
-        Ok(Self { own: outputs, bound: None, stats })
+        Ok(Self { own: outputs, bound: None, stats, steps })
     }
 }
 

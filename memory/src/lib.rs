@@ -3,6 +3,7 @@
 //! This crate is internal and changes without notice.
 
 mod arena;
+mod bump;
 pub mod device;
 mod mapping;
 mod pages;
@@ -18,6 +19,7 @@ mod sponsor;
 pub mod sync;
 
 pub use arena::{Arena, Block, Growth};
+pub use bump::Bump;
 pub use pages::WORTH_MAPPING;
 pub use region::Region;
 pub use runs::Runs;

@@ -256,10 +256,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ErrorKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BATCH_REASON: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BATCH_REASON: u8 = 9;
+pub const ENUM_MAX_BATCH_REASON: u8 = 10;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 10] = [
+pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 11] = [
   BatchReason::Idle,
   BatchReason::Full,
   BatchReason::Waited,
@@ -270,6 +270,7 @@ pub const ENUM_VALUES_BATCH_REASON: [BatchReason; 10] = [
   BatchReason::Draining,
   BatchReason::Capped,
   BatchReason::Enough,
+  BatchReason::Cached,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -287,9 +288,10 @@ impl BatchReason {
   pub const Draining: Self = Self(7);
   pub const Capped: Self = Self(8);
   pub const Enough: Self = Self(9);
+  pub const Cached: Self = Self(10);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 9;
+  pub const ENUM_MAX: u8 = 10;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Idle,
     Self::Full,
@@ -301,6 +303,7 @@ impl BatchReason {
     Self::Draining,
     Self::Capped,
     Self::Enough,
+    Self::Cached,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -315,6 +318,7 @@ impl BatchReason {
       Self::Draining => Some("Draining"),
       Self::Capped => Some("Capped"),
       Self::Enough => Some("Enough"),
+      Self::Cached => Some("Cached"),
       _ => None,
     }
   }
@@ -647,10 +651,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 23;
+pub const ENUM_MAX_BODY: u8 = 28;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 24] = [
+pub const ENUM_VALUES_BODY: [Body; 29] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -675,6 +679,11 @@ pub const ENUM_VALUES_BODY: [Body; 24] = [
   Body::Repeat,
   Body::Forget,
   Body::OfferRings,
+  Body::Credit,
+  Body::Provide,
+  Body::Channel,
+  Body::Task,
+  Body::NeedRoom,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -706,9 +715,14 @@ impl Body {
   pub const Repeat: Self = Self(21);
   pub const Forget: Self = Self(22);
   pub const OfferRings: Self = Self(23);
+  pub const Credit: Self = Self(24);
+  pub const Provide: Self = Self(25);
+  pub const Channel: Self = Self(26);
+  pub const Task: Self = Self(27);
+  pub const NeedRoom: Self = Self(28);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 23;
+  pub const ENUM_MAX: u8 = 28;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -734,6 +748,11 @@ impl Body {
     Self::Repeat,
     Self::Forget,
     Self::OfferRings,
+    Self::Credit,
+    Self::Provide,
+    Self::Channel,
+    Self::Task,
+    Self::NeedRoom,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -762,6 +781,11 @@ impl Body {
       Self::Repeat => Some("Repeat"),
       Self::Forget => Some("Forget"),
       Self::OfferRings => Some("OfferRings"),
+      Self::Credit => Some("Credit"),
+      Self::Provide => Some("Provide"),
+      Self::Channel => Some("Channel"),
+      Self::Task => Some("Task"),
+      Self::NeedRoom => Some("NeedRoom"),
       _ => None,
     }
   }
@@ -3206,6 +3230,7 @@ impl<'a> Infer<'a> {
   pub const VT_LATEST_ONLY: ::flatbuffers::VOffsetT = 18;
   pub const VT_STREAM_KEY: ::flatbuffers::VOffsetT = 20;
   pub const VT_KEEP_AS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_WINDOW: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3220,6 +3245,7 @@ impl<'a> Infer<'a> {
     builder.add_keep_as(args.keep_as);
     builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
+    builder.add_window(args.window);
     if let Some(x) = args.stream_key { builder.add_stream_key(x); }
     builder.add_inline_limit(args.inline_limit);
     builder.add_priority(args.priority);
@@ -3309,6 +3335,14 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Infer::VT_KEEP_AS, Some(0)).unwrap()}
   }
+  /// Unless 0, the client takes a stream, and this many of its parts before its first `Credit`.
+  #[inline]
+  pub fn window(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Infer::VT_WINDOW, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3327,6 +3361,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<bool>("latest_only", Self::VT_LATEST_ONLY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stream_key", Self::VT_STREAM_KEY, false)?
      .visit_field::<u64>("keep_as", Self::VT_KEEP_AS, false)?
+     .visit_field::<u32>("window", Self::VT_WINDOW, false)?
      .finish();
     Ok(())
   }
@@ -3342,6 +3377,7 @@ pub struct InferArgs<'a> {
     pub latest_only: bool,
     pub stream_key: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub keep_as: u64,
+    pub window: u32,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3357,6 +3393,7 @@ impl<'a> Default for InferArgs<'a> {
       latest_only: false,
       stream_key: None,
       keep_as: 0,
+      window: 0,
     }
   }
 }
@@ -3407,6 +3444,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Infer::VT_KEEP_AS, keep_as, 0);
   }
   #[inline]
+  pub fn add_window(&mut self, window: u32) {
+    self.fbb_.push_slot::<u32>(Infer::VT_WINDOW, window, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3435,6 +3476,307 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("latest_only", &self.latest_only());
       ds.field("stream_key", &self.stream_key());
       ds.field("keep_as", &self.keep_as());
+      ds.field("window", &self.window());
+      ds.finish()
+  }
+}
+pub enum CreditOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has no reply. Lets a stream send so many more parts.
+pub struct Credit<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Credit<'a> {
+  type Inner = Credit<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Credit<'a> {
+  pub const VT_REQUEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Credit { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CreditArgs
+  ) -> ::flatbuffers::WIPOffset<Credit<'bldr>> {
+    let mut builder = CreditBuilder::new(_fbb);
+    builder.add_request(args.request);
+    builder.add_parts(args.parts);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn request(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Credit::VT_REQUEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn parts(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Credit::VT_PARTS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Credit<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("request", Self::VT_REQUEST, false)?
+     .visit_field::<u32>("parts", Self::VT_PARTS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CreditArgs {
+    pub request: u64,
+    pub parts: u32,
+}
+impl<'a> Default for CreditArgs {
+  #[inline]
+  fn default() -> Self {
+    CreditArgs {
+      request: 0,
+      parts: 0,
+    }
+  }
+}
+
+pub struct CreditBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreditBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_request(&mut self, request: u64) {
+    self.fbb_.push_slot::<u64>(Credit::VT_REQUEST, request, 0);
+  }
+  #[inline]
+  pub fn add_parts(&mut self, parts: u32) {
+    self.fbb_.push_slot::<u32>(Credit::VT_PARTS, parts, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreditBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CreditBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Credit<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Credit<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Credit");
+      ds.field("request", &self.request());
+      ds.field("parts", &self.parts());
+      ds.finish()
+  }
+}
+pub enum ProvideOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Offers to run a model, beside any others of this user that offer the same.
+pub struct Provide<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Provide<'a> {
+  type Inner = Provide<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Provide<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INPUTS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OUTPUTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STREAMS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DEVICE: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Provide { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProvideArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Provide<'bldr>> {
+    let mut builder = ProvideBuilder::new(_fbb);
+    if let Some(x) = args.device { builder.add_device(x); }
+    if let Some(x) = args.settings { builder.add_settings(x); }
+    if let Some(x) = args.outputs { builder.add_outputs(x); }
+    if let Some(x) = args.inputs { builder.add_inputs(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_streams(args.streams);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Provide::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn inputs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec>>>>(Provide::VT_INPUTS, None)}
+  }
+  #[inline]
+  pub fn outputs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec>>>>(Provide::VT_OUTPUTS, None)}
+  }
+  /// TOML: those keys of a `[models.NAME]` table that apply to a provider.
+  #[inline]
+  pub fn settings(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Provide::VT_SETTINGS, None)}
+  }
+  /// Each request gives any number of parts.
+  #[inline]
+  pub fn streams(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Provide::VT_STREAMS, Some(false)).unwrap()}
+  }
+  /// Where it wants its inputs, except byte strings. Absent for the host.
+  #[inline]
+  pub fn device(&self) -> Option<Device<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Device>>(Provide::VT_DEVICE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Provide<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TensorSpec>>>>("inputs", Self::VT_INPUTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TensorSpec>>>>("outputs", Self::VT_OUTPUTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("settings", Self::VT_SETTINGS, false)?
+     .visit_field::<bool>("streams", Self::VT_STREAMS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Device>>("device", Self::VT_DEVICE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProvideArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub inputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec<'a>>>>>,
+    pub outputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TensorSpec<'a>>>>>,
+    pub settings: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub streams: bool,
+    pub device: Option<::flatbuffers::WIPOffset<Device<'a>>>,
+}
+impl<'a> Default for ProvideArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProvideArgs {
+      name: None, // required field
+      inputs: None,
+      outputs: None,
+      settings: None,
+      streams: false,
+      device: None,
+    }
+  }
+}
+
+pub struct ProvideBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProvideBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Provide::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_inputs(&mut self, inputs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<TensorSpec<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Provide::VT_INPUTS, inputs);
+  }
+  #[inline]
+  pub fn add_outputs(&mut self, outputs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<TensorSpec<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Provide::VT_OUTPUTS, outputs);
+  }
+  #[inline]
+  pub fn add_settings(&mut self, settings: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Provide::VT_SETTINGS, settings);
+  }
+  #[inline]
+  pub fn add_streams(&mut self, streams: bool) {
+    self.fbb_.push_slot::<bool>(Provide::VT_STREAMS, streams, false);
+  }
+  #[inline]
+  pub fn add_device(&mut self, device: ::flatbuffers::WIPOffset<Device<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Device>>(Provide::VT_DEVICE, device);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProvideBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProvideBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Provide<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Provide::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Provide<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Provide");
+      ds.field("name", &self.name());
+      ds.field("inputs", &self.inputs());
+      ds.field("outputs", &self.outputs());
+      ds.field("settings", &self.settings());
+      ds.field("streams", &self.streams());
+      ds.field("device", &self.device());
       ds.finish()
   }
 }
@@ -4409,6 +4751,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_PROPERTIES: ::flatbuffers::VOffsetT = 16;
   pub const VT_METADATA: ::flatbuffers::VOffsetT = 18;
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 20;
+  pub const VT_STREAMS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4429,6 +4772,7 @@ impl<'a> ModelInfo<'a> {
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.engine { builder.add_engine(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_streams(args.streams);
     builder.finish()
   }
 
@@ -4501,6 +4845,14 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ModelInfo::VT_FINGERPRINT, Some(0)).unwrap()}
   }
+  /// Each request gives any number of parts, and needs a `window`.
+  #[inline]
+  pub fn streams(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ModelInfo::VT_STREAMS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -4518,6 +4870,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("properties", Self::VT_PROPERTIES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("metadata", Self::VT_METADATA, false)?
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
+     .visit_field::<bool>("streams", Self::VT_STREAMS, false)?
      .finish();
     Ok(())
   }
@@ -4532,6 +4885,7 @@ pub struct ModelInfoArgs<'a> {
     pub properties: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
     pub metadata: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
     pub fingerprint: u64,
+    pub streams: bool,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -4546,6 +4900,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       properties: None,
       metadata: None,
       fingerprint: 0,
+      streams: false,
     }
   }
 }
@@ -4592,6 +4947,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(ModelInfo::VT_FINGERPRINT, fingerprint, 0);
   }
   #[inline]
+  pub fn add_streams(&mut self, streams: bool) {
+    self.fbb_.push_slot::<bool>(ModelInfo::VT_STREAMS, streams, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -4619,6 +4978,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("properties", &self.properties());
       ds.field("metadata", &self.metadata());
       ds.field("fingerprint", &self.fingerprint());
+      ds.field("streams", &self.streams());
       ds.finish()
   }
 }
@@ -4821,6 +5181,139 @@ impl ::core::fmt::Debug for Stats<'_> {
       ds.finish()
   }
 }
+pub enum StepOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What one step of a pipeline did for a request.
+pub struct Step<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Step<'a> {
+  type Inner = Step<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Step<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RUNS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STATS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Step { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StepArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Step<'bldr>> {
+    let mut builder = StepBuilder::new(_fbb);
+    if let Some(x) = args.stats { builder.add_stats(x); }
+    builder.add_runs(args.runs);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Step::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn runs(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Step::VT_RUNS, Some(0)).unwrap()}
+  }
+  /// Times and bytes are sums over its runs.
+  #[inline]
+  pub fn stats(&self) -> Option<Stats<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Stats>>(Step::VT_STATS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Step<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<u32>("runs", Self::VT_RUNS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Stats>>("stats", Self::VT_STATS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StepArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub runs: u32,
+    pub stats: Option<::flatbuffers::WIPOffset<Stats<'a>>>,
+}
+impl<'a> Default for StepArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StepArgs {
+      name: None, // required field
+      runs: 0,
+      stats: None,
+    }
+  }
+}
+
+pub struct StepBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StepBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Step::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_runs(&mut self, runs: u32) {
+    self.fbb_.push_slot::<u32>(Step::VT_RUNS, runs, 0);
+  }
+  #[inline]
+  pub fn add_stats(&mut self, stats: ::flatbuffers::WIPOffset<Stats<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Stats>>(Step::VT_STATS, stats);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StepBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StepBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Step<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Step::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Step<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Step");
+      ds.field("name", &self.name());
+      ds.field("runs", &self.runs());
+      ds.field("stats", &self.stats());
+      ds.finish()
+  }
+}
 pub enum InferReplyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4839,6 +5332,7 @@ impl<'a> ::flatbuffers::Follow<'a> for InferReply<'a> {
 impl<'a> InferReply<'a> {
   pub const VT_OUTPUTS: ::flatbuffers::VOffsetT = 4;
   pub const VT_STATS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STEPS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4850,6 +5344,7 @@ impl<'a> InferReply<'a> {
     args: &'args InferReplyArgs<'args>
   ) -> ::flatbuffers::WIPOffset<InferReply<'bldr>> {
     let mut builder = InferReplyBuilder::new(_fbb);
+    if let Some(x) = args.steps { builder.add_steps(x); }
     if let Some(x) = args.stats { builder.add_stats(x); }
     if let Some(x) = args.outputs { builder.add_outputs(x); }
     builder.finish()
@@ -4870,6 +5365,13 @@ impl<'a> InferReply<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Stats>>(InferReply::VT_STATS, None)}
   }
+  #[inline]
+  pub fn steps(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Step<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Step>>>>(InferReply::VT_STEPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for InferReply<'_> {
@@ -4880,6 +5382,7 @@ impl ::flatbuffers::Verifiable for InferReply<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Tensor>>>>("outputs", Self::VT_OUTPUTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Stats>>("stats", Self::VT_STATS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Step>>>>("steps", Self::VT_STEPS, false)?
      .finish();
     Ok(())
   }
@@ -4887,6 +5390,7 @@ impl ::flatbuffers::Verifiable for InferReply<'_> {
 pub struct InferReplyArgs<'a> {
     pub outputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Tensor<'a>>>>>,
     pub stats: Option<::flatbuffers::WIPOffset<Stats<'a>>>,
+    pub steps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Step<'a>>>>>,
 }
 impl<'a> Default for InferReplyArgs<'a> {
   #[inline]
@@ -4894,6 +5398,7 @@ impl<'a> Default for InferReplyArgs<'a> {
     InferReplyArgs {
       outputs: None,
       stats: None,
+      steps: None,
     }
   }
 }
@@ -4910,6 +5415,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferReplyBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_stats(&mut self, stats: ::flatbuffers::WIPOffset<Stats<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Stats>>(InferReply::VT_STATS, stats);
+  }
+  #[inline]
+  pub fn add_steps(&mut self, steps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Step<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(InferReply::VT_STEPS, steps);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferReplyBuilder<'a, 'b, A> {
@@ -4931,6 +5440,7 @@ impl ::core::fmt::Debug for InferReply<'_> {
     let mut ds = f.debug_struct("InferReply");
       ds.field("outputs", &self.outputs());
       ds.field("stats", &self.stats());
+      ds.field("steps", &self.steps());
       ds.finish()
   }
 }
@@ -5383,6 +5893,331 @@ impl ::core::fmt::Debug for AllocatedRegion<'_> {
       ds.finish()
   }
 }
+pub enum ChannelOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Carries one descriptor: a socket on which the provider gets its tasks.
+pub struct Channel<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Channel<'a> {
+  type Inner = Channel<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Channel<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Channel { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ChannelArgs
+  ) -> ::flatbuffers::WIPOffset<Channel<'bldr>> {
+    let mut builder = ChannelBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Channel<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChannelArgs {
+}
+impl<'a> Default for ChannelArgs {
+  #[inline]
+  fn default() -> Self {
+    ChannelArgs {
+    }
+  }
+}
+
+pub struct ChannelBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChannelBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChannelBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChannelBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Channel<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Channel<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Channel");
+      ds.finish()
+  }
+}
+pub enum TaskOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A batch, or the next part of a stream.
+pub struct Task<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Task<'a> {
+  type Inner = Task<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Task<'a> {
+  pub const VT_INPUTS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RESUMES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Task { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Task<'bldr>> {
+    let mut builder = TaskBuilder::new(_fbb);
+    builder.add_stream(args.stream);
+    if let Some(x) = args.inputs { builder.add_inputs(x); }
+    builder.add_resumes(args.resumes);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn inputs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Tensor<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Tensor>>>>(Task::VT_INPUTS, None)}
+  }
+  /// 0 for a batch. A stream's first task has its inputs, and each later one `resumes`.
+  #[inline]
+  pub fn stream(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Task::VT_STREAM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn resumes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Task::VT_RESUMES, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Task<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Tensor>>>>("inputs", Self::VT_INPUTS, false)?
+     .visit_field::<u64>("stream", Self::VT_STREAM, false)?
+     .visit_field::<bool>("resumes", Self::VT_RESUMES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskArgs<'a> {
+    pub inputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Tensor<'a>>>>>,
+    pub stream: u64,
+    pub resumes: bool,
+}
+impl<'a> Default for TaskArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TaskArgs {
+      inputs: None,
+      stream: 0,
+      resumes: false,
+    }
+  }
+}
+
+pub struct TaskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_inputs(&mut self, inputs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Tensor<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_INPUTS, inputs);
+  }
+  #[inline]
+  pub fn add_stream(&mut self, stream: u64) {
+    self.fbb_.push_slot::<u64>(Task::VT_STREAM, stream, 0);
+  }
+  #[inline]
+  pub fn add_resumes(&mut self, resumes: bool) {
+    self.fbb_.push_slot::<bool>(Task::VT_RESUMES, resumes, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Task<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Task<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Task");
+      ds.field("inputs", &self.inputs());
+      ds.field("stream", &self.stream());
+      ds.field("resumes", &self.resumes());
+      ds.finish()
+  }
+}
+pub enum NeedRoomOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for a region to put outputs in, which comes as a `RegisterRegion` with the same id.
+pub struct NeedRoom<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for NeedRoom<'a> {
+  type Inner = NeedRoom<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> NeedRoom<'a> {
+  pub const VT_SIZE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ON_DEVICE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    NeedRoom { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NeedRoomArgs
+  ) -> ::flatbuffers::WIPOffset<NeedRoom<'bldr>> {
+    let mut builder = NeedRoomBuilder::new(_fbb);
+    builder.add_size(args.size);
+    builder.add_on_device(args.on_device);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn size(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(NeedRoom::VT_SIZE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn on_device(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NeedRoom::VT_ON_DEVICE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for NeedRoom<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("size", Self::VT_SIZE, false)?
+     .visit_field::<bool>("on_device", Self::VT_ON_DEVICE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NeedRoomArgs {
+    pub size: u64,
+    pub on_device: bool,
+}
+impl<'a> Default for NeedRoomArgs {
+  #[inline]
+  fn default() -> Self {
+    NeedRoomArgs {
+      size: 0,
+      on_device: false,
+    }
+  }
+}
+
+pub struct NeedRoomBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NeedRoomBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_size(&mut self, size: u64) {
+    self.fbb_.push_slot::<u64>(NeedRoom::VT_SIZE, size, 0);
+  }
+  #[inline]
+  pub fn add_on_device(&mut self, on_device: bool) {
+    self.fbb_.push_slot::<bool>(NeedRoom::VT_ON_DEVICE, on_device, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NeedRoomBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NeedRoomBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<NeedRoom<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for NeedRoom<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("NeedRoom");
+      ds.field("size", &self.size());
+      ds.field("on_device", &self.on_device());
+      ds.finish()
+  }
+}
 pub enum MessageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5807,6 +6642,81 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_credit(&self) -> Option<Credit<'a>> {
+    if self.body_type() == Body::Credit {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Credit::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_provide(&self) -> Option<Provide<'a>> {
+    if self.body_type() == Body::Provide {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Provide::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_channel(&self) -> Option<Channel<'a>> {
+    if self.body_type() == Body::Channel {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Channel::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_task(&self) -> Option<Task<'a>> {
+    if self.body_type() == Body::Task {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Task::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_need_room(&self) -> Option<NeedRoom<'a>> {
+    if self.body_type() == Body::NeedRoom {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { NeedRoom::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -5841,6 +6751,11 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Repeat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Repeat>>("Body::Repeat", pos),
           Body::Forget => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Forget>>("Body::Forget", pos),
           Body::OfferRings => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OfferRings>>("Body::OfferRings", pos),
+          Body::Credit => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Credit>>("Body::Credit", pos),
+          Body::Provide => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Provide>>("Body::Provide", pos),
+          Body::Channel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Channel>>("Body::Channel", pos),
+          Body::Task => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Task>>("Body::Task", pos),
+          Body::NeedRoom => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NeedRoom>>("Body::NeedRoom", pos),
           _ => Ok(()),
         }
      })?
@@ -6072,6 +6987,41 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::OfferRings => {
           if let Some(x) = self.body_as_offer_rings() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Credit => {
+          if let Some(x) = self.body_as_credit() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Provide => {
+          if let Some(x) = self.body_as_provide() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Channel => {
+          if let Some(x) = self.body_as_channel() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Task => {
+          if let Some(x) = self.body_as_task() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::NeedRoom => {
+          if let Some(x) = self.body_as_need_room() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -3,6 +3,7 @@
 //! This crate is internal and changes without notice. The bytes on the wire are stable, and so
 //! are the types that the `pillion` crate exports from here.
 
+pub mod channel;
 pub mod device;
 mod dtype;
 mod error;
@@ -28,7 +29,7 @@ pub use generated::wire;
 pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation, verify};
 pub use sender::{Body, Builder, Envelope, Sender};
-pub use stats::{BatchReason, Fallback, Stats};
+pub use stats::{BatchReason, Fallback, Stats, StepStats};
 pub use stencil::Stamped;
 
 /// The newest protocol version. Every version from 1 up to it is spoken.
@@ -36,3 +37,6 @@ pub const VERSION: u32 = 1;
 
 /// Region ids from here up are the daemon's to give out; those below are the client's.
 pub const FIRST_GRANTED_REGION: u64 = 1 << 63;
+
+/// The `path` of a `Load` whose `settings` define a pipeline.
+pub const PIPELINE: &str = "builtin:pipeline";

@@ -18,6 +18,8 @@ pub const TENSORS: usize = 1024;
 pub const TENSOR_BYTES: usize = 16 * GIB;
 pub const STRINGS_PER_TENSOR: usize = 1 << 24;
 pub const REGION_BYTES: usize = 64 * GIB;
+/// Parts of a stream that may be on their way to its reader.
+pub const WINDOW: usize = 1024;
 pub const MODELS: usize = 1024;
 pub const CONNECTIONS: usize = 4096;
 

@@ -36,6 +36,8 @@ pub struct ModelInfo {
     pub metadata: Vec<(String, String)>,
     /// Equal for equal model files and weights.
     pub fingerprint: u64,
+    /// Whether a request gives any number of parts in place of one answer.
+    pub streams: bool,
 }
 
 impl fmt::Display for TensorSpec {
@@ -61,7 +63,7 @@ impl wire::TensorSpec<'_> {
         TensorSpec { name, dtype, shape, axis_names }
     }
 
-    fn encode_all(builder: &mut Builder, specs: &[TensorSpec]) -> WIPOffset<Specs<'static>> {
+    pub fn encode_all(builder: &mut Builder, specs: &[TensorSpec]) -> WIPOffset<Specs<'static>> {
         let encode = |spec: &TensorSpec| {
             let args = wire::TensorSpecArgs {
                 name: Some(builder.create_string(&spec.name)),
@@ -75,7 +77,7 @@ impl wire::TensorSpec<'_> {
         builder.create_vector(&encoded)
     }
 
-    fn decode_all(specs: Option<Specs<'_>>) -> Vec<TensorSpec> {
+    pub fn decode_all(specs: Option<Specs<'_>>) -> Vec<TensorSpec> {
         let decode = |spec: wire::TensorSpec<'_>| TensorSpec {
             name: spec.name().to_owned(),
             dtype: spec.dtype().decode(),
@@ -101,6 +103,7 @@ impl wire::ModelInfo<'_> {
                 properties: Some(encode_entries(builder, &info.properties)),
                 metadata: Some(encode_entries(builder, &info.metadata)),
                 fingerprint: info.fingerprint,
+                streams: info.streams,
             }
         )
     }
@@ -116,6 +119,7 @@ impl wire::ModelInfo<'_> {
             properties: decode_entries(self.properties()),
             metadata: decode_entries(self.metadata()),
             fingerprint: self.fingerprint(),
+            streams: self.streams(),
         }
     }
 }

@@ -219,7 +219,7 @@ fn descriptors_taken(message: &wire::Message<'_>) -> RangeInclusive<usize> {
     let registered = message.body_as_register_region().map(|request| request.memory_type());
     let memory = registered.or(message.body_as_allocated_region().map(|reply| reply.memory_type()));
     match (message.body_type(), memory) {
-        (wire::Body::GrantRegion | wire::Body::OfferRings, _)
+        (wire::Body::GrantRegion | wire::Body::OfferRings | wire::Body::Channel, _)
         | (
             _,
             Some(

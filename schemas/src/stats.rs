@@ -66,6 +66,8 @@ reasons! {
     Capped "capped",
     /// More were waiting, but this model gains nothing from a larger batch.
     Enough "enough",
+    /// Nothing ran for it: the answer came from the cache, or from an identical request.
+    Cached "cached",
 }
 
 impl fmt::Display for BatchReason {
@@ -114,6 +116,35 @@ pub struct Stats {
     pub fallback: Option<Fallback>,
     /// The GPU that ran it, by its number in `pillion status`. `None` for the CPU.
     pub device: Option<u32>,
+}
+
+/// What one step of a pipeline did for a request.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepStats {
+    pub name: String,
+    /// 0 if it was skipped, and more than 1 if it ran for each part of a stream.
+    pub runs: u32,
+    /// Times and bytes are sums over its runs, and the batch is the largest.
+    pub stats: Stats,
+}
+
+impl wire::Step<'_> {
+    pub fn encode(
+        builder: &mut Builder,
+        name: &str,
+        runs: u32,
+        stats: &Stats,
+    ) -> WIPOffset<wire::Step<'static>> {
+        let name = Some(builder.create_string(name));
+        let stats = Some(wire::Stats::encode(builder, stats));
+        wire::Step::create(builder, &wire::StepArgs { name, runs, stats })
+    }
+
+    pub fn decode(&self) -> StepStats {
+        let stats = self.stats().map(|stats| stats.decode()).unwrap_or_default();
+        StepStats { name: self.name().to_owned(), runs: self.runs(), stats }
+    }
 }
 
 impl Stats {

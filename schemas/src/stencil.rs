@@ -95,7 +95,7 @@ fn bare_reply(builder: &mut Builder, numbers: [u64; 8]) -> Body {
         device: device as i32,
     };
     let stats = Some(wire::Stats::create(builder, &args));
-    body!(builder, InferReply, InferReplyArgs { stats, outputs: None })
+    body!(builder, InferReply, InferReplyArgs { stats, outputs: None, steps: None })
 }
 
 impl<const N: usize> Stencil<N> {

@@ -24,6 +24,7 @@ pub(crate) enum Reply {
     Infer(Response),
     /// Likewise.
     Allocated(Share, u64),
+    Channel(OwnedFd),
 }
 
 /// Where there is news.
@@ -168,7 +169,13 @@ fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -
     let mut calls = link.calls.lock();
     let outcome = if let Some(reply) = message.body_as_infer_reply() {
         let lent = calls.loan(id).ok_or_else(|| broken("a reply answers no request"))?;
-        Response::decode(reply, lent, granted).map(Reply::Infer)
+        match Response::decode(reply, lent, granted) {
+            Ok(part) if message.more() => {
+                calls.add_part(id, part);
+                return Ok(());
+            }
+            outcome => outcome.map(Reply::Infer),
+        }
     } else if let Some(failure) = message.body_as_failure() {
         if let Some(kept) = calls.loan(id).and_then(|loan| loan.kept.as_ref()) {
             // The failure may have been a refusal to keep it.
@@ -190,6 +197,8 @@ fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -
             descriptor,
         );
         share.map(|(_, share)| Reply::Allocated(share, connection))
+    } else if let Some(socket) = descriptor.filter(|_| message.body_as_channel().is_some()) {
+        Ok(Reply::Channel(socket))
     } else if message.more() {
         if let Some(text) = message.body_as_progress().as_ref().and_then(wire::Progress::text) {
             calls.report_progress(id, text);

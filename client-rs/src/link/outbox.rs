@@ -238,6 +238,13 @@ impl Outbox {
         }
     }
 
+    /// Lets a stream send one more part.
+    pub fn credit(&mut self, request: u64) {
+        if let Some(writer) = self.greeted_writer() {
+            writer.notify(|builder| body!(builder, Credit, CreditArgs { request, parts: 1 }));
+        }
+    }
+
     pub fn forget_call(&mut self, call: u64) {
         if let Some(writer) = self.greeted_writer() {
             writer.kept.remove(&call);

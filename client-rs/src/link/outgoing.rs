@@ -9,6 +9,7 @@ use pillion_memory::device::Gpu;
 use pillion_protocol::{Body, Builder, body, wire};
 
 use super::inventory::Inventory;
+use crate::Offer;
 use crate::load::ModelSource;
 use crate::message::Message;
 
@@ -26,6 +27,7 @@ pub(crate) enum Control {
     Unload(String),
     GetStatus,
     Allocate { region: u64, gpu: Gpu, size: usize },
+    Provide(String, Box<Offer>),
 }
 
 impl Outgoing<'_> {
@@ -78,6 +80,7 @@ impl Control {
             Self::Unload(name) => {
                 body!(builder, Unload, UnloadArgs { name: Some(builder.create_string(name)) })
             }
+            Self::Provide(name, offer) => offer.encode(builder, name),
             Self::GetStatus => body!(builder, GetStatus, GetStatusArgs {}),
             &Self::Allocate { region, gpu, size } => {
                 let (device, size) = (Some(wire::Device::encode(builder, gpu)), size as u64);

@@ -60,7 +60,7 @@ fn reply_seeds() -> Vec<Vec<u8>> {
             };
             let output = wire::Tensor::create(builder, &args);
             let outputs = Some(builder.create_vector(&[output]));
-            body!(builder, InferReply, InferReplyArgs { outputs, stats: None })
+            body!(builder, InferReply, InferReplyArgs { outputs, stats: None, steps: None })
         })
     };
     vec![seed(None), seed(Some(&wire::Extent::new(1, 64, 4)))]

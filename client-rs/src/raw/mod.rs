@@ -15,8 +15,8 @@ pub use pillion_protocol::{error, fail, limits, strings};
 pub(crate) use self::locate::Directory;
 pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
 use crate::{
-    AnyTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared, Response, Result,
-    View,
+    AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared,
+    Response, Result, Stream, View,
 };
 
 /// Every type, in the order of the wire's numbers from 1.
@@ -75,6 +75,44 @@ pub fn run(prepared: &Prepared) -> Result<Response> {
 /// Likewise for [`Prepared::submit`].
 pub fn submit(prepared: &Prepared) -> Result<Pending> {
     prepared.send(false)
+}
+
+/// The next item of a stream that other threads may be reading too.
+pub fn next_part(stream: &Stream) -> Result<Option<Response>> {
+    stream.next_part()
+}
+
+/// An output of any type of number, to be written in place.
+pub fn output(
+    batch: &Batch<'_>,
+    name: &str,
+    dtype: DType,
+    shape: &[usize],
+    on_device: bool,
+) -> Result<BatchTensor> {
+    batch.add_output(name, dtype, shape, on_device)
+}
+
+/// Memory that [`give`] can make an output.
+pub fn room(
+    batch: &Batch<'_>,
+    dtype: DType,
+    shape: &[usize],
+    on_device: bool,
+) -> Result<BatchTensor> {
+    batch.room(dtype, shape, on_device)
+}
+
+/// Makes a tensor an output with no copy, and gives true, if it lies in a [`room`] or an input.
+pub fn give(
+    batch: &Batch<'_>,
+    name: &str,
+    dtype: DType,
+    shape: &[usize],
+    start: *const u8,
+    on_device: bool,
+) -> Result<bool> {
+    batch.give(name, dtype, shape, start, size_of(dtype, shape)?, on_device)
 }
 
 /// As if it had been loaded with no name.

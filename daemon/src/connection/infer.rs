@@ -126,6 +126,7 @@ pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
         InferReplyArgs {
             outputs: Some(builder.create_vector(&outputs)),
             stats: Some(wire::Stats::encode(builder, &answer.stats)),
+            steps: None,
         }
     )
 }

@@ -225,7 +225,7 @@ fn plain_frames() -> Vec<Vec<u8>> {
 fn reply(builder: &mut Builder, stats: &Stats) -> Body {
     let (output, stats) = (tensor(builder), Some(wire::Stats::encode(builder, stats)));
     let outputs = Some(builder.create_vector(&[output]));
-    body!(builder, InferReply, InferReplyArgs { outputs, stats })
+    body!(builder, InferReply, InferReplyArgs { outputs, stats, steps: None })
 }
 
 fn tensor(builder: &mut Builder) -> WIPOffset<wire::Tensor<'static>> {

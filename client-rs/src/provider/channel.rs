@@ -1,0 +1,155 @@
+//! The provider's end of its channel. It is read and written by one thread, which blocks.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use pillion_memory::device::Gpu;
+use pillion_memory::{Bump, Region, Span};
+use pillion_protocol::channel::Rooms;
+use pillion_protocol::{
+    Body, Builder, Envelope, Error, Fill, Frame, Receiver, Result, Sender, body, device, error,
+    fail, shape, wire,
+};
+use rustix::event::{PollFd, PollFlags};
+
+use super::BatchTensor;
+use crate::buffer::out_of_memory;
+use crate::device::device_error;
+use crate::link::broken;
+
+/// The id of every `NeedRoom`.
+const ROOM: u64 = 1;
+
+pub(super) struct Channel {
+    socket: OwnedFd,
+    sender: Sender,
+    receiver: Receiver,
+    pub gpu: Option<Gpu>,
+    pub rooms: Rooms,
+    /// For outputs: on the host, and on the GPU.
+    bumps: [Bump; 2],
+    /// Streams that the daemon has ended.
+    pub closed: Vec<u64>,
+}
+
+pub(super) struct Task {
+    pub id: u64,
+    pub stream: u64,
+    pub resumes: bool,
+    pub inputs: Vec<(String, BatchTensor)>,
+}
+
+enum News {
+    Task(Task),
+    Room(Result<(u64, Span)>),
+    Other,
+}
+
+impl Channel {
+    pub fn new(socket: OwnedFd, gpu: Option<Gpu>) -> Self {
+        let (sender, receiver, rooms, bumps, closed) = Default::default();
+        Self { socket, sender, receiver, gpu, rooms, bumps, closed }
+    }
+
+    /// `None` after any other message, or once `bell` is readable.
+    pub fn next_task(&mut self, bell: &OwnedFd) -> Result<Option<Task>> {
+        let News::Task(task) = self.receive(Some(bell))? else { return Ok(None) };
+        // A further task shows that the daemon is done with the last one's outputs.
+        let outgrown: Vec<_> = self.bumps.iter_mut().flat_map(Bump::reset).collect();
+        for region in outgrown {
+            self.rooms.0.remove(&region);
+            self.send(0, |builder| body!(builder, ReleaseRegion, ReleaseRegionArgs { region }))?;
+        }
+        Ok(Some(task))
+    }
+
+    /// For an output of the present task.
+    pub fn room(&mut self, len: usize, on_device: bool) -> Result<Span> {
+        loop {
+            let size = match self.bumps[usize::from(on_device)].take(len) {
+                Ok(span) => return Ok(span),
+                Err(size) => size as u64,
+            };
+            self.send(ROOM, |builder| body!(builder, NeedRoom, NeedRoomArgs { size, on_device }))?;
+            let (region, span) = loop {
+                if let News::Room(room) = self.receive(None)? {
+                    break room?;
+                }
+            };
+            self.bumps[usize::from(on_device)].add(region, span);
+        }
+    }
+
+    pub fn send(&mut self, id: u64, body: impl FnOnce(&mut Builder) -> Body) -> Result<()> {
+        let socket = self.socket.as_fd();
+        self.sender.send(socket, Envelope::new(id), body).map_err(broken)?;
+        while self.sender.backlog_bytes() > 0 {
+            let _ = rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::OUT)], None);
+            self.sender.flush(socket).map_err(broken)?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, bell: Option<&OwnedFd>) -> Result<News> {
+        loop {
+            if let Some(frame) = self.receiver.next_frame().map_err(broken)? {
+                return understand(frame, &mut self.rooms, &mut self.closed, self.gpu);
+            }
+            let mut sources = [&self.socket, bell.unwrap_or(&self.socket)]
+                .map(|source| PollFd::new(source, PollFlags::IN));
+            let _ = rustix::event::poll(&mut sources, None);
+            if bell.is_some() && !sources[1].revents().is_empty() {
+                return Ok(News::Other);
+            }
+            if self.receiver.fill(self.socket.as_fd()).map_err(broken)? == Fill::Closed {
+                fail!(Unavailable, "the daemon closed the provider's channel");
+            }
+        }
+    }
+}
+
+fn understand(
+    Frame { message, descriptor, .. }: Frame<'_>,
+    rooms: &mut Rooms,
+    closed: &mut Vec<u64>,
+    gpu: Option<Gpu>,
+) -> Result<News> {
+    if let Some(task) = message.body_as_task() {
+        let input = |tensor: wire::Tensor<'_>| {
+            let (dtype, shape, span) = rooms.resolve(tensor)?;
+            if !span.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)) {
+                return Err(broken("an input is not aligned"));
+            }
+            Ok((tensor.name().to_owned(), BatchTensor { dtype, shape, span }))
+        };
+        let inputs = task.inputs().iter().flatten().map(input).collect::<Result<_, Error>>()?;
+        let (id, stream, resumes) = (message.id(), task.stream(), task.resumes());
+        return Ok(News::Task(Task { id, stream, resumes, inputs }));
+    } else if let Some(room) = message.body_as_register_region() {
+        let span = map(room, descriptor, gpu);
+        span.iter().for_each(|span| _ = rooms.0.insert(room.region(), span.clone()));
+        return match message.id() {
+            ROOM => Ok(News::Room(span.map(|span| (room.region(), span)))),
+            _ => span.map(|_| News::Other),
+        };
+    } else if let Some(failure) = message.body_as_failure() {
+        let error = failure.decode();
+        return if message.id() == ROOM { Ok(News::Room(Err(error))) } else { Err(error) };
+    } else if let Some(release) = message.body_as_release_region() {
+        rooms.0.remove(&release.region());
+    }
+    closed.extend(message.body_as_cancel().map(|cancel| cancel.request()));
+    Ok(News::Other)
+}
+
+fn map(room: wire::RegisterRegion<'_>, file: Option<OwnedFd>, gpu: Option<Gpu>) -> Result<Span> {
+    let size = shape::to_usize(room.size());
+    if let Some(file) = file.as_ref().filter(|_| room.memory_type() == wire::Memory::SealedMemory) {
+        return Region::map_trusted(file.as_fd(), size).map_err(out_of_memory);
+    }
+    let gpu = gpu.ok_or_else(|| error!(InvalidRequest, "the provider is not on a GPU"))?;
+    let (_, share) =
+        device::decode_share(room.memory_as_ipc_memory(), room.memory_as_virtual_memory(), file)?;
+    let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
+    // Unlike a lost channel, this would be no better with another.
+    span.map_err(|cause| error!(ModelError, "{}", device_error(cause).message()))
+}
