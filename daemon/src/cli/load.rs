@@ -47,6 +47,9 @@ pub struct SettingFlags {
     /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
     #[arg(long, value_name = "TABLE")]
     pad: Option<String>,
+    /// Takes uint8 frames with their channels last, as in pillion.toml: '{ mean = 127.5, std = 127.5 }'
+    #[arg(long, value_name = "TABLE")]
+    preprocess: Option<String>,
     /// With false, ONNX Runtime frees its working memory after each run [default: true]
     #[arg(long, value_name = "BOOL")]
     keep_memory: Option<bool>,
@@ -86,6 +89,7 @@ impl SettingFlags {
             ("latency_target", self.latency_target.map(quoted)),
             ("instances", self.instances.map(|count| count.to_string())),
             ("pad", self.pad.clone()),
+            ("preprocess", self.preprocess.clone()),
             ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
             ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
             ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),

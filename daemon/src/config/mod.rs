@@ -2,6 +2,7 @@
 
 pub mod diagnose;
 mod pad;
+mod preprocess;
 mod rules;
 mod settings;
 
@@ -16,6 +17,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use self::preprocess::Preprocess;
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
 pub use self::settings::{Count, Settings, parse_time};

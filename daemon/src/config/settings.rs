@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::diagnose;
 use super::pad::Pad;
+use super::preprocess::{self, Preprocess};
 use crate::engine::Choice;
 use crate::engine::migraphx::Precision;
 
@@ -31,6 +32,8 @@ pub struct Settings {
     /// By default, one on each GPU that has room, or one on the CPU.
     pub instances: Option<Count<64>>,
     pub pad: Option<Pad>,
+    #[serde(deserialize_with = "preprocess::checked")]
+    pub preprocess: Option<Preprocess>,
     /// Whether ONNX Runtime keeps the memory of its largest run for the next.
     pub keep_memory: bool,
     pub precision: Option<Precision>,
@@ -63,6 +66,7 @@ impl Default for Settings {
             latency_target: None,
             instances: None,
             pad: None,
+            preprocess: None,
             keep_memory: true,
             precision: None,
             exhaustive_tune: false,

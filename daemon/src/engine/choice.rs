@@ -68,6 +68,7 @@ impl Choice {
     }
 
     pub fn decide(self, source: Source, settings: &Settings) -> Result<Decision> {
+        let source = source.preprocessed(settings.preprocess.as_ref())?;
         let mut decision = match &source {
             Source::Builtin(_) => Decision::new(source, Kind::Builtin, "the model is built in"),
             Source::Onnx(model) => self.for_onnx(model, settings)?,

@@ -11,7 +11,10 @@ use pillion_protocol::{Error, Result, error, fail};
 
 use super::builtin::Builtin;
 use super::migraphx::Mxr;
+use crate::config::Preprocess;
+use crate::onnx::frames::{self, Steps};
 use crate::onnx::{self, Facts, first_axis};
+use crate::tensor::about;
 use crate::tensor::signature::Signature;
 
 /// Protobuf's own limit. Larger models keep their weights in external files.
@@ -41,11 +44,13 @@ pub struct ModelFile {
 pub struct OnnxModel {
     pub file: ModelFile,
     pub facts: Facts,
-    /// Present if `file.bytes` and `facts` are those of a variant, and not of `file.file`.
+    /// What `file.bytes` has in front of the graph in `file.file`.
+    steps: Option<Steps>,
+    /// Present if `file.bytes` and `facts` are those of a variant, which answers as its original.
     original: Option<Original>,
 }
 
-/// What a variant keeps of the user's file.
+/// What a variant keeps of the model that the user asked for.
 struct Original {
     signature: Signature,
     /// Has taken in its bytes.
@@ -105,22 +110,42 @@ impl Source {
 
     /// A variant in private memory, in which a first axis of 1 is free.
     pub fn with_first_axis_freed(&self) -> Result<Self> {
-        let Self::Onnx(model) = self else { fail!(ModelError, "only ONNX files are rewritten") };
-        // ONNX Runtime opens such a model by its path, so it would run the original.
-        if model.facts.external.has_nested_tensors {
-            fail!(ModelError, "its nodes or subgraphs keep tensors in external files");
-        }
-        let bytes = first_axis::free(&model.file.bytes)?;
+        let model = self.graph()?;
         let original =
             Original { signature: model.facts.signature.clone(), hasher: model.hasher() };
-        Ok(Self::Onnx(Arc::new(OnnxModel {
-            facts: onnx::read(bytes.clone())?,
-            file: ModelFile { bytes, ..model.file.clone() },
-            original: Some(original),
-        })))
+        let freed = model.rewritten(first_axis::free)?;
+        Ok(Self::Onnx(Arc::new(OnnxModel { original: Some(original), ..freed })))
     }
 
-    /// What the user's file declares, if this is a variant of it.
+    /// With the setting of that name applied, if there is one.
+    pub fn preprocessed(self, preprocess: Option<&Preprocess>) -> Result<Self> {
+        let Some(preprocess) = preprocess else { return Ok(self) };
+        let steps = self.graph().and_then(|model| preprocess.resolve(&model.facts.signature));
+        steps.and_then(|steps| self.behind(steps)).map_err(|error| about("preprocess", error))
+    }
+
+    /// Unlike a variant, this is another model, with a signature and a digest of its own.
+    pub fn behind(&self, steps: Steps) -> Result<Self> {
+        let model = self.graph()?.rewritten(|bytes| frames::prepend(bytes, &steps))?;
+        Ok(Self::Onnx(Arc::new(OnnxModel { steps: Some(steps), ..model })))
+    }
+
+    /// What [`Source::behind`] has put in front of its file's graph.
+    pub fn steps(&self) -> Option<&Steps> {
+        self.graph().ok()?.steps.as_ref()
+    }
+
+    fn graph(&self) -> Result<&OnnxModel> {
+        match self {
+            Self::Onnx(model) => Ok(model),
+            Self::Builtin(_) => fail!(InvalidRequest, "a built-in model has no graph to rewrite"),
+            Self::Mxr { .. } => {
+                fail!(InvalidRequest, "a .mxr file cannot be rewritten; load its ONNX file")
+            }
+        }
+    }
+
+    /// What its original declares, if this is a variant.
     pub fn original_signature(&self) -> Option<&Signature> {
         match self {
             Self::Onnx(model) => Some(&model.original.as_ref()?.signature),
@@ -201,12 +226,27 @@ impl ModelFile {
 
 impl OnnxModel {
     fn new(file: ModelFile) -> Result<Arc<Self>> {
-        let model = Self { facts: onnx::read(file.bytes.clone())?, file, original: None };
+        let facts = onnx::read(file.bytes.clone())?;
+        let model = Self { facts, file, steps: None, original: None };
         model.external_files().try_for_each(|file| file.map(drop))?;
         Ok(Arc::new(model))
     }
 
-    /// Has taken in the bytes of the user's file.
+    fn rewritten(&self, rewrite: impl FnOnce(&Bytes) -> Result<Bytes>) -> Result<Self> {
+        // ONNX Runtime opens such a model by its path, so it would run the original.
+        if self.facts.external.has_nested_tensors {
+            fail!(ModelError, "its nodes or subgraphs keep tensors in external files");
+        }
+        let bytes = rewrite(&self.file.bytes)?;
+        Ok(Self {
+            facts: onnx::read(bytes.clone())?,
+            file: ModelFile { bytes, ..self.file.clone() },
+            steps: self.steps.clone(),
+            original: None,
+        })
+    }
+
+    /// Has taken in its bytes, or those of its original.
     fn hasher(&self) -> blake3::Hasher {
         match &self.original {
             Some(original) => original.hasher.clone(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pillion_protocol::DType;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 
-use crate::config::{Config, Settings, diagnose, parse_time};
+use crate::config::{Config, Preprocess, Settings, diagnose, parse_time};
 use crate::engine::Source;
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 
@@ -18,6 +18,8 @@ pub const SETTINGS: Parser = Parser {
             "max_batch = 8\nmax_wait = '1.5ms'\nrun_timeout = '2m 3s'\nlatency_target = '5ms'\nprogram_memory = '1.5 GB'",
             "pad = { axis = 1, buckets = [64, 32], fill = { ids = 1, mask = 0.5 } }",
             "engine = 'migraphx'\nprecision = 'fp16'\n[pad]\naxis = 1\nbuckets = [8]\nfill = -1",
+            "preprocess = { mean = [123.5, 116, 103], scale = 0.017, swap_rb = true }",
+            "[preprocess]\ninput = 'image'\nlayout = 'nhwc'\nmean = 0.5\nstd = [1e-3, 2, 3, 4]",
         ])
     },
 };
@@ -91,6 +93,7 @@ fn check_settings(settings: &Settings) {
     assert!(settings.max_batch.0 > 0 && settings.instances.is_none_or(|count| count.0 > 0));
     assert!(settings.max_wait <= Some(Duration::from_secs(60)));
     assert!(settings.run_timeout.is_none_or(|time| !time.is_zero()));
+    settings.preprocess.iter().for_each(check_preprocess);
 
     let port = |name, dtype, axis| Port {
         dtype: Some(dtype),
@@ -112,6 +115,20 @@ fn check_settings(settings: &Settings) {
     let [Some(id), Some(mask), None] = &padding.fills[..] else { panic!("{padding:?}") };
     assert!((-100..100).contains(&i64::from_le_bytes(id[..].try_into().unwrap())));
     assert_eq!(mask.len(), 2);
+}
+
+fn check_preprocess(preprocess: &Preprocess) {
+    let shape = Some(vec![Axis::Free(None); 4]);
+    let image = Port { dtype: Some(DType::Float32), shape, ..Port::named("image") };
+    let signature = Signature { inputs: vec![image], outputs: Vec::new() };
+    let Some(steps) = accepted(preprocess.resolve(&signature)) else { return };
+    assert!(!steps.swaps_red_and_blue || matches!(steps.channels, Some(3 | 4)));
+    assert!(steps.scale.is_none() || steps.std.is_none());
+    assert!(steps.std.iter().flatten().all(|&number| number != 0.0));
+    for numbers in [steps.mean, steps.scale, steps.std].iter().flatten() {
+        assert!(numbers.len() == 1 || Some(numbers.len()) == steps.channels);
+        assert!(numbers.iter().all(|number| number.is_finite()));
+    }
 }
 
 fn time(input: &[u8]) -> bool {

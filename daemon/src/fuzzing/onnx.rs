@@ -5,11 +5,12 @@ use std::path::{Component, Path};
 
 use bytes::Bytes;
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
-use pillion_protocol::limits;
+use pillion_protocol::{DType, limits};
 use prost::Message;
 
 use super::graphs;
-use crate::onnx::{self, Facts, first_axis, integers, labels};
+use crate::config::Settings;
+use crate::onnx::{self, Facts, first_axis, frames, integers, labels};
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 use crate::tensor::values::is_index;
 
@@ -33,6 +34,7 @@ fn file(input: &[u8]) -> bool {
     let Some(facts) = accepted(onnx::read(bytes.clone())) else { return false };
     // The rewriter also reads `value_info`, so it may refuse what the reader takes.
     freed.into_iter().for_each(|freed| check_freed(&facts, freed));
+    check_frames(&facts, &bytes);
     check_ports(&facts.signature.inputs);
     check_ports(&facts.signature.outputs);
     check_indexes(&facts.signature);
@@ -69,6 +71,22 @@ fn check_freed(original: &Facts, freed: Bytes) {
     };
     assert_eq!(with_one_row(&freed.signature.inputs), with_one_row(&original.signature.inputs));
     assert_eq!(with_one_row(&freed.signature.outputs), with_one_row(&original.signature.outputs));
+}
+
+/// Only the one input changes, and it keeps its place among the others.
+fn check_frames(original: &Facts, bytes: &Bytes) {
+    let preprocess = Settings::parse("preprocess = { mean = 1, std = 2 }").unwrap().preprocess;
+    let Some(steps) = accepted(preprocess.unwrap().resolve(&original.signature)) else { return };
+    let Some(rewritten) = accepted(frames::prepend(bytes, &steps)) else { return };
+    let Facts { signature, external, .. } = onnx::read(rewritten).unwrap();
+    assert_eq!(external.files, original.external.files);
+    let mut expected = original.signature.clone();
+    let input = expected.inputs.iter_mut().find(|port| port.name == steps.input).unwrap();
+    input.dtype = Some(DType::UInt8);
+    input.shape.as_mut().unwrap()[1..].rotate_left(1);
+    let specs = |ports: &[Port]| ports.iter().map(Port::spec).collect::<Vec<_>>();
+    assert_eq!(specs(&signature.inputs), specs(&expected.inputs));
+    assert_eq!(specs(&signature.outputs), specs(&expected.outputs));
 }
 
 fn check_ports(ports: &[Port]) {

@@ -118,6 +118,7 @@ impl Inspected {
             notes
                 .push("its first axis of 1 was freed, so requests of one row share batches".into());
         }
+        notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.doubt()?.into())));
         notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
         let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
         notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));

@@ -14,6 +14,7 @@ use crate::child::{self, Child};
 use crate::engine::{Decision, Engine, Kind, Source};
 use crate::execute::Padding;
 use crate::gpus;
+use crate::onnx::frames::Steps;
 use crate::tensor::Layout;
 use crate::tensor::signature::{Port, Signature};
 
@@ -58,6 +59,7 @@ struct Brief {
     /// The address of the GPU to open it on.
     pci: Option<String>,
     padding: Option<Padding>,
+    steps: Option<Steps>,
     form: Form,
 }
 
@@ -90,13 +92,15 @@ pub fn run(
         });
     };
     let (kind, is_padded) = (decision.kind, padding.is_some());
+    let steps = decision.source.steps().cloned();
     // The `ref` target knows the same operators, and compiles in seconds.
     let brief = match decision.is_to_compile() {
-        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, form },
+        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, steps, form },
         false => Brief {
             kind,
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
             padding,
+            steps,
             form,
         },
     };
@@ -138,11 +142,12 @@ pub fn run(
 
 /// The child's side.
 pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
-    let (file, Brief { kind, pci, padding, form }) =
+    let (file, Brief { kind, pci, padding, steps, form }) =
         (child::begin()?, serde_json::from_str(brief)?);
     // A variant must not cost the model its engine, which might compile it for one row only.
     let rows = if form == Form::AsExported { 1 } else { 2 };
-    let opened = Source::read(path, Some(file)).and_then(|original| {
+    let opened = Source::read(path, Some(file)).and_then(|read| {
+        let original = steps.map_or(Ok(read.clone()), |steps| read.behind(steps))?;
         let source = form.of(&original)?;
         Ok((open(kind, &source, pci.clone(), rows)?, source, original))
     });

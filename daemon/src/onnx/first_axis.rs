@@ -8,40 +8,15 @@ use bytes::Bytes;
 use pillion_protocol::{DType, Result, fail, limits};
 use prost::Message;
 
+use super::tags::{
+    DIM_LENGTH, DIM_NAME, GRAPH_INPUT, GRAPH_NODE, GRAPH_OUTPUT, GRAPH_VALUE_INFO, MODEL_GRAPH,
+    NODE_ATTRIBUTE, NODE_INPUT, SHAPE_DIM, TENSOR_SHAPE, TYPE_TENSOR, VALUE_TYPE,
+};
 use super::wire::{self, Fields, damaged};
-use super::{Graph, SHAPE_ONLY, dtype_of, is_among, proto};
+use super::{Graph, SHAPE_ONLY, compose, dtype_of, is_among, proto};
 use crate::tensor::signature::{Axis, Port, Signature};
 
 pub const AXIS_NAME: &str = "pillion_rows";
-
-// The tags of onnx.proto.
-const MODEL_GRAPH: u32 = 7;
-const GRAPH_NODE: u32 = 1;
-const GRAPH_INPUT: u32 = 11;
-const GRAPH_OUTPUT: u32 = 12;
-const GRAPH_VALUE_INFO: u32 = 13;
-const NODE_INPUT: u32 = 1;
-const NODE_ATTRIBUTE: u32 = 5;
-const VALUE_TYPE: u32 = 2;
-const TYPE_TENSOR: u32 = 1;
-const TENSOR_SHAPE: u32 = 2;
-const SHAPE_DIM: u32 = 1;
-const DIM_LENGTH: u32 = 1;
-const DIM_NAME: u32 = 2;
-
-const TENSOR_ATTRIBUTE: i32 = 4;
-const INT64: i32 = 7;
-
-/// Unlike our reader's, it has the type that engines ask for.
-#[derive(Message)]
-struct TensorAttribute {
-    #[prost(string, tag = "1")]
-    name: String,
-    #[prost(message, optional, tag = "5")]
-    tensor: Option<proto::Tensor>,
-    #[prost(int32, tag = "20")]
-    kind: i32,
-}
 
 pub fn is_fixed_at_one(signature: &Signature) -> bool {
     let has_one_row = |port: &Port| matches!(port.shape.as_deref(), Some([Axis::Fixed(1), ..]));
@@ -129,18 +104,5 @@ fn retarget(reshape: &Bytes, place: usize, target: &[i64]) -> Result<Fields> {
         }
         _ => Ok(None),
     })?;
-    Ok(Fields::nested(GRAPH_NODE, constant(name, target)).then(Fields::nested(GRAPH_NODE, reshape)))
-}
-
-fn constant(name: String, values: &[i64]) -> Fields {
-    let tensor = proto::Tensor {
-        dims: vec![values.len() as i64],
-        data_type: INT64,
-        raw_data: Some(values.iter().flat_map(|value| value.to_le_bytes()).collect()),
-        ..proto::Tensor::default()
-    };
-    let value =
-        TensorAttribute { name: "value".into(), tensor: Some(tensor), kind: TENSOR_ATTRIBUTE };
-    let node = proto::Node { op: "Constant".into(), outputs: vec![name], ..proto::Node::default() };
-    Fields::from(node.encode_to_vec()).then(Fields::nested(NODE_ATTRIBUTE, value.encode_to_vec()))
+    Ok(compose::integers(name, target).then(Fields::nested(GRAPH_NODE, reshape)))
 }

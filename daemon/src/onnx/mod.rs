@@ -1,11 +1,14 @@
 //! What an ONNX file says about its model, read without an engine.
 
+mod compose;
 pub mod first_axis;
+pub mod frames;
 pub mod integers;
 pub mod labels;
 pub mod proto;
 mod rows;
 mod steering;
+mod tags;
 mod weights;
 mod wire;
 

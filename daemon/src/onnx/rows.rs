@@ -32,12 +32,20 @@ pub(super) fn mixing(graph: &Graph<'_>, signature: &Signature) -> Option<String>
         }
         let first_has_rows = node.input(0).is_some_and(|first| rows_first.contains(first));
         if (is_among(&node.op, ELEMENTWISE) && reads(&rows_first))
-            || (is_among(&node.op, KEEPS_ROWS) && first_has_rows)
+            || (keeps_rows(node) && first_has_rows)
         {
             rows_first.extend(outputs.take(1));
         }
     }
     None
+}
+
+fn keeps_rows(node: &Node) -> bool {
+    match node.op.as_str() {
+        "Gather" => node.int("axis").is_some_and(|axis| axis > 0),
+        "Transpose" => node.attribute("perm").is_some_and(|order| order.ints.starts_with(&[0])),
+        op => is_among(op, KEEPS_ROWS),
+    }
 }
 
 fn mixes_anywhere(node: &Node) -> Option<String> {

@@ -6,6 +6,7 @@ mod any_gpu;
 mod cache;
 mod compiling;
 mod faults;
+mod frames;
 mod regions;
 mod saved;
 mod several;

@@ -8,6 +8,7 @@ mod client;
 mod fairness;
 mod fast_lane;
 mod first_axis;
+mod frames;
 mod lifecycle;
 mod prepared;
 mod protocol;
