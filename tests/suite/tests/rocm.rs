@@ -345,3 +345,20 @@ fn minilm_is_padded_to_its_bucket_and_takes_the_memory_that_status_says() {
         assert_given(rig, &kernels, &[&states]);
     });
 }
+
+#[test]
+#[ignore = "needs 5 GB of ROCm: make test-rocm"]
+fn kernels_read_a_camera_frame_where_it_lies() {
+    on_twin_gpus(|rig| {
+        let daemon = start(rig, &["--devices", "0"]);
+        for setting in ["{ mean = [1, 2, 3], std = 4, swap_rb = true }", "{ scale = 0.5 }"] {
+            let (client, model) = daemon.load("picture", one_row().set("preprocess", setting));
+            let frame = OnDevice::empty(&client, rig.gpus()[0], DType::UInt8, &[1, 4, 8, 3]);
+            let request = || model.request().input("x", &frame.view);
+            eventually("the shape has a program", || request().infer().is_ok());
+            let (response, kernels) = launch(rig, request());
+            assert_eq!(response.get::<f32>("y").unwrap().shape(), [1, 3, 4, 8]);
+            assert_given(rig, &kernels, &[&frame]);
+        }
+    });
+}
