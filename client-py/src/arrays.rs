@@ -15,7 +15,7 @@ use crate::errors::OrRaise;
 
 /// The base of an array over a tensor.
 #[pyclass(frozen, module = "pillion._native")]
-struct Memory(#[expect(dead_code, reason = "it keeps the memory")] AnyTensor);
+struct Memory(AnyTensor);
 
 pub fn dtype_named(name: &str) -> pillion::Result<DType> {
     DTYPES
@@ -51,16 +51,38 @@ pub fn placement<'a>(array: &'a Bound<'_, PyUntypedArray>) -> Option<Placement<'
 
 /// Over the tensor's own memory, but for byte strings.
 pub fn over(py: Python<'_>, tensor: AnyTensor) -> PyResult<Bound<'_, PyAny>> {
+    if tensor.dtype() == DType::Bytes {
+        return of_strings(py, &tensor.strings().or_raise(py)?, tensor.shape());
+    }
+    let owner = Bound::new(py, Memory(tensor))?;
+    let tensor = &owner.get().0;
+    // SAFETY: the owner keeps the tensor.
+    unsafe {
+        at(raw::pointer(tensor), tensor.dtype(), tensor.shape(), true, owner.clone().into_any())
+    }
+}
+
+pub fn of_strings<'py>(
+    py: Python<'py>,
+    strings: &[&[u8]],
+    shape: &[usize],
+) -> PyResult<Bound<'py, PyAny>> {
+    let strings: Vec<_> = strings.iter().map(|string| PyBytes::new(py, string)).collect();
+    py.import("pillion._dtypes")?.call_method1("strings_array", (strings, shape))
+}
+
+/// # Safety
+/// `owner` must keep a tensor of numbers at `data`, of this type and shape.
+pub unsafe fn at<'py>(
+    data: *mut u8,
+    dtype: DType,
+    shape: &[usize],
+    is_writable: bool,
+    owner: Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
     static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; DTYPES.len()] =
         [const { PyOnceLock::new() }; DTYPES.len()];
-    let dtype = tensor.dtype();
-    if dtype == DType::Bytes {
-        let strings: Vec<_> =
-            tensor.strings().or_raise(py)?.iter().map(|string| PyBytes::new(py, string)).collect();
-        return py
-            .import("pillion._dtypes")?
-            .call_method1("strings_array", (strings, tensor.shape()));
-    }
+    let py = owner.py();
     let find = || {
         PyResult::Ok(
             py.import("pillion._dtypes")?
@@ -70,13 +92,12 @@ pub fn over(py: Python<'_>, tensor: AnyTensor) -> PyResult<Bound<'_, PyAny>> {
         )
     };
     let descriptor = DESCRIPTORS[dtype as usize].get_or_try_init(py, find)?.clone_ref(py);
-    let (axes, rank) =
-        (tensor.shape().as_ptr().cast::<npy_intp>().cast_mut(), tensor.shape().len() as c_int);
+    let (axes, rank) = (shape.as_ptr().cast::<npy_intp>().cast_mut(), shape.len() as c_int);
     // SAFETY: the shape's lengths fit an `npy_intp` and are only read, the memory has the size that
     // they give, and the base keeps it. Each call takes over the reference that it is given.
     unsafe {
         let kind = npyffi::get_type_object(py, npyffi::NpyTypes::PyArray_Type);
-        let (descriptor, data) = (descriptor.into_ptr().cast(), raw::pointer(&tensor).cast());
+        let (descriptor, data) = (descriptor.into_ptr().cast(), data.cast());
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
             kind,
@@ -85,16 +106,11 @@ pub fn over(py: Python<'_>, tensor: AnyTensor) -> PyResult<Bound<'_, PyAny>> {
             axes,
             ptr::null_mut(),
             data,
-            NPY_ARRAY_WRITEABLE,
+            if is_writable { NPY_ARRAY_WRITEABLE } else { 0 },
             ptr::null_mut(),
         );
         let array = Bound::from_owned_ptr_or_err(py, array)?;
-        if PY_ARRAY_API.PyArray_SetBaseObject(
-            py,
-            array.as_ptr().cast(),
-            Py::new(py, Memory(tensor))?.into_ptr(),
-        ) < 0
-        {
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) < 0 {
             return Err(PyErr::fetch(py));
         }
         Ok(array)

@@ -11,7 +11,7 @@ use crate::memory::{DeviceMemory, Listing, Placed};
 use crate::model::Model;
 
 #[pyclass(frozen, module = "pillion._native")]
-pub struct Client(pillion::Client);
+pub struct Client(pub pillion::Client);
 
 #[pymethods]
 impl Client {
@@ -51,6 +51,10 @@ impl Client {
             None => self.0.load(&path, &options),
         };
         py.detach(load).map(Model::new).or_raise(py)
+    }
+
+    fn load_pipeline(&self, py: Python<'_>, name: &str, definition: &str) -> PyResult<Model> {
+        py.detach(|| self.0.load_pipeline(name, definition)).map(Model::new).or_raise(py)
     }
 
     fn unload(&self, py: Python<'_>, name: &str) -> PyResult<()> {

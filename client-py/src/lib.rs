@@ -5,10 +5,13 @@
 //! lets go of Python objects under the connection's lock, and their finalisers must not run there.
 
 mod arrays;
+mod batch;
 mod client;
 mod errors;
 mod memory;
 mod model;
+mod out;
+mod provider;
 
 use pyo3::prelude::*;
 
@@ -16,6 +19,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pillion::raw::interrupt_waits_with(errors::run_signal_handlers);
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<batch::BatchMemory>()?;
     module.add_class::<client::Client>()?;
     module.add_class::<memory::DeviceMemory>()?;
     module.add_class::<memory::Foreign>()?;
@@ -24,5 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<model::Model>()?;
     module.add_class::<model::Pending>()?;
     module.add_class::<model::Prepared>()?;
-    module.add_class::<model::Strings>()
+    module.add_class::<model::Stream>()?;
+    module.add_class::<model::Strings>()?;
+    module.add_class::<provider::Provider>()
 }

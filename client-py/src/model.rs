@@ -6,7 +6,8 @@ use std::{ptr, slice};
 use numpy::PyUntypedArray;
 use pillion::raw::{self, Placement, error};
 use pillion::{
-    Client, Device, Fallback, Input, ModelInfo, Request, Response, Stats, TensorSpec, View,
+    Client, Device, Fallback, Input, ModelInfo, Request, Response, Stats, StepStats, TensorSpec,
+    View,
 };
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -23,11 +24,11 @@ pub struct Model {
     client: Client,
 }
 
-/// An input of byte strings.
+/// A tensor of byte strings.
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Strings {
-    shape: Vec<usize>,
-    values: Vec<PyBackedBytes>,
+    pub shape: Vec<usize>,
+    pub values: Vec<PyBackedBytes>,
 }
 
 #[pyclass(frozen, module = "pillion._native")]
@@ -39,14 +40,60 @@ pub struct Pending {
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Prepared(pillion::Prepared);
 
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Stream(pillion::Stream);
+
 /// Each output's name, and its place if it has one.
 type Outputs<'py> = Vec<(PyBackedStr, Option<Bound<'py, PyAny>>)>;
 /// A GPU, and the address of one of its streams.
-type Stream = (PyBackedStr, usize);
+type GpuStream = (PyBackedStr, usize);
 
 impl Model {
     pub fn new(model: pillion::Model) -> Self {
         Self { client: raw::client_of(&model), model }
+    }
+
+    /// Builds a request for `start`. Gives `None` if an input needs converting.
+    #[expect(clippy::too_many_arguments, reason = "they are those of `call`")]
+    fn send<T>(
+        &self,
+        inputs: &Bound<'_, PyAny>,
+        outputs: Option<Outputs<'_>>,
+        timeout: Option<f64>,
+        priority: i32,
+        latest_of: Option<&str>,
+        after: Option<GpuStream>,
+        start: impl FnOnce(Request<'_>) -> PyResult<T>,
+    ) -> PyResult<Option<T>> {
+        let (py, Ok(inputs)) = (inputs.py(), inputs.cast::<PyDict>()) else { return Ok(None) };
+        let named =
+            inputs.iter().map(|(name, value)| Some((name.extract::<PyBackedStr>().ok()?, value)));
+        let Some(inputs) = named.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let mut request = self.model.request().priority(priority);
+        request = latest_of.into_iter().fold(request, Request::latest_only);
+        for (name, value) in &inputs {
+            let Some(input) = self.input(name, value)? else { return Ok(None) };
+            request = request.input(name, input);
+        }
+        for (name, place) in outputs.iter().flatten() {
+            request = match place {
+                Some(place) => request.output_into(name, &self.place(place)?),
+                None => request.output(name),
+            };
+        }
+        request = timeout
+            .map(duration)
+            .transpose()
+            .or_raise(py)?
+            .into_iter()
+            .fold(request, Request::timeout);
+        if let Some((device, stream)) = after {
+            let device = Device::open(&device).or_raise(py)?;
+            // SAFETY: the Python side passes the default stream, or one that the user vouches for.
+            request =
+                unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
+        }
+        start(request).map(Some)
     }
 
     /// `None` if the value needs converting.
@@ -114,6 +161,11 @@ impl Model {
         self.model.info().fingerprint
     }
 
+    #[getter]
+    fn streams(&self) -> bool {
+        self.model.info().streams
+    }
+
     fn forget_source(&self) {
         raw::forget_source(&self.model);
     }
@@ -147,43 +199,34 @@ impl Model {
         timeout: Option<f64>,
         priority: i32,
         latest_of: Option<&str>,
-        after: Option<Stream>,
+        after: Option<GpuStream>,
         waits: Option<bool>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (py, Ok(inputs)) = (inputs.py(), inputs.cast::<PyDict>()) else { return Ok(None) };
-        let named =
-            inputs.iter().map(|(name, value)| Some((name.extract::<PyBackedStr>().ok()?, value)));
-        let Some(inputs) = named.collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let mut request = self.model.request().priority(priority);
-        request = latest_of.into_iter().fold(request, Request::latest_only);
-        for (name, value) in &inputs {
-            let Some(input) = self.input(name, value)? else { return Ok(None) };
-            request = request.input(name, input);
-        }
-        for (name, place) in outputs.iter().flatten() {
-            request = match place {
-                Some(place) => request.output_into(name, &self.place(place)?),
-                None => request.output(name),
-            };
-        }
-        request = timeout
-            .map(duration)
-            .transpose()
-            .or_raise(py)?
-            .into_iter()
-            .fold(request, Request::timeout);
-        if let Some((device, stream)) = after {
-            let device = Device::open(&device).or_raise(py)?;
-            // SAFETY: the Python side passes the default stream, or one that the user vouches for.
-            request =
-                unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
-        }
-        match waits {
+        let py = inputs.py();
+        self.send(inputs, outputs, timeout, priority, latest_of, after, |request| match waits {
             Some(true) => answer(py, py.detach(|| request.infer()).or_raise(py)?),
             Some(false) => Pending::wrap(py, py.detach(|| request.submit())),
             None => Prepared(request.prepare().or_raise(py)?).into_bound_py_any(py),
-        }
-        .map(Some)
+        })
+    }
+
+    /// Gives `None` if an input needs converting.
+    fn stream(
+        &self,
+        inputs: &Bound<'_, PyAny>,
+        outputs: Option<Outputs<'_>>,
+        timeout: Option<f64>,
+        priority: i32,
+        after: Option<GpuStream>,
+        prefetch: i64,
+    ) -> PyResult<Option<Stream>> {
+        let py = inputs.py();
+        let prefetch = usize::try_from(prefetch)
+            .map_err(|_| error!(InvalidRequest, "`prefetch` is 1 or more, got {prefetch}"))
+            .or_raise(py)?;
+        self.send(inputs, outputs, timeout, priority, None, after, |request| {
+            py.detach(|| request.stream(prefetch)).map(Stream).or_raise(py)
+        })
     }
 }
 
@@ -234,30 +277,52 @@ impl Pending {
     }
 }
 
+#[pymethods]
+impl Stream {
+    /// `None` at the end. After a wait that a signal ended, the stream goes on.
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let part = py.detach(|| raw::next_part(&self.0)).or_raise(py)?;
+        part.map(|part| answer(py, part)).transpose()
+    }
+
+    /// Whether `next` would return at once.
+    fn is_done(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.0.cancel());
+    }
+}
+
 /// The outputs by name, with `None` for one that went to its place, and the stats.
 fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> {
-    let Stats {
-        batch_size,
-        batch_reason,
-        bytes_copied,
-        queue_us,
-        compute_us,
-        fallback,
-        device,
-        ..
-    } = *response.stats();
-    let outputs = PyDict::new(py);
+    let step = |StepStats { name, runs, stats, .. }: &StepStats| {
+        (name, figures(stats, runs)).into_bound_py_any(py)
+    };
+    let steps = match response.steps() {
+        [] => None,
+        steps => Some(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?),
+    };
+    let (outputs, stats) = (PyDict::new(py), figures(response.stats(), steps));
     for (name, tensor) in raw::outputs(response) {
         outputs.set_item(name, tensor.map(|tensor| arrays::over(py, tensor)).transpose()?)?;
     }
-    let stats = (
-        batch_size,
-        batch_reason.name(),
-        bytes_copied,
-        queue_us,
-        compute_us,
-        fallback.map(Fallback::name),
-        device,
-    );
     (outputs, stats).into_bound_py_any(py)
+}
+
+type Figures<Last> = (u32, &'static str, u64, f64, f64, Option<&'static str>, Option<u32>, Last);
+
+/// In the order of the fields of Python's `Stats` and `StepStats`, which differ in the last.
+fn figures<Last>(stats: &Stats, last: Last) -> Figures<Last> {
+    (
+        stats.batch_size,
+        stats.batch_reason.name(),
+        stats.bytes_copied,
+        stats.queue_us,
+        stats.compute_us,
+        stats.fallback.map(Fallback::name),
+        stats.device,
+        last,
+    )
 }

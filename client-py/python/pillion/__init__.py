@@ -24,8 +24,11 @@ from ._errors import (
 from ._model import Model, TensorSpec
 from ._ort.session import InferenceSession
 from ._pending import Pending
+from ._pipeline import Pipeline
+from ._placeholder import Placeholder, Step
 from ._prepared import Prepared
-from ._result import Result, Stats
+from ._result import Result, Stats, StepStats
+from ._stream import Stream
 
 __version__: str = _native.VERSION
 __all__ = [
@@ -42,9 +45,14 @@ __all__ = [
     "Overloaded",
     "Pending",
     "PermissionDenied",
+    "Pipeline",
+    "Placeholder",
     "Prepared",
     "Result",
     "Stats",
+    "Step",
+    "StepStats",
+    "Stream",
     "TensorSpec",
     "Unavailable",
     "connect",

@@ -4,8 +4,8 @@ import json
 import operator
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,7 +14,12 @@ from . import _dtypes, _native, _settings
 from ._device import DeviceTensor, adopt, array_at
 from ._errors import InvalidRequest
 from ._model import Model
+from ._offer import Offer, Specs
 from ._pending import Watcher
+from ._pipeline import Pipeline
+from ._providers import Providers
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def connect(
@@ -49,22 +54,33 @@ class Client:
 
     def __init__(self, native: _native.Client) -> None:
         self._native, self._watcher = native, Watcher(native)
+        self._providers = Providers()
 
     def model(self, name: str) -> Model:
         """Finds a model by name, and waits while it is loading."""
         return Model(self, self._native.model(name, False))
 
     def load(
-        self, model: str | os.PathLike[str] | bytes, *, name: str | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str] | bytes | Pipeline,
+        *,
+        name: str | None = None,
+        **settings: Any,
     ) -> Model:
-        """Sends a model file, or the bytes of an ONNX file, and waits until it is ready.
+        """Sends a model file, an ONNX file's bytes or a pipeline, and waits until it is ready.
 
         Without a name, it is shared with all who load the same bytes with the same settings, and
         no other model ever answers for it. With one, it replaces any other of that name.
+        A pipeline's name is its own by default.
 
         The settings are those of `pillion.toml`, such as
         `max_batch=8`, `max_wait="2ms"` or `pad={"axis": 1, "buckets": [32, 64]}`.
         """
+        if isinstance(model, Pipeline):
+            definition = model._definition("steps", settings)
+            served = Model(self, self._native.load_pipeline(name or model.name, definition))
+            served._members = tuple(model._models)
+            return served
         encoded = _settings.encode(settings)
         if isinstance(model, (bytes, bytearray, memoryview)):
             return Model(self, self._native.load("model.onnx", bytes(model), name, encoded))
@@ -73,6 +89,53 @@ class Client:
     def unload(self, name: str) -> None:
         """Removes a model for every client, once the requests that it has accepted are answered."""
         self._native.unload(name)
+
+    def provide(
+        self,
+        name: str,
+        *,
+        inputs: Specs,
+        outputs: Specs,
+        device: str | None = None,
+        **settings: Any,
+    ) -> Callable[[_Function], _Function]:
+        """A decorator that offers a function as a model. Requests wait for `run_providers`.
+
+        The function gets its inputs by keyword, as read-only arrays that a later batch writes
+        over, and returns its outputs by name. A generator streams, and gets copies. If it has a
+        parameter `out`, then `out(name, shape)` gives an array that is returned with no copy.
+
+        Args:
+            inputs: a type and a shape by name, such as `{"x": ("float32", (-1, 3))}`. -1 is any
+                length, and "bytes" is the type of strings.
+            outputs: likewise.
+            device: a GPU such as "hip:0", on which inputs and `out` are then `DeviceTensor`s.
+            settings: `max_batch`, `max_wait`, `latency_target`, `run_timeout` and `cache`.
+        """
+        if not isinstance(name, str):
+            raise InvalidRequest(f"expected the provider's name, got {type(name).__name__}")
+
+        def offer(function: _Function) -> _Function:
+            made = Offer(self._native, name, function, inputs, outputs, device, settings)
+            self._providers.add(made)
+            return function
+
+        return offer
+
+    def run_providers(self) -> None:
+        """Serves each offer on a thread of its own, and blocks.
+
+        It returns after `stop_providers`, `close`, Ctrl-C or SIGTERM. If an error ends one
+        provider, such as the loss of the daemon, it stops the others and raises that.
+        """
+        self._providers.run()
+
+    def stop_providers(self) -> None:
+        """Withdraws every offer once its present batch is answered, and does not wait for that.
+
+        Any thread may call it, and so may a provider or a signal handler.
+        """
+        self._providers.stop()
 
     def status(self) -> dict[str, Any]:
         """The daemon's GPUs, models and clients, as `pillion status --json` prints them."""
@@ -135,6 +198,7 @@ class Client:
 
     def close(self) -> None:
         """Ends the connection. Requests in flight raise `Unavailable`, and arrays stay valid."""
+        self._providers.stop_at_once()
         self._native.close()
 
     def __enter__(self) -> Client:

@@ -17,7 +17,7 @@ _DEFAULT_STREAMS = {2: 1, 10: 0}
 
 
 class DeviceTensor:
-    """A dense tensor on a GPU, from `Client.empty` or `Client.register`.
+    """A dense tensor on a GPU, from `Client.empty` or `Client.register`, or of a provider's batch.
 
     `torch.from_dlpack` and `cupy.from_dlpack` take it with no copy.
     """
@@ -37,13 +37,13 @@ class DeviceTensor:
         self._placed = _native.Placed(device, address, dtype, shape, owner)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host, of a tensor from `Client.empty`. It waits for no stream."""
+        """A copy on the host. For a tensor from `Client.empty`, it waits for no stream."""
         dtype = _dtypes.to_numpy(self.dtype)
         content = self._memory().read(math.prod(self.shape) * dtype.itemsize)
         return np.frombuffer(content, dtype).reshape(self.shape).copy()
 
     def copy_from(self, values: ArrayLike) -> None:
-        """Fills a tensor from `Client.empty` with values of its shape. It waits for no stream."""
+        """Fills it with values of its shape. It waits as `numpy` does."""
         array, _ = _convert.to_array(values, self.dtype)
         if array.shape != self.shape:
             raise InvalidRequest(f"expected shape {self.shape}, got {array.shape}")
@@ -68,8 +68,8 @@ class DeviceTensor:
     def __repr__(self) -> str:
         return f"DeviceTensor({self.dtype} {self.shape} on {self.device})"
 
-    def _memory(self) -> _native.DeviceMemory:
-        if not isinstance(self._owner, _native.DeviceMemory):
+    def _memory(self) -> _native.DeviceMemory | _native.BatchMemory:
+        if not isinstance(self._owner, (_native.DeviceMemory, _native.BatchMemory)):
             raise InvalidRequest("this memory is another library's; copy it with that library")
         return self._owner
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,24 @@ def name_of(dtype: DTypeLike) -> str:
         return from_numpy(np.dtype(dtype))
     except TypeError:
         raise InvalidRequest(f"expected a type such as 'float32', got {dtype!r}") from None
+
+
+def declared(dtype: DTypeLike) -> str:
+    """The type of a provider's or a pipeline's tensor, which may be byte strings."""
+    if dtype is None:
+        raise InvalidRequest("expected a type such as 'float32', got None")
+    is_text = dtype is bytes or dtype is str or (isinstance(dtype, str) and dtype == "bytes")
+    return "bytes" if is_text else name_of(dtype)
+
+
+def declared_shape(shape: Sequence[int]) -> list[int]:
+    try:
+        lengths = [operator.index(length) for length in shape]
+        if all(-1 <= length < 2**63 for length in lengths):
+            return lengths
+    except TypeError:
+        pass
+    raise InvalidRequest(f"expected a shape such as (-1, 3), where -1 is any length, got {shape!r}")
 
 
 def strings_array(strings: list[bytes], shape: Sequence[int]) -> NDArray[Any]:

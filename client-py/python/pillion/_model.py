@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._errors import InvalidRequest
 from ._pending import Pending
+from ._pipeline import add_step
+from ._placeholder import Placeholder, Step
 from ._prepared import Prepared
 from ._request import Request
 from ._result import Result
+from ._stream import Stream
 
 if TYPE_CHECKING:
     from ._client import Client
@@ -44,6 +47,8 @@ class Model:
     """Why it is not batched, not padded or not on the GPU."""
     metadata: dict[str, str]
     """What its author stored in the model, such as labels."""
+    streams: bool
+    """Whether a request gives any number of parts, which `stream` reads."""
 
     def __init__(self, client: Client, native: _native.Model) -> None:
         self._client, self._native, self._call = client, native, native.call
@@ -54,6 +59,9 @@ class Model:
             tuple(_spec(*spec) for spec in specs) for specs in (inputs, outputs)
         )
         self.notes, self._properties, self.metadata = tuple(notes), dict(properties), dict(metadata)
+        self.streams = native.streams
+        # A pipeline's. The client loads a model again after a restart only while it is referenced.
+        self._members: tuple[Model, ...] = ()
 
     def infer(
         self,
@@ -170,6 +178,44 @@ class Model:
         if native is None:
             raise InvalidRequest("a prepared call's arrays must be dense, and of native byte order")
         return Prepared(native, request, self._client._watcher)
+
+    def stream(
+        self,
+        inputs: Any,
+        *,
+        prefetch: int = 4,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        stream: int | None = None,
+    ) -> Stream:
+        """Sends a request as `submit` does, and gives its parts. A plain model gives one.
+
+        The model works ahead of the reader by at most `prefetch` parts, from 1 to 1,024.
+        `timeout` is for the whole stream.
+        """
+        request = Request(self, inputs, None, outputs, stream)
+        native = self._native.stream(
+            request.inputs, request.outputs, timeout, priority, request.after, prefetch
+        )
+        request.inputs = {}
+        return Stream(native, request, self._client._watcher)
+
+    def __call__(
+        self, inputs: Mapping[str, Placeholder] | Placeholder | None = None, /, **options: Any
+    ) -> Step:
+        """Adds a step to the `Pipeline` that the placeholders are from.
+
+        Args:
+            inputs: placeholders by name, or just one for a model with one input. Any keyword
+                other than those below is an input too.
+            step: its name, with no dot. By default it comes from the model's.
+            when: a placeholder of one number or bool. If that is 0, the step is skipped.
+            unless: likewise, if that is not 0.
+            otherwise: for some of its outputs, the placeholder that stands in when it is skipped.
+            cache: the size of a response cache for this step, such as "64 MiB".
+        """
+        return add_step(self, inputs, options)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r} on {self.engine})"

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ class Client:
         name: str | None,
         settings: _Entries,
     ) -> Model: ...
+    def load_pipeline(self, name: str, definition: str) -> Model: ...
     def unload(self, name: str) -> None: ...
     def status(self) -> str: ...
     def empty(self, shape: Sequence[int], dtype: str) -> NDArray[Any]: ...
@@ -34,6 +35,7 @@ class Client:
 
 class Model:
     fingerprint: int
+    streams: bool
     def forget_source(self) -> None: ...
     def info(
         self,
@@ -48,6 +50,43 @@ class Model:
         after: tuple[str, int] | None,
         waits: bool | None,
     ) -> Any: ...
+    def stream(
+        self,
+        inputs: object,
+        outputs: list[tuple[str, object]] | None,
+        timeout: float | None,
+        priority: int,
+        after: tuple[str, int] | None,
+        prefetch: int,
+    ) -> Any: ...
+
+class Stream:
+    def next(self) -> tuple[dict[str, Any], tuple[Any, ...]] | None: ...
+    def is_done(self) -> bool: ...
+    def cancel(self) -> None: ...
+
+class Provider:
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        inputs: list[tuple[str, str, list[int]]],
+        outputs: list[tuple[str, str, list[int]]],
+        settings: _Entries,
+        streams: bool,
+        device: str | None,
+    ) -> None: ...
+    def serve(
+        self,
+        function: Callable[..., object],
+        takes_out: bool,
+        report: Callable[[BaseException], tuple[bool, str]],
+    ) -> None: ...
+    def stop(self) -> None: ...
+
+class BatchMemory:
+    def write(self, bytes: bytes) -> None: ...
+    def read(self, len: int) -> bytes: ...
 
 class Prepared:
     def run(self) -> tuple[dict[str, Any], tuple[Any, ...]]: ...

@@ -20,7 +20,7 @@ class Watcher:
     def __init__(self, client: _native.Client) -> None:
         self._client = client
         self._lock = threading.RLock()
-        self._waiting: dict[asyncio.Future[None], _native.Pending] = {}
+        self._waiting: dict[asyncio.Future[None], _native.Pending | _native.Stream] = {}
         self._loops: dict[asyncio.AbstractEventLoop, int] = {}
 
     def advance(self) -> None:
@@ -38,7 +38,7 @@ class Watcher:
             elif not loop.is_closed():
                 loop.call_soon_threadsafe(_wake, future)
 
-    async def wait(self, pending: _native.Pending) -> None:
+    async def wait(self, pending: _native.Pending | _native.Stream) -> None:
         loop, descriptor = _running_loop(), self._client.fileno()
         if loop is None:
             raise RuntimeError("a request can only be awaited in an asyncio event loop")

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Stats:
-    """How one request was served."""
-
+class _Figures:
     batch_size: int
     """Rows in its batch, from all clients."""
     batch_reason: str
@@ -22,6 +21,22 @@ class Stats:
     """The GPU that ran it, by its number in `pillion status`."""
 
 
+@dataclass(frozen=True)
+class StepStats(_Figures):
+    """What one step of a pipeline did. Times and bytes are sums, and the batch is the largest."""
+
+    runs: int
+    """0 if it was skipped, and more than 1 if it ran for each part of a stream."""
+
+
+@dataclass(frozen=True)
+class Stats(_Figures):
+    """How one request was served."""
+
+    steps: Mapping[str, StepStats] = field(default_factory=dict, hash=False)
+    """By name, if the model is a pipeline."""
+
+
 class Result(dict[str, Any]):
     """A model's outputs by name. Each stays valid for as long as anything refers to it."""
 
@@ -31,4 +46,6 @@ class Result(dict[str, Any]):
     @property
     def stats(self) -> Stats:
         """How the request was served."""
-        return Stats(*self._stats)
+        *figures, steps = self._stats
+        figures.append({name: StepStats(*step) for name, step in steps or ()})
+        return Stats(*figures)

@@ -1,4 +1,4 @@
-"""A model's settings as the TOML that the daemon reads."""
+"""Settings and pipelines as the TOML that the daemon reads."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import datetime
 import json
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -17,10 +18,27 @@ _TIMES = {"max_wait", "latency_target", "run_timeout"}
 
 def encode(settings: Mapping[str, object]) -> list[tuple[str, str]]:
     return [
-        (_value(key), _time(value) if key in _TIMES else _value(value))
-        for key, value in settings.items()
+        (_string(name), _time(value) if name in _TIMES else _value(value))
+        for name, value in settings.items()
         if value is not None
     ]
+
+
+def table(entries: Mapping[str, object]) -> str:
+    """A line for each entry that is not `None`."""
+    lines = ((key(name), value) for name, value in entries.items() if value is not None)
+    return "".join(f"{name} = {_value(value)}\n" for name, value in lines)
+
+
+def key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _string(name)
+
+
+def _string(text: str) -> str:
+    if re.search(r"[\ud800-\udfff]", text):
+        raise InvalidRequest(f"expected text that UTF-8 can hold, got {text!r}")
+    # JSON's escapes are TOML's, but for this one.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _time(value: object) -> str:
@@ -38,13 +56,10 @@ def _value(value: object) -> str:
     if isinstance(value, numbers.Real):
         return repr(float(value))
     if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
+        return _string(value)
     if isinstance(value, Mapping):
-        return (
-            "{"
-            + ", ".join(f"{_value(str(key))} = {_value(item)}" for key, item in value.items())
-            + "}"
-        )
+        entries = ", ".join(f"{key(str(name))} = {_value(item)}" for name, item in value.items())
+        return f"{{ {entries} }}" if entries else "{}"
     if isinstance(value, Iterable):
         return "[" + ", ".join(map(_value, value)) + "]"
     raise InvalidRequest(f"a setting cannot be a {type(value).__name__}")

@@ -29,9 +29,9 @@ struct State<'a> {
 /// later batch writes over it.
 #[derive(Clone)]
 pub struct BatchTensor {
-    pub(super) dtype: DType,
-    pub(super) shape: Shape,
-    pub(super) span: Span,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    pub(crate) span: Span,
 }
 
 impl BatchTensor {

@@ -1,6 +1,7 @@
 //! What the C and Python libraries need beyond the Rust API: tensors by address, whose rules are
 //! checked at run time. It changes without notice.
 
+mod copier;
 pub mod dlpack;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -12,8 +13,10 @@ use std::time::Duration;
 use pillion_protocol::shape;
 pub use pillion_protocol::{error, fail, limits, strings};
 
+pub use self::copier::Copier;
 pub(crate) use self::locate::Directory;
 pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
+use crate::ledger::Birth;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared,
     Response, Result, Stream, View,
@@ -27,6 +30,21 @@ pub const DTYPES: [DType; 14] = {
         Float64, Bytes,
     ]
 };
+
+/// The process in which something was made.
+#[derive(Clone, Copy)]
+pub struct Origin(Birth);
+
+impl Origin {
+    pub fn here() -> Self {
+        Self(Birth::now())
+    }
+
+    /// Whether this is a child of `fork` of that process.
+    pub fn is_inherited(self) -> bool {
+        self.0.is_inherited()
+    }
+}
 
 /// The bytes that a tensor of numbers takes.
 pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {

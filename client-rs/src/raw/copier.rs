@@ -1,0 +1,64 @@
+//! Copies to and from the tensors of a provider on a GPU.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use pillion_memory::device::{Gpu, Stream};
+use pillion_memory::{Backing, Error as MemoryError, Runs, Span};
+use pillion_protocol::{Result, error};
+
+use crate::device::device_error;
+use crate::{BatchTensor, Device};
+
+/// Each copy waits for all of this process's work on the GPU, and is complete when it returns.
+pub struct Copier(Stream);
+
+/// Memory that the caller keeps.
+struct Borrowed(Option<Gpu>);
+
+impl Backing for Borrowed {
+    fn gpu(&self) -> Option<Gpu> {
+        self.0
+    }
+}
+
+impl Copier {
+    pub fn new(device: &Device) -> Result<Self> {
+        Stream::new(device.0).map(Self).map_err(device_error)
+    }
+
+    /// The same values in this process's own memory on the GPU, which no batch writes over.
+    pub fn duplicate(&mut self, tensor: &BatchTensor) -> Result<BatchTensor> {
+        let span = self.0.gpu().allocate(tensor.size()).map_err(device_error)?;
+        self.copy(&span, &tensor.span).map_err(device_error)?;
+        Ok(BatchTensor { span, ..tensor.clone() })
+    }
+
+    /// # Safety
+    /// `source` must have as many bytes as the tensor, on this GPU or else on the host.
+    pub unsafe fn fill(
+        &mut self,
+        tensor: &BatchTensor,
+        source: *const u8,
+        is_on_device: bool,
+    ) -> Result<()> {
+        let start = NonNull::new(source.cast_mut());
+        let start = start.ok_or_else(|| error!(InvalidRequest, "its address is null"))?;
+        let backing = Arc::new(Borrowed(is_on_device.then(|| self.0.gpu())));
+        // SAFETY: the caller's promise. It is only read, and not after the copy has returned.
+        let source = unsafe { Span::from_raw(start, tensor.size(), backing) };
+        self.copy(&tensor.span, &source).map_err(device_error)
+    }
+
+    pub fn fetch(&mut self, tensor: &BatchTensor) -> Result<Vec<u8>> {
+        let staged = self.0.gpu().allocate_pinned(tensor.size()).map_err(device_error)?;
+        self.copy(&staged, &tensor.span).map_err(device_error)?;
+        Ok(staged.to_vec())
+    }
+
+    fn copy(&mut self, to: &Span, from: &Span) -> Result<(), MemoryError> {
+        self.0.gpu().wait_for_all()?;
+        let queued = self.0.copy(to, from, Runs::one(0, 0, from.len()));
+        queued.and(self.0.wait())
+    }
+}
