@@ -63,6 +63,7 @@ def test_each_key(on_each_engine, tmp_path):
         ("N,4,4,5", 4, {"mean": np.arange(4), "swap_rb": True}),
         ("N,C,4,5", 2, {"scale": (2, 3)}),
         ("N,4,5,3", 3, {**IMAGENET, "swap_rb": True, "layout": "nhwc"}),
+        ("N,4,5,1", 1, {"std": 255, "layout": "nhwc"}),
     ]:
         text = f"(float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}"
         path = save(tmp_path / "m.onnx", text)
@@ -86,6 +87,11 @@ def test_subgraphs_read_the_prepared_frame_unless_they_hide_its_name(client, tmp
     for flag in (True, False):
         check(client, save(path, BRANCHES), IMAGENET, x, flag=np.array(flag))
     check(client, save(path, LOOP), IMAGENET, x)
+
+
+def test_channels_last_with_a_free_width(client, tmp_path):
+    path = save(tmp_path / "m.onnx", PLANES.replace("3,4,5", "H,W,3"))
+    check(client, path, {**IMAGENET, "layout": "nhwc"}, frames(1, 4, 5, 3))
 
 
 def test_a_trained_classifier_batches_frames_from_several_processes(daemon):

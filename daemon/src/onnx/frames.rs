@@ -17,6 +17,8 @@ use super::{Graph, proto};
 const PREFIX: &str = "pillion_frame_";
 /// Before it, arithmetic broadcast by other rules, for which ONNX Runtime has no kernels.
 const OLDEST_OPSET: i64 = 7;
+/// The longest line that an operand is repeated along.
+const WIDEST: i64 = 8192;
 
 /// The order of the axes that the model itself takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +86,7 @@ pub fn prepend(bytes: &Bytes, steps: &Steps) -> Result<Bytes> {
     let axes = if steps.layout == Layout::Nchw { [rows, b, c, a] } else { [rows, a, b, c] };
     let frames = frames_port(steps, axes).encode_to_vec();
 
-    let Chain { nodes, last } = Chain::of(steps, data_type);
+    let Chain { nodes, last } = Chain::of(steps, data_type, axes[2].length);
     let mut rewrite = |tag, body: Option<Bytes>| match (tag, body) {
         (GRAPH_INPUT, Some(value)) => {
             let is_ours = proto::Value::decode(value).map_err(damaged)?.name == name;
@@ -144,7 +146,7 @@ fn frames_port(steps: &Steps, axes: [&proto::Dim; 4]) -> proto::Value {
 
 impl Chain {
     /// Values are moved while they are still bytes, and computed with as float32.
-    fn of(steps: &Steps, data_type: i32) -> Self {
+    fn of(steps: &Steps, data_type: i32, width: Option<i64>) -> Self {
         let mut chain = Self { nodes: Fields::default(), last: steps.input.clone() };
         let axis = steps.layout.channel_axis();
         if steps.layout == Layout::Nchw {
@@ -164,7 +166,12 @@ impl Chain {
             let Some(numbers) = numbers else { continue };
             let (name, mut dims) = (format!("{PREFIX}{op}_operand"), vec![1; 4]);
             dims[axis] = numbers.len() as i64;
-            chain.nodes = chain.nodes.then(compose::floats(name.clone(), dims, numbers));
+            // ONNX Runtime would otherwise go pixel by pixel, which is several times slower.
+            if steps.layout == Layout::Nhwc && numbers.len() > 1 {
+                dims[2] = width.filter(|width| (1..=WIDEST).contains(width)).unwrap_or(1);
+            }
+            let numbers = numbers.repeat(dims[2] as usize);
+            chain.nodes = chain.nodes.then(compose::floats(name.clone(), dims, &numbers));
             chain = chain.then(op, op, Some(name), None);
         }
         if data_type == FLOAT32 {
