@@ -1,4 +1,3 @@
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, path};
 
+use litemap::LiteMap;
 use pillion_protocol::{Body, Builder, Error, ErrorKind, Result, body, error};
 use rustix::fs::{MemfdFlags, OFlags, memfd_create};
 
@@ -16,7 +16,7 @@ use rustix::fs::{MemfdFlags, OFlags, memfd_create};
 #[must_use]
 pub struct LoadOptions {
     name: Option<String>,
-    settings: BTreeMap<String, String>,
+    settings: LiteMap<String, String>,
 }
 
 /// What a `Load` says, kept so that a later daemon can be told too.

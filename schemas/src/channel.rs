@@ -1,8 +1,7 @@
 //! What both ends of a provider's channel do alike.
 
-use std::collections::BTreeMap;
-
 use flatbuffers::WIPOffset;
+use litemap::LiteMap;
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 
@@ -11,7 +10,7 @@ use crate::{Builder, DType, Result, error, wire};
 
 /// The regions that the daemon has made for one provider, by id.
 #[derive(Default)]
-pub struct Rooms(pub BTreeMap<u64, Span>);
+pub struct Rooms(pub LiteMap<u64, Span>);
 
 impl Rooms {
     /// `None` unless all of these bytes lie in one of them.

@@ -67,6 +67,14 @@ impl Error {
         Self { kind, message }
     }
 
+    /// For `error!`, which so leaves little code where it is used.
+    #[doc(hidden)]
+    #[cold]
+    #[inline(never)]
+    pub fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -88,7 +96,7 @@ impl std::error::Error for Error {}
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($format:tt)*) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)*))
+        $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($format)*))
     };
 }
 

@@ -7,6 +7,11 @@ use crate::sender::{Body, Builder, Envelope, finish};
 use crate::{Stats, body, wire};
 
 const WORDS: usize = 17;
+/// The most that a stencil has.
+const NUMBERS: usize = 8;
+
+/// Writes a stencil's body from the first of these numbers.
+type Draft = fn(&mut Builder, [u64; NUMBERS]) -> Body;
 
 struct Stencils {
     nothing: Stencil<1>,
@@ -75,7 +80,7 @@ fn stencils() -> &'static Stencils {
     ALL.get_or_init(|| {
         Box::new(Stencils {
             nothing: Stencil::new(|builder, _| body!(builder, Return, ReturnArgs {})),
-            repeat: Stencil::new(|builder, [_, call, timeout_us]| {
+            repeat: Stencil::new(|builder, [_, call, timeout_us, ..]| {
                 body!(builder, Repeat, RepeatArgs { call, timeout_us })
             }),
             bare_reply: Stencil::new(bare_reply),
@@ -83,7 +88,7 @@ fn stencils() -> &'static Stencils {
     })
 }
 
-fn bare_reply(builder: &mut Builder, numbers: [u64; 8]) -> Body {
+fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
     let [_, size, reason, bytes_copied, queue_ns, compute_ns, fallback, device] = numbers;
     let args = wire::StatsArgs {
         batch_size: size as u32,
@@ -98,28 +103,36 @@ fn bare_reply(builder: &mut Builder, numbers: [u64; 8]) -> Body {
     body!(builder, InferReply, InferReplyArgs { stats, outputs: None, steps: None })
 }
 
+/// Fills in the place of each number, and gives the blank frame and its holes.
+#[cold]
+#[inline(never)]
+fn cut(body: Draft, places: &mut [(usize, u64)]) -> (Stamped, [u64; WORDS]) {
+    let build = |numbers: [u64; NUMBERS]| {
+        let mut builder = Builder::new();
+        let body = body(&mut builder, numbers);
+        finish(&mut builder, &Envelope::new(numbers[0]), body);
+        let (frame, mut words) = (builder.finished_data(), [[0; 8]; WORDS]);
+        words.as_flattened_mut()[..frame.len()].copy_from_slice(frame);
+        Stamped { words, len: frame.len() }
+    };
+    // Neither 1 nor its complement is any field's default, which would be left out.
+    let (mut blank, mut holes) = (build([1; NUMBERS]), [0; WORDS]);
+    for (number, place) in places.iter_mut().enumerate() {
+        let other = build(std::array::from_fn(|at| if at == number { !1 } else { 1 }));
+        let changes = (0..WORDS).map(|at| (at, blank.word(at) ^ other.word(at)));
+        *place = changes.max_by_key(|&(_, bits)| bits).unwrap_or_default();
+    }
+    for &mut (at, bits) in places {
+        holes[at] |= bits;
+        blank.words[at] = (blank.word(at) & !bits).to_le_bytes();
+    }
+    (blank, holes)
+}
+
 impl<const N: usize> Stencil<N> {
-    #[cold]
-    fn new(body: fn(&mut Builder, [u64; N]) -> Body) -> Self {
-        let build = |numbers: [u64; N]| {
-            let mut builder = Builder::new();
-            let body = body(&mut builder, numbers);
-            finish(&mut builder, &Envelope::new(numbers[0]), body);
-            let (frame, mut words) = (builder.finished_data(), [[0; 8]; WORDS]);
-            words.as_flattened_mut()[..frame.len()].copy_from_slice(frame);
-            Stamped { words, len: frame.len() }
-        };
-        // Neither 1 nor its complement is any field's default, which would be left out.
-        let (mut blank, mut holes) = (build([1; N]), [0; WORDS]);
-        let places = std::array::from_fn(|number| {
-            let other = build(std::array::from_fn(|at| if at == number { !1 } else { 1 }));
-            let changes = (0..WORDS).map(|at| (at, blank.word(at) ^ other.word(at)));
-            changes.max_by_key(|&(_, bits)| bits).unwrap_or_default()
-        });
-        for (at, bits) in places {
-            holes[at] |= bits;
-            blank.words[at] = (blank.word(at) & !bits).to_le_bytes();
-        }
+    fn new(body: Draft) -> Self {
+        let mut places = [(0, 0); N];
+        let (blank, holes) = cut(body, &mut places);
         Self { blank, holes, places }
     }
 

@@ -1,8 +1,8 @@
 //! The regions and models that a client has, and which of them its connection still lacks.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use litemap::LiteMap;
 use pillion_protocol::{Error, Result, error};
 
 use super::outgoing::get_model;
@@ -12,10 +12,10 @@ use crate::memory::{Memory, SharedMemory};
 
 #[derive(Default)]
 pub(crate) struct Inventory {
-    pub regions: BTreeMap<u64, SharedMemory>,
-    models: BTreeMap<u64, ServedModel>,
+    pub regions: LiteMap<u64, SharedMemory>,
+    models: LiteMap<u64, ServedModel>,
     /// Regions and models alike. It is usually empty.
-    pub(super) missing: BTreeMap<u64, Missing>,
+    pub(super) missing: LiteMap<u64, Missing>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

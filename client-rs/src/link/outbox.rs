@@ -1,8 +1,8 @@
 //! Sends each call once the daemon has all that it needs, and holds it until then.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use litemap::LiteMap;
 use pillion_protocol::{Error, Result, body, error};
 use rustix::net::Shutdown;
 
@@ -20,7 +20,7 @@ pub(crate) struct Outbox {
     pub(super) is_greeted: bool,
     pub inventory: Inventory,
     /// Each has a slot among the calls, which bounds them.
-    held: BTreeMap<u64, Held>,
+    held: LiteMap<u64, Held>,
     /// Of calls that will never be sent.
     pub(super) outcomes: Vec<(u64, Result<()>)>,
     bells: Arc<Bells>,
@@ -37,7 +37,7 @@ impl Outbox {
             writer: None,
             is_greeted: false,
             inventory: Inventory::default(),
-            held: BTreeMap::new(),
+            held: LiteMap::new(),
             outcomes: Vec::new(),
             bells,
         }
@@ -105,14 +105,16 @@ impl Outbox {
 
     /// Fails each held call for which `reason` gives an error.
     fn fail_held(&mut self, mut reason: impl FnMut(&Inventory, u64, &mut Held) -> Option<Error>) {
-        self.held.retain(|&id, held| {
-            let error = reason(&self.inventory, id, held);
-            error.map(|error| self.outcomes.push((id, Err(error)))).is_none()
-        });
+        for (id, mut held) in std::mem::take(&mut self.held) {
+            match reason(&self.inventory, id, &mut held) {
+                Some(error) => self.outcomes.push((id, Err(error))),
+                None => _ = self.held.insert(id, held),
+            }
+        }
     }
 
     pub(super) fn last_held(&self) -> Option<u64> {
-        self.held.last_key_value().map(|(&id, _)| id)
+        self.held.last().map(|(&id, _)| id)
     }
 
     pub(super) fn has_sent(&self, id: u64) -> bool {
@@ -194,7 +196,7 @@ impl Outbox {
             let _ = rustix::net::shutdown(&writer.connection.socket, Shutdown::Both);
         }
         self.inventory = Inventory::default();
-        std::mem::take(&mut self.held).into_keys().collect()
+        std::mem::take(&mut self.held).keys().copied().collect()
     }
 
     /// `known_to` is the number of the connection that has it already.

@@ -1,11 +1,11 @@
 //! Writes to one connection, and never blocks: what the socket has no room for waits in a backlog.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use litemap::LiteMap;
 use pillion_memory::{Region, ring};
 use pillion_protocol::wire::Extent;
 use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, Stamped, body, error};
@@ -26,7 +26,7 @@ pub(crate) struct Writer {
     returning: Vec<Extent>,
     pub grants: Grants,
     /// The prepared calls that this connection's daemon keeps.
-    pub kept: BTreeSet<u64>,
+    pub kept: LiteMap<u64, ()>,
     calls: u8,
     /// Waits here for the thread that reads.
     ring: Option<ring::Reader>,
@@ -40,7 +40,7 @@ pub(crate) struct Writer {
 /// The daemon's id for each region that this connection was granted, by the client's own. Another
 /// connection gives out the same ids, so nothing else in the client uses them.
 #[derive(Default)]
-pub(crate) struct Grants(pub BTreeMap<u64, u64>);
+pub(crate) struct Grants(pub LiteMap<u64, u64>);
 
 impl Grants {
     /// `None` unless it lies in one of them.
@@ -58,7 +58,7 @@ impl Writer {
             returns,
             returning: Vec::new(),
             grants: Grants::default(),
-            kept: BTreeSet::new(),
+            kept: LiteMap::new(),
             calls: 0,
             ring: None,
             bells,
@@ -76,26 +76,33 @@ impl Writer {
         body: impl FnOnce(&mut Builder, &Grants) -> Body,
     ) -> Result<()> {
         self.check()?;
+        let sent = self.make_way().and_then(|()| {
+            let Self { connection, sender, returning, grants, .. } = self;
+            let envelope = Envelope { returned: returning, descriptor, ..Envelope::new(id) };
+            sender.send(connection.socket.as_fd(), envelope, |builder| body(builder, grants))?;
+            returning.clear();
+            Ok(())
+        });
+        self.after_writing(sent)
+    }
+
+    /// Gathers what the next message returns, and sends what must go before it.
+    #[inline(never)] // One copy for all kinds of message.
+    fn make_way(&mut self) -> io::Result<()> {
         let Self { connection, sender, returns, returning, grants, .. } = self;
         let socket = connection.socket.as_fd();
         if !grants.0.is_empty() {
             returning
                 .extend(returns.lock().drain(..).filter_map(|extent| grants.translate(extent)));
         }
-        let sent = (|| {
-            sender.flush(socket)?;
-            while returning.len() > RETURNS_PER_MESSAGE {
-                let kept = returning.len() - RETURNS_PER_MESSAGE;
-                let envelope = Envelope { returned: &returning[kept..], ..Envelope::default() };
-                sender.send(socket, envelope, |builder| body!(builder, Return, ReturnArgs {}))?;
-                returning.truncate(kept);
-            }
-            let envelope = Envelope { returned: returning, descriptor, ..Envelope::new(id) };
-            sender.send(socket, envelope, |builder| body(builder, grants))?;
-            returning.clear();
-            Ok(())
-        })();
-        self.after_writing(sent)
+        sender.flush(socket)?;
+        while returning.len() > RETURNS_PER_MESSAGE {
+            let kept = returning.len() - RETURNS_PER_MESSAGE;
+            let envelope = Envelope { returned: &returning[kept..], ..Envelope::default() };
+            sender.send(socket, envelope, |builder| body!(builder, Return, ReturnArgs {}))?;
+            returning.truncate(kept);
+        }
+        Ok(())
     }
 
     pub fn infer<'a>(
@@ -110,14 +117,16 @@ impl Writer {
             self.offer_rings();
         }
         let call = message.keep_as;
-        if self.kept.contains(&call) {
+        if self.kept.contains_key(&call) {
             return self.repeat(id, call, timeout_us(deadline));
         }
         self.send(id, None, |builder, grants| {
             let translate = |extent| grants.translate(extent).unwrap_or(extent);
             message.encode(builder, model(), deadline, translate)
         })?;
-        self.kept.extend((call != 0).then_some(call));
+        if call != 0 {
+            self.kept.insert(call, ());
+        }
         Ok(())
     }
 

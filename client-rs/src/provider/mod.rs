@@ -4,12 +4,12 @@ mod batch;
 mod channel;
 mod offer;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use litemap::LiteMap;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, ErrorKind, Result, body, error, fail, wire};
 use rustix::event::{EventfdFlags, eventfd};
@@ -50,7 +50,7 @@ struct Batches<F>(F);
 
 struct Streams<Open, Next> {
     open: Open,
-    generators: BTreeMap<u64, Next>,
+    generators: LiteMap<u64, Next>,
 }
 
 impl Client {
@@ -84,7 +84,7 @@ impl Provider {
         &self,
         open: impl FnMut(&Batch<'_>) -> Outcome<Next>,
     ) -> Result<()> {
-        self.work(true, &mut Streams { open, generators: BTreeMap::new() })
+        self.work(true, &mut Streams { open, generators: LiteMap::new() })
     }
 
     /// Has serving return once the present batch is answered, and withdraws the offer. Any thread
@@ -207,7 +207,9 @@ where
             None => (self.open)(batch)?,
         };
         let has_part = next(batch)?;
-        self.generators.extend(has_part.then_some((stream, next)));
+        if has_part {
+            self.generators.insert(stream, next);
+        }
         Ok(has_part)
     }
 
