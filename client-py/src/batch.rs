@@ -195,8 +195,8 @@ impl Turn<'_, '_> {
         let copy = || unsafe { ptr::copy(source(), output.as_ptr().cast(), size) };
         match size {
             0 => {}
-            // SAFETY: likewise, on the provider's GPU.
             _ if on_device => {
+                // SAFETY: likewise, on the provider's GPU.
                 self.on_gpu(py, |gpu| unsafe { gpu.fill(&output, source(), true) })?
             }
             LONG_COPY.. => py.detach(copy),

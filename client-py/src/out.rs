@@ -56,20 +56,37 @@ impl Out {
         };
         if dtype == DType::Bytes {
             fail!(ModelError, "byte strings have no fixed size, so return them as a list");
-        } else if self.origin.is_inherited() {
+        }
+        self.with_loan(py, |loan| {
+            let take = || raw::room(loan.batch(), dtype, &shape, on_device);
+            // Mapping more of a GPU's memory can take seconds.
+            let room = if on_device { py.detach(take) } else { take() }?;
+            loan.rooms.push(room.clone());
+            Ok(room)
+        })
+    }
+
+    fn with_loan<T>(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&mut Loan) -> pillion::Result<T>,
+    ) -> pillion::Result<T> {
+        if self.origin.is_inherited() {
             fail!(ModelError, "it is from before a fork, and is the parent's");
         }
-        let mut loan = self.lock(py);
-        let Some(Loan { batch, rooms }) = &mut *loan else {
-            fail!(ModelError, "it works only while the function or generator that got it runs");
-        };
+        match &mut *self.lock(py) {
+            Some(loan) => action(loan),
+            None => {
+                fail!(ModelError, "it works only while the function or generator that got it runs")
+            }
+        }
+    }
+}
+
+impl Loan {
+    fn batch(&self) -> &Batch<'_> {
         // SAFETY: the batch lives while it is on loan, and only the holder of the lock uses it.
-        let batch = || unsafe { &*ptr::with_exposed_provenance::<Batch<'_>>(*batch) };
-        let take = || raw::room(batch(), dtype, &shape, on_device);
-        // Mapping more of a GPU's memory can take seconds.
-        let room = if on_device { py.detach(take) } else { take() }?;
-        rooms.push(room.clone());
-        Ok(room)
+        unsafe { &*ptr::with_exposed_provenance(self.batch) }
     }
 }
 
@@ -86,6 +103,11 @@ impl Out {
         let room = self.room(py, name, &shape);
         let room = room.map_err(|cause| error!(ModelError, "out({name:?}): {}", cause.message()));
         self.signature.view(py, &room.or_raise(py)?, true)
+    }
+
+    #[getter]
+    fn request_rows(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.with_loan(py, |loan| Ok(loan.batch().request_rows().to_vec())).or_raise(py)
     }
 }
 

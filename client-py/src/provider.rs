@@ -25,7 +25,7 @@ pub struct Provider {
 }
 
 /// A name, a type and a shape.
-type Spec = (String, String, Vec<i64>);
+type Spec<Shape> = (String, String, Shape);
 
 /// What the thread that serves a provider keeps.
 struct Server<'a> {
@@ -52,8 +52,8 @@ impl Provider {
     fn new(
         client: &Bound<'_, Client>,
         name: &str,
-        inputs: Vec<Spec>,
-        outputs: Vec<Spec>,
+        inputs: Vec<Spec<Vec<i64>>>,
+        outputs: Vec<Spec<Option<Vec<i64>>>>,
         settings: Vec<(String, String)>,
         streams: bool,
         device: Option<&str>,
@@ -71,7 +71,10 @@ impl Provider {
         }
         for (name, dtype, shape) in outputs {
             let dtype = dtype_named(&dtype).or_raise(py)?;
-            offer = offer.output(&name, dtype, &shape);
+            offer = match shape {
+                Some(shape) => offer.output(&name, dtype, &shape),
+                None => offer.output_of_any_shape(&name, dtype),
+            };
             signature.outputs.push(Port::new(py, name, dtype));
         }
         let provider = py.detach(|| client.provide(name, &offer)).or_raise(py)?;

@@ -2,11 +2,13 @@
 //! through these modules. It is a library only so that its parsers can be fuzzed.
 
 mod access;
+mod cache;
 mod child;
 mod cli;
 mod compile;
 mod config;
 mod connection;
+mod directory;
 mod engine;
 mod execute;
 #[cfg(feature = "fuzzing")]
@@ -16,6 +18,8 @@ mod gpus;
 mod models;
 mod observe;
 mod onnx;
+mod pipeline;
+mod provider;
 mod request;
 mod schedule;
 mod supervise;

@@ -100,6 +100,11 @@ impl Span {
         self.backing.is_intact()
     }
 
+    /// Whether both start at the same byte.
+    pub fn is_at(&self, other: &Span) -> bool {
+        (self.start, self.gpu) == (other.start, other.gpu)
+    }
+
     pub fn overlaps(&self, other: &Span) -> bool {
         let (start, other_start) = (self.as_ptr().addr(), other.as_ptr().addr());
         self.gpu == other.gpu

@@ -5992,6 +5992,7 @@ impl<'a> Task<'a> {
   pub const VT_INPUTS: ::flatbuffers::VOffsetT = 4;
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 6;
   pub const VT_RESUMES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6004,6 +6005,7 @@ impl<'a> Task<'a> {
   ) -> ::flatbuffers::WIPOffset<Task<'bldr>> {
     let mut builder = TaskBuilder::new(_fbb);
     builder.add_stream(args.stream);
+    if let Some(x) = args.rows { builder.add_rows(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     builder.add_resumes(args.resumes);
     builder.finish()
@@ -6032,6 +6034,14 @@ impl<'a> Task<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Task::VT_RESUMES, Some(false)).unwrap()}
   }
+  /// If the offer has `max_batch`: how many rows each request has in this batch, in order.
+  #[inline]
+  pub fn rows(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Task::VT_ROWS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Task<'_> {
@@ -6043,6 +6053,7 @@ impl ::flatbuffers::Verifiable for Task<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Tensor>>>>("inputs", Self::VT_INPUTS, false)?
      .visit_field::<u64>("stream", Self::VT_STREAM, false)?
      .visit_field::<bool>("resumes", Self::VT_RESUMES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("rows", Self::VT_ROWS, false)?
      .finish();
     Ok(())
   }
@@ -6051,6 +6062,7 @@ pub struct TaskArgs<'a> {
     pub inputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Tensor<'a>>>>>,
     pub stream: u64,
     pub resumes: bool,
+    pub rows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
 }
 impl<'a> Default for TaskArgs<'a> {
   #[inline]
@@ -6059,6 +6071,7 @@ impl<'a> Default for TaskArgs<'a> {
       inputs: None,
       stream: 0,
       resumes: false,
+      rows: None,
     }
   }
 }
@@ -6081,6 +6094,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Task::VT_RESUMES, resumes, false);
   }
   #[inline]
+  pub fn add_rows(&mut self, rows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_ROWS, rows);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TaskBuilder {
@@ -6101,6 +6118,7 @@ impl ::core::fmt::Debug for Task<'_> {
       ds.field("inputs", &self.inputs());
       ds.field("stream", &self.stream());
       ds.field("resumes", &self.resumes());
+      ds.field("rows", &self.rows());
       ds.finish()
   }
 }

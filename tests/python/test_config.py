@@ -22,7 +22,7 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
     succeeded(daemon.run("bench", "pair", "--duration", "1ms"))
 
     models = daemon.models()
-    assert list(models) == ["embeddings", "nothing", "pair"]
+    assert list(models) == ["embeddings", "nothing", "pair", "twice"]
     expected = {
         "max_batch": 16,
         "max_wait_us": 1500,

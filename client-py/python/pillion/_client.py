@@ -103,14 +103,16 @@ class Client:
 
         The function gets its inputs by keyword, as read-only arrays that a later batch writes
         over, and returns its outputs by name. A generator streams, and gets copies. If it has a
-        parameter `out`, then `out(name, shape)` gives an array that is returned with no copy.
+        parameter `out`, then `out(name, shape)` gives an array that is returned with no copy,
+        and `out.request_rows` lists how many rows each request has in the batch.
 
         Args:
             inputs: a type and a shape by name, such as `{"x": ("float32", (-1, 3))}`. -1 is any
                 length, and "bytes" is the type of strings.
-            outputs: likewise.
+            outputs: likewise. A shape of None allows any.
             device: a GPU such as "hip:0", on which inputs and `out` are then `DeviceTensor`s.
-            settings: `max_batch`, `max_wait`, `latency_target`, `run_timeout` and `cache`.
+            settings: `max_batch`, `max_wait`, `latency_target`, `run_timeout`, `cache` and
+                `whole_requests`.
         """
         if not isinstance(name, str):
             raise InvalidRequest(f"expected the provider's name, got {type(name).__name__}")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Optional
 
 from numpy.typing import DTypeLike
 
 from . import _dtypes, _native, _settings
 from ._errors import InvalidRequest, ModelError
 
-Specs = Mapping[str, tuple[DTypeLike, Sequence[int]]]
+Specs = Mapping[str, tuple[DTypeLike, Optional[Sequence[int]]]]
 
 # Of an exception's message, the caller gets so many characters.
 _LONGEST_MESSAGE = 2000
@@ -63,7 +63,7 @@ class Offer:
         return is_invalid, message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
-def _specs(role: str, specs: Specs) -> list[tuple[str, str, list[int]]]:
+def _specs(role: str, specs: Specs) -> list[tuple[str, str, list[int] | None]]:
     example = "such as ('float32', (-1, 3))"
     if not isinstance(specs, Mapping):
         raise InvalidRequest(f"expected a dict of {role}s, each {example}, got {specs!r}")
@@ -74,7 +74,9 @@ def _specs(role: str, specs: Specs) -> list[tuple[str, str, list[int]]]:
         try:
             if not isinstance(spec, (tuple, list)) or len(spec) != 2:
                 raise InvalidRequest(f"expected a type and a shape, {example}, got {spec!r}")
-            described.append((name, _dtypes.declared(spec[0]), _dtypes.declared_shape(spec[1])))
+            axes: Any = spec[1]
+            shape = None if axes is None and role == "output" else _dtypes.declared_shape(axes)
+            described.append((name, _dtypes.declared(spec[0]), shape))
         except InvalidRequest as error:
             raise InvalidRequest(f"{role} {name!r}: {error}") from None
     return described

@@ -17,6 +17,7 @@ use crate::buffer::out_of_memory;
 /// All of it is memory that the daemon shares with this provider alone.
 pub struct Batch<'a> {
     inputs: Vec<(String, BatchTensor)>,
+    rows: Shape,
     state: RefCell<State<'a>>,
 }
 
@@ -62,8 +63,18 @@ impl BatchTensor {
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(channel: &'a mut Channel, inputs: Vec<(String, BatchTensor)>) -> Self {
-        Self { inputs, state: RefCell::new(State { channel, outputs: Vec::new() }) }
+    pub(super) fn new(
+        channel: &'a mut Channel,
+        inputs: Vec<(String, BatchTensor)>,
+        rows: Shape,
+    ) -> Self {
+        Self { inputs, rows, state: RefCell::new(State { channel, outputs: Vec::new() }) }
+    }
+
+    /// How many rows each request has in it, in order. Empty for one request that was not taken
+    /// as rows, as without `max_batch`.
+    pub fn request_rows(&self) -> &[usize] {
+        &self.rows
     }
 
     /// Its inputs in the order offered. Of a stream, only the first batch has them.

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Bump, Region, Span};
 use pillion_protocol::channel::Rooms;
+use pillion_protocol::shape::Shape;
 use pillion_protocol::{
     Body, Builder, Envelope, Error, Fill, Frame, Receiver, Result, Sender, body, device, error,
     fail, shape, wire,
@@ -36,6 +37,7 @@ pub(super) struct Task {
     pub stream: u64,
     pub resumes: bool,
     pub inputs: Vec<(String, BatchTensor)>,
+    pub rows: Shape,
 }
 
 enum News {
@@ -123,7 +125,8 @@ fn understand(
         };
         let inputs = task.inputs().iter().flatten().map(input).collect::<Result<_, Error>>()?;
         let (id, stream, resumes) = (message.id(), task.stream(), task.resumes());
-        return Ok(News::Task(Task { id, stream, resumes, inputs }));
+        let rows = shape::decode(task.rows());
+        return Ok(News::Task(Task { id, stream, resumes, inputs, rows }));
     } else if let Some(room) = message.body_as_register_region() {
         let span = map(room, descriptor, gpu);
         span.iter().for_each(|span| _ = rooms.0.insert(room.region(), span.clone()));

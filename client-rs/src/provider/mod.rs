@@ -161,8 +161,8 @@ impl Provider {
 }
 
 fn answer(channel: &mut Channel, task: Task, work: &mut dyn Work) -> Result<()> {
-    let (Task { id, stream, resumes, inputs }, gpu) = (task, channel.gpu);
-    let batch = Batch::new(channel, inputs);
+    let (Task { id, stream, resumes, inputs, rows }, gpu) = (task, channel.gpu);
+    let batch = Batch::new(channel, inputs, rows);
     let outcome = guarded(|| work.run(stream, resumes, &batch));
     let finished = gpu.map_or(Ok(()), |gpu| gpu.wait_for_all().map_err(device_error));
     match finished.and(outcome) {

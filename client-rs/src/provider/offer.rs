@@ -31,13 +31,19 @@ impl Offer {
         self
     }
 
+    /// Adds an output of any rank.
+    pub fn output_of_any_shape(mut self, name: &str, dtype: DType) -> Self {
+        self.outputs.push(wire::TensorSpec::describe(name.into(), Some(dtype), None, Vec::new()));
+        self
+    }
+
     /// Lets requests share batches of up to so many rows. That is a promise that each row of each
     /// output depends only on the same row of the inputs.
     pub fn max_batch(self, rows: u32) -> Self {
         Self { settings: self.settings.max_batch(rows), ..self }
     }
 
-    /// `max_wait`, `latency_target`, `run_timeout` or `cache`, with its value written as in TOML.
+    /// `max_wait`, `latency_target`, `run_timeout`, `whole_requests` or `cache`, with its value written as in TOML.
     pub fn set(self, key: impl Into<String>, value: impl Into<String>) -> Self {
         Self { settings: self.settings.set(key, value), ..self }
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 
 use crate::config::{Config, Settings};
 use crate::engine::Source;
+use crate::pipeline;
 
 pub struct Listed {
     pub path: PathBuf,
@@ -48,6 +49,21 @@ pub fn list(
     if let Some((name, place)) = config.places.iter().find(|(name, _)| !models.contains_key(*name))
     {
         bail!("{place}: model {name:?} has no `path`, and no file of that name was given");
+    }
+    let others =
+        config.offers().map(|(name, ..)| name).chain(config.pipeline_texts.keys().cloned());
+    if let Some((name, Listed { path, .. })) =
+        others.filter_map(|it| models.get_key_value(&it)).next()
+    {
+        bail!(
+            "{path:?} would be called {name:?}, as a provider or pipeline is; name it in pillion.toml"
+        );
+    }
+    for (name, definition) in &config.pipelines {
+        let find = |model: &str| config.pipelines.get(model).into_iter().collect();
+        pipeline::check_nesting(name.get_ref(), definition, &find)
+            .and_then(|()| pipeline::bind(definition, &|_| None))
+            .map_err(|error| anyhow!("pipeline {:?}: {}", name.get_ref(), error.message()))?;
     }
     Ok(models)
 }

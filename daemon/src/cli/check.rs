@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::bail;
+use anyhow::{Context, anyhow, bail};
+use pillion_protocol::printable;
 
 use super::catalog::{self, Listed};
 use super::load::{SettingFlags, for_each_model};
@@ -11,6 +12,7 @@ use crate::config::{Config, Settings};
 use crate::engine::Source;
 use crate::gpus;
 use crate::models::Inspected;
+use crate::pipeline::{self, Interface, draw};
 
 #[derive(clap::Args)]
 #[group(id = "models")]
@@ -21,13 +23,64 @@ pub struct Arguments {
     settings: SettingFlags,
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let (config, listed) = arguments.list()?;
+#[derive(clap::Args)]
+pub struct CheckArguments {
+    #[command(flatten)]
+    models: Arguments,
+    /// How pipelines are drawn; with mermaid, nothing else goes to standard output
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    graph: Drawing,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Drawing {
+    Text,
+    Mermaid,
+}
+
+pub fn run(CheckArguments { models, graph }: &CheckArguments) -> anyhow::Result<()> {
+    let (config, listed) = models.list()?;
     config.devices.clone().into_iter().for_each(gpus::select);
-    for_each_model(listed.into_iter(), |name, listed, progress| {
+    let mut known = BTreeMap::new();
+    let mut check = |name: &str, listed: Listed, progress: &mut dyn FnMut(&str)| {
         let inspected = inspect(&listed, &config, progress)?;
-        Ok(inspected.describe(name.to_owned(), &inspected.plan(&inspected.signature()?)))
-    })
+        let plan = inspected.plan(&inspected.signature()?);
+        known.insert(name.to_owned(), Interface::of(&plan.signature, false));
+        Ok(inspected.describe(name.to_owned(), &plan))
+    };
+    match graph {
+        Drawing::Text => for_each_model(listed.into_iter(), check)?,
+        Drawing::Mermaid => listed.into_iter().try_for_each(|(name, listed)| {
+            check(&name, listed, &mut |_| ()).map(drop).with_context(|| printable(&name))
+        })?,
+    }
+    let mut names = config.pipelines.keys().map(|name| name.get_ref());
+    names.try_for_each(|name| draw_pipeline(name, &config, &mut known, *graph))
+}
+
+/// After the pipelines that it uses, which are known to have no cycle. Does nothing the second time.
+fn draw_pipeline(
+    name: &str,
+    config: &Config,
+    known: &mut BTreeMap<String, Interface>,
+    drawing: Drawing,
+) -> anyhow::Result<()> {
+    let Some(definition) = config.pipelines.get(name).filter(|_| !known.contains_key(name)) else {
+        return Ok(());
+    };
+    definition.models().try_for_each(|(_, model)| draw_pipeline(model, config, known, drawing))?;
+    let graph = pipeline::bind(definition, &|model| known.get(model).cloned())
+        .map_err(|error| anyhow!("pipeline {name:?}: {}", error.message()))?;
+    let lines = match drawing {
+        Drawing::Mermaid => draw::mermaid(name, &graph),
+        Drawing::Text => {
+            super::say!("{} is a pipeline", printable(name))?;
+            draw::text(&graph).iter().map(|line| format!("  {line}")).collect()
+        }
+    };
+    lines.iter().try_for_each(|line| super::say!("{line}"))?;
+    known.insert(name.to_owned(), graph.interface());
+    Ok(())
 }
 
 impl Arguments {
@@ -43,7 +96,7 @@ impl Arguments {
             (std::slice::from_ref(&self.path), Config::default())
         };
         let listed = catalog::list(paths, &config, &Settings::parse(&flags)?)?;
-        if listed.is_empty() {
+        if listed.is_empty() && config.pipelines.is_empty() {
             super::say!("the configuration is valid, and lists no model")?;
         }
         Ok((config, listed))

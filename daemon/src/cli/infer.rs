@@ -1,8 +1,9 @@
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
-use pillion::{AnyTensor, Fallback, Stats};
+use pillion::{AnyTensor, Fallback, Response, Stats, StepStats};
 use serde_json::json;
 
 use super::catalog::has_extension;
@@ -11,6 +12,7 @@ use super::{Socket, npy, say};
 use crate::tensor::values;
 
 const VALUES_SHOWN: usize = 8;
+const PREFETCH: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -64,48 +66,71 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     if let Some(timeout) = arguments.timeout {
         request = request.timeout(timeout);
     }
-    let response = request.infer()?;
+    if !model.info().streams {
+        return show(&request.infer()?, arguments.output.as_deref(), arguments.json);
+    }
+    let mut parts = request.stream(PREFETCH)?.zip(0..);
+    parts.try_for_each(|(part, number)| {
+        let path = arguments.output.as_deref().map(|path| numbered(path, number));
+        show(&part?, path.as_deref(), arguments.json)
+    })
+}
+
+/// Where a part of a stream is saved.
+fn numbered(path: &Path, number: u64) -> PathBuf {
+    let mut extension = OsString::from(format!("{number}."));
+    extension.push(path.extension().unwrap_or_default());
+    path.with_extension(extension)
+}
+
+fn show(response: &Response, path: Option<&Path>, as_json: bool) -> anyhow::Result<()> {
     let outputs: Vec<_> = response.outputs().collect();
-    if let Some(path) = &arguments.output {
+    if let Some(path) = path {
         npy::write(path, has_extension(path, "npz"), &outputs)?;
     }
-
-    let Stats {
-        batch_size,
-        batch_reason,
-        bytes_copied,
-        queue_us,
-        compute_us,
-        fallback,
-        device,
-        ..
-    } = *response.stats();
-    if arguments.json {
-        let describe = |(name, tensor): &(&str, &AnyTensor)| json!({ "name": name, "dtype": tensor.dtype().name(), "shape": tensor.shape() });
-        let stats = json!({
-            "batch_size": batch_size,
-            "batch_reason": batch_reason.name(),
-            "bytes_copied": bytes_copied,
-            "queue_us": queue_us,
-            "compute_us": compute_us,
-            "fallback": fallback.map(Fallback::name),
-            "device": device,
-        });
-        return Ok(say!(
-            "{}",
-            json!({ "outputs": outputs.iter().map(describe).collect::<Vec<_>>(), "stats": stats })
-        )?);
+    if as_json {
+        let output = |(name, tensor): &(&str, &AnyTensor)| json!({ "name": name, "dtype": tensor.dtype().name(), "shape": tensor.shape() });
+        let step = |step: &StepStats| json!({ "name": step.name, "runs": step.runs, "stats": stats_json(&step.stats) });
+        let outputs: Vec<_> = outputs.iter().map(output).collect();
+        let steps: Vec<_> = response.steps().iter().map(step).collect();
+        let stats = stats_json(response.stats());
+        return Ok(say!("{}", json!({ "outputs": outputs, "stats": stats, "steps": steps }))?);
     }
     for (name, tensor) in outputs {
         say!("{name:?} {} {:?}: {}", tensor.dtype(), tensor.shape(), first_values(tensor)?)?;
     }
-    let place = device.map(|number| format!(" on GPU {number}")).unwrap_or_default();
+    say!("{}", stats_text(response.stats()))?;
+    for StepStats { name, runs, stats, .. } in response.steps() {
+        match runs {
+            0 => say!("  step {name:?}: skipped")?,
+            1 => say!("  step {name:?}: {}", stats_text(stats))?,
+            _ => say!("  step {name:?}, {runs} times: {}", stats_text(stats))?,
+        }
+    }
+    Ok(())
+}
+
+fn stats_json(stats: &Stats) -> serde_json::Value {
+    json!({
+        "batch_size": stats.batch_size,
+        "batch_reason": stats.batch_reason.name(),
+        "bytes_copied": stats.bytes_copied,
+        "queue_us": stats.queue_us,
+        "compute_us": stats.compute_us,
+        "fallback": stats.fallback.map(Fallback::name),
+        "device": stats.device,
+    })
+}
+
+fn stats_text(stats: &Stats) -> String {
+    let Stats { batch_size, batch_reason, bytes_copied, queue_us, compute_us, .. } = stats;
+    let place = stats.device.map(|number| format!(" on GPU {number}")).unwrap_or_default();
     let stand_in =
-        fallback.map(|fallback| format!(" (fallback: {})", fallback.name())).unwrap_or_default();
-    Ok(say!(
+        stats.fallback.map(|it| format!(" (fallback: {})", it.name())).unwrap_or_default();
+    format!(
         "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queue_us:.0} µs queued, \
          {compute_us:.0} µs computing{place}{stand_in}"
-    )?)
+    )
 }
 
 fn first_values(tensor: &AnyTensor) -> anyhow::Result<String> {

@@ -74,6 +74,9 @@ pub struct SettingFlags {
     /// After a batch has run for this long, the daemon restarts [default: 2m]
     #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
     run_timeout: Option<Duration>,
+    /// Keeps answers up to this size in all, such as 64MiB [default: none]
+    #[arg(long, value_name = "SIZE")]
+    cache: Option<String>,
 }
 
 impl SettingFlags {
@@ -81,6 +84,7 @@ impl SettingFlags {
     pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
         let engine = self.engine.and_then(|engine| engine.to_possible_value());
         let quoted = |time| format!("\"{}\"", humantime::format_duration(time));
+        let string = |text: &str| toml::Value::from(text).to_string();
         let values = [
             ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
             ("batch", self.batch.map(|batch| batch.to_string())),
@@ -95,12 +99,10 @@ impl SettingFlags {
             ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
             ("fallback", self.fallback.map(|is_on| is_on.to_string())),
             ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
-            (
-                "program_memory",
-                self.program_memory.clone().map(|size| toml::Value::from(size).to_string()),
-            ),
+            ("program_memory", self.program_memory.as_deref().map(string)),
             ("warm_up", self.warm_up.map(|is_on| is_on.to_string())),
             ("run_timeout", self.run_timeout.map(quoted)),
+            ("cache", self.cache.as_deref().map(string)),
         ];
         values.into_iter().filter_map(|(key, value)| Some((key, value?)))
     }

@@ -61,8 +61,8 @@ enum Command {
     Infer(infer::Arguments),
     /// Measure a model's latency, throughput and batch sizes
     Bench(bench::Arguments),
-    /// Say whether models load and can be batched, with no daemon
-    Check(check::Arguments),
+    /// Say whether models load and can be batched, and draw pipelines, with no daemon
+    Check(check::CheckArguments),
     /// Compile models into the cache ahead of time, with no daemon
     Compile(compile::Arguments),
     /// Check the GPU's driver, libraries and surroundings, and say how to fix each

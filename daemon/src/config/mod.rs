@@ -2,7 +2,9 @@
 
 pub mod diagnose;
 mod pad;
+mod pipeline;
 mod preprocess;
+mod provider;
 mod rules;
 mod settings;
 
@@ -17,10 +19,12 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::Preprocess;
+pub use self::provider::{OfferSettings, Program};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
-pub use self::settings::{Count, Settings, parse_time};
+pub use self::settings::{Count, RUN_TIMEOUT, Settings, parse_time};
 use crate::engine::{Choice, Source};
 use crate::gpus::Selector;
 use crate::observe::LogFormat;
@@ -64,6 +68,16 @@ pub struct Config {
     quotas: Quotas,
     #[serde(default)]
     pub models: BTreeMap<Spanned<String>, Settings>,
+    #[serde(default)]
+    pub providers: BTreeMap<Spanned<String>, Program>,
+    #[serde(default)]
+    pub pipelines: BTreeMap<Spanned<String>, Definition>,
+    /// The TOML that [`Definition::parse`] gives each pipeline from.
+    #[serde(skip)]
+    pub pipeline_texts: BTreeMap<String, String>,
+    /// Where the file lies.
+    #[serde(skip)]
+    pub folder: PathBuf,
     /// Where each model's table is, for errors.
     #[serde(skip)]
     pub places: BTreeMap<String, String>,
@@ -82,6 +96,8 @@ struct Version {
 struct Tables {
     #[serde(default)]
     models: BTreeMap<String, toml::Table>,
+    #[serde(default)]
+    pipelines: BTreeMap<String, toml::Table>,
 }
 
 impl Config {
@@ -117,7 +133,7 @@ impl Config {
             )
         };
         config.places = config.models.keys().map(place).collect();
-        Ok(config)
+        Ok(Self { folder, ..config })
     }
 
     pub fn rules(&self) -> Rules {
@@ -165,12 +181,36 @@ impl Config {
             );
         }
         let mut config: Self = toml::from_str(text).map_err(explain)?;
-        let Tables { mut models } = toml::from_str(text).map_err(explain)?;
+        let Tables { mut models, pipelines } = toml::from_str(text).map_err(explain)?;
         for (name, settings) in &mut config.models {
             let mut table = models.remove(name.get_ref()).unwrap_or_default();
             table.remove("path");
             settings.text = table.to_string();
         }
-        Ok(Self { text: text.to_owned(), ..config })
+        config.check_names(text)?;
+        let pipeline_texts = pipelines.into_iter().map(|(name, table)| (name, table.to_string()));
+        Ok(Self { text: text.to_owned(), pipeline_texts: pipeline_texts.collect(), ..config })
+    }
+
+    /// Each name that a provider's table promises, with that table's name and its program.
+    pub fn offers(&self) -> impl Iterator<Item = (String, &Spanned<String>, &Program)> {
+        self.providers.iter().flat_map(|(table, program)| {
+            program.offers(table.get_ref()).into_iter().map(move |name| (name, table, program))
+        })
+    }
+
+    fn check_names(&self, text: &str) -> anyhow::Result<()> {
+        let line = |name: &Spanned<String>| diagnose::line(text, name.span().start);
+        let offered = self.offers().map(|(name, table, _)| (name, table));
+        let pipelines = self.pipelines.keys().map(|name| (name.get_ref().clone(), name));
+        for (at, (name, table)) in pipelines.chain(offered).enumerate() {
+            let is_offer = at >= self.pipelines.len();
+            let pipeline = self.pipelines.get_key_value(&*name).filter(|_| is_offer);
+            let model = self.models.get_key_value(&*name).map(|(other, _)| other);
+            if let Some(other) = model.or(pipeline.map(|(other, _)| other)) {
+                bail!("line {}: the name {name:?} is taken in line {}", line(table), line(other));
+            }
+        }
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ use super::preprocess::{self, Preprocess};
 use crate::engine::Choice;
 use crate::engine::migraphx::Precision;
 
+pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -50,6 +51,9 @@ pub struct Settings {
     /// After a batch has run for this long, its engine counts as hung.
     #[serde(deserialize_with = "time")]
     pub run_timeout: Option<Duration>,
+    /// The most that its response cache holds.
+    #[serde(deserialize_with = "size")]
+    pub cache: Option<ByteSize>,
     /// The TOML that [`Settings::parse`] gives these from.
     #[serde(skip)]
     pub text: String,
@@ -75,6 +79,7 @@ impl Default for Settings {
             program_memory: None,
             warm_up: true,
             run_timeout: None,
+            cache: None,
             text: String::new(),
         }
     }
@@ -83,14 +88,19 @@ impl Default for Settings {
 impl Settings {
     /// Those of a `load`.
     pub fn parse(text: &str) -> Result<Self> {
-        let settings: Self = toml::from_str(text).map_err(|error| {
-            error!(InvalidRequest, "setting {}", diagnose::explain(text, &error, false))
-        })?;
+        let settings: Self = parse(text)?;
         if settings.path.is_some() {
             fail!(InvalidRequest, "`path` is not a setting of a load; give the file itself");
         }
         Ok(Self { text: text.to_owned(), ..settings })
     }
+}
+
+/// Of settings that a client has sent.
+pub(super) fn parse<T: de::DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        error!(InvalidRequest, "setting {}", diagnose::explain(text, &error, false))
+    })
 }
 
 /// A whole number from `MIN` to `MAX`.
@@ -116,7 +126,9 @@ impl<const MAX: usize, const MIN: usize> de::Visitor<'_> for Count<MAX, MIN> {
     }
 }
 
-fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+pub(super) fn wait<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
     let wait = match toml::Value::deserialize(deserializer)? {
         toml::Value::Integer(0) => Some(Duration::ZERO),
         toml::Value::String(text) => humantime::parse_duration(text.trim()).ok(),

@@ -11,7 +11,7 @@ use super::infer::{self, Terms};
 use super::peer::Peer;
 use super::regions::Regions;
 use crate::access::{Claim, Resource};
-use crate::execute::Desk;
+use crate::directory::{Noted, Target};
 use crate::models::Models;
 use crate::request::{Berth, RENEWED_BYTES};
 
@@ -32,16 +32,13 @@ struct Kept {
     _claim: Claim,
 }
 
-/// Is told the desk of the threads that will run a call. After an error, the caller replies.
-type Noted<'a> = &'a mut dyn FnMut(&Arc<Desk>);
-
 impl Calls {
     pub fn new(peer: &Arc<Peer>, regions: &Arc<Mutex<Regions>>) -> Self {
         let (peer, regions) = (peer.clone(), regions.clone());
         Self { peer, regions, berth: Berth::for_any(), kept: BTreeMap::new() }
     }
 
-    /// `frame` is the one that holds `infer`.
+    /// `frame` is the one that holds `infer`. After an error, the caller replies.
     pub fn infer(
         &mut self,
         id: u64,
@@ -59,11 +56,12 @@ impl Calls {
         let rights = peer.rights();
         models.with(infer.model(), infer.fingerprint(), &rights, |model| {
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
-            let signature = &model.runner.plan().signature;
+            let signature = model.signature();
             let draft = infer::draft(infer, signature, berth.take(), &regions.lock(), peer)?;
             let (ticket, inline_limit) = (infer::ticket(id, infer, peer), infer.inline_limit());
-            let request = draft.finish(peer, ticket, urgency, inline_limit as usize, berth)?;
-            noted(model.runner.submit(request));
+            let request =
+                draft.finish(peer, ticket, urgency, inline_limit as usize, Some(berth))?;
+            model.submit(request, noted);
             Ok(())
         })
     }
@@ -83,7 +81,7 @@ impl Calls {
         let rights = peer.rights();
         models.with(model, *fingerprint, &rights, |model| {
             let urgency = terms.urgency(&rights, arrived, timeout_us);
-            let signature = &model.runner.plan().signature;
+            let signature = model.signature();
             let request = match berth.take().filter(|spare| spare.is_for(signature)) {
                 Some(spare) => spare.renew(id, urgency, berth)?,
                 None => {
@@ -91,10 +89,16 @@ impl Calls {
                     let infer = infer.ok_or_else(|| error!(Unavailable, "the call was lost"))?;
                     let draft = infer::draft(infer, signature, None, &regions.lock(), peer)?;
                     let ticket = infer::ticket(id, infer, peer);
-                    draft.finish(peer, ticket, urgency, infer.inline_limit() as usize, berth)?
+                    draft.finish(
+                        peer,
+                        ticket,
+                        urgency,
+                        infer.inline_limit() as usize,
+                        Some(berth),
+                    )?
                 }
             };
-            noted(model.runner.submit(request));
+            model.submit(request, noted);
             Ok(())
         })
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use pillion_memory::{Region, ring};
 use pillion_protocol::{
-    Builder, Frame, ModelInfo, Result, VERSION, body, fail, limits, printable, wire,
+    Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
 };
 
 use super::Server;
@@ -22,6 +22,7 @@ use crate::engine::Source;
 use crate::execute::Desk;
 use crate::models::{Cause, Event, Order, Origin};
 use crate::observe::trace;
+use crate::provider::Offer;
 
 /// Moving a connection to another engine's thread costs as much as a few requests do.
 const CALLS_TO_SWITCH: u32 = 8;
@@ -166,7 +167,9 @@ impl Dispatcher {
             calls.check_again();
             peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
-            server.devices.cancel(peer.id, Some(cancel.request()));
+            peer.cancel(Some(cancel.request()), &server.devices);
+        } else if let Some(credit) = message.body_as_credit() {
+            peer.credit(credit.request(), credit.parts() as usize);
         } else if message.body_as_return().is_some() || id == 0 {
             // What follows is only of use with its reply.
         } else if let Some(request) = message.body_as_get_model() {
@@ -176,6 +179,8 @@ impl Dispatcher {
                 Some(name) => find_model(id, name, server, peer)?,
                 None => server.models.load(order(id, request, descriptor, peer)?)?,
             }
+        } else if let Some(request) = message.body_as_provide() {
+            provide(id, request, server, peer)?;
         } else if let Some(request) = message.body_as_unload() {
             let (claim, asker) = (peer.account().claim(Resource::Loads, 1)?, Arc::downgrade(peer));
             server.models.unload(request.name(), Some(peer.rights()), move |outcome| {
@@ -205,6 +210,28 @@ fn find_model(id: u64, name: &str, server: &Server, peer: &Arc<Peer>) -> Result<
     Ok(())
 }
 
+fn provide(id: u64, request: wire::Provide<'_>, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+    let rights = peer.rights();
+    rights.check_load().and(rights.check_use(request.name()))?;
+    let (offer, account) = (Offer::decode(request)?, peer.account());
+    let claim = account.claim(Resource::Loads, 1)?;
+    let (models, credentials, asker) =
+        (server.models.clone(), peer.credentials(), Arc::downgrade(peer));
+    // Finding its GPU may load a driver.
+    peer.runtime.spawn_blocking(move || {
+        let outcome = models.provide(offer, &credentials, &account);
+        drop(claim);
+        let Some(peer) = asker.upgrade() else { return };
+        match outcome {
+            Ok(socket) => peer.reply_with(id, Some(socket.as_fd()), |builder| {
+                body!(builder, Channel, ChannelArgs {})
+            }),
+            Err(error) => peer.reply_done(id, Err(error)),
+        }
+    });
+    Ok(())
+}
+
 fn order(
     id: u64,
     request: wire::Load<'_>,
@@ -218,7 +245,13 @@ fn order(
     {
         fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
     }
-    let settings = Settings::parse(request.settings().unwrap_or_default())?;
+    let settings = request.settings().unwrap_or_default();
+    match request.path() {
+        PIPELINE if request.name().is_none() => fail!(InvalidRequest, "a pipeline needs a name"),
+        // It can be long, so the loader reads it.
+        PIPELINE => {}
+        _ => drop(Settings::parse(settings)?),
+    }
     let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
     let cause =
         Cause::Client { rights, _place_among_its_loads: peer.account().claim(Resource::Loads, 1)? };
@@ -229,7 +262,7 @@ fn order(
             file,
             loader,
             is_unnamed: request.name().is_none(),
-            ..Origin::new(&path, &settings.text)
+            ..Origin::new(&path, settings)
         },
         cause,
         listener: Box::new(move |event| match event {

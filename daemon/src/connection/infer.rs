@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::peer::Peer;
 use super::regions::Regions;
 use crate::access::Rights;
-use crate::request::{Answer, Asked, Data, Draft, Home, Placed, Spare, Ticket};
+use crate::request::{Answer, Asked, Data, Draft, Home, Placed, Spare, StepTally, Ticket};
 use crate::schedule::Urgency;
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, about};
@@ -42,7 +42,8 @@ impl Terms {
 
 pub fn ticket(id: u64, infer: wire::Infer<'_>, peer: &Peer) -> Ticket {
     let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
-    Ticket { id, uid: peer.uid, pid: peer.pid, is_pinned, is_kept, private_bytes: 0 }
+    let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
+    Ticket { id, uid, pid, is_pinned, is_kept, window, ..Ticket::default() }
 }
 
 pub fn draft<'a>(
@@ -96,10 +97,13 @@ fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Res
 
 pub fn lists_outputs(ticket: Ticket, answer: &Answer<'_>) -> bool {
     let is_known = |asked: &Asked| asked.place.is_some() && asked.expected.is_some();
-    !(ticket.is_kept && answer.asked.iter().all(is_known))
+    !(ticket.is_kept && answer.steps.is_empty() && answer.asked.iter().all(is_known))
 }
 
 pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
+    if answer.is_end {
+        return body!(builder, Done, DoneArgs {});
+    }
     let encode = |(port, Placed { tensor, home }): (&Port, &Placed)| {
         let extent = match home {
             Home::Lent(block) => Some(wire::Extent::new(
@@ -120,13 +124,15 @@ pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
         wire::Tensor::create(builder, &args)
     };
     let outputs: SmallVec<[_; 8]> = answer.outputs().map(encode).collect();
+    let encode = |step: &StepTally| wire::Step::encode(builder, &step.name, step.runs, &step.stats);
+    let steps: SmallVec<[_; 8]> = answer.steps.iter().map(encode).collect();
     body!(
         builder,
         InferReply,
         InferReplyArgs {
             outputs: Some(builder.create_vector(&outputs)),
             stats: Some(wire::Stats::encode(builder, &answer.stats)),
-            steps: None,
+            steps: (!steps.is_empty()).then(|| builder.create_vector(&steps)),
         }
     )
 }

@@ -123,9 +123,11 @@ impl Server {
         }
     }
 
-    /// Refuses new work, and returns once every accepted request's answer is in its socket.
+    /// Refuses new work, ends streams, and returns once every accepted request's answer is in its socket.
     pub async fn drain(&self) {
         self.models.close();
+        let stopping = error!(Unavailable, "the daemon is stopping");
+        self.peers().iter().for_each(|peer| peer.end_streams(&stopping));
         while self.peers().iter().any(|peer| !peer.is_settled()) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

@@ -19,8 +19,9 @@ use tokio::runtime::Handle;
 
 use super::infer;
 use crate::access::{Access, Account, Claim, Credentials, Resource, Rights};
+use crate::execute::Devices;
 use crate::observe::{ClientStatus, Receipt, Tally};
-use crate::request::{Answer, Caller, Ticket};
+use crate::request::{Answer, Caller, Home, Room, Steered, Ticket};
 use crate::tensor::memory_error;
 
 /// Unread replies count against the quota in steps of this, and any less is free.
@@ -55,8 +56,16 @@ struct State {
     next_region: u64,
     /// Blocks that the client has and has not returned, by region and offset.
     lent: BTreeMap<(u64, u64), Block>,
+    /// The requests in flight that no queue can reach, by id.
+    reins: BTreeMap<u64, Reins>,
     in_flight: usize,
     private_bytes: usize,
+}
+
+struct Reins {
+    task: Weak<dyn Steered>,
+    /// Parts that have been sent and not credited. `None` unless the client takes a stream.
+    unread: Option<usize>,
 }
 
 impl Peer {
@@ -76,6 +85,7 @@ impl Peer {
             arena: Arena::new(limits::GRANTED_BYTES),
             next_region: FIRST_GRANTED_REGION,
             lent: BTreeMap::new(),
+            reins: BTreeMap::new(),
             in_flight: 0,
             private_bytes: 0,
         };
@@ -140,6 +150,35 @@ impl Peer {
 
     pub fn account(&self) -> Arc<Account> {
         self.state.lock().account.clone()
+    }
+
+    /// No more than it has been sent counts, so a stream never gets ahead of its window.
+    pub fn credit(&self, id: u64, parts: usize) -> Option<()> {
+        let mut state = self.state.lock();
+        let Reins { task, unread: Some(unread) } = state.reins.get_mut(&id)? else { return None };
+        let (task, parts) = (task.clone(), parts.min(*unread));
+        *unread -= parts;
+        drop(state);
+        task.upgrade().map(|task| task.credit(parts))
+    }
+
+    /// Fails a request, or all of them, unless an engine has it already.
+    pub fn cancel(&self, id: Option<u64>, devices: &Devices) {
+        let matches = |other| id.is_none_or(|id| id == other);
+        self.pull_reins(|id, _| matches(id), &error!(Cancelled, "the request was cancelled"));
+        devices.cancel(self.id, |request| request.is_from(self) && matches(request.ticket.id));
+    }
+
+    pub fn end_streams(&self, reason: &Error) {
+        self.pull_reins(|_, reins| reins.unread.is_some(), reason);
+    }
+
+    fn pull_reins(&self, matches: impl Fn(u64, &Reins) -> bool, reason: &Error) {
+        let state = self.state.lock();
+        let matching = state.reins.iter().filter(|&(&id, reins)| matches(id, reins));
+        let tasks: Vec<_> = matching.map(|(_, reins)| reins.task.clone()).collect();
+        drop(state);
+        tasks.iter().filter_map(Weak::upgrade).for_each(|task| task.cancel(reason.clone()));
     }
 
     pub fn status(&self) -> ClientStatus {
@@ -311,6 +350,20 @@ impl Peer {
 }
 
 impl State {
+    fn note_lent(&mut self, answer: &mut Answer<'_>) {
+        let blocks = answer.take_blocks();
+        self.lent.extend(blocks.map(|block| ((block.region(), block.offset() as u64), block)));
+    }
+
+    /// Those of another request with the same id stay.
+    fn drop_reins(&mut self, id: u64) {
+        if self.reins.get(&id).is_some_and(|reins| reins.task.strong_count() == 0) {
+            self.reins.remove(&id);
+        } else if self.reins.len() > 2 * self.in_flight + 16 {
+            self.reins.retain(|_, reins| reins.task.strong_count() > 0);
+        }
+    }
+
     fn pay_for_backlog(&mut self) -> Result<()> {
         let steps = self.sender.backlog_bytes() / BACKLOG_STEP;
         self.backlog_claims.truncate(steps);
@@ -341,6 +394,10 @@ impl Caller for Peer {
         Ok(())
     }
 
+    fn account(&self) -> Arc<Account> {
+        Peer::account(self)
+    }
+
     fn forewarn(&self, ticket: Ticket, error: &Error) {
         let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
         let _ = self.send(&mut self.state.lock(), envelope, |builder| {
@@ -348,7 +405,7 @@ impl Caller for Peer {
         });
     }
 
-    fn lend(&self, len: usize) -> Result<Block> {
+    fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
         let (state, mut refusal) = (&mut *self.state.lock(), None);
         let admit = |span: Span| {
             let holding = state.account.hold(&[(Resource::HeldBytes, span.len())]);
@@ -356,7 +413,7 @@ impl Caller for Peer {
             state.next_region += 1;
             Some((state.next_region, span.sponsored_by(holding)))
         };
-        let (block, growth) = state.arena.allocate_with(len, admit).map_err(|cause| {
+        let (block, growth) = state.arena.allocate_with(room.size, admit).map_err(|cause| {
             error!(
                 Overloaded,
                 "no room for an output: {}; drop earlier results",
@@ -376,7 +433,26 @@ impl Caller for Peer {
                 body!(builder, GrantRegion, GrantRegionArgs { region, size })
             })?;
         }
-        Ok(block)
+        Ok((block.span().clone(), Home::Lent(block)))
+    }
+
+    fn take_reins(&self, ticket: Ticket, task: Weak<dyn Steered>) {
+        let reins = Reins { task, unread: (ticket.window > 0).then_some(0) };
+        // Against the protocol, a client may use an id twice. Neither may then be out of reach.
+        let displaced = self.state.lock().reins.insert(ticket.id, reins);
+        if let Some(task) = displaced.and_then(|reins| reins.task.upgrade()) {
+            task.cancel(error!(InvalidRequest, "a later request has the same id"));
+        }
+    }
+
+    fn take_part(&self, ticket: Ticket, mut part: Answer<'_>) {
+        let state = &mut *self.state.lock();
+        let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
+        if self.send(state, envelope, |builder| infer::encode_reply(builder, &part)).is_ok() {
+            state.note_lent(&mut part);
+            let reins = state.reins.get_mut(&ticket.id);
+            reins.and_then(|reins| reins.unread.as_mut()).into_iter().for_each(|it| *it += 1);
+        }
     }
 
     fn answer(&self, ticket: Ticket, mut outcome: Result<Answer<'_>>, receipt: &Receipt) {
@@ -386,6 +462,9 @@ impl Caller for Peer {
         state.account.give_back(Resource::Requests, 1);
         state.account.give_back(Resource::HeldBytes, ticket.private_bytes);
         state.tally.add(receipt);
+        if !state.reins.is_empty() {
+            state.drop_reins(ticket.id);
+        }
         if state.is_closed {
             return self.shut(state);
         }
@@ -399,9 +478,7 @@ impl Caller for Peer {
             .as_ref()
             .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));
         if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
-            for block in outcome.iter_mut().flat_map(Answer::take_blocks) {
-                state.lent.insert((block.region(), block.offset() as u64), block);
-            }
+            outcome.iter_mut().for_each(|answer| state.note_lent(answer));
         }
     }
 }

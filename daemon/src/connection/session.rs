@@ -133,7 +133,7 @@ impl Session {
         peer.close();
         open.greeting_timer.iter().for_each(JoinHandle::abort);
         self.watcher(&open).remove(peer.as_fd());
-        server.devices.cancel(peer.id, None);
+        peer.cancel(None, &server.devices);
         let mut clients = server.clients.lock();
         clients.last_departure = Instant::now();
         if open.dispatcher.is_greeted() {

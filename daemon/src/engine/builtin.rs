@@ -50,6 +50,10 @@ impl Opened for Passthrough {
         &self.0
     }
 
+    fn has_roaming_engines(&self) -> bool {
+        true
+    }
+
     fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>> {
         Ok(Box::new(Instance(Finished::default())))
     }

@@ -66,11 +66,12 @@ fn assert_holds(tensor: &Tensor, shape: &[usize], numbers: &[f64]) {
 
 fn job(inputs: &[Tensor], outputs: &[usize]) -> Job {
     let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
-    Job { inputs: inputs.into(), outputs }
+    Job { inputs: inputs.into(), outputs, ..Job::default() }
 }
 
 fn offering(input: Tensor, offer: &Tensor) -> Job {
-    Job { inputs: vec![input], outputs: vec![Wanted { index: 0, offer: Some(offer.clone()) }] }
+    let outputs = vec![Wanted { index: 0, offer: Some(offer.clone()) }];
+    Job { inputs: vec![input], outputs, ..Job::default() }
 }
 
 fn echo_completes_jobs_in_order_and_results_outlive_the_engine(subject: Subject) {

@@ -11,8 +11,8 @@ mod source;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use pillion_memory::ALIGNMENT;
 use pillion_memory::device::Gpu;
+use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, error};
 
 pub use self::choice::{Choice, Decision, Kind};
@@ -28,6 +28,8 @@ pub struct Job {
     /// In the signature's order, and accepted by it. The engine can bind each.
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Wanted>,
+    /// For a provider whose requests share batches: the rows of each.
+    pub request_rows: Vec<u64>,
 }
 
 pub struct Wanted {
@@ -38,7 +40,19 @@ pub struct Wanted {
     pub offer: Option<Tensor>,
 }
 
-/// One thread's way to run a model. It is made, used and dropped on that thread.
+/// Whose doing a job's failure was.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// Any of its rows may be at fault.
+    Rows,
+    /// The engine lost it, and might lose others if it were tried again.
+    Engine,
+    /// It was never started, and can be tried again.
+    Nobody,
+}
+
+/// One thread's way to run a model. It is made, used and dropped on that thread, unless
+/// [`Opened::has_roaming_engines`].
 pub trait Engine {
     /// Where its tensors must lie. `None` for the host.
     fn memory(&self) -> Option<Gpu> {
@@ -48,6 +62,11 @@ pub trait Engine {
     /// Whether it can use a client's tensor where it lies.
     fn can_bind(&self, tensor: &Tensor) -> bool {
         can_bind(self.memory(), tensor)
+    }
+
+    /// Memory for an input of the next job, if it can use no other. It lies on `gpu`.
+    fn make_room(&mut self, _gpu: Option<Gpu>, _len: usize) -> Option<Result<Span>> {
+        None
     }
 
     /// Compiles for inputs like these if it has to, which no request may wait for.
@@ -65,6 +84,12 @@ pub trait Engine {
 
     /// Waits for the oldest job, and adds its outputs in the order wanted, wherever they lie.
     fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()>;
+
+    /// Follows each job once its outputs have been delivered, or it has failed. Gives whose
+    /// fault a failure was.
+    fn conclude(&mut self) -> Fault {
+        Fault::Rows
+    }
 }
 
 impl dyn Engine {
@@ -83,7 +108,10 @@ impl dyn Engine {
         };
         let inputs = inputs.iter().map(bring).collect::<Result<_>>()?;
         let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
-        self.run(Job { inputs, outputs })?.iter().map(|output| mover.bring(output, None)).collect()
+        self.run(Job { inputs, outputs, ..Job::default() })?
+            .iter()
+            .map(|output| mover.bring(output, None))
+            .collect()
     }
 }
 
@@ -128,6 +156,11 @@ pub trait Opened: Send + Sync {
     /// Present if it runs only the shapes that it has been given a compiled program for.
     fn programs(&self) -> Option<&dyn Programs> {
         None
+    }
+
+    /// Whether its engines run on the CPU, and any thread may take one over between jobs.
+    fn has_roaming_engines(&self) -> bool {
+        false
     }
 
     fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>>;

@@ -1,5 +1,6 @@
 //! Takes one batch through an engine, and keeps one request's failure from the others.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pillion_memory::Span;
@@ -10,14 +11,14 @@ use super::gather::Gather;
 use super::geometry::{Geometry, count_rows};
 use super::route::{self, Route, Way};
 use super::scatter::Run;
-use super::{Instance, Part, Plan, Reserves};
-use crate::engine::{Engine, Job};
+use super::{Instance, Part, Plan, Reserves, Worker};
+use crate::engine::{Engine, Fault, Job};
 use crate::request::{Request, Shared};
 use crate::tensor::{Mover, Pool, Tensor};
 
-pub(super) struct Executor<'a> {
-    plan: &'a Plan,
-    reserves: &'a Reserves,
+pub struct Executor {
+    plan: Arc<Plan>,
+    reserves: Reserves,
     engine: Box<dyn Engine>,
     gpu: Option<Gpu>,
     cpu: Option<Box<dyn Engine>>,
@@ -25,7 +26,7 @@ pub(super) struct Executor<'a> {
     mover: Mover,
     lists: Lists,
     /// Those of the last run, which are answered when the next one starts.
-    pub served: Vec<Shared>,
+    served: Vec<Shared>,
 }
 
 /// Empty between runs, and kept for their room.
@@ -41,6 +42,7 @@ impl Lists {
     fn clear(&mut self) {
         self.job.inputs.clear();
         self.job.outputs.clear();
+        self.job.request_rows.clear();
         self.results.clear();
         self.gathered.clear();
         self.mapped.clear();
@@ -55,48 +57,25 @@ struct Context<'a> {
     on_cpu: &'a dyn Fn(),
 }
 
-impl<'a> Executor<'a> {
-    pub fn new(instance: &Instance, plan: &'a Plan, reserves: &'a Reserves) -> Result<Self> {
-        let (engine, gpu) = (instance.model.clone().engine()?, instance.gpu);
+impl Executor {
+    pub fn new(engine: Box<dyn Engine>, plan: &Arc<Plan>) -> Self {
+        let (reserves, cpu, pool, mover, lists, served) = Default::default();
+        let (plan, gpu) = (plan.clone(), engine.memory());
+        Self { plan, reserves, engine, gpu, cpu, pool, mover, lists, served }
+    }
+
+    pub(super) fn of(instance: &Instance, plan: &Arc<Plan>, reserves: &Reserves) -> Result<Self> {
+        let own = Self::new(instance.model.clone().engine()?, plan);
         let cpu = reserves.cpu.clone().map(|model| model.engine()).transpose()?;
-        Ok(Self {
-            plan,
-            reserves,
-            engine,
-            gpu,
-            cpu,
-            pool: Pool::default(),
-            mover: Mover::default(),
-            lists: Lists::default(),
-            served: Vec::new(),
-        })
+        Ok(Self { reserves: reserves.clone(), gpu: instance.gpu, cpu, ..own })
     }
 
     /// Gives what a run takes once the first is over. A failure is left for requests to report.
-    pub fn warm_up(&mut self, sample: &[Tensor]) -> Option<Duration> {
+    pub(super) fn warm_up(&mut self, sample: &[Tensor]) -> Option<Duration> {
         let outputs: Vec<_> = (0..self.plan.signature.outputs.len()).collect();
         self.engine.run_from_host(sample, &outputs).ok()?;
         let started = Instant::now();
         self.engine.run_from_host(sample, &outputs).ok().map(|_| started.elapsed())
-    }
-
-    /// Takes all of `parts`, whose requests are answered here or left in `served`. `on_cpu` is
-    /// called before the CPU stands in for a GPU.
-    pub fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn()) {
-        if !parts.iter().all(|part| part.request.is_checked()) {
-            self.check_values(parts);
-        }
-        let apart: Vec<_> =
-            parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
-        let context = Context { reason, fallback: None, on_cpu };
-        self.run_parts(parts, context);
-        parts.clear();
-        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], context));
-    }
-
-    /// After a panic in [`Executor::run`].
-    pub fn recover(&mut self) {
-        self.lists.clear();
     }
 
     /// Of those that came on a GPU. All others were checked as they came.
@@ -123,7 +102,7 @@ impl<'a> Executor<'a> {
         if parts.is_empty() {
             return;
         }
-        let error = match route::choose(self.plan, self.reserves, parts) {
+        let error = match route::choose(&self.plan, &self.reserves, parts) {
             Ok(Route::Split(rows)) => {
                 let pieces = route::split(std::mem::take(parts), rows).into_iter();
                 return pieces.for_each(|mut piece| {
@@ -140,9 +119,15 @@ impl<'a> Executor<'a> {
                 let way = Way { fallback: way.fallback.or(fallback), ..way };
                 let outcome = self.attempt(parts, way, reason);
                 self.lists.clear();
-                match outcome {
-                    Ok(()) => return self.served.extend(parts.drain(..).map(|part| part.request)),
-                    Err(error) => error,
+                match (self.engine.conclude(), outcome) {
+                    (_, Ok(())) => {
+                        return self.served.extend(parts.drain(..).map(|part| part.request));
+                    }
+                    (Fault::Rows, Err(error)) => error,
+                    (Fault::Engine, Err(error)) => {
+                        return parts.iter().for_each(|part| part.request.fail(error.clone()));
+                    }
+                    (Fault::Nobody, Err(_)) => return self.run_parts(parts, context),
                 }
             }
             Err(error) => error,
@@ -164,7 +149,7 @@ impl<'a> Executor<'a> {
     fn may_make_up_a_row(&self, part: &Part) -> bool {
         let is_empty = part.request.inputs.iter().all(|input| input.layout.rows() == Some(0));
         let has_rows = self.plan.signature.outputs.iter().all(|port| port.is_free(0));
-        part.rows.is_none() && is_empty && has_rows
+        part.rows.is_none() && is_empty && has_rows && !self.plan.is_provided
     }
 
     fn explain(&self, request: &Request, error: Error) -> Error {
@@ -220,5 +205,28 @@ impl<'a> Executor<'a> {
         Run { geometry, wanted, results, gathered, batch_size, started, compute, fallback, gpu }
             .deliver(parts, reason, mover);
         Ok(())
+    }
+}
+
+impl Worker for Executor {
+    fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn()) {
+        if !parts.iter().all(|part| part.request.is_checked()) {
+            self.check_values(parts);
+        }
+        let apart: Vec<_> =
+            parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
+        let context = Context { reason, fallback: None, on_cpu };
+        self.run_parts(parts, context);
+        parts.clear();
+        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], context));
+    }
+
+    fn served(&mut self) -> &mut Vec<Shared> {
+        &mut self.served
+    }
+
+    fn recover(&mut self) {
+        self.lists.clear();
+        self.engine.conclude();
     }
 }

@@ -14,7 +14,7 @@ use super::timer::Timer;
 use super::{Feed, Vigil, Watchlist};
 
 /// After a batch this short, the next is expected to be over before a stand-in would be of use.
-const BRIEF: Duration = Duration::from_micros(50);
+pub(super) const BRIEF: Duration = Duration::from_micros(50);
 /// If it is not, the reader thread steps in after at most this long.
 const GRACE: Duration = Duration::from_millis(2);
 

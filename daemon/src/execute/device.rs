@@ -1,8 +1,8 @@
-//! One GPU, or the CPU: the scheduler that its models share, and the alarm for what falls due there.
+//! One GPU, the CPU or a provided model's processes: the scheduler that its models share, and the alarm for what falls due there.
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -10,10 +10,12 @@ use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
 use pillion_protocol::error;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
 
 use super::timer::Timer;
 use super::{Desk, Feed, Label, Part, Watchlist};
-use crate::request::Shared;
+use crate::request::{Request, Shared, Steered};
 use crate::schedule::{QueueId, RunId, Scheduler};
 use crate::supervise;
 
@@ -22,7 +24,13 @@ pub struct Devices {
     /// Has a thread of its own, so that no client's message makes a deadline late.
     alarms: Arc<Watchlist>,
     all: Mutex<(Duration, Vec<Arc<Device>>)>,
+    /// One for each queue of a provider's.
+    private: Mutex<Vec<Weak<Device>>>,
+    runtime: Handle,
 }
+
+/// It never goes off once it is dropped.
+pub struct Alarm(AbortHandle);
 
 pub struct Device {
     pub gpu: Option<Gpu>,
@@ -52,13 +60,13 @@ pub struct Usage {
 impl Devices {
     pub fn start(slice: Duration) -> io::Result<Arc<Self>> {
         let (reader, alarms) = (Watchlist::start("reader")?, Watchlist::start("alarm")?);
-        Ok(Arc::new(Self { reader, alarms, all: Mutex::new((slice, Vec::new())) }))
+        let (all, private) = (Mutex::new((slice, Vec::new())), Mutex::default());
+        Ok(Arc::new(Self { reader, alarms, all, private, runtime: Handle::current() }))
     }
 
     pub fn set_slice(&self, slice: Duration) {
-        let all = &mut *self.all.lock();
-        all.0 = slice;
-        all.1.iter().for_each(|device| device.state.lock().scheduler.slice = slice);
+        self.all.lock().0 = slice;
+        self.with_private().iter().for_each(|device| device.state.lock().scheduler.slice = slice);
     }
 
     pub(super) fn get(&self, gpu: Option<Gpu>) -> io::Result<Arc<Device>> {
@@ -66,8 +74,23 @@ impl Devices {
         if let Some(device) = all.iter().find(|device| device.gpu == gpu) {
             return Ok(device.clone());
         }
+        let device = self.make(gpu, *slice)?;
+        all.push(device.clone());
+        Ok(device)
+    }
+
+    /// One that nobody else waits for.
+    pub(super) fn make_private(&self) -> io::Result<Arc<Device>> {
+        let device = self.make(None, self.all.lock().0)?;
+        let mut private = self.private.lock();
+        private.retain(|device| device.strong_count() > 0);
+        private.push(Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    fn make(&self, gpu: Option<Gpu>, slice: Duration) -> io::Result<Arc<Device>> {
         let state = State {
-            scheduler: Scheduler::new(*slice, gpu.is_some()),
+            scheduler: Scheduler::new(slice, gpu.is_some()),
             posts: HashMap::default(),
             watched: Vec::new(),
             alarm: Timer::new()?,
@@ -75,16 +98,30 @@ impl Devices {
         };
         let device = Arc::new(Device { gpu, state: Mutex::new(state) });
         self.alarms.add(device.state.lock().alarm.as_fd(), Arc::<Device>::downgrade(&device))?;
-        all.push(device.clone());
         Ok(device)
     }
 
-    /// Fails a connection's request, or all of them, unless an engine has it already.
-    pub fn cancel(&self, connection: u64, id: Option<u64>) {
-        for device in self.list() {
+    /// Does `action` after `delay`, on a thread that must not block.
+    pub fn after(&self, delay: Duration, action: impl FnOnce() + Send + 'static) -> AbortHandle {
+        let task = self.runtime.spawn(async move {
+            tokio::time::sleep(delay).await;
+            action();
+        });
+        task.abort_handle()
+    }
+
+    /// Keeps the deadline of a request that waits outside any queue.
+    pub fn set_alarm(&self, request: &Request, task: Weak<dyn Steered>) -> Option<Alarm> {
+        let delay = request.urgency.deadline?.duration_since(Instant::now());
+        let late = || error!(DeadlineExceeded, "the timeout passed while it waited");
+        Some(Alarm(self.after(delay, move || _ = task.upgrade().map(|task| task.cancel(late())))))
+    }
+
+    /// Fails the matching requests on a connection's share, unless an engine has them already.
+    pub fn cancel(&self, connection: u64, matches: impl Fn(&Request) -> bool) {
+        for device in self.with_private() {
             let mut state = device.state.lock();
-            let matches = |request: &Shared| id.is_none_or(|id| id == request.ticket.id);
-            let withdrawn = state.scheduler.withdraw(connection, matches);
+            let withdrawn = state.scheduler.withdraw(connection, |request| matches(request));
             state.wake(None, Instant::now());
             drop(state);
             for request in withdrawn {
@@ -103,6 +140,18 @@ impl Devices {
 
     fn list(&self) -> Vec<Arc<Device>> {
         self.all.lock().1.clone()
+    }
+
+    fn with_private(&self) -> Vec<Arc<Device>> {
+        let mut all = self.list();
+        all.extend(self.private.lock().iter().filter_map(Weak::upgrade));
+        all
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 
@@ -148,7 +197,7 @@ impl State {
     fn limits(&self) -> impl Iterator<Item = (Instant, &Arc<Label>)> {
         let labelled =
             self.scheduler.running().map(|(queue, started)| (started, &self.posts[&queue].1));
-        labelled.map(|(started, label)| (started + label.run_timeout, label))
+        labelled.filter_map(|(started, label)| Some((started + label.run_timeout?, label)))
     }
 }
 
@@ -173,7 +222,8 @@ impl Feed for Device {
         queued.into_iter().for_each(|request| request.expire("in the queue"));
         running.into_iter().for_each(|request| request.expire("during its run"));
         if let Some(label) = hung {
-            let (name, limit) = (&label.name, humantime::format_duration(label.run_timeout));
+            let (name, limit) =
+                (&label.name, humantime::format_duration(label.run_timeout.unwrap_or_default()));
             let reason = format!(
                 "a batch of model {name:?} ran for longer than its `run_timeout` of {limit}"
             );

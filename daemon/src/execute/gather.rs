@@ -1,7 +1,8 @@
 //! Makes a batch's job: inputs bound where they lie if they can be, and else joined in one block.
 
+use pillion_memory::device::Gpu;
 use pillion_memory::{Span, WORTH_MAPPING};
-use pillion_protocol::Result;
+use pillion_protocol::{DType, Result};
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, Plan, SMALL_COPY};
@@ -10,7 +11,7 @@ use crate::tensor::{Layout, Mover, Pool, Tensor};
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,
-    pub engine: &'a dyn Engine,
+    pub engine: &'a mut dyn Engine,
     pub pool: &'a mut Pool,
     pub mover: &'a mut Mover,
     pub geometry: Geometry<'a>,
@@ -23,7 +24,11 @@ pub struct Gather<'a> {
 
 impl Gather<'_> {
     /// Fills an empty job, which must not start before the mover has finished.
-    pub fn fill(mut self, Job { inputs, outputs }: &mut Job) -> Result<()> {
+    pub fn fill(mut self, Job { inputs, outputs, request_rows }: &mut Job) -> Result<()> {
+        if self.plan.is_provided {
+            let rows = self.parts.iter().filter_map(|part| part.rows.as_ref());
+            request_rows.extend(rows.map(|rows| rows.len() as u64));
+        }
         for index in 0..self.plan.signature.inputs.len() {
             inputs.push(self.input(index)?);
         }
@@ -40,25 +45,30 @@ impl Gather<'_> {
     }
 
     fn input(&mut self, index: usize) -> Result<Tensor> {
-        let memory = self.engine.memory();
+        let is_strings = self.parts[0].request.inputs[index].layout.dtype == DType::Bytes;
+        let memory = self.engine.memory().filter(|_| !is_strings);
         if self.geometry.keeps(index) {
             let input = share(self.parts[0].request.input(index), &self.parts[0])?;
             if self.engine.can_bind(&input) {
                 return Ok(input);
             }
-            let copy = self
-                .pool
-                .tensor(memory.filter(|_| !input.data.is_empty()), input.layout.clone())?;
+            let is_bare = input.data.is_empty() && !self.plan.is_provided;
+            let copy =
+                self.block(memory.filter(|_| !is_bare), input.layout.clone(), input.data.len())?;
             self.copied[0] += self.mover.copy(&copy, &input)?;
             return Ok(copy);
         }
 
         let layout = self.geometry.layout(self.parts, index);
+        if is_strings {
+            return self.join_strings(index, layout);
+        }
         if let Some(block) = self.side_by_side(index, &layout) {
             self.mapped.push(block.data.clone());
             return Ok(block);
         }
-        let block = self.pool.tensor(memory, layout)?;
+        let size = layout.size()?;
+        let block = self.block(memory, layout, size)?;
         let is_small = |part: &Part| {
             let data = &part.request.input(index).data;
             data.gpu().is_none() && data.len() <= SMALL_COPY
@@ -74,6 +84,20 @@ impl Gather<'_> {
             }
             None => self.stack(&block, index, 1)?,
         }
+        Ok(block)
+    }
+
+    fn block(&mut self, gpu: Option<Gpu>, layout: Layout, len: usize) -> Result<Tensor> {
+        let data = self.engine.make_room(gpu, len).unwrap_or_else(|| self.pool.take(gpu, len))?;
+        Ok(Tensor { layout, data })
+    }
+
+    fn join_strings(&mut self, index: usize, layout: Layout) -> Result<Tensor> {
+        let piece = |part: &Part| Ok(share(part.request.input(index), part)?.data);
+        let pieces: Vec<_> = self.parts.iter().map(piece).collect::<Result<_>>()?;
+        let block = self.block(None, layout, pieces.iter().map(Span::len).sum())?;
+        self.mover.join(&block.data, pieces.iter())?;
+        self.copied.iter_mut().zip(&pieces).for_each(|(copied, piece)| *copied += piece.len());
         Ok(block)
     }
 
@@ -121,7 +145,8 @@ impl Gather<'_> {
         request.outputs.iter().enumerate().map(move |(at, asked)| {
             let offer = || {
                 let predicted = || Some(whole(self.engine.predict(inputs, asked.index)?, part));
-                let place = request.offer(at, asked.expected.clone().or_else(predicted)?)?;
+                let layout = asked.expected.clone().or_else(predicted)?;
+                let place = request.offer(at, &layout, self.engine.memory())?;
                 share(&place, part).ok().filter(|offer| self.engine.can_bind(offer))
             };
             let is_private = self.plan.signature.outputs[asked.index].private;

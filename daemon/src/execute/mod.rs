@@ -1,10 +1,12 @@
 //! Runs one model: a queue at each place where it has an instance, and the threads that serve them.
 
 mod batch;
+mod booth;
 mod desk;
 mod device;
 mod gather;
 mod geometry;
+mod guest;
 mod padding;
 mod plan;
 mod route;
@@ -19,11 +21,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Result, error};
+use pillion_protocol::{BatchReason, Result, error};
 
-use self::batch::Executor;
+pub use self::batch::Executor;
+pub use self::booth::Booth;
 pub use self::desk::Desk;
-pub use self::device::{Devices, Usage};
+pub use self::device::{Alarm, Devices, Usage};
+use self::guest::Guest;
 pub use self::padding::Padding;
 pub use self::plan::Plan;
 use self::station::Station;
@@ -31,7 +35,7 @@ pub use self::vigil::{Polled, RingFeed, Vigil};
 pub use self::watchlist::{Feed, Watchlist};
 use crate::compile::Shelf;
 use crate::engine::Opened;
-use crate::observe::Counts;
+use crate::observe::{Counts, Meter};
 use crate::request::Shared;
 use crate::schedule::{self, Policy};
 use crate::tensor::Tensor;
@@ -44,7 +48,19 @@ const SMALL_COPY: usize = 32 << 10;
 /// Or `run_timeout`, if that is longer. A first run can take far longer than any other.
 const TIME_TO_WARM_UP: Duration = Duration::from_secs(10 * 60);
 
-type Part = schedule::Part<Shared>;
+pub type Part = schedule::Part<Shared>;
+
+/// What a thread does with the batches of its queue.
+pub trait Worker {
+    /// Takes all of `parts`, whose requests are answered here or left in [`Worker::served`].
+    /// `on_cpu` is called before the CPU stands in for a GPU.
+    fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn());
+
+    fn served(&mut self) -> &mut Vec<Shared>;
+
+    /// After a panic in [`Worker::run`].
+    fn recover(&mut self) {}
+}
 
 /// Dropping it answers every request that it has accepted, and waits for that.
 pub struct Runner {
@@ -77,7 +93,8 @@ pub struct Label {
     pub fingerprint: u64,
     pub max_wait: Option<Duration>,
     pub latency_target: Option<Duration>,
-    pub run_timeout: Duration,
+    /// `None` if its batches run in another process, where they can do the daemon no harm.
+    pub run_timeout: Option<Duration>,
 }
 
 impl Runner {
@@ -107,6 +124,9 @@ impl Runner {
                 )?;
             }
         }
+        if instances[0].model.has_roaming_engines() {
+            *runner.stations[0].guest.lock() = Some(Guest::new(&instances[0], &runner.plan)?);
+        }
         Ok(runner)
     }
 
@@ -131,12 +151,13 @@ impl Runner {
         let (max_batch, has_engines) = (self.plan.max_batch.unwrap_or(1), !instances.is_empty());
         // One batch can fill a GPU.
         let abreast = if gpu.is_some() { 1 } else { instances.len().max(1) };
-        let policy = Policy { max_batch, max_wait, latency_target, abreast };
+        let policy = Policy { max_batch, max_wait, latency_target, abreast, splits: true };
         let (device, desk) = (
             devices.get(gpu).map_err(cannot_start)?,
             Desk::new(&devices.reader).map_err(cannot_start)?,
         );
-        let station = Arc::new(Station::new(device, desk, policy, &self.label, has_engines));
+        let meter = Meter::new(&self.label.name, device.name());
+        let station = Station::new(device, desk, policy, &self.label, meter, has_engines);
         self.stations.push(station.clone());
         Ok(station)
     }
@@ -151,7 +172,7 @@ impl Runner {
         let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || {
-                match Executor::new(&instance, &plan, &reserves) {
+                match Executor::of(&instance, &plan, &reserves) {
                     Ok(mut executor) => {
                         if let Some(sample) = sample {
                             let bytes = sample.iter().map(|input| input.data.len()).sum();
@@ -161,13 +182,14 @@ impl Runner {
                                 .for_each(|time| station.learn(bytes, time));
                         }
                         let _ = ready.send(Ok(()));
-                        station.serve(executor);
+                        station.serve(&mut executor);
                     }
                     Err(error) => _ = ready.send(Err(error)),
                 }
             });
         self.threads.push(thread.map_err(cannot_start)?);
-        match is_ready.recv_timeout(self.label.run_timeout.max(TIME_TO_WARM_UP)) {
+        match is_ready.recv_timeout(self.label.run_timeout.unwrap_or_default().max(TIME_TO_WARM_UP))
+        {
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 let Label { name, fingerprint, .. } = &*self.label;
                 crate::supervise::die(
@@ -185,12 +207,7 @@ impl Runner {
 
     /// Gives the desk of the threads that will run it.
     pub fn submit(&self, request: Shared) -> &Arc<Desk> {
-        let urgency = &request.urgency;
-        let stale = urgency.stream.and_then(|stream| {
-            self.stations
-                .iter()
-                .find_map(|station| station.drop_stale(urgency.owner.connection(), stream))
-        });
+        let stale = self.stations.iter().find_map(|station| station.drop_stale(&request));
         let station = match &self.stations[..] {
             [only] => only,
             all => {
@@ -200,9 +217,14 @@ impl Runner {
             }
         };
         let (work, since) =
-            (self.plan.work(&request, self.has_programs), stale.unwrap_or(urgency.arrived));
+            (self.plan.work(&request, self.has_programs), stale.unwrap_or(request.urgency.arrived));
+        request.count_in(&station.meter);
         station.submit(request, work, since);
         &station.desk
+    }
+
+    pub fn desk(&self) -> &Arc<Desk> {
+        &self.stations[0].desk
     }
 
     /// Takes out all that are queued, oldest first.

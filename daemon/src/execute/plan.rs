@@ -10,13 +10,19 @@ use crate::tensor::signature::{Port, Signature};
 
 /// Further buckets are compiled when their shapes recur.
 const PLANNED_PROGRAMS: usize = 256;
+/// What a byte string counts as. Its true length would be taken for padding, and keep rows apart.
+const STRING_BYTES: usize = 64;
 
 /// How a model's requests may be combined, as decided at its load.
 pub struct Plan {
     pub signature: Arc<Signature>,
     /// `None` if requests are neither batched nor split.
     pub max_batch: Option<usize>,
+    /// Whether a request's rows may go in several batches.
+    pub splits: bool,
     pub padding: Option<Padding>,
+    /// A provider gets byte strings in batches too, and a request of no rows as it is.
+    pub is_provided: bool,
 }
 
 impl Plan {
@@ -27,7 +33,8 @@ impl Plan {
     }
 
     fn rows(&self, request: &Request, fills_bucket: bool) -> Option<Work> {
-        let count = self.max_batch.and(request.rows())?;
+        let count = self.max_batch.and(request.rows());
+        let count = count.filter(|&count| count > 0 || !self.is_provided)?;
         let bucket = self
             .padding
             .as_ref()
@@ -36,13 +43,17 @@ impl Plan {
         class.push(usize::from(bucket.is_some()));
         for (index, input) in request.inputs.iter().enumerate() {
             let layout = &input.layout;
-            if layout.rows() != Some(count) || layout.dtype == DType::Bytes {
+            let is_strings = layout.dtype == DType::Bytes;
+            if layout.rows() != Some(count) || (is_strings && !self.is_provided) {
                 return None;
             }
             let own = layout.with_axis(0, 1);
             let padded = bucket.map(|(padding, bucket)| padding.lengthen(index, &own, bucket));
             let row = padded.as_ref().unwrap_or(&own);
-            bytes_each += if fills_bucket { row } else { &own }.size().ok()?;
+            bytes_each += match is_strings {
+                true => own.elements() * STRING_BYTES,
+                false => if fills_bucket { row } else { &own }.size().ok()?,
+            };
             class.extend([row.dtype as usize, row.shape.len()]);
             class.extend_from_slice(&row.shape[1..]);
         }

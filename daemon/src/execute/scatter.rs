@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use pillion_memory::device::Gpu;
-use pillion_protocol::{BatchReason, Fallback, Result};
+use pillion_protocol::{BatchReason, DType, Fallback, Result};
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, SMALL_COPY};
@@ -89,8 +89,14 @@ impl Run<'_> {
                 let length = padding.measure(&request.inputs).map_or(padded, |(length, _)| length);
                 layout = padding.trim(index, &layout, padded, length)?;
             }
+            if layout.dtype == DType::Bytes && layout.rows() != source.layout.rows() {
+                let first_row = part.rows.as_ref().map_or(0, |rows| rows.start);
+                copied += request.deliver_strings(at, &layout, first_row, source, mover)?;
+                continue;
+            }
             let size = if layout == source.layout { source.data.len() } else { layout.size()? };
-            let destination = share(&request.destination(at, layout, size)?, part)?;
+            let destination = request.destination(at, &layout, size, source.data.gpu())?;
+            let destination = share(&destination, part)?;
             let (to, from) = (&destination.data, &source.data);
             let is_small_download =
                 to.gpu().is_none() && from.gpu().is_some() && from.len() <= SMALL_COPY;
@@ -103,7 +109,7 @@ impl Run<'_> {
                     });
                     2 * destination.copy_from(&own_rows(result)?)?
                 }
-                None if (to.as_ptr(), to.gpu()) == (from.as_ptr(), from.gpu()) => 0,
+                None if to.is_at(from) => 0,
                 None => mover.copy(&destination, &source)?,
             };
         }

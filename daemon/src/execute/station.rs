@@ -2,24 +2,29 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pillion_protocol::{Error, error};
 
-use super::batch::Executor;
-use super::device::Device;
+use super::desk::BRIEF;
+use super::device::{Device, State};
 use super::geometry::count_rows;
+use super::guest::{self, Guest};
 use super::vigil::CoresTaken;
-use super::{Desk, Label, Part};
+use super::{Desk, Label, Part, Worker};
 use crate::engine;
 use crate::gpus::Busy;
 use crate::observe::{Counts, Meter};
-use crate::request::Shared;
+use crate::request::{Request, Shared};
 use crate::schedule::{Batch, Policy, QueueId, RunId, Step, Work};
 use crate::supervise::Recorder;
 
 /// A thread that goes from one brief batch to the next reads its sockets at least this often.
 const GLANCE: Duration = Duration::from_millis(1);
+/// The most batches of other models that a thread runs between two of its own.
+const VISITS: usize = 32;
 
 pub struct Station {
     pub device: Arc<Device>,
@@ -27,7 +32,11 @@ pub struct Station {
     queue: QueueId,
     max_batch: usize,
     label: Arc<Label>,
-    meter: Arc<Meter>,
+    pub meter: Arc<Meter>,
+    /// Present if other models' threads may run its batches.
+    pub guest: Mutex<Option<Guest>>,
+    /// How many of its threads are to go. It changes under the device's lock.
+    dismissed: AtomicUsize,
 }
 
 struct Turn {
@@ -43,14 +52,16 @@ impl Station {
         desk: Arc<Desk>,
         policy: Policy,
         label: &Arc<Label>,
+        meter: Arc<Meter>,
         has_engines: bool,
-    ) -> Self {
+    ) -> Arc<Self> {
         let mut state = device.state.lock();
         let queue = state.scheduler.add_queue(policy, has_engines);
         state.posts.insert(queue, (desk.clone(), label.clone()));
         drop(state);
-        let meter = Meter::new(&label.name, device.name());
-        Self { device, desk, queue, max_batch: policy.max_batch, label: label.clone(), meter }
+        let (max_batch, label, (guest, dismissed)) =
+            (policy.max_batch, label.clone(), Default::default());
+        Arc::new(Self { device, desk, queue, max_batch, label, meter, guest, dismissed })
     }
 
     /// Lower is better for a request that could run anywhere: the batches ahead of it, of any
@@ -65,23 +76,26 @@ impl Station {
     }
 
     /// It takes the place of a request that came at `since`.
-    pub fn submit(&self, request: Shared, work: Work, since: Instant) {
+    pub fn submit(self: &Arc<Self>, request: Shared, work: Work, since: Instant) {
         let urgency = request.urgency;
-        request.count_in(&self.meter);
         let mut state = self.device.state.lock();
         let pushed = state.scheduler.push(self.queue, request, work, &urgency, since);
         urgency.deadline.into_iter().for_each(|deadline| state.set_alarm(deadline));
         drop(state);
         match pushed {
+            Ok(()) if guest::take_errand(self) => {}
             Ok(()) => self.desk.watchlist.ring(),
             Err(request) => request.fail(error!(Unavailable, "the daemon is stopping")),
         }
     }
 
-    /// Fails the queued request of a connection's stream, and gives its place.
-    pub fn drop_stale(&self, connection: u64, stream: u64) -> Option<Instant> {
+    /// Fails the queued request of the same stream as `newer`, and gives its place.
+    pub fn drop_stale(&self, newer: &Request) -> Option<Instant> {
+        let (stream, connection) = (newer.urgency.stream?, newer.urgency.owner.connection());
+        let is_older = |other: &Shared| other.ticket.sequence <= newer.ticket.sequence;
         let mut state = self.device.state.lock();
-        let (request, since) = state.scheduler.withdraw_stream(self.queue, connection, stream)?;
+        let (request, since) =
+            state.scheduler.withdraw_stream(self.queue, connection, stream, is_older)?;
         state.wake(Some(self.queue), Instant::now());
         drop(state);
         request.fail(error!(Cancelled, "a newer request of its stream took its place"));
@@ -97,6 +111,17 @@ impl Station {
         self.desk.watchlist.ring();
     }
 
+    pub fn dismiss(&self) {
+        let state = self.device.state.lock();
+        self.dismissed.fetch_add(1, Relaxed);
+        drop(state);
+        self.desk.watchlist.ring();
+    }
+
+    pub fn set_abreast(&self, batches: usize) {
+        self.device.state.lock().scheduler.set_abreast(self.queue, batches);
+    }
+
     /// When it last had work. `None` while it has some.
     pub fn idle_since(&self) -> Option<Instant> {
         let scheduler = &self.device.state.lock().scheduler;
@@ -109,7 +134,7 @@ impl Station {
         Counts { queued: self.queued(), ..self.meter.counts() }
     }
 
-    fn queued(&self) -> usize {
+    pub fn queued(&self) -> usize {
         self.device.state.lock().scheduler.queued(self.queue)
     }
 
@@ -118,43 +143,22 @@ impl Station {
         self.device.state.lock().scheduler.learn(self.queue, bytes, time);
     }
 
-    pub fn serve(&self, mut executor: Executor<'_>) {
-        let recorder = Recorder::new(&self.label.name, self.label.fingerprint);
+    pub fn serve(&self, worker: &mut impl Worker) {
+        let recorder = self.recorder();
         let (mut absence, mut last_read) = (Duration::MAX, Instant::now());
         let mut parts = Vec::new();
         self.desk.arrive();
-        while let Some(Turn { run, batch, busy, started }) = self.next_turn(&mut parts) {
+        while let Some(turn) = self.next_turn(&mut parts) {
+            let started = turn.started;
             self.desk.leave(started, absence);
             let is_on_cores = self.device.gpu.is_none() && !Desk::is_brief(absence);
             let cores = is_on_cores.then(|| CoresTaken::new(engine::threads()));
-            let outline = self.meter.outline(&batch, parts.len(), count_rows(&parts));
-            recorder.begin(parts.iter().map(|part| part.request.sender()));
-            let on_cpu = || {
-                let mut state = self.device.state.lock();
-                let now = Instant::now();
-                state.scheduler.set_aside(run, now);
-                state.wake(None, now);
-            };
-            let attempt = AssertUnwindSafe(|| executor.run(&mut parts, batch.reason, &on_cpu));
-            if panic::catch_unwind(attempt).is_err() {
-                tracing::error!("a batch was lost to a bug in pillion; please report it");
-                executor.recover();
-                parts.clear();
-            }
-            recorder.end();
-            let ended = Instant::now();
-            // Among several clients, a reply could bring a request before the scheduler expects it.
-            if !batch.is_contested {
-                executor.served.clear();
-            }
-            let mut state = self.device.state.lock();
-            let charged = state.finish(run, ended, &mut executor.served);
-            drop(state);
-            self.meter.note_batch(outline, started..ended, charged);
+            let ended = self.take_turn(turn, worker, &mut parts, recorder.as_ref());
             absence = ended - started;
-            drop((busy, cores));
+            drop(cores);
             self.desk.arrive();
-            executor.served.clear();
+            guest::answer(worker.served());
+            self.run_errands(&mut parts, ended);
             self.desk.vigil.poll(ended);
             if ended > last_read + GLANCE && Desk::is_brief(absence) {
                 self.desk.watchlist.read_waiting();
@@ -164,27 +168,117 @@ impl Station {
         self.desk.leave(Instant::now(), Duration::MAX);
     }
 
+    fn recorder(&self) -> Option<Recorder> {
+        let Label { name, fingerprint, run_timeout, .. } = &*self.label;
+        run_timeout.map(|_| Recorder::new(name, *fingerprint))
+    }
+
+    /// Gives when the batch ended. The worker may be left with requests to answer.
+    fn take_turn(
+        &self,
+        Turn { run, batch, busy, started }: Turn,
+        worker: &mut impl Worker,
+        parts: &mut Vec<Part>,
+        recorder: Option<&Recorder>,
+    ) -> Instant {
+        let outline = self.meter.outline(&batch, parts.len(), count_rows(parts));
+        recorder.inspect(|it| it.begin(parts.iter().map(|part| part.request.sender())));
+        let on_cpu = || {
+            let mut state = self.device.state.lock();
+            let now = Instant::now();
+            state.scheduler.set_aside(run, now);
+            state.wake(None, now);
+        };
+        let attempt = AssertUnwindSafe(|| worker.run(parts, batch.reason, &on_cpu));
+        if panic::catch_unwind(attempt).is_err() {
+            tracing::error!("a batch was lost to a bug in pillion; please report it");
+            worker.recover();
+            parts.clear();
+        }
+        recorder.inspect(|it| it.end());
+        let ended = Instant::now();
+        // Among several clients, a reply could bring a request before the scheduler expects it.
+        if !batch.is_contested {
+            guest::answer(worker.served());
+        }
+        let mut state = self.device.state.lock();
+        let charged = state.finish(run, ended, worker.served());
+        drop(state);
+        self.meter.note_batch(outline, started..ended, charged);
+        drop(busy);
+        ended
+    }
+
+    /// Sees to the steps that follow from this thread's answers.
+    fn run_errands(&self, parts: &mut Vec<Part>, now: Instant) {
+        let Some(first) = guest::next_errand() else { return };
+        self.desk.leave(now, BRIEF);
+        let stations = std::iter::once(first).chain(std::iter::from_fn(guest::next_errand));
+        let mut visited = None;
+        for (visits, station) in stations.enumerate() {
+            if !std::ptr::eq(&*station, self) && visits < VISITS && station.visit(parts).is_some() {
+                visited = Some(station);
+            } else {
+                station.desk.watchlist.ring();
+            }
+        }
+        // Others may have waited for a visit. On its own device, this thread's next turn wakes them.
+        if let Some(station) = visited.filter(|station| !Arc::ptr_eq(&station.device, &self.device))
+        {
+            station.device.state.lock().wake(None, Instant::now());
+        }
+        self.desk.arrive();
+    }
+
+    /// Runs one batch on another model's thread, if it is fit for that.
+    fn visit(&self, parts: &mut Vec<Part>) -> Option<()> {
+        let mut guest = self.guest.try_lock()?;
+        let Guest { executor, recorder } = guest.as_mut()?;
+        let mut state = self.device.state.lock();
+        let now = Instant::now();
+        let (run, batch) = state.scheduler.next_if_brief(self.queue, BRIEF, now, parts)?;
+        state.wake(Some(self.queue), now);
+        let turn = self.begin(&mut state, run, batch, parts, now);
+        drop(state);
+        *recorder = recorder.take().or_else(|| self.recorder());
+        self.take_turn(turn, executor, parts, recorder.as_ref());
+        guest::answer(executor.served());
+        Some(())
+    }
+
+    fn begin(
+        &self,
+        state: &mut State,
+        run: RunId,
+        batch: Batch,
+        parts: &[Part],
+        now: Instant,
+    ) -> Turn {
+        state.watch(run, parts);
+        self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(now + limit));
+        if state.scheduler.queued(self.queue) > 0 {
+            self.desk.watchlist.ring();
+        }
+        Turn { run, batch, busy: self.device.gpu.map(Busy::new), started: now }
+    }
+
     /// Fills `parts`.
     fn next_turn(&self, parts: &mut Vec<Part>) -> Option<Turn> {
         let watchlist = &self.desk.watchlist;
         loop {
             let mut state = self.device.state.lock();
             let now = Instant::now();
-            let step = state.scheduler.next(self.queue, now, parts);
+            let step = match self.dismissed.load(Relaxed) {
+                0 => state.scheduler.next(self.queue, now, parts),
+                dismissed => {
+                    self.dismissed.store(dismissed - 1, Relaxed);
+                    Step::Stop
+                }
+            };
             state.wake(Some(self.queue), now);
             match step {
                 Step::Run(run, batch) => {
-                    state.watch(run, parts);
-                    state.set_alarm(now + self.label.run_timeout);
-                    if state.scheduler.queued(self.queue) > 0 {
-                        watchlist.ring();
-                    }
-                    return Some(Turn {
-                        run,
-                        batch,
-                        busy: self.device.gpu.map(Busy::new),
-                        started: now,
-                    });
+                    return Some(self.begin(&mut state, run, batch, parts, now));
                 }
                 Step::Expired(requests) => {
                     drop(state);

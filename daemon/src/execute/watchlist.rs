@@ -66,8 +66,22 @@ impl Watchlist {
     }
 
     pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
+        self.add_for(EventFlags::IN, source, feed)
+    }
+
+    /// Its feed is read once, when the other end of the socket has closed.
+    pub fn await_hang_up(&self, socket: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
+        self.add_for(EventFlags::RDHUP | EventFlags::ONESHOT, socket, feed)
+    }
+
+    fn add_for(
+        &self,
+        events: EventFlags,
+        source: BorrowedFd<'_>,
+        feed: Weak<dyn Feed>,
+    ) -> io::Result<()> {
         let mut feeds = self.feeds.lock();
-        epoll::add(&self.epoll, source, EventData::new_u64(key(source)), EventFlags::IN)?;
+        epoll::add(&self.epoll, source, EventData::new_u64(key(source)), events)?;
         feeds.insert(key(source), feed);
         Ok(())
     }

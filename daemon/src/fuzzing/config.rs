@@ -6,8 +6,9 @@ use std::time::Duration;
 use pillion_protocol::DType;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 
-use crate::config::{Config, Preprocess, Settings, diagnose, parse_time};
+use crate::config::{Config, Definition, Preprocess, Settings, diagnose, parse_time};
 use crate::engine::Source;
+use crate::pipeline::{self, draw};
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 
 pub const FILE: Parser = Parser { check: file, seeds: file_seeds };
@@ -70,6 +71,19 @@ fn file(input: &[u8]) -> bool {
         let again =
             Settings { path: settings.path.clone(), ..Settings::parse(&settings.text).unwrap() };
         assert_eq!(format!("{again:?}"), format!("{settings:?}"));
+    }
+    for (name, definition) in &config.pipelines {
+        assert_eq!(
+            Definition::parse(&config.pipeline_texts[name.get_ref()]).as_ref(),
+            Ok(definition)
+        );
+        let Some(graph) = accepted(pipeline::bind(definition, &|_| None)) else { continue };
+        for (at, step) in graph.steps.iter().enumerate() {
+            assert!(
+                step.needs().all(|value| graph.values[value].maker.is_none_or(|maker| maker < at))
+            );
+        }
+        assert!(draw::text(&graph).iter().all(|line| !line.contains(char::is_control)));
     }
     true
 }

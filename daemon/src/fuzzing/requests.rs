@@ -1,16 +1,17 @@
 //! A request's tensors, against a model's signature. Both are made up.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use pillion_memory::{Block, Span};
+use pillion_memory::Span;
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::shape::{self, Shape};
-use pillion_protocol::{DType, Error, Result, fail, strings, wire};
+use pillion_protocol::{DType, Result, fail, strings, wire};
 
+use crate::access::Account;
 use crate::observe::Receipt;
-use crate::request::{Answer, Berth, Caller, Data, Draft, Request, Ticket};
+use crate::request::{Answer, Berth, Caller, Data, Draft, Home, Request, Room, Steered, Ticket};
 use crate::schedule::{Owner, Urgency};
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 use crate::tensor::{Layout, Tensor, values};
@@ -30,9 +31,13 @@ impl Caller for Creditor {
         Ok(())
     }
 
-    fn forewarn(&self, _: Ticket, _: &Error) {}
+    fn account(&self) -> Arc<Account> {
+        unreachable!("no model gets the request")
+    }
 
-    fn lend(&self, _: usize) -> Result<Block> {
+    fn take_reins(&self, _: Ticket, _: Weak<dyn Steered>) {}
+
+    fn make_room(&self, _: Ticket, _: Room<'_>) -> Result<(Span, Home)> {
         fail!(Overloaded, "there is nothing to lend")
     }
 
@@ -51,7 +56,7 @@ fn request(input: &[u8]) -> bool {
     let berth = Berth::for_repeats();
     let mut request = accepted(
         draft(choices, &signature, budget, &region)
-            .and_then(|draft| draft.finish(&caller, Ticket::default(), urgency, 64, &berth)),
+            .and_then(|draft| draft.finish(&caller, Ticket::default(), urgency, 64, Some(&berth))),
     );
     let is_accepted = request.is_some();
     assert_eq!(caller.0.load(Ordering::Relaxed), usize::from(is_accepted));
@@ -109,7 +114,7 @@ fn check_outputs(request: &Request, signature: &Signature) {
         assert!(!others.any(|other| other.overlaps(place)));
         assert!(port.dtype.is_none_or(|dtype| is_aligned(place, dtype)));
         if let Some(expected) = asked.expected.as_ref().filter(|it| it.dtype != DType::Bytes) {
-            let tensor = request.offer(at, expected.clone()).unwrap();
+            let tensor = request.offer(at, expected, None).unwrap();
             assert_eq!(Ok(tensor.data.len()), expected.size());
             assert_eq!(tensor.data.as_ptr(), place.as_ptr());
         }

@@ -1,5 +1,6 @@
 //! Puts idle models to sleep, least recently used first, while all take more than `model_memory`.
 
+use super::served::Body;
 use super::{Entries, Model};
 use crate::execute::Devices;
 
@@ -23,7 +24,8 @@ pub(super) fn make_room(entries: &Entries, coming: usize, devices: &Devices) -> 
             return false;
         };
         let name = sleeper.info().name.clone();
-        let old = table.by_name.get_mut(&name).and_then(|entry| entry.model.replace(sleeper));
+        let served = table.by_name.get_mut(&name).and_then(|entry| entry.model.as_mut());
+        let old = served.map(|it| std::mem::replace(&mut it.body, Body::Engine(Box::new(sleeper))));
         drop(table);
         drop(old);
         tracing::info!(

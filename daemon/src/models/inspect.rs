@@ -108,7 +108,13 @@ impl Inspected {
                 self.decision.integer_limits.get(&port.name).map(|&limit| limit as u64);
         }
         let max_batch = self.findings.batching.is_ok().then_some(self.settings.max_batch.0);
-        Plan { signature: Arc::new(signature), max_batch, padding: self.padding().cloned() }
+        Plan {
+            signature: Arc::new(signature),
+            max_batch,
+            padding: self.padding().cloned(),
+            splits: true,
+            is_provided: false,
+        }
     }
 
     pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {

@@ -10,11 +10,16 @@ use pillion_protocol::{ModelInfo, Result, error, fail};
 
 use super::model::{Identity, Start};
 use super::origin::Known;
-use super::{Cause, Entries, Event, Inspected, Model, Order, Origin, Surroundings, Tenure, budget};
+use super::pipelines::Waiting;
+use super::served::{Body, Served};
+use super::{
+    Cause, Entries, Event, Inspected, Model, Models, Order, Origin, Surroundings, Tenure, budget,
+};
 use crate::access::{Resource, Rights};
 use crate::compile::Readiness;
 use crate::config::Settings;
-use crate::engine::Source;
+use crate::engine::{Kind, Source};
+use crate::request::later;
 use crate::supervise::{self, Report};
 
 /// How often models that are over their budget, but all busy, are looked at again.
@@ -24,13 +29,16 @@ pub(super) enum Task {
     Load(Box<Order>),
     Unload(String, Option<Arc<Rights>>, Box<dyn FnOnce(Result<()>) + Send>),
     Wake(String),
-    /// Some model's programs have changed, or the budget has.
+    /// Some model's programs have changed, a provided one has come or gone, or the budget has changed.
     Review,
 }
 
-struct Loader {
-    entries: Arc<Entries>,
-    around: Surroundings,
+pub(super) struct Loader {
+    pub entries: Arc<Entries>,
+    pub around: Surroundings,
+    pub models: Arc<Models>,
+    /// Pipelines whose models are not all there.
+    pub waiting: Vec<Waiting>,
     on_change: Arc<dyn Fn() + Send + Sync>,
     warming: Vec<Warming>,
 }
@@ -50,15 +58,16 @@ enum Installed {
 }
 
 pub(super) fn start(
-    entries: Arc<Entries>,
+    models: &Models,
     around: Surroundings,
-) -> std::io::Result<mpsc::Sender<Task>> {
-    let (sender, tasks) = mpsc::channel();
-    let reviews = sender.clone();
+    tasks: mpsc::Receiver<Task>,
+) -> std::io::Result<()> {
+    let (entries, reviews, models) =
+        (models.entries.clone(), models.tasks.clone(), Arc::new(models.clone()));
     let on_change = Arc::new(move || _ = reviews.send(Task::Review));
-    let loader = Loader { entries, around, on_change, warming: Vec::new() };
-    std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&tasks))?;
-    Ok(sender)
+    let loader =
+        Loader { entries, around, models, waiting: Vec::new(), on_change, warming: Vec::new() };
+    std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&tasks)).map(drop)
 }
 
 impl Loader {
@@ -70,6 +79,7 @@ impl Loader {
             }
             backlog.extend(tasks.try_iter());
             match backlog.remove(self.most_urgent(&backlog)) {
+                Some(Task::Load(order)) if order.origin.is_pipeline() => self.load_pipeline(*order),
                 Some(Task::Load(order)) => self.load(*order),
                 Some(Task::Unload(name, rights, done)) => {
                     done(self.unload(&name, rights.as_deref()))
@@ -78,6 +88,7 @@ impl Loader {
                 Some(Task::Review) | None => {}
             }
             self.review();
+            self.review_pipelines();
             let fits = budget::make_room(&self.entries, 0, &self.around.devices);
             patience = if fits { Duration::MAX } else { GLANCE };
             return_freed_memory();
@@ -129,7 +140,7 @@ impl Loader {
 
     fn wake(&mut self, name: String) {
         let mut table = self.entries.0.write();
-        let model = table.by_name.get(&name).and_then(|entry| entry.model.as_ref());
+        let model = table.by_name.get(&name).and_then(|entry| entry.engine());
         let Some(origin) =
             model.filter(|model| model.is_asleep()).map(|model| model.origin.clone())
         else {
@@ -150,11 +161,12 @@ impl Loader {
                 .by_name
                 .get(&warming.model.info().name)
                 .and_then(|entry| entry.model.as_ref());
+            let engine = serving.and_then(Served::engine);
             let readiness = match serving {
-                Some(serving) if !serving.is_asleep() && warming.is_only_waking() => {
+                Some(_) if !engine.is_some_and(Model::is_asleep) && warming.is_only_waking() => {
                     Readiness::Failed(error!(Cancelled, "it was replaced before it had woken"))
                 }
-                _ => warming.model.readiness(serving.is_some_and(Model::has_programs)),
+                _ => warming.model.readiness(engine.is_some_and(Model::has_programs)),
             };
             drop(table);
             let outcome = match readiness {
@@ -182,7 +194,7 @@ impl Loader {
         let mut failed = Vec::new();
         for (name, entry) in &mut self.entries.0.write().by_name {
             if let Some(Readiness::Failed(error)) =
-                entry.model.as_ref().map(|model| model.readiness(false))
+                entry.engine().map(|model| model.readiness(false))
             {
                 tracing::error!(model = name, "failed: {}", error.message());
                 entry.failure = Some(error);
@@ -194,34 +206,49 @@ impl Loader {
     }
 
     fn publish(&self, model: Model, started: Instant) -> ModelInfo {
-        let (info, seconds) = (model.info().clone(), started.elapsed().as_secs_f32());
-        let (name, origin, engine) =
-            (info.name.clone(), Box::new(model.origin.clone()), model.engine);
-        supervise::report(
-            &Report::Serving { name, origin, engine },
-            model.origin.file.as_ref().map(AsFd::as_fd),
-        );
-
-        let mut table = self.entries.0.write();
-        let is_closed = table.is_closed;
-        let entry = table.by_name.entry(info.name.clone()).or_default();
-        let loader = model.origin.loader.as_ref().map(|loader| loader.uid);
-        if let Some(tenure) = &mut entry.tenure {
-            (tenure.loader, tenure.is_by_default) = (loader, model.origin.is_unnamed);
-        }
-        let replaced = entry.model.take();
-        let model = entry.model.insert(model);
-        replaced.iter().filter(|old| old.is_asleep()).for_each(|old| old.hand_over(model));
-        if is_closed {
-            model.runner.close();
-        }
-        drop(table);
-        // Outside the lock: this waits for the requests that the old model has accepted.
-        drop(replaced);
-        return_freed_memory();
+        let (origin, engine, cache) =
+            (model.origin.clone(), model.engine, model.identity.settings.cache);
+        let served = Served::new(Body::Engine(Box::new(model)), cache, &self.around.devices);
+        let (info, seconds) =
+            (self.serve(served, &origin, Some(engine)), started.elapsed().as_secs_f32());
         tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
         info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
         info
+    }
+
+    /// Puts it in the place of whatever has its name.
+    pub fn serve(&self, served: Served, origin: &Origin, engine: Option<Kind>) -> ModelInfo {
+        let info = served.info().clone();
+        supervise::report(
+            &Report::Serving { name: info.name.clone(), origin: Box::new(origin.clone()), engine },
+            origin.file.as_ref().map(AsFd::as_fd),
+        );
+        let hold = later::hold();
+        let mut table = self.entries.0.write();
+        if table.is_closed {
+            table.close_unless_a_step(&served);
+        }
+        let entry = table.by_name.entry(info.name.clone()).or_default();
+        let loader = origin.loader.as_ref().map(|loader| loader.uid);
+        if let Some(tenure) = &mut entry.tenure {
+            (tenure.loader, tenure.is_by_default) = (loader, origin.is_unnamed);
+        }
+        let replaced = entry.model.replace(served);
+        (entry.awaited, entry.failure) = (None, None);
+        let sleeper = replaced.as_ref().and_then(Served::engine).filter(|old| old.is_asleep());
+        sleeper.zip(entry.engine()).into_iter().for_each(|(old, new)| old.hand_over(new));
+        drop(table);
+        drop(hold);
+        // Outside the lock: this waits for the requests that the old model has accepted.
+        drop(replaced);
+        return_freed_memory();
+        info
+    }
+
+    /// Ends every earlier load under this name that is still on its way. Gives whether there were any.
+    pub fn abandon_all(&mut self, name: &str, why: &str) -> bool {
+        self.abandon(|warming| warming.model.info().name == name, why)
+            | self.abandon_pipeline(name, why)
     }
 
     /// Ends the earlier loads that match and are still warming. Gives whether there were any.
@@ -232,7 +259,7 @@ impl Loader {
         orders.into_iter().map(|order| self.finish(order, &outcome)).count() > 0
     }
 
-    fn finish(&self, mut order: Order, outcome: &Result<ModelInfo>) {
+    pub fn finish(&self, mut order: Order, outcome: &Result<ModelInfo>) {
         let failure = outcome.as_ref().err();
         if let Some(error) = failure {
             tracing::error!(
@@ -243,6 +270,7 @@ impl Loader {
         }
         let was_abandoned =
             failure.is_some_and(|error| error.kind() == pillion_protocol::ErrorKind::Cancelled);
+        let _hold = later::hold();
         let mut guard = self.entries.0.write();
         let table = &mut *guard;
         table.tasks -= 1;
@@ -256,7 +284,7 @@ impl Loader {
                 entry.failure = failure.cloned();
             }
             if let Some((error, model)) =
-                failure.zip(entry.model.as_ref()).filter(|_| matches!(order.cause, Cause::Wake))
+                failure.zip(entry.engine()).filter(|_| matches!(order.cause, Cause::Wake))
             {
                 model.fail_to_wake(error);
             }
@@ -264,7 +292,7 @@ impl Loader {
                 waiters = std::mem::take(&mut entry.waiters);
                 absence = failure.map(|_| entry.absence(name));
             }
-            if entry.loads == 0 && entry.model.is_none() && entry.failure.is_none() {
+            if entry.is_vacant() {
                 table.by_name.remove(name);
             }
             if matches!(order.cause, Cause::Start) {
@@ -312,6 +340,7 @@ impl Loader {
         };
         if !matches!(order.cause, Cause::Wake) {
             self.abandon(|warming| warming.would_replace(&name), "it was loaded again");
+            self.abandon_pipeline(&name, "it was loaded again");
         }
         budget::make_room(
             &self.entries,
@@ -364,6 +393,15 @@ impl Loader {
             self.take_name(&info.name, order)?;
             self.abandon(is_other, "it was loaded again");
         }
+        if order.name.is_some() {
+            self.abandon_pipeline(&info.name, "it was loaded again");
+            let mut table = self.entries.0.write();
+            table
+                .by_name
+                .get_mut(&info.name)
+                .and_then(|entry| entry.model.as_mut())
+                .map(Served::renew);
+        }
         Ok(Some(Installed::Already(info)))
     }
 
@@ -380,7 +418,7 @@ impl Loader {
     }
 
     /// Fails if the name is another's to give up, or if the order's client has too many.
-    fn take_name(&self, name: &str, order: &Order) -> Result<()> {
+    pub fn take_name(&self, name: &str, order: &Order) -> Result<()> {
         let mut table = self.entries.0.write();
         let tenure = &mut table.by_name.entry(name.to_owned()).or_default().tenure;
         if let Some(tenure) = tenure {
@@ -409,8 +447,7 @@ impl Loader {
         let loader = table.by_name.get(name).and_then(|entry| entry.tenure.as_ref()?.loader);
         rights.map(|rights| rights.check_unload(name, loader)).transpose()?;
         drop(table);
-        let was_warming =
-            self.abandon(|warming| warming.model.info().name == name, "it was unloaded");
+        let was_warming = self.abandon_all(name, "it was unloaded");
         supervise::report(&Report::Unloaded(name.to_owned()), None);
         let mut table = self.entries.0.write();
         let Some(entry) = table.by_name.get_mut(name) else {
@@ -418,7 +455,7 @@ impl Loader {
         };
         let model = entry.model.take();
         (entry.failure, entry.tenure) = (None, None);
-        if entry.loads == 0 {
+        if entry.is_vacant() {
             table.by_name.remove(name);
         }
         drop(table);
@@ -439,7 +476,7 @@ impl Warming {
     }
 }
 
-fn report(entries: &Entries, order: &mut Order, text: &str) {
+pub(super) fn report(entries: &Entries, order: &mut Order, text: &str) {
     if let Some(name) = &order.name
         && let Some(entry) = entries.0.write().by_name.get_mut(name)
     {

@@ -6,13 +6,17 @@ mod loader;
 mod model;
 mod order;
 mod origin;
+mod pipelines;
 mod probe;
+mod providers;
 mod samples;
+mod served;
 pub mod trial;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use parking_lot::RwLock;
 use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
@@ -22,19 +26,28 @@ use self::loader::Task;
 pub use self::model::{Model, ModelStatus};
 pub use self::order::{Cause, Event, Order};
 pub use self::origin::Origin;
+pub use self::providers::LINGER;
+pub use self::served::Found;
+use self::served::Served;
 use crate::access::{Access, Claim, Resource, Rights};
 use crate::compile::Cache;
+use crate::directory::{Directory, Target};
 use crate::engine::Choice;
 use crate::execute::Devices;
+use crate::provider::Launcher;
+use crate::request::later;
 
 const WAITING_TASKS: usize = 4096;
 const WAITERS: usize = 4096;
 
 pub type Waiter = Box<dyn FnOnce(Result<&ModelInfo>) + Send + Sync>;
 
+#[derive(Clone)]
 pub struct Models {
     entries: Arc<Entries>,
     access: Arc<Access>,
+    devices: Arc<Devices>,
+    pub launcher: Arc<Launcher>,
     tasks: mpsc::Sender<Task>,
 }
 
@@ -43,6 +56,7 @@ pub struct Surroundings {
     pub devices: Arc<Devices>,
     pub access: Arc<Access>,
     pub cache: Cache,
+    pub launcher: Arc<Launcher>,
     /// For copies of weights.
     pub scratch: PathBuf,
 }
@@ -63,12 +77,16 @@ struct Table {
     /// For models that name none.
     engine: Choice,
     budget: Option<usize>,
+    /// The names that the daemon's own providers offer, and how long each may take to start.
+    promised: BTreeMap<String, std::time::Duration>,
 }
 
 #[derive(Default)]
 struct Entry {
-    model: Option<Model>,
+    model: Option<Served>,
     loads: usize,
+    /// Until when a provider is expected to offer it.
+    awaited: Option<Instant>,
     progress: Option<String>,
     /// Why a model is not there, where no client has been told.
     failure: Option<Error>,
@@ -87,8 +105,11 @@ struct Tenure {
 
 impl Models {
     pub fn new(around: Surroundings) -> std::io::Result<Self> {
-        let (entries, access) = (Arc::new(Entries::default()), around.access.clone());
-        Ok(Self { tasks: loader::start(entries.clone(), around)?, entries, access })
+        let (tasks, waiting) = mpsc::channel();
+        let Surroundings { access, devices, launcher, .. } = &around;
+        let (access, devices, launcher) = (access.clone(), devices.clone(), launcher.clone());
+        let models = Self { entries: Arc::default(), access, devices, launcher, tasks };
+        loader::start(&models, around, waiting).map(|()| models)
     }
 
     pub fn configure(&self, engine: Choice, budget: Option<usize>) {
@@ -103,21 +124,27 @@ impl Models {
         name: &str,
         fingerprint: u64,
         rights: &Rights,
-        action: impl FnOnce(&Model) -> Result<T>,
+        action: impl FnOnce(Found<'_>) -> Result<T>,
     ) -> Result<T> {
         rights.check_use(name)?;
+        let _hold = later::hold();
         let table = self.entries.0.read();
-        match table.model(name, rights) {
-            Ok(model) if [0, model.info().fingerprint].contains(&fingerprint) => {
-                let outcome = action(model)?;
-                if model.take_wake_call() {
-                    self.send(Task::Wake(name.to_owned()))?;
-                }
-                Ok(outcome)
+        match table.model(name, Some(rights)) {
+            Ok(_) if table.is_closed => fail!(Unavailable, "the daemon is stopping"),
+            Ok(served) if [0, served.info().fingerprint].contains(&fingerprint) => {
+                self.lend(Found { served, table: &table }, action)
             }
             Err(error) if fingerprint == 0 || error.kind() != ErrorKind::NotFound => Err(error),
             _ => Err(replaced(name)),
         }
+    }
+
+    fn lend<T>(&self, found: Found<'_>, action: impl FnOnce(Found<'_>) -> Result<T>) -> Result<T> {
+        let outcome = action(found)?;
+        if let Some(model) = found.served.engine().filter(|model| model.take_wake_call()) {
+            self.send(Task::Wake(model.info().name.clone()))?;
+        }
+        Ok(outcome)
     }
 
     /// Whether a model has been given this name, or is loading under it.
@@ -128,7 +155,7 @@ impl Models {
         table
             .by_name
             .get(name)
-            .is_some_and(|entry| (entry.model.is_some() || entry.loads > 0) && is_given(entry))
+            .is_some_and(|entry| (entry.model.is_some() || entry.is_coming()) && is_given(entry))
     }
 
     /// Calls `waiter` now, or when the model has finished loading.
@@ -139,7 +166,7 @@ impl Models {
         let mut table = self.entries.0.write();
         match table.by_name.get_mut(name).filter(|entry| entry.is_coming()) {
             Some(entry) if entry.waiters.len() < WAITERS => entry.waiters.push(waiter),
-            _ => waiter(table.model(name, rights).map(Model::info)),
+            _ => waiter(table.model(name, Some(rights)).map(Served::info)),
         }
     }
 
@@ -180,28 +207,33 @@ impl Models {
     pub fn close(&self) {
         let mut table = self.entries.0.write();
         table.is_closed = true;
-        table.models().for_each(|model| model.runner.close());
+        table.served().for_each(|served| table.close_unless_a_step(served));
     }
 
     /// Why the daemon is not ready, as far as its models go.
     pub fn unreadiness(&self, may_see: impl Fn(&str) -> bool) -> Option<String> {
         let table = self.entries.0.read();
-        let names: Vec<_> = table.starting.iter().filter(|name| may_see(name)).take(20).collect();
-        let loading = (!table.starting.is_empty()).then(|| format!("loading {names:?}"));
+        let awaited = table.by_name.iter().filter(|(_, entry)| entry.awaited.is_some());
+        let promised =
+            awaited.map(|(name, _)| name).filter(|name| table.promised.contains_key(*name));
+        let mut missing = table.starting.iter().chain(promised).peekable();
+        let is_loading = missing.peek().is_some();
+        let names: Vec<_> = missing.filter(|name| may_see(name)).take(20).collect();
+        let loading = is_loading.then(|| format!("loading {names:?}"));
         table.is_closed.then(|| "stopping".into()).or(loading)
     }
 
     pub fn status(&self) -> Vec<ModelStatus> {
         let (table, verdicts) = (self.entries.0.read(), self.access.verdicts());
         let status = |(name, entry): (&String, &Entry)| {
-            let mut status = entry.model.as_ref().map(Model::status).unwrap_or_default();
+            let mut status = entry.model.as_ref().map(Served::status).unwrap_or_default();
             status.name = name.clone();
             status.progress = entry.progress.clone().or(status.progress);
             status.error = entry.failure.as_ref().map(|error| error.message().to_owned());
             let state = match &entry.model {
-                Some(model) if model.is_asleep() => "asleep",
+                Some(_) if entry.engine().is_some_and(Model::is_asleep) => "asleep",
                 Some(_) => "ready",
-                None if entry.loads > 0 => "loading",
+                None if entry.is_coming() => "loading",
                 None if verdicts
                     .quarantined()
                     .any(|held| status.error.as_ref() == Some(&held.reason)) =>
@@ -222,6 +254,21 @@ impl Models {
     }
 }
 
+/// Whoever loaded the pipeline had the right to use its steps. They go on while the daemon stops.
+impl Directory for Models {
+    fn with_step(
+        &self,
+        model: &str,
+        action: &mut dyn FnMut(&dyn Target) -> Result<()>,
+    ) -> Result<()> {
+        let _hold = later::hold();
+        let table = self.entries.0.read();
+        self.lend(Found { served: table.model(model, None)?, table: &table }, |found| {
+            action(&found)
+        })
+    }
+}
+
 fn replaced(name: &str) -> Error {
     error!(
         NotFound,
@@ -231,7 +278,15 @@ fn replaced(name: &str) -> Error {
 
 impl Entry {
     fn is_coming(&self) -> bool {
-        self.model.is_none() && self.loads > 0
+        self.model.is_none() && (self.loads > 0 || self.awaited.is_some())
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.model.is_none() && !self.is_coming() && self.failure.is_none()
+    }
+
+    fn engine(&self) -> Option<&Model> {
+        self.model.as_ref()?.engine()
     }
 
     /// For a lookup, whether it waited for the load or came after. The error of a client's load
@@ -245,16 +300,31 @@ impl Entry {
 }
 
 impl Table {
-    fn models(&self) -> impl Iterator<Item = &Model> {
+    fn served(&self) -> impl Iterator<Item = &Served> {
         self.by_name.values().filter_map(|entry| entry.model.as_ref())
     }
 
-    fn model(&self, name: &str, rights: &Rights) -> Result<&Model> {
+    fn models(&self) -> impl Iterator<Item = &Model> {
+        self.served().filter_map(Served::engine)
+    }
+
+    /// Without `rights`, the error names no other model.
+    fn model(&self, name: &str, rights: Option<&Rights>) -> Result<&Served> {
         match self.by_name.get(name) {
             Some(Entry { model: Some(model), .. }) => Ok(model),
-            Some(entry @ Entry { loads: 0, failure: Some(_), .. }) => Err(entry.absence(name)),
+            Some(entry) if !entry.is_coming() && entry.failure.is_some() => {
+                Err(entry.absence(name))
+            }
             Some(_) => fail!(Unavailable, "model {name:?} is still loading"),
-            None => Err(self.not_found(name, Some(rights))),
+            None if rights.is_none() => fail!(NotFound, "no model is called {name:?}"),
+            None => Err(self.not_found(name, rights)),
+        }
+    }
+
+    /// A pipeline's requests must be able to reach their last step.
+    fn close_unless_a_step(&self, served: &Served) {
+        if !self.served().flat_map(Served::steps).any(|step| step == served.info().name) {
+            served.close();
         }
     }
 

@@ -2,22 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 use pillion_protocol::{Error, ModelInfo, Result, TensorSpec};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{Inspected, Origin, Surroundings, origin, replaced, samples};
+use super::{Inspected, Origin, Surroundings, replaced, samples};
 use crate::compile::{Builder, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
-use crate::config::Settings;
+use crate::config::{RUN_TIMEOUT, Settings};
 use crate::engine::{Decision, Kind};
 use crate::execute::{Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
 use crate::observe::{Activity, Counts, why_not_batching};
 use crate::supervise::Recorder;
-
-const RUN_TIMEOUT: Duration = Duration::from_secs(120);
+use crate::tensor::signature::fingerprint;
 
 pub struct Model {
     pub runner: Runner,
@@ -46,7 +44,7 @@ struct Weights {
 pub struct Identity {
     pub digest: [u8; 32],
     pub kind: Kind,
-    settings: Settings,
+    pub settings: Settings,
 }
 
 pub(super) struct Start {
@@ -84,6 +82,9 @@ pub struct ModelStatus {
     pub not_batching: Option<String>,
     /// What it counts against `model_memory`.
     pub memory_bytes: usize,
+    /// What its response caches hold.
+    pub cached_bytes: usize,
+    pub streams: bool,
     #[serde(flatten)]
     pub activity: Activity,
     /// One for each device that it is on.
@@ -103,6 +104,20 @@ pub struct PadStatus {
     pub buckets: Vec<usize>,
 }
 
+impl ModelStatus {
+    pub(super) fn of(info: &ModelInfo) -> Self {
+        Self {
+            engine: Some(info.engine.clone()),
+            inputs: info.inputs.iter().map(PortStatus::from).collect(),
+            outputs: info.outputs.iter().map(PortStatus::from).collect(),
+            max_batch: info.max_batch,
+            notes: info.notes.clone(),
+            streams: info.streams,
+            ..Self::default()
+        }
+    }
+}
+
 impl Identity {
     pub fn new(decision: &Decision, settings: &Settings) -> Result<Self> {
         let settings =
@@ -111,7 +126,7 @@ impl Identity {
     }
 
     pub fn fingerprint(&self) -> u64 {
-        origin::fingerprint(&self.digest)
+        fingerprint(&self.digest)
     }
 }
 
@@ -166,21 +181,16 @@ impl Model {
         }
         let status = ModelStatus {
             path: Some(origin.path.to_string_lossy().into_owned()),
-            engine: Some(info.engine.clone()),
-            inputs: info.inputs.iter().map(PortStatus::from).collect(),
-            outputs: info.outputs.iter().map(PortStatus::from).collect(),
             instances: instances.len(),
             devices: instances
                 .iter()
                 .filter_map(|instance| Some(instance.gpu?.description().ordinal))
                 .collect(),
-            max_batch: info.max_batch,
             max_wait_us: settings.max_wait.unwrap_or_default().as_micros() as u64,
             pad: inspected
                 .padding()
                 .map(|pad| PadStatus { axis: pad.axis, buckets: pad.buckets.clone() }),
-            notes: info.notes.clone(),
-            ..ModelStatus::default()
+            ..ModelStatus::of(&info)
         };
         let copies = match decision.kind {
             _ if builder.is_some() => usize::from(reserves.cpu.is_some()),
@@ -193,7 +203,7 @@ impl Model {
         let sample =
             findings.sample.filter(|_| warms_up).and_then(|at| samples::nth(&plan.signature, at));
         let Settings { max_wait, latency_target, .. } = *settings;
-        let run_timeout = settings.run_timeout.unwrap_or(RUN_TIMEOUT);
+        let run_timeout = settings.run_timeout.or(Some(RUN_TIMEOUT));
         let label =
             Label { name, fingerprint: info.fingerprint, max_wait, latency_target, run_timeout };
         let runner = Runner::start(&instances, &reserves, plan, label, sample, &around.devices)?;

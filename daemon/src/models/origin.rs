@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pillion_protocol::{Error, Result, error};
+use pillion_protocol::{Error, PIPELINE, Result, error};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -15,6 +15,7 @@ use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
 use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
 use crate::onnx;
+use crate::tensor::signature::fingerprint;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
@@ -39,10 +40,6 @@ pub struct Known {
     pub(super) findings: Findings,
 }
 
-pub(super) fn fingerprint(digest: &[u8; 32]) -> u64 {
-    u64::from_le_bytes(digest.as_chunks().0[0]).max(1)
-}
-
 impl Origin {
     pub fn new(path: &Path, settings: &str) -> Self {
         Self {
@@ -57,6 +54,10 @@ impl Origin {
 
     pub fn path(&self) -> &Path {
         Path::new(&self.path)
+    }
+
+    pub fn is_pipeline(&self) -> bool {
+        self.path == PIPELINE
     }
 
     /// Present once it has been served.

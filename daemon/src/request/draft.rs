@@ -57,6 +57,11 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// For a request that the daemon makes on behalf of another.
+    pub fn derived(signature: &'a Arc<Signature>) -> Self {
+        Self::new(signature, limits::PRIVATE_BYTES, None)
+    }
+
     pub fn input(&mut self, name: &str, layout: Layout, data: Data<'_>) -> Result<()> {
         let ports = &self.signature.inputs;
         let index = find_port(ports, "input", name, self.inputs.len())?;
@@ -87,14 +92,14 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// After success, `caller` is owed an answer, and then the request goes to `berth`.
+    /// After success, `caller` is owed an answer, and then the request goes to any `berth`.
     pub fn finish(
         self,
         caller: &Arc<impl Caller + 'static>,
         ticket: Ticket,
         urgency: Urgency,
         inline_limit: usize,
-        berth: &Arc<Berth>,
+        berth: Option<&Arc<Berth>>,
     ) -> Result<Shared> {
         let Self {
             signature, spare, mut inputs, places, sources, mut outputs, private_bytes, ..
@@ -146,7 +151,7 @@ impl<'a> Draft<'a> {
             Data::Shared(span) => span.len(),
             Data::Inline(bytes) => bytes.len(),
         };
-        check_layout(port, &layout)?;
+        port.check(&layout)?;
         shape::check_len(layout.dtype, &layout.shape, len)?;
         if let Data::Shared(span) = &data {
             check_alignment(span, layout.dtype)?;
@@ -226,16 +231,6 @@ pub(super) fn check_alignment(span: &Span, dtype: DType) -> Result<()> {
             "{dtype} must be aligned to {size} bytes, but its offset in the memory is {excess} past \
              a multiple of {size}"
         );
-    }
-    Ok(())
-}
-
-fn check_layout(port: &Port, layout: &Layout) -> Result<()> {
-    if !port.accepts(layout) {
-        let spec = port.spec();
-        let dtype = spec.dtype.unwrap_or(layout.dtype);
-        let shape = spec.shape.map(|shape| format!(" {shape:?}")).unwrap_or_default();
-        fail!(InvalidRequest, "expected {dtype}{shape}, got {layout}");
     }
     Ok(())
 }

@@ -1,76 +1,32 @@
 //! A checked request, from any source. It is answered exactly once: when its last owner drops it.
 
+mod caller;
 mod draft;
+pub mod later;
+mod outputs;
 mod renew;
 mod shared;
 mod values;
 
-use std::sync::{Arc, OnceLock};
+use std::any::Any;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pillion_memory::Span;
 use pillion_memory::device::Gpu;
-use pillion_memory::{Block, Span};
 use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, fail};
 
+pub use self::caller::{Answer, Caller, Home, Placed, Room, Steered, StepTally, Ticket};
 pub use self::draft::{Data, Draft};
 pub use self::renew::RENEWED_BYTES;
 pub use self::shared::{Berth, Shared, Spare};
+use crate::access::Account;
 use crate::observe::{Meter, Receipt};
 use crate::schedule::Urgency;
 use crate::supervise::Sender;
-use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Tensor, memory_error};
-
-/// Where requests come from, and where their answers go.
-pub trait Caller: Send + Sync {
-    /// After success, the caller is owed an answer.
-    fn admit(&self, ticket: Ticket) -> Result<()>;
-
-    /// The request has failed, but an engine still has its memory. [`Caller::answer`] follows.
-    fn forewarn(&self, ticket: Ticket, error: &Error);
-
-    /// Memory that the caller can read, for an output that it named no place for.
-    fn lend(&self, len: usize) -> Result<Block>;
-
-    /// Called once for each request, after which the request's memory is never touched.
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt);
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Ticket {
-    /// Its sender's number for it.
-    pub id: u64,
-    pub uid: u32,
-    pub pid: u32,
-    /// Only this very model may answer, and none that replaces it.
-    pub is_pinned: bool,
-    /// Its caller can repeat it, and needs no list of outputs that all had places and layouts.
-    pub is_kept: bool,
-    /// The size of the copies that it holds.
-    pub private_bytes: usize,
-}
-
-pub struct Answer<'a> {
-    ports: &'a [Port],
-    pub asked: &'a [Asked],
-    placed: &'a mut Vec<Option<(Placed, bool)>>,
-    pub stats: Stats,
-}
-
-/// An output, in the place where the caller will find it.
-pub struct Placed {
-    pub tensor: Tensor,
-    pub home: Home,
-}
-
-pub enum Home {
-    /// The caller named the place.
-    Given,
-    Lent(Block),
-    /// It goes inside the reply.
-    Inline,
-}
+use crate::tensor::signature::Signature;
+use crate::tensor::{Layout, Tensor};
 
 /// An output that the caller asked for.
 pub struct Asked {
@@ -90,7 +46,7 @@ pub struct Request {
     checked: OnceLock<values::Checked>,
     pub outputs: Vec<Asked>,
     inline_limit: usize,
-    signature: Arc<Signature>,
+    pub signature: Arc<Signature>,
     caller: Arc<dyn Caller>,
     /// Where it goes once it is answered.
     berth: Option<Arc<Berth>>,
@@ -108,6 +64,13 @@ struct State {
     own_compute_us: f64,
     meter: Option<Arc<Meter>>,
     failure: Option<Error>,
+    steps: Vec<StepTally>,
+    /// Of outputs of byte strings, whose size is only known once all their rows are here.
+    pieces: Vec<outputs::Piece>,
+    /// It is a stream, and has given all of its parts.
+    has_ended: bool,
+    /// What its model keeps about it, until it is answered.
+    note: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// What one batch did for a request.
@@ -149,23 +112,41 @@ impl Request {
         }
     }
 
+    pub fn is_from(&self, caller: &dyn Caller) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.caller), caller)
+    }
+
+    /// For the memory that is held on its behalf.
+    pub fn account(&self) -> Arc<Account> {
+        self.caller.account()
+    }
+
+    /// For a model that keeps it outside any queue, where its caller could not reach it.
+    pub fn be_steered_by(&self, task: Weak<dyn Steered>) {
+        self.caller.take_reins(self.ticket, task);
+    }
+
+    pub fn set_note(&self, note: Arc<dyn Any + Send + Sync>) {
+        self.state.lock().note = Some(note);
+    }
+
+    pub fn note<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.state.lock().note.clone()?.downcast().ok()
+    }
+
     pub fn sender(&self) -> Sender {
         Sender { key: self.urgency.owner.process(), uid: self.ticket.uid, pid: self.ticket.pid }
     }
 
+    /// Ask after the last access to its memory.
+    pub fn check_intact(&self) -> Result<()> {
+        let inputs = self.inputs.iter().map(|input| &input.data);
+        let places = self.outputs.iter().filter_map(|asked| asked.place.as_ref());
+        inputs.chain(places).all(Span::is_intact).then_some(()).ok_or_else(draft::shrunk)
+    }
+
     pub fn has_failed(&self) -> bool {
         self.state.lock().failure.is_some()
-    }
-
-    /// The place of output `at`, if it turns out to have `layout`.
-    pub fn offer(&self, at: usize, layout: Layout) -> Option<Tensor> {
-        let size = layout.size().ok()?;
-        self.place(at, layout, size, false).ok()
-    }
-
-    /// The place of output `at`, now that its layout and size are known.
-    pub fn destination(&self, at: usize, layout: Layout, size: usize) -> Result<Tensor> {
-        self.place(at, layout, size, true)
     }
 
     pub fn record(&self, served: Served) {
@@ -185,58 +166,41 @@ impl Request {
         stats.device = served.gpu.map(|gpu| gpu.description().ordinal as u32).or(stats.device);
     }
 
-    fn place(&self, at: usize, layout: Layout, size: usize, is_real: bool) -> Result<Tensor> {
-        let name = &self.signature.outputs[self.outputs[at].index].name;
-        let slot = &mut self.state.lock().placed[at];
-        match slot {
-            Some((placed, was_real)) if placed.tensor.layout == layout => {
-                *was_real |= is_real;
-                return Ok(placed.tensor.clone());
-            }
-            Some((placed, true)) => fail!(
-                ModelError,
-                "output {name:?} is {} for some rows and {layout} for others; set max_batch above \
-                 the request's rows",
-                placed.tensor.layout
-            ),
-            _ => {}
-        }
+    /// In place of [`Request::record`], for work that was not a batch of its own.
+    pub fn record_whole(&self, whole: Stats, compute_us: f64, steps: Vec<StepTally>) {
+        let state = &mut *self.state.lock();
+        let copied = std::mem::replace(&mut state.stats, whole).bytes_copied;
+        state.stats.bytes_copied += copied;
+        state.own_compute_us += compute_us;
+        (state.rows_left, state.steps) = (0, steps);
+    }
 
-        let Asked { place, expected, .. } = &self.outputs[at];
-        if let Some(expected) = expected.as_ref().filter(|&expected| *expected != layout) {
-            fail!(
-                InvalidRequest,
-                "output {name:?}: the model gives {layout}, but {expected} was asked for"
-            );
-        }
-        let (data, home) = match place {
-            Some(place) if place.len() < size => fail!(
-                InvalidRequest,
-                "output {name:?}: {layout} takes {size} bytes, but its place has {}",
-                place.len()
-            ),
-            Some(place) => {
-                draft::check_alignment(place, layout.dtype)?;
-                (place.slice(0, size).map_err(memory_error)?, Home::Given)
-            }
-            None if size <= self.inline_limit => {
-                (Span::private(size).map_err(memory_error)?, Home::Inline)
-            }
-            None => {
-                let block = self.caller.lend(size)?;
-                (block.span().clone(), Home::Lent(block))
-            }
-        };
-        let tensor = Tensor { layout, data };
-        *slot = Some((Placed { tensor: tensor.clone(), home }, is_real));
-        Ok(tensor)
+    /// Sends what has been placed and recorded as the next part of its stream.
+    pub fn send_part(&self) {
+        let mut state = self.state.lock();
+        let empty = self.outputs.iter().map(|_| None).collect();
+        let mut placed = std::mem::replace(&mut state.placed, empty);
+        let (stats, steps) = (std::mem::take(&mut state.stats), std::mem::take(&mut state.steps));
+        drop(state);
+        let (ports, asked, placed) = (&self.signature.outputs, &self.outputs, &mut placed);
+        let part = Answer { ports, asked, placed, stats, steps: &steps, is_end: false };
+        self.caller.take_part(self.ticket, part);
+    }
+
+    pub fn end_stream(&self) {
+        self.state.lock().has_ended = true;
     }
 
     /// After success, its caller is owed an answer.
-    fn begin(&mut self, ticket: Ticket, urgency: Urgency, berth: &Arc<Berth>) -> Result<()> {
+    fn begin(
+        &mut self,
+        ticket: Ticket,
+        urgency: Urgency,
+        berth: Option<&Arc<Berth>>,
+    ) -> Result<()> {
         self.caller.admit(ticket)?;
         (self.ticket, self.urgency) = (ticket, urgency);
-        (self.berth, self.is_owed) = (Some(berth.clone()), true);
+        (self.berth, self.is_owed) = (berth.cloned(), true);
         let state = self.state.get_mut();
         state.placed.resize_with(self.outputs.len(), || None);
         (state.rows_left, state.own_compute_us) = (rows_to_serve(&self.inputs), 0.0);
@@ -246,15 +210,12 @@ impl Request {
     }
 
     fn conclude(&mut self) -> Result<()> {
-        let State { placed, rows_left, stats, failure, .. } = self.state.get_mut();
-        let failure = failure.take();
-        let inputs = self.inputs.iter().map(|input| &input.data);
-        let places = self.outputs.iter().filter_map(|asked| asked.place.as_ref());
-        if !inputs.chain(places).all(Span::is_intact) {
-            return Err(draft::shrunk());
-        } else if let Some(error) = failure {
+        let failure = self.state.get_mut().failure.take();
+        self.check_intact()?;
+        let State { placed, rows_left, stats, has_ended, .. } = self.state.get_mut();
+        if let Some(error) = failure {
             return Err(error);
-        } else if *rows_left > 0 || placed.iter().any(Option::is_none) {
+        } else if !*has_ended && (*rows_left > 0 || placed.iter().any(Option::is_none)) {
             fail!(Unavailable, "the daemon lost the request; its log says why");
         }
         let inline =
@@ -269,33 +230,26 @@ impl Request {
             return;
         }
         let outcome = self.conclude();
-        let State { placed, stats, own_compute_us, meter, .. } = self.state.get_mut();
+        let State { placed, stats, own_compute_us, meter, steps, pieces, has_ended, note, .. } =
+            self.state.get_mut();
+        let is_end = std::mem::take(has_ended);
+        *note = None;
         let failure = outcome.as_ref().err().map(Error::kind);
         let receipt = Receipt { stats: *stats, own_compute_us: *own_compute_us, failure };
         meter.iter().for_each(|meter| meter.note_answer(&self.urgency, &receipt));
         let (ports, asked) = (&self.signature.outputs, &self.outputs);
-        let answer = outcome.map(|()| Answer { ports, asked, placed, stats: *stats });
+        let answer =
+            outcome.map(|()| Answer { ports, asked, placed, stats: *stats, steps, is_end });
         self.caller.answer(self.ticket, answer, &receipt);
         placed.clear();
+        steps.clear();
+        pieces.clear();
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         self.answer();
-    }
-}
-
-impl Answer<'_> {
-    pub fn outputs(&self) -> impl Iterator<Item = (&Port, &Placed)> {
-        let placed = self.placed.iter().flatten().map(|(placed, _)| placed);
-        self.asked.iter().map(|asked| &self.ports[asked.index]).zip(placed)
-    }
-
-    /// Those that the caller lent for outputs.
-    pub fn take_blocks(&mut self) -> impl Iterator<Item = Block> {
-        let homes = self.placed.drain(..).flatten().map(|(placed, _)| placed.home);
-        homes.filter_map(|home| if let Home::Lent(block) = home { Some(block) } else { None })
     }
 }
 

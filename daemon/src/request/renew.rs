@@ -36,7 +36,7 @@ impl Spare {
             source.is_intact().then_some(()).ok_or_else(draft::shrunk)?;
         }
         request.checked = Checked::unless_on_a_gpu(&request.signature, &request.inputs)?;
-        request.begin(Ticket { id, ..request.ticket }, urgency, berth)?;
+        request.begin(Ticket { id, ..request.ticket }, urgency, Some(berth))?;
         Ok(Shared::new(self.0))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pillion_protocol::error;
+use pillion_protocol::{Error, error};
 
 use super::Request;
 
@@ -33,7 +33,10 @@ impl Shared {
 
     /// Its deadline has passed, which its caller hears now even if an engine has it.
     pub fn expire(self, place: &str) {
-        let error = error!(DeadlineExceeded, "the timeout passed {place}");
+        self.fail_at_once(error!(DeadlineExceeded, "the timeout passed {place}"));
+    }
+
+    pub fn fail_at_once(self, error: Error) {
         let mut state = self.state.lock();
         if state.failure.is_none() {
             state.failure = Some(error.clone());

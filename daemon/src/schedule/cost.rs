@@ -35,6 +35,11 @@ impl Costs {
         curve.estimate(rows) * scale(bytes_each, *known)
     }
 
+    /// Whether rows of about this size have run.
+    pub fn knows(&self, bytes_each: usize) -> bool {
+        self.alike(bytes_each).is_some()
+    }
+
     /// The most rows, from 1 to `most`, that take at most `seconds`.
     pub fn rows_within(&self, bytes_each: usize, most: usize, seconds: f64) -> usize {
         let (mut fits, mut too_many, mut rows) = (1, most + 1, most);

@@ -31,6 +31,8 @@ pub struct Policy {
     pub latency_target: Option<Duration>,
     /// How many of its batches can compute side by side.
     pub abreast: usize,
+    /// Whether a request's rows may go in several batches.
+    pub splits: bool,
 }
 
 /// Requests share a batch only if their classes are equal.

@@ -44,7 +44,7 @@ struct Group<T> {
 }
 
 pub struct Queue<T> {
-    policy: Policy,
+    pub policy: Policy,
     pub costs: Costs,
     forecast: Forecast,
     /// None is empty.
@@ -171,9 +171,17 @@ impl<T: Clone> Queue<T> {
     }
 
     /// Takes out a stream's request, unless some of it has run, and gives its place too.
-    pub fn withdraw_stream(&mut self, connection: u64, stream: u64) -> Option<(T, Instant)> {
+    pub fn withdraw_stream(
+        &mut self,
+        connection: u64,
+        stream: u64,
+        is_older: impl Fn(&T) -> bool,
+    ) -> Option<(T, Instant)> {
         let is_whole = |entry: &Entry<T>| entry.rows.as_ref().is_none_or(|rows| rows.start == 0);
-        self.remove(Some(connection), |entry| entry.stream == Some(stream) && is_whole(entry)).pop()
+        self.remove(Some(connection), |entry| {
+            entry.stream == Some(stream) && is_whole(entry) && is_older(&entry.request)
+        })
+        .pop()
     }
 
     pub fn expire(&mut self, now: Instant) -> Vec<T> {
@@ -306,7 +314,9 @@ impl<T: Clone> Queue<T> {
             let lane = &mut group.lanes[at];
             bytes_each = bytes_each.max(lane.entries[0].bytes_each);
             let part = match &mut lane.entries[0] {
-                Entry { request, rows: Some(rows), .. } if rows.len() > chosen.rows => {
+                Entry { request, rows: Some(rows), .. }
+                    if rows.len() > chosen.rows && self.policy.splits =>
+                {
                     let piece = rows.start..rows.start + chosen.rows;
                     rows.start = piece.end;
                     Part { request: request.clone(), rows: Some(piece) }

@@ -103,6 +103,10 @@ impl<T: Clone> Scheduler<T> {
         }
     }
 
+    pub fn set_abreast(&mut self, id: QueueId, batches: usize) {
+        self.queues[id].policy.abreast = batches.max(1);
+    }
+
     pub fn queued(&self, id: QueueId) -> usize {
         self.queues[id].len
     }
@@ -166,8 +170,9 @@ impl<T: Clone> Scheduler<T> {
         id: QueueId,
         connection: u64,
         stream: u64,
+        is_older: impl Fn(&T) -> bool,
     ) -> Option<(T, Instant)> {
-        let replaced = self.queues[id].withdraw_stream(connection, stream);
+        let replaced = self.queues[id].withdraw_stream(connection, stream, is_older);
         self.waiting.retain(|&id| self.queues[id].len > 0);
         replaced
     }
@@ -193,9 +198,31 @@ impl<T: Clone> Scheduler<T> {
         }
         let situation = self.situation(now);
         match self.choose(id, &situation) {
-            Ok(chosen) => self.start(id, &chosen, &situation, parts),
+            Ok(chosen) => {
+                let (run, batch) = self.start(id, &chosen, &situation, parts);
+                Step::Run(run, batch)
+            }
             Err(until) => Step::Wait(until),
         }
+    }
+
+    /// [`Scheduler::next`] for a thread that is not the queue's own. It gets a batch only if none
+    /// of the queue's is running, and its like is known to take at most `limit`.
+    pub fn next_if_brief(
+        &mut self,
+        id: QueueId,
+        limit: Duration,
+        now: Instant,
+        parts: &mut Vec<Part<T>>,
+    ) -> Option<(RunId, Batch)> {
+        let has_expired = self.queues[id].next_deadline.is_some_and(|deadline| deadline <= now);
+        if has_expired || self.running().any(|(queue, _)| queue == id) {
+            return None;
+        }
+        let situation = self.situation(now);
+        let chosen = self.choose(id, &situation).ok()?;
+        (chosen.estimate <= limit.as_secs_f64() && self.queues[id].costs.knows(chosen.bytes_each))
+            .then(|| self.start(id, &chosen, &situation, parts))
     }
 
     /// The queues whose free engines should ask again, and when. Any change here can be a reason.
@@ -356,7 +383,7 @@ impl<T: Clone> Scheduler<T> {
         chosen: &Candidate,
         situation: &Situation,
         parts: &mut Vec<Part<T>>,
-    ) -> Step<T> {
+    ) -> (RunId, Batch) {
         let rivals = || {
             situation.slice.into_iter().flat_map(|_| self.rivals(id, Some(chosen.group), situation))
         };
@@ -403,7 +430,7 @@ impl<T: Clone> Scheduler<T> {
             is_suspect: chosen.is_suspect,
         };
         let batch = Batch { reason, left_other_shapes, is_contested: situation.slice.is_some() };
-        Step::Run(self.running.insert(run), batch)
+        (self.running.insert(run), batch)
     }
 
     #[cfg(test)]

@@ -38,6 +38,9 @@ pub struct Briefing {
     pub engines: Vec<Kind>,
     /// A folder that the child may make, and that the supervisor removes.
     pub scratch: OsString,
+    pub socket: OsString,
+    /// The names that providers had offered, with their users. They are about to do so again.
+    pub offered: Vec<(String, u32)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,8 +51,11 @@ pub enum Report {
     Serving {
         name: String,
         origin: Box<Origin>,
-        engine: Kind,
+        /// `None` for a pipeline.
+        engine: Option<Kind>,
     },
+    /// By a provider of this user.
+    Offered(String, u32),
     Unloaded(String),
     /// It has been idle for `--idle-exit`.
     Stopping,

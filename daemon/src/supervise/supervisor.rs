@@ -3,7 +3,7 @@ use std::fs::File;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -58,6 +58,7 @@ struct Supervisor {
     /// What a new child has to load.
     models: BTreeMap<String, Origin>,
     engines: BTreeMap<String, Kind>,
+    offered: BTreeMap<String, u32>,
     blame: Blame,
     has_served: bool,
     restarts: u64,
@@ -132,6 +133,7 @@ impl Supervisor {
                 .join(format!("pillion-weights-{:032x}", fastrand::u128(..))),
             models: reading.listed.clone(),
             engines: BTreeMap::new(),
+            offered: BTreeMap::new(),
             blame: Blame::default(),
             has_served: false,
             restarts: 0,
@@ -199,6 +201,15 @@ impl Supervisor {
             last_crash: self.last_crash.clone(),
             engines: self.engines.values().copied().collect(),
             scratch: self.scratch.clone().into(),
+            socket: self
+                .listener
+                .as_ref()
+                .map(Listener::path)
+                .map(path::absolute)
+                .transpose()?
+                .unwrap_or_default()
+                .into(),
+            offered: self.offered.clone().into_iter().collect(),
         };
         child.tell(Instruction::Brief(briefing), None);
         let files = [
@@ -211,7 +222,7 @@ impl Supervisor {
             .into_iter()
             .filter(|(_, file)| file.is_some())
             .for_each(|(kind, file)| child.tell(kind, file));
-        self.models.iter().for_each(|(name, origin)| load(&child, name, origin));
+        in_order(&self.models).for_each(|(name, origin)| load(&child, name, origin));
         child.tell(Instruction::Serve, None);
         Ok(child)
     }
@@ -251,11 +262,16 @@ impl Supervisor {
         match report {
             Report::Started => (self.has_served, life.has_started) = (true, true),
             Report::Serving { name, origin, engine } => {
-                self.engines.insert(name.clone(), engine);
+                self.forget(&name);
+                self.engines.extend(engine.map(|engine| (name.clone(), engine)));
                 self.models.insert(
                     name,
                     Origin { file: file.map(|file| Arc::new(file.into())), ..*origin },
                 );
+            }
+            Report::Offered(name, uid) => {
+                self.forget(&name);
+                self.offered.insert(name, uid);
             }
             Report::Unloaded(name) => self.forget(&name),
             Report::Stopping => self.listener = None,
@@ -269,6 +285,7 @@ impl Supervisor {
     fn forget(&mut self, name: &str) {
         self.models.remove(name);
         self.engines.remove(name);
+        self.offered.remove(name);
     }
 
     fn stop(&mut self, child: &Process, life: &mut Life) {
@@ -363,9 +380,12 @@ impl Supervisor {
             tell(Instruction::Unload(name));
         }
         self.change_verdicts(child, |blame| *blame = Blame::default());
-        for (name, origin) in &self.reading.listed {
+        for (name, origin) in in_order(&self.reading.listed) {
             // What is being served is kept until its successor is.
-            if self.models.get(name).is_none_or(|kept| kept.fingerprint().is_none())
+            if self
+                .models
+                .get(name)
+                .is_none_or(|kept| kept.fingerprint().is_none() && !kept.is_pipeline())
                 || child.is_none()
             {
                 self.models.insert(name.clone(), origin.clone());
@@ -391,6 +411,13 @@ impl Supervisor {
         });
         freed.for_each(|(name, origin)| load(child, name, origin));
     }
+}
+
+/// A pipeline waits for those of its models that are known to be on their way.
+fn in_order(models: &BTreeMap<String, Origin>) -> impl Iterator<Item = (&String, &Origin)> {
+    let of_kind =
+        |is_pipeline| models.iter().filter(move |(_, it)| it.is_pipeline() == is_pipeline);
+    of_kind(false).chain(of_kind(true))
 }
 
 fn load(child: &Process, name: &str, origin: &Origin) {

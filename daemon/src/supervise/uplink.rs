@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::{Instruction, Report, channel};
 
 /// Set for the child, whose standard input is then the channel.
-pub(super) const CHILD_VARIABLE: &str = "PILLION_SUPERVISED";
+pub const CHILD_VARIABLE: &str = "PILLION_SUPERVISED";
 /// The exit status after a GPU fault or a hung engine.
 const FAULTED: i32 = 70;
 

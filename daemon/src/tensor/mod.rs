@@ -85,9 +85,22 @@ impl Tensor {
 
     /// A view of some of its first axis.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let row = self.layout.with_axis(0, 1).size()?;
-        let data = self.data.slice(rows.start * row, rows.len() * row).map_err(memory_error)?;
-        Ok(Self { layout: self.layout.with_axis(0, rows.len()), data })
+        let start = self.end_of_rows(0, rows.start)?;
+        let data = self.data.slice(start, self.end_of_rows(start, rows.len())? - start);
+        Ok(Self { layout: self.layout.with_axis(0, rows.len()), data: data.map_err(memory_error)? })
+    }
+
+    /// Where so many rows end that start at byte `start`.
+    fn end_of_rows(&self, start: usize, rows: usize) -> Result<usize> {
+        let row = self.layout.with_axis(0, 1);
+        if row.dtype != DType::Bytes {
+            return Ok(start + rows * row.size()?);
+        }
+        (0..rows * row.elements()).try_fold(start, |at, _| {
+            let mut length = [0; 4];
+            self.data.read(at, &mut length).map_err(memory_error)?;
+            Ok(at + length.len() + u32::from_le_bytes(length) as usize)
+        })
     }
 
     /// Copies the elements whose indices exist in both tensors, which pads or trims as needed.

@@ -1,8 +1,10 @@
 //! Copies tensors between any two places, on streams of its own.
 
+use std::cell::RefCell;
+
 use pillion_memory::device::{Gpu, Stream};
 use pillion_memory::{Runs, Span};
-use pillion_protocol::Result;
+use pillion_protocol::{DType, Result};
 
 use super::copy::each_run;
 use super::{Layout, Pool, Tensor, memory_error};
@@ -18,6 +20,27 @@ pub struct Mover {
 }
 
 impl Mover {
+    /// Lends out the calling thread's own, and finishes its copies.
+    pub fn with<T>(copy: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        thread_local!(static OWN: RefCell<Mover> = RefCell::default());
+        OWN.with_borrow_mut(|mover| {
+            let outcome = copy(mover);
+            mover.finish().and(outcome)
+        })
+    }
+
+    /// Puts the bytes of `pieces` one after another. Gives the number of bytes copied.
+    pub fn join<'a>(&mut self, to: &Span, pieces: impl Iterator<Item = &'a Span>) -> Result<usize> {
+        let flat = |data: Span| Tensor { layout: Layout::new(DType::UInt8, &[data.len()]), data };
+        let (mut offset, mut copied) = (0, 0);
+        for piece in pieces {
+            let place = to.slice(offset, piece.len()).map_err(memory_error)?;
+            copied += self.copy(&flat(place), &flat(piece.clone()))?;
+            offset += piece.len();
+        }
+        Ok(copied)
+    }
+
     /// As [`Tensor::copy_from`]. Bytes that have to stop on the way count twice.
     pub fn copy(&mut self, to: &Tensor, from: &Tensor) -> Result<usize> {
         match (to.data.gpu(), from.data.gpu()) {

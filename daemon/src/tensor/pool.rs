@@ -35,6 +35,17 @@ impl Pool {
         Ok(Tensor { data: self.take(gpu, layout.size()?)?, layout })
     }
 
+    /// Gives back the free buffers beyond so many bytes of them.
+    pub fn trim(&mut self, most: usize) {
+        let mut free = 0;
+        self.0.retain_mut(|(_, span)| {
+            !span.is_sole() || {
+                free += span.len();
+                free <= most
+            }
+        });
+    }
+
     fn find(&mut self, place: Place, len: usize) -> Result<Span> {
         let buffers = self.0.iter_mut().enumerate();
         let free = buffers.filter_map(|(at, (other, span))| {

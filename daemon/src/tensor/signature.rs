@@ -1,6 +1,6 @@
 //! What a model takes and gives.
 
-use pillion_protocol::{DType, Result, TensorSpec, fail, limits, wire};
+use pillion_protocol::{DType, ModelInfo, Result, TensorSpec, fail, limits, wire};
 
 use super::Layout;
 
@@ -44,6 +44,26 @@ impl Port {
         Self { name: name.into(), ..Self::default() }
     }
 
+    /// Of a tensor that a user describes, with -1 for a free axis.
+    pub fn described(name: &str, dtype: Option<DType>, shape: Option<&[i64]>) -> Result<Self> {
+        if name.is_empty() || name.len() > limits::NAME_BYTES {
+            let (limit, len) = (limits::NAME_BYTES, name.len());
+            fail!(InvalidRequest, "a tensor's name has 1 to {limit} bytes, got {len}");
+        }
+        let is_wrong =
+            |shape: &&[i64]| shape.len() > limits::RANK || shape.iter().any(|&axis| axis < -1);
+        if let Some(shape) = shape.filter(is_wrong) {
+            let limit = limits::RANK;
+            fail!(
+                InvalidRequest,
+                "{name:?}: expected up to {limit} axes, each a length or -1, got {shape:?}"
+            );
+        }
+        let axis = |&length: &i64| usize::try_from(length).map_or(Axis::Free(None), Axis::Fixed);
+        let shape = shape.map(|shape| shape.iter().map(axis).collect());
+        Ok(Self { dtype, shape, ..Self::named(name) })
+    }
+
     /// Whether the daemon reads its values.
     pub fn is_checked(&self) -> bool {
         self.private || !self.indexes.is_empty() || self.exact_up_to.is_some()
@@ -63,6 +83,16 @@ impl Port {
         };
         self.dtype.is_none_or(|dtype| dtype == layout.dtype)
             && self.shape.as_ref().is_none_or(fits_shape)
+    }
+
+    pub fn check(&self, layout: &Layout) -> Result<()> {
+        if !self.accepts(layout) {
+            let spec = self.spec();
+            let dtype = spec.dtype.unwrap_or(layout.dtype);
+            let shape = spec.shape.map(|shape| format!(" {shape:?}")).unwrap_or_default();
+            fail!(InvalidRequest, "expected {dtype}{shape}, got {layout}");
+        }
+        Ok(())
     }
 
     /// Its layout when `free` gives the length of each free axis, if that settles it.
@@ -93,6 +123,16 @@ impl Port {
 }
 
 impl Signature {
+    /// For a model that has no file. Its fingerprint is that of `content`.
+    pub fn describe(&self, name: &str, engine: &str, content: &str) -> ModelInfo {
+        let mut info = ModelInfo::default();
+        (info.name, info.engine) = (name.into(), engine.into());
+        info.inputs = self.inputs.iter().map(Port::spec).collect();
+        info.outputs = self.outputs.iter().map(Port::spec).collect();
+        info.fingerprint = fingerprint(blake3::hash(content.as_bytes()).as_bytes());
+        info
+    }
+
     /// Each named axis of the inputs: its name, its input, and its length in `layouts`.
     pub fn named_axes<'a>(
         &'a self,
@@ -124,6 +164,10 @@ impl Signature {
         }
         Ok(())
     }
+}
+
+pub fn fingerprint(digest: &[u8; 32]) -> u64 {
+    u64::from_le_bytes(digest.as_chunks().0[0]).max(1)
 }
 
 /// The index of the port called `name`. `likely` is tried first.

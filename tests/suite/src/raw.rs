@@ -124,7 +124,11 @@ impl Raw {
     }
 
     pub fn at(socket: &Path) -> Self {
-        Self { socket: UnixStream::connect(socket).unwrap(), receiver: Receiver::default() }
+        Self::over(UnixStream::connect(socket).unwrap())
+    }
+
+    pub fn over(socket: UnixStream) -> Self {
+        Self { socket, receiver: Receiver::default() }
     }
 
     pub fn greeted(daemon: &Daemon) -> Self {

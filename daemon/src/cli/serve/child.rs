@@ -21,8 +21,9 @@ use crate::connection::{History, Server};
 use crate::engine::{self, Choice, Kind};
 use crate::execute::Devices;
 use crate::gpus;
-use crate::models::{Cause, Models, Order, Origin, Surroundings};
+use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings};
 use crate::observe::{http, start_log, trace};
+use crate::provider::Launcher;
 use crate::supervise::{self, Briefing, Downlink, Instruction, Recorder, Report};
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
@@ -51,7 +52,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
             drop(signal(kind)?);
         }
         match Child::new(arguments, briefing, downlink) {
-            Ok(child) => child.serve(is_first).await,
+            Ok(child) => {
+                let launcher = child.server.models.launcher.clone();
+                let outcome = child.serve(is_first).await;
+                launcher.stop_all();
+                outcome
+            }
             Err(cause) if is_first => Err(cause),
             Err(cause) => supervise::die(&format!("{cause:#}"), None),
         }
@@ -68,8 +74,16 @@ impl<'a> Child<'a> {
         briefing: Briefing,
         downlink: Downlink,
     ) -> anyhow::Result<Self> {
-        let Briefing { config: (path, text), verdicts, restarts, last_crash, engines, scratch } =
-            briefing;
+        let Briefing {
+            config: (path, text),
+            verdicts,
+            restarts,
+            last_crash,
+            engines,
+            scratch,
+            socket,
+            offered,
+        } = briefing;
         let config_path = PathBuf::from(path);
         let config = parse(&config_path, &text)?;
         start_log(arguments.log_format.or(config.log_format).unwrap_or_default());
@@ -97,6 +111,7 @@ impl<'a> Child<'a> {
             devices: devices.clone(),
             access: access.clone(),
             cache,
+            launcher: Arc::new(Launcher::new(socket.into())),
             scratch: scratch.into(),
         })?;
         let server = Server::new(models, access, devices, History { restarts, last_crash });
@@ -111,6 +126,9 @@ impl<'a> Child<'a> {
         })?;
         let child = Self { arguments, config_path, server, instructions };
         child.configure(&config);
+        offered
+            .into_iter()
+            .for_each(|(name, uid)| child.server.models.expect(name, Some(uid), LINGER));
         Ok(child)
     }
 
@@ -193,6 +211,7 @@ impl<'a> Child<'a> {
         server.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
         server.access.set_rules(config.rules());
         server.review_rights();
+        server.models.launch(config);
     }
 
     fn load(&self, name: String, origin: Origin, file: Option<OwnedFd>, cause: Cause) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use pillion_protocol::socket_path;
+use pillion_protocol::{PIPELINE, socket_path};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
@@ -100,7 +100,9 @@ fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
     let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
     let config = path.map(Config::read).transpose()?.unwrap_or_default();
     let origin = |(name, Listed { path, settings })| (name, Origin::new(&path, &settings.text));
-    let listed =
-        catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin).collect();
+    let models = catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin);
+    let pipeline =
+        |(name, text): (&String, &String)| (name.clone(), Origin::new(Path::new(PIPELINE), text));
+    let listed = models.chain(config.pipeline_texts.iter().map(pipeline)).collect();
     Ok(Reading { path: path.map(Path::to_owned), config, listed })
 }

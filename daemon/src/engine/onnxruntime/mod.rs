@@ -93,6 +93,10 @@ impl Opened for Model {
         &self.signature
     }
 
+    fn has_roaming_engines(&self) -> bool {
+        self.gpu.is_none()
+    }
+
     fn engine(self: Arc<Self>) -> Result<Box<dyn Engine>> {
         let (host, device) = (Memory::host()?, self.gpu.map(Memory::cuda).transpose()?);
         let (pool, shapes, finished) = Default::default();

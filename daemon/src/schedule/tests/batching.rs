@@ -17,7 +17,13 @@ impl Rig {
     fn new(max_batch: usize, max_wait: u32) -> Self {
         let mut scheduler = Scheduler::new(SLICE, false);
         let queue = scheduler.add_queue(
-            Policy { max_batch, max_wait: Some(max_wait * MS), latency_target: None, abreast: 1 },
+            Policy {
+                max_batch,
+                max_wait: Some(max_wait * MS),
+                latency_target: None,
+                abreast: 1,
+                splits: true,
+            },
             true,
         );
         Self { scheduler, queue, start: Instant::now(), parts: Vec::new() }
@@ -165,7 +171,7 @@ fn closing_flushes_what_is_queued_and_refuses_the_rest() {
 fn an_engine_is_woken_to_stop_however_its_closed_queue_empties() {
     let ways: [fn(&mut Rig); 3] = [
         |rig| _ = rig.scheduler.withdraw(1, |_| true),
-        |rig| _ = rig.scheduler.withdraw_stream(rig.queue, 1, 7),
+        |rig| _ = rig.scheduler.withdraw_stream(rig.queue, 1, 7, |_| true),
         |rig| _ = rig.scheduler.expire(rig.at(5)),
     ];
     for empty in ways {

@@ -197,8 +197,10 @@ fn a_suspect_runs_with_nobody_beside_it() {
 #[test]
 fn clients_that_have_left_are_forgotten() {
     let (mut scheduler, start) = (Scheduler::new(SLICE, false), Instant::now());
-    let queue = scheduler
-        .add_queue(Policy { max_batch: 1, max_wait: None, latency_target: None, abreast: 1 }, true);
+    let queue = scheduler.add_queue(
+        Policy { max_batch: 1, max_wait: None, latency_target: None, abreast: 1, splits: true },
+        true,
+    );
     for id in 1..5000 {
         let arrived = start + id * 1000 * MS;
         let urgency = Urgency {

@@ -111,7 +111,7 @@ impl World {
         let (mut scheduler, start) = (Scheduler::new(SLICE, is_pipelined), Instant::now());
         for model in models {
             let &Model { max_batch, max_wait, latency_target, .. } = model;
-            let policy = Policy { max_batch, max_wait, latency_target, abreast: 1 };
+            let policy = Policy { max_batch, max_wait, latency_target, abreast: 1, splits: true };
             let queue = scheduler.add_queue(policy, true);
             scheduler.learn(queue, 4, MS.mul_f64(model.cost(1)));
         }
@@ -199,7 +199,7 @@ impl World {
         };
         for stream in streams {
             let stale = stream.and_then(|stream| {
-                self.scheduler.withdraw_stream(model, owner.connection(), stream)
+                self.scheduler.withdraw_stream(model, owner.connection(), stream, |_| true)
             });
             self.records[client].replaced += usize::from(stale.is_some());
             let urgency = Urgency { owner, priority, arrived: self.now, deadline: None, stream };

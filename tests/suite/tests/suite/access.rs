@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use pillion::ErrorKind::{ModelError, NotFound, PermissionDenied};
-use pillion::{Client, ConnectOptions, Input, LoadOptions};
+use pillion::{Client, ConnectOptions, DType, Input, LoadOptions, Offer};
 use pillion_protocol::{body, wire};
 use pillion_suite::{Daemon, NamedMemory, assert_fails, fixture};
 use rustix::process::{Gid, Uid};
@@ -291,4 +291,34 @@ fn nothing_of_one_client_shows_in_anothers_padding_outputs_or_errors() {
         !submit(&others_lookup, 5000).wait().unwrap_err().message().contains(&SECRET.to_string())
     );
     assert!(secret.wait().unwrap_err().message().contains(&SECRET.to_string()));
+}
+
+#[test]
+fn an_offer_needs_the_right_to_load_and_takes_no_other_users_name() {
+    let rules = format!("socket_mode = '666'\nusers.{ALICE}.load = true\n");
+    let Some(daemon) = start(&rules) else { return };
+    let offer = Offer::new().input("x", DType::Float32, &[-1]);
+    let [alice, bob] = [ALICE, BOB].map(|uid| connect(&daemon, uid).unwrap());
+    assert_fails(bob.provide("bobs", &offer), PermissionDenied, &["load"]);
+    let _offered = alice.provide("f", &offer).unwrap();
+
+    assert!(daemon.reconfigure(&format!("{rules}users.{BOB}.load = true")));
+    assert_fails(bob.provide("f", &offer), PermissionDenied, &["another model's"]);
+    assert_fails(bob.load("builtin:noop", &LoadOptions::new().name("f")), PermissionDenied, &[]);
+    assert_fails(bob.unload("f"), PermissionDenied, &[]);
+    let _second = connect(&daemon, ALICE).unwrap().provide("f", &offer).unwrap();
+}
+
+#[test]
+fn a_pipeline_opens_its_steps_to_its_callers_but_not_to_its_loader() {
+    let rules = format!("socket_mode = '666'\nusers.{BOB} = {{ load = true, models = ['open*'] }}");
+    let Some(daemon) = start(&rules) else { return };
+    let (operator, _) = daemon.load("double", LoadOptions::new());
+    let text = "inputs = ['x']\noutputs.y = 'double.y'\nsteps.double.inputs.x = 'x'";
+    operator.load_pipeline("open", text).unwrap();
+    let bob = connect(&daemon, BOB).unwrap();
+    assert_fails(bob.load_pipeline("open-too", text), PermissionDenied, &["\"double\""]);
+    let model = bob.model("open").unwrap();
+    let response = model.request().input("x", Input::slice(&[1, 1], &[3_f32])).infer().unwrap();
+    assert_eq!(response.get::<f32>("y").unwrap().to_vec(), [6.]);
 }

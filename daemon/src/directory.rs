@@ -1,0 +1,31 @@
+//! All that a source of requests knows of models, whether engines, providers or pipelines.
+
+use std::sync::Arc;
+
+use pillion_protocol::Result;
+
+use crate::execute::Desk;
+use crate::request::Shared;
+use crate::tensor::signature::Signature;
+
+/// Is told the desk of the threads that will run a request first, if it has one.
+pub type Noted<'a> = &'a mut dyn FnMut(&Arc<Desk>);
+
+pub trait Target {
+    fn signature(&self) -> &Arc<Signature>;
+
+    /// It rises whenever the same inputs may get another answer.
+    fn version(&self) -> u64;
+
+    /// The request must have been checked against [`Target::signature`].
+    fn submit(&self, request: Shared, noted: Noted<'_>);
+}
+
+pub trait Directory: Send + Sync {
+    /// Gives `action` the model of a pipeline's step, which stays loaded meanwhile.
+    fn with_step(
+        &self,
+        model: &str,
+        action: &mut dyn FnMut(&dyn Target) -> Result<()>,
+    ) -> Result<()>;
+}

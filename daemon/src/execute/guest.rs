@@ -1,0 +1,65 @@
+//! Lets the thread that has finished one step of a pipeline run the next, if that is brief. Waking
+//! that model's own thread would take longer than the step does.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use pillion_protocol::Result;
+
+use super::station::Station;
+use super::{Executor, Instance, Plan, Reserves};
+use crate::request::Shared;
+use crate::supervise::Recorder;
+
+thread_local! {
+    static IS_ANSWERING: Cell<bool> = const { Cell::new(false) };
+    static HAS_ERRANDS: Cell<bool> = const { Cell::new(false) };
+    /// Where this thread has queued requests, and has woken nobody for them yet.
+    static ERRANDS: RefCell<Vec<Arc<Station>>> = RefCell::default();
+}
+
+/// What another model's thread needs to run a batch.
+pub struct Guest {
+    pub executor: Executor,
+    /// Made at the first visit.
+    pub recorder: Option<Recorder>,
+}
+
+// SAFETY: only its engine is tied to a thread, and `new` takes none that says that it is.
+unsafe impl Send for Guest {}
+
+impl Guest {
+    pub fn new(instance: &Instance, plan: &Arc<Plan>) -> Result<Self> {
+        assert!(instance.model.has_roaming_engines());
+        Ok(Self { executor: Executor::of(instance, plan, &Reserves::default())?, recorder: None })
+    }
+}
+
+/// Answers a batch. The steps that follow become errands, and so leave together too.
+pub fn answer(served: &mut Vec<Shared>) {
+    IS_ANSWERING.set(true);
+    served.clear();
+    IS_ANSWERING.set(false);
+}
+
+/// Gives whether this thread will see to it that a request just queued there is run.
+pub fn take_errand(station: &Arc<Station>) -> bool {
+    IS_ANSWERING.get() && {
+        HAS_ERRANDS.set(true);
+        ERRANDS.with_borrow_mut(|errands| {
+            if !errands.iter().any(|known| Arc::ptr_eq(known, station)) {
+                errands.push(station.clone());
+            }
+        });
+        true
+    }
+}
+
+/// Wakes the threads of all errands but one, which is left to the caller.
+pub fn next_errand() -> Option<Arc<Station>> {
+    HAS_ERRANDS.replace(false).then_some(())?;
+    let (own, others) =
+        ERRANDS.with_borrow_mut(|errands| (errands.pop(), errands.drain(..).collect::<Vec<_>>()));
+    others.iter().for_each(|station| station.desk.watchlist.ring());
+    own
+}

@@ -1,0 +1,182 @@
+//! The names that providers offer: whose each is, and how long it waits for one that is missing.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pillion_protocol::{Result, error, fail};
+
+use super::loader::Task;
+use super::served::{Body, Served};
+use super::{Entry, Models, Tenure};
+use crate::access::{Account, Credentials, Resource};
+use crate::config::Config;
+use crate::gpus;
+use crate::provider::{Loss, Offer, OnLoss, Provided};
+use crate::request::later;
+use crate::supervise::{self, Report};
+
+/// How long a model outlasts the last of its providers, unless that one stopped in good order.
+pub const LINGER: Duration = Duration::from_secs(30);
+
+impl Models {
+    /// Gives the provider's end of its channel. This may load a GPU's driver.
+    pub fn provide(
+        &self,
+        offer: Offer,
+        provider: &Credentials,
+        account: &Arc<Account>,
+    ) -> Result<OwnedFd> {
+        let gpu = offer.device.as_ref().map(gpus::find).transpose()?;
+        let (name, uid) = (&offer.name, provider.uid);
+        let _hold = later::hold();
+        let mut table = self.entries.0.write();
+        table.check_room(name)?;
+        if table.is_closed {
+            fail!(Unavailable, "the daemon is stopping");
+        }
+        let known = table.by_name.get(name);
+        let is_joining = known.map_or(Ok(false), |entry| entry.check_offer(&offer, uid))?;
+        let has_tenure = known.is_some_and(|entry| entry.tenure.is_some());
+        let claim = (!has_tenure).then(|| account.claim(Resource::Models, 1)).transpose()?;
+        let new = || Provided::new(&offer, gpu, &self.devices, self.on_loss(name));
+        let new = (!is_joining).then(new).transpose()?;
+        let provided = new.as_ref().or_else(|| known?.model.as_ref()?.provided());
+        let socket = provided.expect("it joins one that is there").join(provider.pid, account)?;
+
+        let entry = table.by_name.entry(name.clone()).or_default();
+        let serve = |new| {
+            Served::new(Body::Provided(Box::new(new)), offer.terms.settings.cache, &self.devices)
+        };
+        let replaced = new.and_then(|new| entry.model.replace(serve(new)));
+        // The newcomer may run newer code.
+        entry.model.iter_mut().for_each(Served::renew);
+        entry.tenure.get_or_insert(Tenure {
+            loader: Some(uid),
+            is_by_default: false,
+            _claim: claim,
+        });
+        (entry.awaited, entry.failure, entry.progress) = (None, None, None);
+        let (waiters, info) = (std::mem::take(&mut entry.waiters), offer.describe());
+        supervise::report(&Report::Offered(name.clone(), uid), None);
+        drop(table);
+        drop(replaced);
+        tracing::info!(model = name, pid = provider.pid, "a provider has joined");
+        waiters.into_iter().for_each(|waiter| waiter(Ok(&info)));
+        self.send(Task::Review).map(|()| socket)
+    }
+
+    /// Starts the configuration's providers, and keeps their names for them.
+    pub fn launch(&self, config: &Config) {
+        let promised: BTreeMap<_, _> =
+            config.offers().map(|(name, _, program)| (name, program.start_timeout())).collect();
+        let old = std::mem::replace(&mut self.entries.0.write().promised, promised.clone());
+        for name in old.keys().filter(|name| !promised.contains_key(*name)) {
+            self.give_up(name, |_| true);
+        }
+        self.launcher.configure(config);
+        promised.into_iter().for_each(|(name, time)| self.expect(name, None, time));
+    }
+
+    /// Has lookups of a name wait for a provider of user `uid`, or else of the daemon's.
+    pub fn expect(&self, name: String, uid: Option<u32>, time: Duration) {
+        let mut table = self.entries.0.write();
+        if let Err(error) = table.check_room(&name) {
+            return tracing::error!("no provider can offer it: {}", error.message());
+        }
+        let (entry, until) =
+            (table.by_name.entry(name.clone()).or_default(), Instant::now() + time);
+        if entry.model.is_none() && !entry.is_coming() {
+            (entry.awaited, entry.failure) = (Some(until), None);
+            entry.progress = Some("waiting for its provider".into());
+            entry.tenure = Some(Tenure { loader: uid, is_by_default: false, _claim: None });
+            let models = self.clone();
+            self.devices.after(time, move || models.give_up(&name, |it| it.awaited == Some(until)));
+        }
+    }
+
+    fn on_loss(&self, name: &str) -> OnLoss {
+        let (models, name) = (self.clone(), name.to_owned());
+        Box::new(move |pid, loss| {
+            if matches!(loss, Loss::Hung | Loss::Misbehaved(_)) {
+                models.launcher.kill(pid);
+            }
+            let (own, name, has_withdrawn) =
+                (models.clone(), name.clone(), *loss == Loss::Withdrew);
+            // This thread may hold the table's lock.
+            models.devices.after(Duration::ZERO, move || own.linger(name, has_withdrawn));
+        })
+    }
+
+    fn linger(&self, name: String, has_withdrawn: bool) {
+        let promised = self.entries.0.read().promised.get(&name).copied();
+        let time = promised.unwrap_or(if has_withdrawn { Duration::ZERO } else { LINGER });
+        let is_over = move |entry: &Entry| {
+            let vacancy = entry.model.as_ref().and_then(|served| served.provided()?.vacant_for());
+            vacancy.is_some_and(|vacancy| vacancy >= time)
+        };
+        let models = self.clone();
+        self.devices.after(time, move || models.give_up(&name, is_over));
+    }
+
+    /// Stops waiting for a provider, if `is_over` and none is there.
+    fn give_up(&self, name: &str, is_over: impl Fn(&Entry) -> bool) {
+        let _hold = later::hold();
+        let mut guard = self.entries.0.write();
+        let table = &mut *guard;
+        let Some(entry) = table.by_name.get_mut(name).filter(|entry| is_over(entry)) else {
+            return;
+        };
+        let is_vacant =
+            |served: &mut Served| served.provided().is_some_and(|it| it.providers() == 0);
+        let gone = entry.model.take_if(is_vacant);
+        if entry.model.is_some() || entry.loads > 0 {
+            entry.awaited = None;
+            return;
+        }
+        (entry.awaited, entry.progress) = (None, None);
+        entry.failure = table.promised.get(name).map(|&time| {
+            error!(
+                Unavailable,
+                "no provider has offered it within {}; see the log, and `offers` and `start_timeout` \
+                 in pillion.toml",
+                humantime::format_duration(time)
+            )
+        });
+        let (waiters, absence) = (std::mem::take(&mut entry.waiters), entry.absence(name));
+        if entry.is_vacant() {
+            table.by_name.remove(name);
+        }
+        supervise::report(&Report::Unloaded(name.to_owned()), None);
+        drop(guard);
+        drop(gone);
+        tracing::info!(model = name, "nobody provides it");
+        waiters.into_iter().for_each(|waiter| waiter(Err(absence.clone())));
+        let _ = self.send(Task::Review);
+    }
+}
+
+impl Entry {
+    /// Gives whether the offer joins the model that is there.
+    fn check_offer(&self, Offer { name, terms, .. }: &Offer, uid: u32) -> Result<bool> {
+        let provided = self.model.as_ref().and_then(Served::provided);
+        let is_loaded = self.loads > 0 || (self.model.is_some() && provided.is_none());
+        let owner =
+            self.tenure.as_ref().map(|it| it.loader.unwrap_or(rustix::process::geteuid().as_raw()));
+        if is_loaded || owner.is_some_and(|owner| owner != uid) {
+            fail!(
+                PermissionDenied,
+                "the name {name:?} is another model's; unload that, or choose another name"
+            );
+        }
+        let Some(provided) = provided else { return Ok(false) };
+        match provided.terms.difference(terms) {
+            Some(what) if provided.providers() > 0 => fail!(
+                InvalidRequest,
+                "another process provides {name:?}, and differs in its {what}; stop that one first"
+            ),
+            difference => Ok(difference.is_none()),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Whatever stands behind a name, and a request's way to it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytesize::ByteSize;
+use pillion_protocol::{ModelInfo, Result, fail};
+
+use super::{Model, ModelStatus, Table};
+use crate::cache::Cache;
+use crate::directory::{Noted, Target};
+use crate::execute::{Desk, Devices};
+use crate::observe::{Activity, why_not_batching};
+use crate::pipeline::{Interface, Pipeline};
+use crate::provider::Provided;
+use crate::request::{Request, Shared};
+use crate::tensor::signature::Signature;
+
+pub(super) struct Served {
+    pub body: Body,
+    cache: Option<Arc<Cache>>,
+    version: u64,
+}
+
+pub(super) enum Body {
+    Engine(Box<Model>),
+    Provided(Box<Provided>),
+    Pipeline(Box<Pipeline>),
+}
+
+/// A model that stays loaded while this lives.
+#[derive(Clone, Copy)]
+pub struct Found<'a> {
+    pub(super) served: &'a Served,
+    pub(super) table: &'a Table,
+}
+
+/// The same model, past its cache.
+struct Uncached<'a>(Found<'a>);
+
+impl Served {
+    pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
+        let mut served = Self { body, cache: Cache::new(cache, devices), version: 0 };
+        served.renew();
+        served
+    }
+
+    /// Makes every answer stale that any cache has from it.
+    pub fn renew(&mut self) {
+        static VERSION: AtomicU64 = AtomicU64::new(1);
+        self.version = VERSION.fetch_add(1, Relaxed);
+        self.cache.iter().for_each(|cache| cache.renew(self.version));
+    }
+
+    pub fn engine(&self) -> Option<&Model> {
+        if let Body::Engine(model) = &self.body { Some(model) } else { None }
+    }
+
+    pub fn provided(&self) -> Option<&Provided> {
+        if let Body::Provided(provided) = &self.body { Some(provided) } else { None }
+    }
+
+    pub fn pipeline(&self) -> Option<&Pipeline> {
+        if let Body::Pipeline(pipeline) = &self.body { Some(pipeline) } else { None }
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        match &self.body {
+            Body::Engine(model) => model.info(),
+            Body::Provided(provided) => &provided.info,
+            Body::Pipeline(pipeline) => &pipeline.info,
+        }
+    }
+
+    pub fn interface(&self) -> Interface {
+        Interface::of(self.signature(), self.info().streams)
+    }
+
+    fn signature(&self) -> &Arc<Signature> {
+        match &self.body {
+            Body::Engine(model) => &model.runner.plan().signature,
+            Body::Provided(provided) => &provided.terms.signature,
+            Body::Pipeline(pipeline) => &pipeline.graph().signature,
+        }
+    }
+
+    /// The models of its steps, if it is a pipeline.
+    pub fn steps(&self) -> impl Iterator<Item = &str> {
+        let steps = self.pipeline().into_iter().flat_map(|pipeline| &pipeline.graph().steps);
+        steps.filter_map(|step| step.model())
+    }
+
+    /// Has it run what is queued without waiting for fuller batches, and then stop.
+    pub fn close(&self) {
+        match &self.body {
+            Body::Engine(model) => model.runner.close(),
+            Body::Provided(provided) => provided.close(),
+            Body::Pipeline(_) => {}
+        }
+    }
+
+    pub fn status(&self) -> ModelStatus {
+        let plain = |queues: Vec<_>| ModelStatus {
+            not_batching: self.info().max_batch.and_then(|_| why_not_batching(&queues)),
+            activity: Activity::of(&queues),
+            queues,
+            ..ModelStatus::of(self.info())
+        };
+        let mut status = match &self.body {
+            Body::Engine(model) => model.status(),
+            Body::Provided(provided) => ModelStatus {
+                instances: provided.providers(),
+                progress: provided.vacant_for().map(|_| "waiting for a provider".into()),
+                max_wait_us: provided.terms.settings.max_wait.unwrap_or_default().as_micros()
+                    as u64,
+                ..plain(vec![provided.counts()])
+            },
+            Body::Pipeline(pipeline) => ModelStatus {
+                cached_bytes: pipeline.cached_bytes(),
+                ..plain(vec![pipeline.meter.counts()])
+            },
+        };
+        status.cached_bytes += self.cache.as_ref().map_or(0, |cache| cache.bytes());
+        status
+    }
+
+    fn check_stream(&self, request: &Request) -> Result<()> {
+        let name = &self.info().name;
+        if request.ticket.window == 0 {
+            fail!(InvalidRequest, "model {name:?} gives any number of parts; read it as a stream");
+        } else if request.outputs.iter().any(|asked| asked.place.is_some()) {
+            fail!(InvalidRequest, "model {name:?} streams, so its outputs cannot be given places");
+        }
+        Ok(())
+    }
+}
+
+impl Found<'_> {
+    fn step(&self, name: &str) -> Option<Self> {
+        Some(Self { served: self.table.by_name.get(name)?.model.as_ref()?, ..*self })
+    }
+
+    /// Where its requests start.
+    fn desk(&self, noted: Noted<'_>) {
+        let note = |desk: &Arc<Desk>| noted(desk);
+        match &self.served.body {
+            Body::Engine(model) => [model.runner.desk()].into_iter().for_each(note),
+            Body::Provided(provided) => provided.desk().into_iter().for_each(note),
+            Body::Pipeline(_) => {
+                let first = self.served.steps().next().and_then(|name| self.step(name));
+                first.into_iter().for_each(|step| step.desk(noted));
+            }
+        }
+    }
+}
+
+impl Target for Found<'_> {
+    fn signature(&self) -> &Arc<Signature> {
+        self.served.signature()
+    }
+
+    fn version(&self) -> u64 {
+        let steps = self.served.steps().filter_map(|name| self.step(name));
+        steps.map(|step| step.version()).fold(self.served.version, u64::max)
+    }
+
+    fn submit(&self, request: Shared, noted: Noted<'_>) {
+        if self.served.info().streams
+            && let Err(error) = self.served.check_stream(&request)
+        {
+            return request.fail(error);
+        }
+        match &self.served.cache {
+            Some(cache) => cache.submit(request, &Uncached(*self), noted),
+            None => Uncached(*self).submit(request, noted),
+        }
+    }
+}
+
+impl Target for Uncached<'_> {
+    fn signature(&self) -> &Arc<Signature> {
+        self.0.signature()
+    }
+
+    fn version(&self) -> u64 {
+        self.0.version()
+    }
+
+    fn submit(&self, request: Shared, noted: Noted<'_>) {
+        match &self.0.served.body {
+            Body::Engine(model) => return noted(model.runner.submit(request)),
+            Body::Provided(provided) => provided.submit(request),
+            Body::Pipeline(pipeline) => pipeline.submit(request),
+        }
+        self.0.desk(noted);
+    }
+}
