@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,18 @@ def eventually(holds):
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def providing(client):
+    """Runs the client's providers meanwhile, and raises what ended them."""
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(client.run_providers)
+        try:
+            yield
+        finally:
+            client.stop_providers()
+            run.result(PATIENCE)
 
 
 def thread_states(pid):

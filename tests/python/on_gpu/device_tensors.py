@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import threading
 import weakref
 
 import numpy as np
@@ -25,6 +26,22 @@ def model(client):
 def client():
     with pillion.connect() as client:
         yield client
+
+
+@pytest.fixture
+def provide(client):
+    """Serves functions from `x` to `y`, on the GPU unless told otherwise."""
+    thread, rows = threading.Thread(target=client.run_providers), ("float32", (-1, 64))
+
+    def serve(name, function, device=DEVICE):
+        client.provide(name, inputs={"x": rows}, outputs={"y": rows}, device=device)(function)
+        if thread.ident is None:
+            thread.start()
+        return client.model(name)
+
+    yield serve
+    client.stop_providers()
+    thread.join()
 
 
 class Foreign:
@@ -110,3 +127,49 @@ def test_a_prepared_call_runs_on_the_device(client, model):
     for value in range(12):
         x.copy_from(np.full(SHAPE, value, np.float32))
         assert call.run().stats.bytes_copied == 0 and (y.numpy() == 2 * value).all()
+
+
+def test_a_provider_reads_and_writes_its_batch_on_the_device(client, provide):
+    def add_one(x, out):
+        y = out("y", x.shape)
+        assert x.device == y.device == DEVICE
+        y.copy_from(x.numpy() + 1)
+        return y
+
+    model, values = provide("add_one", add_one), np.arange(64, dtype=np.float32)[None]
+    assert (model.infer(values)["y"] == values + 1).all()
+    x, y = (client.empty(SHAPE, device=DEVICE) for _ in range(2))
+    x.copy_from(2 * values)
+    model.infer(x, out={"y": y})
+    assert (y.numpy() == 2 * values + 1).all()
+
+
+def test_a_provider_gives_any_tensor_on_its_gpu_or_the_host(client, provide):
+    ones = np.ones(SHAPE, np.float32)
+    assert (provide("same", lambda x: x).infer(ones)["y"] == 1).all()
+    assert (provide("foreign", lambda x: Foreign()).infer(ones)["y"] == FILLED).all()
+    assert (provide("host", lambda x: 3 * x.numpy()).infer(ones)["y"] == 3).all()
+    with pytest.raises(pillion.ModelError, match="expected float32, got int32"):
+        provide("integers", lambda x: client.empty(SHAPE, "int32", device=DEVICE)).infer(ones)
+    with pytest.raises(pillion.ModelError, match=f"lies on {DEVICE}"):
+        provide("no_device", lambda x: Foreign(), device=None).infer(ones)
+
+
+def test_a_generator_on_a_gpu_keeps_its_own_inputs(provide):
+    def repeat(x):
+        for _ in range(4):
+            yield x
+
+    model = provide("repeat", repeat)
+    streams = [model.stream(np.full(SHAPE, value, np.float32), prefetch=1) for value in (1, 2)]
+    pairs = [[part["y"].mean() for part in parts] for parts in zip(*streams, strict=True)]
+    assert pairs == [[1, 2]] * 4
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_real_library_in_a_provider(request, name):
+    if "STAND_IN_MACHINE" in os.environ:
+        pytest.skip("needs a real GPU")
+    library = pytest.importorskip(name)
+    model = request.getfixturevalue("provide")(name, lambda x: 2 * library.from_dlpack(x))
+    assert (model.infer(np.ones(SHAPE, np.float32))["y"] == 2).all()
