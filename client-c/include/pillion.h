@@ -20,6 +20,9 @@
 //                until it has a result, or after an error until pillion_tensor_is_busy says no.
 // Threads        The library starts none, though a GPU's driver may once a device is named. Each
 //                handle says who may use it below. Nobody may use one while it is being freed.
+// Callbacks      One that does not return PILLION_OK fails its request, with the message of the last
+//                call that failed in it, such as pillion_fail. It may use the library, but must not
+//                throw or jump out. Its batch, and all that the batch gives, last until it returns.
 // fork           A child must connect again: its parent's connections give PILLION_UNAVAILABLE
 //                there. Tensors and results on the host keep their values, and all can be freed.
 
@@ -35,6 +38,8 @@
 // One thread at a time. A second that comes meanwhile gets PILLION_INVALID_REQUEST.
 typedef struct pillion_connect_options pillion_connect_options;
 typedef struct pillion_request pillion_request;
+typedef struct pillion_offer pillion_offer;
+typedef struct pillion_batch pillion_batch; // Only lent: never free it.
 
 // Any number of threads at once.
 typedef struct pillion_client pillion_client;
@@ -43,7 +48,9 @@ typedef struct pillion_tensor pillion_tensor;
 typedef struct pillion_region pillion_region;
 typedef struct pillion_prepared pillion_prepared;
 typedef struct pillion_pending pillion_pending;
+typedef struct pillion_stream pillion_stream;
 typedef struct pillion_result pillion_result;
+typedef struct pillion_provider pillion_provider;
 
 // Defined by dlpack.h, from version 1.0. Only a program that looks inside one needs that header.
 struct DLManagedTensorVersioned;
@@ -107,6 +114,19 @@ typedef enum {
     PILLION_STAT_DEVICE = 5,
 } pillion_stat;
 
+// Reads a batch's inputs, and writes all of its outputs.
+typedef pillion_status (*pillion_batch_callback)(void *user, pillion_batch *batch);
+
+// Starts a stream from its request's inputs, which are gone once it returns. It may set `*state`,
+// which starts as `user`.
+typedef pillion_status (*pillion_open_callback)(void *user, pillion_batch *batch, void **state);
+
+// Writes the outputs of a stream's next part, or else sets `*has_ended`.
+typedef pillion_status (*pillion_next_callback)(void *state, pillion_batch *batch, bool *has_ended);
+
+// Called once for each stream that was opened with success, however it ends.
+typedef void (*pillion_close_callback)(void *state);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -116,6 +136,10 @@ const char *pillion_version(void);
 
 // Why this thread's last failed call failed, or "". It is valid until the thread's next failure.
 const char *pillion_last_error(void);
+
+// For a callback to return. It makes `message` this thread's last error, and gives `status` if that
+// is PILLION_INVALID_REQUEST, which blames the caller, and else PILLION_MODEL_ERROR.
+pillion_status pillion_fail(pillion_status status, const char *message);
 
 // Such as "NotFound", or "Unknown" for a number that is no status.
 const char *pillion_status_name(pillion_status status);
@@ -155,6 +179,13 @@ pillion_status pillion_client_load(const pillion_client *client,
                                    const char *settings,
                                    pillion_model **out);
 
+// Serves a pipeline under `name`, in place of any other model. `definition` is TOML: what
+// [pipelines.NAME] holds in pillion.toml.
+pillion_status pillion_client_load_pipeline(const pillion_client *client,
+                                            const char *name,
+                                            const char *definition,
+                                            pillion_model **out);
+
 // Removes a model for every client, once the requests that it has accepted are answered.
 pillion_status pillion_client_unload(const pillion_client *client, const char *name);
 
@@ -175,7 +206,7 @@ pillion_status pillion_client_progress(const pillion_client *client);
 // Ends the connection now. Calls in flight, on any thread, fail with PILLION_UNAVAILABLE.
 pillion_status pillion_client_close(const pillion_client *client);
 
-// The connection lasts until its models, requests and pending requests are freed too.
+// The connection lasts until its models, requests, calls and providers are freed too.
 void pillion_client_free(pillion_client *client);
 
 // Its name, its engine such as "migraphx", and the most rows in a batch (0 if not batched).
@@ -183,6 +214,9 @@ pillion_status pillion_model_describe(const pillion_model *model,
                                       const char **name,
                                       const char **engine,
                                       size_t *max_batch);
+
+// Whether a request gives any number of parts, and so needs pillion_request_stream.
+pillion_status pillion_model_streams(const pillion_model *model, bool *out);
 
 // How many inputs, outputs and keys of metadata it has.
 pillion_status pillion_model_count(const pillion_model *model,
@@ -409,6 +443,13 @@ pillion_status pillion_request_infer(const pillion_request *request, pillion_res
 // tensors.
 pillion_status pillion_request_submit(const pillion_request *request, pillion_pending **out);
 
+// Sends a request that gives any number of parts, and never blocks. The model works ahead of the
+// reader by at most `prefetch` of them, from 1 to 1,024. A model that does not stream gives one.
+// The timeout is for the whole stream.
+pillion_status pillion_request_stream(const pillion_request *request,
+                                      size_t prefetch,
+                                      pillion_stream **out);
+
 // Fixes the request as it is now, so that each run costs the least that a call can. Its inputs must
 // lie in memory that this client shares. The request may then be changed or freed.
 pillion_status pillion_request_prepare(const pillion_request *request, pillion_prepared **out);
@@ -432,6 +473,24 @@ pillion_status pillion_pending_cancel(const pillion_pending *pending);
 
 // Cancels the call, unless it is done.
 void pillion_pending_free(pillion_pending *pending);
+
+// Blocks until the next part is here, and gives it, or NULL at the end. An error ends the stream,
+// and comes once, after the parts before it.
+pillion_status pillion_stream_next(const pillion_stream *stream, pillion_result **out);
+
+// Whether pillion_stream_next would return at once. Like pillion_pending_is_done, this reads
+// nothing.
+pillion_status pillion_stream_is_ready(const pillion_stream *stream, bool *out);
+
+// Blocks until it is ready or `seconds` have passed, and says whether it is ready.
+pillion_status pillion_stream_wait_for(const pillion_stream *stream, double seconds, bool *out);
+
+// Unless it has ended, drops the parts that have not been taken, and fails the stream with
+// PILLION_CANCELLED. The model closes its side.
+pillion_status pillion_stream_cancel(const pillion_stream *stream);
+
+// Cancels it, unless it has ended.
+void pillion_stream_free(pillion_stream *stream);
 
 // An output's elements, and how many there are. It fails unless they are numbers of type `dtype`
 // on the host.
@@ -461,7 +520,127 @@ pillion_status pillion_result_reasons(const pillion_result *result,
                                       const char **batch_reason,
                                       const char **fallback);
 
+// How many steps it tells of: those of its pipeline, or 0 for any other model.
+pillion_status pillion_result_step_count(const pillion_result *result, size_t *out);
+
+// One step's name, and how often it ran: 0 if it was skipped. `stats` is a new result with no
+// outputs, for pillion_result_stat and pillion_result_reasons. Its times and bytes are sums over
+// the step's runs, and its batch is the largest.
+pillion_status pillion_result_step(const pillion_result *result,
+                                   size_t index,
+                                   const char **name,
+                                   size_t *runs,
+                                   pillion_result **stats);
+
 void pillion_result_free(pillion_result *result);
+
+// An offer to run a model on the host, with no inputs or outputs yet, and no batching.
+pillion_status pillion_offer_new(pillion_offer **out);
+
+// Adds an input. A free axis has length -1.
+pillion_status pillion_offer_input(const pillion_offer *offer,
+                                   const char *name,
+                                   pillion_dtype dtype,
+                                   const int64_t *shape,
+                                   size_t rank);
+
+// Adds an output. A free axis has length -1.
+pillion_status pillion_offer_output(const pillion_offer *offer,
+                                    const char *name,
+                                    pillion_dtype dtype,
+                                    const int64_t *shape,
+                                    size_t rank);
+
+// Replaces its settings by NULL, or by lines of TOML: "max_batch = 8\nmax_wait = '2ms'". The others
+// are latency_target, run_timeout and cache. max_batch promises that rows do not affect each other.
+pillion_status pillion_offer_settings(const pillion_offer *offer, const char *settings);
+
+// Has its inputs put on a GPU, except for byte strings. NULL, the default, is the host.
+pillion_status pillion_offer_device(const pillion_offer *offer, const char *device);
+
+// Whether each request gives any number of parts, through pillion_provider_serve_streams.
+pillion_status pillion_offer_streams(const pillion_offer *offer, bool streams);
+
+void pillion_offer_free(pillion_offer *offer);
+
+// Offers to run a model called `name`, and keeps nothing of `offer`. Requests wait until the
+// provider serves. It works on one batch at a time: for more, offer the same name again.
+pillion_status pillion_client_provide(const pillion_client *client,
+                                      const char *name,
+                                      const pillion_offer *offer,
+                                      pillion_provider **out);
+
+// Calls `callback` for each batch, on this thread, until pillion_provider_stop. If the daemon
+// goes, the offer is made again. It fails if the client's timeout passes first, if the model is
+// unloaded, and while another thread serves this provider.
+pillion_status pillion_provider_serve(const pillion_provider *provider,
+                                      pillion_batch_callback callback,
+                                      void *user);
+
+// The same for an offer that streams. Streams take turns: `next` is called for one whose reader
+// has room. All are closed before it returns. `close` may be NULL.
+pillion_status pillion_provider_serve_streams(const pillion_provider *provider,
+                                              pillion_open_callback open,
+                                              pillion_next_callback next,
+                                              pillion_close_callback close,
+                                              void *user);
+
+// Has serving return once the present batch is answered, and withdraws the offer for good. It is
+// safe in a signal handler, and so leaves pillion_last_error alone when it fails.
+pillion_status pillion_provider_stop(const pillion_provider *provider);
+
+// Withdraws the offer.
+void pillion_provider_free(pillion_provider *provider);
+
+// An input's type, its shape, and whether it lies on the provider's GPU.
+pillion_status pillion_batch_describe(const pillion_batch *batch,
+                                      const char *name,
+                                      pillion_dtype *dtype,
+                                      const int64_t **shape,
+                                      size_t *rank,
+                                      bool *is_on_device);
+
+// An input's elements, on the provider's GPU if it has one, and how many there are. It fails
+// unless they are numbers of type `dtype`.
+pillion_status pillion_batch_data(const pillion_batch *batch,
+                                  const char *name,
+                                  pillion_dtype dtype,
+                                  const void **data,
+                                  size_t *count);
+
+// One element of an input of byte strings. It does not end in NUL.
+pillion_status pillion_batch_string(const pillion_batch *batch,
+                                    const char *name,
+                                    size_t index,
+                                    const char **data,
+                                    size_t *size);
+
+// Adds an output of numbers on the host, to be written in place. It holds what an earlier batch
+// left, so write all of it.
+pillion_status pillion_batch_output(const pillion_batch *batch,
+                                    const char *name,
+                                    pillion_dtype dtype,
+                                    const int64_t *shape,
+                                    size_t rank,
+                                    void **out);
+
+// The same on the provider's GPU. The callback may return with work still queued there: the
+// library waits for all of this process's work on that GPU before it answers.
+pillion_status pillion_batch_output_on_device(const pillion_batch *batch,
+                                              const char *name,
+                                              pillion_dtype dtype,
+                                              const int64_t *shape,
+                                              size_t rank,
+                                              void **out);
+
+// Adds an output of byte strings, which are copied. They are given as to
+// pillion_tensor_from_strings.
+pillion_status pillion_batch_output_strings(const pillion_batch *batch,
+                                            const char *name,
+                                            const int64_t *shape,
+                                            size_t rank,
+                                            const char *const *strings,
+                                            const size_t *sizes);
 
 #ifdef __cplusplus
 }  // extern "C"

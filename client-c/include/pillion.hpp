@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <iterator>
 #include <limits>
 #include <memory>
@@ -148,6 +149,43 @@ private:
 // In C, a time that has run out would mean no limit.
 inline double seconds(Seconds time) { return time.count() < 0 ? 0 : time.count(); }
 
+// Byte strings as C takes them.
+struct Strings {
+    Strings(const Shape &shape, const std::vector<std::string_view> &strings) {
+        // A double cannot wrap round to the right count.
+        double count = 1;
+        for (std::int64_t length : shape) count *= static_cast<double>(length);
+        if (count != static_cast<double>(strings.size())) {
+            throw InvalidRequest("the shape does not hold " + std::to_string(strings.size()) +
+                                 " strings");
+        }
+        for (std::string_view string : strings) {
+            starts.push_back(string.data());
+            sizes.push_back(string.size());
+        }
+    }
+    std::vector<const char *> starts;
+    std::vector<std::size_t> sizes;
+};
+
+// Runs the body of a callback, and lets no exception into the library.
+template <class Body> pillion_status report(Body body) noexcept {
+    try {
+        body();
+        return PILLION_OK;
+    } catch (const Error &error) {
+        // These two keep their status, whose name the caller's side puts in front again.
+        bool is_kept =
+            error.status() == PILLION_INVALID_REQUEST || error.status() == PILLION_MODEL_ERROR;
+        const char *rest = is_kept ? std::strstr(error.what(), ": ") : nullptr;
+        return pillion_fail(error.status(), rest ? rest + 2 : error.what());
+    } catch (const std::exception &error) {
+        return pillion_fail(PILLION_MODEL_ERROR, error.what());
+    } catch (...) {
+        return pillion_fail(PILLION_MODEL_ERROR, "it threw something that is no std::exception");
+    }
+}
+
 } // namespace detail
 
 class Tensor : public detail::Handle<pillion_tensor, pillion_tensor_free> {
@@ -232,6 +270,13 @@ struct Stats {
     int device;           // -1 for the CPU.
 };
 
+// Times and bytes are sums over its runs, and the batch is the largest.
+struct Step {
+    std::string name;
+    std::size_t runs; // 0 if it was skipped.
+    Stats stats;
+};
+
 class Result : public detail::Handle<pillion_result, pillion_result_free> {
 public:
     using Handle::Handle;
@@ -268,6 +313,18 @@ public:
                 fallback ? fallback : "",
                 static_cast<int>(stat(PILLION_STAT_DEVICE))};
     }
+    // Empty unless the model is a pipeline.
+    std::vector<Step> steps() const {
+        std::vector<Step> steps(detail::call<std::size_t>(pillion_result_step_count, get()));
+        for (std::size_t at = 0; at < steps.size(); ++at) {
+            const char *name;
+            Result figures(detail::call<pillion_result *>(pillion_result_step, get(), at, &name,
+                                                          &steps[at].runs));
+            steps[at].name = name;
+            steps[at].stats = figures.stats();
+        }
+        return steps;
+    }
 };
 
 // Destroying it cancels the call.
@@ -283,6 +340,48 @@ public:
         return Result(detail::call<pillion_result *>(pillion_pending_wait, get()));
     }
     void cancel() const { check(pillion_pending_cancel(get())); }
+};
+
+// A range of results that can be read once. Destroying it cancels the call.
+class [[nodiscard]] Stream : public detail::Handle<pillion_stream, pillion_stream_free> {
+public:
+    using Handle::Handle;
+
+    class End {};
+    class Iterator {
+    public:
+        using value_type = Result;
+        using difference_type = std::ptrdiff_t;
+
+        explicit Iterator(const Stream &stream) : stream_(&stream), part_(stream.next()) {}
+        Result &operator*() const noexcept { return *part_; }
+        Iterator &operator++() {
+            part_.reset(); // Its memory is free for a later part while this waits.
+            part_ = stream_->next();
+            return *this;
+        }
+        void operator++(int) { ++*this; }
+        bool operator==(End) const noexcept { return !part_; }
+        bool operator!=(End) const noexcept { return part_.has_value(); }
+
+    private:
+        const Stream *stream_;
+        mutable std::optional<Result> part_;
+    };
+
+    Iterator begin() const { return Iterator(*this); }
+    End end() const noexcept { return {}; }
+    // Empty at the end.
+    std::optional<Result> next() const {
+        auto part = detail::call<pillion_result *>(pillion_stream_next, get());
+        if (!part) return std::nullopt;
+        return Result(part);
+    }
+    bool is_ready() const { return detail::call<bool>(pillion_stream_is_ready, get()); }
+    bool wait_for(Seconds limit) const {
+        return detail::call<bool>(pillion_stream_wait_for, get(), detail::seconds(limit));
+    }
+    void cancel() const { check(pillion_stream_cancel(get())); }
 };
 
 class Prepared : public detail::Handle<pillion_prepared, pillion_prepared_free> {
@@ -332,6 +431,9 @@ public:
     Pending submit() {
         return Pending(detail::call<pillion_pending *>(pillion_request_submit, get()));
     }
+    Stream stream(std::size_t prefetch) {
+        return Stream(detail::call<pillion_stream *>(pillion_request_stream, get(), prefetch));
+    }
     Prepared prepare() {
         return Prepared(detail::call<pillion_prepared *>(pillion_request_prepare, get()));
     }
@@ -369,6 +471,7 @@ public:
     std::size_t max_batch() const {
         return detail::call<std::size_t>(pillion_model_describe, get(), nullptr, nullptr);
     }
+    bool streams() const { return detail::call<bool>(pillion_model_streams, get()); }
     std::vector<TensorSpec> inputs() const {
         std::size_t count;
         check(pillion_model_count(get(), &count, nullptr, nullptr));
@@ -406,6 +509,134 @@ private:
     }
 };
 
+class Offer : public detail::Handle<pillion_offer, pillion_offer_free> {
+public:
+    using Handle::Handle;
+    Offer() : Handle(detail::call<pillion_offer *>(pillion_offer_new)) {}
+
+    Offer &input(Text name, pillion_dtype dtype, const Shape &shape) {
+        return changed(pillion_offer_input(get(), name, dtype, shape.data(), shape.size()));
+    }
+    template <class T> Offer &input(Text name, const Shape &shape) {
+        return input(name, detail::element<T>(), shape);
+    }
+    Offer &output(Text name, pillion_dtype dtype, const Shape &shape) {
+        return changed(pillion_offer_output(get(), name, dtype, shape.data(), shape.size()));
+    }
+    template <class T> Offer &output(Text name, const Shape &shape) {
+        return output(name, detail::element<T>(), shape);
+    }
+    Offer &settings(Text settings) { return changed(pillion_offer_settings(get(), settings)); }
+    Offer &device(Text device) { return changed(pillion_offer_device(get(), device)); }
+    Offer &streams(bool streams = true) { return changed(pillion_offer_streams(get(), streams)); }
+
+private:
+    Offer &changed(pillion_status status) {
+        check(status);
+        return *this;
+    }
+};
+
+// Lent to a provider's function. It and all that it gives last until that returns.
+class Batch {
+public:
+    explicit Batch(pillion_batch *lent) noexcept : raw_(lent) {}
+    Batch(const Batch &) = delete;
+    Batch &operator=(const Batch &) = delete;
+    pillion_batch *get() const noexcept { return raw_; }
+
+    Shape shape(Text name) const {
+        const std::int64_t *lengths;
+        std::size_t rank;
+        check(pillion_batch_describe(get(), name, nullptr, &lengths, &rank, nullptr));
+        return Shape(lengths, lengths + rank);
+    }
+    // The address on its device.
+    template <class T> const T *data(Text name) const {
+        const void *data;
+        check(pillion_batch_data(get(), name, detail::element<T>(), &data, nullptr));
+        return static_cast<const T *>(data);
+    }
+    // Throws unless its elements are T, and on the host.
+    template <class T> Span<const T> span(Text name) const {
+        if (detail::call<bool>(pillion_batch_describe, get(), name, nullptr, nullptr, nullptr)) {
+            throw ModelError("the input lies on a GPU; use data()");
+        }
+        const void *data;
+        std::size_t count;
+        check(pillion_batch_data(get(), name, detail::element<T>(), &data, &count));
+        return {static_cast<const T *>(data), count};
+    }
+    std::string_view string(Text name, std::size_t index) const {
+        const char *data;
+        std::size_t size;
+        check(pillion_batch_string(get(), name, index, &data, &size));
+        return {data, size};
+    }
+
+    template <class T> Span<T> output(Text name, const Shape &shape) const {
+        T *data = add<T>(pillion_batch_output, name, shape);
+        std::size_t count = 1;
+        for (std::int64_t length : shape) count *= static_cast<std::size_t>(length);
+        return {data, count};
+    }
+    template <class T> T *output_on_device(Text name, const Shape &shape) const {
+        return add<T>(pillion_batch_output_on_device, name, shape);
+    }
+    void output_strings(Text name, const Shape &shape,
+                        const std::vector<std::string_view> &strings) const {
+        detail::Strings split(shape, strings);
+        check(pillion_batch_output_strings(get(), name, shape.data(), shape.size(),
+                                           split.starts.data(), split.sizes.data()));
+    }
+
+private:
+    template <class T>
+    T *add(decltype(pillion_batch_output) function, Text name, const Shape &shape) const {
+        return static_cast<T *>(detail::call<void *>(function, get(), name, detail::element<T>(),
+                                                     shape.data(), shape.size()));
+    }
+
+    pillion_batch *raw_;
+};
+
+// An exception from one of its functions fails the request: as InvalidRequest if it is one, and
+// else as ModelError.
+class [[nodiscard]] Provider : public detail::Handle<pillion_provider, pillion_provider_free> {
+public:
+    using Handle::Handle;
+
+    // Calls `function(Batch &)` for each batch, until stop().
+    template <class Function> void serve(Function function) const {
+        auto run = [](void *user, pillion_batch *lent) {
+            Batch batch(lent);
+            return detail::report([&] { (*static_cast<Function *>(user))(batch); });
+        };
+        check(pillion_provider_serve(get(), run, &function));
+    }
+    // `open(Batch &)` gets a request's inputs, and gives its generator, a `bool(Batch &)`. That
+    // writes one part and gives true, or gives false at the end. It is destroyed however its stream
+    // ends.
+    template <class Open> void serve_streams(Open open) const {
+        using Generator = std::decay_t<std::invoke_result_t<Open &, Batch &>>;
+        auto start = [](void *user, pillion_batch *lent, void **state) {
+            Batch batch(lent);
+            Open &open = *static_cast<Open *>(user);
+            return detail::report([&] { *state = new Generator(open(batch)); });
+        };
+        auto next = [](void *state, pillion_batch *lent, bool *has_ended) {
+            Batch batch(lent);
+            return detail::report([&] { *has_ended = !(*static_cast<Generator *>(state))(batch); });
+        };
+        auto close = [](void *state) {
+            detail::report([&] { delete static_cast<Generator *>(state); });
+        };
+        check(pillion_provider_serve_streams(get(), start, next, close, &open));
+    }
+    // Safe in a signal handler, and so does nothing if this was moved from.
+    void stop() const noexcept { pillion_provider_stop(get()); }
+};
+
 class Client : public detail::Handle<pillion_client, pillion_client_free> {
 public:
     using Handle::Handle;
@@ -416,6 +647,12 @@ public:
     Model load(Text path, Text name = nullptr, Text settings = nullptr) const {
         return Model(
             detail::call<pillion_model *>(pillion_client_load, get(), path, name, settings));
+    }
+    Model load_pipeline(Text name, Text definition) const {
+        return make<Model>(pillion_client_load_pipeline, name, definition);
+    }
+    Provider provide(Text name, const Offer &offer) const {
+        return make<Provider>(pillion_client_provide, name, offer.get());
     }
     void unload(Text name) const { check(pillion_client_unload(get(), name)); }
     std::string status() const {
@@ -435,21 +672,9 @@ public:
     }
     Tensor tensor_from_strings(const Shape &shape,
                                const std::vector<std::string_view> &strings) const {
-        // A double cannot wrap round to the right count.
-        double count = 1;
-        for (std::int64_t length : shape) count *= static_cast<double>(length);
-        if (count != static_cast<double>(strings.size())) {
-            throw InvalidRequest("the shape does not hold " + std::to_string(strings.size()) +
-                                 " strings");
-        }
-        std::vector<const char *> starts;
-        std::vector<std::size_t> sizes;
-        for (std::string_view string : strings) {
-            starts.push_back(string.data());
-            sizes.push_back(string.size());
-        }
-        return make<Tensor>(pillion_tensor_from_strings, shape.data(), shape.size(), starts.data(),
-                            sizes.data());
+        detail::Strings split(shape, strings);
+        return make<Tensor>(pillion_tensor_from_strings, shape.data(), shape.size(),
+                            split.starts.data(), split.sizes.data());
     }
     Tensor tensor_from_dlpack(DLManagedTensorVersioned *managed) const {
         return make<Tensor>(pillion_tensor_from_dlpack, managed);

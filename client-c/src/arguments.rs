@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use pillion::raw::{error, fail, limits};
-use pillion::{Device, Result};
+use pillion::{Device, Error, Result};
 use smallvec::SmallVec;
 
 use crate::sanitizer;
@@ -20,7 +20,7 @@ pub type Shape = SmallVec<[usize; 5]>;
 pub struct Text(c_char);
 
 impl Text {
-    fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         // SAFETY: the header asks for a string that ends in NUL.
         unsafe { CStr::from_ptr(ptr::from_ref(self).cast()) }.to_bytes()
     }
@@ -31,7 +31,12 @@ impl Text {
 }
 
 pub fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
-    argument.ok_or_else(|| error!(InvalidRequest, "`{name}` is NULL"))
+    argument.ok_or_else(|| is_null(name))
+}
+
+#[cold]
+pub fn is_null(name: &str) -> Error {
+    error!(InvalidRequest, "`{name}` is NULL")
 }
 
 pub fn text<'a>(argument: Option<&'a Text>, name: &str) -> Result<&'a str> {
@@ -94,14 +99,51 @@ pub unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'
 
 /// # Safety
 /// `lengths` must be null, or point to `rank` values.
-pub unsafe fn read_shape(lengths: *const i64, rank: usize) -> Result<Shape> {
+pub unsafe fn read_lengths<'a>(lengths: *const i64, rank: usize) -> Result<&'a [i64]> {
     if rank > limits::RANK {
         fail!(InvalidRequest, "a shape has at most {} axes, got {rank}", limits::RANK);
     }
     // SAFETY: the caller's promise.
-    let lengths = unsafe { array(lengths, rank, "shape") }?;
+    unsafe { array(lengths, rank, "shape") }
+}
+
+/// # Safety
+/// `lengths` must be null, or point to `rank` values.
+pub unsafe fn read_shape(lengths: *const i64, rank: usize) -> Result<Shape> {
+    // SAFETY: the caller's promise.
+    let lengths = unsafe { read_lengths(lengths, rank) }?;
     let shape = lengths.iter().map(|&length| usize::try_from(length).ok()).collect::<Option<_>>();
     shape.ok_or_else(|| error!(InvalidRequest, "expected lengths of 0 or more, got {lengths:?}"))
+}
+
+/// # Safety
+/// `strings` and `sizes` must each be null, or have a valid entry for each element of `shape`.
+pub unsafe fn read_strings<'a>(
+    shape: &[usize],
+    strings: *const *const c_char,
+    sizes: *const usize,
+) -> Result<Vec<&'a [u8]>> {
+    let count = shape.iter().fold(1_usize, |count, &length| count.saturating_mul(length));
+    let most = limits::STRINGS_PER_TENSOR;
+    if count > most {
+        fail!(InvalidRequest, "a tensor has at most {most} strings, got shape {shape:?}");
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let sizes = array(sizes, count, "sizes")?;
+        let entries = array(strings, count, "strings")?.iter().zip(sizes);
+        entries.map(|(&string, &size)| array(string.cast(), size, "strings[i]")).collect()
+    }
+}
+
+/// The daemon parses the TOML, so the whole text can ride as one key and its value.
+pub fn read_settings(settings: Option<&Text>) -> Result<Option<(String, String)>> {
+    let settings = optional_text(settings, "settings")?.unwrap_or_default();
+    match settings.split_once('=') {
+        Some((first_key, rest)) => Ok(Some((first_key.into(), rest.into()))),
+        None if settings.trim().is_empty() => Ok(None),
+        None => fail!(InvalidRequest, "expected settings like \"max_batch = 8\", got {settings:?}"),
+    }
 }
 
 /// For a function's one output, which is checked before any work is done.

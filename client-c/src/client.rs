@@ -3,23 +3,12 @@
 use std::ffi::{CString, c_char, c_int};
 use std::os::fd::AsRawFd;
 
-use pillion::raw::fail;
-use pillion::{Client, LoadOptions, Result};
+use pillion::{Client, LoadOptions};
 
-use crate::arguments::{Text, c_string, give, optional_text, required, text};
+use crate::arguments::{Text, c_string, give, optional_text, read_settings, required, text};
 use crate::handle::{create, free, get, pillion_client, pillion_model};
 use crate::model::Model;
 use crate::status::{guard, pillion_status};
-
-fn load_options(name: Option<&str>, settings: &str) -> Result<LoadOptions> {
-    let options = name.into_iter().fold(LoadOptions::new(), LoadOptions::name);
-    // The daemon parses the TOML, so the whole text can ride as one setting.
-    match settings.split_once('=') {
-        Some((first_key, rest)) => Ok(options.set(first_key, rest)),
-        None if settings.trim().is_empty() => Ok(options),
-        None => fail!(InvalidRequest, "expected settings like \"max_batch = 8\", got {settings:?}"),
-    }
-}
 
 /// Finds a model by name, and waits while it is loading.
 #[unsafe(no_mangle)]
@@ -44,9 +33,28 @@ pub extern "C" fn pillion_client_load(
 ) -> pillion_status {
     guard(|| {
         let (client, path) = (get::<Client>(client)?, required(path, "path")?.path());
-        let settings = optional_text(settings, "settings")?.unwrap_or_default();
-        let options = load_options(optional_text(name, "name")?, settings)?;
+        let name = optional_text(name, "name")?;
+        let mut options = name.into_iter().fold(LoadOptions::new(), LoadOptions::name);
+        if let Some((first_key, rest)) = read_settings(settings)? {
+            options = options.set(first_key, rest);
+        }
         create(out, || client.load(path, &options).map(Model::new))
+    })
+}
+
+/// Serves a pipeline under `name`, in place of any other model. `definition` is TOML: what
+/// [pipelines.NAME] holds in pillion.toml.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_client_load_pipeline(
+    client: Option<&pillion_client>,
+    name: Option<&Text>,
+    definition: Option<&Text>,
+    out: Option<&mut *mut pillion_model>,
+) -> pillion_status {
+    guard(|| {
+        let client = get::<Client>(client)?;
+        let (name, definition) = (text(name, "name")?, text(definition, "definition")?);
+        create(out, || client.load_pipeline(name, definition).map(Model::new))
     })
 }
 
@@ -100,7 +108,7 @@ pub extern "C" fn pillion_client_close(client: Option<&pillion_client>) -> pilli
     guard(|| get::<Client>(client).map(Client::close))
 }
 
-/// The connection lasts until its models, requests and pending requests are freed too.
+/// The connection lasts until its models, requests, calls and providers are freed too.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_client_free(client: Option<Box<pillion_client>>) {
     free(client);

@@ -3,17 +3,21 @@
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use pillion::raw::{error, fail};
-use pillion::{Client, ConnectOptions, Result};
+use pillion::{Client, ConnectOptions, Error, Result};
 
-use crate::arguments::{give, required};
+use crate::arguments::{give, is_null};
+use crate::batch::Lent;
 use crate::model::Model;
+use crate::offer::Offer;
 use crate::pending::Pending;
 use crate::prepared::Prepared;
+use crate::provider::Provider;
 use crate::region::Region;
 use crate::request::Request;
 use crate::result::Answer;
 use crate::sanitizer;
 use crate::status::guard;
+use crate::stream::Stream;
 use crate::tensor::Tensor;
 
 pub trait Kind: Sized {
@@ -63,13 +67,23 @@ handles! {
     pillion_request: Request(Mutex<Request>),
     pillion_prepared: Prepared(Prepared),
     pillion_pending: Pending(Pending),
+    pillion_stream: Stream(Stream),
     pillion_result: Answer(Answer),
+    pillion_offer: Offer(Mutex<Offer>),
+    pillion_provider: Provider(Box<Provider>),
+    pillion_batch: Batch(Mutex<Option<Lent>>),
 }
 
 pub fn get<T: Kind>(handle: Option<&Handle>) -> Result<&T> {
-    let handle = required(handle, T::NAME)?;
-    T::inside(handle)
-        .ok_or_else(|| error!(InvalidRequest, "expected a {}, got a {}", T::NAME, handle.name()))
+    handle.and_then(T::inside).ok_or_else(|| mismatch(T::NAME, handle))
+}
+
+#[cold]
+fn mismatch(expected: &str, handle: Option<&Handle>) -> Error {
+    match handle {
+        Some(handle) => error!(InvalidRequest, "expected a {expected}, got a {}", handle.name()),
+        None => is_null(expected),
+    }
 }
 
 /// For a handle that serves one thread at a time. It never blocks, so a `fork` cannot hang it.
@@ -91,7 +105,11 @@ pub fn create<T: Kind>(
     out: Option<&mut *mut Handle>,
     make: impl FnOnce() -> Result<T>,
 ) -> Result<()> {
-    give(out, || Ok(Box::into_raw(Box::new(make()?.wrap()))))
+    give(out, || make().map(boxed))
+}
+
+pub fn boxed<T: Kind>(inner: T) -> *mut Handle {
+    Box::into_raw(Box::new(inner.wrap()))
 }
 
 pub fn free(handle: Option<Box<Handle>>) {

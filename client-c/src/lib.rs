@@ -31,4 +31,12 @@ mod request;
 
 mod pending;
 
+mod stream;
+
 mod result;
+
+mod offer;
+
+mod provider;
+
+mod batch;

@@ -72,6 +72,15 @@ pub extern "C" fn pillion_model_describe(
     })
 }
 
+/// Whether a request gives any number of parts, and so needs pillion_request_stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_model_streams(
+    model: Option<&pillion_model>,
+    out: Option<&mut bool>,
+) -> pillion_status {
+    guard(|| give(out, || Ok(get::<Model>(model)?.inner.info().streams)))
+}
+
 /// How many inputs, outputs and keys of metadata it has.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_model_count(

@@ -14,13 +14,14 @@ use crate::arguments::{Text, array, duration, optional_device, optional_text, re
 use crate::dtype::DTypeNumber;
 use crate::handle::{
     claim, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
-    pillion_result, pillion_tensor,
+    pillion_result, pillion_stream, pillion_tensor,
 };
 use crate::model::Model;
 use crate::pending::Pending;
 use crate::prepared::Prepared;
 use crate::result::{Answer, Sent};
 use crate::status::{guard, pillion_status};
+use crate::stream::Stream;
 use crate::tensor::{Memory, Tensor};
 
 pub struct Request {
@@ -70,7 +71,14 @@ impl Request {
         set(&mut self.inputs, name, bound);
     }
 
-    fn send<T>(&mut self, go: impl FnOnce(pillion::Request) -> Result<T>) -> Result<(T, Sent)> {
+    fn send<T>(&mut self, go: impl Fn(pillion::Request) -> Result<T>) -> Result<(T, Sent)> {
+        let mut call = None;
+        let sent = self.assemble(&mut |request| go(request).map(|made| call = Some(made)))?;
+        Ok((call.expect("a success has made it"), sent))
+    }
+
+    /// Not generic, so that the library has one copy of it.
+    fn assemble(&mut self, go: &mut dyn FnMut(pillion::Request) -> Result<()>) -> Result<Sent> {
         let mut bytes_copied: usize =
             self.inputs.iter_mut().map(|(_, bound)| mem::take(&mut bound.uncounted)).sum();
         // Declared first, as the request borrows from it.
@@ -106,7 +114,7 @@ impl Request {
                 unsafe { request.after_stream(device, ptr::with_exposed_provenance_mut(*stream)) };
         }
         let places = self.outputs.iter().map(|(_, place)| place.clone()).collect();
-        Ok((go(request)?, Sent { places, bytes_copied }))
+        go(request).map(|()| Sent { places, bytes_copied })
     }
 }
 
@@ -278,6 +286,23 @@ pub extern "C" fn pillion_request_submit(
         create(out, || {
             let (call, sent) = request.send(|request| request.submit())?;
             Ok(Pending { call, sent })
+        })
+    })
+}
+
+/// Sends a request that gives any number of parts, and never blocks. The model works ahead of the
+/// reader by at most `prefetch` of them, from 1 to 1,024. A model that does not stream gives one.
+/// The timeout is for the whole stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_request_stream(
+    request: Option<&pillion_request>,
+    prefetch: usize,
+    out: Option<&mut *mut pillion_stream>,
+) -> pillion_status {
+    change(request, |request| {
+        create(out, || {
+            let (parts, sent) = request.send(|request| request.stream(prefetch))?;
+            Ok(Stream::new(parts, sent))
         })
     })
 }

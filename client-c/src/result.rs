@@ -5,11 +5,11 @@ use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use pillion::raw::{self, error, fail};
-use pillion::{Response, Result, Stats};
+use pillion::{Response, Result, Stats, StepStats};
 
 use crate::arguments::{Text, c_string, give, item, offer, text};
 use crate::dtype::DTypeNumber;
-use crate::handle::{create, free, get, pillion_result, pillion_tensor};
+use crate::handle::{boxed, create, free, get, pillion_result, pillion_tensor};
 use crate::status::{guard, pillion_status};
 use crate::tensor::Tensor;
 
@@ -47,19 +47,32 @@ pub struct Answer {
     outputs: Vec<(CString, Arc<Tensor>)>,
     stats: Stats,
     reasons: OnceLock<(CString, Option<CString>)>,
+    steps: Vec<Step>,
+}
+
+struct Step {
+    name: CString,
+    runs: u32,
+    stats: Stats,
 }
 
 impl Answer {
     pub fn new(response: Response, sent: &Sent) -> Result<Self> {
         let mut stats = *response.stats();
         stats.bytes_copied += sent.bytes_copied as u64;
+        let step = |step: &StepStats| Step {
+            name: c_string(&step.name),
+            runs: step.runs,
+            stats: step.stats,
+        };
+        let steps = response.steps().iter().map(step).collect();
         let mut outputs = Vec::new();
         for (index, (name, tensor)) in raw::outputs(response).into_iter().enumerate() {
             let tensor = tensor.map(Tensor::own).or_else(|| sent.places.get(index)?.clone());
             let lost = || error!(Unavailable, "output {name:?} came with no memory");
             outputs.push((c_string(&name), tensor.ok_or_else(lost)?));
         }
-        Ok(Self { outputs, stats, reasons: OnceLock::new() })
+        Ok(Self { outputs, stats, reasons: OnceLock::new(), steps })
     }
 
     fn output(&self, name: &str) -> Result<&Arc<Tensor>> {
@@ -170,6 +183,38 @@ pub extern "C" fn pillion_result_reasons(
         });
         offer(batch_reason, left_because.as_ptr());
         offer(fallback, served_by.as_ref().map_or(ptr::null(), |name| name.as_ptr()));
+        Ok(())
+    })
+}
+
+/// How many steps it tells of: those of its pipeline, or 0 for any other model.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_result_step_count(
+    result: Option<&pillion_result>,
+    out: Option<&mut usize>,
+) -> pillion_status {
+    guard(|| give(out, || Ok(get::<Answer>(result)?.steps.len())))
+}
+
+/// One step's name, and how often it ran: 0 if it was skipped. `stats` is a new result with no
+/// outputs, for pillion_result_stat and pillion_result_reasons. Its times and bytes are sums over
+/// the step's runs, and its batch is the largest.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_result_step(
+    result: Option<&pillion_result>,
+    index: usize,
+    name: Option<&mut *const c_char>,
+    runs: Option<&mut usize>,
+    stats: Option<&mut *mut pillion_result>,
+) -> pillion_status {
+    guard(|| {
+        let step = item(&get::<Answer>(result)?.steps, index, "steps")?;
+        offer(name, step.name.as_ptr());
+        offer(runs, step.runs as usize);
+        if let Some(stats) = stats {
+            let (outputs, reasons, steps) = Default::default();
+            *stats = boxed(Answer { outputs, stats: step.stats, reasons, steps });
+        }
         Ok(())
     })
 }

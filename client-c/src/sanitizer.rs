@@ -21,6 +21,7 @@ static HOOKS: OnceLock<Option<Hooks>> = OnceLock::new();
 pub struct Unobserved(Option<&'static Hooks>);
 
 impl Unobserved {
+    #[inline(never)] // Every export calls it.
     pub fn begin() -> Self {
         Self(hooks().inspect(|hooks| (hooks.ignore_begin)(ptr::null(), 0)))
     }
@@ -32,12 +33,18 @@ impl Drop for Unobserved {
     }
 }
 
-/// Has a read of the caller's own memory checked after all. The thread must be [`Unobserved`].
+/// Has the program's own code checked after all. The thread must be [`Unobserved`].
+pub fn observed<T>(call: impl FnOnce() -> T) -> T {
+    let hooks = hooks().inspect(|hooks| (hooks.ignore_end)(ptr::null(), 0));
+    let outcome = call();
+    hooks.inspect(|hooks| (hooks.ignore_begin)(ptr::null(), 0));
+    outcome
+}
+
+/// Likewise for a read of the caller's own memory.
 pub fn report_read<T>(values: &[T]) {
     if let Some(hooks) = hooks() {
-        (hooks.ignore_end)(ptr::null(), 0);
-        (hooks.read_range)(values.as_ptr().cast(), size_of_val(values));
-        (hooks.ignore_begin)(ptr::null(), 0);
+        observed(|| (hooks.read_range)(values.as_ptr().cast(), size_of_val(values)));
     }
 }
 

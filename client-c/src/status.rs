@@ -1,17 +1,20 @@
 //! How errors and panics leave the library.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use pillion::{ErrorKind, Result};
+use pillion::raw::fail;
+use pillion::{Error, ErrorKind, Result};
 
-use crate::arguments::c_string;
+use crate::arguments::{Text, c_string, required};
 use crate::sanitizer;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// Whether it was set since the present callback began.
+    static IS_FRESH: Cell<bool> = const { Cell::new(false) };
 }
 
 /// What became of a call.
@@ -44,14 +47,34 @@ pub enum pillion_status {
 #[repr(transparent)]
 pub struct StatusNumber(c_int);
 
+impl StatusNumber {
+    fn blame(&self, message: &str) -> Error {
+        let is_callers_fault = self.0 == pillion_status::InvalidRequest as c_int;
+        let kind = if is_callers_fault { ErrorKind::InvalidRequest } else { ErrorKind::ModelError };
+        Error::new(kind, message)
+    }
+}
+
 /// Runs the body of an exported function.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> pillion_status {
     let _unobserved = sanitizer::Unobserved::begin();
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => pillion_status::Ok,
-        Ok(Err(error)) => record(status_of(error.kind()), error.message()),
-        Err(panic) => record_panic(&*panic),
+        Ok(Err(error)) => record_error(error),
+        Err(panic) => record_panic(panic),
     }
+}
+
+/// Runs a provider's callback. An earlier failure's message was for another request, and is not used.
+pub fn hear(callback: impl FnOnce() -> StatusNumber) -> Result<()> {
+    IS_FRESH.set(false);
+    let StatusNumber(number) = callback();
+    if number == pillion_status::Ok as c_int {
+        return Ok(());
+    } else if !IS_FRESH.get() {
+        fail!(ModelError, "its callback returned {number}; pillion_fail would give a message");
+    }
+    LAST_ERROR.with_borrow(|last| Err(StatusNumber(number).blame(&last.to_string_lossy())))
 }
 
 fn status_of(kind: ErrorKind) -> pillion_status {
@@ -72,11 +95,17 @@ fn status_of(kind: ErrorKind) -> pillion_status {
 fn record(status: pillion_status, message: &str) -> pillion_status {
     // A thread that is ending has nowhere to keep it.
     let _ = LAST_ERROR.try_with(|last| last.replace(c_string(message)));
+    IS_FRESH.set(true);
     status
 }
 
 #[cold]
-fn record_panic(panic: &(dyn Any + Send)) -> pillion_status {
+fn record_error(error: Error) -> pillion_status {
+    record(status_of(error.kind()), error.message())
+}
+
+#[cold]
+fn record_panic(panic: Box<dyn Any + Send>) -> pillion_status {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or_else(|| panic.downcast_ref().copied()).unwrap_or("a panic");
     record(pillion_status::Internal, &format!("a bug in libpillion: {text}"))
@@ -92,6 +121,13 @@ pub extern "C" fn pillion_version() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// For a callback to return. It makes `message` this thread's last error, and gives `status` if that
+/// is PILLION_INVALID_REQUEST, which blames the caller, and else PILLION_MODEL_ERROR.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_fail(status: StatusNumber, message: Option<&Text>) -> pillion_status {
+    guard(|| Err(status.blame(&String::from_utf8_lossy(required(message, "message")?.bytes()))))
 }
 
 /// Such as "NotFound", or "Unknown" for a number that is no status.

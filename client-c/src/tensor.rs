@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use pillion::raw::{self, Placement, fail, limits, strings};
+use pillion::raw::{self, Placement, fail, strings};
 use pillion::{AnyTensor, Client, DType, Device, Result, View};
 use smallvec::SmallVec;
 
-use crate::arguments::{Shape, array, c_string, give, item, offer, read_shape};
+use crate::arguments::{Shape, c_string, give, item, offer, read_shape, read_strings};
 use crate::dlpack::Imported;
 use crate::dtype::DTypeNumber;
 use crate::handle::{create, free, get, pillion_client, pillion_tensor};
@@ -126,17 +126,9 @@ pub unsafe extern "C" fn pillion_tensor_from_strings(
         let (client, mut encoded) = (get::<Client>(client)?, Vec::new());
         // SAFETY: the header's rule for arrays.
         let shape = unsafe { read_shape(shape, rank) }?;
-        let count = shape.iter().fold(1_usize, |count, &length| count.saturating_mul(length));
-        let most = limits::STRINGS_PER_TENSOR;
-        if count > most {
-            fail!(InvalidRequest, "a tensor has at most {most} strings, got shape {shape:?}");
-        }
         // SAFETY: the same rule, for the lengths that this function's comment gives.
-        unsafe {
-            let sizes = array(sizes, count, "sizes")?;
-            for (&string, &size) in array(strings, count, "strings")?.iter().zip(sizes) {
-                strings::push(&mut encoded, array(string.cast(), size, "strings[i]")?)?;
-            }
+        for string in unsafe { read_strings(&shape, strings, sizes) }? {
+            strings::push(&mut encoded, string)?;
         }
         create(out, || client.tensor_from_bytes(DType::Bytes, &shape, &encoded).map(Tensor::own))
     })

@@ -17,6 +17,8 @@ static void refuse_everywhere(void *handle, const char *words) {
     pillion_model *no_model = NULL;
     pillion_tensor *no_tensor = NULL;
     pillion_region *region;
+    pillion_stream *stream;
+    pillion_provider *provider;
     struct DLManagedTensorVersioned *managed;
     const char *text;
     char *json, bytes[64] = {0};
@@ -77,6 +79,31 @@ static void refuse_everywhere(void *handle, const char *words) {
     REFUSED(words, pillion_result_name(handle, 0, &text));
     REFUSED(words, pillion_result_stat(handle, PILLION_STAT_DEVICE, &figure));
     REFUSED(words, pillion_result_reasons(handle, NULL, NULL));
+    REFUSED(words, pillion_result_step_count(handle, &count));
+    REFUSED(words, pillion_result_step(handle, 0, NULL, NULL, NULL));
+    REFUSED(words, pillion_client_load_pipeline(handle, "p", "", &no_model));
+    REFUSED(words, pillion_model_streams(handle, &flag));
+    REFUSED(words, pillion_request_stream(handle, 1, &stream));
+    REFUSED(words, pillion_stream_next(handle, &result));
+    REFUSED(words, pillion_stream_is_ready(handle, &flag));
+    REFUSED(words, pillion_stream_wait_for(handle, 0, &flag));
+    REFUSED(words, pillion_stream_cancel(handle));
+    REFUSED(words, pillion_offer_input(handle, "x", PILLION_BOOL, NULL, 0));
+    REFUSED(words, pillion_offer_output(handle, "y", PILLION_BOOL, NULL, 0));
+    REFUSED(words, pillion_offer_settings(handle, NULL));
+    REFUSED(words, pillion_offer_device(handle, NULL));
+    REFUSED(words, pillion_offer_streams(handle, true));
+    REFUSED(words, pillion_client_provide(handle, "p", NULL, &provider));
+    REFUSED(words, pillion_client_provide(client, "p", handle, &provider));
+    REFUSED(words, pillion_provider_serve(handle, NULL, NULL));
+    REFUSED(words, pillion_provider_serve_streams(handle, NULL, NULL, NULL, NULL));
+    CHECK(pillion_provider_stop(handle) == PILLION_INVALID_REQUEST);
+    REFUSED(words, pillion_batch_describe(handle, "x", NULL, NULL, NULL, NULL));
+    REFUSED(words, pillion_batch_data(handle, "x", PILLION_BOOL, NULL, NULL));
+    REFUSED(words, pillion_batch_string(handle, "x", 0, NULL, NULL));
+    REFUSED(words, pillion_batch_output(handle, "y", PILLION_BOOL, NULL, 0, &data));
+    REFUSED(words, pillion_batch_output_on_device(handle, "y", PILLION_BOOL, NULL, 0, &data));
+    REFUSED(words, pillion_batch_output_strings(handle, "y", SHAPE(0), NULL, NULL));
     CHECK(!no_model && !no_tensor);
 }
 
@@ -99,6 +126,9 @@ static void wrong_handles(void) {
     pillion_request_free(NULL);
     pillion_pending_free(NULL);
     pillion_result_free(NULL);
+    pillion_stream_free(NULL);
+    pillion_offer_free(NULL);
+    pillion_provider_free(NULL);
     pillion_string_free(NULL);
 }
 

@@ -1,12 +1,12 @@
 // pillion.hpp, after dlpack.h. The C tests include the two the other way round.
-#undef NDEBUG
 #include <dlpack/dlpack.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
-#include <cassert>
 #include <pillion.hpp>
+
+#include "throws.hpp"
 
 #if __cplusplus >= 202002L
 #include <span>
@@ -14,16 +14,6 @@ static_assert(std::is_convertible_v<pillion::Span<float>, std::span<float>>);
 #endif
 
 using namespace std::chrono_literals;
-
-template <class Expected, class Body> static void throws(const char *words, Body body) {
-    try {
-        body();
-    } catch (const Expected &error) {
-        assert(std::string(error.what()).find(words) != std::string::npos);
-        return;
-    }
-    assert(!"it threw nothing");
-}
 
 static pillion::Result call_with_a_client_of_its_own() {
     auto model = pillion::connect().load("double.onnx");

@@ -51,7 +51,9 @@ fn the_shared_library_is_small_and_needs_only_libc_and_libgcc() {
 #[test]
 #[ignore = "run by `make test-c`"]
 fn the_wrapper_is_also_valid_cpp20() {
-    Program::compile("tests/c/wrapper.cpp", "-std=c++20 -fsyntax-only");
+    for source in ["tests/c/wrapper.cpp", "tests/c/wrapper_providers.cpp"] {
+        Program::compile(source, "-std=c++20 -fsyntax-only");
+    }
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl Program {
         configure.arg("-S").arg(project).arg("-B").arg(folder.path()).env("CXXFLAGS", WARNINGS);
         // Some warnings appear only in an optimised build.
         succeeds(configure.arg("-DCMAKE_BUILD_TYPE=Release").env("CMAKE_PREFIX_PATH", prefix()));
-        succeeds(Command::new("cmake").arg("--build").arg(folder.path()));
+        succeeds(Command::new("cmake").arg("--build").arg(folder.path()).args(["--target", name]));
         Self { folder, name }
     }
 

@@ -28,10 +28,13 @@ programs! {
     event_loop "event_loop.c",
     misuse "misuse.c",
     prepared "prepared.c",
+    providers "providers.c",
     reconnect "reconnect.c",
     regions "regions.c",
+    streams "streams.c",
     threads "threads.c",
     wrapper "wrapper.cpp",
+    wrapper_providers "wrapper_providers.cpp",
 }
 
 #[test]
@@ -74,5 +77,18 @@ fn memory_on_a_gpu() {
             command.arg(format!("libamdhip64.so.{}", gpu.description().runtime.0));
         }
         succeeds(&mut command);
+    });
+}
+
+#[test]
+#[ignore = "run by `make test-c`"]
+fn a_provider_on_a_gpu() {
+    on_each_gpu(|rig| {
+        let library = match &*rig.api {
+            "hip" => format!("libamdhip64.so.{}", rig.gpus()[0].description().runtime.0),
+            _ => "libcuda.so.1".into(),
+        };
+        let program = Program::compile("tests/c/gpu_provider.c", ADDRESS);
+        succeeds(program.against(&rig.daemon(&[])).args([format!("{}:0", rig.api), library]));
     });
 }
