@@ -27,8 +27,14 @@ ON_GPU += ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONN
 ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 endif
 
+# For an AMD GPU, name a Python that has PyTorch for ROCm.
+INSTALLED_TORCH := $(CURDIR)/.cache/torch/bin/python
+export TORCH_PYTHON ?= $(INSTALLED_TORCH)
+TORCH := $(if $(filter $(INSTALLED_TORCH),$(TORCH_PYTHON)),.cache/torch/.installed)
+TEST_EXAMPLE := .venv/bin/pytest tests/python/test_pipeline_examples.py -k
+
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
-.PHONY: test-rocm test-gpu bench-gpu bench-rapidocr soak
+.PHONY: test-dali test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv.
@@ -77,6 +83,13 @@ test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPH
 test-operators: setup .venv/.tests
 	.venv/bin/pytest tests/python/test_operators.py --all-operators -s
 
+# These two take several GB, so CI leaves them out.
+test-dali: setup .cache/fixtures/.made .cache/resnet/.made .cache/dali/.installed
+	$(TEST_EXAMPLE) dali
+
+test-torch: setup .cache/fixtures/.made $(TORCH)
+	$(TEST_EXAMPLE) torch
+
 # The real MIGraphX's `gpu` target over the stand-in for HIP. It takes 5 GB, so CI leaves it out.
 test-rocm: .cache/fixtures/.made .cache/migraphx-gpu/run
 	cargo build --locked --workspace --all-features
@@ -89,10 +102,11 @@ else ifeq ($(CONFORMANCE_$(GPU)),)
 test-gpu bench-gpu:
 	$(error GPU must be hip or cuda, not "$(GPU)")
 else
-test-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
+test-gpu: setup .cache/fixtures/.made $(GPU_ENGINE) $(TORCH)
 	cargo build --locked -p pillion-daemon
 	$(ON_GPU) cargo test --locked -p pillion-daemon -p pillion-suite --no-fail-fast -- \
 		$(CONFORMANCE_$(GPU)) any_gpu
+	PILLION_TEST_GPU=$(GPU) $(TEST_EXAMPLE) torch
 
 bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 	cargo build --locked --release -p pillion-bench
@@ -132,6 +146,16 @@ $(UNPACKED_MIGRAPHX): scripts/unpack-migraphx
 
 .cache/migraphx-gpu/run: scripts/unpack-migraphx
 	$< --gpu $(@D)
+
+.cache/dali/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		python=3.11 numpy nvidia-dali-python=1.53.0
+	touch $@
+
+.cache/torch/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check numpy torch==2.15.0
+	touch $@
 
 $(CUDA_WHEELS)/.installed: requirements.txt | .venv/.runtime
 	rm -rf $(@D)

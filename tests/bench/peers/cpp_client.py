@@ -5,21 +5,19 @@ import subprocess
 import sys
 
 from processes import cpu_seconds, running
-from server import NO_OUTPUT, ONE_BYTE_OUTPUT, Server
+from server import Server
 
 # It measures three windows at least, and makes each a fifth longer than it is told to.
 INTERVALS_IN_A_RUN = 3 * 1.2
-FASTEST = {
-    "http": ["-m", NO_OUTPUT, "--sync"],
-    # On a stream it does not count a response that has no tensor.
-    "grpc": ["-m", ONE_BYTE_OUTPUT, "--async", "--streaming", "--max-threads=1"],
-}
+FASTEST = {"http": ["--sync"], "grpc": ["--async", "--streaming", "--max-threads=1"]}
 
 
 def measure(server: Server, protocol: str, in_flight: int, seconds: float) -> dict[str, float]:
     """Counts CPU time from the line that opens the first window to the one that ends the last."""
     arguments = [
         *FASTEST[protocol],
+        # On a stream it does not count a response that has no tensor.
+        *("-m", server.models.fastest if protocol == "http" else server.models.with_output),
         *("-i", protocol, "-u", server.address(protocol)),
         # Otherwise it looks for the version in statistics that the backend does not report.
         *("-x", "1"),
@@ -36,7 +34,7 @@ def measure(server: Server, protocol: str, in_flight: int, seconds: float) -> di
         assert client.stdout
         for line in client.stdout:
             if line.lstrip().startswith(("Request concurrency:", "Pass [")):
-                cpu.append(cpu_seconds(client.pid, server.process.pid))
+                cpu.append(cpu_seconds(client.pid, *server.pids()))
             report += line
         if client.wait() != 0:
             sys.exit(f"{report}perf_analyzer ended with status {client.returncode}")

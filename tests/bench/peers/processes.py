@@ -13,14 +13,22 @@ INSTALLED = Path(__file__).resolve().parents[3] / ".cache/peers"
 
 @contextlib.contextmanager
 def running(
-    program: str, arguments: Sequence[str], output: IO[str] | int
+    program: str,
+    arguments: Sequence[str],
+    output: IO[str] | int,
+    environment: dict[str, str] | None = None,
 ) -> Iterator[subprocess.Popen[str]]:
     """A process that ends with the block, or with this process if that is killed."""
     if not (INSTALLED / program).exists():
         sys.exit(f"{program} is not installed: run `make bench-peers`")
     command = ["setpriv", "--pdeathsig", "KILL", str(INSTALLED / program), *arguments]
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, text=True
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
     ) as process:
         try:
             yield process

@@ -3,19 +3,23 @@
 import contextlib
 import os
 import queue
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
+import numpy as np
 import tritonclient.grpc
 import tritonclient.http
+from models import INPUT, OUTPUT
 from processes import cpu_seconds
-from server import INPUT, NO_OUTPUT, Server
+from server import Server
 
-INPUT_BYTES = 16
+VALUES = np.array([[1, 2, 3, 4]], np.float32)
 WARM_UP_SECONDS = 0.1
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
 
 
 @contextlib.contextmanager
@@ -24,18 +28,19 @@ def connected(server: Server, protocol: str) -> Iterator[Call]:
     library = tritonclient.http if protocol == "http" else tritonclient.grpc
     client = library.InferenceServerClient(server.address(protocol))
     # Each time anew, because perf_analyzer unregisters everyone's regions.
-    Path("/dev/shm", INPUT).write_bytes(bytes(INPUT_BYTES))
-    client.register_system_shared_memory(INPUT, f"/{INPUT}", INPUT_BYTES)
-    inputs = [library.InferInput(INPUT, [1, 4], "FP32").set_shared_memory(INPUT, INPUT_BYTES)]
+    Path("/dev/shm", INPUT).write_bytes(VALUES.tobytes())
+    client.register_system_shared_memory(INPUT, f"/{INPUT}", VALUES.nbytes)
+    inputs = [library.InferInput(INPUT, [1, 4], "FP32").set_shared_memory(INPUT, VALUES.nbytes)]
+    model = server.models.fastest
     errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def call_on_stream() -> None:
-        client.async_stream_infer(NO_OUTPUT, inputs)
+        client.async_stream_infer(model, inputs)
         if error := errors.get():
             raise error
 
     if protocol == "http":
-        yield lambda: client.infer(NO_OUTPUT, inputs)
+        yield lambda: client.infer(model, inputs)
     else:
         client.start_stream(lambda result, error: errors.put(error))
         try:
@@ -45,6 +50,14 @@ def connected(server: Server, protocol: str) -> Iterator[Call]:
             client.stop_stream(cancel_requests=True)
     client.unregister_system_shared_memory(INPUT)
     client.close()
+
+
+def check(server: Server) -> None:
+    """Exits unless the input comes back."""
+    with connected(server, "http") as call:
+        answer = call().as_numpy(OUTPUT)
+    if not np.array_equal(answer, VALUES):
+        sys.exit(f"{VALUES} came back as {answer}")
 
 
 def repeat(call: Call, seconds: float) -> list[float]:
@@ -62,7 +75,7 @@ def repeat(call: Call, seconds: float) -> list[float]:
 
 def measure(server: Server, protocol: str, seconds: float) -> dict[str, float]:
     """Counts CPU time around the timed calls only."""
-    pids = os.getpid(), server.process.pid
+    pids = os.getpid(), *server.pids()
     with connected(server, protocol) as call:
         repeat(call, WARM_UP_SECONDS)
         cpu_before = cpu_seconds(*pids)

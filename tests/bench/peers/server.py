@@ -1,32 +1,26 @@
-"""Runs Triton on loopback with two no-op models."""
+"""Runs Triton on loopback."""
 
 import contextlib
 import os
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from models import PREFIX, Models
 from processes import INSTALLED, running
 
 HOST = "127.0.0.1"
-# perf_analyzer names its files in /dev/shm after the tensors, so this keeps two runs apart.
-INPUT, OUTPUT = f"noop{os.getpid()}in", f"noop{os.getpid()}out"
-NO_OUTPUT, ONE_BYTE_OUTPUT = "noop", "byte"
-
-# With nothing to compute, a second instance or the dynamic batcher only adds work.
-CONFIG = f"""
-backend: "noop"
-instance_group {{ kind: KIND_CPU count: 1 }}
-input {{ name: "{INPUT}" data_type: TYPE_FP32 dims: [1, 4] }}
-"""
-CONFIGS = {
-    NO_OUTPUT: CONFIG,
-    ONE_BYTE_OUTPUT: CONFIG + f'output {{ name: "{OUTPUT}" data_type: TYPE_UINT8 dims: [1] }}',
+# The Python backend needs NumPy 1, and takes its packages from the first `python3` on the path.
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": f"{INSTALLED / 'numpy1/bin'}:{os.environ['PATH']}",
+    "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
 }
 
 
@@ -36,6 +30,12 @@ class Server:
 
     process: subprocess.Popen[str]
     ports: dict[str, int]
+    models: Models
+
+    def pids(self) -> list[int]:
+        """Its own, and one for each Python model."""
+        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [self.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]
 
     def address(self, protocol: str) -> str:
         return f"{HOST}:{self.ports[protocol]}"
@@ -57,19 +57,18 @@ def free_ports() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[Server]:
+def serving(models: Models) -> Iterator[Server]:
     """A server that ends with the block. Its log is shown only after a failure."""
     with (
-        tempfile.TemporaryDirectory(prefix="triton-") as models,
+        tempfile.TemporaryDirectory(prefix="triton-") as folder,
         tempfile.TemporaryFile("w+") as log,
     ):
-        for name, config in CONFIGS.items():
-            Path(models, name, "1").mkdir(parents=True)
-            Path(models, name, "config.pbtxt").write_text(config)
+        models.write(Path(folder))
         ports = free_ports()
         arguments = [
-            f"--model-repository={models}",
+            f"--model-repository={folder}",
             f"--backend-directory={INSTALLED / 'backends'}",
+            f"--backend-config=python,shm-region-prefix-name={PREFIX}",
             "--disable-auto-complete-config",
             "--allow-metrics=false",
             "--log-info=false",
@@ -79,8 +78,8 @@ def serving() -> Iterator[Server]:
             *(f"--{protocol}-port={port}" for protocol, port in ports.items()),
         ]
         try:
-            with running("tritonserver", arguments, log) as process:
-                server = Server(process, ports)
+            with running("tritonserver", arguments, log, ENVIRONMENT) as process:
+                server = Server(process, ports, models)
                 while not server.listens():
                     if process.poll() is not None:
                         sys.exit(f"Triton ended at its start, with status {process.returncode}")
@@ -91,7 +90,6 @@ def serving() -> Iterator[Server]:
             sys.stderr.write(log.read())
             raise
         finally:
-            # A client that was killed has left its regions.
-            for tensor in (INPUT, OUTPUT):
-                for region in Path("/dev/shm").glob(f"{tensor}*"):
-                    region.unlink(missing_ok=True)
+            # A process that was killed has left its regions.
+            for region in Path("/dev/shm").glob(f"{PREFIX}*"):
+                region.unlink(missing_ok=True)

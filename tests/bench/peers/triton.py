@@ -1,4 +1,6 @@
-"""The Triton contender: a no-op model, with its tensors in system shared memory.
+"""The Triton contender: no-op models, with their tensors in system shared memory.
+
+Usage: triton.py noop|ensemble
 
 It prints `ready`, then answers each line of stdin with one line of JSON:
 
@@ -17,6 +19,7 @@ from collections.abc import Iterator
 
 import cpp_client
 import python_client
+from models import CASES
 from server import Server, serving
 
 COMMAND = re.compile(r"(cpp|python) +(http|grpc) +([1-9]\d*) +(\d+(?:\.\d+)?)")
@@ -59,7 +62,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     with contextlib.ExitStack() as stack:
         with deadline("starting Triton", SPARE_SECONDS):
-            server = stack.enter_context(serving())
+            server = stack.enter_context(serving(CASES[sys.argv[1]]()))
+            if server.models.gives_input_back:
+                python_client.check(server)
         print("ready", flush=True)
         for line in sys.stdin:
             figures = measure(server, line.strip())

@@ -65,16 +65,32 @@ impl<const N: usize> Race<N> {
             );
         }
     }
+
+    /// The microseconds that one more of `sizes` adds, by least squares through each round's
+    /// medians, and perhaps the most that it should.
+    pub fn report_slope(&self, name: &str, sizes: [f64; N], target: Option<f64>) {
+        let mean = sizes.iter().sum::<f64>() / N as f64;
+        let offsets = sizes.map(|size| size - mean);
+        let spread: f64 = offsets.iter().map(|offset| offset * offset).sum();
+        let slopes = self.rounds.iter().map(|round| {
+            let weighted = round.iter().zip(offsets).map(|(times, offset)| median(times) * offset);
+            weighted.sum::<f64>() / spread
+        });
+        report_microseconds(name, percentile(slopes, 50), target);
+    }
 }
 
 impl Race<2> {
     /// The microseconds that the second contender adds, and perhaps the most that it should.
     pub fn report_added(&self, target: Option<f64>) {
         let added = self.rounds.iter().map(|[first, second]| median(second) - median(first));
-        let added = percentile(added, 50);
-        let judge = |target| format!("  at most {target} µs: {}", crate::verdict(added <= target));
-        println!("  {:<48}{added:>10.1}{}", "  added", target.map(judge).unwrap_or_default());
+        report_microseconds("added", percentile(added, 50), target);
     }
+}
+
+fn report_microseconds(name: &str, figure: f64, target: Option<f64>) {
+    let judge = |target| format!("  at most {target} µs: {}", crate::verdict(figure <= target));
+    println!("    {name:<46}{figure:>10.1}{}", target.map(judge).unwrap_or_default());
 }
 
 /// Each call's microseconds, and at least one call's.

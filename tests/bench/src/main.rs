@@ -11,6 +11,7 @@ mod idle;
 mod in_process;
 mod joining;
 mod neighbours;
+mod pipeline;
 mod plot;
 mod processes;
 mod restart;
@@ -20,9 +21,10 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 17] = [
+const CASES: [Case; 18] = [
     ("noop", round_trip::run),
     ("triton", triton::run),
+    ("pipeline", pipeline::run),
     ("many", processes::many),
     ("clients", clients::run),
     ("minilm", in_process::minilm),
@@ -51,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         }
         [flag, role @ ..] if flag == neighbours::NEIGHBOUR => return neighbours::play(role),
         [flag, role @ ..] if flag == fleet::MEMBER => return fleet::serve(role),
+        [flag] if flag == pipeline::PROVIDERS => return pipeline::provide(),
         _ => {}
     }
     // It cannot share a process with the others, which load another ONNX Runtime.

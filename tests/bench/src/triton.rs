@@ -16,15 +16,30 @@ use crate::fleet::{Figures, ratio, take_turns};
 use crate::round_trip::{Noop, noop_daemons};
 
 const ROUNDS: usize = 7;
-const TURN: Duration = Duration::from_secs(1);
+pub const TURN: Duration = Duration::from_secs(1);
 const IN_FLIGHT: usize = 8;
 
-struct Triton(Child, BufReader<ChildStdout>);
+pub struct Triton(Child, BufReader<ChildStdout>);
 
 /// A name, how to take a turn, and how many times better than Triton's best it should be.
 type Entry<'a> = (&'a str, &'a mut dyn FnMut() -> Result<Figures>, f64);
 
 impl Triton {
+    /// `models` is one of the cases in tests/bench/peers/models.py.
+    pub fn start(models: &str) -> Result<Option<Self>> {
+        if !repository().join(".cache/peers/.installed").exists() {
+            println!("\nAgainst Triton: skipped, as `make bench-peers` has not installed it");
+            return Ok(None);
+        }
+        let mut driver = Command::new(repository().join(".cache/peers/venv/bin/python"));
+        driver.args(["tests/bench/peers/triton.py", models]).current_dir(repository());
+        let mut child = driver.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let answers = BufReader::new(child.stdout.take().context("no stdout")?);
+        let mut triton = Self(child, answers);
+        triton.line()?;
+        Ok(Some(triton))
+    }
+
     fn line(&mut self) -> Result<String> {
         let mut line = String::new();
         ensure!(self.1.read_line(&mut line)? > 0, "Triton's driver failed");
@@ -40,7 +55,7 @@ impl Triton {
         Ok(Figures { per_second, p50_us: figure("p50_us")?, p99_us: figure("p99_us")?, cpu_us })
     }
 
-    fn race(
+    pub fn race(
         &mut self,
         title: &str,
         client: &str,
@@ -77,25 +92,15 @@ impl Drop for Triton {
 }
 
 pub fn run() -> Result<()> {
-    if !repository().join(".cache/peers/.installed").exists() {
-        println!("\nAgainst Triton: skipped, as `make bench-peers` has not installed it");
-        return Ok(());
-    }
-    let mut driver = Command::new(repository().join(".cache/peers/venv/bin/python"));
-    driver.arg("tests/bench/peers/triton.py").current_dir(repository());
-    let mut child = driver.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let answers = BufReader::new(child.stdout.take().context("no stdout")?);
-    let mut triton = Triton(child, answers);
-    triton.line()?;
-
+    let Some(mut triton) = Triton::start("noop")? else { return Ok(()) };
     let [socket, ring] = &noop_daemons()?;
     let prepare = |daemon, count| -> Result<Vec<_>> {
         let noop = Noop::new(daemon)?;
         (0..count).map(|_| Ok(noop.request().prepare()?)).collect()
     };
     let (mut on_socket, mut on_ring) = (prepare(socket, 1)?, prepare(ring, 1)?);
-    let one_at_a_time = |daemon, call: &mut Prepared| {
-        measure(daemon, None, || {
+    let one_at_a_time = |daemon: &Daemon, call: &mut Prepared| {
+        measure(&[daemon.pid(), std::process::id()], || {
             time_calls(&mut || Ok(call.run().map(drop)?), Instant::now() + TURN)
         })
     };
@@ -110,7 +115,7 @@ pub fn run() -> Result<()> {
     )?;
 
     let mut script = Contender::start(&mut python(true), ring)?;
-    let mut from_python = || measure(ring, Some(script.pid()), || script.time(100_000));
+    let mut from_python = || measure(&[ring.pid(), script.pid()], || script.time(100_000));
     triton.race(
         "From Python, against tritonclient",
         "python",
@@ -119,7 +124,7 @@ pub fn run() -> Result<()> {
     )?;
 
     let mut calls = prepare(ring, IN_FLIGHT)?;
-    let mut several = || measure(ring, None, || keep_in_flight(&mut calls));
+    let mut several = || measure(&[ring.pid(), std::process::id()], || keep_in_flight(&mut calls));
     triton.race(
         "With 8 in flight",
         "cpp",
@@ -128,17 +133,13 @@ pub fn run() -> Result<()> {
     )
 }
 
-/// `client` makes the calls, or else this process does.
-fn measure(
-    daemon: &Daemon,
-    client: Option<u32>,
-    calls: impl FnOnce() -> Result<Vec<f64>>,
-) -> Result<Figures> {
-    let pids = [daemon.pid(), client.unwrap_or(std::process::id())];
-    let (before, started) = (cpu_us(pids), Instant::now());
+/// `pids` are the client and all that serve it.
+pub fn measure(pids: &[u32], calls: impl FnOnce() -> Result<Vec<f64>>) -> Result<Figures> {
+    let used = || cpu_us(pids.iter().copied());
+    let (before, started) = (used(), Instant::now());
     let times = calls()?;
     let elapsed = started.elapsed();
-    Ok(Figures::of(&times, elapsed, cpu_us(pids) - before))
+    Ok(Figures::of(&times, elapsed, used() - before))
 }
 
 fn keep_in_flight(calls: &mut [Prepared]) -> Result<Vec<f64>> {
