@@ -42,7 +42,7 @@ static pillion_status count(void *state, pillion_batch *batch, bool *has_ended) 
 }
 
 static void close_counter(void *state) {
-    made_by_last = ((Counter *)state)->made;
+    __atomic_store_n(&made_by_last, ((Counter *)state)->made, __ATOMIC_RELAXED);
     free(state);
     sem_post(&closed);
 }
@@ -50,7 +50,7 @@ static void close_counter(void *state) {
 // Gives how many parts it had made.
 static int await_close(void) {
     CHECK(sem_wait(&closed) == 0);
-    return made_by_last;
+    return __atomic_load_n(&made_by_last, __ATOMIC_RELAXED);
 }
 
 static pillion_stream *new_stream(int wanted, size_t prefetch) {
