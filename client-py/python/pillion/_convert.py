@@ -27,7 +27,7 @@ def to_array(value: Any, dtype: str | None) -> tuple[NDArray[Any], str]:
     if is_typed or isinstance(value, memoryview) or _holds_arrays(value):
         _check_cast(array, dtype)
         return array, dtype
-    return _from_numbers(array, dtype), dtype
+    return from_numbers(array, dtype), dtype
 
 
 def is_text(value: Any) -> bool:
@@ -80,7 +80,7 @@ def _check_cast(array: NDArray[Any], dtype: str) -> None:
         )
 
 
-def _from_numbers(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+def from_numbers(array: NDArray[Any], dtype: str) -> NDArray[Any]:
     target = _dtypes.to_numpy(dtype)
     if array.dtype.kind not in "biuf":
         got = "text" if array.dtype.kind in "SU" else array.dtype

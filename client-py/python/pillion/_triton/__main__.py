@@ -1,0 +1,102 @@
+"""The life of one instance: start, tell the daemon how that went, serve, and finalize."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import os
+import sys
+from typing import Any
+
+from .. import Error, connect
+from . import log, process
+from .batches import serve_batches
+from .completion import complete
+from .instance import Instance, import_model
+from .offers import Offers
+from .signature import Signature
+from .streams import serve_streams
+from .warmup import warm_up
+
+_LONGEST_REPORT = 1 << 20
+_LONGEST_ERROR = 4000
+
+
+def main() -> int:
+    pipe = _take_pipe()
+    with contextlib.ExitStack() as cleanup:
+        try:
+            task = json.loads(os.environ["PILLION_TRITON_MODEL"])
+            process.name, process.folder = task["offer"], os.path.dirname(task["file"])
+            process.client = client = connect(name=task["offer"], timeout=5)
+            model_class = import_model(task["file"])
+            config = complete(model_class, task["config"])
+            signature = Signature(config)
+            instance = Instance(model_class, _arguments(task, config), signature)
+            cleanup.callback(instance.finalize)
+            warm_up(instance, signature, config, task["folder"])
+            offers = Offers(client, task["offer"], signature)
+            _report(pipe, {"config": config})
+        except (Exception, SystemExit) as error:
+            log.exception("it cannot start", error)
+            _report(pipe, {"error": log.describe(error)[:_LONGEST_ERROR]})
+            return 1
+        try:
+            serve = serve_streams if signature.is_decoupled else serve_batches
+            serve(instance, signature, config, offers)
+        except Error as error:
+            log.Logger.log_error(f"it cannot be served: {error}")
+            return 1
+    return 0
+
+
+def _arguments(task: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
+    return {
+        "model_config": json.dumps(config),
+        "model_instance_kind": task["kind"],
+        "model_instance_name": f"{task['name']}_0_{task['instance']}",
+        "model_instance_device_id": str(task["device_id"]),
+        "model_repository": task["folder"],
+        "model_version": str(task["version"]),
+        "model_name": task["name"],
+    }
+
+
+def _take_pipe() -> int:
+    """It comes as standard input, where the model and its children must not find it."""
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _report(pipe: int, outcome: dict[str, Any]) -> None:
+    line = json.dumps(outcome).encode() + b"\n"
+    if len(line) > _LONGEST_REPORT:
+        raise process.Refusal(f"its completed config has {len(line)} bytes, and the limit is 1 MiB")
+    # Nobody reads it when the process is started again.
+    with contextlib.suppress(BrokenPipeError), open(pipe, "wb") as file:
+        file.write(line)
+
+
+if __name__ == "__main__":
+    # `-m` puts it there, and the daemon's folder is none of the model's business.
+    if sys.path[0] == os.getcwd():
+        del sys.path[0]
+    # The model's own exceptions are logged here, and an error response is no event.
+    logging.getLogger("pillion.provider").disabled = True
+    # The daemon may have to kill it, and what the model has printed is in the log by then.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    status = 1
+    try:
+        status = main()
+    except BaseException as error:
+        log.exception("it ends", error)
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        # A thread that the model has left running must not keep the process alive.
+        os._exit(status)

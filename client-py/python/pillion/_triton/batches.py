@@ -1,0 +1,148 @@
+"""Serves a model that is not decoupled: takes each batch apart, and joins its responses."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any, Union
+
+import numpy as np
+
+from .. import Error, InvalidRequest, ModelError
+from .datatypes import Array
+from .instance import Instance
+from .mailbox import Mailbox, Outputs
+from .offers import Offers
+from .signature import Signature
+
+Inputs = Mapping[str, Array]
+Outcome = Union[Outputs, Error]
+
+_LARGEST_BATCH = 65_536
+_LONGEST_WAIT_US = 60_000_000
+# In seconds. The daemon tries a failed batch's requests again at once, one after another.
+_TIME_TO_CLAIM = 1
+
+
+def serve_batches(
+    instance: Instance, signature: Signature, config: Mapping[str, Any], offers: Offers
+) -> None:
+    batches, settings = _Batches(instance, signature), {}
+    if config.get("response_cache", {}).get("enable"):
+        settings["cache"] = "64 MiB"
+
+    def answer_one(**inputs: Array) -> Outputs:
+        return batches.answer(inputs, [])
+
+    def answer_several(out: Any, **inputs: Array) -> Outputs:
+        return batches.answer(inputs, out.request_rows)
+
+    # An input of that name would hide the provider's own `out`, which tells the requests apart.
+    if signature.max_rows and "dynamic_batching" in config and "out" not in signature.inputs:
+        wait = min(config["dynamic_batching"]["max_queue_delay_microseconds"], _LONGEST_WAIT_US)
+        offer = offers.add(
+            answer_several,
+            max_batch=min(signature.max_rows, _LARGEST_BATCH),
+            max_wait=f"{wait}us" if wait else None,
+            whole_requests=True,
+            **settings,
+        )
+    else:
+        offer = offers.add(answer_one, **settings)
+    if offer is not None:
+        offer.serve()
+
+
+class _Batches:
+    def __init__(self, instance: Instance, signature: Signature) -> None:
+        self._instance, self._signature = instance, signature
+        self._unclaimed = _Unclaimed()
+
+    def answer(self, inputs: Inputs, rows: list[int]) -> Outputs:
+        if len(rows) < 2:
+            return self._answer_alone(inputs)
+        self._unclaimed.keep([], [])
+        requests = [
+            {name: array[end - count : end] for name, array in inputs.items()}
+            for count, end in zip(rows, itertools.accumulate(rows))
+        ]
+        outcomes, went_well = self._execute(requests)
+        joined = _join(outcomes, rows)
+        if joined is not None:
+            return joined
+        # An exception may be another request's fault, so those that it failed do run again.
+        kept = [at for at, it in enumerate(outcomes) if went_well or not isinstance(it, Error)]
+        self._unclaimed.keep([requests[at] for at in kept], [outcomes[at] for at in kept])
+        raise ModelError("the requests of this batch must be answered one by one")
+
+    def _answer_alone(self, inputs: Inputs) -> Outputs:
+        self._signature.check_rows(inputs)
+        outcome = self._unclaimed.claim(inputs)
+        if outcome is None:
+            [outcome], _ = self._execute([inputs])
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    def _execute(self, requests: list[Any]) -> tuple[list[Outcome], bool]:
+        signature, jobs = self._signature, []
+        for inputs in requests:
+            # The model may keep them or write to them.
+            copies = {name: array.copy() for name, array in inputs.items()}
+            jobs.append((signature.to_model(copies), Mailbox()))
+        went_well = self._instance.execute(jobs, signature.from_model)
+        return [_outcome_of(mailbox) for _, mailbox in jobs], went_well
+
+
+class _Unclaimed:
+    """The outcomes of a batch that could not be answered as one, so that none is computed twice.
+
+    The daemon asks for each again, and only its inputs tell which it is. Each is given out once.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[object, Outcome]] = []
+        self._last_use = 0.0
+
+    def keep(self, requests: list[Any], outcomes: list[Outcome]) -> None:
+        self._waiting = list(zip(map(_contents, requests), outcomes))
+        self._last_use = time.monotonic()
+
+    def claim(self, inputs: Inputs) -> Outcome | None:
+        if not self._waiting or time.monotonic() > self._last_use + _TIME_TO_CLAIM:
+            self._waiting = []
+            return None
+        contents = _contents(inputs)
+        for at, (known, outcome) in enumerate(self._waiting):
+            if known == contents:
+                # Those before it were cancelled, or went to another instance.
+                del self._waiting[: at + 1]
+                self._last_use = time.monotonic()
+                return outcome
+        return None
+
+
+def _contents(inputs: Inputs) -> object:
+    return [
+        (array.shape, array.tolist() if array.dtype == object else array.tobytes())
+        for array in inputs.values()
+    ]
+
+
+def _outcome_of(mailbox: Mailbox) -> Outcome:
+    try:
+        return next(iter(mailbox))
+    except (InvalidRequest, ModelError) as error:
+        return error.with_traceback(None)
+
+
+def _join(outcomes: list[Outcome], rows: list[int]) -> Outputs | None:
+    """None unless dividing it by rows gives each request just its own response."""
+    answers = [outcome for outcome in outcomes if not isinstance(outcome, Error)]
+    if len(answers) < len(outcomes):
+        return None
+    for name, first in answers[0].items():
+        if any(it[name].shape != (count, *first.shape[1:]) for it, count in zip(answers, rows)):
+            return None
+    return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}

@@ -1,0 +1,93 @@
+"""Calls to other models. As in Triton, a failure comes as a response and is not raised."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .. import Error, InvalidRequest, Model, Result, Stream
+from . import process
+from .datatypes import is_text, to_strings, to_text
+from .errors import to_triton
+from .response import InferenceResponse
+from .tensor import Tensor
+
+
+class Call:
+    def __init__(
+        self, model: str, version: int, inputs: list[Tensor], outputs: list[str], timeout_us: int
+    ) -> None:
+        self._name = model if version < 0 else f"{model}@{version}"
+        self._inputs = {}
+        for tensor in inputs:
+            array = tensor.as_numpy()
+            self._inputs[tensor.name()] = to_strings(array) if is_text(array.dtype) else array
+        self._options: dict[str, Any] = {
+            "outputs": outputs or None,
+            "timeout": timeout_us / 1e6 or None,
+        }
+
+    def infer(self) -> InferenceResponse:
+        try:
+            model = self._find()
+            if model.streams:
+                raise InvalidRequest(f"{self._name!r} is decoupled; call it with decoupled=True")
+            return _answered(model.infer(self._inputs, **self._options))
+        except Error as error:
+            return _failed(error)
+
+    def stream(self) -> Stream:
+        return self._find().stream(self._inputs, **self._options)
+
+    def _find(self) -> Model:
+        """Each time, since a reload may have changed its types."""
+        return process.client.model(self._name)
+
+
+class ResponseIterator:
+    def __init__(self, call: Call) -> None:
+        self._stream: Stream | None = None
+        try:
+            self._stream = call.stream()
+            self._responses = _read(self._stream)
+        except Error as error:
+            self._responses = iter([_failed(error)])
+
+    def cancel(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+    def __iter__(self) -> ResponseIterator:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        return next(self._responses)
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    model_name = to_text(model_name)
+    name = f"{model_name}@{to_text(model_version)}" if model_version else model_name
+    try:
+        # The lookup would wait for one that is loading, and that may be this one.
+        states = {model["name"]: model["state"] for model in process.client.status()["models"]}
+        if states.get(name, states.get(model_name)) == "loading":
+            return False
+        process.client.model(name)
+    except Error:
+        return False
+    return True
+
+
+def _read(stream: Stream) -> Iterator[InferenceResponse]:
+    try:
+        yield from map(_answered, stream)
+    except Error as error:
+        yield _failed(error)
+
+
+def _answered(result: Result) -> InferenceResponse:
+    return InferenceResponse(Tensor(name, array) for name, array in result.items())
+
+
+def _failed(error: Error) -> InferenceResponse:
+    return InferenceResponse(error=to_triton(error))

@@ -1,0 +1,74 @@
+"""The process's offers, which SIGTERM withdraws."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .. import Client, InvalidRequest
+from .._offer import Offer
+from .signature import Signature
+
+# In seconds: how long the processes that a reload replaces may still hold the name.
+_PATIENCE, _PAUSE = 15, 0.05
+
+
+class Offers:
+    def __init__(self, client: Client, name: str, signature: Signature) -> None:
+        self._client, self._name = client, name
+        self._inputs = {key: (port.dtype, port.shape) for key, port in signature.inputs.items()}
+        # Triton does not hold a model.py to the dims of its outputs.
+        self._outputs = {key: (port.dtype, None) for key, port in signature.outputs.items()}
+        self._made: list[Offer] = []
+        self.stopped = threading.Event()
+        _on_sigterm(self.stop)
+
+    def add(self, function: Callable[..., Any], **settings: object) -> Offer | None:
+        """Gives None once they are stopped."""
+        # Triton has no limit.
+        settings["run_timeout"] = "1h"
+        deadline = time.monotonic() + _PATIENCE
+        native, specs = self._client._native, (self._inputs, self._outputs)
+        while not self.stopped.is_set():
+            try:
+                offer = Offer(native, self._name, function, *specs, None, settings)
+            except InvalidRequest as error:
+                if "differs in its" not in str(error) or time.monotonic() > deadline:
+                    raise
+                self.stopped.wait(_PAUSE)
+                continue
+            self._made.append(offer)
+            if self.stopped.is_set():
+                offer.stop()
+            return offer
+        return None
+
+    def stop(self) -> None:
+        self.stopped.set()
+        for offer in self._made:
+            offer.stop()
+
+
+def _on_sigterm(action: Callable[[], None]) -> None:
+    """A handler would run only on the main thread, which may be waiting in compiled code."""
+    numbers, bell = os.pipe()
+    os.set_blocking(bell, False)
+
+    def watch() -> None:
+        while signal.SIGTERM not in os.read(numbers, 64):
+            pass
+        action()
+
+    def leave_to_the_child() -> None:
+        # Ending a pool's worker must end that, and not stop its parent.
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.set_wakeup_fd(bell)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=leave_to_the_child)
+    threading.Thread(target=watch, name="signals", daemon=True).start()

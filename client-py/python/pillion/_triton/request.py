@@ -1,0 +1,120 @@
+"""What a model is asked, or asks of another."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from . import log, process
+from .calls import Call, ResponseIterator
+from .datatypes import to_text
+from .errors import TritonModelException
+from .response import InferenceResponse
+from .sender import InferenceResponseSender
+from .tensor import Tensor, tensor_list
+
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+
+
+@dataclass
+class PreferredMemory:
+    """Only a preference, and tensors are always on the host."""
+
+    preferred_memory_type: int
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """As in a Triton that does not trace."""
+
+
+class InferenceRequest:
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Mapping[str, object] | None = None,
+    ) -> None:
+        self._id, self._correlation_id, self._flags = request_id, correlation_id, flags
+        self._inputs = tensor_list("input", inputs)
+        self._outputs = list(dict.fromkeys(map(to_text, requested_output_names)))
+        self._model, self._version, self._timeout = to_text(model_name), model_version, timeout
+        self._parameters = dict(parameters or {})
+        self._sender: InferenceResponseSender | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
+    def timeout(self) -> int:
+        return self._timeout
+
+    def parameters(self) -> str:
+        if self._sender is not None:
+            log.warn_once("it reads a request's parameters, but pillion passes none to a model.py")
+        return json.dumps(self._parameters)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if self._sender is None:
+            raise TritonModelException("only a request that `execute` was given has a sender")
+        return self._sender
+
+    def is_cancelled(self) -> bool:
+        return self._sender is not None and self._sender.is_cancelled()
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise TritonModelException(
+                "pillion does not reschedule requests; use a decoupled model"
+            )
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        if not process.is_initialized:
+            raise TritonModelException(
+                "a model cannot call another until `initialize` has returned"
+            )
+        if self._parameters:
+            raise TritonModelException("pillion passes no parameters to a model; use an input")
+        call = Call(self._model, self._version, self._inputs, self._outputs, self._timeout)
+        return ResponseIterator(call) if decoupled else call.infer()
+
+    def async_exec(
+        self, decoupled: bool = False
+    ) -> asyncio.Future[InferenceResponse | ResponseIterator]:
+        return asyncio.get_running_loop().run_in_executor(None, self.exec, decoupled)
+
+
+def incoming(
+    inputs: Iterable[Tensor], outputs: Iterable[str], sender: InferenceResponseSender
+) -> InferenceRequest:
+    request = InferenceRequest(inputs=inputs, requested_output_names=outputs)
+    request._sender = sender
+    return request

@@ -1,0 +1,107 @@
+"""A config's inputs and outputs, as callers see them and as the model does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import InvalidRequest, ModelError, _convert, _dtypes
+from .datatypes import NAMES, Array, is_text, to_strings
+from .mailbox import Outputs
+from .tensor import Tensor
+
+
+class Port:
+    def __init__(self, entry: Mapping[str, Any], batch_axis: list[int]) -> None:
+        self.name: str = entry["name"]
+        self.dtype = NAMES[entry["data_type"]]
+        self.shape: list[int] = batch_axis + entry["dims"]
+        self.inner_shape: list[int] | None = None
+        """What the model sees, if the config has a `reshape`."""
+        if "reshape" in entry:
+            self.inner_shape = batch_axis + entry["reshape"].get("shape", [])
+
+    def to_model(self, array: Array) -> Tensor:
+        if self.inner_shape is not None:
+            array = array.reshape(_carry_over(array.shape, self.shape, self.inner_shape))
+        return Tensor(self.name, array)
+
+    def from_model(self, array: Array) -> Array:
+        """A copy, since the model may write to its own again."""
+        try:
+            return self._reshaped(self._converted(array))
+        except ValueError as error:
+            raise ModelError(f"output {self.name!r}: {error}") from None
+
+    def _converted(self, array: Array) -> Array:
+        if is_text(array.dtype) != (self.dtype == "bytes"):
+            raise ValueError(f"the config says {self.dtype}, but the model gave {array.dtype}")
+        if self.dtype == "bytes":
+            return to_strings(array)
+        given = _dtypes.from_numpy(array.dtype)
+        if given == self.dtype:
+            return array.view(_dtypes.to_numpy(given)).copy()
+        if given == "bfloat16":
+            array, _ = _convert.to_array(array.view("V2"), "float32")
+        # Triton would send the other type. Here callers rely on the config's.
+        return _convert.from_numbers(array, self.dtype)
+
+    def _reshaped(self, array: Array) -> Array:
+        if self.inner_shape is None:
+            return array
+        shape = _carry_over(array.shape, self.inner_shape, self.shape)
+        if -1 in shape or math.prod(shape) != array.size:
+            raise ValueError(f"its `reshape` is from {self.inner_shape}, got {list(array.shape)}")
+        return array.reshape(shape)
+
+
+class Signature:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.max_rows: int = config.get("max_batch_size", 0)
+        self.is_decoupled = using_decoupled_model_transaction_policy(config)
+        batch_axis = [-1] if self.max_rows else []
+        self.inputs, self.outputs = (
+            {entry["name"]: Port(entry, batch_axis) for entry in config.get(role, [])}
+            for role in ("input", "output")
+        )
+
+    def check_rows(self, inputs: Mapping[str, Array]) -> None:
+        """A model relies on these, and the daemon knows only that the first axis is free."""
+        if not self.max_rows:
+            return
+        rows = {name: len(array) for name, array in inputs.items()}
+        if len(set(rows.values())) > 1:
+            raise InvalidRequest(f"expected as many rows in each input, got {rows}")
+        if (most := max(rows.values(), default=0)) > self.max_rows:
+            raise InvalidRequest(f"its max_batch_size is {self.max_rows}, got {most} rows")
+
+    def to_model(self, inputs: Mapping[str, Array]) -> list[Tensor]:
+        return [self.inputs[name].to_model(array) for name, array in inputs.items()]
+
+    def from_model(self, tensors: list[Tensor]) -> Outputs:
+        """As in Triton, those that the config does not list are left out."""
+        outputs: Outputs = {}
+        for tensor in tensors:
+            name = tensor.name()
+            if name in outputs:
+                raise ModelError(f"the response has the output {name!r} twice")
+            if name in self.outputs:
+                outputs[name] = self.outputs[name].from_model(tensor.as_numpy())
+        if len(outputs) < len(self.outputs):
+            missing = [name for name in self.outputs if name not in outputs]
+            raise ModelError(
+                f"the response lacks the outputs {missing}; pillion needs each one that the "
+                "config lists, though it may be empty"
+            )
+        return outputs
+
+
+def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _carry_over(actual: Sequence[int], source: list[int], target: list[int]) -> list[int]:
+    """`target`, whose free axes take the lengths of those of `source`, in order."""
+    lengths = (length for length, declared in zip(actual, source) if declared == -1)
+    return [next(lengths, -1) if declared == -1 else declared for declared in target]
