@@ -59,9 +59,9 @@ def test_initialize_gets_its_arguments_and_siblings_can_be_imported(shared):
 def test_warm_up_comes_first_and_each_request_has_its_own_data(shared):
     *zeros, [(random, text)], file = witness(shared("witness"))[1]["batches"][:4]
     # The model adds 100 to each input, in place.
-    assert zeros == 2 * [2 * [[[[[[100, 100]], [[100, 100]]]], "warm"]]]
+    assert zeros == 2 * [2 * [[[[[[100, 100], [100, 100]]]], "warm"]]]
     assert len(np.unique(random)) > 1 and text == ""
-    assert file == [[[[[[101, 102]], [[103, 104]]]], ""]]
+    assert file == [[[[[[101, 102], [103, 104]]]], ""]]
 
 
 def test_inputs_are_reshaped_and_may_be_kept_and_written_to(shared):
@@ -69,7 +69,7 @@ def test_inputs_are_reshaped_and_may_be_kept_and_written_to(shared):
     total, _ = witness(shared("witness"), "first", numbers)
     np.testing.assert_array_equal(total, np.array([[66]], np.int32), strict=True)
     kept = witness(shared("witness"), "later", -numbers)[1]["batches"][-2]
-    assert kept == [[(numbers + 100).reshape(1, 2, 3, 2).tolist(), "first"]]
+    assert kept == [[(numbers + 100).reshape(1, 3, 2, 2).tolist(), "first"]]
 
 
 @pytest.mark.parametrize(("rows", "words"), [((5, 5), "max_batch_size is 4"), ((1, 2), "as many")])
