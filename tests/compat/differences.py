@@ -1,0 +1,25 @@
+"""The statuses that both servers give, and those where pillion differs on purpose."""
+
+from typing import NamedTuple
+
+
+class Status(NamedTuple):
+    http: int
+    grpc: str
+
+
+INVALID = Status(400, "INVALID_ARGUMENT")
+EXISTS = Status(400, "ALREADY_EXISTS")
+NOT_FOUND = Status(404, "NOT_FOUND")
+INTERNAL = Status(500, "INTERNAL")
+UNSUPPORTED = Status(501, "UNIMPLEMENTED")
+UNAVAILABLE = Status(503, "UNAVAILABLE")
+
+# Triton calls these mistakes of the caller internal errors, which invites a retry.
+MALFORMED_JSON = {"triton": INTERNAL, "pillion": INVALID}
+NO_SUCH_KEY = {"triton": INTERNAL, "pillion": INVALID}
+OUTPUT_PLACE_TOO_SMALL = {"triton": INTERNAL, "pillion": INVALID}
+LOAD_OF_UNKNOWN_MODEL = {"triton": INTERNAL, "pillion": NOT_FOUND}
+
+# pillion follows current Triton, which has changed since 2.51.
+REGION_BEYOND_ITS_FILE = {"triton": INTERNAL, "pillion": INVALID}

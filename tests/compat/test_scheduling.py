@@ -1,0 +1,54 @@
+"""Priorities and timeouts, with requests that wait behind one which holds the model."""
+
+import contextlib
+import os
+import time
+
+import gevent
+import pytest
+from clients import strings
+from differences import UNAVAILABLE
+
+PASS = {"IN": strings([""])}
+
+
+@pytest.fixture
+def held(grpc, tmp_path):
+    @contextlib.contextmanager
+    def hold():
+        os.mkfifo(tmp_path / "gate")
+        wait = grpc.submit("gate", {"IN": strings([str(tmp_path / "gate")])})
+        # This opens once the model has opened the other end.
+        with open(tmp_path / "gate", "w"):
+            yield
+        wait()
+
+    return hold
+
+
+def let_requests_arrive():
+    """Neither server tells of its queue. The HTTP client sends only while gevent runs."""
+    gevent.sleep(0.2)
+    time.sleep(0.2)
+
+
+def test_priority_1_is_the_highest_and_0_the_default(client, held):
+    with held():
+        # Triton takes the next batch out of the queue while one runs.
+        waits = [client.submit("gate", PASS, priority=1)]
+        let_requests_arrive()
+        waits += [client.submit("gate", PASS, priority=priority) for priority in (3, 0, 1)]
+        let_requests_arrive()
+    _, low, default, high = (wait().as_numpy("TURN").item() for wait in waits)
+    assert high < default < low
+
+
+def test_timeout_is_in_microseconds(client, held):
+    with held():
+        patient = client.submit("gate", PASS, timeout=60_000_000)
+        let_requests_arrive()
+        hasty = client.submit("gate", PASS, timeout=60_000)
+        let_requests_arrive()
+    with client.refused(UNAVAILABLE):
+        hasty()
+    assert patient().as_numpy("TURN").shape == (1, 1)
