@@ -60,7 +60,7 @@ soak: setup .cache/fixtures/.made
 	PILLION=$(VENV)/bin/pillion PILLION_SOAK_SECONDS=$(SOAK_SECONDS) \
 		cargo test --locked -p pillion-suite --test soak -- --nocapture
 
-test: lint test-rust test-python test-c
+test: lint test-rust test-python test-c test-compat
 
 lint: .venv/.tests
 	cargo fmt --all --check
@@ -115,6 +115,7 @@ endif
 
 include client-c/rules.mk
 include tests/bench/peers/rules.mk
+include tests/compat/rules.mk
 include tests/fuzz/rules.mk
 
 schema:

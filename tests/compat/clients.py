@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import queue
+import subprocess
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 from google.protobuf.json_format import MessageToDict
+from servers import ROOT
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 PATIENCE = 60
@@ -155,3 +157,12 @@ def ints(*values):
 
 def strings(*values):
     return np.array(values, object)
+
+
+def run_user(package, *arguments):
+    """Runs PACKAGE_user.py, in the environment that has that package."""
+    command = [
+        ROOT / f".cache/compat/{package}/bin/python",
+        ROOT / f"tests/compat/{package}_user.py",
+    ]
+    subprocess.run([*command, *arguments], check=True, timeout=PATIENCE)

@@ -20,6 +20,3 @@ MALFORMED_JSON = {"triton": INTERNAL, "pillion": INVALID}
 NO_SUCH_KEY = {"triton": INTERNAL, "pillion": INVALID}
 OUTPUT_PLACE_TOO_SMALL = {"triton": INTERNAL, "pillion": INVALID}
 LOAD_OF_UNKNOWN_MODEL = {"triton": INTERNAL, "pillion": NOT_FOUND}
-
-# pillion follows current Triton, which has changed since 2.51.
-REGION_BEYOND_ITS_FILE = {"triton": INTERNAL, "pillion": INVALID}

@@ -110,14 +110,18 @@ def test_typed_contents_get_a_raw_answer(grpc):
     [
         ("half", extremes("FP16")),
         ("text", strings(b"\xff\0a", b"", b"x" * 70000)),
-        ("echo", np.zeros((0, 2), np.float32)),
         ("echo", floats([np.nan, np.inf, -np.inf])),
         ("echo", np.arange(5 << 18, dtype=np.float32).reshape(5, -1)),
     ],
-    ids=["fp16", "bytes", "empty", "not-finite", "5-MiB"],
+    ids=["fp16", "bytes", "not-finite", "5-MiB"],
 )
 def test_binary_tensor(client, model, array):
     assert_same(client.infer(model, {"IN": array}).as_numpy("OUT"), array)
+
+
+def test_empty_tensor(client):
+    result = client.infer("echo", {"IN": np.zeros((0, 2), np.float32)})
+    assert result.as_numpy("OUT").shape == (0, 2)
 
 
 def test_bf16(client):

@@ -45,10 +45,11 @@ def test_priority_1_is_the_highest_and_0_the_default(client, held):
 
 def test_timeout_is_in_microseconds(client, held):
     with held():
-        patient = client.submit("gate", PASS, timeout=60_000_000)
+        # The first is out of the queue at once, as above.
+        patient = [client.submit("gate", PASS, timeout=60_000_000) for _ in range(3)]
         let_requests_arrive()
         hasty = client.submit("gate", PASS, timeout=60_000)
         let_requests_arrive()
     with client.refused(UNAVAILABLE):
         hasty()
-    assert patient().as_numpy("TURN").shape == (1, 1)
+    assert all(wait().as_numpy("TURN").shape == (1, 1) for wait in patient)

@@ -12,7 +12,6 @@ from differences import (
     NO_SUCH_KEY,
     NOT_FOUND,
     OUTPUT_PLACE_TOO_SMALL,
-    REGION_BEYOND_ITS_FILE,
 )
 from tritonclient.utils import serialize_byte_tensor
 
@@ -34,15 +33,26 @@ class Region:
 
 
 @pytest.fixture
-def region(http):
-    """Registered as `all`. Names are the server's, so either protocol can use it."""
-    region = Region()
-    try:
-        http.register_system_shared_memory("all", region.key, SIZE)
-        yield region
-        http.unregister_system_shared_memory()
-    finally:
+def new_region(http):
+    """Each registration gets its own, since Triton 2.51 mishandles a key that it has already."""
+    made = []
+
+    def make():
+        made.append(Region())
+        return made[-1]
+
+    yield make
+    for region in made:
         shm.destroy_shared_memory_region(region.handle)
+    http.unregister_system_shared_memory()
+
+
+@pytest.fixture
+def region(http, new_region):
+    """Registered as `all`. Names are the server's, so either protocol can use it."""
+    region = new_region()
+    http.register_system_shared_memory("all", region.key, SIZE)
+    return region
 
 
 def shared_input(client, name, offset=0, size=16, region="all"):
@@ -55,12 +65,12 @@ def shared_output(client, name, offset=0, size=16, region="all"):
     return output
 
 
-def test_register_status_and_unregister(client, region):
-    for name in "ab":
-        client.register_system_shared_memory(name, region.key, 64)
-    small = (region.key, 0, 64)
-    assert client.regions() == {"all": (region.key, 0, SIZE), "a": small, "b": small}
-    assert client.regions("a") == {"a": small}
+def test_register_status_and_unregister(client, region, new_region):
+    a, b = new_region().key, new_region().key
+    client.register_system_shared_memory("a", a, 64)
+    client.register_system_shared_memory("b", b, 32)
+    assert client.regions() == {"all": (region.key, 0, SIZE), "a": (a, 0, 64), "b": (b, 0, 32)}
+    assert client.regions("a") == {"a": (a, 0, 64)}
     for _ in range(2):
         client.unregister_system_shared_memory("a")
     assert set(client.regions()) == {"all", "b"}
@@ -72,14 +82,14 @@ def test_register_status_and_unregister(client, region):
         client.infer("scores", [shared_input(client, "IN")])
 
 
-def test_bad_registrations(server, client, region):
+def test_bad_registrations(server, client, region, new_region):
     with client.refused(EXISTS):
         client.register_system_shared_memory("all", region.key, 64)
     with client.refused(NO_SUCH_KEY[server.name]):
         client.register_system_shared_memory("a", f"{region.key}-absent", 64)
     for size, offset in (SIZE + 1, 0), (64, SIZE):
-        with client.refused(REGION_BEYOND_ITS_FILE[server.name]):
-            client.register_system_shared_memory("a", region.key, size, offset)
+        with client.refused(INVALID):
+            client.register_system_shared_memory("a", new_region().key, size, offset)
     assert client.regions() == {"all": (region.key, 0, SIZE)}
 
 
@@ -136,9 +146,10 @@ def test_byte_strings(client, region):
 
 
 @pytest.mark.parametrize("offset", [4096, 24])
-def test_a_region_that_starts_within_its_file(server, client, region, offset):
+def test_a_region_that_starts_within_its_file(server, client, new_region, offset):
     if server.name == "triton" and offset % 4096:
         pytest.skip("Triton maps from the offset itself, which must then be a page's")
+    region = new_region()
     client.register_system_shared_memory("part", region.key, SIZE - offset, offset)
     assert client.regions("part") == {"part": (region.key, offset, SIZE - offset)}
     region.write(A, offset + 16)
@@ -146,7 +157,8 @@ def test_a_region_that_starts_within_its_file(server, client, region, offset):
     assert_same(result.as_numpy("OUT"), A)
 
 
-def test_bounds(server, client, region):
+def test_bounds(server, client, new_region):
+    region = new_region()
     client.register_system_shared_memory("small", region.key, 64)
     for place in {"offset": 52}, {"offset": 64}, {"offset": 2**63 - 1}, {"size": 12}, {"size": 20}:
         with client.refused(INVALID):
@@ -154,7 +166,7 @@ def test_bounds(server, client, region):
     for place, status in [
         ({"region": "small", "offset": 52}, INVALID),
         ({"region": "unknown"}, NOT_FOUND),
-        ({"size": 12}, OUTPUT_PLACE_TOO_SMALL[server.name]),
+        ({"region": "small", "size": 12}, OUTPUT_PLACE_TOO_SMALL[server.name]),
     ]:
         with client.refused(status):
             client.infer("scores", {"IN": A}, outputs=[shared_output(client, "OUT", **place)])

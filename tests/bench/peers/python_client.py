@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
+from cpu import cpu_seconds
 from models import INPUT, OUTPUT
-from processes import cpu_seconds
 from server import Server
 
 VALUES = np.array([[1, 2, 3, 4]], np.float32)

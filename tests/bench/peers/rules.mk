@@ -1,20 +1,30 @@
-# Installs the servers that `make bench` compares pillion with. The top Makefile includes this.
+# Installs Triton and its clients, and races the gateway against it. The top Makefile includes this.
 
 PEERS := .cache/peers
 PEERS_SOURCE := tests/bench/peers
 NOOP_BACKEND := $(PEERS)/backends/noop/libtriton_noop.so
+IDENTITY_BACKEND := $(PEERS)/backends/identity/libtriton_identity.so
 
-.PHONY: bench-peers
+.PHONY: bench-peers install-peers
 
-bench-peers: $(PEERS)/.installed
+bench-peers: setup install-peers
+	$(PEERS)/venv/bin/python $(PEERS_SOURCE)/gateway.py
 
-$(PEERS)/.installed: $(PEERS)/.downloaded $(NOOP_BACKEND)
+install-peers: $(PEERS)/.installed
+
+$(PEERS)/.installed: $(PEERS)/.triton $(PEERS)/.perf-analyzer $(NOOP_BACKEND) $(IDENTITY_BACKEND)
 	touch $@
 
-$(PEERS)/.downloaded: $(addprefix $(PEERS_SOURCE)/,install unpack-libc requirements.txt)
+$(PEERS)/.triton: $(addprefix $(PEERS_SOURCE)/,install-triton requirements.txt)
 	PYTHON='$(PYTHON)' $< $(@D)
 	touch $@
 
+$(PEERS)/.perf-analyzer: $(addprefix $(PEERS_SOURCE)/,install-perf-analyzer unpack-libc) $(PEERS)/.triton
+	$< $(@D)
+	touch $@
+
 $(NOOP_BACKEND): $(PEERS_SOURCE)/noop_backend.c
+$(IDENTITY_BACKEND): $(PEERS_SOURCE)/identity_backend.c
+$(NOOP_BACKEND) $(IDENTITY_BACKEND): $(PEERS_SOURCE)/backend.h
 	mkdir -p $(@D)
-	$(CC) -std=c99 -O2 -Wall -Wextra -Werror -pedantic -shared -fPIC -o $@ $<
+	$(CC) -std=c99 -O2 -Wall -Wextra -Werror -pedantic -shared -fPIC -o $@ $(filter %.c,$^)

@@ -28,7 +28,7 @@ impl Triton {
     /// `models` is one of the cases in tests/bench/peers/models.py.
     pub fn start(models: &str) -> Result<Option<Self>> {
         if !repository().join(".cache/peers/.installed").exists() {
-            println!("\nAgainst Triton: skipped, as `make bench-peers` has not installed it");
+            println!("\nAgainst Triton: skipped, as `make install-peers` has not installed it");
             return Ok(None);
         }
         let mut driver = Command::new(repository().join(".cache/peers/venv/bin/python"));

@@ -1,0 +1,105 @@
+"""Races pillion's gateway against Triton, with the same perf_analyzer command for both."""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+from statistics import median
+
+import numpy as np
+import servers
+import tritonclient.http
+from cpp_client import figure, window_options
+from models import INPUT, ONE_INSTANCE, OUTPUT, Models
+from server import FLAGS, repository
+
+SHAPES = {"small": [1, 4], "image": [3, 224, 224]}
+# The model, and the kind of shared memory.
+TENSORS = {
+    "16 B inline": ("small", "none"),
+    "602 KB inline": ("image", "none"),
+    "16 B shared": ("small", "system"),
+}
+# Concurrency, perf_analyzer's name for the figure, and the target for the ratio.
+MEASURES = {"p50 µs": (1, "p50 latency", 0.5), "a second": (8, "Throughput", 2.0)}
+SPARE_SECONDS = 30
+
+
+def config(shape: list[int]) -> str:
+    tensors = (
+        f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: {shape} }}\n'
+        for side, name in (("input", INPUT), ("output", OUTPUT))
+    )
+    return f'backend: "identity"\n{ONE_INSTANCE}{"".join(tensors)}'
+
+
+def check(server: servers.Server) -> None:
+    """perf_analyzer does not look at answers."""
+    with tritonclient.http.InferenceServerClient(server.http) as client:
+        for model, shape in SHAPES.items():
+            values = np.random.default_rng(0).random(shape, np.float32)
+            tensor = tritonclient.http.InferInput(INPUT, shape, "FP32").set_data_from_numpy(values)
+            if not np.array_equal(client.infer(model, [tensor]).as_numpy(OUTPUT), values):
+                sys.exit(f"{server.name} did not give back the input of {model}")
+
+
+def analyze(address: str, arguments: list[str], seconds: float) -> str:
+    command = [servers.installed("perf_analyzer"), "-u", address, *arguments]
+    with servers.running([*command, *window_options(seconds)], subprocess.PIPE) as client:
+        report = client.communicate(timeout=seconds + SPARE_SECONDS)[0]
+    if client.returncode != 0:
+        sys.exit(f"{report}perf_analyzer ended with status {client.returncode}")
+    return report
+
+
+def race(
+    pair: list[servers.Server],
+    protocol: str,
+    tensor: str,
+    measure: str,
+    rounds: int,
+    seconds: float,
+) -> str:
+    """One row of the table."""
+    model, memory = TENSORS[tensor]
+    concurrency, label, target = MEASURES[measure]
+    arguments = ["-m", model, "-i", protocol, "--sync", f"--shared-memory={memory}"]
+    arguments.append(f"--concurrency-range={concurrency}")
+    figures: list[list[float]] = [[], []]
+    for turn in range(rounds):
+        for side in turn % 2, 1 - turn % 2:
+            report = analyze(pair[side].address(protocol), arguments, seconds)
+            figures[side].append(figure(report, label))
+    ratio = median(ours / theirs for theirs, ours in zip(*figures, strict=True))
+    met = ratio <= target if target < 1 else ratio >= target
+    cells = [protocol, tensor, measure, *(f"{median(side):,.0f}" for side in figures)]
+    return " | ".join([*cells, f"{ratio:.2f}x", f"{target:g}x{'' if met else ', missed'}"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.2, help="of each turn")
+    parser.add_argument("--noise", action="store_true", help="race Triton against itself")
+    options = parser.parse_args()
+    models = Models({name: config(shape) for name, shape in SHAPES.items()}, "small", "small")
+    with repository(models) as folder, contextlib.ExitStack() as stack:
+        rival = (
+            servers.triton(folder, *FLAGS)
+            if options.noise
+            else servers.pillion(folder, "--allow-client-shm")
+        )
+        pair = [stack.enter_context(server) for server in (servers.triton(folder, *FLAGS), rival)]
+        for server in pair:
+            check(server)
+        print(f"| protocol | tensor | figure | {pair[0].name} | {pair[1].name} | ratio | target |")
+        print("| --- " * 7 + "|")
+        for protocol in "http", "grpc":
+            for tensor in TENSORS:
+                for measure in MEASURES:
+                    row = race(pair, protocol, tensor, measure, options.rounds, options.seconds)
+                    print(f"| {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
