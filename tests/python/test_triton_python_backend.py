@@ -106,9 +106,8 @@ def test_an_error_response_reaches_only_its_request_and_nothing_runs_twice(share
     with pytest.raises(pillion.InvalidRequest, match=f"refused in {call}:2/4$"):
         invalid.result()
     # An outcome is given out once.
-    assert (
-        call_of(together(shared("sloppy"), ("plain", 1), ("plain", 3))[0])[0] == f"{int(call) + 1}"
-    )
+    again = together(shared("sloppy"), ("plain", 1), ("plain", 3))
+    assert [call_of(it)[0] for it in again] == 2 * [str(int(call) + 1)]
 
 
 @pytest.mark.parametrize(
@@ -276,7 +275,7 @@ def test_it_waits_for_the_process_that_it_replaces(own):
     own.model(REPOSITORY / "sloppy", "name")
     own.launch(REPOSITORY / "deferred", "name")
     own.processes[0].terminate()
-    eventually(lambda: own.client.model("name").inputs[0].name == "out")
+    eventually(lambda: any(it["max_batch"] is None for it in own.client.status()["models"]))
     assert own.client.model("name").infer([1])["twice"] == 2
 
 
