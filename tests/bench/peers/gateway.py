@@ -79,7 +79,7 @@ def race(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.2, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each turn")
     parser.add_argument("--noise", action="store_true", help="race Triton against itself")
     options = parser.parse_args()
     models = Models({name: config(shape) for name, shape in SHAPES.items()}, "small", "small")
