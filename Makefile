@@ -117,6 +117,7 @@ include client-c/rules.mk
 include tests/bench/peers/rules.mk
 include tests/compat/rules.mk
 include tests/fuzz/rules.mk
+include triton-backend/rules.mk
 
 schema:
 	$(FLATC) --rust -o .cache/schema schemas/pillion.fbs
