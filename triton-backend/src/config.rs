@@ -191,7 +191,8 @@ impl Port {
             let Self { name, dtype: expected, shape: lengths, .. } = self;
             fail!(
                 ModelError,
-                "output {name:?} is {dtype} {shape:?}, but the configuration says {expected} {lengths:?}"
+                "output {name:?} is {dtype} {shape:?}, \
+                 but the configuration says {expected} {lengths:?}"
             );
         }
         Ok(shape)

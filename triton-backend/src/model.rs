@@ -1,6 +1,5 @@
 //! Finds the daemon, and the model there that stands behind one of Triton's.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use pillion::raw::{error, fail};
@@ -8,7 +7,7 @@ use pillion::{Client, ErrorKind, LoadOptions, Model, Result};
 use serde_json::Value;
 
 use crate::config::{self, Signature};
-use crate::parameters::Parameters;
+use crate::parameters::{Parameters, Settings};
 use crate::triton;
 
 const DEFAULT_FILES: [&str; 2] = ["model.onnx", "model.mxr"];
@@ -23,25 +22,26 @@ impl Served {
     pub fn open(in_triton: &triton::Model) -> Result<Self> {
         let (name, mut config) = (in_triton.name()?, in_triton.config()?);
         config::refuse_unsupported(&config)?;
-        let Parameters { connect, model: named, settings } =
+        let Parameters { connect, model: named, settings, default_settings } =
             Parameters::read(&config, &in_triton.backend_config()?)?;
         let folder = in_triton.version_folder()?;
         let file = if named.is_some() { None } else { model_file(&folder, &config) };
         if let (None, Some(key)) = (&file, settings.keys().next()) {
             fail!(
                 InvalidRequest,
-                "parameter {key:?} would be a setting, but this model loads no file; the daemon's own models have their settings in pillion.toml"
+                "parameter {key:?} would be a setting, but this model loads no file; \
+                 the daemon's own models have their settings in pillion.toml"
             );
         }
 
         let client = connect.name(format!("triton/{name}")).connect()?;
         let model = match (named, file) {
             (Some(named), _) => client.model(&named)?,
-            (None, Some(file)) => {
-                client.load_with_progress(file, &load_options(settings, &config), |stage| {
-                    triton::inform(&format!("{name}: {stage}"))
-                })?
-            }
+            (None, Some(file)) => client.load_with_progress(
+                file,
+                &load_options(default_settings, &config, settings),
+                |stage| triton::inform(&format!("{name}: {stage}")),
+            )?,
             (None, None) => client.model(&name).map_err(|cause| match cause.kind() {
                 ErrorKind::NotFound => error!(
                     NotFound,
@@ -74,12 +74,12 @@ fn model_file(folder: &Path, config: &Value) -> Option<PathBuf> {
 }
 
 /// The model gets no name, so it replaces none, and is shared with all who load the same.
-fn load_options(settings: BTreeMap<String, String>, config: &Value) -> LoadOptions {
+fn load_options(defaults: Settings, config: &Value, settings: Settings) -> LoadOptions {
     let from_config = match config::max_batch_size(config) {
         // Its author has not promised that rows are independent.
-        0 if config::has_dims(config) => LoadOptions::new().set("batch", "false"),
-        0 => LoadOptions::new(),
-        rows => LoadOptions::new().max_batch(rows),
+        0 => config::has_dims(config).then(|| ("batch".into(), "false".into())),
+        rows => Some(("max_batch".into(), rows.to_string())),
     };
-    settings.into_iter().fold(from_config, |options, (key, value)| options.set(key, value))
+    let last_wins = defaults.into_iter().chain(from_config).chain(settings);
+    last_wins.fold(LoadOptions::new(), |options, (key, value)| options.set(key, value))
 }

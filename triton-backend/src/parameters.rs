@@ -10,34 +10,46 @@ use serde_json::Value;
 const DEFAULT_WAIT_SECONDS: f64 = 30.0;
 const LONGEST_WAIT_SECONDS: f64 = 3600.0;
 
+pub type Settings = BTreeMap<String, String>;
+
 pub struct Parameters {
     pub connect: ConnectOptions,
     /// The name of a model that the daemon has.
     pub model: Option<String>,
     /// The settings of a model to load, with their values in TOML.
-    pub settings: BTreeMap<String, String>,
+    pub settings: Settings,
+    /// Likewise, for all models.
+    pub default_settings: Settings,
 }
 
 impl Parameters {
     pub fn read(config: &Value, backend_config: &Value) -> Result<Self> {
-        let mut given: BTreeMap<&str, &str> = (config["parameters"]
-            .as_object()
-            .into_iter()
-            .flatten())
-        .map(|(key, value)| (key.as_str(), value["string_value"].as_str().unwrap_or_default()))
-        .collect();
-        let mut either = |key| given.remove(key).or(backend_config["cmdline"][key].as_str());
+        let mut own = texts(&config["parameters"], |value| &value["string_value"]);
+        let mut common = texts(&backend_config["cmdline"], |value| value);
+        let mut either = |key| own.remove(key).or(common.remove(key));
 
         let mut connect = ConnectOptions::new().timeout(wait(either("wait_seconds"))?);
         if let Some(socket) = either("socket") {
             connect = connect.socket(socket);
         }
-        let model = given.remove("model").map(str::to_owned);
+        let model = own.remove("model").map(str::to_owned);
         // These are for Triton itself, and for clients that read the configuration.
-        given.retain(|key, _| !key.starts_with("TRITON_") && *key != "metadata");
-        let settings = given.into_iter().map(|(key, value)| (key.to_owned(), as_toml(value)));
-        Ok(Self { connect, model, settings: settings.collect() })
+        own.retain(|key, _| !key.starts_with("TRITON_") && *key != "metadata");
+        // Triton adds keys of its own, such as `backend-directory`.
+        common.retain(|key, _| !key.contains('-'));
+        Ok(Self { connect, model, settings: settings(own), default_settings: settings(common) })
     }
+}
+
+fn texts(object: &Value, text_of: fn(&Value) -> &Value) -> BTreeMap<&str, &str> {
+    let entries = object.as_object().into_iter().flatten();
+    entries
+        .map(|(key, value)| (key.as_str(), text_of(value).as_str().unwrap_or_default()))
+        .collect()
+}
+
+fn settings(texts: BTreeMap<&str, &str>) -> Settings {
+    texts.into_iter().map(|(key, value)| (key.to_owned(), as_toml(value))).collect()
 }
 
 fn wait(given: Option<&str>) -> Result<Duration> {

@@ -11,7 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{c_string, check, datatype, status_of, string, sys, warn_of};
 use crate::memory::{Bytes, Place, Room};
 
-/// One that we own. Dropping it gives it back to Triton, with an error if it has had no last answer.
+/// One that we own. Dropping it gives it back to Triton, with an error if it lacks a last answer.
 pub struct Request {
     raw: *mut sys::Request,
     is_answered: bool,
