@@ -14,12 +14,15 @@ mod execute;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod gateway;
 mod gpus;
 mod models;
 mod observe;
 mod onnx;
 mod pipeline;
+mod proto;
 mod provider;
+mod repository;
 mod request;
 mod schedule;
 mod supervise;

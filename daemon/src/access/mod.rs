@@ -6,6 +6,8 @@ mod quota;
 mod rights;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::RwLock;
 
@@ -17,21 +19,32 @@ pub use self::rights::Rights;
 use crate::config::Rules;
 use crate::supervise::Verdicts;
 
+/// All who call the gateway. The kernel gives this number to no user.
+pub const GATEWAY_USER: u32 = u32::MAX;
+
 /// The rules in force, and everyone's accounts.
 #[derive(Default)]
 pub struct Access {
     rules: RwLock<Rules>,
     verdicts: RwLock<Verdicts>,
+    edition: AtomicU64,
     ledger: Ledger,
 }
 
 impl Access {
     pub fn set_rules(&self, rules: Rules) {
         *self.rules.write() = rules;
+        self.edition.fetch_add(1, Release);
     }
 
     pub fn set_verdicts(&self, verdicts: Verdicts) {
         *self.verdicts.write() = verdicts;
+        self.edition.fetch_add(1, Release);
+    }
+
+    /// It rises whenever anyone's rights may have changed.
+    pub fn edition(&self) -> u64 {
+        self.edition.load(Acquire)
     }
 
     pub fn verdicts(&self) -> Verdicts {

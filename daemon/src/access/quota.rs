@@ -93,7 +93,7 @@ impl Ledger {
 
 impl Account {
     /// After success, [`Account::give_back`] must follow.
-    pub fn take(&self, resource: Resource, amount: usize) -> Result<()> {
+    fn take(&self, resource: Resource, amount: usize) -> Result<()> {
         if amount == 0 {
             return Ok(());
         }
@@ -120,10 +120,22 @@ impl Account {
         Ok(())
     }
 
-    pub fn give_back(&self, resource: Resource, amount: usize) {
+    fn give_back(&self, resource: Resource, amount: usize) {
         for node in self.0.iter().filter(|_| amount > 0) {
             node.used[resource as usize].fetch_sub(amount, Relaxed);
         }
+    }
+
+    /// For a request that holds so many bytes of copies. [`Account::release`] must follow.
+    pub fn admit(&self, private_bytes: usize) -> Result<()> {
+        self.take(Resource::Requests, 1)?;
+        self.take(Resource::HeldBytes, private_bytes)
+            .inspect_err(|_| self.give_back(Resource::Requests, 1))
+    }
+
+    pub fn release(&self, private_bytes: usize) {
+        self.give_back(Resource::Requests, 1);
+        self.give_back(Resource::HeldBytes, private_bytes);
     }
 
     pub fn claim(self: &Arc<Self>, resource: Resource, amount: usize) -> Result<Claim> {

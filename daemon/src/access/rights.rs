@@ -1,9 +1,10 @@
 use pillion_protocol::{Error, Result, error, fail};
 use wildmatch::WildMatch;
 
-use super::Credentials;
 use super::quota::Quota;
+use super::{Credentials, GATEWAY_USER};
 use crate::config::{Rules, UserRule};
+use crate::repository::split_version;
 use crate::schedule::Owner;
 use crate::supervise::Verdicts;
 
@@ -99,19 +100,21 @@ impl Rights {
     }
 
     pub fn may_use(&self, model: &str) -> bool {
-        self.models
-            .as_ref()
-            .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(model)))
+        let matches = |pattern: &WildMatch| {
+            pattern.matches(model)
+                || split_version(model).is_some_and(|(plain, _)| pattern.matches(plain))
+        };
+        self.models.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
     }
 
     /// The error is the same whether there is such a model or not.
     pub fn check_use(&self, model: &str) -> Result<()> {
         self.check_quarantine()?;
         if !self.may_use(model) {
-            let uid = self.uid;
+            let who = self.who();
             fail!(
                 PermissionDenied,
-                "user {uid} may not use a model called {model:?}; see its `models` in pillion.toml"
+                "{who} may not use a model called {model:?}; see its `models` in pillion.toml"
             );
         }
         Ok(())
@@ -120,10 +123,10 @@ impl Rights {
     pub fn check_load(&self) -> Result<()> {
         self.check_quarantine()?;
         if !self.may_load {
-            let uid = self.uid;
+            let who = self.who();
             fail!(
                 PermissionDenied,
-                "user {uid} may not load models; that takes `load = true` in pillion.toml"
+                "{who} may not load models; that takes `load = true` in pillion.toml"
             );
         }
         Ok(())
@@ -132,14 +135,21 @@ impl Rights {
     /// For unloading or replacing a model that `loader` loaded, or else the daemon itself.
     pub fn check_unload(&self, model: &str, loader: Option<u32>) -> Result<()> {
         self.check_use(model)?;
-        let uid = self.uid;
-        if !(self.may_unload || (self.may_load && loader == Some(uid))) {
+        if !(self.may_unload || (self.may_load && loader == Some(self.uid))) {
+            let who = self.who();
             fail!(
                 PermissionDenied,
-                "user {uid} may not unload or replace {model:?}; that takes `unload = true` in pillion.toml"
+                "{who} may not unload or replace {model:?}; that takes `unload = true` in pillion.toml"
             );
         }
         Ok(())
+    }
+
+    fn who(&self) -> String {
+        match self.uid {
+            GATEWAY_USER => "[gateway.callers]".into(),
+            uid => format!("user {uid}"),
+        }
     }
 
     fn check_quarantine(&self) -> Result<()> {

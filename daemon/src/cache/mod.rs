@@ -32,19 +32,32 @@ struct State {
     /// Each with its outputs in the order asked for, in private memory.
     entries: LruCache<blake3::Hash, Arc<[Tensor]>>,
     bytes: usize,
+    lookups: u64,
+    misses: u64,
     flights: HashMap<blake3::Hash, Weak<Flight>>,
 }
 
 impl Cache {
     pub fn new(size: Option<ByteSize>, devices: &Arc<Devices>) -> Option<Arc<Self>> {
         let capacity = size.map(|size| size.0 as usize).filter(|&size| size > 0)?;
-        let state =
-            State { version: 0, entries: LruCache::unbounded(), bytes: 0, flights: HashMap::new() };
+        let state = State {
+            version: 0,
+            entries: LruCache::unbounded(),
+            bytes: 0,
+            lookups: 0,
+            misses: 0,
+            flights: HashMap::new(),
+        };
         Some(Arc::new(Self { capacity, devices: devices.clone(), state: Mutex::new(state) }))
     }
 
     pub fn bytes(&self) -> usize {
         self.state.lock().bytes
+    }
+
+    pub fn hits_and_misses(&self) -> (u64, u64) {
+        let state = self.state.lock();
+        (state.lookups - state.misses, state.misses)
     }
 
     /// Empties it, if this version is newer than that of its answers.
@@ -91,6 +104,7 @@ impl Cache {
 
         self.renew(version);
         let mut state = self.state.lock();
+        state.lookups += 1;
         if let Some(outputs) = state.entries.get(&key).cloned() {
             drop(state);
             fill(request, &outputs, cached(size), 0.0, Vec::new());
@@ -100,6 +114,7 @@ impl Cache {
         let under_way = state.flights.get(&key).and_then(Weak::upgrade);
         let joined = under_way.as_ref().and_then(|flight| flight.board(request));
         let flight = joined.is_none().then(|| Flight::new(self, key, version, request, claim));
+        state.misses += u64::from(flight.is_some());
         let first = flight.as_ref().and_then(|flight| flight.board(request));
         // A `latest_only` request may be dropped for the next, and nobody else's should be with it.
         if let Some(flight) = flight.as_ref().filter(|_| request.urgency.stream.is_none()) {

@@ -4,14 +4,24 @@ use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
+use pillion_protocol::PIPELINE;
 
 use crate::config::{Config, Settings};
 use crate::engine::Source;
 use crate::pipeline;
+use crate::repository::{self, Listing, Scope};
 
 pub struct Listed {
     pub path: PathBuf,
     pub settings: Settings,
+}
+
+impl Listed {
+    /// A repository also lists pipelines, Python models, and models that it refuses.
+    pub fn is_on_an_engine(&self) -> bool {
+        let is_for_one = |it: &Listing| it.refusals.is_empty() && !it.is_python();
+        self.path != Path::new(PIPELINE) && self.settings.listing.as_deref().is_none_or(is_for_one)
+    }
 }
 
 /// By name. A model in `paths` takes the settings of the table of its name, or else `defaults`.
@@ -40,6 +50,14 @@ pub fn list(
         }
     }
     for path in paths {
+        if is_repository(path) {
+            for folder in repository::model_folders(&path::absolute(path)?) {
+                for entry in repository::read_model(&folder, Scope::default()) {
+                    add(entry.name.clone(), entry.path.clone(), &entry.settings(config))?;
+                }
+            }
+            continue;
+        }
         for file in expand(path)? {
             let name = Source::default_name(&file);
             let settings = config.models.get(name.as_str()).unwrap_or(defaults);
@@ -68,6 +86,11 @@ pub fn list(
     Ok(models)
 }
 
+/// A folder with model files of its own is none.
+pub fn is_repository(path: &Path) -> bool {
+    path.is_dir() && expand(path).is_err() && repository::is_repository(path)
+}
+
 /// The model files that `path` stands for: itself, or those directly inside it.
 pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if Source::is_builtin(path) {
@@ -90,7 +113,9 @@ pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
         }
     }
     if files.is_empty() {
-        bail!("{path:?} holds no .onnx or .mxr file");
+        bail!(
+            "{path:?} holds no .onnx or .mxr file; a repository is for `serve`, `check` and `compile`"
+        );
     }
     files.sort();
     Ok(files)

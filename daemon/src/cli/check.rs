@@ -12,12 +12,12 @@ use crate::config::{Config, Settings};
 use crate::engine::Source;
 use crate::gpus;
 use crate::models::Inspected;
-use crate::pipeline::{self, Interface, draw};
+use crate::pipeline::{self, Graph, Interface, draw};
 
 #[derive(clap::Args)]
 #[group(id = "models")]
 pub struct Arguments {
-    /// A model file (.onnx, .mxr), a folder of them, or a pillion.toml
+    /// A model file (.onnx, .mxr), a folder of them, a Triton or AMD repository, or a pillion.toml
     path: PathBuf,
     #[command(flatten)]
     settings: SettingFlags,
@@ -30,21 +30,30 @@ pub struct CheckArguments {
     /// How pipelines are drawn; with mermaid, nothing else goes to standard output
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     graph: Drawing,
+    /// Check only a repository's configuration, or one config.pbtxt or config.toml, with no weights
+    #[arg(long)]
+    config_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Drawing {
+pub enum Drawing {
     Text,
     Mermaid,
 }
 
-pub fn run(CheckArguments { models, graph }: &CheckArguments) -> anyhow::Result<()> {
+pub fn run(CheckArguments { models, graph, config_only }: &CheckArguments) -> anyhow::Result<()> {
+    if *config_only || catalog::is_repository(&models.path) {
+        if models.settings.pairs().next().is_some() {
+            bail!("a repository is taken as it is; put the settings in its configurations");
+        }
+        return super::check_repository::run(&models.path, *config_only, *graph);
+    }
     let (config, listed) = models.list()?;
     config.devices.clone().into_iter().for_each(gpus::select);
     let mut known = BTreeMap::new();
     let mut check = |name: &str, listed: Listed, progress: &mut dyn FnMut(&str)| {
         let inspected = inspect(&listed, &config, progress)?;
-        let plan = inspected.plan(&inspected.signature()?);
+        let plan = inspected.plan(&inspected.signature()?)?;
         known.insert(name.to_owned(), Interface::of(&plan.signature, false));
         Ok(inspected.describe(name.to_owned(), &plan))
     };
@@ -71,16 +80,19 @@ fn draw_pipeline(
     definition.models().try_for_each(|(_, model)| draw_pipeline(model, config, known, drawing))?;
     let graph = pipeline::bind(definition, &|model| known.get(model).cloned())
         .map_err(|error| anyhow!("pipeline {name:?}: {}", error.message()))?;
+    known.insert(name.to_owned(), graph.interface());
+    show_pipeline(name, &graph, drawing)
+}
+
+pub fn show_pipeline(name: &str, graph: &Graph, drawing: Drawing) -> anyhow::Result<()> {
     let lines = match drawing {
-        Drawing::Mermaid => draw::mermaid(name, &graph),
+        Drawing::Mermaid => draw::mermaid(name, graph),
         Drawing::Text => {
             super::say!("{} is a pipeline", printable(name))?;
-            draw::text(&graph).iter().map(|line| format!("  {line}")).collect()
+            draw::text(graph).iter().map(|line| format!("  {line}")).collect()
         }
     };
-    lines.iter().try_for_each(|line| super::say!("{line}"))?;
-    known.insert(name.to_owned(), graph.interface());
-    Ok(())
+    Ok(lines.iter().try_for_each(|line| super::say!("{line}"))?)
 }
 
 impl Arguments {

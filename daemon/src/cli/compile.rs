@@ -27,12 +27,13 @@ pub struct Arguments {
 pub struct Request(pub Vec<NamedShape>);
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let (config, listed) = arguments.models.list()?;
+    let (config, mut listed) = arguments.models.list()?;
+    listed.retain(|_, listed| listed.is_on_an_engine());
     let cache = arguments.place.apply(&config);
     cache.check_writable().map_err(|cause| cannot_store(&cache, &cause))?;
     for_each_model(listed.into_iter(), |name, listed, progress| {
         let inspected = check::inspect(&listed, &config, progress)?;
-        let plan = inspected.plan(&inspected.signature()?);
+        let plan = inspected.plan(&inspected.signature()?)?;
         let mut info = inspected.describe(name.to_owned(), &plan);
         let decision = &inspected.decision;
         if decision.is_to_compile() {

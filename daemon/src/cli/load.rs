@@ -160,7 +160,7 @@ pub fn for_each_model<T>(
     Ok(())
 }
 
-fn describe(info: &ModelInfo) -> std::io::Result<()> {
+pub fn describe(info: &ModelInfo) -> std::io::Result<()> {
     let batches =
         info.max_batch.map(|rows| format!(", in batches of up to {rows} rows")).unwrap_or_default();
     say!("{}", printable(&format!("{} runs on {}{batches}", info.name, info.engine)))?;

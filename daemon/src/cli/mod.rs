@@ -3,6 +3,7 @@
 pub mod bench;
 mod catalog;
 mod check;
+mod check_repository;
 pub mod compile;
 pub mod doctor;
 mod infer;

@@ -1,6 +1,21 @@
 //! Turns a TOML file's faults into one line that says where, and what to write.
 
+use std::io::Read;
+use std::path::Path;
+
 use anyhow::{Context, bail};
+
+/// A file that a user has written, of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {path:?}"))?;
+    if bytes.len() as u64 > limit {
+        bail!("{path:?} is larger than {limit} bytes");
+    }
+    decode(&bytes).with_context(|| format!("{}", path.display()))
+}
 
 /// UTF-8, or what Windows tools save: UTF-8 or UTF-16 behind a byte order mark.
 pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
@@ -25,12 +40,16 @@ pub fn line(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
+/// The number of the line at `offset`, and the start of that line.
+pub fn quote(text: &str, offset: usize) -> (usize, String) {
+    let number = line(text, offset);
+    (number, text.lines().nth(number - 1).unwrap_or_default().trim().chars().take(120).collect())
+}
+
 pub fn explain(text: &str, error: &toml::de::Error, with_line_number: bool) -> String {
     let message = suggest(error.message()).unwrap_or_else(|| error.message().trim().to_owned());
     let Some(span) = error.span() else { return message };
-    let number = line(text, span.start);
-    let source: String =
-        text.lines().nth(number - 1).unwrap_or_default().trim().chars().take(120).collect();
+    let (number, source) = quote(text, span.start);
     let place = if with_line_number { format!("line {number}: ") } else { String::new() };
     format!("{place}`{source}`: {message}")
 }

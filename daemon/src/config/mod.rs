@@ -1,6 +1,7 @@
 //! `pillion.toml`, and the model settings that it shares with `load`.
 
 pub mod diagnose;
+mod gateway;
 mod pad;
 mod pipeline;
 mod preprocess;
@@ -9,7 +10,6 @@ mod rules;
 mod settings;
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,19 +19,20 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use self::gateway::{Address, GatewaySettings};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::Preprocess;
-pub use self::provider::{OfferSettings, Program};
+pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
-pub use self::settings::{Count, RUN_TIMEOUT, Settings, parse_time};
+pub use self::settings::{Count, LONGEST_WAIT, RUN_TIMEOUT, Settings, parse_time};
 use crate::engine::{Choice, Source};
 use crate::gpus::Selector;
 use crate::observe::LogFormat;
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
-const FILE_BYTES: u64 = 1 << 20;
+pub const FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,6 +59,10 @@ pub struct Config {
     pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,
     pub log_format: Option<LogFormat>,
+    /// What runs the `model.py` files of repositories.
+    pub python: Option<PathBuf>,
+    #[serde(default)]
+    pub gateway: GatewaySettings,
     #[serde(default)]
     users: BTreeMap<User, UserRule>,
     #[serde(default)]
@@ -102,14 +107,7 @@ struct Tables {
 
 impl Config {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(FILE_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {path:?}"))?;
-        if bytes.len() as u64 > FILE_BYTES {
-            bail!("{path:?} is larger than {FILE_BYTES} bytes");
-        }
-        let text = diagnose::decode(&bytes).with_context(|| format!("{}", path.display()))?;
+        let text = diagnose::read(path, FILE_BYTES)?;
         Self::of_file(path, &text)
     }
 
@@ -120,6 +118,8 @@ impl Config {
         let folder = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
         let paths = paths.filter(|path| !Source::is_builtin(path));
+        let python = config.python.iter_mut().filter(|program| program.components().count() > 1);
+        let paths = paths.chain(python).chain(config.gateway.paths());
         for path in paths.chain(&mut config.socket).chain(&mut config.cache_dir) {
             *path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
@@ -164,6 +164,8 @@ impl Config {
             ("pinned_memory", self.pinned_memory != old.pinned_memory),
             ("pin_named", self.pin_named != old.pin_named),
             ("metrics", self.metrics != old.metrics),
+            ("gateway.http", self.gateway.http != old.gateway.http),
+            ("gateway.grpc", self.gateway.grpc != old.gateway.grpc),
             ("log_format", self.log_format != old.log_format),
         ];
         changes.into_iter().filter_map(|(key, has_changed)| has_changed.then_some(key))
@@ -188,6 +190,7 @@ impl Config {
             settings.text = table.to_string();
         }
         config.check_names(text)?;
+        config.gateway.check()?;
         let pipeline_texts = pipelines.into_iter().map(|(name, table)| (name, table.to_string()));
         Ok(Self { text: text.to_owned(), pipeline_texts: pipeline_texts.collect(), ..config })
     }

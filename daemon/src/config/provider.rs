@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::Count;
 use super::settings::{self, size, time, wait};
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
+pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// As in [`super::Settings`].
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

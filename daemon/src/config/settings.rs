@@ -1,5 +1,6 @@
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -11,9 +12,10 @@ use super::pad::Pad;
 use super::preprocess::{self, Preprocess};
 use crate::engine::Choice;
 use crate::engine::migraphx::Precision;
+use crate::repository::Listing;
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// One `[models.NAME]` table.
@@ -54,6 +56,9 @@ pub struct Settings {
     /// The most that its response cache holds.
     #[serde(deserialize_with = "size")]
     pub cache: Option<ByteSize>,
+    /// What its repository says of it.
+    #[serde(skip)]
+    pub listing: Option<Arc<Listing>>,
     /// The TOML that [`Settings::parse`] gives these from.
     #[serde(skip)]
     pub text: String,
@@ -80,6 +85,7 @@ impl Default for Settings {
             warm_up: true,
             run_timeout: None,
             cache: None,
+            listing: None,
             text: String::new(),
         }
     }

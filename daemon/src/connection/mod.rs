@@ -11,8 +11,8 @@ mod status;
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,7 @@ pub use self::status::History;
 use crate::access::Access;
 use crate::execute::Devices;
 use crate::models::Models;
-use crate::observe::Names;
+use crate::observe::{ClientStatus, Names};
 
 pub struct Server {
     pub models: Models,
@@ -38,6 +38,8 @@ pub struct Server {
     is_dying: AtomicBool,
     /// Whether rings that clients offer are taken up.
     pub takes_rings: AtomicBool,
+    /// Gives the gateway's callers as one client, if there is a gateway.
+    pub gateway_status: OnceLock<Box<dyn Fn() -> Option<ClientStatus> + Send + Sync>>,
 }
 
 struct Clients {
@@ -65,6 +67,7 @@ impl Server {
             started,
             is_dying: AtomicBool::new(false),
             takes_rings: AtomicBool::new(true),
+            gateway_status: OnceLock::new(),
         })
     }
 

@@ -384,11 +384,7 @@ impl Caller for Peer {
             let count = state.in_flight;
             fail!(Overloaded, "{count} requests are in flight, which is the limit; wait for one");
         }
-        let account = &state.account;
-        account.take(Resource::Requests, 1)?;
-        account
-            .take(Resource::HeldBytes, ticket.private_bytes)
-            .inspect_err(|_| account.give_back(Resource::Requests, 1))?;
+        state.account.admit(ticket.private_bytes)?;
         state.in_flight += 1;
         state.private_bytes += ticket.private_bytes;
         Ok(())
@@ -459,8 +455,7 @@ impl Caller for Peer {
         let state = &mut *self.state.lock();
         state.in_flight -= 1;
         state.private_bytes -= ticket.private_bytes;
-        state.account.give_back(Resource::Requests, 1);
-        state.account.give_back(Resource::HeldBytes, ticket.private_bytes);
+        state.account.release(ticket.private_bytes);
         state.tally.add(receipt);
         if !state.reins.is_empty() {
             state.drop_reins(ticket.id);

@@ -70,9 +70,11 @@ impl Server {
             _ => reason,
         });
         let (devices, models) = (gpus::status(), self.models.status());
-        let known = self.clients.lock();
+        let (gateway, mut known) =
+            (self.gateway_status.get().and_then(|it| it()), self.clients.lock());
+        gateway.iter().for_each(|gateway| known.names.arrive(gateway.uid, &gateway.name));
         let clients: Vec<_> =
-            known.sessions.values().map(|session| session.peer.status()).collect();
+            known.sessions.values().map(|session| session.peer.status()).chain(gateway).collect();
         let names = known.names.sums(&clients);
         drop(known);
         Status {

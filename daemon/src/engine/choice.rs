@@ -7,11 +7,13 @@ use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
 
+use super::builtin::Passthrough;
 use super::migraphx::{self, Mxr, Precision};
 use super::source::OnnxModel;
 use super::{Opened, Source, onnxruntime};
 use crate::config::Settings;
 use crate::gpus;
+use crate::repository::ports;
 
 /// What a user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -226,7 +228,10 @@ impl Kind {
         settings: &Settings,
     ) -> Result<Arc<dyn Opened>> {
         match (self, source) {
-            (Self::Builtin, Source::Builtin(model)) => Ok(model.open()),
+            (Self::Builtin, Source::Builtin(model)) => match &settings.listing {
+                Some(listing) => Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?))),
+                None => Ok(model.open()),
+            },
             (Self::Onnxruntime | Self::OnnxruntimeCuda, Source::Onnx(model)) => {
                 onnxruntime::open(model, gpu, settings.keep_memory)
             }

@@ -43,7 +43,7 @@ impl Size {
     pub fn least(plan: &Plan, parts: &[Part]) -> Self {
         // Many graphs fail on zero rows, so the shape of nothing comes from a made-up row.
         Self {
-            rows: count_rows(parts).max(1),
+            rows: count_rows(parts).max(plan.fewest_rows()),
             length: measures(plan, parts).map(|(length, _)| length).max(),
         }
     }

@@ -42,6 +42,16 @@ pub fn answer(served: &mut Vec<Shared>) {
     IS_ANSWERING.set(false);
 }
 
+/// For a thread that is no model's, and would only wait for the answer: it runs what `submit` has
+/// queued, if that is brief.
+pub fn submit_as_guest<T>(submit: impl FnOnce() -> T) -> T {
+    IS_ANSWERING.set(true);
+    let outcome = submit();
+    IS_ANSWERING.set(false);
+    next_errand().into_iter().for_each(|first| Station::visit_all(first, None, &mut Vec::new()));
+    outcome
+}
+
 /// Gives whether this thread will see to it that a request just queued there is run.
 pub fn take_errand(station: &Arc<Station>) -> bool {
     IS_ANSWERING.get() && {

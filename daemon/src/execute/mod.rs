@@ -28,6 +28,7 @@ pub use self::booth::Booth;
 pub use self::desk::Desk;
 pub use self::device::{Alarm, Devices, Usage};
 use self::guest::Guest;
+pub use self::guest::submit_as_guest;
 pub use self::padding::Padding;
 pub use self::plan::Plan;
 use self::station::Station;

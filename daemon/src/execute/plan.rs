@@ -20,6 +20,8 @@ pub struct Plan {
     pub max_batch: Option<usize>,
     /// Whether a request's rows may go in several batches.
     pub splits: bool,
+    /// The engine takes just `max_batch` rows, so every batch is filled up.
+    pub has_fixed_rows: bool,
     pub padding: Option<Padding>,
     /// A provider gets byte strings in batches too, and a request of no rows as it is.
     pub is_provided: bool,
@@ -63,7 +65,11 @@ impl Plan {
 
     /// The rows of the program that a batch of `rows` runs on.
     pub(super) fn row_bucket(&self, rows: usize) -> usize {
-        rows.next_power_of_two().min(self.max_batch.unwrap_or(1))
+        rows.next_power_of_two().clamp(self.fewest_rows(), self.max_batch.unwrap_or(1))
+    }
+
+    pub(super) fn fewest_rows(&self) -> usize {
+        self.max_batch.filter(|_| self.has_fixed_rows).unwrap_or(1)
     }
 
     /// The inputs of the programs that cover every request, the most useful first. Empty if the
@@ -113,6 +119,7 @@ impl Plan {
         let mut rows: Vec<_> =
             (1..most.next_power_of_two().ilog2()).map(|power| 1 << power).collect();
         rows.splice(..0, std::iter::once(1).chain((most > 1).then_some(most)));
+        rows.retain(|&rows| rows >= self.fewest_rows());
         let with_rows = |rows: usize| {
             requests
                 .iter()

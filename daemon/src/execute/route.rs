@@ -22,6 +22,9 @@ pub struct Way {
 pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part]) -> Result<Route> {
     let run = |size, fallback, program| Ok(Route::Run(Way { size, fallback, program }));
     let on_cpu = || run(Size::least(plan, parts), Some(Fallback::Cpu), None);
+    if plan.has_fixed_rows && parts[0].rows.is_none() {
+        fail!(InvalidRequest, "all inputs must have the same number of rows, and hold no strings");
+    }
     if let Some(why) = parts[0].request.too_large() {
         if reserves.cpu.is_none() {
             fail!(

@@ -213,21 +213,28 @@ impl Station {
     fn run_errands(&self, parts: &mut Vec<Part>, now: Instant) {
         let Some(first) = guest::next_errand() else { return };
         self.desk.leave(now, BRIEF);
+        Self::visit_all(first, Some(self), parts);
+        self.desk.arrive();
+    }
+
+    /// `home` is that of the calling thread.
+    pub fn visit_all(first: Arc<Self>, home: Option<&Self>, parts: &mut Vec<Part>) {
         let stations = std::iter::once(first).chain(std::iter::from_fn(guest::next_errand));
         let mut visited = None;
         for (visits, station) in stations.enumerate() {
-            if !std::ptr::eq(&*station, self) && visits < VISITS && station.visit(parts).is_some() {
+            let is_home = home.is_some_and(|home| std::ptr::eq(&*station, home));
+            if !is_home && visits < VISITS && station.visit(parts).is_some() {
                 visited = Some(station);
             } else {
                 station.desk.watchlist.ring();
             }
         }
         // Others may have waited for a visit. On its own device, this thread's next turn wakes them.
-        if let Some(station) = visited.filter(|station| !Arc::ptr_eq(&station.device, &self.device))
-        {
+        let is_away =
+            |it: &Arc<Self>| home.is_none_or(|home| !Arc::ptr_eq(&it.device, &home.device));
+        if let Some(station) = visited.filter(is_away) {
             station.device.state.lock().wake(None, Instant::now());
         }
-        self.desk.arrive();
     }
 
     /// Runs one batch on another model's thread, if it is fit for that.

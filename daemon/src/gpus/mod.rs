@@ -75,6 +75,11 @@ pub fn owned(api: Api) -> Result<&'static [Gpu]> {
     Ok(OWNED[api as usize].get_or_init(|| gpus))
 }
 
+/// AMD's, or else NVIDIA's.
+pub fn of_any_api() -> Result<&'static [Gpu]> {
+    owned(Api::Hip).or_else(|error| owned(Api::Cuda).map_err(|_| error))
+}
+
 pub fn find(Address { api, pci }: &Address) -> Result<Gpu> {
     let gpus = owned(*api)?;
     gpus.iter().copied().find(|gpu| gpu.description().pci == *pci).ok_or_else(|| {

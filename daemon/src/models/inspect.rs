@@ -10,8 +10,9 @@ use crate::config::Settings;
 use crate::engine::{Decision, Source};
 use crate::execute::{Padding, Plan};
 use crate::onnx::{first_axis, labels};
+use crate::repository::{Dialect, ports};
 use crate::tensor::about;
-use crate::tensor::signature::{Port, Signature};
+use crate::tensor::signature::{Axis, Port, Signature};
 
 /// A model that has passed its trial.
 pub struct Inspected {
@@ -96,25 +97,34 @@ impl Inspected {
         let Decision { source, kind, gpus, .. } = &self.decision;
         match source.facts() {
             Some(facts) => Ok(facts.signature.clone()),
-            None => Ok(kind.open(source, gpus.first().copied())?.signature().clone()),
+            None => Ok(kind
+                .open_with(source, gpus.first().copied(), &self.settings)?
+                .signature()
+                .clone()),
         }
     }
 
-    pub fn plan(&self, signature: &Signature) -> Plan {
+    pub fn plan(&self, signature: &Signature) -> Result<Plan> {
         // Requests are held to the user's file, whatever a variant would take.
         let mut signature = self.decision.source.original_signature().unwrap_or(signature).clone();
         for port in &mut signature.inputs {
             port.exact_up_to =
                 self.decision.integer_limits.get(&port.name).map(|&limit| limit as u64);
         }
-        let max_batch = self.findings.batching.is_ok().then_some(self.settings.max_batch.0);
-        Plan {
+        let listing = self.settings.listing.as_deref();
+        listing.map(|listing| ports::narrow(&listing.config, &mut signature)).transpose()?;
+        let takes_samples = listing.is_some_and(|listing| listing.dialect == Dialect::Amd);
+        let fixed_rows = takes_samples.then(|| free_fixed_rows(&mut signature)).flatten();
+        let max_batch =
+            fixed_rows.or(self.findings.batching.is_ok().then_some(self.settings.max_batch.0));
+        Ok(Plan {
+            has_fixed_rows: fixed_rows.is_some(),
             signature: Arc::new(signature),
             max_batch,
             padding: self.padding().cloned(),
             splits: true,
             is_provided: false,
-        }
+        })
     }
 
     pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {
@@ -125,7 +135,14 @@ impl Inspected {
                 .push("its first axis of 1 was freed, so requests of one row share batches".into());
         }
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.doubt()?.into())));
-        notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
+        notes.extend(self.settings.listing.iter().flat_map(|listing| listing.warnings.clone()));
+        notes.extend(
+            batching
+                .as_ref()
+                .err()
+                .filter(|_| !plan.has_fixed_rows)
+                .map(|reason| format!("not batched: {reason}")),
+        );
         let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
         notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));
         if self.decision.is_to_compile() && plan.programs().is_empty() {
@@ -150,4 +167,16 @@ impl Inspected {
         info.notes = notes.iter().map(|note| printable(note)).collect();
         info
     }
+}
+
+/// For a model whose every tensor has the same number of rows above 1. Its callers send one sample
+/// each, which AMD Inference Server joins on their word that rows do not affect each other.
+fn free_fixed_rows(signature: &mut Signature) -> Option<usize> {
+    let ports = signature.inputs.iter_mut().chain(&mut signature.outputs);
+    let firsts: Vec<_> =
+        ports.map(|port| port.shape.as_mut()?.first_mut()).collect::<Option<_>>()?;
+    let &&mut Axis::Fixed(rows @ 2..) = firsts.first()? else { return None };
+    firsts.iter().all(|axis| **axis == Axis::Fixed(rows)).then_some(())?;
+    firsts.into_iter().for_each(|axis| *axis = Axis::Free(None));
+    Some(rows)
 }

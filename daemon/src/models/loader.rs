@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::{ModelInfo, Result, error, fail};
 
+use super::hosted::{Awaited, Started};
 use super::model::{Identity, Start};
 use super::origin::Known;
 use super::pipelines::Waiting;
 use super::served::{Body, Served};
 use super::{
     Cause, Entries, Event, Inspected, Model, Models, Order, Origin, Surroundings, Tenure, budget,
+    rehearsal,
 };
 use crate::access::{Resource, Rights};
 use crate::compile::Readiness;
@@ -29,6 +31,8 @@ pub(super) enum Task {
     Load(Box<Order>),
     Unload(String, Option<Arc<Rights>>, Box<dyn FnOnce(Result<()>) + Send>),
     Wake(String),
+    /// The processes of a `model.py` have all started, or one has failed to.
+    Started(Box<Started>),
     /// Some model's programs have changed, a provided one has come or gone, or the budget has changed.
     Review,
 }
@@ -39,6 +43,8 @@ pub(super) struct Loader {
     pub models: Arc<Models>,
     /// Pipelines whose models are not all there.
     pub waiting: Vec<Waiting>,
+    /// Loads of a `model.py` that wait for its offer.
+    pub awaited: Vec<Awaited>,
     on_change: Arc<dyn Fn() + Send + Sync>,
     warming: Vec<Warming>,
 }
@@ -65,8 +71,8 @@ pub(super) fn start(
     let (entries, reviews, models) =
         (models.entries.clone(), models.tasks.clone(), Arc::new(models.clone()));
     let on_change = Arc::new(move || _ = reviews.send(Task::Review));
-    let loader =
-        Loader { entries, around, models, waiting: Vec::new(), on_change, warming: Vec::new() };
+    let (waiting, awaited, warming) = Default::default();
+    let loader = Loader { entries, around, models, waiting, awaited, on_change, warming };
     std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&tasks)).map(drop)
 }
 
@@ -79,8 +85,8 @@ impl Loader {
             }
             backlog.extend(tasks.try_iter());
             match backlog.remove(self.most_urgent(&backlog)) {
-                Some(Task::Load(order)) if order.origin.is_pipeline() => self.load_pipeline(*order),
-                Some(Task::Load(order)) => self.load(*order),
+                Some(Task::Load(order)) => self.load_any(*order),
+                Some(Task::Started(started)) => self.take_over(*started),
                 Some(Task::Unload(name, rights, done)) => {
                     done(self.unload(&name, rights.as_deref()))
                 }
@@ -88,6 +94,7 @@ impl Loader {
                 Some(Task::Review) | None => {}
             }
             self.review();
+            self.review_hosted();
             self.review_pipelines();
             let fits = budget::make_room(&self.entries, 0, &self.around.devices);
             patience = if fits { Duration::MAX } else { GLANCE };
@@ -119,9 +126,19 @@ impl Loader {
                 table.models().any(|model| asked == (at, model.origin.path()))
             }),
             Task::Unload(..) => false,
-            Task::Wake(_) | Task::Review => true,
+            Task::Wake(_) | Task::Started(_) | Task::Review => true,
         };
         backlog.iter().enumerate().position(is_urgent).unwrap_or(0)
+    }
+
+    fn load_any(&mut self, order: Order) {
+        let listing = order.origin.listing.clone();
+        match listing.as_ref().map(|listing| (listing.check(), listing.is_python())) {
+            Some((Err(refusal), _)) => self.finish(order, &Err(refusal)),
+            Some((_, true)) => self.host(order),
+            _ if order.origin.is_pipeline() => self.load_pipeline(order),
+            _ => self.load(order),
+        }
     }
 
     fn load(&mut self, mut order: Order) {
@@ -171,7 +188,7 @@ impl Loader {
             drop(table);
             let outcome = match readiness {
                 Readiness::Failed(error) => Err(error),
-                Readiness::Ready => Ok(self.publish(warming.model, warming.started)),
+                Readiness::Ready => self.publish(warming.model, warming.started),
                 Readiness::Waiting => {
                     if let Some(text) = warming
                         .model
@@ -205,7 +222,9 @@ impl Loader {
         drop(failed);
     }
 
-    fn publish(&self, model: Model, started: Instant) -> ModelInfo {
+    fn publish(&self, model: Model, started: Instant) -> Result<ModelInfo> {
+        let rehearse = |listing| rehearsal::run(&model, listing, &self.around.access);
+        model.origin.listing.as_deref().map(rehearse).transpose()?;
         let (origin, engine, cache) =
             (model.origin.clone(), model.engine, model.identity.settings.cache);
         let served = Served::new(Body::Engine(Box::new(model)), cache, &self.around.devices);
@@ -213,11 +232,12 @@ impl Loader {
             (self.serve(served, &origin, Some(engine)), started.elapsed().as_secs_f32());
         tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
         info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
-        info
+        Ok(info)
     }
 
     /// Puts it in the place of whatever has its name.
-    pub fn serve(&self, served: Served, origin: &Origin, engine: Option<Kind>) -> ModelInfo {
+    pub fn serve(&self, mut served: Served, origin: &Origin, engine: Option<Kind>) -> ModelInfo {
+        served.set_listing(origin.listing.clone());
         let info = served.info().clone();
         supervise::report(
             &Report::Serving { name: info.name.clone(), origin: Box::new(origin.clone()), engine },
@@ -233,14 +253,14 @@ impl Loader {
         if let Some(tenure) = &mut entry.tenure {
             (tenure.loader, tenure.is_by_default) = (loader, origin.is_unnamed);
         }
-        let replaced = entry.model.replace(served);
+        let (replaced, hosted) = (entry.model.replace(served), entry.hosted.take());
         (entry.awaited, entry.failure) = (None, None);
         let sleeper = replaced.as_ref().and_then(Served::engine).filter(|old| old.is_asleep());
         sleeper.zip(entry.engine()).into_iter().for_each(|(old, new)| old.hand_over(new));
         drop(table);
         drop(hold);
         // Outside the lock: this waits for the requests that the old model has accepted.
-        drop(replaced);
+        drop((replaced, hosted));
         return_freed_memory();
         info
     }
@@ -249,6 +269,7 @@ impl Loader {
     pub fn abandon_all(&mut self, name: &str, why: &str) -> bool {
         self.abandon(|warming| warming.model.info().name == name, why)
             | self.abandon_pipeline(name, why)
+            | self.abandon_hosting(name)
     }
 
     /// Ends the earlier loads that match and are still warming. Gives whether there were any.
@@ -312,7 +333,8 @@ impl Loader {
             self.take_name(name, order)?;
         }
         report(&self.entries, order, "reading the file");
-        let settings = Settings::parse(&order.origin.settings)?;
+        let listing = order.origin.listing.clone();
+        let settings = Settings { listing, ..Settings::parse(&order.origin.settings)? };
         let (source, folder) = order.origin.read(&self.around.scratch)?;
         let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
         let decision = engine.decide(source, &settings)?;
@@ -341,6 +363,7 @@ impl Loader {
         if !matches!(order.cause, Cause::Wake) {
             self.abandon(|warming| warming.would_replace(&name), "it was loaded again");
             self.abandon_pipeline(&name, "it was loaded again");
+            self.abandon_hosting(&name);
         }
         budget::make_room(
             &self.entries,
@@ -453,7 +476,7 @@ impl Loader {
         let Some(entry) = table.by_name.get_mut(name) else {
             return if was_warming { Ok(()) } else { Err(table.not_found(name, rights)) };
         };
-        let model = entry.model.take();
+        let model = (entry.model.take(), entry.hosted.take());
         (entry.failure, entry.tenure) = (None, None);
         if entry.is_vacant() {
             table.by_name.remove(name);

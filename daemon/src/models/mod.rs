@@ -1,6 +1,7 @@
 //! The models that the daemon serves, by name.
 
 mod budget;
+mod hosted;
 mod inspect;
 mod loader;
 mod model;
@@ -9,6 +10,8 @@ mod origin;
 mod pipelines;
 mod probe;
 mod providers;
+mod rehearsal;
+mod reshape;
 mod samples;
 mod served;
 pub mod trial;
@@ -35,6 +38,7 @@ use crate::directory::{Directory, Target};
 use crate::engine::Choice;
 use crate::execute::Devices;
 use crate::provider::Launcher;
+use crate::repository::{Card, split_version};
 use crate::request::later;
 
 const WAITING_TASKS: usize = 4096;
@@ -92,6 +96,15 @@ struct Entry {
     failure: Option<Error>,
     waiters: Vec<Waiter>,
     tenure: Option<Tenure>,
+    /// Present if its providers run a repository's `model.py`.
+    hosted: Option<hosted::Hosted>,
+}
+
+/// How a name stands.
+pub enum Standing {
+    Served(Arc<Card>),
+    Loading,
+    Failed(String),
 }
 
 /// Whose a name is.
@@ -164,7 +177,9 @@ impl Models {
             return waiter(Err(error));
         }
         let mut table = self.entries.0.write();
-        match table.by_name.get_mut(name).filter(|entry| entry.is_coming()) {
+        let plain = split_version(name).filter(|_| !table.by_name.contains_key(name));
+        let awaited = plain.map_or(name, |(plain, _)| plain);
+        match table.by_name.get_mut(awaited).filter(|entry| entry.is_coming()) {
             Some(entry) if entry.waiters.len() < WAITERS => entry.waiters.push(waiter),
             _ => waiter(table.model(name, Some(rights)).map(Served::info)),
         }
@@ -247,6 +262,16 @@ impl Models {
         table.by_name.iter().map(status).collect()
     }
 
+    pub fn standings(&self) -> Vec<(String, Standing)> {
+        let standing = |entry: &Entry| match (&entry.model, &entry.failure) {
+            (Some(served), _) => Standing::Served(served.card().clone()),
+            (None, Some(error)) if !entry.is_coming() => Standing::Failed(error.message().into()),
+            _ => Standing::Loading,
+        };
+        let table = self.entries.0.read();
+        table.by_name.iter().map(|(name, entry)| (name.clone(), standing(entry))).collect()
+    }
+
     fn send(&self, task: Task) -> Result<()> {
         self.tasks
             .send(task)
@@ -282,7 +307,7 @@ impl Entry {
     }
 
     fn is_vacant(&self) -> bool {
-        self.model.is_none() && !self.is_coming() && self.failure.is_none()
+        self.model.is_none() && !self.is_coming() && self.failure.is_none() && self.hosted.is_none()
     }
 
     fn engine(&self) -> Option<&Model> {
@@ -308,9 +333,20 @@ impl Table {
         self.served().filter_map(Served::engine)
     }
 
+    /// The version that has a model's plain name also answers to its number.
+    fn entry(&self, name: &str) -> Option<&Entry> {
+        self.by_name.get(name).or_else(|| {
+            let (plain, version) = split_version(name)?;
+            let may_be_it = |entry: &&Entry| {
+                entry.model.as_ref().is_none_or(|it| it.listed_version() == version)
+            };
+            self.by_name.get(plain).filter(may_be_it)
+        })
+    }
+
     /// Without `rights`, the error names no other model.
     fn model(&self, name: &str, rights: Option<&Rights>) -> Result<&Served> {
-        match self.by_name.get(name) {
+        match self.entry(name) {
             Some(Entry { model: Some(model), .. }) => Ok(model),
             Some(entry) if !entry.is_coming() && entry.failure.is_some() => {
                 Err(entry.absence(name))
@@ -323,7 +359,11 @@ impl Table {
 
     /// A pipeline's requests must be able to reach their last step.
     fn close_unless_a_step(&self, served: &Served) {
-        if !self.served().flat_map(Served::steps).any(|step| step == served.info().name) {
+        let is_it = |step| {
+            self.model(step, None).is_ok_and(|it| it.info().name == served.info().name)
+                || step == served.info().name
+        };
+        if !self.served().flat_map(Served::steps).any(is_it) {
             served.close();
         }
     }

@@ -7,18 +7,22 @@ use pillion_protocol::{Error, ModelInfo, Result, TensorSpec};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use super::reshape::Reshaping;
 use super::{Inspected, Origin, Surroundings, replaced, samples};
 use crate::compile::{Builder, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
 use crate::config::{RUN_TIMEOUT, Settings};
 use crate::engine::{Decision, Kind};
-use crate::execute::{Devices, Instance, Label, Reserves, Runner};
+use crate::execute::{Desk, Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
 use crate::observe::{Activity, Counts, why_not_batching};
+use crate::repository::Listing;
+use crate::request::Shared;
 use crate::supervise::Recorder;
-use crate::tensor::signature::fingerprint;
+use crate::tensor::signature::{Port, Signature, fingerprint};
 
 pub struct Model {
     pub runner: Runner,
+    reshaping: Option<Arc<Reshaping>>,
     builder: Option<Builder>,
     _folder: Option<TempDir>,
     pub(super) identity: Identity,
@@ -84,6 +88,9 @@ pub struct ModelStatus {
     pub memory_bytes: usize,
     /// What its response caches hold.
     pub cached_bytes: usize,
+    /// Of its own cache. A request that waited for an identical one counts as a hit.
+    pub cache_hits: u64,
+    pub cache_misses: u64,
     pub streams: bool,
     #[serde(flatten)]
     pub activity: Activity,
@@ -141,9 +148,16 @@ impl Model {
         let recorder = Recorder::new(&name, identity.fingerprint());
         recorder.begin(std::iter::empty());
         let (instances, promises) = open_instances(decision, settings)?;
-        let plan = inspected.plan(instances[0].model.signature());
+        let plan = inspected.plan(instances[0].model.signature())?;
         let mut info = inspected.describe(name.clone(), &plan);
         info.fingerprint = identity.fingerprint();
+        let reshape =
+            |it: &Arc<Listing>| Reshaping::new(&it.config, &plan.signature, &around.devices);
+        let reshaping = settings.listing.as_ref().map(reshape).transpose()?.flatten();
+        if let Some(Reshaping { outer, .. }) = reshaping.as_deref() {
+            info.inputs = outer.inputs.iter().map(Port::spec).collect();
+            info.outputs = outer.outputs.iter().map(Port::spec).collect();
+        }
 
         let (mut reserves, mut builder) = (Reserves::default(), None);
         if decision.is_to_compile() {
@@ -200,8 +214,10 @@ impl Model {
         let weights = Weights { bytes: decision.source.weight_bytes(), copies };
         // Each compiled program is run as it is installed, and `ref` is too slow to be worth it.
         let warms_up = settings.warm_up && builder.is_none() && decision.kind != Kind::MigraphxRef;
-        let sample =
-            findings.sample.filter(|_| warms_up).and_then(|at| samples::nth(&plan.signature, at));
+        let sample = findings
+            .sample
+            .filter(|_| warms_up && !plan.has_fixed_rows)
+            .and_then(|at| samples::nth(&plan.signature, at));
         let Settings { max_wait, latency_target, .. } = *settings;
         let run_timeout = settings.run_timeout.or(Some(RUN_TIMEOUT));
         let label =
@@ -209,6 +225,7 @@ impl Model {
         let runner = Runner::start(&instances, &reserves, plan, label, sample, &around.devices)?;
         Ok(Self {
             runner,
+            reshaping,
             builder,
             _folder: folder,
             identity,
@@ -225,6 +242,7 @@ impl Model {
     pub(super) fn asleep(&self, devices: &Devices) -> Result<Self> {
         Ok(Self {
             runner: self.runner.waiting_room(devices)?,
+            reshaping: self.reshaping.clone(),
             builder: None,
             _folder: None,
             identity: self.identity.clone(),
@@ -263,6 +281,19 @@ impl Model {
                 true => _ = successor.runner.submit(request),
                 false => request.fail(replaced(&self.info.name)),
             }
+        }
+    }
+
+    /// As its callers see it.
+    pub(super) fn signature(&self) -> &Arc<Signature> {
+        self.reshaping.as_ref().map_or(&self.runner.plan().signature, |it| &it.outer)
+    }
+
+    /// Gives the desk of the threads that will run it.
+    pub(super) fn submit(&self, request: Shared) -> &Arc<Desk> {
+        match &self.reshaping {
+            Some(reshaping) => reshaping.submit(request, &self.runner),
+            None => self.runner.submit(request),
         }
     }
 

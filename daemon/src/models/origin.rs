@@ -13,8 +13,10 @@ use tempfile::TempDir;
 
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
+use crate::config::Settings;
 use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
 use crate::onnx;
+use crate::repository::Listing;
 use crate::tensor::signature::fingerprint;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,6 +32,8 @@ pub struct Origin {
     /// Its loader gave no name, so the one that it has says nothing of what it is.
     pub is_unnamed: bool,
     pub known: Option<Known>,
+    /// Present for a model of a repository, or a worker.
+    pub listing: Option<Arc<Listing>>,
 }
 
 /// The outcome of its trial, which holds while its content and engine stay the same.
@@ -49,7 +53,12 @@ impl Origin {
             loader: None,
             is_unnamed: false,
             known: None,
+            listing: None,
         }
+    }
+
+    pub fn with_settings(path: &Path, settings: &Settings) -> Self {
+        Self { listing: settings.listing.clone(), ..Self::new(path, &settings.text) }
     }
 
     pub fn path(&self) -> &Path {

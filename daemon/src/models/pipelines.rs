@@ -10,6 +10,7 @@ use super::served::{Body, Served};
 use super::{Cause, Order, Origin, Table};
 use crate::config::Definition;
 use crate::pipeline::{self, Graph, Pipeline, in_step};
+use crate::repository::split_version;
 
 pub(super) struct Waiting {
     name: String,
@@ -145,8 +146,11 @@ impl Loader {
         for (name, definition, graph) in all {
             self.note_failure(&name, graph.as_ref().err().cloned());
             if let Ok(Some(graph)) = graph {
-                let served = self.pipeline(&name, definition, graph);
-                self.entries.0.write().by_name.entry(name).or_default().model = Some(served);
+                let mut served = self.pipeline(&name, definition, graph);
+                let mut table = self.entries.0.write();
+                let slot = &mut table.by_name.entry(name).or_default().model;
+                served.set_listing(slot.as_ref().and_then(Served::listing).cloned());
+                *slot = Some(served);
                 has_changed = true;
             }
         }
@@ -176,15 +180,16 @@ fn bind(
     table: &Table,
     coming: &BTreeMap<String, Arc<Definition>>,
 ) -> Result<Outcome> {
-    let served = |model: &str| table.by_name.get(model)?.model.as_ref();
+    let served = |model: &str| table.entry(model)?.model.as_ref();
     let definitions = |model: &str| {
         let present = served(model).and_then(Served::pipeline).map(|it| &*it.definition);
-        present.into_iter().chain(coming.get(model).map(|it| &**it)).collect()
+        let plain = split_version(model).map_or(model, |(plain, _)| plain);
+        present.into_iter().chain(coming.get(model).or(coming.get(plain)).map(|it| &**it)).collect()
     };
     pipeline::check_nesting(name, definition, &definitions)?;
     for (step, model) in definition.models() {
         // The model that is loading may be the one that this pipeline was written for.
-        if table.by_name.get(model).is_some_and(|entry| entry.is_coming() || entry.loads > 0) {
+        if table.entry(model).is_some_and(|entry| entry.is_coming() || entry.loads > 0) {
             return Ok(Outcome::Waits(model.to_owned()));
         }
         table.model(model, None).map_err(|error| in_step(step, error))?;

@@ -9,9 +9,9 @@ use pillion_protocol::{Result, error, fail};
 
 use super::loader::Task;
 use super::served::{Body, Served};
-use super::{Entry, Models, Tenure};
+use super::{Entry, Models, Table, Tenure};
 use crate::access::{Account, Credentials, Resource};
-use crate::config::Config;
+use crate::config::{Config, START_TIMEOUT};
 use crate::gpus;
 use crate::provider::{Loss, Offer, OnLoss, Provided};
 use crate::request::later;
@@ -52,6 +52,8 @@ impl Models {
         let replaced = new.and_then(|new| entry.model.replace(serve(new)));
         // The newcomer may run newer code.
         entry.model.iter_mut().for_each(Served::renew);
+        let listing = entry.hosted.as_ref().map(|hosted| hosted.listing.clone());
+        entry.model.iter_mut().for_each(|served| served.set_listing(listing.clone()));
         entry.tenure.get_or_insert(Tenure {
             loader: Some(uid),
             is_by_default: false,
@@ -59,7 +61,9 @@ impl Models {
         });
         (entry.awaited, entry.failure, entry.progress) = (None, None, None);
         let (waiters, info) = (std::mem::take(&mut entry.waiters), offer.describe());
-        supervise::report(&Report::Offered(name.clone(), uid), None);
+        if listing.is_none() {
+            supervise::report(&Report::Offered(name.clone(), uid), None);
+        }
         drop(table);
         drop(replaced);
         tracing::info!(model = name, pid = provider.pid, "a provider has joined");
@@ -110,8 +114,11 @@ impl Models {
     }
 
     fn linger(&self, name: String, has_withdrawn: bool) {
-        let promised = self.entries.0.read().promised.get(&name).copied();
-        let time = promised.unwrap_or(if has_withdrawn { Duration::ZERO } else { LINGER });
+        let time = self.entries.0.read().time_to_start(&name).unwrap_or(if has_withdrawn {
+            Duration::ZERO
+        } else {
+            LINGER
+        });
         let is_over = move |entry: &Entry| {
             let vacancy = entry.model.as_ref().and_then(|served| served.provided()?.vacant_for());
             vacancy.is_some_and(|vacancy| vacancy >= time)
@@ -125,6 +132,7 @@ impl Models {
         let _hold = later::hold();
         let mut guard = self.entries.0.write();
         let table = &mut *guard;
+        let time_to_start = table.time_to_start(name);
         let Some(entry) = table.by_name.get_mut(name).filter(|entry| is_over(entry)) else {
             return;
         };
@@ -136,7 +144,7 @@ impl Models {
             return;
         }
         (entry.awaited, entry.progress) = (None, None);
-        entry.failure = table.promised.get(name).map(|&time| {
+        entry.failure = time_to_start.map(|time| {
             error!(
                 Unavailable,
                 "no provider has offered it within {}; see the log, and `offers` and `start_timeout` \
@@ -145,15 +153,25 @@ impl Models {
             )
         });
         let (waiters, absence) = (std::mem::take(&mut entry.waiters), entry.absence(name));
+        if entry.hosted.is_none() {
+            supervise::report(&Report::Unloaded(name.to_owned()), None);
+        }
         if entry.is_vacant() {
             table.by_name.remove(name);
         }
-        supervise::report(&Report::Unloaded(name.to_owned()), None);
         drop(guard);
         drop(gone);
         tracing::info!(model = name, "nobody provides it");
         waiters.into_iter().for_each(|waiter| waiter(Err(absence.clone())));
         let _ = self.send(Task::Review);
+    }
+}
+
+impl Table {
+    /// For a name whose providers the daemon starts.
+    fn time_to_start(&self, name: &str) -> Option<Duration> {
+        let is_hosted = self.by_name.get(name).is_some_and(|entry| entry.hosted.is_some());
+        self.promised.get(name).copied().or(is_hosted.then_some(START_TIMEOUT))
     }
 }
 
@@ -164,7 +182,7 @@ impl Entry {
         let is_loaded = self.loads > 0 || (self.model.is_some() && provided.is_none());
         let owner =
             self.tenure.as_ref().map(|it| it.loader.unwrap_or(rustix::process::geteuid().as_raw()));
-        if is_loaded || owner.is_some_and(|owner| owner != uid) {
+        if (is_loaded && self.hosted.is_none()) || owner.is_some_and(|owner| owner != uid) {
             fail!(
                 PermissionDenied,
                 "the name {name:?} is another model's; unload that, or choose another name"

@@ -1,10 +1,10 @@
 //! Whatever stands behind a name, and a request's way to it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use bytesize::ByteSize;
-use pillion_protocol::{ModelInfo, Result, fail};
+use pillion_protocol::{ModelInfo, Result, fail, printable};
 
 use super::{Model, ModelStatus, Table};
 use crate::cache::Cache;
@@ -13,6 +13,7 @@ use crate::execute::{Desk, Devices};
 use crate::observe::{Activity, why_not_batching};
 use crate::pipeline::{Interface, Pipeline};
 use crate::provider::Provided;
+use crate::repository::{Card, Listing};
 use crate::request::{Request, Shared};
 use crate::tensor::signature::Signature;
 
@@ -20,6 +21,8 @@ pub(super) struct Served {
     pub body: Body,
     cache: Option<Arc<Cache>>,
     version: u64,
+    listing: Option<Arc<Listing>>,
+    card: OnceLock<Arc<Card>>,
 }
 
 pub(super) enum Body {
@@ -40,7 +43,8 @@ struct Uncached<'a>(Found<'a>);
 
 impl Served {
     pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
-        let mut served = Self { body, cache: Cache::new(cache, devices), version: 0 };
+        let (cache, card) = (Cache::new(cache, devices), OnceLock::new());
+        let mut served = Self { body, cache, version: 0, listing: None, card };
         served.renew();
         served
     }
@@ -50,6 +54,23 @@ impl Served {
         static VERSION: AtomicU64 = AtomicU64::new(1);
         self.version = VERSION.fetch_add(1, Relaxed);
         self.cache.iter().for_each(|cache| cache.renew(self.version));
+    }
+
+    pub fn listing(&self) -> Option<&Arc<Listing>> {
+        self.listing.as_ref()
+    }
+
+    pub fn set_listing(&mut self, listing: Option<Arc<Listing>>) {
+        (self.listing, self.card) = (listing, OnceLock::new());
+    }
+
+    /// Its number in its repository.
+    pub fn listed_version(&self) -> u64 {
+        self.listing().map_or(1, |listing| listing.version)
+    }
+
+    pub fn card(&self) -> &Arc<Card> {
+        self.card.get_or_init(|| Arc::new(Card::new(self.info(), self.listing())))
     }
 
     pub fn engine(&self) -> Option<&Model> {
@@ -78,7 +99,7 @@ impl Served {
 
     fn signature(&self) -> &Arc<Signature> {
         match &self.body {
-            Body::Engine(model) => &model.runner.plan().signature,
+            Body::Engine(model) => model.signature(),
             Body::Provided(provided) => &provided.terms.signature,
             Body::Pipeline(pipeline) => &pipeline.graph().signature,
         }
@@ -120,7 +141,13 @@ impl Served {
                 ..plain(vec![pipeline.meter.counts()])
             },
         };
-        status.cached_bytes += self.cache.as_ref().map_or(0, |cache| cache.bytes());
+        if let Some(cache) = &self.cache {
+            status.cached_bytes += cache.bytes();
+            (status.cache_hits, status.cache_misses) = cache.hits_and_misses();
+        }
+        if let Some(listing) = self.listing().filter(|_| self.engine().is_none()) {
+            status.notes.extend(listing.warnings.iter().map(|warning| printable(warning)));
+        }
         status
     }
 
@@ -136,8 +163,16 @@ impl Served {
 }
 
 impl Found<'_> {
+    pub fn card(&self) -> &Arc<Card> {
+        self.served.card()
+    }
+
+    pub fn status(&self) -> ModelStatus {
+        self.served.status()
+    }
+
     fn step(&self, name: &str) -> Option<Self> {
-        Some(Self { served: self.table.by_name.get(name)?.model.as_ref()?, ..*self })
+        Some(Self { served: self.table.entry(name)?.model.as_ref()?, ..*self })
     }
 
     /// Where its requests start.
@@ -188,7 +223,7 @@ impl Target for Uncached<'_> {
 
     fn submit(&self, request: Shared, noted: Noted<'_>) {
         match &self.0.served.body {
-            Body::Engine(model) => return noted(model.runner.submit(request)),
+            Body::Engine(model) => return noted(model.submit(request)),
             Body::Provided(provided) => provided.submit(request),
             Body::Pipeline(pipeline) => pipeline.submit(request),
         }

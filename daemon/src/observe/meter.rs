@@ -15,6 +15,8 @@ use crate::schedule::{Batch, Urgency};
 /// Each histogram's bounds are `first`, twice that, and so on.
 const TIME_BOUNDS: (f64, usize) = (16e-6, 21);
 const SIZE_BOUNDS: (f64, usize) = (1.0, 11);
+/// Larger batches are only in the histogram.
+const EXACT_ROWS: usize = 1024;
 /// With fewer, it is too early to say why a model does not batch.
 const BATCHES_TO_JUDGE: u64 = 8;
 
@@ -65,6 +67,11 @@ pub struct Counts {
     pub failures: BTreeMap<String, u64>,
     /// Batches of one row, by their reason, or `shapes` where others of other shapes were waiting.
     pub alone: BTreeMap<String, u64>,
+    /// By their rows: how many batches there were, and how long they took.
+    #[serde(skip)]
+    pub by_rows: Vec<(u64, Duration)>,
+    #[serde(skip)]
+    pub last_active: Option<Instant>,
 }
 
 /// A model's sums over its devices.
@@ -106,7 +113,8 @@ impl Meter {
     }
 
     pub fn counts(&self) -> Counts {
-        self.state.lock().0.clone()
+        let (counts, last_active) = &*self.state.lock();
+        Counts { last_active: (counts.requests > 0).then_some(*last_active), ..counts.clone() }
     }
 
     pub fn last_active(&self) -> Instant {
@@ -124,6 +132,10 @@ impl Meter {
         let counts = &mut self.state.lock().0;
         counts.batch_sizes.add(rows as f64);
         counts.largest_batch = counts.largest_batch.max(rows);
+        if (counts.by_rows.len()..=EXACT_ROWS).contains(&rows) {
+            counts.by_rows.resize(rows + 1, Default::default());
+        }
+        counts.by_rows.get_mut(rows).into_iter().for_each(|(batches, _)| *batches += 1);
         if rows == 1 {
             let could_wait = matches!(batch.reason, BatchReason::Idle | BatchReason::Waited);
             count(
@@ -137,6 +149,11 @@ impl Meter {
     pub fn note_batch(&self, outline: Outline, time: Range<Instant>, charged: Duration) {
         let (counts, last_active) = &mut *self.state.lock();
         counts.compute_s.add((time.end - time.start).as_secs_f64());
+        counts
+            .by_rows
+            .get_mut(outline.rows)
+            .into_iter()
+            .for_each(|it| it.1 += time.end - time.start);
         counts.busy_s += charged.as_secs_f64();
         *last_active = time.end;
         trace::batch(&self.model, &counts.device, outline, time);

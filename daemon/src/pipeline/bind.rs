@@ -120,9 +120,11 @@ impl<'a> Binder<'a> {
     fn check_inputs(
         &mut self,
         ports: &[Port],
-        given: Vec<(String, ValueId)>,
+        mut given: Vec<(String, ValueId)>,
     ) -> Result<Vec<(String, ValueId)>> {
-        given.iter().try_for_each(|(name, _)| find_port(ports, "input", name, 0).map(drop))?;
+        for (name, _) in &mut given {
+            *name = port_called(ports, "input", name)?.name.clone();
+        }
         let check = |port: &Port| {
             let Some(&(_, value)) = given.iter().find(|(name, _)| *name == port.name) else {
                 fail!(InvalidRequest, "the model's input {} is given no tensor", port.spec());
@@ -163,18 +165,18 @@ impl<'a> Binder<'a> {
         }
         let maker = self.steps.iter().position(|known| *known.name == *step).unwrap_or_default();
         let (value, full_name) = (self.values.len(), format!("{step}.{name}"));
-        let port = match &self.outputs[maker] {
-            None => Port::named(full_name),
+        let (port, name) = match &self.outputs[maker] {
+            None => (Port::named(full_name), name.to_owned()),
             Some(ports) => {
-                let index = find_port(ports, "output", name, 0).map_err(|error| {
+                let own = port_called(ports, "output", name).map_err(|error| {
                     about(format_args!("there is no tensor {full_name:?}"), error)
                 })?;
-                types::bare(&full_name, &ports[index])
+                (types::bare(&full_name, own), own.name.clone())
             }
         };
         let step = &mut self.steps[maker];
         let scope = if step.streams() { Some(maker) } else { step.scope };
-        step.outputs.push((name.to_owned(), value));
+        step.outputs.push((name, value));
         self.values.push(Value { port, scope, maker: Some(maker), uses: 0 });
         self.by_reference.insert(reference, value);
         Ok(value)
@@ -271,6 +273,12 @@ impl<'a> Binder<'a> {
         }
         may_be
     }
+}
+
+/// `#0` is the first, unless one has that name.
+fn port_called<'a>(ports: &'a [Port], role: &str, name: &str) -> Result<&'a Port> {
+    let by_position = || ports.get(name.strip_prefix('#')?.parse::<usize>().ok()?);
+    find_port(ports, role, name, 0).map(|at| &ports[at]).or_else(|error| by_position().ok_or(error))
 }
 
 fn new_step(name: &str, work: Work, inputs: Vec<(String, ValueId)>) -> Step {

@@ -62,8 +62,14 @@ impl Crew {
     ) -> Result<Arc<Self>> {
         let Terms { signature, settings, streams, .. } = terms.clone();
         let (max_batch, splits) = (settings.max_batch.map(|rows| rows.0), !settings.whole_requests);
-        let plan =
-            Arc::new(Plan { signature, max_batch, splits, padding: None, is_provided: true });
+        let plan = Arc::new(Plan {
+            signature,
+            max_batch,
+            splits,
+            has_fixed_rows: false,
+            padding: None,
+            is_provided: true,
+        });
         let label = Arc::new(Label {
             name: info.name.clone(),
             fingerprint: info.fingerprint,

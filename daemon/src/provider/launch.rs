@@ -1,10 +1,10 @@
-//! The processes that `[providers.NAME]` asks for. They end with the serving process.
+//! The providers that the daemon starts. They end with the serving process.
 
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,8 +21,13 @@ const TIME_TO_STOP: Duration = Duration::from_secs(3);
 
 pub struct Launcher {
     socket: PathBuf,
-    running: Mutex<BTreeMap<String, (Program, Vec<Arc<Post>>)>>,
+    python: Mutex<Option<PathBuf>>,
+    configured: Mutex<BTreeMap<String, (Program, Kept)>>,
+    all: Mutex<Vec<Weak<Post>>>,
 }
+
+/// Processes that are kept running. Dropping it stops them, and waits for that.
+pub struct Kept(Vec<Arc<Post>>);
 
 /// Where a thread keeps one process running.
 #[derive(Default)]
@@ -40,30 +45,54 @@ struct State {
 
 impl Launcher {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, running: Mutex::default() }
+        let (python, configured, all) = Default::default();
+        Self { socket, python, configured, all }
     }
 
     /// Stops those whose table has changed or gone, and starts those that are missing.
     pub fn configure(&self, config: &Config) {
-        let mut running = self.running.lock();
+        self.python.lock().clone_from(&config.python);
+        let mut configured = self.configured.lock();
         let is_stale = |name: &String, (program, _): &mut (Program, _)| {
             config.providers.get(name.as_str()) != Some(program)
         };
-        stop(running.extract_if(.., is_stale).flat_map(|(_, (_, posts))| posts).collect());
+        let stale = configured.extract_if(.., is_stale);
+        stop(&stale.flat_map(|(_, (_, mut kept))| std::mem::take(&mut kept.0)).collect::<Vec<_>>());
         for (name, program) in &config.providers {
-            let start = |_| self.start(name.get_ref(), program, config);
-            let posts = (0..program.count.map_or(1, |count| count.0)).filter_map(start);
-            running
-                .entry(name.get_ref().clone())
-                .or_insert_with(|| (program.clone(), posts.collect()));
+            let command = |_| {
+                let mut command = Command::new(&program.command[0]);
+                command.args(&program.command[1..]).envs(&program.env);
+                command.current_dir(&config.folder).stdin(Stdio::null());
+                command
+            };
+            let commands = (0..program.count.map_or(1, |count| count.0)).map(command);
+            let start = || (program.clone(), self.keep(name.get_ref(), commands));
+            configured.entry(name.get_ref().clone()).or_insert_with(start);
         }
+    }
+
+    /// The one that is configured, or else that of the environment which holds this program.
+    pub fn python(&self) -> PathBuf {
+        let beside = std::env::current_exe().ok().map(|program| program.with_file_name("python3"));
+        let active = std::env::var_os("VIRTUAL_ENV").map(|it| Path::new(&it).join("bin/python3"));
+        let found = || beside.into_iter().chain(active).find(|python| python.exists());
+        self.python.lock().clone().or_else(found).unwrap_or_else(|| "python3".into())
+    }
+
+    /// A command's standard input serves for its first start only.
+    pub fn keep(&self, name: &str, commands: impl IntoIterator<Item = Command>) -> Kept {
+        let posts: Vec<_> = commands.into_iter().filter_map(|it| self.start(name, it)).collect();
+        let mut all = self.all.lock();
+        all.retain(|post| post.strong_count() > 0);
+        all.extend(posts.iter().map(Arc::downgrade));
+        Kept(posts)
     }
 
     /// Has a provider that hangs started again, if it is one of ours.
     pub fn kill(&self, pid: u32) {
         let group =
             Pid::from_raw(pid.cast_signed()).and_then(|pid| process::getpgid(Some(pid)).ok());
-        for post in self.running.lock().values().flat_map(|(_, posts)| posts) {
+        for post in self.posts() {
             let state = post.state.lock();
             if state.group == group {
                 state.signal(Signal::KILL);
@@ -72,13 +101,15 @@ impl Launcher {
     }
 
     pub fn stop_all(&self) {
-        self.configure(&Config::default());
+        stop(&self.posts());
     }
 
-    fn start(&self, name: &str, program: &Program, config: &Config) -> Option<Arc<Post>> {
-        let mut command = Command::new(&program.command[0]);
-        command.args(&program.command[1..]).current_dir(&config.folder).stdin(Stdio::null());
-        command.env_remove(CHILD_VARIABLE).env("PILLION_SOCKET", &self.socket).envs(&program.env);
+    fn posts(&self) -> Vec<Arc<Post>> {
+        self.all.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn start(&self, name: &str, mut command: Command) -> Option<Arc<Post>> {
+        command.env_remove(CHILD_VARIABLE).env("PILLION_SOCKET", &self.socket);
         // A terminal's Ctrl-C must not end it while the daemon still has requests for it.
         command.process_group(0);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -95,8 +126,14 @@ impl Launcher {
     }
 }
 
-fn stop(posts: Vec<Arc<Post>>) {
-    for post in &posts {
+impl Drop for Kept {
+    fn drop(&mut self) {
+        stop(&self.0);
+    }
+}
+
+fn stop(posts: &[Arc<Post>]) {
+    for post in posts {
         let mut state = post.state.lock();
         state.is_stopped = true;
         state.signal(Signal::TERM);
@@ -116,7 +153,9 @@ impl Post {
         let mut state = self.state.lock();
         while !state.is_stopped {
             let started = Instant::now();
-            let outcome = command.spawn().and_then(|child| {
+            let spawned = command.spawn();
+            command.stdin(Stdio::null());
+            let outcome = spawned.and_then(|child| {
                 state.group = Some(Pid::from_child(&child));
                 tracing::info!(provider, pid = child.id(), "started");
                 parking_lot::MutexGuard::unlocked(&mut state, || await_end(&child));

@@ -4,6 +4,7 @@ mod channel;
 mod crew;
 mod launch;
 mod offer;
+pub mod python;
 mod relay;
 mod streams;
 
@@ -17,7 +18,7 @@ use pillion_protocol::{ModelInfo, Result};
 use self::channel::Channel;
 pub use self::channel::Loss;
 use self::crew::Crew;
-pub use self::launch::Launcher;
+pub use self::launch::{Kept, Launcher};
 pub use self::offer::{Offer, Terms};
 use crate::access::Account;
 use crate::config::RUN_TIMEOUT;

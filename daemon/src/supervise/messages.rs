@@ -15,7 +15,7 @@ pub enum Instruction {
     /// Each of these comes with its descriptor, before `Serve`.
     Listener,
     BlackBox,
-    Metrics,
+    Port(Port),
     Trace,
     /// May come with the model's file.
     Load(String, Box<Origin>),
@@ -25,6 +25,14 @@ pub enum Instruction {
     Configure(String),
     Verdicts(Verdicts),
     Stop,
+}
+
+/// What a TCP socket is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Port {
+    Metrics,
+    Http,
+    Grpc,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +49,8 @@ pub struct Briefing {
     pub socket: OsString,
     /// The names that providers had offered, with their users. They are about to do so again.
     pub offered: Vec<(String, u32)>,
+    /// `None` if there is no gateway.
+    pub gateway_is_on_loopback: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +61,7 @@ pub enum Report {
     Serving {
         name: String,
         origin: Box<Origin>,
-        /// `None` for a pipeline.
+        /// `None` for a pipeline or a `model.py`.
         engine: Option<Kind>,
     },
     /// By a provider of this user.

@@ -16,7 +16,7 @@ use tokio::time::{sleep, sleep_until};
 use super::blame::Blame;
 use super::listener::Listener;
 use super::process::{Process, memory_kills};
-use super::{Briefing, Instruction, Report, black_box};
+use super::{Briefing, Instruction, Port, Report, black_box};
 use crate::config::Config;
 use crate::engine::Kind;
 use crate::models::Origin;
@@ -34,7 +34,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5
 
 pub struct Setup {
     pub socket: Option<PathBuf>,
-    pub metrics: Option<SocketAddr>,
+    pub ports: BTreeMap<Port, SocketAddr>,
     pub trace: Option<PathBuf>,
     /// For `SIGHUP`.
     pub read_again: Box<dyn Fn() -> anyhow::Result<Reading>>,
@@ -52,7 +52,7 @@ struct Supervisor {
     reading: Reading,
     /// `None` once the daemon is stopping, so that a successor can take the path.
     listener: Option<Listener>,
-    metrics: Option<TcpListener>,
+    ports: BTreeMap<Port, TcpListener>,
     trace: Option<Arc<File>>,
     scratch: PathBuf,
     /// What a new child has to load.
@@ -108,26 +108,30 @@ impl Supervisor {
     fn new(setup: Setup, reading: Reading) -> anyhow::Result<Self> {
         let listener = Listener::bind(setup.socket.clone())?;
         listener.set_access(&reading.config)?;
-        let listen = |address| {
+        let listen = |(&port, &address): (&Port, &SocketAddr)| {
             let listener = TcpListener::bind(address)
-                .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
-            listener.with_context(|| format!("cannot serve metrics at {address}"))
+                .and_then(|listener| listener.set_nonblocking(true).map(|()| (port, listener)));
+            listener.with_context(|| {
+                format!("cannot serve {} at {address}", format!("{port:?}").to_lowercase())
+            })
         };
-        let metrics = setup.metrics.map(listen).transpose()?;
+        let ports: BTreeMap<_, _> = setup.ports.iter().map(listen).collect::<Result<_, _>>()?;
         let create = |path: &PathBuf| {
             trace::create(path).map(Arc::new).with_context(|| format!("cannot write {path:?}"))
         };
         let trace = setup.trace.as_ref().map(create).transpose()?;
-        let address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
+        let address = |port| ports.get(&port)?.local_addr().ok().map(tracing::field::display);
         tracing::info!(
             socket = &*listener.path().to_string_lossy(),
             config = reading.path.as_ref().map(|path| path.to_string_lossy().into_owned()),
-            metrics = address.map(tracing::field::display),
+            metrics = address(Port::Metrics),
+            http = address(Port::Http),
+            grpc = address(Port::Grpc),
             "listening"
         );
         Ok(Self {
             listener: Some(listener),
-            metrics,
+            ports,
             trace,
             scratch: std::env::temp_dir()
                 .join(format!("pillion-weights-{:032x}", fastrand::u128(..))),
@@ -185,11 +189,10 @@ impl Supervisor {
             descriptor.map(|descriptor| Arc::new(File::from(descriptor)))
         };
         let listener = self.listener.as_ref().map(|listener| copy(listener.share())).transpose()?;
-        let metrics = self
-            .metrics
-            .as_ref()
-            .map(|metrics| copy(metrics.try_clone().map(Into::into)))
-            .transpose()?;
+        let share = |(&port, socket): (&Port, &TcpListener)| {
+            copy(socket.try_clone().map(Into::into)).map(|it| (Instruction::Port(port), Some(it)))
+        };
+        let ports = self.ports.iter().map(share).collect::<Result<Vec<_>, _>>()?;
         let child = Process::start().context("cannot start the serving process")?;
         let briefing = Briefing {
             config: (
@@ -210,16 +213,20 @@ impl Supervisor {
                 .unwrap_or_default()
                 .into(),
             offered: self.offered.clone().into_iter().collect(),
+            gateway_is_on_loopback: (self.setup.ports.iter())
+                .filter(|&(&port, _)| port != Port::Metrics)
+                .map(|(_, address)| address.ip().to_canonical().is_loopback())
+                .reduce(|one, other| one && other),
         };
         child.tell(Instruction::Brief(briefing), None);
         let files = [
             (Instruction::Listener, listener),
             (Instruction::BlackBox, Some(child.black_box.clone())),
-            (Instruction::Metrics, metrics),
             (Instruction::Trace, self.trace.clone()),
         ];
         files
             .into_iter()
+            .chain(ports)
             .filter(|(_, file)| file.is_some())
             .for_each(|(kind, file)| child.tell(kind, file));
         in_order(&self.models).for_each(|(name, origin)| load(&child, name, origin));
@@ -289,6 +296,7 @@ impl Supervisor {
     }
 
     fn stop(&mut self, child: &Process, life: &mut Life) {
+        self.ports.retain(|&port, _| port == Port::Metrics);
         let time = if self.listener.take().is_some() { TIME_TO_DRAIN } else { TIME_FOR_LAST_WORDS };
         life.limit = life.limit.into_iter().chain([Instant::now() + time]).min();
         child.tell(Instruction::Stop, None);
@@ -329,8 +337,8 @@ impl Supervisor {
         let refusal = error!(Unavailable, "the daemon is {reason}");
         let status = move || Status { reason: Some(reason.clone()), restarts, ..Status::default() };
         let metrics = self
-            .metrics
-            .as_ref()
+            .ports
+            .get(&Port::Metrics)
             .and_then(|metrics| tokio::net::TcpListener::from_std(metrics.try_clone().ok()?).ok());
         let Some(listener) = &self.listener else { return Ok(false) };
         tokio::select! {

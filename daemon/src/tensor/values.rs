@@ -1,5 +1,7 @@
 //! Single elements as numbers, for checks and made-up inputs.
 
+use std::ops::RangeInclusive;
+
 use half::{bf16, f16};
 use pillion_protocol::DType;
 
@@ -10,6 +12,19 @@ pub fn is_float(dtype: DType) -> bool {
 /// Engines take indices and shapes in these types only.
 pub fn is_index(dtype: DType) -> bool {
     matches!(dtype, DType::Int32 | DType::Int64)
+}
+
+/// What a bool or an integer type can hold.
+pub fn range(dtype: DType) -> Option<RangeInclusive<i128>> {
+    let count = 1 << (8 * dtype.size()?);
+    match dtype {
+        DType::Bool => Some(0..=1),
+        DType::UInt8 | DType::UInt16 | DType::UInt32 | DType::UInt64 => Some(0..=count - 1),
+        DType::Int8 | DType::Int16 | DType::Int32 | DType::Int64 => {
+            Some(-count / 2..=count / 2 - 1)
+        }
+        _ => None,
+    }
 }
 
 /// The largest magnitude among elements of an integer type.

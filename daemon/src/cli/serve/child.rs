@@ -15,16 +15,18 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Arguments;
-use crate::access::Access;
+use crate::access::{Access, GATEWAY_USER};
+use crate::cli::catalog;
 use crate::config::Config;
 use crate::connection::{History, Server};
 use crate::engine::{self, Choice, Kind};
 use crate::execute::Devices;
+use crate::gateway::Gateway;
 use crate::gpus;
 use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings};
 use crate::observe::{http, start_log, trace};
 use crate::provider::Launcher;
-use crate::supervise::{self, Briefing, Downlink, Instruction, Recorder, Report};
+use crate::supervise::{self, Briefing, Downlink, Instruction, Port, Recorder, Report};
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
@@ -36,6 +38,7 @@ struct Child<'a> {
     arguments: &'a Arguments,
     config_path: PathBuf,
     server: Arc<Server>,
+    gateway: Option<Arc<Gateway>>,
     instructions: UnboundedReceiver<(Instruction, Option<OwnedFd>)>,
 }
 
@@ -83,6 +86,7 @@ impl<'a> Child<'a> {
             scratch,
             socket,
             offered,
+            gateway_is_on_loopback,
         } = briefing;
         let config_path = PathBuf::from(path);
         let config = parse(&config_path, &text)?;
@@ -124,8 +128,13 @@ impl<'a> Child<'a> {
         std::thread::Builder::new().name("downlink".into()).spawn(move || {
             std::iter::from_fn(|| downlink.next().ok()).try_for_each(|next| sender.send(next).ok())
         })?;
-        let child = Self { arguments, config_path, server, instructions };
-        child.configure(&config);
+        let gateway = gateway_is_on_loopback.map(|is_on_loopback| {
+            let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
+            let repositories = repositories.filter_map(|path| std::path::absolute(path).ok());
+            Gateway::new(&server, repositories.collect(), is_on_loopback)
+        });
+        let child = Self { arguments, config_path, server, gateway, instructions };
+        child.configure(config)?;
         offered
             .into_iter()
             .for_each(|(name, uid)| child.server.models.expect(name, Some(uid), LINGER));
@@ -133,15 +142,16 @@ impl<'a> Child<'a> {
     }
 
     async fn serve(mut self, is_first: bool) -> anyhow::Result<()> {
-        let (mut listener, mut metrics) = (None, None);
+        let (mut listener, mut metrics, mut ports) = (None, None, Vec::new());
         loop {
             match self.instructions.recv().await.context("the supervisor has gone")? {
                 (Instruction::Listener, Some(socket)) => {
                     listener = Some(UnixListener::from_std(socket.into())?)
                 }
-                (Instruction::Metrics, Some(socket)) => {
+                (Instruction::Port(Port::Metrics), Some(socket)) => {
                     metrics = Some(TcpListener::from_std(socket.into())?)
                 }
+                (Instruction::Port(port), Some(socket)) => ports.push((port, socket.into())),
                 (Instruction::BlackBox, Some(file)) => Recorder::install(file.as_fd())?,
                 (Instruction::Trace, Some(file)) => trace::start(file.into())?,
                 (Instruction::Load(name, origin), file) => {
@@ -156,8 +166,11 @@ impl<'a> Child<'a> {
         tokio::spawn(async move {
             http::serve(metrics.as_ref(), Arc::new(move || shown.status())).await
         });
+        let gateway = self.gateway.clone();
+        gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
         supervise::report(&Report::Started, None);
-        let idle_time = self.arguments.idle_exit.unwrap_or(Duration::MAX);
+        let idle_time =
+            self.arguments.idle_exit.filter(|_| gateway.is_none()).unwrap_or(Duration::MAX);
         let idle_time = if is_first { idle_time } else { idle_time.max(TIME_TO_RETURN) };
         tokio::select! {
             () = server.accept(&listener) => {}
@@ -170,8 +183,13 @@ impl<'a> Child<'a> {
         drop(listener);
         server.models.close();
         tracing::info!("stopping once the accepted requests are answered");
+        let drain_gateway = async {
+            if let Some(gateway) = &gateway {
+                gateway.drain().await;
+            }
+        };
         tokio::select! {
-            () = server.drain() => Ok(()),
+            _ = async { tokio::join!(server.drain(), drain_gateway) } => Ok(()),
             () = self.obey_until_stopped() => bail!("stopped by a second signal, with requests unanswered"),
             () = tokio::time::sleep(TIME_TO_DRAIN) => {
                 bail!("stopped after {} s, with requests unanswered", TIME_TO_DRAIN.as_secs())
@@ -184,13 +202,12 @@ impl<'a> Child<'a> {
             match instruction {
                 Instruction::Load(name, origin) => self.load(name, *origin, file, Cause::Reload),
                 Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
-                Instruction::Configure(text) => match parse(&self.config_path, &text) {
-                    Ok(config) => {
-                        self.configure(&config);
-                        tracing::info!("the new configuration is in force");
+                Instruction::Configure(text) => {
+                    match parse(&self.config_path, &text).and_then(|it| self.configure(it)) {
+                        Ok(()) => tracing::info!("the new configuration is in force"),
+                        Err(cause) => tracing::error!("{}", printable(&format!("{cause:#}"))),
                     }
-                    Err(cause) => tracing::error!("{}", printable(&format!("{cause:#}"))),
-                },
+                }
                 Instruction::Verdicts(verdicts) => {
                     self.server.access.set_verdicts(verdicts);
                     self.server.review_rights();
@@ -201,17 +218,24 @@ impl<'a> Child<'a> {
     }
 
     /// Applies all that can change while the daemon runs.
-    fn configure(&self, config: &Config) {
-        let (Arguments { engine, slice, .. }, server) = (self.arguments, &self.server);
+    fn configure(&self, mut config: Config) -> anyhow::Result<()> {
+        let (Arguments { engine, slice, allow_client_shm, .. }, server) =
+            (self.arguments, &self.server);
+        config.gateway.allow_client_shm |= allow_client_shm;
+        let (mut rules, config) = (config.rules(), &Arc::new(config));
+        if let Some(gateway) = &self.gateway {
+            rules.users.insert(Some(GATEWAY_USER), gateway.configure(config)?);
+        }
         server.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
         server.models.configure(
             engine.or(config.engine).unwrap_or_default(),
             config.model_memory.map(|size| size.0 as usize),
         );
         server.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
-        server.access.set_rules(config.rules());
+        server.access.set_rules(rules);
         server.review_rights();
         server.models.launch(config);
+        Ok(())
     }
 
     fn load(&self, name: String, origin: Origin, file: Option<OwnedFd>, cause: Cause) {

@@ -12,17 +12,17 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{Config, Settings, parse_time};
+use crate::config::{Address, Config, Settings, parse_time};
 use crate::engine::{Choice, Source};
 use crate::models::Origin;
 use crate::observe::{LogFormat, start_log};
-use crate::supervise::{self, Reading, Setup};
+use crate::supervise::{self, Port, Reading, Setup};
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A model file (.onnx, .mxr), a folder of them, builtin:identity or builtin:noop
+    /// A model file (.onnx, .mxr), a folder of them, a Triton or AMD repository, builtin:identity or builtin:noop
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// The configuration [default: ./pillion.toml, if it exists]
@@ -40,6 +40,15 @@ pub struct Arguments {
     /// The most work on a device at once while clients compete [default: 10ms]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     slice: Option<Duration>,
+    /// Serve KServe v2 over HTTP here: a port on loopback, or such as 0.0.0.0:8000 [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<Address>,
+    /// Serve KServe v2 over gRPC here [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    grpc: Option<Address>,
+    /// Let those callers register shared memory, which lets them name any that the daemon can open
+    #[arg(long)]
+    allow_client_shm: bool,
     /// Serve /metrics, /ready and /live here, such as 127.0.0.1:9464 [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -66,7 +75,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     if supervise::is_child() {
         return child::run(&arguments);
     }
-    let Arguments { paths, config, metrics, log_format, trace, .. } = arguments;
+    let Arguments { paths, config, metrics, http, grpc, log_format, trace, .. } = arguments;
     if let Some(toml) = paths.iter().find(|path| catalog::has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
     }
@@ -80,16 +89,20 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     let config = reading.path.clone();
     let read_again = move || {
         let reading = read(config.as_deref(), &paths)?;
-        for path in
-            reading.listed.values().map(Origin::path).filter(|path| !Source::is_builtin(path))
-        {
+        let files = reading.listed.values().filter(|origin| origin.listing.is_none());
+        for path in files.map(Origin::path).filter(|path| !Source::is_builtin(path)) {
             path.metadata().with_context(|| format!("cannot read {path:?}"))?;
         }
         Ok(reading)
     };
+    let ports = [
+        (Port::Metrics, metrics.or(reading.config.metrics)),
+        (Port::Http, http.or(reading.config.gateway.http).map(|address| address.0)),
+        (Port::Grpc, grpc.or(reading.config.gateway.grpc).map(|address| address.0)),
+    ];
     let setup = Setup {
         socket: socket_path::chosen(socket.as_deref()).or(reading.config.socket.clone()),
-        metrics: metrics.or(reading.config.metrics),
+        ports: ports.into_iter().filter_map(|(port, address)| Some((port, address?))).collect(),
         trace,
         read_again: Box::new(read_again),
     };
@@ -99,7 +112,8 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
 fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
     let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
     let config = path.map(Config::read).transpose()?.unwrap_or_default();
-    let origin = |(name, Listed { path, settings })| (name, Origin::new(&path, &settings.text));
+    let origin =
+        |(name, Listed { path, settings })| (name, Origin::with_settings(&path, &settings));
     let models = catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin);
     let pipeline =
         |(name, text): (&String, &String)| (name.clone(), Origin::new(Path::new(PIPELINE), text));

@@ -1,0 +1,147 @@
+//! `pillion check` of a repository: for each model, what is ignored and why it is refused.
+
+use std::collections::BTreeMap;
+use std::path::{self, Path};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use pillion_protocol::{ModelInfo, Result, fail, printable};
+
+use super::catalog::Listed;
+use super::check::{self, Drawing};
+use super::{load, say};
+use crate::config::{Config, Definition};
+use crate::pipeline::{self, Graph, Interface};
+use crate::repository::{self, Entry, Listing, Scope, ports, split_version};
+use crate::tensor::signature::{Port, Signature};
+
+#[derive(Default)]
+struct Checker {
+    is_config_only: bool,
+    /// With `None` for a model that has passed, but whose tensors are not known.
+    passed: BTreeMap<String, Option<Interface>>,
+}
+
+enum Outcome {
+    Model(ModelInfo),
+    Pipeline(Graph),
+    /// Nothing has been run.
+    Accepted(&'static str),
+}
+
+pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Result<()> {
+    let (path, scope) = (path::absolute(path)?, Scope { is_config_only, version: None });
+    let entries = match path.metadata().with_context(|| format!("cannot read {path:?}"))?.is_dir() {
+        true => repository::model_folders(&path)
+            .iter()
+            .flat_map(|it| repository::read_model(it, scope))
+            .collect(),
+        false => repository::read_config(path.parent().unwrap_or(&path), Some(&path), scope),
+    };
+    if entries.is_empty() {
+        bail!("{path:?} holds no model");
+    }
+    let (count, mut refused) = (entries.len(), 0);
+    let mut checker = Checker { is_config_only, ..Checker::default() };
+    for entry in in_order(entries) {
+        let (name, path) = (entry.name.clone(), entry.path.clone());
+        let settings = entry.settings(&Config::default());
+        let listing = settings.listing.clone().unwrap_or_default();
+        let outcome = listing
+            .check()
+            .and_then(|()| checker.check(&name, Listed { path, settings }, &listing));
+        refused += usize::from(outcome.is_err());
+        match (&outcome, drawing) {
+            (Ok(Outcome::Pipeline(graph)), Drawing::Mermaid) => {
+                check::show_pipeline(&name, graph, drawing)?
+            }
+            (Err(error), Drawing::Mermaid) => eprintln!("error: {}: {error}", printable(&name)),
+            (_, Drawing::Mermaid) => {}
+            (_, Drawing::Text) => show(&name, outcome, &listing)?,
+        }
+    }
+    if refused > 0 {
+        bail!("{refused} of {count} models are refused");
+    }
+    Ok(())
+}
+
+/// Each after the models that it uses, unless they are in a cycle.
+fn in_order(mut left: Vec<Entry>) -> Vec<Entry> {
+    let uses = |entry: &Entry, other: &Entry| {
+        entry
+            .steps()
+            .any(|model| split_version(model).map_or(model, |it| it.0) == other.listing.name)
+    };
+    let mut ordered = Vec::new();
+    while !left.is_empty() {
+        let free = left.iter().position(|entry| !left.iter().any(|other| uses(entry, other)));
+        ordered.push(left.remove(free.unwrap_or(0)));
+    }
+    ordered
+}
+
+impl Checker {
+    fn check(&mut self, name: &str, listed: Listed, listing: &Listing) -> Result<Outcome> {
+        let (outcome, own) = if listing.is_python() {
+            (Outcome::Accepted("runs in Python; its code is first run when it is served"), None)
+        } else if !listed.is_on_an_engine() {
+            let graph = self.bind(&Definition::parse(&listed.settings.text)?)?;
+            let interface = graph.interface();
+            (Outcome::Pipeline(graph), Some(interface))
+        } else if self.is_config_only {
+            (Outcome::Accepted("has a configuration that pillion takes"), None)
+        } else {
+            let inspected = check::inspect(&listed, &Config::default(), &mut |_| ())?;
+            let plan = inspected.plan(&inspected.signature()?)?;
+            let mut info = inspected.describe(name.to_owned(), &plan);
+            info.notes.retain(|note| !listing.warnings.iter().any(|it| printable(it) == *note));
+            (Outcome::Model(info), Some(Interface::of(&plan.signature, false)))
+        };
+        let interface = stated(listing)?.or(own);
+        self.passed
+            .insert(repository::versioned(&listing.name, listing.version), interface.clone());
+        self.passed.insert(name.to_owned(), interface);
+        Ok(outcome)
+    }
+
+    fn bind(&self, definition: &Definition) -> Result<Graph> {
+        let mut missing =
+            definition.models().filter(|(_, model)| !self.passed.contains_key(*model));
+        if let Some((step, model)) = missing.next().filter(|_| !self.is_config_only) {
+            fail!(
+                NotFound,
+                "step {step:?}: the model {model:?} is refused, in a cycle, or not in the repository"
+            );
+        }
+        pipeline::bind(definition, &|model| self.passed.get(model).cloned().flatten())
+    }
+}
+
+/// What its configuration says, if that lists its tensors. Outputs are not held to their shapes.
+fn stated(listing: &Listing) -> Result<Option<Interface>> {
+    let inputs: Vec<_> = ports::inputs(&listing.config)?.into_iter().map(|it| it.outer).collect();
+    let outputs =
+        ports::outputs(&listing.config)?.into_iter().map(|it| Port { shape: None, ..it.outer });
+    let signature = Arc::new(Signature { inputs, outputs: outputs.collect() });
+    let is_listed = !signature.inputs.is_empty() && !signature.outputs.is_empty();
+    Ok(is_listed.then(|| Interface::of(&signature, listing.config.is_decoupled())))
+}
+
+fn show(name: &str, outcome: Result<Outcome>, listing: &Listing) -> anyhow::Result<()> {
+    match outcome {
+        Ok(Outcome::Model(info)) => load::describe(&info)?,
+        Ok(Outcome::Pipeline(graph)) => check::show_pipeline(name, &graph, Drawing::Text)?,
+        Ok(Outcome::Accepted(what)) => say!("{} {what}", printable(name))?,
+        Err(error) => {
+            say!("{} is refused", printable(name))?;
+            let own = listing.refusals.is_empty().then(|| error.message().to_owned());
+            listing
+                .refusals
+                .iter()
+                .chain(&own)
+                .try_for_each(|it| say!("  refused: {}", printable(it)))?;
+        }
+    }
+    Ok(listing.warnings.iter().try_for_each(|it| say!("  warning: {}", printable(it)))?)
+}

@@ -1,0 +1,63 @@
+//! `[gateway]`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::bail;
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de};
+
+use super::UserRule;
+use super::rules::word;
+use super::settings::size;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table with `http` or `grpc`")]
+pub struct GatewaySettings {
+    pub http: Option<Address>,
+    pub grpc: Option<Address>,
+    pub allow_client_shm: bool,
+    pub token_file: Option<PathBuf>,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    #[serde(deserialize_with = "size")]
+    pub body_size: Option<ByteSize>,
+    /// All of them count as one user.
+    pub callers: UserRule,
+}
+
+/// `HOST:PORT`, or a port on loopback.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Address(pub SocketAddr);
+
+impl GatewaySettings {
+    pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.token_file, &mut self.tls_certificate, &mut self.tls_key].into_iter().flatten()
+    }
+
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        if self.tls_certificate.is_some() != self.tls_key.is_some() {
+            bail!("[gateway] needs both of `tls_certificate` and `tls_key`, or neither");
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let port = text.strip_prefix("localhost:").unwrap_or(text).parse();
+        let address = port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+        address.or_else(|_| text.parse()).map(Self).map_err(|_| {
+            format!("expected a port, or an address such as \"0.0.0.0:8000\", got {text:?}")
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        word(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}

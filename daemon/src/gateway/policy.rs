@@ -1,0 +1,87 @@
+//! The gateway's settings in force, with the files that they name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use hyper::HeaderMap;
+use hyper::header::{AUTHORIZATION, ORIGIN};
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::fault::{Result, fault};
+use crate::config::{Config, diagnose};
+
+const BODY_BYTES: usize = 256 << 20;
+const TOKEN_BYTES: u64 = 4096;
+
+#[derive(Default)]
+pub struct Policy {
+    pub config: Arc<Config>,
+    /// Hashes are compared in constant time.
+    pub token: Option<blake3::Hash>,
+    pub tls: Option<ServerConfig>,
+}
+
+impl Policy {
+    pub fn read(config: &Arc<Config>) -> anyhow::Result<Self> {
+        let settings = &config.gateway;
+        let identity = settings.tls_certificate.as_ref().zip(settings.tls_key.as_ref());
+        Ok(Self {
+            config: config.clone(),
+            token: settings.token_file.as_deref().map(token).transpose().context("`token_file`")?,
+            tls: identity.map(|(certificate, key)| tls(certificate, key)).transpose()?,
+        })
+    }
+
+    /// As it is sent, and again once it is decompressed.
+    pub fn body_bytes(&self) -> usize {
+        self.config.gateway.body_size.map_or(BODY_BYTES, |size| size.0 as usize)
+    }
+
+    pub fn check_token(&self, headers: &HeaderMap) -> Result<()> {
+        let sent = || {
+            let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+            scheme.eq_ignore_ascii_case("bearer").then(|| blake3::hash(token.trim().as_bytes()))
+        };
+        if self.token.is_some_and(|token| sent() != Some(token)) {
+            return Err(fault!(
+                Unauthenticated,
+                "expected the header `Authorization: Bearer TOKEN`, with this server's token"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Any web page can have a browser post to loopback.
+    pub fn check_origin(&self, headers: &HeaderMap) -> Result<()> {
+        if self.token.is_none() && headers.contains_key(ORIGIN) {
+            return Err(fault!(
+                PermissionDenied,
+                "a web page may not load models or register memory, unless the gateway has a `token_file`"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn token(file: &Path) -> anyhow::Result<blake3::Hash> {
+    let text = diagnose::read(file, TOKEN_BYTES)?;
+    let token = text.trim();
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        bail!("{file:?} must hold one word of printable ASCII");
+    }
+    Ok(blake3::hash(token.as_bytes()))
+}
+
+fn tls(certificate: &Path, key: &Path) -> anyhow::Result<ServerConfig> {
+    let chain = CertificateDer::pem_file_iter(certificate)
+        .and_then(Iterator::collect::<std::result::Result<Vec<_>, _>>);
+    let chain =
+        chain.with_context(|| format!("`tls_certificate`: cannot read {certificate:?} as PEM"))?;
+    let secret = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("`tls_key`: cannot read {key:?} as PEM"))?;
+    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, secret);
+    config.with_context(|| format!("{certificate:?} and {key:?} are no certificate and its key"))
+}

@@ -1,0 +1,106 @@
+//! What a repository says of one version of one model. It travels with the model's load.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use pillion_protocol::{Result, fail};
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Worker};
+use crate::proto::model_config::Scheduling;
+use crate::proto::{self, DynamicBatching, ModelConfig};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    /// Without its version.
+    pub name: String,
+    pub version: u64,
+    /// The model's own. Empty for a worker.
+    pub folder: OsString,
+    pub dialect: Dialect,
+    /// AMD's models have only their platform here, and a chain the names of its outputs.
+    #[serde(with = "proto::as_bytes")]
+    pub config: ModelConfig,
+    /// By output.
+    pub labels: BTreeMap<String, Vec<String>>,
+    pub worker: Option<Worker>,
+    pub warnings: Vec<String>,
+    pub refusals: Vec<String>,
+}
+
+/// Whose rules the gateway follows for a model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Dialect {
+    #[default]
+    Triton,
+    Amd,
+}
+
+/// The name under which one version of a model answers.
+pub fn versioned(name: &str, version: u64) -> String {
+    format!("{name}@{version}")
+}
+
+pub fn split_version(name: &str) -> Option<(&str, u64)> {
+    let (model, version) = name.rsplit_once('@')?;
+    Some((model, version.parse().ok()?))
+}
+
+impl Listing {
+    pub fn of_folder(folder: &Path) -> Self {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Self { name, version: 1, folder: folder.into(), ..Self::default() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        Path::new(&self.folder)
+    }
+
+    pub fn is_python(&self) -> bool {
+        self.config.backend == "python"
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        add(&mut self.warnings, warning.into());
+    }
+
+    pub fn refuse(&mut self, reason: impl Into<String>) {
+        add(&mut self.refusals, reason.into());
+    }
+
+    /// Fails with every reason.
+    pub fn check(&self) -> Result<()> {
+        if !self.refusals.is_empty() {
+            fail!(ModelError, "{}", self.refusals.join(". Also: "));
+        }
+        Ok(())
+    }
+
+    pub(super) fn refused(mut self, reason: String) -> Entry {
+        self.refuse(reason);
+        self.entry(self.folder().to_owned(), toml::Table::new())
+    }
+
+    /// Under its plain name.
+    pub(super) fn entry(&self, path: PathBuf, table: toml::Table) -> Entry {
+        Entry { name: self.name.clone(), path, table, listing: self.clone() }
+    }
+}
+
+impl ModelConfig {
+    pub fn batching(&self) -> Option<&DynamicBatching> {
+        let Some(Scheduling::DynamicBatching(batching)) = &self.scheduling else { return None };
+        Some(batching)
+    }
+
+    pub fn is_decoupled(&self) -> bool {
+        self.model_transaction_policy.is_some_and(|policy| policy.decoupled)
+    }
+}
+
+fn add(list: &mut Vec<String>, line: String) {
+    if !list.contains(&line) {
+        list.push(line);
+    }
+}
