@@ -1,39 +1,33 @@
 """Triton's `model.py` files, run as providers."""
 
 import json
+import os
+import re
+import shutil
+import signal
 import textwrap
+import urllib.request
 
 import numpy as np
 import pillion
 import pytest
 from harness import PATIENCE, ROOT, Daemon, eventually
-from triton_instances import Instances
 
 REPOSITORY = ROOT / "tests/fixtures/python_backend"
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    """Gives a model of the repository by name. The tests of this file share them."""
-    daemon = Daemon(tmp_path_factory.mktemp("daemon")).wait_until_listening()
-    instances, models = Instances(daemon), {}
-
-    def find(name):
-        if name not in models:
-            models[name] = instances.model(REPOSITORY / name.partition("@")[0], name)
-        return models[name]
-
-    yield find
-    instances.stop()
+def server(tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"), REPOSITORY, "--http", "0")
+    yield daemon.wait_until_listening()
     daemon.stop()
 
 
-@pytest.fixture
-def own(daemon):
-    """For a test that looks at the processes themselves."""
-    instances = Instances(daemon)
-    yield instances
-    instances.stop()
+@pytest.fixture(scope="module")
+def shared(server):
+    """Gives a model of the repository by name. The tests of this file share them."""
+    with pillion.connect(server.socket) as client:
+        yield client.model
 
 
 def witness(model, text="", numbers=((1, 2, 3, 4),)):
@@ -173,7 +167,7 @@ def call(shared, model, inputs, version=-1, outputs=(), decoupled=False):
 
 
 def test_a_model_calls_others(shared):
-    shared("witness"), shared("witness@1")
+    shared("witness")
     inputs = {"numbers": ("int32", [[[1, 2, 3, 4]]]), "text": ("object", [["é"]])}
     for version in (-1, 1):
         assert call(shared, "witness", inputs, version, ["sum"]) == [{"sum": [[10]]}]
@@ -249,34 +243,54 @@ def test_a_sender_waits_for_its_reader_and_sees_it_leave(shared):
     eventually(lambda: tally()[1] == 1)
 
 
-def test_auto_complete_config_is_reported_with_its_defaults(own):
-    config = own.launch(REPOSITORY / "caller")[1]["config"]
+def test_auto_complete_config_is_reported_with_its_defaults(server, shared):
+    shared("caller")
+    address = re.search(r"http=(\S+)", server.log.read_text())[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    config = json.load(direct.open(f"http://{address}/v2/models/caller/config"))
     assert config["max_batch_size"] == 2
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 0
     assert (config["input"][0]["dims"], config["input"][0]["optional"]) == ([1], False)
     assert (config["output"][0]["name"], config["output"][0]["label_filename"]) == ("report", "")
 
 
-def test_sigterm_finalizes_but_not_that_of_a_child(own):
-    model, counter = own.model(REPOSITORY / "witness"), own.model(REPOSITORY / "counter")
-    witness(model, "fork"), witness(model)
-    stream = count(counter, "gated", 2)
-    next(stream)
-    assert "has left" not in own.log.read_text()
-    for process in own.processes:
-        process.terminate()
-        assert process.wait(PATIENCE) == 0
-    assert all(f"the {name} has left" in own.log.read_text() for name in ("witness", "counter"))
-    with pytest.raises(pillion.Error, match="stop"):
+def test_an_unload_finalizes_but_the_end_of_a_child_does_not(start):
+    daemon = start(REPOSITORY / "witness", REPOSITORY / "counter")
+    with pillion.connect(daemon.socket) as client:
+        model = client.model("witness")
+        witness(model, "fork"), witness(model)
+        stream = count(client.model("counter"), "gated", 2)
         next(stream)
+        assert "has left" not in daemon.log.read_text()
+        for name in ("witness", "counter"):
+            client.unload(name)
+            eventually(lambda name=name: f"the {name} has left" in daemon.log.read_text())
+        with pytest.raises(pillion.Error, match=r"stop|unloaded"):
+            next(stream)
 
 
-def test_it_waits_for_the_process_that_it_replaces(own):
-    own.model(REPOSITORY / "sloppy", "name")
-    own.launch(REPOSITORY / "deferred", "name")
-    own.processes[0].terminate()
-    eventually(lambda: any(it["max_batch"] is None for it in own.client.status()["models"]))
-    assert own.client.model("name").infer([1])["twice"] == 2
+def test_a_process_that_ends_is_started_again(start):
+    daemon = start(REPOSITORY / "deferred")
+
+    def started():
+        return re.findall(r"started .*pid=(\d+)", daemon.log.read_text())
+
+    with pillion.connect(daemon.socket) as client:
+        model = client.model("deferred")
+        os.kill(int(started()[-1]), signal.SIGKILL)
+        eventually(lambda: "a provider has died" in daemon.log.read_text())
+        assert model.infer([1])["twice"] == 2
+
+
+def test_a_reload_replaces_a_model_with_one_of_other_tensors(start, tmp_path):
+    folder = shutil.copytree(REPOSITORY / "sloppy", tmp_path / "models/name")
+    daemon = start(folder.parent)
+    with pillion.connect(daemon.socket) as client:
+        assert client.model("name").max_batch == 4
+        shutil.copytree(REPOSITORY / "deferred", folder, dirs_exist_ok=True)
+        daemon.process.send_signal(signal.SIGHUP)
+        eventually(lambda: client.model("name").max_batch is None)
+        assert client.model("name").infer([1])["twice"] == 2
 
 
 def completing(statement):
@@ -313,12 +327,12 @@ LEAVES_A_THREAD = """def initialize(self, args):
         (WARM_UP % 'data_type: TYPE_FP32 dims: [ 2 ] input_data_file: "f"', "", ["warmup/f"]),
     ],
 )
-def test_a_model_that_cannot_start_says_why(own, tmp_path, config, members, words):
+def test_a_model_that_cannot_start_says_why(start, tmp_path, config, members, words):
     folder = tmp_path / "broken"
     (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(f'backend: "python" {config}')
     body = textwrap.indent(f"def execute(self, requests): 1 / 0\n{members}", "    ")
     (folder / "1/model.py").write_text(f"class TritonPythonModel:\n{body}\n")
-    process, report = own.launch(folder)
-    assert all(word in report["error"] for word in words), report
-    assert process.wait(PATIENCE) == 1
+    with pillion.connect(start(folder).socket) as client, pytest.raises(pillion.Error) as caught:
+        client.model("broken")
+    assert all(word in str(caught.value) for word in words), caught.value

@@ -6,6 +6,7 @@ mod config;
 mod graphs;
 mod onnx;
 mod programs;
+mod repository;
 mod requests;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use pillion::raw::fuzzing as client;
 use pillion_protocol::fuzzing::{self as protocol, Target};
 
 use crate::cli::doctor::fuzzing as doctor;
+use crate::gateway::fuzzing as gateway;
 use crate::supervise::fuzzing as supervisor;
 
 pub const MESSAGES: Target = Target(&[
@@ -27,6 +29,8 @@ pub const MESSAGES: Target = Target(&[
 pub const RING: Target = Target(&[protocol::RING]);
 pub const REQUEST: Target = Target(&[requests::DRAFT]);
 pub const CONFIG: Target = Target(&[config::FILE, config::SETTINGS, config::TIME]);
+pub const REPOSITORY: Target = Target(&[repository::PROTOBUF_TEXT, repository::TOML]);
+pub const GATEWAY: Target = Target(&[gateway::JSON, gateway::PROTOBUF]);
 pub const ONNX: Target = Target(&[onnx::FILE, onnx::GRAPH]);
 pub const PROGRAMS: Target = Target(&[programs::MXR, programs::ARCHITECTURE, programs::CACHE]);
 pub const ARRAYS: Target = Target(&[arrays::NPY, arrays::NPZ, arrays::LAYOUTS, client::DLPACK]);

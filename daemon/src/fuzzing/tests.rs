@@ -79,6 +79,8 @@ properties! {
     damaged_rings RING,
     damaged_requests REQUEST,
     damaged_configuration CONFIG,
+    damaged_repositories REPOSITORY,
+    damaged_gateway_requests GATEWAY,
     damaged_onnx_files ONNX,
     damaged_programs PROGRAMS,
     damaged_arrays ARRAYS,

@@ -7,6 +7,8 @@ mod control;
 mod describe;
 mod exchange;
 mod fault;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod grpc;
 mod http;
 mod listen;

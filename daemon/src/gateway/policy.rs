@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, ORIGIN};
 use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -82,6 +83,10 @@ fn tls(certificate: &Path, key: &Path) -> anyhow::Result<ServerConfig> {
         chain.with_context(|| format!("`tls_certificate`: cannot read {certificate:?} as PEM"))?;
     let secret = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("`tls_key`: cannot read {key:?} as PEM"))?;
-    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, secret);
+    let config = ServerConfig::builder_with_provider(ring::default_provider().into());
+    let config = config
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret);
     config.with_context(|| format!("{certificate:?} and {key:?} are no certificate and its key"))
 }

@@ -1,5 +1,6 @@
 //! The providers of one model, as they come, work and go.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -191,7 +192,13 @@ impl Crew {
     pub fn assign(&self, request: Shared) {
         let _hold = later::hold();
         let state = self.state.lock();
-        match state.members.iter().min_by_key(|member| member.roster.len()) {
+        // One process may offer it many times over.
+        let mut by_process = BTreeMap::<u32, usize>::new();
+        for member in &state.members {
+            *by_process.entry(member.channel.pid).or_default() += member.roster.len();
+        }
+        let load = |member: &&Arc<Member>| (member.roster.len(), by_process[&member.channel.pid]);
+        match state.members.iter().min_by_key(load) {
             _ if state.is_disbanded => request.fail(self.vacancy()),
             Some(member) => streams::move_to(member, request),
             None => self.booth.submit_again(request),

@@ -1,1 +1,181 @@
-//! Tests.
+use std::fs;
+
+use super::*;
+
+const TENSORS: &str = r#"
+    input [ { name: "x" data_type: TYPE_FP32 dims: [ 3 ] } ]
+    output [ { name: "y" data_type: TYPE_FP32 dims: [ 3 ] } ]
+"#;
+
+fn read(text: &str) -> Entry {
+    let scope = Scope { is_config_only: true, version: None };
+    read_text(Listing::default(), text, false, scope).remove(0)
+}
+
+/// `files` are empty.
+fn read_folder(config: (&str, &str), files: &[&str]) -> Vec<Entry> {
+    let repository = tempfile::tempdir().unwrap();
+    let folder = repository.path().join("m");
+    for (name, text) in files.iter().map(|&name| (name, "")).chain([config]) {
+        fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+        fs::write(folder.join(name), text).unwrap();
+    }
+    let mut entries = read_model(&folder, Scope::default());
+    for entry in &mut entries {
+        entry.path = entry.path.strip_prefix(&folder).unwrap_or(&entry.path).to_owned();
+    }
+    entries
+}
+
+fn places(entries: &[Entry]) -> Vec<String> {
+    entries.iter().map(|it| format!("{} {}", it.name, it.path.display())).collect()
+}
+
+#[track_caller]
+fn assert_says(lines: &[String], words: &[&str]) {
+    assert_eq!(lines.len(), words.len(), "{lines:#?}");
+    for word in words {
+        assert!(lines.iter().any(|line| line.contains(word)), "no {word:?} in {lines:#?}");
+    }
+}
+
+#[test]
+fn all_spellings_of_the_text_format_read_alike() {
+    let usual = read(
+        r#"name: "m" max_batch_size: 16
+        input [ { name: "a" data_type: TYPE_FP32 dims: [ -1, 3 ] }, { name: "b" data_type: TYPE_STRING dims: [ 1 ] } ]
+        dynamic_batching { } response_cache { enable: true }
+        parameters { key: "metadata" value { string_value: "one two" } }"#,
+    );
+    assert_eq!((usual.listing.config.input.len(), &usual.listing.refusals), (2, &vec![]));
+    for spelling in [
+        r#"name: 'm', max_batch_size: 0x10; # a comment with ${this}
+        input { name: "a", data_type: TYPE_FP32, dims: -1, dims: 3 }
+        input: { name: "b"; data_type: 13; dims: 1 }
+        dynamic_batching: {}, response_cache: { enable: True }
+        parameters: { key: "metadata", value: { string_value: "one " "two" } }"#,
+        "name:\"\\x6d\"\r\nmax_batch_size:020\r\n\
+        input:[<name:\"a\" data_type:TYPE_FP32 dims:[-1] dims:[3]>]\r\n\
+        input[{name:\"b\" data_type:TYPE_STRING dims:[1]}] output []\r\n\
+        dynamic_batching<>\tresponse_cache{enable:1}\r\n\
+        parameters:[{key:\"metadata\" value:{string_value:\"one\\040two\"}}]",
+    ] {
+        assert_eq!(read(spelling), usual);
+    }
+}
+
+#[test]
+fn fields_become_settings() {
+    let accelerator = |parameters: &str| {
+        format!(
+            "optimization {{ execution_accelerators {{ gpu_execution_accelerator [ {{ name: \
+             \"migraphx\" {parameters} }} ] }} }}"
+        )
+    };
+    let migraphx = accelerator(
+        r#"parameters { key: "precision_mode" value: "FP16" }
+           parameters { key: "migraphx_exhaustive_tune" value: "true" }"#,
+    );
+    for (fields, settings) in [
+        ("", "batch = false"),
+        ("max_batch_size: 8 instance_group { count: 1 }", "max_batch = 8"),
+        (
+            "max_batch_size: 8 dynamic_batching { preferred_batch_size: 4 max_queue_delay_microseconds: 100 }",
+            "max_batch = 4\nmax_wait = '100us'",
+        ),
+        (
+            "instance_group [ { count: 2 kind: KIND_CPU }, { kind: KIND_CPU } ]",
+            "batch = false\ninstances = 3\nengine = 'onnxruntime'",
+        ),
+        ("response_cache { enable: true }", "batch = false\ncache = '64 MiB'"),
+        (&migraphx, "batch = false\nprecision = 'fp16'\nexhaustive_tune = true"),
+    ] {
+        let entry = read(&format!("{TENSORS} {fields}"));
+        assert_eq!(entry.table, settings.parse().unwrap(), "{fields}");
+        let listing = entry.settings(&Config::default()).listing.unwrap();
+        assert_says(&[&listing.warnings[..], &listing.refusals].concat(), &[]);
+    }
+    let int8 = accelerator(r#"parameters { key: "precision_mode" value: "INT8" }"#);
+    assert_says(&read(&int8).listing.refusals, &["INT8 needs quantising"]);
+}
+
+#[test]
+fn what_only_tunes_gives_a_warning() {
+    let entry = read(
+        r#"optimization { cuda { graphs: true } } instance_group { gpus: [ 1 ] }
+        parameters { key: "intra_op_thread_count" value { string_value: "1" } }
+        dynamic_batching { preserve_ordering: true preferred_batch_size: [ 2, 4 ] }"#,
+    );
+    let warned = [
+        "`optimization.cuda`",
+        "`instance_group.gpus`",
+        "intra_op_thread_count",
+        "preserve_ordering",
+        "only the largest",
+    ];
+    assert_says(&entry.listing.warnings, &warned);
+    assert_says(&entry.listing.refusals, &[]);
+}
+
+#[test]
+fn a_refusal_gives_every_reason() {
+    for (text, reasons) in [
+        (
+            r#"platform: "tensorrt_plan" sequence_batching { }
+            input { name: "x" dims: [ 4 ] allow_ragged_batch: true reshape { shape: [ 3 ] } }"#,
+            &["no TensorRT backend", "`sequence_batching`", "ragged", "cannot be reshaped"][..],
+        ),
+        (r#"backend: "pytorch""#, &["no PyTorch backend"]),
+        (r#"backend: "vllm""#, &["no \"vllm\" backend"]),
+        ("model_transaction_policy { decoupled: true }", &["only a model.py"]),
+        ("\nmax_batch_size: ${batch}", &["line 2: this is a template"]),
+        ("\n\nmax_batch: 4", &["line 3: `max_batch: 4`"]),
+        ("input { data_type: FP32 }", &["FP32"]),
+        ("input { name: \"x\"", &["line 1"]),
+        (&"input {".repeat(100_000), &["line 1"]),
+    ] {
+        assert_says(&read(text).listing.refusals, reasons);
+    }
+}
+
+#[test]
+fn the_policy_chooses_versions() {
+    let files = ["1/model.onnx", "2/model.mxr", "10/model.onnx/model.onnx", "011/model.onnx"];
+    let newest = "m 10/model.onnx/model.onnx";
+    for (policy, served) in [
+        ("", &[newest][..]),
+        ("latest { num_versions: 2 }", &[newest, "m@2 2/model.mxr"]),
+        ("all { }", &[newest, "m@2 2/model.mxr", "m@1 1/model.onnx"]),
+        ("specific { versions: [ 1 ] }", &["m 1/model.onnx"]),
+    ] {
+        let entries =
+            read_folder(("config.pbtxt", &format!("version_policy {{ {policy} }}")), &files);
+        assert_eq!(places(&entries), served);
+    }
+}
+
+#[test]
+fn files_are_found_only_inside_the_model() {
+    let read = |text| read_folder(("config.pbtxt", text), &["1/net.onnx", "labels"]).remove(0);
+    assert_eq!(read(r#"default_model_filename: "net.onnx""#).path, Path::new("1/net.onnx"));
+    for (text, reason) in [
+        ("", "has no model.onnx or model.mxr"),
+        (r#"default_model_filename: "../../other/1/net.onnx""#, "lies outside"),
+        (
+            r#"default_model_filename: "net.onnx" output { label_filename: "/labels" }"#,
+            "lies outside",
+        ),
+    ] {
+        assert_says(&read(text).listing.refusals, &[reason]);
+    }
+}
+
+#[test]
+fn amd_models_take_a_saved_program_or_are_refused() {
+    let sample = include_str!("../../../tests/fixtures/amd/mix/config.toml");
+    let read = |text: &str, files| read_folder(("config.toml", text), files);
+    assert_eq!(places(&read(sample, &["1/net.onnx", "1/net_b8.mxr"])), ["mix 1/net.onnx"]);
+    assert_eq!(places(&read(sample, &["1/net.onnx", "1/net_b64.mxr"])), ["mix 1/net_b64.mxr"]);
+    let lacking = read(&sample.replace("onnx_onnxv1", "vitis_xmodel"), &["1/net.xmodel"]);
+    assert_says(&lacking[0].listing.refusals, &["no FPGA worker"]);
+}

@@ -7,6 +7,8 @@ import io
 import json
 import logging
 import os
+import select
+import stat
 import sys
 from typing import Any
 
@@ -22,6 +24,7 @@ from .warmup import warm_up
 
 _LONGEST_REPORT = 1 << 20
 _LONGEST_ERROR = 4000
+_PAUSE_MS = 50
 
 
 def main() -> int:
@@ -39,6 +42,7 @@ def main() -> int:
             warm_up(instance, signature, config, task["folder"])
             offers = Offers(client, task["offer"], signature)
             _report(pipe, {"config": config})
+            _await_turn(pipe, offers)
         except (Exception, SystemExit) as error:
             log.exception("it cannot start", error)
             _report(pipe, {"error": log.describe(error)[:_LONGEST_ERROR]})
@@ -76,9 +80,23 @@ def _report(pipe: int, outcome: dict[str, Any]) -> None:
     line = json.dumps(outcome).encode() + b"\n"
     if len(line) > _LONGEST_REPORT:
         raise process.Refusal(f"its completed config has {len(line)} bytes, and the limit is 1 MiB")
-    # Nobody reads it when the process is started again.
-    with contextlib.suppress(BrokenPipeError), open(pipe, "wb") as file:
-        file.write(line)
+    # There is none when the process is started again.
+    if _is_pipe(pipe):
+        with contextlib.suppress(BrokenPipeError), open(pipe, "wb", closefd=False) as file:
+            file.write(line)
+
+
+def _await_turn(pipe: int, offers: Offers) -> None:
+    """The daemon closes its end once the processes that this one replaces have left."""
+    closing = select.poll()
+    closing.register(pipe, 0)
+    while _is_pipe(pipe) and not offers.stopped.is_set() and not closing.poll(_PAUSE_MS):
+        pass
+    os.close(pipe)
+
+
+def _is_pipe(descriptor: int) -> bool:
+    return stat.S_ISFIFO(os.fstat(descriptor).st_mode)
 
 
 if __name__ == "__main__":

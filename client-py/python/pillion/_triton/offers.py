@@ -5,16 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
-from .. import Client, InvalidRequest
+from .. import Client
 from .._offer import Offer
 from .signature import Signature
-
-# In seconds: how long the processes that a reload replaces may still hold the name.
-_PATIENCE, _PAUSE = 15, 0.05
 
 
 class Offers:
@@ -31,21 +27,14 @@ class Offers:
         """Gives None once they are stopped."""
         # Triton has no limit.
         settings["run_timeout"] = "1h"
-        deadline = time.monotonic() + _PATIENCE
-        native, specs = self._client._native, (self._inputs, self._outputs)
-        while not self.stopped.is_set():
-            try:
-                offer = Offer(native, self._name, function, *specs, None, settings)
-            except InvalidRequest as error:
-                if "differs in its" not in str(error) or time.monotonic() > deadline:
-                    raise
-                self.stopped.wait(_PAUSE)
-                continue
-            self._made.append(offer)
-            if self.stopped.is_set():
-                offer.stop()
-            return offer
-        return None
+        if self.stopped.is_set():
+            return None
+        specs = self._inputs, self._outputs
+        offer = Offer(self._client._native, self._name, function, *specs, None, settings)
+        self._made.append(offer)
+        if self.stopped.is_set():
+            offer.stop()
+        return offer
 
     def stop(self) -> None:
         self.stopped.set()

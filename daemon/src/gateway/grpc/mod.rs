@@ -2,7 +2,7 @@
 
 mod codec;
 mod contents;
-mod infer;
+pub mod infer;
 mod stream;
 
 use std::collections::BTreeMap;

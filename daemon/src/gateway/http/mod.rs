@@ -2,7 +2,7 @@
 
 mod body;
 mod elements;
-mod infer;
+pub mod infer;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -52,7 +52,11 @@ async fn route(visitor: &Arc<Visitor>, head: &Parts, body: Incoming) -> Result<R
     if path.first() != Some(&"health") {
         policy.check_token(&head.headers)?;
     }
-    let is_posted = matches!(path, ["repository" | "workers" | "hardware", ..] | ["models", _, .., "infer"] | [_, .., "register" | "unregister"] if !matches!(path, ["models", _]));
+    let is_posted = match path {
+        ["models", rest @ ..] => matches!(rest, [_, .., "infer"]),
+        ["repository" | "workers" | "hardware", ..] | [_, .., "register" | "unregister"] => true,
+        _ => false,
+    };
     if head.method != if is_posted { Method::POST } else { Method::GET } {
         let wanted = if is_posted { "POST" } else { "GET" };
         return Ok(failure(StatusCode::METHOD_NOT_ALLOWED, &format!("expected {wanted} here")));
