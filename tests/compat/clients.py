@@ -22,11 +22,17 @@ LIBRARIES = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 class Client:
     """Any method that is not here is tritonclient's own, with a gRPC answer turned into a dict."""
 
-    def __init__(self, server, protocol):
+    def __init__(self, server, protocol, **options):
         self.protocol = protocol
         self.library = LIBRARIES[protocol]
-        options = {"concurrency": 8} if protocol == "http" else {}
+        options |= {"concurrency": 8} if protocol == "http" else {}
         self.real = self.library.InferenceServerClient(server.address(protocol), **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.real.close()
 
     def __getattr__(self, method):
         def call(*arguments, **options):
@@ -89,12 +95,12 @@ class Client:
         return np.array([stats["inference_count"], stats["execution_count"], requests], int)
 
     @contextlib.contextmanager
-    def refused(self, status):
+    def refused(self, status, words=""):
         with pytest.raises(InferenceServerException) as caught:
             yield
         expected = str(status.http) if self.protocol == "http" else f"StatusCode.{status.grpc}"
         assert caught.value.status() == expected, caught.value
-        assert caught.value.message()
+        assert caught.value.message() and words in caught.value.message(), caught.value
 
 
 class Answers:

@@ -1,7 +1,5 @@
 """Each test that takes `server` runs against Triton and pillion, which serve one repository."""
 
-import contextlib
-
 import pytest
 import repositories
 import servers
@@ -32,17 +30,17 @@ def protocol(request):
 
 @pytest.fixture
 def client(server, protocol):
-    with contextlib.closing(Client(server, protocol)) as client:
+    with Client(server, protocol) as client:
         yield client
 
 
 @pytest.fixture
 def http(server):
-    with contextlib.closing(Client(server, "http")) as client:
+    with Client(server, "http") as client:
         yield client
 
 
 @pytest.fixture
 def grpc(server):
-    with contextlib.closing(Client(server, "grpc")) as client:
+    with Client(server, "grpc") as client:
         yield client

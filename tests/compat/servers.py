@@ -10,7 +10,6 @@ import sys
 import sysconfig
 import tempfile
 import time
-import urllib.request
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,9 @@ from typing import IO
 
 ROOT = Path(__file__).resolve().parents[2]
 INSTALLED = ROOT / ".cache/peers"
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
+FIXTURES = ROOT / ".cache/fixtures"
+MIGRAPHX_RUN = os.environ.get("MIGRAPHX_RUN", ROOT / ".cache/migraphx/run")
 PILLION = os.environ.get("PILLION", str(ROOT / ".venv/bin/pillion"))
 HOST = "127.0.0.1"
 START_SECONDS = 120
@@ -40,6 +42,11 @@ class Server:
 
     def address(self, protocol: str) -> str:
         return {"http": self.http, "grpc": self.grpc}[protocol]
+
+    def run(self, *arguments: Word) -> subprocess.CompletedProcess[str]:
+        """One of pillion's commands, as a client of the socket."""
+        command = [PILLION, *arguments, f"--socket={self.socket}"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -101,15 +108,6 @@ def _listens(port: int) -> bool:
         return probe.connect_ex((HOST, port)) == 0
 
 
-def _is_ready(address: str) -> bool:
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        without_proxy.open(f"http://{address}/v2/health/ready", timeout=START_SECONDS).close()
-    except OSError:
-        return False
-    return True
-
-
 @contextlib.contextmanager
 def triton(
     repository: Word,
@@ -150,7 +148,11 @@ def triton(
 
 
 @contextlib.contextmanager
-def pillion(*arguments: Word, prefix: Sequence[Word] = ()) -> Iterator[Server]:
+def pillion(
+    *arguments: Word,
+    prefix: Sequence[Word] = (),
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[Server]:
     """`pillion serve ARGUMENTS`, started through `prefix` if there is one."""
     with tempfile.TemporaryDirectory(prefix="pillion-") as folder:
         path = f"{folder}/socket"
@@ -160,6 +162,7 @@ def pillion(*arguments: Word, prefix: Sequence[Word] = ()) -> Iterator[Server]:
             # Where it finds ONNX Runtime, and the Python for a model.py.
             "VIRTUAL_ENV": os.environ.get("VIRTUAL_ENV", str(ROOT / ".venv")),
             "XDG_CACHE_HOME": folder,
+            **(environment or {}),
         }
         with _logged("pillion", command, variables) as server:
 
@@ -169,7 +172,7 @@ def pillion(*arguments: Word, prefix: Sequence[Word] = ()) -> Iterator[Server]:
 
             server.wait_until(lambda: bool(logged("http") and logged("grpc")))
             server.http, server.grpc, server.socket = logged("http"), logged("grpc"), path
-            server.wait_until(lambda: _is_ready(server.http))
+            server.wait_until(lambda: server.run("status", "--ready").returncode == 0)
             yield server
             # In good order, so that it ends its providers and removes its files.
             server.process.terminate()

@@ -14,13 +14,11 @@ import pytest
 import servers
 import tritonclient.grpc as grpc
 import tritonclient.http as http
-from servers import PILLION, ROOT
+from servers import BUILT, FIXTURES, MIGRAPHX_RUN, PILLION, ROOT
+from stand_ins import stand_in_machine
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 HERE = Path(__file__).parent
-BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
-FIXTURES = ROOT / ".cache/fixtures"
-MIGRAPHX_RUN = os.environ.get("MIGRAPHX_RUN", ROOT / ".cache/migraphx/run")
 MODELS_SCRIPT = [str(ROOT / ".venv/bin/python"), str(HERE / "backend_models.py")]
 PATIENCE = 120
 EXPLICIT = "--model-control-mode=explicit"
@@ -352,25 +350,6 @@ def test_migraphx(site, made):
         a = np.float32([[1, 2, 3], [4, 5, 6]])
         assert_equal(infer(client, "saved", a=a, b=a).as_numpy("output_0"), a + a)
         assert {model["engine"] for model in site.models().values()} == {"migraphx-ref"}
-
-
-def stand_in_machine(folder):
-    """Two simulated AMD GPUs, laid out as tests/stand-ins/machine does. Gives its variables."""
-    for name in ("lib", "rules"):
-        (folder / name).mkdir(parents=True)
-    (folder / "events").touch()
-    gpus = [{"pci": f"0000:0{bus}:00.0", "arch": "gfx1100", "memory": 4 << 30} for bus in "3b"]
-    spec = {"rocm": "7.1.1", "gpus": gpus, "has_virtual_memory": True}
-    (folder / "spec").write_text(json.dumps(spec))
-    for name, stand_in in (("libamdhip64.so.7", "hip"), ("libmigraphx_c.so.3", "migraphx")):
-        (folder / "lib" / name).symlink_to(BUILT / f"libstand_in_{stand_in}.so")
-    (runtime,) = ROOT.glob(".venv/lib/*/site-packages/onnxruntime/capi/libonnxruntime.so.*")
-    return {
-        "STAND_IN_MACHINE": str(folder),
-        "STAND_IN_ONNXRUNTIME": str(runtime),
-        "ROCM_PATH": str(folder),
-        "LD_LIBRARY_PATH": str(folder / "lib"),
-    }
 
 
 @pytest.mark.parametrize("has_gpu", [True, False], ids=["daemon-with-gpus", "daemon-without"])

@@ -1,7 +1,5 @@
 """Two model.py steps around an ONNX model. The Triton here has no backend for ONNX."""
 
-import contextlib
-
 import pytest
 import repositories
 import servers
@@ -18,7 +16,7 @@ def gateway(tmp_path_factory):
 
 
 def test_ensemble(gateway, protocol):
-    with contextlib.closing(Client(gateway, protocol)) as client:
+    with Client(gateway, protocol) as client:
         with client.refused(INTERNAL):
             client.infer("sentence", {"QUESTION": strings(["not three numbers"])})
         before = client.counts("double")

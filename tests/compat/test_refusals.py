@@ -5,7 +5,15 @@ import json
 import numpy as np
 import pytest
 from clients import fetch, floats, ints, strings
-from differences import INTERNAL, INVALID, MALFORMED_JSON, NOT_FOUND, UNAVAILABLE, UNSUPPORTED
+from differences import (
+    INTERNAL,
+    INVALID,
+    MALFORMED_JSON,
+    MODEL_SAYS_NOT_FOUND,
+    MODEL_SAYS_UNAVAILABLE,
+    NOT_FOUND,
+    UNSUPPORTED,
+)
 
 ROW = floats([1, 2, 3, 4])
 REQUESTS = {
@@ -24,15 +32,15 @@ REQUESTS = {
     "model raises": ("fails", {"IN": strings("raise")}, INTERNAL),
     "model gives an error": ("fails", {"IN": strings("error")}, INTERNAL),
     "model says invalid": ("fails", {"IN": strings("INVALID_ARG")}, INVALID),
-    "model says not found": ("fails", {"IN": strings("NOT_FOUND")}, NOT_FOUND),
-    "model says unavailable": ("fails", {"IN": strings("UNAVAILABLE")}, UNAVAILABLE),
+    "model says not found": ("fails", {"IN": strings("NOT_FOUND")}, MODEL_SAYS_NOT_FOUND),
+    "model says unavailable": ("fails", {"IN": strings("UNAVAILABLE")}, MODEL_SAYS_UNAVAILABLE),
 }
 
 
 @pytest.mark.parametrize("case", REQUESTS)
-def test_request(client, case):
+def test_request(server, client, case):
     model, arrays, status = REQUESTS[case]
-    with client.refused(status):
+    with client.refused(status[server.name] if isinstance(status, dict) else status):
         client.infer(model, arrays)
 
 

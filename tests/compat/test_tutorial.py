@@ -1,7 +1,5 @@
 """The case from Triton's tutorial on backends."""
 
-import contextlib
-
 import repositories
 import servers
 from clients import Client, assert_same, ints
@@ -10,8 +8,8 @@ from clients import Client, assert_same, ints
 def test_tutorial(tmp_path):
     with (
         servers.pillion(repositories.copy("triton/tutorial", tmp_path)) as server,
-        contextlib.closing(Client(server, "http")) as http,
-        contextlib.closing(Client(server, "grpc")) as grpc,
+        Client(server, "http") as http,
+        Client(server, "grpc") as grpc,
     ):
         rows = ints([10, 11, 12, 13]), ints([20, 21, 22, 23])
         # Both protocols share the batch, and so its wait of 5 s.

@@ -32,6 +32,16 @@ pub struct GatewaySettings {
 pub struct Address(pub SocketAddr);
 
 impl GatewaySettings {
+    pub fn rule_for_callers(&self, is_on_loopback: bool) -> UserRule {
+        let callers = self.callers.clone();
+        UserRule {
+            load: callers.load.or(Some(is_on_loopback)),
+            unload: callers.unload.or(callers.load).or(Some(is_on_loopback)),
+            max_priority: callers.max_priority.or(is_on_loopback.then_some(i32::MAX)),
+            ..callers
+        }
+    }
+
     pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         [&mut self.token_file, &mut self.tls_certificate, &mut self.tls_key].into_iter().flatten()
     }
@@ -59,5 +69,34 @@ impl FromStr for Address {
 impl<'de> Deserialize<'de> for Address {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         word(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn off_loopback_callers_have_only_the_rights_that_they_are_given() {
+        let rule = |text, is_on_loopback| {
+            let settings: GatewaySettings = toml::from_str(text).unwrap();
+            let rule = settings.rule_for_callers(is_on_loopback);
+            (rule.load, rule.unload, rule.max_priority)
+        };
+        assert_eq!(rule("", true), (Some(true), Some(true), Some(i32::MAX)));
+        assert_eq!(rule("", false), (Some(false), Some(false), None));
+        assert_eq!(rule("callers.load = true", false), (Some(true), Some(true), None));
+    }
+
+    #[test]
+    fn an_address_is_on_loopback_unless_it_says_otherwise() {
+        for (text, address) in [
+            ("8000", "127.0.0.1:8000"),
+            ("localhost:8000", "127.0.0.1:8000"),
+            ("[::]:8000", "[::]:8000"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().0.to_string(), address);
+        }
+        assert!(":8000".parse::<Address>().is_err());
     }
 }

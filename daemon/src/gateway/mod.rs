@@ -90,13 +90,7 @@ impl Gateway {
             self.regions.clear();
         }
         *self.policy.write() = Arc::new(policy);
-        let callers = config.gateway.callers.clone();
-        Ok(UserRule {
-            load: callers.load.or(Some(self.is_on_loopback)),
-            unload: callers.unload.or(callers.load).or(Some(self.is_on_loopback)),
-            max_priority: callers.max_priority.or(self.is_on_loopback.then_some(i32::MAX)),
-            ..callers
-        })
+        Ok(config.gateway.rule_for_callers(self.is_on_loopback))
     }
 
     /// Takes no more connections, ends streams, and returns once all requests are answered.

@@ -83,6 +83,10 @@ fn tls(certificate: &Path, key: &Path) -> anyhow::Result<ServerConfig> {
         chain.with_context(|| format!("`tls_certificate`: cannot read {certificate:?} as PEM"))?;
     let secret = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("`tls_key`: cannot read {key:?} as PEM"))?;
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, for which we would build AWS-LC"
+    )]
     let config = ServerConfig::builder_with_provider(ring::default_provider().into());
     let config = config
         .with_safe_default_protocol_versions()?
