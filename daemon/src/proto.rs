@@ -47,12 +47,43 @@ pub fn from_json<T: Message + Default>(json: serde_json::Value) -> Result<T, Str
 
 /// An error starts with its line.
 pub fn from_text<T: Message + Default>(text: &str) -> Result<T, String> {
-    let message = DynamicMessage::parse_text_format(descriptor::<T>(), text).map_err(|cause| {
-        let start = cause.labels().and_then(|labels| labels.map(|label| label.offset()).max());
-        let (number, line) = diagnose::quote(text, start.unwrap_or(text.trim_end().len()));
-        format!("line {number}: `{line}`: {}", cause.to_string().replace("'inference.", "'"))
-    })?;
+    let lists = lists_without_a_colon(text);
+    let ends = lists.iter().copied().chain([text.len()]);
+    let pieces = [0].into_iter().chain(lists.iter().copied()).zip(ends);
+    let strict = pieces.map(|(start, end)| &text[start..end]).collect::<Vec<_>>().join(":");
+    let message =
+        DynamicMessage::parse_text_format(descriptor::<T>(), &strict).map_err(|cause| {
+            let start = cause.labels().and_then(|labels| labels.map(|label| label.offset()).max());
+            let added =
+                |end| lists.iter().zip(0..).filter(|&(at, earlier)| at + earlier < end).count();
+            let start = start.map_or(text.trim_end().len(), |start| start - added(start));
+            let (number, line) = diagnose::quote(text, start);
+            format!("line {number}: `{line}`: {}", cause.to_string().replace("'inference.", "'"))
+        })?;
     message.transcode_to().map_err(|cause| cause.to_string())
+}
+
+/// Where each starts. The format allows `input [ ... ]`, but prost-reflect wants `input: [ ... ]`.
+fn lists_without_a_colon(text: &str) -> Vec<usize> {
+    let (mut lists, mut follows_a_name, mut bytes) = (Vec::new(), false, text.bytes().enumerate());
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'#' => _ = bytes.find(|&(_, it)| it == b'\n'),
+            b'"' | b'\'' => {
+                while let Some((_, inner)) = bytes.next().filter(|&(_, it)| it != byte) {
+                    if inner == b'\\' {
+                        bytes.next();
+                    }
+                }
+            }
+            b'[' if follows_a_name => lists.push(at),
+            _ => {}
+        }
+        if byte != b'#' && !byte.is_ascii_whitespace() {
+            follows_a_name = byte.is_ascii_alphanumeric() || byte == b'_';
+        }
+    }
+    lists
 }
 
 /// For `#[serde(with)]`.

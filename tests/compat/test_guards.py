@@ -31,7 +31,7 @@ def serving(folder, settings):
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("guards"), f"gateway.body_size = {BODY_SIZE}") as server:
+    with serving(tmp_path_factory.mktemp("guards"), 'gateway.body_size = "1 MiB"') as server:
         yield server
 
 

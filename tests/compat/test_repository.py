@@ -1,6 +1,8 @@
 """A Triton repository of models for engines, which the Triton here has no backend for."""
 
 import json
+import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import servers
 from clients import Client, assert_same, floats, header
 from differences import INVALID, NOT_FOUND
 from servers import FIXTURES
+from stand_ins import stand_in_machine
 
 DOUBLE = FIXTURES / "double.onnx"
 X = floats([1, 2, 3])
@@ -107,3 +110,12 @@ def test_only_refused_models_are_missing_and_each_has_its_reasons(client):
         with client.refused(NOT_FOUND, reasons[0]):
             client.infer(name, {"x": X})
     assert client.is_server_ready()
+
+
+def test_compile_takes_only_the_models_that_engines_run(tmp_path):
+    files = {"pair/1/model.onnx": FIXTURES / "pair.onnx", "script/1/model.py": "raise SystemExit"}
+    command = [servers.PILLION, "compile", repositories.make(tmp_path, files), "--cache-dir=cache"]
+    variables = {**os.environ, **stand_in_machine(tmp_path / "machine")}
+    report = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert "pair" in report and "script" not in report
+    assert any(file.is_file() for file in (tmp_path / "cache").rglob("*"))

@@ -32,15 +32,17 @@ def let_requests_arrive():
     time.sleep(0.2)
 
 
-def test_priority_1_is_the_highest_and_0_the_default(client, held):
+@pytest.mark.parametrize("priorities", [(3, 0), (0, 1)])
+def test_priority_1_is_the_highest_and_0_the_default(server, client, held, priorities):
     with held():
         # Triton takes the next batch out of the queue while one runs.
-        waits = [client.submit("gate", PASS, priority=1)]
+        waits = [client.submit("gate", PASS)] if server.name == "triton" else []
+        for priority in priorities:
+            let_requests_arrive()
+            waits.append(client.submit("gate", PASS, priority=priority))
         let_requests_arrive()
-        waits += [client.submit("gate", PASS, priority=priority) for priority in (3, 0, 1)]
-        let_requests_arrive()
-    _, low, default, high = (wait().as_numpy("TURN").item() for wait in waits)
-    assert high < default < low
+    *_, low, high = (wait().as_numpy("TURN").item() for wait in waits)
+    assert high < low
 
 
 def test_timeout_is_in_microseconds(client, held):

@@ -1,6 +1,7 @@
 """The parameters and files of AMD Inference Server's workers."""
 
 import json
+import math
 import subprocess
 
 import pytest
@@ -57,10 +58,12 @@ def test_a_saved_program_serves_fewer_rows_than_it_was_compiled_for(tmp_path):
     saved = tmp_path / "pair_b4.mxr"
     save = [ROOT / ".venv/bin/python", ROOT / "tests/python/save_mxr.py"]
     subprocess.run([MIGRAPHX_RUN, *save, FIXTURES / "pair.onnx", saved, "4", "ref"], check=True)
-    repository = repositories.make(tmp_path, {"saved/1/model.mxr": saved})
+    repository = repositories.make(
+        tmp_path, {"saved/1/model.mxr": saved, "saved/config.pbtxt": "max_batch_size: 4"}
+    )
 
     def first_output(server, model, shape):
-        tensor = {"datatype": "FP32", "shape": shape, "data": [1, 2, 3]}
+        tensor = {"datatype": "FP32", "shape": shape, "data": list(range(math.prod(shape)))}
         request = {"inputs": [{"name": name, **tensor} for name in "ab"]}
         answer = json.loads(fetch(server, f"/v2/models/{model}/infer", request)[2])
         assert "outputs" in answer, answer
@@ -68,5 +71,5 @@ def test_a_saved_program_serves_fewer_rows_than_it_was_compiled_for(tmp_path):
 
     with servers.pillion(repository, "--engine=migraphx-ref", prefix=[MIGRAPHX_RUN]) as server:
         assert load(server, model=str(tmp_path / "pair.onnx"), batch=4) == (200, "migraphx")
-        assert first_output(server, "migraphx", [3]) == ([3], [2, 4, 6])
-        assert first_output(server, "saved", [1, 3]) == ([1, 3], [2, 4, 6])
+        assert first_output(server, "migraphx", [3]) == ([3], [0, 2, 4])
+        assert first_output(server, "saved", [2, 3]) == ([2, 3], [0, 2, 4, 6, 8, 10])

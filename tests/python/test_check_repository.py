@@ -1,9 +1,9 @@
-"""`pillion check` and `compile` of other servers' repositories."""
+"""`pillion check` of other servers' repositories."""
 
 import shutil
 
 import pytest
-from harness import FIXTURES, MIGRAPHX_RUN, ROOT, assert_fails, pillion, succeeded
+from harness import FIXTURES, ROOT, assert_fails, pillion, succeeded
 
 SAMPLES = ROOT / "tests/fixtures"
 
@@ -47,9 +47,3 @@ def test_a_fault_in_the_text_names_its_line(tmp_path):
     result = pillion("check", "--config-only", tmp_path / "config.pbtxt")
     assert_fails(result, "1 of 1")
     assert "line 2" in result.stdout and "max_batch" in result.stdout
-
-
-def test_compile_takes_the_models_that_engines_run(repository, tmp_path):
-    flags = "--engine=migraphx-ref", f"--cache-dir={tmp_path}/cache"
-    report = succeeded(pillion("compile", repository, *flags, prefix=[MIGRAPHX_RUN]))
-    assert "double" in report and "parse" not in report

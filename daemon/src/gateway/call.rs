@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use pillion_memory::Span;
-use pillion_protocol::{DType, limits, shape};
+use pillion_protocol::{DType, ErrorKind, limits, shape};
 
 use super::exchange::Flight;
 use super::fault::{Fault, Result, fault};
@@ -105,7 +105,12 @@ impl Output {
 impl Visitor {
     pub fn card(&self, model: &str) -> Result<Arc<Card>> {
         let models = &self.gateway.server.models;
-        Ok(models.with(model, 0, &self.rights(), |found| Ok(found.card().clone()))?)
+        let found = models.with(model, 0, &self.rights(), |found| Ok(found.card().clone()));
+        // As in Triton, a model that failed to load is not there.
+        found.map_err(|error| match error.kind() {
+            ErrorKind::ModelError => fault!(NotFound, "{}", error.message()),
+            _ => error.into(),
+        })
     }
 
     /// `card` is that of `model`. With a `window`, the caller takes a stream.

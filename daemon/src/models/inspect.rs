@@ -113,8 +113,9 @@ impl Inspected {
         }
         let listing = self.settings.listing.as_deref();
         listing.map(|listing| ports::narrow(&listing.config, &mut signature)).transpose()?;
-        let takes_samples = listing.is_some_and(|listing| listing.dialect == Dialect::Amd);
-        let fixed_rows = takes_samples.then(|| free_fixed_rows(&mut signature)).flatten();
+        let has_rows =
+            listing.is_some_and(|it| it.dialect == Dialect::Amd || it.config.max_batch_size > 0);
+        let fixed_rows = has_rows.then(|| free_fixed_rows(&mut signature)).flatten();
         let max_batch =
             fixed_rows.or(self.findings.batching.is_ok().then_some(self.settings.max_batch.0));
         Ok(Plan {
@@ -169,8 +170,8 @@ impl Inspected {
     }
 }
 
-/// For a model whose every tensor has the same number of rows above 1. Its callers send one sample
-/// each, which AMD Inference Server joins on their word that rows do not affect each other.
+/// For a model whose every tensor has the same number of rows above 1. That they do not affect each
+/// other is its repository's word, on which Triton and AMD Inference Server would join them too.
 fn free_fixed_rows(signature: &mut Signature) -> Option<usize> {
     let ports = signature.inputs.iter_mut().chain(&mut signature.outputs);
     let firsts: Vec<_> =

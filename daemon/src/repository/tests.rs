@@ -65,6 +65,14 @@ fn all_spellings_of_the_text_format_read_alike() {
 }
 
 #[test]
+fn brackets_in_strings_and_comments_are_text() {
+    let entry = read("name: 'a [\\'b [' # it's c [\n input # d\n [ { name: \"e [\" } ]");
+    assert_eq!((&*entry.name, &*entry.listing.config.input[0].name), ("a ['b [", "e ["));
+    let late = read(&format!("{}a: 1\nname: 'm'", "input []\n".repeat(20)));
+    assert_says(&late.listing.refusals, &["line 21: `a: 1`"]);
+}
+
+#[test]
 fn fields_become_settings() {
     let accelerator = |parameters: &str| {
         format!(
@@ -162,7 +170,7 @@ fn files_are_found_only_inside_the_model() {
         ("", "has no model.onnx or model.mxr"),
         (r#"default_model_filename: "../../other/1/net.onnx""#, "lies outside"),
         (
-            r#"default_model_filename: "net.onnx" output { label_filename: "/labels" }"#,
+            r#"default_model_filename: "net.onnx" output { name: "y" label_filename: "/labels" }"#,
             "lies outside",
         ),
     ] {
