@@ -34,7 +34,7 @@ TORCH := $(if $(filter $(INSTALLED_TORCH),$(TORCH_PYTHON)),.cache/torch/.install
 TEST_EXAMPLE := .venv/bin/pytest tests/python/test_pipeline_examples.py -k
 
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
-.PHONY: test-dali test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
+.PHONY: debug-build test-inputs test-dali test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv.
@@ -70,13 +70,17 @@ lint: .venv/.tests
 	.venv/bin/ruff check
 	.venv/bin/mypy
 
-test-rust: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
-	cargo build --locked --workspace --all-features
+# The stand-ins and the tests. Built apart, they would differ in their dependencies' features.
+debug-build:
+	cargo build --locked --workspace --all-features --all-targets
+
+test-inputs: .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
+
+test-rust: setup debug-build test-inputs
 	cargo test --locked --workspace --all-features --no-fail-fast \
 		--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
 
-test-python: setup .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
-	cargo build --locked --workspace --all-features
+test-python: setup debug-build test-inputs
 	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest
 
 # `make test` runs a sample of these.

@@ -46,8 +46,7 @@ header: $(CBINDGEN)
 
 # The tests see only what is installed, in a folder outside the checkout. A line that
 # names MAKE would run even under `make -n`.
-test-c: setup .cache/fixtures/.made .cache/resnet/.made
-	cargo build --locked --workspace --all-features
+test-c: setup debug-build .cache/fixtures/.made .cache/resnet/.made
 	prefix=$$(mktemp -d) && trap 'rm -rf "$$prefix"' EXIT && \
 	$(MAKE_COMMAND) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= \
 		PROGRAM=$(VENV)/bin/pillion && \

@@ -5,10 +5,12 @@ COMPAT := .cache/compat
 INSTALL_PINNED = $(PEERS)/venv/bin/pip --python $(@D)/bin/python install --quiet --no-deps \
 	--no-compile --disable-pip-version-check --root-user-action ignore -r $<
 
-.PHONY: test-compat
+.PHONY: test-compat compat-inputs
 
-test-compat: setup .cache/fixtures/.made $(PEERS)/.triton $(IDENTITY_BACKEND) \
-		$(COMPAT)/amdinfer/.installed $(COMPAT)/kserve/.installed
+compat-inputs: $(PEERS)/.triton $(IDENTITY_BACKEND) $(COMPAT)/amdinfer/.installed \
+	$(COMPAT)/kserve/.installed
+
+test-compat: setup debug-build test-inputs compat-inputs
 	$(PEERS)/venv/bin/pytest tests/compat
 
 # Its wheels end at Python 3.10.

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use pillion_protocol::Result;
 
+use smallvec::SmallVec;
+
 use super::station::Station;
 use super::{Executor, Instance, Plan, Reserves};
 use crate::request::Shared;
@@ -68,8 +70,8 @@ pub fn take_errand(station: &Arc<Station>) -> bool {
 /// Wakes the threads of all errands but one, which is left to the caller.
 pub fn next_errand() -> Option<Arc<Station>> {
     HAS_ERRANDS.replace(false).then_some(())?;
-    let (own, others) =
-        ERRANDS.with_borrow_mut(|errands| (errands.pop(), errands.drain(..).collect::<Vec<_>>()));
+    let (own, others): (_, SmallVec<[_; 4]>) =
+        ERRANDS.with_borrow_mut(|errands| (errands.pop(), errands.drain(..).collect()));
     others.iter().for_each(|station| station.desk.watchlist.ring());
     own
 }

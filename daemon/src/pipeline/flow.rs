@@ -221,8 +221,8 @@ impl<V: Clone> Flow<V> {
         fans.retain_mut(|fan| {
             let (scope, borrowed) = (Some(fan.source), &graph.steps[fan.source].borrowed);
             let has_all = borrowed.iter().all(|&it| !matches!(root.values[it].0, Slot::Pending));
-            while let Some(frame) =
-                fan.frames.pop_front_if(|frame| has_all && frame.unfinished == 0)
+            while fan.frames.front().is_some_and(|frame| has_all && frame.unfinished == 0)
+                && let Some(frame) = fan.frames.pop_front()
             {
                 fan.retired += 1;
                 frame.add_to(graph, scope, collected);

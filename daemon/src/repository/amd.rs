@@ -70,8 +70,8 @@ pub(super) fn read(bare: &Listing, models: &[Model], scope: Scope) -> Vec<Entry>
     let found = folders::versions(bare.folder());
     let usual = if found.contains(&1) { 1 } else { *found.last().unwrap_or(&1) };
     let version = scope.version.unwrap_or(usual);
-    let listing = |name: &str, model: &Model| {
-        let name = if name.is_empty() { &bare.name } else { name }.to_owned();
+    let listing = |model: &Model, suffix: &str| {
+        let name = if model.name.is_empty() { &bare.name } else { &model.name }.clone() + suffix;
         let mut listing = Listing { name, version, dialect: Dialect::Amd, ..bare.clone() };
         listing.config.platform = model.platform.clone();
         listing
@@ -82,8 +82,7 @@ pub(super) fn read(bare: &Listing, models: &[Model], scope: Scope) -> Vec<Entry>
     };
     let step = |(at, model): (usize, &Model)| {
         let is_first = at == 0 && models.len() > 1;
-        let mut listing =
-            listing(&format!("{}{}", model.name, if is_first { ".first" } else { "" }), model);
+        let mut listing = listing(model, if is_first { ".first" } else { "" });
         model.unknown.keys().for_each(|key| listing.warn(format!("the key {key:?} is ignored")));
         let folder = bare.folder().join(version.to_string());
         let file = check_platform(model).and_then(|()| match scope.is_config_only {
@@ -95,7 +94,7 @@ pub(super) fn read(bare: &Listing, models: &[Model], scope: Scope) -> Vec<Entry>
     };
     let mut entries: Vec<_> = models.iter().enumerate().map(step).collect();
     if let [first, .., last] = models {
-        let mut listing = listing(&first.name, first);
+        let mut listing = listing(first, "");
         let output = |it: &Tensor| ModelOutput { name: it.name.clone(), ..ModelOutput::default() };
         listing.config.output = last.outputs.iter().map(output).collect();
         entries.iter().flat_map(|it| &it.listing.refusals).for_each(|it| listing.refuse(it));

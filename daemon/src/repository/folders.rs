@@ -70,6 +70,8 @@ pub(super) fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
+/// With plain line ends, since a comment would run on past a lone CR.
 pub(super) fn read_text(file: &Path) -> Result<String, String> {
-    diagnose::read(file, FILE_BYTES).map_err(|cause| format!("{cause:#}"))
+    let text = diagnose::read(file, FILE_BYTES).map_err(|cause| format!("{cause:#}"))?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -187,3 +187,18 @@ fn amd_models_take_a_saved_program_or_are_refused() {
     let lacking = read(&sample.replace("onnx_onnxv1", "vitis_xmodel"), &["1/net.xmodel"]);
     assert_says(&lacking[0].listing.refusals, &["no FPGA worker"]);
 }
+
+#[test]
+fn a_chain_with_no_name_has_its_folders() {
+    let sample = include_str!("../../../tests/fixtures/amd/chain/config.toml");
+    let entries = read_folder(("config.toml", &sample.replace("\"chain\"", "\"\"")), &[]);
+    assert!(entries.iter().map(|it| &it.name).eq(["m.first", "chain_end", "m"]));
+}
+
+#[test]
+fn any_line_end_ends_a_comment() {
+    for end in ["\n", "\r\n", "\r"] {
+        let entries = read_folder(("config.pbtxt", &format!("# note{end}max_batch_size: 3")), &[]);
+        assert_eq!(entries[0].listing.config.max_batch_size, 3);
+    }
+}
