@@ -9,6 +9,7 @@ pub mod doctor;
 mod infer;
 pub mod inputs;
 mod load;
+mod manual;
 pub mod npy;
 mod place;
 mod run;
@@ -20,7 +21,7 @@ mod top;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use pillion::{Client, ConnectOptions};
 use pillion_protocol::printable;
 
@@ -68,6 +69,9 @@ enum Command {
     Compile(compile::Arguments),
     /// Check the GPU's driver, libraries and surroundings, and say how to fix each
     Doctor(doctor::Arguments),
+    /// Writes man pages and shell completions below a `share` folder.
+    #[command(hide = true)]
+    Manual { share: PathBuf },
     /// The daemon's child process that compiles one program.
     #[command(hide = true)]
     Build { brief: String, path: PathBuf },
@@ -99,6 +103,7 @@ pub fn run() -> i32 {
         Command::Check(arguments) => check::run(&arguments),
         Command::Compile(arguments) => compile::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, &socket),
+        Command::Manual { share } => manual::write(Cli::command(), &share),
         Command::Errand { brief, path } => doctor::run_errand(&brief, &path),
         Command::Build { brief, path } => crate::compile::child::serve(&brief, &path),
         Command::Trial { brief, path } => crate::models::trial::serve(&brief, &path),

@@ -1,6 +1,8 @@
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,7 +25,8 @@ const GLANCES: usize = 500;
 pub struct Listener {
     socket: OwnedFd,
     path: PathBuf,
-    inode: u64,
+    /// `None` where the file is systemd's.
+    inode: Option<u64>,
 }
 
 impl Listener {
@@ -51,7 +54,21 @@ impl Listener {
             Ok((socket, fs::metadata(&path)?.ino()))
         };
         let (socket, inode) = listen().with_context(|| format!("cannot listen at {path:?}"))?;
-        Ok(Self { socket, path, inode })
+        Ok(Self { socket, path, inode: Some(inode) })
+    }
+
+    /// For a socket from systemd, whose unit says who can connect.
+    pub fn adopt(socket: OwnedFd) -> anyhow::Result<Self> {
+        let path = || {
+            let is_stream = net::sockopt::socket_type(&socket).ok()? == SocketType::STREAM;
+            (is_stream && net::sockopt::socket_acceptconn(&socket).ok()?).then_some(())?;
+            let address = SocketAddrUnix::try_from(net::getsockname(&socket).ok()?).ok()?;
+            Some(PathBuf::from(OsStr::from_bytes(address.path_bytes()?)))
+        };
+        let path = path()
+            .context("expected a `ListenStream=` with a path, and `Accept=no`, from systemd")?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Self { socket, path, inode: None })
     }
 
     pub fn path(&self) -> &Path {
@@ -64,12 +81,20 @@ impl Listener {
 
     /// Applies `socket_group` and `socket_mode`.
     pub fn set_access(&self, config: &Config) -> anyhow::Result<()> {
+        let Some(inode) = self.inode else {
+            if config.socket_mode.is_some() || config.socket_group.is_some() {
+                tracing::warn!(
+                    "`socket_mode` and `socket_group` are ignored; set them in the socket's unit"
+                );
+            }
+            return Ok(());
+        };
         let (path, group) = (&self.path, config.socket_group.map(|group| group.0));
         let mode =
             config.socket_mode.map_or(if group.is_some() { 0o660 } else { 0o600 }, |mode| mode.0);
         let set = || {
             let now = fs::symlink_metadata(path)?;
-            if now.ino() != self.inode {
+            if now.ino() != inode {
                 return Err(io::Error::other("another file has taken its place"));
             }
             let own = (now.mode() & 0o077 != 0).then(|| rustix::process::getegid().as_raw());
@@ -112,7 +137,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if fs::metadata(&self.path).is_ok_and(|metadata| metadata.ino() == self.inode) {
+        if fs::metadata(&self.path).is_ok_and(|metadata| Some(metadata.ino()) == self.inode) {
             let _ = fs::remove_file(&self.path);
         }
     }

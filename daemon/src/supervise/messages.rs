@@ -57,6 +57,8 @@ pub struct Briefing {
 pub enum Report {
     /// It accepts clients.
     Started,
+    /// The models that it started with have loaded, or failed to.
+    Ready,
     /// May come with the model's file.
     Serving {
         name: String,

@@ -10,10 +10,12 @@ mod listener;
 mod messages;
 mod process;
 mod supervisor;
+mod systemd;
 mod uplink;
 
 pub use self::black_box::{Recorder, Sender};
 pub use self::blame::{Quarantine, Verdicts};
 pub use self::messages::{Briefing, Instruction, Port, Report};
 pub use self::supervisor::{Reading, Setup, run};
+pub use self::systemd::take_socket;
 pub use self::uplink::{CHILD_VARIABLE, Downlink, before_dying, die, is_child, report};

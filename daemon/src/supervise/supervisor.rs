@@ -16,7 +16,7 @@ use tokio::time::{sleep, sleep_until};
 use super::blame::Blame;
 use super::listener::Listener;
 use super::process::{Process, memory_kills};
-use super::{Briefing, Instruction, Port, Report, black_box};
+use super::{Briefing, Instruction, Port, Report, black_box, systemd};
 use crate::config::Config;
 use crate::engine::Kind;
 use crate::models::Origin;
@@ -34,6 +34,8 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5
 
 pub struct Setup {
     pub socket: Option<PathBuf>,
+    /// A listening socket, which takes the place of `socket`.
+    pub activated: Option<OwnedFd>,
     pub ports: BTreeMap<Port, SocketAddr>,
     pub trace: Option<PathBuf>,
     /// For `SIGHUP`.
@@ -105,8 +107,11 @@ pub fn run(setup: Setup, reading: Reading) -> anyhow::Result<i32> {
 }
 
 impl Supervisor {
-    fn new(setup: Setup, reading: Reading) -> anyhow::Result<Self> {
-        let listener = Listener::bind(setup.socket.clone())?;
+    fn new(mut setup: Setup, reading: Reading) -> anyhow::Result<Self> {
+        let listener = match setup.activated.take() {
+            Some(socket) => Listener::adopt(socket)?,
+            None => Listener::bind(setup.socket.clone())?,
+        };
         listener.set_access(&reading.config)?;
         let listen = |(&port, &address): (&Port, &SocketAddr)| {
             let listener = TcpListener::bind(address)
@@ -268,6 +273,8 @@ impl Supervisor {
     fn hear(&mut self, report: Report, file: Option<OwnedFd>, life: &mut Life) {
         match report {
             Report::Started => (self.has_served, life.has_started) = (true, true),
+            Report::Ready if self.listener.is_some() => systemd::say_ready(),
+            Report::Ready => {}
             Report::Serving { name, origin, engine } => {
                 self.forget(&name);
                 self.engines.extend(engine.map(|engine| (name.clone(), engine)));
@@ -296,6 +303,7 @@ impl Supervisor {
     }
 
     fn stop(&mut self, child: &Process, life: &mut Life) {
+        systemd::say_stopping();
         self.ports.retain(|&port, _| port == Port::Metrics);
         let time = if self.listener.take().is_some() { TIME_TO_DRAIN } else { TIME_FOR_LAST_WORDS };
         life.limit = life.limit.into_iter().chain([Instant::now() + time]).min();

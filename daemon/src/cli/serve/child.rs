@@ -32,6 +32,7 @@ const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
 /// The least idle time after a restart, since a client connects again only with its next call.
 const TIME_TO_RETURN: Duration = Duration::from_secs(60 * 60);
+const READINESS_GLANCE: Duration = Duration::from_millis(50);
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
 
 struct Child<'a> {
@@ -169,6 +170,7 @@ impl<'a> Child<'a> {
         let gateway = self.gateway.clone();
         gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
         supervise::report(&Report::Started, None);
+        tokio::spawn(report_readiness(server.clone()));
         let idle_time =
             self.arguments.idle_exit.filter(|_| gateway.is_none()).unwrap_or(Duration::MAX);
         let idle_time = if is_first { idle_time } else { idle_time.max(TIME_TO_RETURN) };
@@ -252,4 +254,11 @@ impl<'a> Child<'a> {
 /// Paths in the configuration count from its folder, and there may be no file at all.
 fn parse(path: &Path, text: &str) -> anyhow::Result<Config> {
     Config::of_file(&Path::new(".").join(path), text)
+}
+
+async fn report_readiness(server: Arc<Server>) {
+    while server.models.unreadiness(|_| false).is_some() {
+        tokio::time::sleep(READINESS_GLANCE).await;
+    }
+    supervise::report(&Report::Ready, None);
 }

@@ -75,6 +75,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     if supervise::is_child() {
         return child::run(&arguments);
     }
+    let activated = supervise::take_socket().context("socket activation")?;
     let Arguments { paths, config, metrics, http, grpc, log_format, trace, .. } = arguments;
     if let Some(toml) = paths.iter().find(|path| catalog::has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
@@ -102,6 +103,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     ];
     let setup = Setup {
         socket: socket_path::chosen(socket.as_deref()).or(reading.config.socket.clone()),
+        activated,
         ports: ports.into_iter().filter_map(|(port, address)| Some((port, address?))).collect(),
         trace,
         read_again: Box::new(read_again),
