@@ -60,12 +60,13 @@ soak: setup .cache/fixtures/.made
 	PILLION=$(VENV)/bin/pillion PILLION_SOAK_SECONDS=$(SOAK_SECONDS) \
 		cargo test --locked -p pillion-suite --test soak -- --nocapture
 
-test: lint test-rust test-python test-c test-compat
+test: lint test-rust test-python test-c test-compat test-deploy
 
-lint: .venv/.tests
+lint: .venv/.tests .cache/deploy/.installed
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --locked -p pillion -- -D warnings
+	.cache/deploy/bin/cargo-deny --locked --all-features check licenses sources
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
@@ -118,6 +119,7 @@ bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 endif
 
 include client-c/rules.mk
+include deploy/rules.mk
 include tests/bench/peers/rules.mk
 include tests/compat/rules.mk
 include tests/fuzz/rules.mk
@@ -128,7 +130,7 @@ schema:
 	cp .cache/schema/pillion_generated.rs schemas/src/generated.rs
 
 clean:
-	rm -rf .cache .venv target
+	rm -rf .cache .venv dist target
 
 .venv/.runtime: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -10,8 +10,6 @@ SONAME := libpillion.so.0
 C_HEADERS := client-c/include/pillion.h client-c/include/pillion.hpp
 C_WARNINGS := -Wall -Wextra -Werror -pedantic
 CBINDGEN := .cache/cbindgen/bin/cbindgen
-# The `pillion` that `make install` installs.
-PROGRAM ?= $(C_BUILD)/pillion
 
 # Make, not cargo, decides what is stale, so `sudo make install` after `make build` needs no Rust.
 sources = Cargo.toml Cargo.lock $(shell find $(1) memory schemas sys client-rs -type f)
@@ -21,12 +19,9 @@ FILL_IN = sed -e 's|@PREFIX@|$(C_PREFIX)|' -e 's|@LIBDIR@|$(C_LIBDIR)|' \
 	-e 's|@VERSION@|$(C_VERSION)|' -e 's|@SONAME@|$(SONAME)|' \
 	-e "s|@LIB_TO_INCLUDE@|$$(realpath -ms --relative-to=$(C_LIBDIR) $(C_PREFIX)/include)|"
 
-.PHONY: build install header test-c bench-clients
+.PHONY: install-c header test-c bench-clients
 
-build: $(PROGRAM) $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
-
-install: build
-	install -D -T $(PROGRAM) '$(DESTDIR)$(C_PREFIX)/bin/pillion'
+install-c: $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
 	install -D -m 644 -t '$(DESTDIR)$(C_PREFIX)/include' $(C_HEADERS)
 	install -D -t '$(DESTDIR)$(C_LIBDIR)' $(C_BUILD)/$(SONAME)
 	install -m 644 $(C_BUILD)/libpillion.a '$(DESTDIR)$(C_LIBDIR)'
@@ -54,10 +49,6 @@ test-c: setup debug-build .cache/fixtures/.made .cache/resnet/.made
 		cargo test --locked --workspace --all-features --test c -- --ignored
 
 bench-clients: $(C_BUILD)/noop-c $(C_BUILD)/noop-cpp
-
-$(C_BUILD)/pillion: $(call sources,daemon)
-	cargo build --locked --release -p pillion-daemon
-	install -D $(TARGET)/release/pillion $@
 
 # One object in which only pillion_* is global, so that it links beside any other Rust library.
 $(C_BUILD)/pillion.o: $(call sources,client-c/src client-c/Cargo.toml) client-c/include/pillion.h

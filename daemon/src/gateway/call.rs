@@ -215,9 +215,9 @@ fn is_fit(span: &Span, dtype: DType) -> bool {
 }
 
 fn check_intact(span: &Span) -> Result<()> {
-    span.is_intact()
-        .then_some(())
-        .ok_or_else(|| fault!(InvalidArgument, "its region has shrunk; register it again"))
+    span.is_intact().then_some(()).ok_or_else(|| {
+        fault!(InvalidArgument, "its region has shrunk, or /dev/shm is full; register it again")
+    })
 }
 
 /// Ours count upwards from the default.

@@ -219,7 +219,10 @@ fn put_in_order<T>(items: &mut [T], place: impl Fn(usize) -> usize) {
 }
 
 pub(super) fn shrunk() -> Error {
-    error!(InvalidRequest, "a region shrank after it was registered; register it again")
+    error!(
+        InvalidRequest,
+        "a region shrank after it was registered, or /dev/shm is full; register it again"
+    )
 }
 
 pub(super) fn check_alignment(span: &Span, dtype: DType) -> Result<()> {

@@ -1,0 +1,57 @@
+"""The CPU image, and the wheels in a clean container."""
+
+import json
+import shutil
+import subprocess
+
+import containers
+import numpy as np
+from containers import CONFINED, FIXTURES, PATIENCE, ROOT, docker, eventually, inspect, started
+
+INFER = "pillion", "infer", "double", "/models/x.npy", "--output=/models/y.npy"
+
+
+def test_it_is_under_200_mb(image):
+    assert int(inspect(image, "{{.Size}}")) < 200_000_000
+
+
+def test_it_serves_when_confined_and_drains_as_process_1(image, models):
+    (models / "pillion.toml").write_text('models.double = { max_batch = 2, max_wait = "60s" }')
+    command = "serve", "/models", "--config=/models/pillion.toml"
+    with started(*CONFINED, f"--volume={models}:/models", image, *command) as daemon:
+        eventually(lambda: inspect(daemon, "{{.State.Health.Status}}") == "healthy")
+        first = docker("exec", daemon, "cat", "/proc/1/status").stdout
+        assert "Name:\tpillion" in first and "Uid:\t65532" in first
+
+        def waiting():
+            status = json.loads(docker("exec", daemon, "pillion", "status", "--json").stdout)
+            return sum(client["in_flight"] for client in status["clients"])
+
+        client = ["run", "--rm", *CONFINED, f"--volumes-from={daemon}", "--user=1001", image]
+        with subprocess.Popen(["docker", *client, *INFER[1:]]) as call:
+            eventually(waiting)
+            docker("stop", "--time=60", daemon)
+            assert call.wait(PATIENCE) == 0
+        assert inspect(daemon, "{{.State.ExitCode}}") == "0"
+    assert np.load(models / "y.npy").tolist() == [[2, 4, 6]]
+
+
+def test_it_serves_a_trained_model_and_keeps_its_cache_in_a_volume(image, models):
+    shutil.copy(FIXTURES / "minilm.onnx", models)
+    with started(*CONFINED, f"--volume={models}:/models:ro", image, "serve", "/models") as daemon:
+        containers.wait_until_ready(daemon)
+        bench = "pillion", "bench", "minilm", "--shape=1,8", "--duration=0.2s", "--json"
+        assert json.loads(docker("exec", daemon, *bench).stdout)["requests"] > 0
+        docker("exec", daemon, "sh", "-c", 'touch "$PILLION_CACHE_DIR/entry"')
+
+
+def test_the_wheels_install_in_a_clean_container_and_serve_a_model(has_docker, models):
+    script = """
+        pip install --quiet /dist/*.whl
+        pillion serve /models &
+        python -c 'import pillion
+print(pillion.connect(timeout=60).model("double").infer([[1, 2]]))'
+    """
+    volumes = f"--volume={ROOT}/dist:/dist:ro", f"--volume={models}:/models:ro"
+    clean = containers.build("python")
+    assert "[[2., 4.]]" in docker("run", "--rm", *volumes, clean, "sh", "-ec", script).stdout
