@@ -93,11 +93,6 @@ pub fn open_device([kind, number]: [i32; 2]) -> Result<Option<Device>> {
     }
 }
 
-/// DLPack's number for a device's default stream.
-pub fn default_stream(device: &Device) -> usize {
-    usize::from(device_code(Some(device))[0] == CUDA)
-}
-
 fn encode(dtype: DType) -> Option<DLDataType> {
     let code = match dtype {
         DType::Int8 | DType::Int16 | DType::Int32 | DType::Int64 => 0,

@@ -65,7 +65,6 @@ api! {
     argument_shape(*mut *const Shape, *const Argument);
     arguments_destroy(*mut Arguments);
     arguments_get(*mut *const Argument, *mut Arguments, usize);
-    arguments_size(*mut usize, *mut Arguments);
     compile_options_create(*mut *mut CompileOptions);
     compile_options_destroy(*mut CompileOptions);
     compile_options_set_exhaustive_tune_flag(*mut CompileOptions, bool);

@@ -34,7 +34,7 @@ impl Allocation {
     }
 
     /// The size that the runtime believes in.
-    pub fn reported_bytes(&self) -> usize {
+    fn reported_bytes(&self) -> usize {
         match self.origin {
             Origin::Opened { claimed_bytes, .. } => claimed_bytes,
             _ => self.bytes,
