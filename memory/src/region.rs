@@ -48,13 +48,17 @@ impl Region {
 
     /// Maps a client's POSIX shared memory object, which can shrink at any moment.
     pub fn map_named(name: &str, offset: usize, size: usize) -> Result<Span, Error> {
+        Self::map_shrinkable(Self::open_named(name)?, offset, size)
+    }
+
+    /// Opens a POSIX shared memory object, by the name that `shm_open` takes.
+    pub fn open_named(name: &str) -> Result<OwnedFd, Error> {
         let bare = name.trim_start_matches('/');
         if matches!(bare, "" | "." | "..") || bare.contains(['/', '\0']) {
             return Err(Error::BadName);
         }
         let flags = shm::OFlags::RDWR | shm::OFlags::from_bits_retain(NO_DETOURS.bits());
-        let file = shm::open(bare, flags, Mode::empty()).map_err(os_error("open it"))?;
-        Self::map_shrinkable(file, offset, size)
+        shm::open(bare, flags, Mode::empty()).map_err(os_error("open it"))
     }
 
     /// Maps a client's file in memory, sealed or not.

@@ -33,6 +33,15 @@ pub trait Backing: Send + Sync {
     }
 }
 
+/// Memory that the caller keeps.
+struct Borrowed(Option<Gpu>);
+
+impl Backing for Borrowed {
+    fn gpu(&self) -> Option<Gpu> {
+        self.0
+    }
+}
+
 /// A checked run of bytes that another process may write at any moment.
 ///
 /// It gives no reference to its bytes: they are copied out, or their address goes to an engine.
@@ -57,6 +66,13 @@ impl Span {
     /// that it names if any.
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize, backing: Arc<dyn Backing>) -> Self {
         Self { start, len, gpu: backing.gpu(), backing }
+    }
+
+    /// # Safety
+    /// The `len` bytes at `start`, on `gpu` or else on the host, must allow whatever is done with
+    /// the span and its clones, for as long as that is done.
+    pub unsafe fn borrowed(start: NonNull<u8>, len: usize, gpu: Option<Gpu>) -> Self {
+        Self { start, len, gpu, backing: Arc::new(Borrowed(gpu)) }
     }
 
     pub fn len(&self) -> usize {

@@ -3,12 +3,12 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use pillion::raw::{self, error, fail};
 use pillion::{AnyTensor, Client, DType, Device, DeviceBuffer, Result};
 use pillion_memory::device::{Api, Gpu, Stream};
-use pillion_memory::{Backing, Runs, Span};
+use pillion_memory::{Runs, Span};
 
 /// Triton does not say whose GPUs it means, but a build for ROCm has HIP linked in.
 static API: LazyLock<Api> = LazyLock::new(|| {
@@ -47,14 +47,6 @@ pub struct Copier {
     streams: BTreeMap<usize, Stream>,
 }
 
-struct Borrowed(Option<Gpu>);
-
-impl Backing for Borrowed {
-    fn gpu(&self) -> Option<Gpu> {
-        self.0
-    }
-}
-
 impl<'a> Bytes<'a> {
     /// # Safety
     /// Unless `start` is null, the bytes must be readable in `place` for `'a`.
@@ -79,12 +71,12 @@ impl<'a> Bytes<'a> {
     unsafe fn span(&self) -> Result<Span> {
         let start = NonNull::new(self.start.cast_mut())
             .ok_or_else(|| error!(Overloaded, "Triton gave no buffer for {} bytes", self.size))?;
-        let backing = Borrowed(match self.place {
+        let gpu = match self.place {
             Place::Host => None,
             Place::Gpu(ordinal) => Some(gpu(ordinal)?),
-        });
+        };
         // SAFETY: the caller's promise.
-        Ok(unsafe { Span::from_raw(start, self.size, Arc::new(backing)) })
+        Ok(unsafe { Span::borrowed(start, self.size, gpu) })
     }
 }
 
@@ -98,8 +90,8 @@ impl Room<'_> {
 
 impl SharedBuffer {
     pub fn allocate(client: &Client, ordinal: usize, size: usize) -> Result<Self> {
-        let api = if *API == Api::Hip { "hip" } else { "cuda" };
-        let buffer = client.allocate_on(&Device::open(&format!("{api}:{ordinal}"))?, size)?;
+        let buffer =
+            client.allocate_on(&Device::open(&format!("{}:{ordinal}", API.name()))?, size)?;
         Ok(Self { buffer, place: Place::Gpu(ordinal) })
     }
 

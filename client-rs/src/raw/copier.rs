@@ -1,10 +1,9 @@
 //! Copies to and from the tensors of a provider on a GPU.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 
-use pillion_memory::device::{Gpu, Stream};
-use pillion_memory::{Backing, Error as MemoryError, Runs, Span};
+use pillion_memory::device::Stream;
+use pillion_memory::{Error as MemoryError, Runs, Span};
 use pillion_protocol::{Result, error};
 
 use crate::device::device_error;
@@ -12,15 +11,6 @@ use crate::{BatchTensor, Device};
 
 /// Each copy waits for all of this process's work on the GPU, and is complete when it returns.
 pub struct Copier(Stream);
-
-/// Memory that the caller keeps.
-struct Borrowed(Option<Gpu>);
-
-impl Backing for Borrowed {
-    fn gpu(&self) -> Option<Gpu> {
-        self.0
-    }
-}
 
 impl Copier {
     pub fn new(device: &Device) -> Result<Self> {
@@ -44,9 +34,9 @@ impl Copier {
     ) -> Result<()> {
         let start = NonNull::new(source.cast_mut());
         let start = start.ok_or_else(|| error!(InvalidRequest, "its address is null"))?;
-        let backing = Arc::new(Borrowed(is_on_device.then(|| self.0.gpu())));
+        let gpu = is_on_device.then(|| self.0.gpu());
         // SAFETY: the caller's promise. It is only read, and not after the copy has returned.
-        let source = unsafe { Span::from_raw(start, tensor.size(), backing) };
+        let source = unsafe { Span::borrowed(start, tensor.size(), gpu) };
         self.copy(&tensor.span, &source).map_err(device_error)
     }
 
