@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pillion_memory::sync::Mutex;
 use pillion_memory::{Block, Span};
-use pillion_protocol::{Error, error, wire};
+use pillion_protocol::wire;
 
 use crate::ledger::{self, Birth};
 use crate::link::Claim;
@@ -68,8 +68,4 @@ impl Drop for Buffer {
             returns.lock().push(*extent);
         }
     }
-}
-
-pub(crate) fn out_of_memory(cause: pillion_memory::Error) -> Error {
-    error!(Overloaded, "no memory for a tensor: {cause}")
 }

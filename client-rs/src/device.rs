@@ -6,11 +6,12 @@ use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pillion_memory::device::{Api, Cause, Gpu, Share, Stream, parse_pci};
+use pillion_memory::device::{Api, Gpu, Share, Stream, parse_pci};
 use pillion_memory::{Error as MemoryError, Runs, Span};
-use pillion_protocol::{DType, Error, Result, error, fail};
+use pillion_protocol::{DType, Result, error, fail};
 
 use crate::call::Call;
+use crate::errors::device_error;
 use crate::ledger::Birth;
 use crate::link::{Control, Outgoing, Reply};
 use crate::memory::{Memory, SharedMemory, duplicate};
@@ -225,17 +226,6 @@ impl DeviceBuffer {
         let mut stream = Stream::new(self.gpu)?;
         stream.copy(to, from, runs)?;
         stream.wait()
-    }
-}
-
-pub(crate) fn device_error(cause: MemoryError) -> Error {
-    match &cause {
-        MemoryError::OutOfRange { .. } => error!(InvalidRequest, "{cause}"),
-        MemoryError::NoGpu { .. } => error!(NotFound, "{cause}"),
-        MemoryError::Device(failure) if failure.cause == Cause::OutOfMemory => {
-            error!(Overloaded, "{cause}")
-        }
-        _ => error!(Unavailable, "the GPU of this process: {cause}"),
     }
 }
 

@@ -26,6 +26,7 @@ mod client;
 mod connect;
 mod device;
 mod element;
+mod errors;
 mod input;
 mod ledger;
 mod link;

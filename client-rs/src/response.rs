@@ -4,9 +4,10 @@ use pillion_memory::Span;
 use pillion_protocol::shape;
 use pillion_protocol::{Result, Stats, StepStats, error, fail, wire};
 
-use crate::buffer::{Buffer, Home, out_of_memory};
+use crate::buffer::{Buffer, Home};
+use crate::errors::{broken, out_of_memory};
 use crate::input::Held;
-use crate::link::{Granted, broken};
+use crate::link::Granted;
 use crate::loan::Loan;
 use crate::{AnyTensor, Element, Tensor};
 

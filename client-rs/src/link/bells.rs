@@ -5,12 +5,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pillion_memory::sync::Mutex;
-use pillion_protocol::{Error, Result, error};
+use pillion_protocol::Result;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use smallvec::SmallVec;
 
 use super::Connection;
 use super::poller::{Poller, timespec};
+use crate::errors::cannot_poll;
 
 pub(crate) struct Bells {
     /// For news that comes through no socket.
@@ -81,8 +82,4 @@ impl Bells {
         // Closing it would not do that while a child of `fork` has a copy.
         self.poller.get().into_iter().for_each(|poller| poller.unwatch(connection.socket.as_fd()));
     }
-}
-
-fn cannot_poll(cause: std::io::Error) -> Error {
-    error!(Overloaded, "cannot make a descriptor to poll: {cause}")
 }

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use pillion_memory::device::Share;
 use pillion_memory::spin::{Cores, Spinner};
 use pillion_memory::{Region, Span, ring};
-use pillion_protocol::{
-    Error, Fill, Frame, ModelInfo, Receiver, Result, device, error, fail, shape, wire,
-};
+use pillion_protocol::{Fill, Frame, ModelInfo, Receiver, Result, device, fail, shape, wire};
 
 use super::{Claim, Connection, Dialer, HELLO, Link};
-use crate::buffer::{Returns, out_of_memory};
+use crate::buffer::Returns;
+use crate::errors::{broken, out_of_memory};
 use crate::memory::{Memory, SharedMemory};
 use crate::response::Response;
 
@@ -219,10 +218,6 @@ fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -
         link.settle_unsent(&mut calls);
     }
     Ok(())
-}
-
-pub(crate) fn broken(cause: impl std::fmt::Display) -> Error {
-    error!(Unavailable, "the connection to the daemon broke: {cause}")
 }
 
 impl Reply {

@@ -27,15 +27,16 @@ use pillion_protocol::{Error, Result, error, fail, limits};
 use self::bells::Bells;
 pub(crate) use self::dialer::Dialer;
 use self::inbox::Inbox;
-pub(crate) use self::inbox::{Granted, Reply, broken};
+pub(crate) use self::inbox::{Granted, Reply};
 pub(crate) use self::inventory::ServedModel;
 use self::outbox::Outbox;
 pub(crate) use self::outgoing::{Control, Outgoing};
 pub(crate) use self::poller::Poller;
 #[cfg(feature = "raw")]
 pub(crate) use self::waiting::IS_INTERRUPTED;
-use crate::buffer::{Buffer, Home, Returns, out_of_memory};
+use crate::buffer::{Buffer, Home, Returns};
 use crate::call::Calls;
+use crate::errors::out_of_memory;
 use crate::ledger::Birth;
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory};

@@ -10,9 +10,10 @@ use pillion_memory::{Region, ring};
 use pillion_protocol::wire::Extent;
 use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, Stamped, body, error};
 
+use super::Connection;
 use super::bells::Bells;
-use super::{Connection, broken};
 use crate::buffer::Returns;
+use crate::errors::broken;
 use crate::message::{Message, timeout_us};
 
 const RETURNS_PER_MESSAGE: usize = 4096;

@@ -11,7 +11,7 @@ use pillion_protocol::{DType, Result, body, error, fail, strings, wire};
 
 use super::channel::Channel;
 use crate::Element;
-use crate::buffer::out_of_memory;
+use crate::errors::out_of_memory;
 
 /// The inputs of one or more requests, joined along their first axis, and room for their outputs.
 /// All of it is memory that the daemon shares with this provider alone.

@@ -13,9 +13,7 @@ use pillion_protocol::{
 use rustix::event::{PollFd, PollFlags};
 
 use super::BatchTensor;
-use crate::buffer::out_of_memory;
-use crate::device::device_error;
-use crate::link::broken;
+use crate::errors::{broken, device_error, out_of_memory};
 
 /// The id of every `NeedRoom`.
 const ROOM: u64 = 1;

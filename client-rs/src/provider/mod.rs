@@ -18,7 +18,7 @@ pub use self::batch::{Batch, BatchTensor};
 use self::channel::{Channel, Task};
 pub use self::offer::Offer;
 use crate::Client;
-use crate::device::device_error;
+use crate::errors::device_error;
 use crate::link::{Control, Reply};
 
 /// What a provider's function gives. Its error goes to the caller: as `InvalidRequest` if it is an

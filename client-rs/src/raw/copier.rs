@@ -6,7 +6,7 @@ use pillion_memory::device::Stream;
 use pillion_memory::{Error as MemoryError, Runs, Span};
 use pillion_protocol::{Result, error};
 
-use crate::device::device_error;
+use crate::errors::device_error;
 use crate::{BatchTensor, Device};
 
 /// Each copy waits for all of this process's work on the GPU, and is complete when it returns.
