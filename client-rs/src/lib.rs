@@ -20,6 +20,7 @@
 
 #[cfg(feature = "ndarray")]
 mod array;
+mod bell;
 mod buffer;
 mod call;
 mod client;

@@ -1,21 +1,22 @@
 //! What wakes the thread that reads, and an event loop.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pillion_memory::sync::Mutex;
 use pillion_protocol::Result;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
+use rustix::event::{PollFd, PollFlags};
 use smallvec::SmallVec;
 
 use super::Connection;
 use super::poller::{Poller, timespec};
+use crate::bell::Bell;
 use crate::errors::cannot_poll;
 
 pub(crate) struct Bells {
     /// For news that comes through no socket.
-    reader: OwnedFd,
+    reader: Bell,
     pub poller: OnceLock<Arc<Poller>>,
     /// What the poller watches, or will once there is one.
     watched: Mutex<Vec<Arc<Connection>>>,
@@ -23,8 +24,7 @@ pub(crate) struct Bells {
 
 impl Bells {
     pub fn new() -> Result<Self> {
-        let reader = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let reader = reader.map_err(|cause| cannot_poll(cause.into()))?;
+        let reader = Bell::new().map_err(cannot_poll)?;
         Ok(Self { reader, poller: OnceLock::new(), watched: Mutex::default() })
     }
 
@@ -34,7 +34,7 @@ impl Bells {
     }
 
     pub fn ring_reader(&self) {
-        let _ = rustix::io::write(&self.reader, &1_u64.to_ne_bytes());
+        self.reader.ring();
     }
 
     /// Returns after a ring, an event on a socket, a signal, or the deadline.
@@ -49,7 +49,7 @@ impl Bells {
         let left = deadline.map(|deadline| timespec(deadline.duration_since(Instant::now())));
         let _ = rustix::event::poll(&mut sources, left.as_ref());
         if !sources[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.reader, &mut [0; 8]);
+            self.reader.silence();
         }
     }
 

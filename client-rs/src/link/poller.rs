@@ -5,18 +5,19 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
+
+use crate::bell::Bell;
 
 /// Readable when a socket has bytes, or room that a backlog waits for; when a deadline has
 /// passed; or when another thread has read replies.
 pub(crate) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 // The calls whose results are ignored have no way left to fail.
@@ -24,7 +25,7 @@ impl Poller {
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = Bell::new()?;
         for source in [timer.as_fd(), bell.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(0), EventFlags::IN)?;
         }
@@ -54,11 +55,11 @@ impl Poller {
     }
 
     pub fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        self.bell.ring();
     }
 
     pub fn silence(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.bell.silence();
     }
 }
 

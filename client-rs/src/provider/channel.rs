@@ -13,6 +13,7 @@ use pillion_protocol::{
 use rustix::event::{PollFd, PollFlags};
 
 use super::BatchTensor;
+use crate::bell::Bell;
 use crate::errors::{broken, device_error, out_of_memory};
 
 /// The id of every `NeedRoom`.
@@ -50,8 +51,8 @@ impl Channel {
         Self { socket, sender, receiver, gpu, rooms, bumps, closed }
     }
 
-    /// `None` after any other message, or once `bell` is readable.
-    pub fn next_task(&mut self, bell: &OwnedFd) -> Result<Option<Task>> {
+    /// `None` after any other message, or once `bell` has rung.
+    pub fn next_task(&mut self, bell: &Bell) -> Result<Option<Task>> {
         let News::Task(task) = self.receive(Some(bell))? else { return Ok(None) };
         // A further task shows that the daemon is done with the last one's outputs.
         let outgrown: Vec<_> = self.bumps.iter_mut().flat_map(Bump::reset).collect();
@@ -89,18 +90,19 @@ impl Channel {
         Ok(())
     }
 
-    fn receive(&mut self, bell: Option<&OwnedFd>) -> Result<News> {
+    fn receive(&mut self, bell: Option<&Bell>) -> Result<News> {
         loop {
             if let Some(frame) = self.receiver.next_frame().map_err(broken)? {
                 return understand(frame, &mut self.rooms, &mut self.closed, self.gpu);
             }
-            let mut sources = [&self.socket, bell.unwrap_or(&self.socket)]
-                .map(|source| PollFd::new(source, PollFlags::IN));
+            let socket = self.socket.as_fd();
+            let mut sources = [socket, bell.map_or(socket, Bell::as_fd)]
+                .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
             let _ = rustix::event::poll(&mut sources, None);
             if bell.is_some() && !sources[1].revents().is_empty() {
                 return Ok(News::Other);
             }
-            if self.receiver.fill(self.socket.as_fd()).map_err(broken)? == Fill::Closed {
+            if self.receiver.fill(socket).map_err(broken)? == Fill::Closed {
                 fail!(Unavailable, "the daemon closed the provider's channel");
             }
         }

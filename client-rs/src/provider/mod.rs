@@ -5,20 +5,19 @@ mod channel;
 mod offer;
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use litemap::LiteMap;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, ErrorKind, Result, body, error, fail, wire};
-use rustix::event::{EventfdFlags, eventfd};
 
 pub use self::batch::{Batch, BatchTensor};
 use self::channel::{Channel, Task};
 pub use self::offer::Offer;
 use crate::Client;
-use crate::errors::device_error;
+use crate::bell::Bell;
+use crate::errors::{cannot_poll, device_error};
 use crate::link::{Control, Reply};
 
 /// What a provider's function gives. Its error goes to the caller: as `InvalidRequest` if it is an
@@ -34,7 +33,7 @@ pub struct Provider {
     /// `None` once it has been withdrawn or lost.
     channel: Mutex<Option<Channel>>,
     is_stopped: AtomicBool,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 /// What the loop of a provider calls.
@@ -56,8 +55,7 @@ struct Streams<Open, Next> {
 impl Client {
     /// Offers to run a model called `name`. Requests wait until the provider serves.
     pub fn provide(&self, name: &str, offer: &Offer) -> Result<Provider> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC)
-            .map_err(|cause| error!(Overloaded, "cannot make a descriptor to poll: {cause}"))?;
+        let bell = Bell::new().map_err(cannot_poll)?;
         let (channel, is_stopped) = Default::default();
         let (client, name, offer) = (self.clone(), name.to_owned(), offer.clone());
         let provider = Provider { client, name, offer, channel, is_stopped, bell };
@@ -92,7 +90,7 @@ impl Provider {
     pub fn stop(&self) {
         self.is_stopped.store(true, Relaxed);
         if !self.client.link.birth.is_inherited() {
-            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 
