@@ -7,9 +7,8 @@ use std::{fmt, slice};
 
 use pillion_protocol::{Result, error, fail};
 
-use crate::call::Calls;
 use crate::input::Held;
-use crate::link::Link;
+use crate::link::{Calls, Link};
 use crate::loan::Loan;
 use crate::message::Message;
 use crate::region::Window;

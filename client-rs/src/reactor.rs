@@ -10,8 +10,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{self, Handle};
 
-use crate::call::{Call, Event};
-use crate::link::{Link, Poller, Reply};
+use crate::call::Call;
+use crate::link::{Event, Link, Poller, Reply};
 
 /// Each runtime that awaits a call gets its own, since any other may stop or stand still.
 struct Driver {

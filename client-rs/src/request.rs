@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
-use crate::call::{Call, Calls};
+use crate::call::Call;
 use crate::input::{Held, Source};
-use crate::link::{Link, Outgoing, Reply};
+use crate::link::{Calls, Link, Outgoing, Reply};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
 use crate::{Destination, Device, Input, Model, Prepared, Response, Stream};

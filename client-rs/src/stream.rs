@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use pillion_protocol::Result;
 
 use crate::Response;
-use crate::call::{Call, Calls, Event};
-use crate::link::Reply;
+use crate::call::Call;
+use crate::link::{Calls, Event, Reply};
 
 /// The answers to one request, in order, from [`crate::Request::stream`]. An error is its last
 /// item. Dropping it cancels the request, which closes the model's generator.

@@ -1,30 +1,17 @@
 //! Turns the daemon's messages into replies for the calls that wait.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pillion_memory::device::Share;
+use pillion_memory::ring;
 use pillion_memory::spin::{Cores, Spinner};
-use pillion_memory::{Region, Span, ring};
-use pillion_protocol::{Fill, Frame, ModelInfo, Receiver, Result, device, fail, shape, wire};
+use pillion_protocol::{Fill, Frame, Receiver, Result, device, fail, wire};
 
-use super::{Claim, Connection, Dialer, HELLO, Link};
+use super::{Connection, Dialer, Granted, HELLO, Link, Reply};
 use crate::buffer::Returns;
-use crate::errors::{broken, out_of_memory};
-use crate::memory::{Memory, SharedMemory};
+use crate::errors::broken;
 use crate::response::Response;
-
-pub(crate) enum Reply {
-    Done,
-    /// With the number of the connection that has it.
-    Model(Box<ModelInfo>, u64),
-    Status(String),
-    Infer(Response),
-    /// Likewise.
-    Allocated(Share, u64),
-    Channel(OwnedFd),
-}
 
 /// Where there is news.
 pub(super) enum Way {
@@ -44,12 +31,6 @@ pub(super) struct Inbox {
     /// Made with the first ring.
     spinner: Option<Spinner>,
     granted: Granted,
-}
-
-/// The regions in which the daemon puts outputs, by its ids.
-pub(crate) struct Granted {
-    pub regions: BTreeMap<u64, (Span, Arc<Claim>)>,
-    pub returns: Returns,
 }
 
 impl Inbox {
@@ -131,37 +112,6 @@ impl Inbox {
     }
 }
 
-impl Granted {
-    fn update(&mut self, frame: Frame<'_>, link: &Link, connection: u64) -> Result<()> {
-        if let Some(release) = frame.message.body_as_release_region() {
-            self.regions.remove(&release.region());
-        }
-        match (frame.message.body_as_grant_region(), frame.descriptor) {
-            (Some(grant), Some(file)) => self.add(grant, file, link, connection),
-            _ => Ok(()),
-        }
-    }
-
-    /// To a later connection, it is a region like any other of the client's.
-    fn add(
-        &mut self,
-        grant: wire::GrantRegion<'_>,
-        file: OwnedFd,
-        link: &Link,
-        connection: u64,
-    ) -> Result<()> {
-        let (id, size) = (link.new_id(), shape::to_usize(grant.size()));
-        let span = Region::map_trusted(file.as_fd(), size).map_err(out_of_memory)?;
-        let region = SharedMemory::new(Memory::Sealed(Arc::new(file)), 0, size);
-        let mut outbox = link.outbox.lock();
-        outbox.add_region(id, SharedMemory { is_eager: false, ..region }, Some(connection));
-        outbox.writer.iter_mut().for_each(|writer| _ = writer.grants.0.insert(id, grant.region()));
-        drop(outbox);
-        self.regions.insert(grant.region(), (span, Arc::new(link.claim(id))));
-        Ok(())
-    }
-}
-
 fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -> Result<()> {
     let Frame { message, descriptor, .. } = frame;
     let id = message.id();
@@ -218,10 +168,4 @@ fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -
         link.settle_unsent(&mut calls);
     }
     Ok(())
-}
-
-impl Reply {
-    pub fn unexpected<T>(self) -> Result<T> {
-        Err(broken("a reply is of the wrong kind"))
-    }
 }

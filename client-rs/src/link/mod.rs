@@ -5,13 +5,16 @@
 //! the ledger. Dropping a loan or a [`Claim`] can take `outbox`.
 
 mod bells;
+mod calls;
 mod dialer;
+mod granted;
 mod inbox;
 mod inventory;
 mod outbox;
 mod outgoing;
 mod poller;
 mod recovery;
+mod reply;
 mod waiting;
 mod writer;
 
@@ -25,17 +28,18 @@ use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, Result, error, fail, limits};
 
 use self::bells::Bells;
+pub(crate) use self::calls::{Calls, Event};
 pub(crate) use self::dialer::Dialer;
+pub(crate) use self::granted::Granted;
 use self::inbox::Inbox;
-pub(crate) use self::inbox::{Granted, Reply};
 pub(crate) use self::inventory::ServedModel;
 use self::outbox::Outbox;
 pub(crate) use self::outgoing::{Control, Outgoing};
 pub(crate) use self::poller::Poller;
+pub(crate) use self::reply::Reply;
 #[cfg(feature = "raw")]
 pub(crate) use self::waiting::IS_INTERRUPTED;
 use crate::buffer::{Buffer, Home, Returns};
-use crate::call::Calls;
 use crate::errors::out_of_memory;
 use crate::ledger::Birth;
 use crate::loan::Loan;

@@ -9,8 +9,7 @@ use rustix::net::{self, RecvFlags, Shutdown};
 
 use super::inbox::Inbox;
 use super::writer::Writer;
-use super::{Connection, HELLO, Link};
-use crate::call::Calls;
+use super::{Calls, Connection, HELLO, Link};
 
 impl Link {
     /// Follows each read. An error in `health` ends the connection.

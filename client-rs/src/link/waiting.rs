@@ -7,9 +7,8 @@ use pillion_memory::sync::Guard;
 use pillion_protocol::{Fill, Result, fail};
 use rustix::event::PollFlags;
 
-use super::Link;
 use super::inbox::{Inbox, Way};
-use crate::call::Calls;
+use super::{Calls, Link};
 use crate::loan::Loan;
 
 /// How often a wait asks [`IS_INTERRUPTED`].
