@@ -3,14 +3,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, fail, shape};
+use pillion_protocol::{Error, ErrorKind, Result, fail, shape};
 
 use crate::call::Call;
-use crate::link::{Claim, Control, Link, Outgoing, Reply, ServedModel};
+use crate::link::{Control, Link, Outgoing, Reply};
 use crate::load::ModelSource;
 use crate::memory::{Memory, SharedMemory};
 use crate::named;
-use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Region, Request, TensorMut};
+use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Model, Region, TensorMut};
 
 /// A connection to the daemon. Clones share it, and any number of threads may use it at once.
 ///
@@ -24,16 +24,6 @@ pub struct Client {
     pub(crate) link: Arc<Link>,
 }
 
-/// A model that the daemon serves. Requests go to whichever model has its name at the time, unless
-/// it was loaded with no name: then they go to that very model, or fail with `NotFound`.
-#[derive(Clone)]
-pub struct Model {
-    pub(crate) link: Arc<Link>,
-    pub(crate) claim: Arc<Claim>,
-    info: Arc<ModelInfo>,
-    pub(crate) is_pinned: bool,
-}
-
 impl Client {
     /// Connects to `PILLION_SOCKET`, else to this user's daemon. [`ConnectOptions`] has more.
     pub fn connect() -> Result<Self> {
@@ -42,7 +32,7 @@ impl Client {
 
     /// Finds a model by name. Waits while it is loading.
     pub fn model(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask(Control::GetModel(name.into()))?.wait()?, None)
+        Model::new(&self.link, self.ask(Control::GetModel(name.into()))?.wait()?, None)
     }
 
     /// Sends a model file to the daemon, and waits until it is ready.
@@ -57,9 +47,7 @@ impl Client {
         options: &LoadOptions,
         mut report: impl FnMut(&str),
     ) -> Result<Model> {
-        let source = options.source(path.as_ref())?;
-        let call = self.ask(Control::Load(source.clone()))?;
-        self.model_from(call.wait_with_progress(&mut report)?, Some(source))
+        self.load_source(options.source(path.as_ref())?, &mut report)
     }
 
     /// [`Client::load`] of a model in memory. `file_name` gives its format and its default name.
@@ -69,15 +57,13 @@ impl Client {
         bytes: &[u8],
         options: &LoadOptions,
     ) -> Result<Model> {
-        let source = options.source_of_bytes(file_name, bytes)?;
-        self.model_from(self.ask(Control::Load(source.clone()))?.wait()?, Some(source))
+        self.load_source(options.source_of_bytes(file_name, bytes)?, &mut |_| ())
     }
 
     /// Serves a pipeline under `name`, in place of any other model. `definition` is TOML: what
     /// `[pipelines.NAME]` holds in `pillion.toml`.
     pub fn load_pipeline(&self, name: &str, definition: &str) -> Result<Model> {
-        let source = ModelSource::of_pipeline(name, definition);
-        self.model_from(self.ask(Control::Load(source.clone()))?.wait()?, Some(source))
+        self.load_source(ModelSource::of_pipeline(name, definition), &mut |_| ())
     }
 
     /// Removes a model for every client, once the requests that it has accepted are answered.
@@ -171,13 +157,9 @@ impl Client {
         Call::control(&self.link, Outgoing::Control(control))
     }
 
-    fn model_from(&self, reply: Reply, source: Option<Arc<ModelSource>>) -> Result<Model> {
-        let Reply::Model(info, connection) = reply else { return reply.unexpected() };
-        let link = self.link.clone();
-        let is_pinned = source.as_ref().is_some_and(|source| source.name.is_none());
-        let served = ServedModel::new(&info.name, is_pinned.then_some(info.fingerprint), source);
-        let id = link.outbox.lock().add_model(link.new_id(), served, connection);
-        Ok(Model { claim: Arc::new(link.claim(id)), link, info: info.into(), is_pinned })
+    fn load_source(&self, source: Arc<ModelSource>, report: &mut dyn FnMut(&str)) -> Result<Model> {
+        let reply = self.ask(Control::Load(source.clone()))?.wait_with_progress(report)?;
+        Model::new(&self.link, reply, Some(source))
     }
 }
 
@@ -185,36 +167,18 @@ impl Client {
 impl Client {
     /// [`Client::model`] without blocking the thread.
     pub async fn model_async(&self, name: &str) -> Result<Model> {
-        self.model_from(self.ask(Control::GetModel(name.into()))?.await?, None)
+        Model::new(&self.link, self.ask(Control::GetModel(name.into()))?.await?, None)
     }
 
     /// [`Client::load`] without blocking the thread.
     pub async fn load_async(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
         let source = options.source(path.as_ref())?;
-        self.model_from(self.ask(Control::Load(source.clone()))?.await?, Some(source))
-    }
-}
-
-impl Model {
-    /// Its name, inputs and outputs, as they were when it was found.
-    pub fn info(&self) -> &ModelInfo {
-        &self.info
-    }
-
-    /// Starts a request with no inputs, which asks for every output.
-    pub fn request(&self) -> Request<'_> {
-        Request::new(self)
+        Model::new(&self.link, self.ask(Control::Load(source.clone()))?.await?, Some(source))
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Model {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Model({:?})", self.info.name)
     }
 }

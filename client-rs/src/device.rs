@@ -124,8 +124,7 @@ impl Client {
     /// Zeroed memory on a GPU, which works across containers.
     pub fn allocate_on(&self, device: &Device, size: usize) -> Result<DeviceBuffer> {
         let (gpu, id) = (device.0, self.link.new_id());
-        let allocate = Control::Allocate { region: id, gpu, size };
-        match Call::control(&self.link, Outgoing::Control(allocate))?.wait()? {
+        match self.ask(Control::Allocate { region: id, gpu, size })?.wait()? {
             Reply::Allocated(share, connection) => {
                 let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
                 let memory = match share {

@@ -35,7 +35,9 @@ mod load;
 mod loan;
 mod memory;
 mod message;
+mod model;
 mod named;
+mod pending;
 mod prepared;
 mod provider;
 #[cfg(feature = "raw")]
@@ -49,20 +51,22 @@ mod response;
 mod stream;
 mod tensor;
 
-pub use client::{Client, Model};
+pub use client::Client;
 pub use connect::ConnectOptions;
 pub use device::{Device, DeviceBuffer};
 pub use element::Element;
 pub use half::{bf16, f16};
 pub use input::{Destination, Input};
 pub use load::LoadOptions;
+pub use model::Model;
+pub use pending::Pending;
 pub use pillion_protocol::{
     BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, StepStats, TensorSpec,
 };
 pub use prepared::Prepared;
 pub use provider::{Batch, BatchTensor, Offer, Outcome, Provider};
 pub use region::{Region, View};
-pub use request::{Pending, Request};
+pub use request::Request;
 pub use response::Response;
 pub use stream::Stream;
 pub use tensor::{AnyTensor, Tensor, TensorMut};

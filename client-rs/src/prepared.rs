@@ -11,8 +11,8 @@ use crate::input::Held;
 use crate::link::{Calls, Link};
 use crate::loan::Loan;
 use crate::message::Message;
+use crate::pending::{GpuStream, deadline};
 use crate::region::Window;
-use crate::request::{GpuStream, deadline};
 use crate::{AnyTensor, Element, Pending, Response};
 
 /// A call whose inputs and outputs are bound, from [`crate::Request::prepare`]. Each run reads

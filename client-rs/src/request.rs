@@ -1,17 +1,16 @@
 use std::borrow::Cow;
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
-use crate::call::Call;
 use crate::input::{Held, Source};
-use crate::link::{Calls, Link, Outgoing, Reply};
+use crate::link::Link;
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
-use crate::{Destination, Device, Input, Model, Prepared, Response, Stream};
+use crate::pending::{GpuStream, deadline};
+use crate::{Destination, Device, Input, Model, Pending, Prepared, Response, Stream};
 
 /// Ordinary memory up to this size rides inside the message.
 const INLINE_BYTES: usize = 1024;
@@ -27,14 +26,6 @@ pub struct Request<'a> {
     latest_of: Option<&'a str>,
     after: Option<GpuStream>,
 }
-
-/// A device, and the address of one of its streams.
-pub(crate) type GpuStream = (Device, usize);
-
-/// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
-/// awaited.
-#[must_use = "dropping it cancels the request"]
-pub struct Pending(pub(crate) Call);
 
 impl<'a> Request<'a> {
     pub(crate) fn new(model: &'a Model) -> Self {
@@ -198,10 +189,6 @@ impl<'a> Request<'a> {
     }
 }
 
-pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
-    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
-}
-
 fn about(role: &str, name: &str, error: &Error) -> Error {
     Error::new(error.kind(), format!("{role} {name:?}: {}", error.message()))
 }
@@ -264,74 +251,4 @@ fn place_held<'a>(link: &Link, name: &'a str, held: &Held) -> Result<Placed<'a>>
     let (dtype, shape) = held.layout();
     let dtype = wire::DType::encode(dtype);
     Ok(Placed { name: name.into(), dtype, shape: shape.into(), extent: Some(extent), inline: None })
-}
-
-impl Pending {
-    pub(crate) fn start(
-        link: &Arc<Link>,
-        message: &Message<'_>,
-        loan: Arc<Loan>,
-        deadline: Option<Instant>,
-        after: Option<&GpuStream>,
-    ) -> Result<Self> {
-        let call = Call::open(link, deadline, loan)?;
-        let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);
-        let call = match after {
-            None => call.send(outgoing),
-            // SAFETY: the promise made to `after_stream`.
-            Some((device, stream)) => unsafe {
-                device.send_after(*stream, call, outgoing.into_owned())
-            },
-        };
-        call.map(Self)
-    }
-
-    /// Blocks until the answer is here.
-    pub fn wait(self) -> Result<Response> {
-        response(self.0.wait())
-    }
-
-    /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]
-    /// would now return at once. The request goes on either way.
-    pub fn wait_for(&self, limit: Duration) -> Result<bool> {
-        let is_done = |calls: &mut Calls| calls.is_settled(self.0.id).then_some(());
-        Ok(self.0.link.wait(Instant::now().checked_add(limit), is_done)?.is_some())
-    }
-
-    /// Whether [`Pending::wait`] would return at once. This reads nothing: answers arrive during
-    /// [`crate::Client::progress`] and during any wait on the same connection.
-    pub fn is_done(&self) -> bool {
-        self.0.link.birth.is_inherited() || self.0.link.calls.lock().is_settled(self.0.id)
-    }
-
-    /// Unless the answer is here already, fails the request with `Cancelled` and takes it out of
-    /// the daemon's queue.
-    pub fn cancel(&self) {
-        self.0.cancel();
-    }
-}
-
-#[cfg(feature = "tokio")]
-impl Future for Pending {
-    type Output = Result<Response>;
-
-    fn poll(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Self::Output> {
-        std::pin::Pin::new(&mut self.0).poll(context).map(response)
-    }
-}
-
-pub(crate) fn response(reply: Result<Reply>) -> Result<Response> {
-    match reply? {
-        Reply::Infer(response) => Ok(response),
-        other => other.unexpected(),
-    }
-}
-
-impl fmt::Debug for Pending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("is_done", &self.is_done()).finish()
-    }
 }

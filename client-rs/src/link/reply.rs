@@ -19,6 +19,13 @@ pub(crate) enum Reply {
 }
 
 impl Reply {
+    pub fn into_response(self) -> Result<Response> {
+        match self {
+            Self::Infer(response) => Ok(response),
+            other => other.unexpected(),
+        }
+    }
+
     pub fn unexpected<T>(self) -> Result<T> {
         Err(broken("a reply is of the wrong kind"))
     }

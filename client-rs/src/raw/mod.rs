@@ -82,7 +82,7 @@ pub fn outputs(response: Response) -> Vec<(String, Option<AnyTensor>)> {
 
 /// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
 pub fn take(pending: &Pending) -> Result<Response> {
-    crate::request::response(pending.0.await_outcome(&mut |_| ())?)
+    pending.0.await_outcome(&mut |_| ())??.into_response()
 }
 
 /// [`Prepared::run`] for one that other threads may be running too. Its outputs must be views.

@@ -1,0 +1,50 @@
+use std::fmt;
+use std::sync::Arc;
+
+use pillion_protocol::{ModelInfo, Result};
+
+use crate::Request;
+use crate::link::{Claim, Link, Reply, ServedModel};
+use crate::load::ModelSource;
+
+/// A model that the daemon serves. Requests go to whichever model has its name at the time, unless
+/// it was loaded with no name: then they go to that very model, or fail with `NotFound`.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) link: Arc<Link>,
+    pub(crate) claim: Arc<Claim>,
+    info: Arc<ModelInfo>,
+    pub(crate) is_pinned: bool,
+}
+
+impl Model {
+    /// `source` is what this client loaded it from.
+    pub(crate) fn new(
+        link: &Arc<Link>,
+        reply: Reply,
+        source: Option<Arc<ModelSource>>,
+    ) -> Result<Self> {
+        let Reply::Model(info, connection) = reply else { return reply.unexpected() };
+        let link = link.clone();
+        let is_pinned = source.as_ref().is_some_and(|source| source.name.is_none());
+        let served = ServedModel::new(&info.name, is_pinned.then_some(info.fingerprint), source);
+        let id = link.outbox.lock().add_model(link.new_id(), served, connection);
+        Ok(Self { claim: Arc::new(link.claim(id)), link, info: info.into(), is_pinned })
+    }
+
+    /// Its name, inputs and outputs, as they were when it was found.
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// Starts a request with no inputs, which asks for every output.
+    pub fn request(&self) -> Request<'_> {
+        Request::new(self)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({:?})", self.info.name)
+    }
+}
