@@ -8,7 +8,7 @@ use pillion_protocol::{Error, ErrorKind, Result, fail, shape};
 use crate::call::Call;
 use crate::link::{Control, Link, Outgoing, Reply};
 use crate::load::ModelSource;
-use crate::memory::{Memory, SharedMemory};
+use crate::memory::Memory;
 use crate::named;
 use crate::{AnyTensor, ConnectOptions, DType, Element, LoadOptions, Model, Region, TensorMut};
 
@@ -124,14 +124,12 @@ impl Client {
 
     /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.
     pub fn register_memfd(&self, memfd: impl AsFd, offset: usize, size: usize) -> Result<Region> {
-        let memory = SharedMemory::of_file(&self.link, Memory::Sealed, memfd.as_fd(), offset, size);
-        Region::register(&self.link, memory?)
+        Region::of_file(&self.link, Memory::Sealed, memfd.as_fd(), offset, size)
     }
 
     /// Registers part of any file in memory: a memfd, or one that `shm_open` gave.
     pub fn register_file(&self, file: impl AsFd, offset: usize, size: usize) -> Result<Region> {
-        let memory = SharedMemory::of_file(&self.link, Memory::File, file.as_fd(), offset, size);
-        Region::register(&self.link, memory?)
+        Region::of_file(&self.link, Memory::File, file.as_fd(), offset, size)
     }
 
     /// Ends the connection for every clone and model. Requests in flight fail with `Unavailable`,

@@ -1,14 +1,13 @@
 //! The memory that requests have lent to the daemon.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use pillion_protocol::wire::Extent;
 use smallvec::SmallVec;
 
 use crate::input::Held;
-use crate::link::Claim;
-use crate::prepared::Kept;
+use crate::link::{Claim, Link};
 use crate::response::Outputs;
 
 /// What the daemon may touch until it sends a request's last reply.
@@ -28,13 +27,31 @@ pub(crate) struct Loan {
     pub bound_outputs: Option<Arc<Outputs>>,
 }
 
+/// The daemon keeps a prepared call for as long as this lives.
+pub(crate) struct Kept {
+    pub link: Weak<Link>,
+    pub id: u64,
+}
+
 /// The extents that the daemon may still write, by region and offset, with their ends and requests.
 #[derive(Default)]
 pub(crate) struct Writes(BTreeMap<(u64, u64), (u64, u64)>);
 
 impl Loan {
+    pub fn held(&self) -> impl Iterator<Item = &Held> {
+        self.inputs.iter().chain(self.destinations.iter().flatten())
+    }
+
     fn written(&self) -> impl Iterator<Item = &Extent> {
         self.extents.iter().skip(self.inputs.len()).filter(|extent| extent.size() > 0)
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if let Some(link) = Link::if_own(&self.link) {
+            link.outbox.lock().forget_call(self.id);
+        }
     }
 }
 

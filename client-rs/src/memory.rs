@@ -7,8 +7,6 @@ use pillion_memory::device::{Gpu, Share};
 use pillion_protocol::device::Shared;
 use pillion_protocol::{Body, Builder, Result, body, error, wire};
 
-use crate::link::Link;
-
 pub(crate) struct SharedMemory {
     pub memory: Memory,
     pub offset: usize,
@@ -28,29 +26,17 @@ pub(crate) enum Memory {
 }
 
 /// A file's device and inode, and the flags that it is open with.
-type FileIdentity = (u64, u64, u32);
+pub(crate) type FileIdentity = (u64, u64, u32);
 
 impl SharedMemory {
     pub fn new(memory: Memory, offset: usize, size: usize) -> Self {
         Self { memory, offset, size, is_eager: true, identity: None }
     }
 
-    /// Regions of one file share a descriptor, since a process may have as few as 1,024.
-    pub fn of_file(
-        link: &Link,
-        kind: fn(Arc<OwnedFd>) -> Memory,
-        file: BorrowedFd<'_>,
-        offset: usize,
-        size: usize,
-    ) -> Result<Self> {
-        link.check_open()?;
-        let identity = identify(file);
-        let known = link.outbox.lock().inventory.regions.values().find_map(|region| {
-            let (Memory::Sealed(file) | Memory::File(file)) = &region.memory else { return None };
-            (identity.is_some() && region.identity == identity).then(|| file.clone())
-        });
-        let file = known.map_or_else(|| duplicate(file).map(Arc::new), Ok)?;
-        Ok(Self { identity, ..Self::new(kind(file), offset, size) })
+    /// Its descriptor, if it lies in that file.
+    pub fn file_with(&self, identity: FileIdentity) -> Option<&Arc<OwnedFd>> {
+        let (Memory::Sealed(file) | Memory::File(file)) = &self.memory else { return None };
+        (self.identity == Some(identity)).then_some(file)
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -93,7 +79,7 @@ pub(crate) fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
     })
 }
 
-fn identify(file: BorrowedFd<'_>) -> Option<FileIdentity> {
+pub(crate) fn identify(file: BorrowedFd<'_>) -> Option<FileIdentity> {
     let (status, flags) = (rustix::fs::fstat(file).ok()?, rustix::fs::fcntl_getfl(file).ok()?);
     Some((status.st_dev, status.st_ino, flags.bits()))
 }

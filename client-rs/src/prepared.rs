@@ -1,7 +1,7 @@
 //! A request that is bound once and run many times.
 
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
@@ -9,7 +9,7 @@ use pillion_protocol::{Result, error, fail};
 
 use crate::input::Held;
 use crate::link::{Calls, Link};
-use crate::loan::Loan;
+use crate::loan::{Kept, Loan};
 use crate::message::Message;
 use crate::pending::{GpuStream, deadline};
 use crate::region::Window;
@@ -28,12 +28,6 @@ pub struct Prepared {
     owns_outputs: bool,
     timeout: Option<Duration>,
     after: Option<GpuStream>,
-}
-
-/// The daemon keeps a prepared call for as long as this lives.
-pub(crate) struct Kept {
-    link: Weak<Link>,
-    pub id: u64,
 }
 
 impl Prepared {
@@ -145,8 +139,7 @@ fn tensor_of(held: &Held) -> Option<&AnyTensor> {
 }
 
 fn windows(loan: &Loan) -> impl Iterator<Item = &Arc<Window>> {
-    let held = loan.inputs.iter().chain(loan.destinations.iter().flatten());
-    held.filter_map(|held| if let Held::View(window) = held { Some(window) } else { None })
+    loan.held().filter_map(|held| if let Held::View(window) = held { Some(window) } else { None })
 }
 
 fn owned_outputs(loan: &Loan) -> impl Iterator<Item = &AnyTensor> {
@@ -167,14 +160,6 @@ impl Drop for Prepared {
             for window in windows(&self.loan) {
                 window.prepared.lock().retain(|loan| loan.as_ptr() != Arc::as_ptr(&self.loan));
             }
-        }
-    }
-}
-
-impl Drop for Kept {
-    fn drop(&mut self) {
-        if let Some(link) = self.link.upgrade().filter(|link| !link.birth.is_inherited()) {
-            link.outbox.lock().forget_call(self.id);
         }
     }
 }

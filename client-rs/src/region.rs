@@ -1,6 +1,7 @@
 //! Shared memory that the program has already.
 
 use std::fmt;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use pillion_memory::sync::Mutex;
@@ -11,7 +12,7 @@ use crate::buffer::Returns;
 use crate::call::Call;
 use crate::link::{Claim, Link, Outgoing};
 use crate::loan::Loan;
-use crate::memory::SharedMemory;
+use crate::memory::{Memory, SharedMemory, duplicate, identify};
 
 /// The program's own memory, on the host or on a GPU, which the daemon now maps too.
 ///
@@ -33,7 +34,7 @@ pub(crate) struct Window {
     pub connection: Returns,
     pub extent: wire::Extent,
     /// Keeps the memory registered, and reserved.
-    pub _owner: Box<dyn Send + Sync>,
+    _owner: Box<dyn Send + Sync>,
     pub dtype: DType,
     pub shape: Shape,
     /// The loans of the prepared calls that hold it, which they do between runs too.
@@ -47,6 +48,25 @@ impl Region {
         let region = Self::adopt(link, id, memory, None);
         Call::control(link, Outgoing::Ready(Some(id)))?.wait()?;
         Ok(region)
+    }
+
+    /// Regions of one file share a descriptor, since a process may have as few as 1,024.
+    pub(crate) fn of_file(
+        link: &Arc<Link>,
+        kind: fn(Arc<OwnedFd>) -> Memory,
+        file: BorrowedFd<'_>,
+        offset: usize,
+        size: usize,
+    ) -> Result<Self> {
+        link.check_open()?;
+        let identity = identify(file);
+        let kept = |region: &SharedMemory| region.file_with(identity?).cloned();
+        let known = link.outbox.lock().inventory.regions.values().find_map(kept);
+        let file = known.map_or_else(|| duplicate(file).map(Arc::new), Ok)?;
+        Self::register(
+            link,
+            SharedMemory { identity, ..SharedMemory::new(kind(file), offset, size) },
+        )
     }
 
     /// `known_to` is the number of the connection that has it already, as `id`.
@@ -84,13 +104,34 @@ impl Region {
             );
         }
         let extent = wire::Extent::new(self.0.claim.id, offset as u64, size as u64);
-        let (connection, _owner) = (self.0.connection.clone(), Box::new(self.clone()));
-        let (shape, prepared) = (shape.into(), Mutex::default());
-        Ok(View(Arc::new(Window { connection, extent, _owner, dtype, shape, prepared })))
+        Ok(View::new(
+            self.0.connection.clone(),
+            extent,
+            dtype,
+            shape.into(),
+            Box::new(self.clone()),
+        ))
     }
 }
 
 impl View {
+    pub(crate) fn new(
+        connection: Returns,
+        extent: wire::Extent,
+        dtype: DType,
+        shape: Shape,
+        _owner: Box<dyn Send + Sync>,
+    ) -> Self {
+        Self(Arc::new(Window {
+            connection,
+            extent,
+            _owner,
+            dtype,
+            shape,
+            prepared: Mutex::default(),
+        }))
+    }
+
     /// Whether the daemon may still read or write it. After a timeout, a cancel or a lost
     /// connection that lasts until the daemon has let go, which any later call or
     /// [`crate::Client::progress`] notices.

@@ -129,11 +129,7 @@ impl<'a> Request<'a> {
         message.window = window;
         let deadline = deadline(timeout);
         // Anything else is held by the loan of whichever request writes it.
-        let has_views = loan
-            .inputs
-            .iter()
-            .chain(loan.destinations.iter().flatten())
-            .any(|held| matches!(held, Held::View(_)));
+        let has_views = loan.held().any(|held| matches!(held, Held::View(_)));
         if may_block && has_views {
             link.await_memory(&loan, deadline)?;
         }

@@ -105,6 +105,11 @@ impl Link {
         }))
     }
 
+    /// `None` once it is gone, and in a child of `fork`.
+    pub fn if_own(link: &Weak<Self>) -> Option<Arc<Self>> {
+        link.upgrade().filter(|link| !link.birth.is_inherited())
+    }
+
     pub fn poller(&self) -> Result<&Arc<Poller>> {
         self.check_own()?;
         self.bells.make_poller()
@@ -272,9 +277,8 @@ impl Drop for Link {
 }
 
 impl Claim {
-    /// `None` once the link is gone, and in a child of `fork`.
     pub fn link(&self) -> Option<Arc<Link>> {
-        self.link.upgrade().filter(|link| !link.birth.is_inherited())
+        Link::if_own(&self.link)
     }
 }
 

@@ -99,8 +99,7 @@ pub fn is_in_a_tensor(client: &Client, pointer: *mut u8, size: usize) -> bool {
 pub fn keep(view: View, owner: impl Send + Sync + 'static) -> View {
     let Window { connection, extent, dtype, shape, .. } = &*view.0;
     let (connection, extent, dtype, shape) = (connection.clone(), *extent, *dtype, shape.clone());
-    let (_owner, prepared) = (Box::new((view, owner)), Default::default());
-    View(Arc::new(Window { connection, extent, dtype, shape, _owner, prepared }))
+    View::new(connection, extent, dtype, shape, Box::new((view, owner)))
 }
 
 pub(super) fn view_in(
@@ -113,14 +112,7 @@ pub(super) fn view_in(
     let (connection, size) = (client.link.returns.clone(), size_of(dtype, shape).ok()?);
     let whole = buffer.extent(&connection)?;
     let extent = Extent::new(whole.region(), whole.offset() + offset as u64, size as u64);
-    Some(View(Arc::new(Window {
-        prepared: Default::default(),
-        connection,
-        extent,
-        dtype,
-        shape: shape.into(),
-        _owner: Box::new(buffer),
-    })))
+    Some(View::new(connection, extent, dtype, shape.into(), Box::new(buffer)))
 }
 
 /// An address can be freed and allocated again, which its handle shows.
@@ -170,7 +162,7 @@ impl Listing {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        if let Some(link) = self.0.upgrade().filter(|link| !link.birth.is_inherited()) {
+        if let Some(link) = Link::if_own(&self.0) {
             link.directory.listed.lock().retain(|listed| !Arc::ptr_eq(listed, &self.1));
         }
     }
