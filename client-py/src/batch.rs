@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
-use pillion::raw::{self, Copier, Origin, Placement, error, fail};
+use pillion::raw::{self, Birth, Copier, Placement, error, fail};
 use pillion::{Batch, BatchTensor, DType, Device};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyEllipsis, PyString};
@@ -35,7 +35,7 @@ pub struct Signature {
 pub struct BatchMemory {
     tensor: ManuallyDrop<BatchTensor>,
     device: Option<Device>,
-    origin: Origin,
+    birth: Birth,
 }
 
 /// One call of a function, or one step of a generator.
@@ -72,7 +72,7 @@ impl Signature {
         let memory = BatchMemory {
             tensor: ManuallyDrop::new(tensor.clone()),
             device: device.cloned(),
-            origin: Origin::here(),
+            birth: Birth::now(),
         };
         let (owner, pointer) = (Bound::new(py, memory)?.into_any(), tensor.as_ptr().cast::<u8>());
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
@@ -237,7 +237,7 @@ fn copier_on(device: Option<&Device>) -> pillion::Result<Copier> {
 
 impl BatchMemory {
     fn copier(&self, len: usize) -> pillion::Result<Copier> {
-        if self.origin.is_inherited() {
+        if self.birth.is_inherited() {
             fail!(Unavailable, "this tensor on a GPU is from before a fork, and is the parent's");
         } else if len != self.tensor.size() {
             fail!(InvalidRequest, "expected {} bytes, got {len}", self.tensor.size());
@@ -262,7 +262,7 @@ impl BatchMemory {
 impl Drop for BatchMemory {
     fn drop(&mut self) {
         // A child of `fork` must not call its parent's driver.
-        if !self.origin.is_inherited() {
+        if !self.birth.is_inherited() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.tensor) }
         }

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use pillion::raw::{self, Origin, error, fail};
+use pillion::raw::{self, Birth, error, fail};
 use pillion::{Batch, BatchTensor, DType};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -15,7 +15,7 @@ use crate::errors::OrRaise;
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Out {
     signature: Arc<Signature>,
-    origin: Origin,
+    birth: Birth,
     /// `None` between turns.
     loan: Mutex<Option<Loan>>,
 }
@@ -31,7 +31,7 @@ struct Recall<'a, 'py>(&'a Out, Python<'py>, &'a mut Vec<BatchTensor>);
 
 impl Out {
     pub fn new(signature: Arc<Signature>) -> Self {
-        Self { signature, origin: Origin::here(), loan: Mutex::new(None) }
+        Self { signature, birth: Birth::now(), loan: Mutex::new(None) }
     }
 
     /// Gives memory of this turn for as long as `action` runs, which must not use the batch itself.
@@ -71,7 +71,7 @@ impl Out {
         py: Python<'_>,
         action: impl FnOnce(&mut Loan) -> pillion::Result<T>,
     ) -> pillion::Result<T> {
-        if self.origin.is_inherited() {
+        if self.birth.is_inherited() {
             fail!(ModelError, "it is from before a fork, and is the parent's");
         }
         match &mut *self.lock(py) {
@@ -115,7 +115,7 @@ impl Drop for Recall<'_, '_> {
     fn drop(&mut self) {
         let Self(out, py, rooms) = self;
         // In a child of `fork`, the lock may be held by a thread that is gone.
-        if !out.origin.is_inherited() {
+        if !out.birth.is_inherited() {
             **rooms = out.lock(*py).take().map(|loan| loan.rooms).unwrap_or_default();
         }
     }

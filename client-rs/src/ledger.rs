@@ -23,9 +23,10 @@ thread_local! {
 
 /// The process in which something was made.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth(u32);
+pub struct Birth(u32);
 
 impl Birth {
+    /// This process.
     pub fn now() -> Self {
         static WATCHING: Once = Once::new();
         WATCHING.call_once(|| {
@@ -35,7 +36,8 @@ impl Birth {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// If so, its socket is the parent's, and its locks may be held by threads that are gone.
+    /// Whether this is a child of `fork` of that process. If so, sockets are the parent's, and
+    /// locks may be held by threads that are gone.
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
     }

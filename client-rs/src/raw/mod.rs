@@ -16,7 +16,7 @@ pub use pillion_protocol::{error, fail, limits, strings};
 pub use self::copier::Copier;
 pub(crate) use self::locate::Directory;
 pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
-use crate::ledger::Birth;
+pub use crate::ledger::Birth;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared,
     Response, Result, Stream, View,
@@ -30,21 +30,6 @@ pub const DTYPES: [DType; 14] = {
         Float64, Bytes,
     ]
 };
-
-/// The process in which something was made.
-#[derive(Clone, Copy)]
-pub struct Origin(Birth);
-
-impl Origin {
-    pub fn here() -> Self {
-        Self(Birth::now())
-    }
-
-    /// Whether this is a child of `fork` of that process.
-    pub fn is_inherited(self) -> bool {
-        self.0.is_inherited()
-    }
-}
 
 /// The bytes that a tensor of numbers takes.
 pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
