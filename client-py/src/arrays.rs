@@ -8,6 +8,7 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMet
 use pillion::raw::{self, DTYPES, Placement, error};
 use pillion::{AnyTensor, DType};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBytes;
 
@@ -16,6 +17,21 @@ use crate::errors::OrRaise;
 /// The base of an array over a tensor.
 #[pyclass(frozen, module = "pillion._native")]
 struct Memory(AnyTensor);
+
+/// A tensor of byte strings.
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Strings {
+    pub shape: Vec<usize>,
+    pub values: Vec<PyBackedBytes>,
+}
+
+#[pymethods]
+impl Strings {
+    #[new]
+    fn new(shape: Vec<usize>, values: Vec<PyBackedBytes>) -> Self {
+        Self { shape, values }
+    }
+}
 
 pub fn dtype_named(name: &str) -> pillion::Result<DType> {
     DTYPES

@@ -9,10 +9,9 @@ use pillion::{Batch, BatchTensor, DType, Device};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyEllipsis, PyString};
 
-use crate::arrays;
+use crate::arrays::{self, Strings};
 use crate::errors::OrRaise;
 use crate::memory::Placed;
-use crate::model::Strings;
 
 /// A larger copy lets other threads run meanwhile. For a smaller one, that costs more than it gives.
 const LONG_COPY: usize = 256 << 10;

@@ -6,6 +6,8 @@
 
 mod arrays;
 mod batch;
+mod calls;
+mod capsule;
 mod client;
 mod errors;
 mod memory;
@@ -19,16 +21,16 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pillion::raw::interrupt_waits_with(errors::run_signal_handlers);
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<arrays::Strings>()?;
     module.add_class::<batch::BatchMemory>()?;
+    module.add_class::<calls::Pending>()?;
+    module.add_class::<calls::Prepared>()?;
+    module.add_class::<calls::Stream>()?;
+    module.add_class::<capsule::Foreign>()?;
     module.add_class::<client::Client>()?;
     module.add_class::<memory::DeviceMemory>()?;
-    module.add_class::<memory::Foreign>()?;
     module.add_class::<memory::Listing>()?;
     module.add_class::<memory::Placed>()?;
     module.add_class::<model::Model>()?;
-    module.add_class::<model::Pending>()?;
-    module.add_class::<model::Prepared>()?;
-    module.add_class::<model::Stream>()?;
-    module.add_class::<model::Strings>()?;
     module.add_class::<provider::Provider>()
 }

@@ -15,9 +15,9 @@ from ._device import DeviceTensor, adopt, array_at
 from ._errors import InvalidRequest
 from ._model import Model
 from ._offer import Offer, Specs
-from ._pending import Watcher
 from ._pipeline import Pipeline
 from ._providers import Providers
+from ._watcher import Watcher
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

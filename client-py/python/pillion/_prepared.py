@@ -1,9 +1,10 @@
 from __future__ import annotations
 
 from . import _native
-from ._pending import Pending, Watcher
+from ._pending import Pending
 from ._request import Request
 from ._result import Result
+from ._watcher import Watcher
 
 
 class Prepared:

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from . import _native
 from ._errors import Cancelled
-from ._pending import Watcher
 from ._request import Request
 from ._result import Result
+from ._watcher import Watcher
 
 
 class Stream:

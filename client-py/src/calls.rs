@@ -1,0 +1,115 @@
+//! Requests that have been sent or prepared, and their answers.
+
+use std::sync::OnceLock;
+
+use pillion::{Fallback, Response, Stats, StepStats, raw};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arrays;
+use crate::errors::{OrRaise, duration};
+
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Pending {
+    pending: pillion::Pending,
+    outcome: OnceLock<pillion::Result<Response>>,
+}
+
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Prepared(pub pillion::Prepared);
+
+#[pyclass(frozen, module = "pillion._native")]
+pub struct Stream(pub pillion::Stream);
+
+#[pymethods]
+impl Prepared {
+    fn run<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        answer(py, py.detach(|| raw::run(&self.0)).or_raise(py)?)
+    }
+
+    fn submit<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Pending::wrap(py, py.detach(|| raw::submit(&self.0)))
+    }
+}
+
+impl Pending {
+    pub fn wrap(
+        py: Python<'_>,
+        sent: pillion::Result<pillion::Pending>,
+    ) -> PyResult<Bound<'_, PyAny>> {
+        Self { pending: sent.or_raise(py)?, outcome: OnceLock::new() }.into_bound_py_any(py)
+    }
+}
+
+#[pymethods]
+impl Pending {
+    /// Gives whether it is done.
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let limit = duration(timeout.unwrap_or(f64::INFINITY)).or_raise(py)?;
+        py.detach(|| self.pending.wait_for(limit)).or_raise(py)
+    }
+
+    fn is_done(&self) -> bool {
+        self.pending.is_done()
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.pending.cancel());
+    }
+
+    /// Once it is done.
+    fn answer<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        answer(py, self.outcome.get_or_init(|| raw::take(&self.pending)).clone().or_raise(py)?)
+    }
+}
+
+#[pymethods]
+impl Stream {
+    /// `None` at the end. After a wait that a signal ended, the stream goes on.
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let part = py.detach(|| raw::next_part(&self.0)).or_raise(py)?;
+        part.map(|part| answer(py, part)).transpose()
+    }
+
+    /// Whether `next` would return at once.
+    fn is_done(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.0.cancel());
+    }
+}
+
+/// The outputs by name, with `None` for one that went to its place, and the stats.
+pub fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> {
+    let step = |StepStats { name, runs, stats, .. }: &StepStats| {
+        (name, figures(stats, runs)).into_bound_py_any(py)
+    };
+    let steps = match response.steps() {
+        [] => None,
+        steps => Some(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?),
+    };
+    let (outputs, stats) = (PyDict::new(py), figures(response.stats(), steps));
+    for (name, tensor) in raw::outputs(response) {
+        outputs.set_item(name, tensor.map(|tensor| arrays::over(py, tensor)).transpose()?)?;
+    }
+    (outputs, stats).into_bound_py_any(py)
+}
+
+type Figures<Last> = (u32, &'static str, u64, f64, f64, Option<&'static str>, Option<u32>, Last);
+
+/// In the order of the fields of Python's `Stats` and `StepStats`, which differ in the last.
+fn figures<Last>(stats: &Stats, last: Last) -> Figures<Last> {
+    (
+        stats.batch_size,
+        stats.batch_reason.name(),
+        stats.bytes_copied,
+        stats.queue_us,
+        stats.compute_us,
+        stats.fallback.map(Fallback::name),
+        stats.device,
+        last,
+    )
+}
