@@ -6,15 +6,14 @@ use std::time::Duration;
 use pillion::{ConnectOptions, Result};
 
 use crate::arguments::{Text, duration, required, text};
-use crate::handle::{claim, create, free, pillion_client, pillion_connect_options};
+use crate::handle::{change, claim, create, free, pillion_client, pillion_connect_options};
 use crate::status::{guard, pillion_status};
 
-fn change(
+fn replace(
     options: Option<&pillion_connect_options>,
     apply: impl FnOnce(ConnectOptions) -> Result<ConnectOptions>,
 ) -> pillion_status {
-    guard(|| {
-        let mut options = claim::<ConnectOptions>(options)?;
+    change::<ConnectOptions>(options, |options| {
         *options = apply(options.clone())?;
         Ok(())
     })
@@ -46,7 +45,7 @@ pub extern "C" fn pillion_connect_options_socket(
     options: Option<&pillion_connect_options>,
     path: Option<&Text>,
 ) -> pillion_status {
-    change(options, |options| Ok(options.socket(required(path, "path")?.path())))
+    replace(options, |options| Ok(options.socket(required(path, "path")?.path())))
 }
 
 /// What `pillion status` calls this client. By default the program's name.
@@ -55,7 +54,7 @@ pub extern "C" fn pillion_connect_options_name(
     options: Option<&pillion_connect_options>,
     name: Option<&Text>,
 ) -> pillion_status {
-    change(options, |options| Ok(options.name(text(name, "name")?)))
+    replace(options, |options| Ok(options.name(text(name, "name")?)))
 }
 
 /// How long to wait for the daemon: for one that has not started yet, and for its successor each
@@ -65,7 +64,7 @@ pub extern "C" fn pillion_connect_options_timeout(
     options: Option<&pillion_connect_options>,
     seconds: f64,
 ) -> pillion_status {
-    change(options, |options| Ok(options.timeout(duration(seconds)?.unwrap_or(Duration::MAX))))
+    replace(options, |options| Ok(options.timeout(duration(seconds)?.unwrap_or(Duration::MAX))))
 }
 
 #[unsafe(no_mangle)]

@@ -16,7 +16,7 @@ use crate::region::Region;
 use crate::request::Request;
 use crate::result::Answer;
 use crate::sanitizer;
-use crate::status::guard;
+use crate::status::{guard, pillion_status};
 use crate::stream::Stream;
 use crate::tensor::Tensor;
 
@@ -99,6 +99,17 @@ where
             fail!(InvalidRequest, "another thread is using this {name}; give each its own")
         }
     }
+}
+
+/// The body of an exported function that changes what a handle holds.
+pub fn change<T>(
+    handle: Option<&Handle>,
+    apply: impl FnOnce(&mut T) -> Result<()>,
+) -> pillion_status
+where
+    Mutex<T>: Kind,
+{
+    guard(|| apply(&mut *claim(handle)?))
 }
 
 pub fn create<T: Kind>(

@@ -4,11 +4,11 @@ use std::mem;
 use std::sync::Mutex;
 
 use pillion::raw::fail;
-use pillion::{DType, Device, Result};
+use pillion::{DType, Device};
 
 use crate::arguments::{Text, optional_device, read_lengths, read_settings, text};
 use crate::dtype::DTypeNumber;
-use crate::handle::{claim, create, free, pillion_offer};
+use crate::handle::{change, create, free, pillion_offer};
 use crate::status::{guard, pillion_status};
 
 #[derive(Default)]
@@ -32,13 +32,6 @@ impl Offer {
     }
 }
 
-fn change(
-    offer: Option<&pillion_offer>,
-    apply: impl FnOnce(&mut Offer) -> Result<()>,
-) -> pillion_status {
-    guard(|| apply(&mut *claim(offer)?))
-}
-
 /// # Safety
 /// `shape` must be null, or point to `rank` values.
 unsafe fn add_tensor(
@@ -49,7 +42,7 @@ unsafe fn add_tensor(
     shape: *const i64,
     rank: usize,
 ) -> pillion_status {
-    change(offer, |offer| {
+    change::<Offer>(offer, |offer| {
         let (name, dtype) = (text(name, "name")?, dtype.decode()?);
         // SAFETY: the caller's promise.
         let lengths = unsafe { read_lengths(shape, rank) }?;
@@ -100,7 +93,9 @@ pub extern "C" fn pillion_offer_settings(
     offer: Option<&pillion_offer>,
     settings: Option<&Text>,
 ) -> pillion_status {
-    change(offer, |offer| read_settings(settings).map(|settings| offer.settings = settings))
+    change::<Offer>(offer, |offer| {
+        read_settings(settings).map(|settings| offer.settings = settings)
+    })
 }
 
 /// Has its inputs put on a GPU, except for byte strings. NULL, the default, is the host.
@@ -109,7 +104,7 @@ pub extern "C" fn pillion_offer_device(
     offer: Option<&pillion_offer>,
     device: Option<&Text>,
 ) -> pillion_status {
-    change(offer, |offer| optional_device(device).map(|device| offer.device = device))
+    change::<Offer>(offer, |offer| optional_device(device).map(|device| offer.device = device))
 }
 
 /// Whether each request gives any number of parts, through pillion_provider_serve_streams.
@@ -118,7 +113,7 @@ pub extern "C" fn pillion_offer_streams(
     offer: Option<&pillion_offer>,
     streams: bool,
 ) -> pillion_status {
-    change(offer, |offer| {
+    change::<Offer>(offer, |offer| {
         offer.streams = streams;
         Ok(())
     })

@@ -22,7 +22,7 @@ pub extern "C" fn pillion_prepared_run(
     guard(|| match out {
         None => raw::run(&get::<Prepared>(prepared)?.call).map(drop),
         out => create(out, || {
-            let Prepared { call, sent, .. } = get(prepared)?;
+            let Prepared { call, sent } = get(prepared)?;
             Answer::new(raw::run(call)?, sent)
         }),
     })
@@ -36,7 +36,7 @@ pub extern "C" fn pillion_prepared_submit(
 ) -> pillion_status {
     guard(|| {
         create(out, || {
-            let Prepared { call, sent, .. } = get(prepared)?;
+            let Prepared { call, sent } = get(prepared)?;
             Ok(Pending { call: raw::submit(call)?, sent: sent.clone() })
         })
     })

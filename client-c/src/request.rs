@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use crate::arguments::{Text, array, duration, optional_device, optional_text, read_shape, text};
 use crate::dtype::DTypeNumber;
 use crate::handle::{
-    claim, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
+    change, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
     pillion_result, pillion_stream, pillion_tensor,
 };
 use crate::model::Model;
@@ -118,13 +118,6 @@ impl Request {
     }
 }
 
-fn change(
-    request: Option<&pillion_request>,
-    apply: impl FnOnce(&mut Request) -> Result<()>,
-) -> pillion_status {
-    guard(|| apply(&mut *claim(request)?))
-}
-
 /// A request with no inputs, which asks for every output. It keeps all that is set on it, so it can
 /// be sent again and again, and changed while earlier calls are in flight.
 #[unsafe(no_mangle)]
@@ -155,7 +148,7 @@ pub extern "C" fn pillion_request_input(
     name: Option<&Text>,
     tensor: Option<&pillion_tensor>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         request.bind(text(name, "name")?, get::<Arc<Tensor>>(tensor)?.clone(), 0);
         Ok(())
     })
@@ -172,7 +165,7 @@ pub unsafe extern "C" fn pillion_request_input_data(
     data: *const c_void,
     size: usize,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         let (name, dtype) = (text(name, "name")?, dtype.decode()?);
         // SAFETY: the header's rule for arrays.
         let (shape, bytes) =
@@ -191,7 +184,7 @@ pub extern "C" fn pillion_request_output(
     name: Option<&Text>,
     place: Option<&pillion_tensor>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         let name = text(name, "name")?;
         let place = place.map(|place| get::<Arc<Tensor>>(Some(place))).transpose()?;
         if place.is_some_and(|place| place.is_read_only()) {
@@ -216,7 +209,7 @@ pub extern "C" fn pillion_request_timeout(
     request: Option<&pillion_request>,
     seconds: f64,
 ) -> pillion_status {
-    change(request, |request| duration(seconds).map(|timeout| request.timeout = timeout))
+    change::<Request>(request, |request| duration(seconds).map(|timeout| request.timeout = timeout))
 }
 
 /// Among the requests that wait for a device, whatever their model, higher goes first. By default
@@ -226,7 +219,7 @@ pub extern "C" fn pillion_request_priority(
     request: Option<&pillion_request>,
     priority: i32,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         request.priority = priority;
         Ok(())
     })
@@ -240,7 +233,7 @@ pub extern "C" fn pillion_request_latest_only(
     request: Option<&pillion_request>,
     stream_key: Option<&Text>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         request.latest_of = optional_text(stream_key, "stream_key")?.map(str::to_owned);
         Ok(())
     })
@@ -255,7 +248,7 @@ pub unsafe extern "C" fn pillion_request_after_stream(
     device: Option<&Text>,
     stream: *mut c_void,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         request.after = optional_device(device)?.map(|device| (device, stream.expose_provenance()));
         Ok(())
     })
@@ -267,7 +260,7 @@ pub extern "C" fn pillion_request_infer(
     request: Option<&pillion_request>,
     out: Option<&mut *mut pillion_result>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         create(out, || {
             let (response, sent) = request.send(|request| request.infer())?;
             Answer::new(response, &sent)
@@ -282,7 +275,7 @@ pub extern "C" fn pillion_request_submit(
     request: Option<&pillion_request>,
     out: Option<&mut *mut pillion_pending>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         create(out, || {
             let (call, sent) = request.send(|request| request.submit())?;
             Ok(Pending { call, sent })
@@ -299,7 +292,7 @@ pub extern "C" fn pillion_request_stream(
     prefetch: usize,
     out: Option<&mut *mut pillion_stream>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         create(out, || {
             let (parts, sent) = request.send(|request| request.stream(prefetch))?;
             Ok(Stream::new(parts, sent))
@@ -314,7 +307,7 @@ pub extern "C" fn pillion_request_prepare(
     request: Option<&pillion_request>,
     out: Option<&mut *mut pillion_prepared>,
 ) -> pillion_status {
-    change(request, |request| {
+    change::<Request>(request, |request| {
         create(out, || {
             let is_copied = |Bound { tensor, is_lent, .. }: &Bound| {
                 !is_lent && tensor.dtype.size().is_some() && !tensor.shape.contains(&0)
