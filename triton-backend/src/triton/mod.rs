@@ -4,6 +4,7 @@ pub mod datatype;
 mod entry;
 mod model;
 mod request;
+mod statistics;
 mod sys;
 
 use std::ffi::{CStr, CString, c_char};
@@ -13,7 +14,8 @@ use pillion::raw::error;
 use pillion::{Error, ErrorKind, Result};
 
 pub use self::model::Model;
-pub use self::request::{Input, Request, Response, Statistics, Times, now};
+pub use self::request::{Input, Request, Response};
+pub use self::statistics::{Statistics, Times, now};
 
 pub fn inform(message: &str) {
     log(sys::LOG_INFO, message);

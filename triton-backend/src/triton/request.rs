@@ -1,4 +1,4 @@
-//! Triton's requests, their responses and their statistics.
+//! Triton's requests and their responses.
 
 use std::ffi::CStr;
 use std::time::Duration;
@@ -6,14 +6,13 @@ use std::{ptr, slice};
 
 use pillion::raw::error;
 use pillion::{DType, Error, Result};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{c_string, check, datatype, status_of, string, sys, warn_of};
 use crate::memory::{Bytes, Place, Room};
 
 /// One that we own. Dropping it gives it back to Triton, with an error if it lacks a last answer.
 pub struct Request {
-    raw: *mut sys::Request,
+    pub(super) raw: *mut sys::Request,
     is_answered: bool,
 }
 
@@ -27,23 +26,6 @@ pub struct Input<'a> {
 
 /// One that has not been sent yet.
 pub struct Response(*mut sys::Response);
-
-/// Those of the instance that is executing.
-pub struct Statistics(pub(super) *mut sys::Instance);
-
-/// Each is a reading of [`now`].
-#[derive(Clone, Copy)]
-pub struct Times {
-    pub started: u64,
-    pub submitted: u64,
-    pub answered: u64,
-}
-
-/// Nanoseconds on the clock of Triton's own statistics.
-pub fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
 
 impl Request {
     /// # Safety
@@ -243,41 +225,6 @@ impl Response {
     pub fn set_parameter(&mut self, name: &CStr, value: i64) -> Result<()> {
         // SAFETY: the response is ours, and copies the name.
         unsafe { check(sys::TRITONBACKEND_ResponseSetIntParameter(self.0, name.as_ptr(), value)) }
-    }
-}
-
-impl Statistics {
-    /// Counts a request that ends now.
-    pub fn count_request(&self, request: &Request, has_succeeded: bool, times: Times) {
-        let Times { started, submitted, answered } = times;
-        // SAFETY: the instance is executing, and the request is ours.
-        warn_of(unsafe {
-            check(sys::TRITONBACKEND_ModelInstanceReportStatistics(
-                self.0,
-                request.raw,
-                has_succeeded,
-                started,
-                submitted,
-                answered,
-                now(),
-            ))
-        });
-    }
-
-    /// Counts an execution that ends now.
-    pub fn count_batch(&self, rows: usize, times: Times) {
-        let Times { started, submitted, answered } = times;
-        // SAFETY: the instance is executing.
-        warn_of(unsafe {
-            check(sys::TRITONBACKEND_ModelInstanceReportBatchStatistics(
-                self.0,
-                rows as u64,
-                started,
-                submitted,
-                answered,
-                now(),
-            ))
-        });
     }
 }
 
