@@ -1,5 +1,6 @@
 //! Starts real daemons for the tests and benchmarks, and looks at them from outside.
 
+mod calls;
 mod daemon;
 mod named;
 mod on_device;
@@ -11,10 +12,11 @@ mod spy;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use calls::{floats, is_readable, request, run_event_loop};
 pub use daemon::{Daemon, configure};
 pub use named::NamedMemory;
 pub use on_device::OnDevice;
-pub use rig::{Rig, on_each_gpu, on_stand_ins};
+pub use rig::{Rig, on_each_gpu, on_stand_ins, one_gpu};
 pub use spy::{HeldRun, Spy};
 
 /// How long a test waits for something that should happen at once.

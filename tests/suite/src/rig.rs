@@ -14,6 +14,10 @@ pub struct Rig {
     machine: Option<Machine>,
 }
 
+pub fn one_gpu() -> Spec {
+    Spec::new("7.1.1", 1)
+}
+
 /// Starts the test again on a machine of stand-ins with HIP and MIGraphX.
 #[track_caller]
 pub fn on_stand_ins(spec: Spec, body: impl FnOnce(&Rig)) {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use pillion_suite::{Rig, eventually, on_each_gpu, on_stand_ins};
+use pillion_suite::{Rig, eventually, on_each_gpu, on_stand_ins, one_gpu};
 use rustix::process::{Pid, Signal, kill_process};
 use stand_in_machine::{Action, Rule, Spec};
 use tempfile::TempDir;
@@ -118,10 +118,6 @@ impl Report {
         }
         assert_eq!(self.status, Some(i32::from(!failing.is_empty())));
     }
-}
-
-fn one_gpu() -> Spec {
-    Spec::new("7.1.1", 1)
 }
 
 fn remove_library(rig: &Rig, name: &str) {

@@ -13,12 +13,8 @@ mod several;
 mod sharing;
 
 use pillion::{Client, Input, LoadOptions, Model, Response};
-use pillion_suite::{Daemon, Rig, fixture};
+use pillion_suite::{Daemon, Rig, fixture, floats, one_gpu};
 use stand_in_machine::Spec;
-
-fn one_gpu() -> Spec {
-    Spec::new("7.1.1", 1)
-}
 
 /// The load ends when its programs are ready, and only they answer.
 fn compiled(rows: u32) -> LoadOptions {
@@ -52,10 +48,6 @@ fn notes(daemon: &Daemon, model: &str) -> String {
 
 fn random_floats(random: &mut fastrand::Rng, shape: &[usize]) -> Vec<f32> {
     (0..shape.iter().product()).map(|_| 2.0 * random.f32() - 1.0).collect()
-}
-
-fn floats(response: &Response, name: &str) -> Vec<f32> {
-    response.get::<f32>(name).unwrap().to_vec()
 }
 
 /// For a model whose one input is `x`.

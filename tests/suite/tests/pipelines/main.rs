@@ -15,10 +15,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use pillion::{
-    Batch, Client, DType, Input, Model, Offer, Outcome, Pending, Provider, Request, Response,
-};
-use pillion_suite::{Daemon, PATIENCE, assert_fails, eventually};
+use pillion::{Batch, Client, DType, Input, Model, Offer, Outcome, Pending, Provider, Response};
+use pillion_suite::{Daemon, PATIENCE, assert_fails, eventually, floats, request};
 
 /// A provider on a thread of this process. It stops when dropped.
 struct Serving(Arc<Provider>, Option<JoinHandle<pillion::Result<()>>>);
@@ -128,10 +126,6 @@ fn map(batch: &Batch<'_>, function: impl Fn(f32) -> f32) -> Outcome {
     Ok(())
 }
 
-fn request<'a>(model: &'a Model, row: &'a [f32]) -> Request<'a> {
-    model.request().input("x", Input::slice(&[1, row.len()], row))
-}
-
 fn submit(model: &Model, row: &[f32]) -> Pending {
     request(model, row).submit().unwrap()
 }
@@ -139,11 +133,6 @@ fn submit(model: &Model, row: &[f32]) -> Pending {
 #[track_caller]
 fn call(model: &Model, row: &[f32]) -> Vec<f32> {
     floats(&request(model, row).infer().unwrap(), "y")
-}
-
-#[track_caller]
-fn floats(response: &Response, name: &str) -> Vec<f32> {
-    response.get::<f32>(name).unwrap().to_vec()
 }
 
 /// A pipeline from `x` to `y`, whose steps each take the last one's output.

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use pillion::ErrorKind::{Cancelled, DeadlineExceeded, Overloaded, Unavailable};
-use pillion::{Client, ConnectOptions, ErrorKind, Input, LoadOptions, Model};
-use pillion_suite::{Daemon, PATIENCE, Spy, assert_fails, eventually, fixture};
-use rustix::event::{PollFd, PollFlags};
+use pillion::{ConnectOptions, ErrorKind, Input, LoadOptions, Model};
+use pillion_suite::{Daemon, Spy, assert_fails, eventually, fixture, run_event_loop};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{floats, full_batches, submit_row};
@@ -14,18 +13,6 @@ const SOON: Duration = Duration::from_millis(20);
 
 fn impatient(model: &Model) -> pillion::Request<'_> {
     model.request().input("x", Input::slice(&[1, 1], &[1_f32])).timeout(SOON)
-}
-
-fn run_event_loop(client: &Client, mut is_done: impl FnMut() -> bool) {
-    let descriptor = client.poll_fd().unwrap();
-    while !is_done() {
-        let ready = rustix::event::poll(
-            &mut [PollFd::new(&descriptor, PollFlags::IN)],
-            Some(&PATIENCE.try_into().unwrap()),
-        );
-        assert_eq!(ready, Ok(1), "the descriptor stayed silent");
-        client.progress().unwrap();
-    }
 }
 
 #[test]

@@ -20,7 +20,8 @@ mod zero_copy;
 
 use std::time::Duration;
 
-use pillion::{Input, LoadOptions, Model, Pending, Response};
+use pillion::{Input, LoadOptions, Model, Pending};
+use pillion_suite::{floats, request};
 
 /// Batches leave only when they are full, so a test decides who shares one.
 fn full_batches(rows: u32) -> LoadOptions {
@@ -29,11 +30,12 @@ fn full_batches(rows: u32) -> LoadOptions {
 
 /// One row for the `double` fixture.
 fn submit_row(model: &Model, row: &[f32]) -> Pending {
-    model.request().input("x", Input::slice(&[1, row.len()], row)).submit().unwrap()
+    request(model, row).submit().unwrap()
 }
 
-fn floats(response: &Response, name: &str) -> Vec<f32> {
-    response.get::<f32>(name).unwrap().to_vec()
+/// The first value that it gives for a row of one 1.
+fn answer(model: &Model) -> pillion::Result<f32> {
+    Ok(floats(&submit_row(model, &[1.]).wait()?, "y")[0])
 }
 
 /// What the `lookup` fixture gives for these ids.

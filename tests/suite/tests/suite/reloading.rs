@@ -8,14 +8,10 @@ use pillion::{Input, LoadOptions, Model};
 use pillion_suite::{Daemon, Spy, assert_fails, eventually, fixture, process};
 use rustix::process::Signal;
 
-use crate::{floats, submit_row};
+use crate::{answer, floats, submit_row};
 
 fn table(name: &str, file: &str) -> String {
     format!("[models.{name}]\npath = {:?}\n", fixture(file))
-}
-
-fn answer(model: &Model) -> pillion::Result<f32> {
-    Ok(floats(&submit_row(model, &[1.]).wait()?, "y")[0])
 }
 
 fn call_heavy(model: &Model) {

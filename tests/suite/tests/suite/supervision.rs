@@ -3,15 +3,11 @@
 use std::process::Stdio;
 
 use pillion::ErrorKind::{ModelError, NotFound, PermissionDenied, Unavailable};
-use pillion::{LoadOptions, Model};
+use pillion::LoadOptions;
 use pillion_suite::{Daemon, Spy, assert_fails, eventually, fixture};
 use rustix::process::Signal;
 
-use crate::{floats, submit_row};
-
-fn answer(model: &Model) -> pillion::Result<f32> {
-    Ok(floats(&submit_row(model, &[1.]).wait()?, "y")[0])
-}
+use crate::{answer, submit_row};
 
 /// Ends the serving process in the middle of the run that `start` causes.
 fn crash_during<T>(daemon: &Daemon, spy: &mut Spy, signal: Signal, start: impl FnOnce() -> T) -> T {
