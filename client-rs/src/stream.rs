@@ -35,8 +35,8 @@ impl Stream {
         self.call.link.birth.is_inherited() || self.has_news(&self.call.link.calls.lock())
     }
 
-    /// Drops the answers that have not been taken. Unless it has ended, its last item is then
-    /// `Cancelled`.
+    /// Drops the answers that have not been taken. Its last item is then `Cancelled`, unless it
+    /// has failed already, or has ended with every answer taken.
     pub fn cancel(&self) {
         self.call.cancel();
     }

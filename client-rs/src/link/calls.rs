@@ -159,8 +159,22 @@ impl Calls {
         }
     }
 
-    pub fn drop_parts(&mut self, id: u64) {
-        self.slots.get_mut(&id).into_iter().for_each(|slot| slot.parts.clear());
+    /// Drops its parts and fails it. Gives whether its last reply was still to come.
+    pub fn cancel(&mut self, id: u64) -> bool {
+        let Some(Slot { state, parts, .. }) = self.slots.get_mut(&id) else { return false };
+        let had_parts = !parts.is_empty();
+        parts.clear();
+        let cancelled = || Err(error!(Cancelled, "the request was cancelled"));
+        match state {
+            State::Waiting { .. } => {
+                self.settle(id, cancelled());
+                return true;
+            }
+            // Its reader would take what it has had for the whole stream.
+            State::Settled(outcome @ Ok(_)) if had_parts => *outcome = cancelled(),
+            _ => {}
+        }
+        false
     }
 
     pub fn has_parts(&self, id: u64) -> bool {

@@ -223,9 +223,7 @@ impl Link {
             return;
         }
         let mut calls = self.calls.lock();
-        calls.drop_parts(id);
-        if !calls.is_settled(id) {
-            calls.settle(id, Err(error!(Cancelled, "the request was cancelled")));
+        if calls.cancel(id) {
             self.withdraw(&mut calls, id);
             self.announce(calls);
         }

@@ -121,6 +121,22 @@ fn every_way_of_leaving_closes_the_generator() {
 }
 
 #[test]
+fn a_cancel_that_drops_parts_never_looks_like_the_end() {
+    let daemon = Daemon::start(&[]);
+    let (client, generator) = (daemon.client(), generator(&daemon.client(), "parts"));
+    let model = client.model("parts").unwrap();
+    let mut whole = request(&model, &[1., 2.]).stream(4).unwrap();
+    eventually("it has given every part", || generator.closed.get() == 1);
+    // Its end comes before the parts of a later stream.
+    assert_eq!(first_values(request(&model, &[3.]).stream(1).unwrap()), [3.]);
+
+    assert_eq!(first_values(whole.by_ref().take(1)), [1.]);
+    whole.cancel();
+    assert_fails(whole.next().expect("a part was dropped"), Cancelled, &[]);
+    assert!(whole.next().is_none());
+}
+
+#[test]
 fn a_stream_stays_with_its_provider_and_fails_with_it() {
     let daemon = Daemon::start(&[]);
     let client = daemon.client();
