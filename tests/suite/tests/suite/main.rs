@@ -35,7 +35,7 @@ fn submit_row(model: &Model, row: &[f32]) -> Pending {
 
 /// The first value that it gives for a row of one 1.
 fn answer(model: &Model) -> pillion::Result<f32> {
-    Ok(floats(&submit_row(model, &[1.]).wait()?, "y")[0])
+    Ok(floats(&request(model, &[1.]).infer()?, "y")[0])
 }
 
 /// What the `lookup` fixture gives for these ids.
