@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use pillion_protocol::Result;
 
 use crate::Response;
-use crate::call::{Call, Calls, Event};
-use crate::link::Reply;
+use crate::call::Call;
+use crate::link::{Calls, Event, Reply};
 
 /// The answers to one request, in order, from [`crate::Request::stream`]. An error is its last
 /// item. Dropping it cancels the request, which closes the model's generator.
@@ -35,8 +35,8 @@ impl Stream {
         self.call.link.birth.is_inherited() || self.has_news(&self.call.link.calls.lock())
     }
 
-    /// Drops the answers that have not been taken. Unless it has ended, its last item is then
-    /// `Cancelled`.
+    /// Drops the answers that have not been taken. Its last item is then `Cancelled`, unless it
+    /// has failed already, or has ended with every answer taken.
     pub fn cancel(&self) {
         self.call.cancel();
     }

@@ -5,13 +5,16 @@
 //! the ledger. Dropping a loan or a [`Claim`] can take `outbox`.
 
 mod bells;
+mod calls;
 mod dialer;
+mod granted;
 mod inbox;
 mod inventory;
 mod outbox;
 mod outgoing;
 mod poller;
 mod recovery;
+mod reply;
 mod waiting;
 mod writer;
 
@@ -25,17 +28,19 @@ use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, Result, error, fail, limits};
 
 use self::bells::Bells;
+pub(crate) use self::calls::{Calls, Event};
 pub(crate) use self::dialer::Dialer;
+pub(crate) use self::granted::Granted;
 use self::inbox::Inbox;
-pub(crate) use self::inbox::{Granted, Reply, broken};
 pub(crate) use self::inventory::ServedModel;
 use self::outbox::Outbox;
 pub(crate) use self::outgoing::{Control, Outgoing};
 pub(crate) use self::poller::Poller;
+pub(crate) use self::reply::Reply;
 #[cfg(feature = "raw")]
 pub(crate) use self::waiting::IS_INTERRUPTED;
-use crate::buffer::{Buffer, Home, Returns, out_of_memory};
-use crate::call::Calls;
+use crate::buffer::{Buffer, Home, Returns};
+use crate::errors::out_of_memory;
 use crate::ledger::Birth;
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory};
@@ -98,6 +103,11 @@ impl Link {
             #[cfg(feature = "tokio")]
             runtimes: Mutex::default(),
         }))
+    }
+
+    /// `None` once it is gone, and in a child of `fork`.
+    pub fn if_own(link: &Weak<Self>) -> Option<Arc<Self>> {
+        link.upgrade().filter(|link| !link.birth.is_inherited())
     }
 
     pub fn poller(&self) -> Result<&Arc<Poller>> {
@@ -213,9 +223,7 @@ impl Link {
             return;
         }
         let mut calls = self.calls.lock();
-        calls.drop_parts(id);
-        if !calls.is_settled(id) {
-            calls.settle(id, Err(error!(Cancelled, "the request was cancelled")));
+        if calls.cancel(id) {
             self.withdraw(&mut calls, id);
             self.announce(calls);
         }
@@ -267,9 +275,8 @@ impl Drop for Link {
 }
 
 impl Claim {
-    /// `None` once the link is gone, and in a child of `fork`.
     pub fn link(&self) -> Option<Arc<Link>> {
-        self.link.upgrade().filter(|link| !link.birth.is_inherited())
+        Link::if_own(&self.link)
     }
 }
 
