@@ -3,8 +3,7 @@ use wildmatch::WildMatch;
 
 use super::quota::Quota;
 use super::{Credentials, GATEWAY_USER};
-use crate::config::{Rules, UserRule};
-use crate::repository::split_version;
+use crate::config::{Rules, UserRule, split_version};
 use crate::schedule::Owner;
 use crate::supervise::Verdicts;
 

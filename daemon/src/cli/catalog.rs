@@ -6,7 +6,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use pillion_protocol::PIPELINE;
 
-use crate::config::{Config, Settings};
+use crate::config::{Config, Settings, is_builtin};
 use crate::engine::Source;
 use crate::pipeline;
 use crate::repository::{self, Listing, Scope};
@@ -93,7 +93,7 @@ pub fn is_repository(path: &Path) -> bool {
 
 /// The model files that `path` stands for: itself, or those directly inside it.
 pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    if Source::is_builtin(path) {
+    if is_builtin(path) {
         return Ok(vec![path.to_owned()]);
     }
     let unreadable = || format!("cannot read {path:?}");

@@ -10,9 +10,9 @@ use pillion_protocol::{ModelInfo, Result, fail, printable};
 use super::catalog::Listed;
 use super::check::{self, Drawing};
 use super::{load, say};
-use crate::config::{Config, Definition};
+use crate::config::{Config, Definition, versioned, without_version};
 use crate::pipeline::{self, Graph, Interface};
-use crate::repository::{self, Entry, Listing, Scope, ports, split_version};
+use crate::repository::{self, Entry, Listing, Scope, ports};
 use crate::tensor::signature::{Port, Signature};
 
 #[derive(Default)]
@@ -69,9 +69,7 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
 /// Each after the models that it uses, unless they are in a cycle.
 fn in_order(mut left: Vec<Entry>) -> Vec<Entry> {
     let uses = |entry: &Entry, other: &Entry| {
-        entry
-            .steps()
-            .any(|model| split_version(model).map_or(model, |it| it.0) == other.listing.name)
+        entry.steps().any(|model| without_version(model) == other.listing.name)
     };
     let mut ordered = Vec::new();
     while !left.is_empty() {
@@ -99,8 +97,7 @@ impl Checker {
             (Outcome::Model(info), Some(Interface::of(&plan.signature, false)))
         };
         let interface = stated(listing)?.or(own);
-        self.passed
-            .insert(repository::versioned(&listing.name, listing.version), interface.clone());
+        self.passed.insert(versioned(&listing.name, listing.version), interface.clone());
         self.passed.insert(name.to_owned(), interface);
         Ok(outcome)
     }

@@ -10,8 +10,8 @@ use pillion::{LoadOptions, ModelInfo};
 use pillion_protocol::printable;
 
 use super::{Socket, catalog, say};
-use crate::engine::migraphx::Precision;
-use crate::engine::{Choice, Source};
+use crate::config::{Choice, Precision};
+use crate::engine::Source;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use crate::compile::Cache;
-use crate::config::Config;
-use crate::gpus::{self, Selector};
+use crate::config::{Config, Selector};
+use crate::gpus;
 
 #[derive(clap::Args)]
 pub struct PlaceFlags {

@@ -112,7 +112,7 @@ mod tests {
     use pillion_protocol::DType;
 
     use super::*;
-    use crate::engine::migraphx::Precision;
+    use crate::config::Precision;
 
     #[test]
     fn a_key_never_changes_and_follows_all_that_changes_a_program() {

@@ -1,12 +1,15 @@
 //! `pillion.toml`, and the model settings that it shares with `load`.
 
+mod choices;
 pub mod diagnose;
 mod gateway;
+mod names;
 mod pad;
 mod pipeline;
 mod preprocess;
 mod provider;
 mod rules;
+mod selector;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -19,16 +22,16 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use self::choices::{Choice, LogFormat, Precision};
 pub use self::gateway::{Address, GatewaySettings};
+pub use self::names::{builtin_name, is_builtin, split_version, versioned, without_version};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
-pub use self::preprocess::Preprocess;
+pub use self::preprocess::{AxisOrder, FrameSteps, Preprocess};
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
+pub use self::selector::Selector;
 pub use self::settings::{Count, LONGEST_WAIT, RUN_TIMEOUT, Settings, parse_time};
-use crate::engine::{Choice, Source};
-use crate::gpus::Selector;
-use crate::observe::LogFormat;
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
@@ -117,7 +120,7 @@ impl Config {
 
         let folder = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
-        let paths = paths.filter(|path| !Source::is_builtin(path));
+        let paths = paths.filter(|path| !is_builtin(path));
         let python = config.python.iter_mut().filter(|program| program.components().count() > 1);
         let paths = paths.chain(python).chain(config.gateway.paths());
         for path in paths.chain(&mut config.socket).chain(&mut config.cache_dir) {

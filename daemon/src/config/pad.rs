@@ -6,9 +6,8 @@ use pillion_protocol::{DType, Result, error, fail, limits};
 use serde::{Deserialize, Deserializer, de};
 
 use super::Count;
-use crate::execute::Padding;
 use crate::tensor::signature::{IndexedAxis, Port, Signature, find_port};
-use crate::tensor::{about, values};
+use crate::tensor::{Padding, about, values};
 
 const BUCKETS: usize = 256;
 

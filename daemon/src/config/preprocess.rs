@@ -1,9 +1,8 @@
 //! The `preprocess` setting, and what it means for one model's inputs.
 
 use pillion_protocol::{Result, fail};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::onnx::frames::{Layout, Steps};
 use crate::tensor::signature::{Axis, Port, Signature, find_port};
 use crate::tensor::values;
 
@@ -16,7 +15,7 @@ pub struct Preprocess {
     mean: Option<Numbers>,
     scale: Option<Numbers>,
     std: Option<Numbers>,
-    layout: Option<Layout>,
+    layout: Option<AxisOrder>,
     #[serde(default)]
     swap_rb: bool,
 }
@@ -26,6 +25,37 @@ pub struct Preprocess {
 enum Numbers {
     All(f32),
     ByChannel(Vec<f32>),
+}
+
+/// The order of the axes that the model itself takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AxisOrder {
+    #[default]
+    Nchw,
+    Nhwc,
+}
+
+/// What goes in front of the graph. Each list has one number, or one for each channel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FrameSteps {
+    pub input: String,
+    pub layout: AxisOrder,
+    /// `None` leaves their number free.
+    pub channels: Option<usize>,
+    pub swaps_red_and_blue: bool,
+    pub mean: Option<Vec<f32>>,
+    pub scale: Option<Vec<f32>>,
+    pub std: Option<Vec<f32>>,
+}
+
+impl AxisOrder {
+    pub fn channel_axis(self) -> usize {
+        match self {
+            Self::Nchw => 1,
+            Self::Nhwc => 3,
+        }
+    }
 }
 
 impl Numbers {
@@ -82,7 +112,7 @@ impl Preprocess {
         )
     }
 
-    pub fn resolve(&self, signature: &Signature) -> Result<Steps> {
+    pub fn resolve(&self, signature: &Signature) -> Result<FrameSteps> {
         let port = self.port(&signature.inputs)?;
         let (Some(axes), true) = (image_axes(port), holds_floats(port)) else {
             let wanted = if holds_floats(port) { "have 4 axes" } else { "hold floats" };
@@ -99,7 +129,7 @@ impl Preprocess {
         }
         let layout = self.layout.unwrap_or_default();
         let list = |numbers: &Option<Numbers>| numbers.as_ref().map(|it| it.as_slice().to_vec());
-        Ok(Steps {
+        Ok(FrameSteps {
             input: port.name.clone(),
             layout,
             channels: self.channels(port, &axes[layout.channel_axis()], layout)?,
@@ -133,7 +163,7 @@ impl Preprocess {
     }
 
     /// `None` if the model leaves their number free, and so does the setting.
-    fn channels(&self, port: &Port, axis: &Axis, layout: Layout) -> Result<Option<usize>> {
+    fn channels(&self, port: &Port, axis: &Axis, layout: AxisOrder) -> Result<Option<usize>> {
         let mut known = match *axis {
             Axis::Fixed(count) => {
                 let (spec, axis) = (port.spec(), layout.channel_axis());

@@ -7,11 +7,9 @@ use bytesize::ByteSize;
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Deserializer, de};
 
-use super::diagnose;
 use super::pad::Pad;
 use super::preprocess::{self, Preprocess};
-use crate::engine::Choice;
-use crate::engine::migraphx::Precision;
+use super::{Choice, Precision, diagnose};
 use crate::repository::Listing;
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);

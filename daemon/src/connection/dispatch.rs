@@ -17,8 +17,7 @@ use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
 use crate::access::Resource;
-use crate::config::Settings;
-use crate::engine::Source;
+use crate::config::{Settings, is_builtin};
 use crate::execute::Desk;
 use crate::models::{Cause, Event, Order, Origin};
 use crate::observe::trace;
@@ -240,8 +239,7 @@ fn order(
 ) -> Result<Order> {
     let (path, rights) = (PathBuf::from(request.path()), peer.rights());
     rights.check_load()?;
-    if !(path.is_absolute() || Source::is_builtin(&path))
-        || request.path().len() > libc::PATH_MAX as usize
+    if !(path.is_absolute() || is_builtin(&path)) || request.path().len() > libc::PATH_MAX as usize
     {
         fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
     }

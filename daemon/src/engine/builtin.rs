@@ -1,6 +1,5 @@
 //! Models that do nothing, to measure everything else.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use pillion_protocol::{Result, fail};
@@ -18,10 +17,6 @@ pub enum Builtin {
 }
 
 impl Builtin {
-    pub fn name_in(path: &Path) -> Option<&str> {
-        path.to_str()?.strip_prefix("builtin:")
-    }
-
     pub fn named(name: &str) -> Result<Self> {
         match name {
             "identity" => Ok(Self::Identity),

@@ -8,29 +8,12 @@ use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
 
 use super::builtin::Passthrough;
-use super::migraphx::{self, Mxr, Precision};
+use super::migraphx::{self, Mxr};
 use super::source::OnnxModel;
 use super::{Opened, Source, onnxruntime};
-use crate::config::Settings;
+use crate::config::{Choice, Precision, Settings};
 use crate::gpus;
 use crate::repository::ports;
-
-/// What a user asks for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Choice {
-    /// MIGraphX where an AMD GPU can run the model, else ONNX Runtime on the CPU
-    #[default]
-    Auto,
-    /// MIGraphX on AMD GPUs
-    Migraphx,
-    /// MIGraphX's slow reference target, on the CPU
-    MigraphxRef,
-    /// ONNX Runtime on the CPU
-    Onnxruntime,
-    /// ONNX Runtime on NVIDIA GPUs
-    OnnxruntimeCuda,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {

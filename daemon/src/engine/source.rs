@@ -11,8 +11,8 @@ use pillion_protocol::{Error, Result, error, fail};
 
 use super::builtin::Builtin;
 use super::migraphx::Mxr;
-use crate::config::Preprocess;
-use crate::onnx::frames::{self, Steps};
+use crate::config::{FrameSteps, Preprocess, builtin_name};
+use crate::onnx::frames;
 use crate::onnx::{self, Facts, first_axis};
 use crate::tensor::about;
 use crate::tensor::signature::Signature;
@@ -45,7 +45,7 @@ pub struct OnnxModel {
     pub file: ModelFile,
     pub facts: Facts,
     /// What `file.bytes` has in front of the graph in `file.file`.
-    steps: Option<Steps>,
+    steps: Option<FrameSteps>,
     /// Present if `file.bytes` and `facts` are those of a variant, which answers as its original.
     original: Option<Original>,
 }
@@ -60,7 +60,7 @@ struct Original {
 impl Source {
     /// `file`, if given, is read in place of `path`.
     pub fn read(path: &Path, file: Option<File>) -> Result<Self> {
-        if let Some(name) = Builtin::name_in(path) {
+        if let Some(name) = builtin_name(path) {
             return Builtin::named(name).map(Self::Builtin);
         }
         Self::of(ModelFile::read(path, file.map_or_else(|| open(path), Ok)?)?)
@@ -86,11 +86,7 @@ impl Source {
     /// What a model at `path` is called by default.
     pub fn default_name(path: &Path) -> String {
         let stem = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Builtin::name_in(path).map_or_else(stem, str::to_owned)
-    }
-
-    pub fn is_builtin(path: &Path) -> bool {
-        Builtin::name_in(path).is_some()
+        builtin_name(path).map_or_else(stem, str::to_owned)
     }
 
     pub fn file(&self) -> Option<&ModelFile> {
@@ -125,13 +121,13 @@ impl Source {
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.
-    pub fn behind(&self, steps: Steps) -> Result<Self> {
+    pub fn behind(&self, steps: FrameSteps) -> Result<Self> {
         let model = self.graph()?.rewritten(|bytes| frames::prepend(bytes, &steps))?;
         Ok(Self::Onnx(Arc::new(OnnxModel { steps: Some(steps), ..model })))
     }
 
     /// What [`Source::behind`] has put in front of its file's graph.
-    pub fn steps(&self) -> Option<&Steps> {
+    pub fn steps(&self) -> Option<&FrameSteps> {
         self.graph().ok()?.steps.as_ref()
     }
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 use pillion_protocol::Result;
 use smallvec::SmallVec;
 
-use super::{Padding, Part, Plan};
-use crate::tensor::{Layout, Tensor};
+use super::{Part, Plan};
+use crate::tensor::{Layout, Padding, Tensor};
 
 /// What an engine is given room for.
 #[derive(Clone, Copy)]

@@ -2,11 +2,10 @@ use std::sync::Arc;
 
 use pillion_protocol::DType;
 
-use super::Padding;
 use crate::request::Request;
 use crate::schedule::{Class, Work};
-use crate::tensor::Layout;
 use crate::tensor::signature::{Port, Signature};
+use crate::tensor::{Layout, Padding};
 
 /// Further buckets are compiled when their shapes recur.
 const PLANNED_PROGRAMS: usize = 256;

@@ -6,8 +6,7 @@ use std::time::Duration;
 use pillion_protocol::DType;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 
-use crate::config::{Config, Definition, Preprocess, Settings, diagnose, parse_time};
-use crate::engine::Source;
+use crate::config::{Config, Definition, Preprocess, Settings, diagnose, is_builtin, parse_time};
 use crate::pipeline::{self, draw};
 use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 
@@ -65,7 +64,7 @@ fn file(input: &[u8]) -> bool {
     assert_eq!(config.changes_that_need_a_restart(&config).count(), 0);
     for (name, settings) in &config.models {
         assert!(config.places.contains_key(name.get_ref()));
-        assert!(settings.path.iter().all(|path| path.is_absolute() || Source::is_builtin(path)));
+        assert!(settings.path.iter().all(|path| path.is_absolute() || is_builtin(path)));
         check_settings(settings);
         // A model is loaded again from this text. NaN is not equal to itself, but prints the same.
         let again =

@@ -9,10 +9,11 @@ use tokio::sync::oneshot;
 use super::fault::{Result, fault};
 use super::visitor::Visitor;
 use crate::access::Resource;
+use crate::config::{split_version, without_version};
 use crate::models::{Cause, Event, Order, Origin, Standing};
 use crate::proto::index::Model;
 use crate::proto::{Index, ModelName};
-use crate::repository::{self, Entry, Scope, Value, Worker, split_version};
+use crate::repository::{self, Entry, Scope, Value, Worker};
 
 /// Runs `work` where it holds up no other connection.
 pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
@@ -26,10 +27,6 @@ async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     tokio::spawn(work).await.map_err(|_| fault!(Internal, "a bug in pillion; please report it"))?
-}
-
-fn plain(name: &str) -> &str {
-    split_version(name).map_or(name, |(plain, _)| plain)
 }
 
 impl Visitor {
@@ -46,15 +43,18 @@ impl Visitor {
                 Standing::Served(card) => {
                     model(&card.listing.name, Some(card.listing.version), "READY", "")
                 }
-                Standing::Loading => model(plain(name), version, "LOADING", ""),
-                Standing::Failed(reason) => model(plain(name), version, "UNAVAILABLE", reason),
+                Standing::Loading => model(without_version(name), version, "LOADING", ""),
+                Standing::Failed(reason) => {
+                    model(without_version(name), version, "UNAVAILABLE", reason)
+                }
             }
         };
         let mut models: Vec<_> = standings.iter().map(of_standing).collect();
         let all =
             self.folders().into_iter().flat_map(|it| repository::read_model(&it, Scope::default()));
-        let is_known =
-            |entry: &Entry| standings.iter().any(|(name, _)| plain(name) == entry.listing.name);
+        let is_known = |entry: &Entry| {
+            standings.iter().any(|(name, _)| without_version(name) == entry.listing.name)
+        };
         let unloaded = all.filter(|entry| !is_known(entry));
         models.extend(unloaded.map(|it| {
             model(&it.listing.name, Some(it.listing.version), "UNAVAILABLE", "unloaded")
@@ -87,7 +87,8 @@ impl Visitor {
             let names: Vec<_> = own.iter().map(|entry| entry.name.clone()).collect();
             self.load_all(steps.into_iter().chain(own)).await?;
             let is_stale = |name: &String| {
-                !names.contains(name) && names.iter().any(|it| plain(it) == plain(name))
+                !names.contains(name)
+                    && names.iter().any(|it| without_version(it) == without_version(name))
             };
             let stale = self.names().into_iter().filter(|name| version.is_none() && is_stale(name));
             self.unload_all(stale.collect()).await
@@ -114,12 +115,16 @@ impl Visitor {
         let mut names: BTreeSet<_> = entries.iter().map(|it| it.listing.name.clone()).collect();
         names.extend(card.map(|it| it.listing.name.clone()));
         names.extend(
-            entries.iter().filter(|_| with_steps).flat_map(Entry::steps).map(|it| plain(it).into()),
+            entries
+                .iter()
+                .filter(|_| with_steps)
+                .flat_map(Entry::steps)
+                .map(|it| without_version(it).into()),
         );
         let is_that_version = |name: &String| {
             self.card(name).is_ok_and(|it| it.listing.version.to_string() == model.version)
         };
-        let all = self.names().into_iter().filter(|name| names.contains(plain(name)));
+        let all = self.names().into_iter().filter(|name| names.contains(without_version(name)));
         let chosen = all.filter(|name| model.version.is_empty() || is_that_version(name)).collect();
         to_the_end(async move { self.unload_all(chosen).await }).await
     }
@@ -211,10 +216,11 @@ impl Visitor {
         let (own, mut at) = (all.len(), 0);
         while let Some(entry) = all.get(at) {
             let is_missing = |step: &&str| {
-                self.card(step).is_err() && all.iter().all(|it| it.listing.name != plain(step))
+                self.card(step).is_err()
+                    && all.iter().all(|it| it.listing.name != without_version(step))
             };
             let missing: BTreeSet<_> =
-                entry.steps().filter(is_missing).map(|it| plain(it).to_owned()).collect();
+                entry.steps().filter(is_missing).map(|it| without_version(it).to_owned()).collect();
             all.extend(missing.iter().filter_map(|step| self.read(step, None)).flatten());
             at += 1;
         }

@@ -3,29 +3,21 @@
 mod import;
 mod load;
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::OnceLock;
 
-use pillion_memory::device::{Api, Description, Failure, Gpu, parse_pci};
+use pillion_memory::device::{Api, Description, Failure, Gpu};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Serialize};
 
 pub use self::import::{allocate, import};
 pub use self::load::{Busy, Promise, place};
+use crate::config::Selector;
 use crate::engine;
 use crate::tensor::memory_error;
 
 static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
 static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
-
-/// One entry of `--devices`.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Selector {
-    Ordinal(usize),
-    Pci(String),
-}
 
 /// A GPU in `pillion status --json`. Fields are only ever added.
 #[derive(Default, Serialize, Deserialize)]
@@ -112,50 +104,4 @@ pub fn status() -> Vec<DeviceStatus> {
 /// After a fault every call to the driver fails, and only a new process can use the GPU again.
 pub fn end_after_fault(failure: &Failure) {
     crate::supervise::die(&format!("a GPU fault: {failure}"), None)
-}
-
-impl Selector {
-    fn matches(&self, gpu: Gpu) -> bool {
-        match self {
-            Self::Ordinal(ordinal) => gpu.description().ordinal == *ordinal,
-            Self::Pci(pci) => gpu.description().pci == *pci,
-        }
-    }
-}
-
-impl FromStr for Selector {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let bare = ["hip:", "cuda:"]
-            .iter()
-            .find_map(|api| text.trim().strip_prefix(api))
-            .unwrap_or(text.trim());
-        let selector =
-            bare.parse().ok().map(Self::Ordinal).or_else(|| parse_pci(bare).map(Self::Pci));
-        selector.ok_or_else(|| {
-            format!(
-                "expected a GPU's number or PCI address, such as 0 or 0000:03:00.0, got {text:?}"
-            )
-        })
-    }
-}
-
-impl<'de> Deserialize<'de> for Selector {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text.parse(),
-            other => other.to_string().parse(),
-        }
-        .map_err(de::Error::custom)
-    }
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ordinal(ordinal) => write!(f, "GPU {ordinal}"),
-            Self::Pci(pci) => write!(f, "the GPU at {pci}"),
-        }
-    }
 }

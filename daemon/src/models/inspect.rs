@@ -8,11 +8,11 @@ use super::probe::EXPORT_AGAIN;
 use super::trial::{self, Findings, Form};
 use crate::config::Settings;
 use crate::engine::{Decision, Source};
-use crate::execute::{Padding, Plan};
+use crate::execute::Plan;
 use crate::onnx::{first_axis, labels};
 use crate::repository::{Dialect, ports};
-use crate::tensor::about;
 use crate::tensor::signature::{Axis, Port, Signature};
+use crate::tensor::{Padding, about};
 
 /// A model that has passed its trial.
 pub struct Inspected {

@@ -34,11 +34,11 @@ pub use self::served::Found;
 use self::served::Served;
 use crate::access::{Access, Claim, Resource, Rights};
 use crate::compile::Cache;
+use crate::config::{Choice, split_version};
 use crate::directory::{Directory, Target};
-use crate::engine::Choice;
 use crate::execute::Devices;
 use crate::provider::Launcher;
-use crate::repository::{Card, split_version};
+use crate::repository::Card;
 use crate::request::later;
 
 const WAITING_TASKS: usize = 4096;

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
-use crate::config::Settings;
+use crate::config::{Settings, is_builtin};
 use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
 use crate::onnx;
 use crate::repository::Listing;
@@ -79,10 +79,7 @@ impl Origin {
         let file = self.file.as_deref().map(File::try_clone).transpose();
         let file =
             file.map_err(|cause| error!(Overloaded, "cannot keep the model's file: {cause}"))?;
-        match self
-            .loader
-            .as_ref()
-            .filter(|loader| !loader.is_at_home() && !Source::is_builtin(self.path()))
+        match self.loader.as_ref().filter(|loader| !loader.is_at_home() && !is_builtin(self.path()))
         {
             Some(stranger) => read_for(stranger, self.path(), file, scratch),
             None => Ok((Source::read(self.path(), file)?, None)),

@@ -8,9 +8,8 @@ use pillion_protocol::{Error, Result, error};
 use super::loader::{Loader, report};
 use super::served::{Body, Served};
 use super::{Cause, Order, Origin, Table};
-use crate::config::Definition;
+use crate::config::{Definition, without_version};
 use crate::pipeline::{self, Graph, Pipeline, in_step};
-use crate::repository::split_version;
 
 pub(super) struct Waiting {
     name: String,
@@ -183,7 +182,7 @@ fn bind(
     let served = |model: &str| table.entry(model)?.model.as_ref();
     let definitions = |model: &str| {
         let present = served(model).and_then(Served::pipeline).map(|it| &*it.definition);
-        let plain = split_version(model).map_or(model, |(plain, _)| plain);
+        let plain = without_version(model);
         present.into_iter().chain(coming.get(model).or(coming.get(plain)).map(|it| &**it)).collect()
     };
     pipeline::check_nesting(name, definition, &definitions)?;

@@ -4,9 +4,8 @@ use pillion_protocol::{DType, Error};
 
 use super::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
 use crate::engine::Engine;
-use crate::execute::Padding;
 use crate::tensor::signature::{Axis, Port, Signature};
-use crate::tensor::{Layout, Tensor, memory_error, values};
+use crate::tensor::{Layout, Padding, Tensor, memory_error, values};
 
 /// Why not, for people.
 type Verdict<T> = Result<T, String>;

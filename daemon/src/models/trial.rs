@@ -11,12 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::probe::{self, Probe};
 use super::samples;
 use crate::child::{self, Child};
+use crate::config::FrameSteps;
 use crate::engine::{Decision, Engine, Kind, Source};
-use crate::execute::Padding;
 use crate::gpus;
-use crate::onnx::frames::Steps;
-use crate::tensor::Layout;
 use crate::tensor::signature::{Port, Signature};
+use crate::tensor::{Layout, Padding};
 
 const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
@@ -59,7 +58,7 @@ struct Brief {
     /// The address of the GPU to open it on.
     pci: Option<String>,
     padding: Option<Padding>,
-    steps: Option<Steps>,
+    steps: Option<FrameSteps>,
     form: Form,
 }
 

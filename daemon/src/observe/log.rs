@@ -1,13 +1,4 @@
-use serde::Deserialize;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    /// One object on each line
-    Json,
-}
+use crate::config::LogFormat;
 
 pub fn start_log(format: LogFormat) {
     let log = tracing_subscriber::fmt()

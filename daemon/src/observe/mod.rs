@@ -8,7 +8,7 @@ mod names;
 mod status;
 pub mod trace;
 
-pub use self::log::{LogFormat, start_log};
+pub use self::log::start_log;
 pub use self::meter::{Activity, Counts, Meter, Receipt, Tally, why_not_batching};
 pub use self::names::Names;
 pub use self::status::{ClientStatus, NameStatus, Status};

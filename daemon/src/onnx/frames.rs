@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use pillion_protocol::{Result, fail};
 use prost::Message;
-use serde::{Deserialize, Serialize};
 
 use super::compose::{self, Attribute, FLOAT32, UINT8};
 use super::tags::{
@@ -12,6 +11,7 @@ use super::tags::{
 };
 use super::wire::{self, Fields, damaged};
 use super::{Graph, proto};
+use crate::config::{AxisOrder, FrameSteps};
 
 /// How the name of each value that is added starts.
 const PREFIX: &str = "pillion_frame_";
@@ -19,28 +19,6 @@ const PREFIX: &str = "pillion_frame_";
 const OLDEST_OPSET: i64 = 7;
 /// The longest line that an operand is repeated along.
 const WIDEST: i64 = 8192;
-
-/// The order of the axes that the model itself takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Layout {
-    #[default]
-    Nchw,
-    Nhwc,
-}
-
-/// What goes in front of the graph. Each list has one number, or one for each channel.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Steps {
-    pub input: String,
-    pub layout: Layout,
-    /// `None` leaves their number free.
-    pub channels: Option<usize>,
-    pub swaps_red_and_blue: bool,
-    pub mean: Option<Vec<f32>>,
-    pub scale: Option<Vec<f32>>,
-    pub std: Option<Vec<f32>>,
-}
 
 #[derive(Message)]
 struct Imports {
@@ -62,16 +40,7 @@ struct Chain {
     last: String,
 }
 
-impl Layout {
-    pub fn channel_axis(self) -> usize {
-        match self {
-            Self::Nchw => 1,
-            Self::Nhwc => 3,
-        }
-    }
-}
-
-pub fn prepend(bytes: &Bytes, steps: &Steps) -> Result<Bytes> {
+pub fn prepend(bytes: &Bytes, steps: &FrameSteps) -> Result<Bytes> {
     let model = proto::Model::decode(bytes.clone()).map_err(damaged)?;
     let Some(main) = &model.graph else { fail!(ModelError, "not an ONNX file: it has no graph") };
     let name = &*steps.input;
@@ -83,7 +52,7 @@ pub fn prepend(bytes: &Bytes, steps: &Steps) -> Result<Bytes> {
     let Some((data_type, [rows, a, b, c])) = declared else {
         fail!(ModelError, "the model has no input {name:?} with 4 axes")
     };
-    let axes = if steps.layout == Layout::Nchw { [rows, b, c, a] } else { [rows, a, b, c] };
+    let axes = if steps.layout == AxisOrder::Nchw { [rows, b, c, a] } else { [rows, a, b, c] };
     let frames = frames_port(steps, axes).encode_to_vec();
 
     let Chain { nodes, last } = Chain::of(steps, data_type, axes[2].length);
@@ -134,7 +103,7 @@ fn defined_in(graph: &proto::Graph) -> impl Iterator<Item = &String> {
 }
 
 /// `axes` are the model's own, in the order of a frame's.
-fn frames_port(steps: &Steps, axes: [&proto::Dim; 4]) -> proto::Value {
+fn frames_port(steps: &FrameSteps, axes: [&proto::Dim; 4]) -> proto::Value {
     let mut dims = axes.map(|dim| proto::Dim { length: dim.length, name: dim.name.clone() });
     if let Some(channels) = steps.channels {
         dims[3] = proto::Dim { length: Some(channels as i64), name: None };
@@ -146,10 +115,10 @@ fn frames_port(steps: &Steps, axes: [&proto::Dim; 4]) -> proto::Value {
 
 impl Chain {
     /// Values are moved while they are still bytes, and computed with as float32.
-    fn of(steps: &Steps, data_type: i32, width: Option<i64>) -> Self {
+    fn of(steps: &FrameSteps, data_type: i32, width: Option<i64>) -> Self {
         let mut chain = Self { nodes: Fields::default(), last: steps.input.clone() };
         let axis = steps.layout.channel_axis();
-        if steps.layout == Layout::Nchw {
+        if steps.layout == AxisOrder::Nchw {
             let order = Attribute::integers("perm", &[0, 3, 1, 2]);
             chain = chain.then("planes", "Transpose", None, Some(order));
         }
@@ -167,7 +136,7 @@ impl Chain {
             let (name, mut dims) = (format!("{PREFIX}{op}_operand"), vec![1; 4]);
             dims[axis] = numbers.len() as i64;
             // ONNX Runtime would otherwise go pixel by pixel, which is several times slower.
-            if steps.layout == Layout::Nhwc && numbers.len() > 1 {
+            if steps.layout == AxisOrder::Nhwc && numbers.len() > 1 {
                 dims[2] = width.filter(|width| (1..=WIDEST).contains(width)).unwrap_or(1);
             }
             let numbers = numbers.repeat(dims[2] as usize);

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use toml::Table;
 
 use super::worker::{self, DEFAULT_BATCH};
-use super::{Dialect, Entry, Listing, Scope, ensemble, folders, versioned};
-use crate::config::diagnose;
+use super::{Dialect, Entry, Listing, Scope, ensemble, folders};
+use crate::config::{diagnose, versioned};
 use crate::proto::{self, AmdConfig, ModelOutput, TensorMetadata};
 
 /// The worker of each platform that we lack.

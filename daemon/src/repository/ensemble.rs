@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use toml::{Table, Value};
 
-use super::{Listing, ports, tuning, versioned};
+use super::{Listing, ports, tuning};
+use crate::config::versioned;
 use crate::proto::ensemble::Step;
 use crate::proto::model_config::Scheduling;
 use crate::tensor::signature::Port;

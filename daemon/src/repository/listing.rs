@@ -37,16 +37,6 @@ pub enum Dialect {
     Amd,
 }
 
-/// The name under which one version of a model answers.
-pub fn versioned(name: &str, version: u64) -> String {
-    format!("{name}@{version}")
-}
-
-pub fn split_version(name: &str) -> Option<(&str, u64)> {
-    let (model, version) = name.rsplit_once('@')?;
-    Some((model, version.parse().ok()?))
-}
-
 impl Listing {
     pub fn of_folder(folder: &Path) -> Self {
         let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();

@@ -22,7 +22,7 @@ use pillion_protocol::PIPELINE;
 
 pub use self::card::Card;
 pub use self::folders::{is_repository, model_folders};
-pub use self::listing::{Dialect, Listing, split_version, versioned};
+pub use self::listing::{Dialect, Listing};
 pub use self::triton::judge;
 pub use self::warmup::samples;
 pub use self::worker::{Value, Worker};

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::platform::Platform;
-use super::{Entry, Listing, Scope, ensemble, fields, folders, ports, tuning, versioned};
-use crate::config::diagnose;
+use super::{Entry, Listing, Scope, ensemble, fields, folders, ports, tuning};
+use crate::config::{diagnose, versioned};
 use crate::proto::version_policy::{Choice, Latest};
 use crate::proto::{self, ModelConfig, VersionPolicy};
 

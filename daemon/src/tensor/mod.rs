@@ -2,6 +2,7 @@
 
 pub mod copy;
 mod mover;
+mod padding;
 mod pool;
 pub mod signature;
 pub mod values;
@@ -14,6 +15,7 @@ use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
 
 pub use self::mover::Mover;
+pub use self::padding::Padding;
 pub use self::pool::Pool;
 
 #[derive(Debug, PartialEq, Eq, Hash)]

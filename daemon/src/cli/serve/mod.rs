@@ -12,10 +12,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{Address, Config, Settings, parse_time};
-use crate::engine::{Choice, Source};
+use crate::config::{Address, Choice, Config, LogFormat, Settings, is_builtin, parse_time};
 use crate::models::Origin;
-use crate::observe::{LogFormat, start_log};
+use crate::observe::start_log;
 use crate::supervise::{self, Port, Reading, Setup};
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
@@ -91,7 +90,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     let read_again = move || {
         let reading = read(config.as_deref(), &paths)?;
         let files = reading.listed.values().filter(|origin| origin.listing.is_none());
-        for path in files.map(Origin::path).filter(|path| !Source::is_builtin(path)) {
+        for path in files.map(Origin::path).filter(|path| !is_builtin(path)) {
             path.metadata().with_context(|| format!("cannot read {path:?}"))?;
         }
         Ok(reading)

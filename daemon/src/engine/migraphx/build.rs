@@ -15,34 +15,15 @@ use serde::{Deserialize, Serialize};
 use super::Mxr;
 use super::library::{Library, Owned, call, check, make};
 use super::program::Program;
+use crate::config::Precision;
 use crate::engine::ModelFile;
 use crate::onnx;
 use crate::tensor::memory_error;
-
-/// What floats are computed in. Inputs and outputs keep their types.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    #[default]
-    Fp32,
-    Fp16,
-    Bf16,
-}
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
     pub precision: Precision,
     pub exhaustive_tune: bool,
-}
-
-impl Precision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp32 => "fp32",
-            Self::Fp16 => "fp16",
-            Self::Bf16 => "bf16",
-        }
-    }
 }
 
 /// Also loads the HIP runtime that MIGraphX links.

@@ -14,9 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, error, fail};
 
-pub use self::build::{
-    Options, Precision, check_gpu_target, check_precision, compile_to_file, version,
-};
+pub use self::build::{Options, check_gpu_target, check_precision, compile_to_file, version};
 pub use self::differences::{check_any_target, check_gpu_model, check_gpu_program};
 use self::lane::Lane;
 use self::library::Library;

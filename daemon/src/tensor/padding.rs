@@ -3,7 +3,7 @@
 use pillion_protocol::{Result, fail};
 use serde::{Deserialize, Serialize};
 
-use crate::tensor::{Layout, Tensor};
+use super::{Layout, Tensor};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Padding {
