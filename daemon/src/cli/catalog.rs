@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use pillion_protocol::PIPELINE;
@@ -14,13 +15,15 @@ use crate::repository::{self, Listing, Scope};
 pub struct Listed {
     pub path: PathBuf,
     pub settings: Settings,
+    /// Present for a model of a repository.
+    pub listing: Option<Arc<Listing>>,
 }
 
 impl Listed {
     /// A repository also lists pipelines, Python models, and models that it refuses.
     pub fn is_on_an_engine(&self) -> bool {
         let is_for_one = |it: &Listing| it.refusals.is_empty() && !it.is_python();
-        self.path != Path::new(PIPELINE) && self.settings.listing.as_deref().is_none_or(is_for_one)
+        self.path != Path::new(PIPELINE) && self.listing.as_deref().is_none_or(is_for_one)
     }
 }
 
@@ -31,10 +34,12 @@ pub fn list(
     defaults: &Settings,
 ) -> anyhow::Result<BTreeMap<String, Listed>> {
     let mut models = BTreeMap::new();
-    let mut add = |name: String, path: PathBuf, settings: &Settings| {
-        let Listed { path: first, .. } = models
-            .entry(name.clone())
-            .or_insert_with(|| Listed { path: path.clone(), settings: settings.clone() });
+    let mut add = |name: String, path: PathBuf, settings: &Settings, listing| {
+        let Listed { path: first, .. } = models.entry(name.clone()).or_insert_with(|| Listed {
+            path: path.clone(),
+            settings: settings.clone(),
+            listing,
+        });
         if *first != path
             && first.canonicalize().ok().is_none_or(|first| path.canonicalize().ok() != Some(first))
         {
@@ -46,14 +51,16 @@ pub fn list(
     };
     for (name, settings) in &config.models {
         if let Some(path) = &settings.path {
-            add(name.get_ref().clone(), path.clone(), settings)?;
+            add(name.get_ref().clone(), path.clone(), settings, None)?;
         }
     }
     for path in paths {
         if is_repository(path) {
             for folder in repository::model_folders(&path::absolute(path)?) {
                 for entry in repository::read_model(&folder, Scope::default()) {
-                    add(entry.name.clone(), entry.path.clone(), &entry.settings(config))?;
+                    let (name, path) = (entry.name.clone(), entry.path.clone());
+                    let (settings, listing) = entry.settings(config);
+                    add(name, path, &settings, Some(listing))?;
                 }
             }
             continue;
@@ -61,7 +68,7 @@ pub fn list(
         for file in expand(path)? {
             let name = Source::default_name(&file);
             let settings = config.models.get(name.as_str()).unwrap_or(defaults);
-            add(name, file, settings)?;
+            add(name, file, settings, None)?;
         }
     }
     if let Some((name, place)) = config.places.iter().find(|(name, _)| !models.contains_key(*name))

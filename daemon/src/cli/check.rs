@@ -116,10 +116,11 @@ impl Arguments {
 }
 
 pub fn inspect(
-    Listed { path, settings }: &Listed,
+    Listed { path, settings, listing }: &Listed,
     config: &Config,
     progress: &mut dyn FnMut(&str),
 ) -> pillion::Result<Inspected> {
     let engine = settings.engine.or(config.engine).unwrap_or_default();
-    Inspected::new(engine.decide(Source::read(path, None)?, settings)?, settings, progress)
+    let decision = engine.decide(Source::read(path, None)?, settings)?;
+    Inspected::new(decision, settings, listing.clone(), progress)
 }

@@ -45,11 +45,9 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
     let mut checker = Checker { is_config_only, ..Checker::default() };
     for entry in in_order(entries) {
         let (name, path) = (entry.name.clone(), entry.path.clone());
-        let settings = entry.settings(&Config::default());
-        let listing = settings.listing.clone().unwrap_or_default();
-        let outcome = listing
-            .check()
-            .and_then(|()| checker.check(&name, Listed { path, settings }, &listing));
+        let (settings, listing) = entry.settings(&Config::default());
+        let listed = Listed { path, settings, listing: Some(listing.clone()) };
+        let outcome = listing.check().and_then(|()| checker.check(&name, listed, &listing));
         refused += usize::from(outcome.is_err());
         match (&outcome, drawing) {
             (Ok(Outcome::Pipeline(graph)), Drawing::Mermaid) => {

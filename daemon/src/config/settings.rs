@@ -1,6 +1,5 @@
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -10,7 +9,6 @@ use serde::{Deserialize, Deserializer, de};
 use super::pad::Pad;
 use super::preprocess::{self, Preprocess};
 use super::{Choice, Precision, diagnose};
-use crate::repository::Listing;
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
 pub const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -54,9 +52,6 @@ pub struct Settings {
     /// The most that its response cache holds.
     #[serde(deserialize_with = "size")]
     pub cache: Option<ByteSize>,
-    /// What its repository says of it.
-    #[serde(skip)]
-    pub listing: Option<Arc<Listing>>,
     /// The TOML that [`Settings::parse`] gives these from.
     #[serde(skip)]
     pub text: String,
@@ -83,7 +78,6 @@ impl Default for Settings {
             warm_up: true,
             run_timeout: None,
             cache: None,
-            listing: None,
             text: String::new(),
         }
     }

@@ -7,13 +7,11 @@ use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
 
-use super::builtin::Passthrough;
 use super::migraphx::{self, Mxr};
 use super::source::OnnxModel;
 use super::{Opened, Source, onnxruntime};
 use crate::config::{Choice, Precision, Settings};
 use crate::gpus;
-use crate::repository::ports;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -211,10 +209,7 @@ impl Kind {
         settings: &Settings,
     ) -> Result<Arc<dyn Opened>> {
         match (self, source) {
-            (Self::Builtin, Source::Builtin(model)) => match &settings.listing {
-                Some(listing) => Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?))),
-                None => Ok(model.open()),
-            },
+            (Self::Builtin, Source::Builtin(model)) => Ok(model.open()),
             (Self::Onnxruntime | Self::OnnxruntimeCuda, Source::Onnx(model)) => {
                 onnxruntime::open(model, gpu, settings.keep_memory)
             }

@@ -15,6 +15,7 @@ use pillion_memory::device::Gpu;
 use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, error};
 
+pub use self::builtin::Passthrough;
 pub use self::choice::{Decision, Kind};
 use self::migraphx::Mxr;
 pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads, threads};

@@ -33,8 +33,8 @@ fn check(input: &[u8], is_toml: bool) -> bool {
     let entries = repository::read_text(Listing::default(), &text, is_toml, scope);
     assert!(!entries.is_empty());
     entries.into_iter().all(|entry| {
-        let (is_pipeline, settings) = (entry.is_pipeline(), entry.settings(&Config::default()));
-        let listing = settings.listing.expect("an entry has one");
+        let is_pipeline = entry.is_pipeline();
+        let (settings, listing) = entry.settings(&Config::default());
         if accepted(listing.check()).is_none() {
             return false;
         }

@@ -241,7 +241,8 @@ impl Visitor {
                     sender.take().map(|sender| sender.send(outcome.map(drop)));
                 }
             });
-            let origin = Origin::with_settings(&path, &entry.settings(&config));
+            let (settings, listing) = entry.settings(&config);
+            let origin = Origin { listing: Some(listing), ..Origin::new(&path, &settings.text) };
             self.gateway
                 .server
                 .models

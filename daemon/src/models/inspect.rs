@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result, printable};
 
 use super::probe::EXPORT_AGAIN;
 use super::trial::{self, Findings, Form};
 use crate::config::Settings;
-use crate::engine::{Decision, Source};
+use crate::engine::{Decision, Kind, Opened, Passthrough, Source};
 use crate::execute::Plan;
 use crate::onnx::{first_axis, labels};
-use crate::repository::{Dialect, ports};
+use crate::repository::{Dialect, Listing, ports};
 use crate::tensor::signature::{Axis, Port, Signature};
 use crate::tensor::{Padding, about};
 
@@ -18,6 +19,7 @@ use crate::tensor::{Padding, about};
 pub struct Inspected {
     pub decision: Decision,
     pub settings: Settings,
+    pub(super) listing: Option<Arc<Listing>>,
     pub(super) findings: Findings,
 }
 
@@ -25,6 +27,7 @@ impl Inspected {
     pub fn new(
         mut decision: Decision,
         settings: &Settings,
+        listing: Option<Arc<Listing>>,
         progress: &mut dyn FnMut(&str),
     ) -> Result<Self> {
         let no_free_axes = Signature::default();
@@ -45,7 +48,7 @@ impl Inspected {
         if !settings.batch {
             findings.batching = Err("the setting `batch` is false".into());
         }
-        let mut inspected = Self { decision, settings: settings.clone(), findings };
+        let mut inspected = Self { decision, settings: settings.clone(), listing, findings };
         if has_one_row && settings.batch && settings.max_batch.0 > 1 {
             progress("freeing its first axis");
             if let Err(reason) = inspected.free_first_axis(padding, progress) {
@@ -80,27 +83,35 @@ impl Inspected {
     pub(super) fn again(
         decision: Decision,
         settings: &Settings,
+        listing: Option<Arc<Listing>>,
         findings: Findings,
     ) -> Result<Self> {
         let mut decision =
             findings.refusal.iter().fold(decision, |decision, refusal| decision.onto_cpu(refusal));
         decision.source = findings.form.of(&decision.source)?;
-        Ok(Self { decision, settings: settings.clone(), findings })
+        Ok(Self { decision, settings: settings.clone(), listing, findings })
     }
 
     pub fn padding(&self) -> Option<&Padding> {
         self.findings.padding.as_ref()?.as_ref().ok()
     }
 
+    /// The built-in model of a repository has the tensors that its configuration states.
+    pub(super) fn open(&self, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
+        match (self.decision.kind, &self.listing) {
+            (Kind::Builtin, Some(listing)) => {
+                Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?)))
+            }
+            (kind, _) => kind.open_with(&self.decision.source, gpu, &self.settings),
+        }
+    }
+
     /// For a model that will not be started, as this may have to open it.
     pub fn signature(&self) -> Result<Signature> {
-        let Decision { source, kind, gpus, .. } = &self.decision;
+        let Decision { source, gpus, .. } = &self.decision;
         match source.facts() {
             Some(facts) => Ok(facts.signature.clone()),
-            None => Ok(kind
-                .open_with(source, gpus.first().copied(), &self.settings)?
-                .signature()
-                .clone()),
+            None => Ok(self.open(gpus.first().copied())?.signature().clone()),
         }
     }
 
@@ -111,7 +122,7 @@ impl Inspected {
             port.exact_up_to =
                 self.decision.integer_limits.get(&port.name).map(|&limit| limit as u64);
         }
-        let listing = self.settings.listing.as_deref();
+        let listing = self.listing.as_deref();
         listing.map(|listing| ports::narrow(&listing.config, &mut signature)).transpose()?;
         let has_rows =
             listing.is_some_and(|it| it.dialect == Dialect::Amd || it.config.max_batch_size > 0);
@@ -136,7 +147,7 @@ impl Inspected {
                 .push("its first axis of 1 was freed, so requests of one row share batches".into());
         }
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.doubt()?.into())));
-        notes.extend(self.settings.listing.iter().flat_map(|listing| listing.warnings.clone()));
+        notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
         notes.extend(
             batching
                 .as_ref()

@@ -334,11 +334,11 @@ impl Loader {
         }
         report(&self.entries, order, "reading the file");
         let listing = order.origin.listing.clone();
-        let settings = Settings { listing, ..Settings::parse(&order.origin.settings)? };
+        let settings = Settings::parse(&order.origin.settings)?;
         let (source, folder) = order.origin.read(&self.around.scratch)?;
         let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
         let decision = engine.decide(source, &settings)?;
-        let identity = Identity::new(&decision, &settings)?;
+        let identity = Identity::new(&decision, &settings, listing.clone())?;
         if let Some(reason) = self.around.access.verdicts().on_model(identity.fingerprint()) {
             fail!(ModelError, "{reason}");
         }
@@ -355,10 +355,10 @@ impl Loader {
             .take()
             .filter(|known| (known.digest, known.kind) == (identity.digest, identity.kind));
         let inspected = match known {
-            Some(known) => Inspected::again(decision, &settings, known.findings)?,
-            None => {
-                Inspected::new(decision, &settings, &mut |text| report(&self.entries, order, text))?
-            }
+            Some(known) => Inspected::again(decision, &settings, listing, known.findings)?,
+            None => Inspected::new(decision, &settings, listing, &mut |text| {
+                report(&self.entries, order, text)
+            })?,
         };
         if !matches!(order.cause, Cause::Wake) {
             self.abandon(|warming| warming.would_replace(&name), "it was loaded again");

@@ -49,6 +49,7 @@ pub struct Identity {
     pub digest: [u8; 32],
     pub kind: Kind,
     pub settings: Settings,
+    listing: Option<Arc<Listing>>,
 }
 
 pub(super) struct Start {
@@ -126,10 +127,19 @@ impl ModelStatus {
 }
 
 impl Identity {
-    pub fn new(decision: &Decision, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        decision: &Decision,
+        settings: &Settings,
+        listing: Option<Arc<Listing>>,
+    ) -> Result<Self> {
         let settings =
             Settings { path: None, engine: None, text: String::new(), ..settings.clone() };
-        Ok(Self { digest: decision.source.digest()?.into(), kind: decision.kind, settings })
+        Ok(Self {
+            digest: decision.source.digest()?.into(),
+            kind: decision.kind,
+            settings,
+            listing,
+        })
     }
 
     pub fn fingerprint(&self) -> u64 {
@@ -144,16 +154,16 @@ impl Model {
         around: &Surroundings,
     ) -> Result<Self> {
         let Start { name, origin, identity, folder, on_change } = start;
-        let Inspected { decision, settings, findings } = inspected;
+        let Inspected { decision, settings, listing, findings } = inspected;
         let recorder = Recorder::new(&name, identity.fingerprint());
         recorder.begin(std::iter::empty());
-        let (instances, promises) = open_instances(decision, settings)?;
+        let (instances, promises) = open_instances(inspected)?;
         let plan = inspected.plan(instances[0].model.signature())?;
         let mut info = inspected.describe(name.clone(), &plan);
         info.fingerprint = identity.fingerprint();
         let reshape =
             |it: &Arc<Listing>| Reshaping::new(&it.config, &plan.signature, &around.devices);
-        let reshaping = settings.listing.as_ref().map(reshape).transpose()?.flatten();
+        let reshaping = listing.as_ref().map(reshape).transpose()?.flatten();
         if let Some(Reshaping { outer, .. }) = reshaping.as_deref() {
             info.inputs = outer.inputs.iter().map(Port::spec).collect();
             info.outputs = outer.outputs.iter().map(Port::spec).collect();
@@ -340,13 +350,10 @@ impl Model {
 }
 
 /// At least one.
-fn open_instances(
-    decision: &Decision,
-    settings: &Settings,
-) -> Result<(Vec<Instance>, Vec<Promise>)> {
-    let (Decision { source, kind, gpus, .. }, count) =
-        (decision, settings.instances.map(|count| count.0));
-    let open = |gpu| Ok(Instance { model: kind.open_with(source, gpu, settings)?, gpu });
+fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Promise>)> {
+    let Decision { source, kind, gpus, .. } = &inspected.decision;
+    let count = inspected.settings.instances.map(|count| count.0);
+    let open = |gpu| Ok(Instance { model: inspected.open(gpu)?, gpu });
     let promises = gpus::place(gpus, count, source.weight_bytes())?;
     let instances = match kind {
         _ if !promises.is_empty() => {

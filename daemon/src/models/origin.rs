@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
-use crate::config::{Settings, is_builtin};
+use crate::config::is_builtin;
 use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
 use crate::onnx;
 use crate::repository::Listing;
@@ -55,10 +55,6 @@ impl Origin {
             known: None,
             listing: None,
         }
-    }
-
-    pub fn with_settings(path: &Path, settings: &Settings) -> Self {
-        Self { listing: settings.listing.clone(), ..Self::new(path, &settings.text) }
     }
 
     pub fn path(&self) -> &Path {

@@ -84,7 +84,7 @@ impl Entry {
     }
 
     /// The table of its name in `pillion.toml` wins over what the repository says.
-    pub fn settings(mut self, config: &Config) -> Settings {
+    pub fn settings(mut self, config: &Config) -> (Settings, Arc<Listing>) {
         let own = config.models.get(&*self.name).or(config.models.get(&*self.listing.name));
         let is_on_an_engine = !self.is_pipeline() && !self.listing.is_python();
         match own.map(|own| own.text.parse::<toml::Table>().unwrap_or_default()) {
@@ -98,6 +98,6 @@ impl Entry {
         let settings =
             if is_on_an_engine { Settings::parse(&text) } else { Ok(Settings::default()) };
         let settings = settings.inspect_err(|error| self.listing.refuse(error.message()));
-        Settings { text, listing: Some(Arc::new(self.listing)), ..settings.unwrap_or_default() }
+        (Settings { text, ..settings.unwrap_or_default() }, Arc::new(self.listing))
     }
 }

@@ -100,7 +100,7 @@ fn fields_become_settings() {
     ] {
         let entry = read(&format!("{TENSORS} {fields}"));
         assert_eq!(entry.table, settings.parse().unwrap(), "{fields}");
-        let listing = entry.settings(&Config::default()).listing.unwrap();
+        let (_, listing) = entry.settings(&Config::default());
         assert_says(&[&listing.warnings[..], &listing.refusals].concat(), &[]);
     }
     let int8 = accelerator(r#"parameters { key: "precision_mode" value: "INT8" }"#);

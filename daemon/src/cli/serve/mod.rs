@@ -113,8 +113,9 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
 fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
     let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
     let config = path.map(Config::read).transpose()?.unwrap_or_default();
-    let origin =
-        |(name, Listed { path, settings })| (name, Origin::with_settings(&path, &settings));
+    let origin = |(name, Listed { path, settings, listing })| {
+        (name, Origin { listing, ..Origin::new(&path, &settings.text) })
+    };
     let models = catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin);
     let pipeline =
         |(name, text): (&String, &String)| (name.clone(), Origin::new(Path::new(PIPELINE), text));
