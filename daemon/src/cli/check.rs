@@ -11,7 +11,7 @@ use super::load::{SettingFlags, for_each_model};
 use crate::config::{Config, Settings};
 use crate::engine::Source;
 use crate::gpus;
-use crate::models::Inspected;
+use crate::models::{Inspected, decide};
 use crate::pipeline::{self, Graph, Interface, draw};
 
 #[derive(clap::Args)]
@@ -121,6 +121,6 @@ pub fn inspect(
     progress: &mut dyn FnMut(&str),
 ) -> pillion::Result<Inspected> {
     let engine = settings.engine.or(config.engine).unwrap_or_default();
-    let decision = engine.decide(Source::read(path, None)?, settings)?;
+    let decision = decide(engine, Source::read(path, None)?, settings)?;
     Inspected::new(decision, settings, listing.clone(), progress)
 }

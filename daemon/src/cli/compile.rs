@@ -8,7 +8,7 @@ use super::place::PlaceFlags;
 use super::shapes::{self, NamedShape};
 use crate::compile::{Cache, Recipe, show};
 use crate::execute::Plan;
-use crate::models::Inspected;
+use crate::models::{Inspected, gpus_for};
 use crate::tensor::Layout;
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 progress,
             )?);
         } else if let Err(reason) =
-            listed.settings.engine.or(config.engine).unwrap_or_default().gpus()
+            gpus_for(listed.settings.engine.or(config.engine).unwrap_or_default())
         {
             fail!(
                 NotFound,

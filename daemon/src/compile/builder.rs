@@ -15,8 +15,8 @@ use super::shelf::Program;
 use super::turns::Turn;
 use super::wishes::{Errand, State};
 use super::{Recipe, Shelf, show};
-use crate::engine::Opened;
 use crate::engine::migraphx::Mxr;
+use crate::engine::{self, Opened};
 use crate::gpus::Promise;
 use crate::supervise::Recorder;
 use crate::tensor::{Layout, Tensor, about};
@@ -227,7 +227,7 @@ impl Worker {
         }
         let mut gpus =
             self.target.instances.iter().filter_map(|&(_, gpu)| gpu).filter(|_| bytes > freed);
-        gpus.try_for_each(|gpu| Promise::check_room(gpu, bytes - freed))
+        gpus.try_for_each(|gpu| engine::check_room(gpu, bytes - freed))
             .map_err(|error| about(show(&errand.inputs), error))
     }
 

@@ -1,11 +1,12 @@
 //! What runs a model. An engine knows nothing of clients, sockets or batching.
 
 mod builtin;
-mod choice;
 #[cfg(test)]
 mod conformance;
+mod kind;
 pub mod migraphx;
 mod onnxruntime;
+mod room;
 mod source;
 
 use std::collections::VecDeque;
@@ -16,10 +17,11 @@ use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, error};
 
 pub use self::builtin::Passthrough;
-pub use self::choice::{Decision, Kind};
+pub use self::kind::Kind;
 use self::migraphx::Mxr;
 pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads, threads};
-pub use self::source::{ModelFile, Source, WEIGHTS_BYTES};
+pub use self::room::{HEADROOM, check_room, no_room};
+pub use self::source::{ModelFile, OnnxModel, Source, WEIGHTS_BYTES};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Mover, Tensor};
 

@@ -3,16 +3,14 @@
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use indicatif::HumanBytes;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Result, fail};
+use pillion_protocol::Result;
 
+use crate::engine::{HEADROOM, no_room};
 use crate::tensor::memory_error;
 
 /// More than any machine has. Beyond it, GPUs would share their counts.
 const SLOTS: usize = 256;
-/// Left free beside a program, for its tensors and for what the driver's libraries take.
-const HEADROOM: usize = 64 << 20;
 
 static BATCHES: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
 static PROMISED: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
@@ -44,17 +42,6 @@ impl Busy {
 impl Drop for Busy {
     fn drop(&mut self) {
         BATCHES[slot(self.0)].fetch_sub(1, Relaxed);
-    }
-}
-
-impl Promise {
-    /// Fails unless `bytes` fit on `gpu` now. MIGraphX would take host memory instead, and run slowly.
-    pub fn check_room(gpu: Gpu, bytes: usize) -> Result<()> {
-        let free = gpu.free_memory().map_err(memory_error)?;
-        if free < bytes + HEADROOM {
-            return no_room(gpu, bytes, free);
-        }
-        Ok(())
     }
 }
 
@@ -92,13 +79,4 @@ pub fn place(gpus: &[Gpu], count: Option<usize>, bytes: usize) -> Result<Vec<Pro
         placed.push(Promise { gpu, bytes });
     }
     Ok(placed)
-}
-
-fn no_room<T>(gpu: Gpu, bytes: usize, free: usize) -> Result<T> {
-    fail!(
-        Overloaded,
-        "the model needs {} on a GPU, and {gpu} has {} free; unload a model, or ask for fewer instances",
-        HumanBytes((bytes + HEADROOM) as u64),
-        HumanBytes(free as u64)
-    )
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result, printable};
 
+use super::Decision;
 use super::probe::EXPORT_AGAIN;
 use super::trial::{self, Findings, Form};
 use crate::config::Settings;
-use crate::engine::{Decision, Kind, Opened, Passthrough, Source};
+use crate::engine::{Kind, Opened, Passthrough, Source};
 use crate::execute::Plan;
 use crate::onnx::{first_axis, labels};
 use crate::repository::{Dialect, Listing, ports};

@@ -15,7 +15,7 @@ use super::pipelines::Waiting;
 use super::served::{Body, Served};
 use super::{
     Cause, Entries, Event, Inspected, Model, Models, Order, Origin, Surroundings, Tenure, budget,
-    rehearsal,
+    decide, rehearsal,
 };
 use crate::access::{Resource, Rights};
 use crate::compile::Readiness;
@@ -337,7 +337,7 @@ impl Loader {
         let settings = Settings::parse(&order.origin.settings)?;
         let (source, folder) = order.origin.read(&self.around.scratch)?;
         let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
-        let decision = engine.decide(source, &settings)?;
+        let decision = decide(engine, source, &settings)?;
         let identity = Identity::new(&decision, &settings, listing.clone())?;
         if let Some(reason) = self.around.access.verdicts().on_model(identity.fingerprint()) {
             fail!(ModelError, "{reason}");

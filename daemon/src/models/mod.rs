@@ -1,6 +1,7 @@
 //! The models that the daemon serves, by name.
 
 mod budget;
+mod decision;
 mod hosted;
 mod inspect;
 mod loader;
@@ -24,6 +25,7 @@ use std::time::Instant;
 use parking_lot::RwLock;
 use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
 
+pub use self::decision::{Decision, decide, gpus_for};
 pub use self::inspect::Inspected;
 use self::loader::Task;
 pub use self::model::{Model, ModelStatus};

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::reshape::Reshaping;
-use super::{Inspected, Origin, Surroundings, replaced, samples};
+use super::{Decision, Inspected, Origin, Surroundings, replaced, samples};
 use crate::compile::{Builder, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
 use crate::config::{RUN_TIMEOUT, Settings};
-use crate::engine::{Decision, Kind};
+use crate::engine::Kind;
 use crate::execute::{Desk, Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
 use crate::observe::{Activity, Counts, why_not_batching};

@@ -9,10 +9,10 @@ use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
 
 use super::probe::{self, Probe};
-use super::samples;
+use super::{Decision, samples};
 use crate::child::{self, Child};
 use crate::config::FrameSteps;
-use crate::engine::{Decision, Engine, Kind, Source};
+use crate::engine::{Engine, Kind, Source};
 use crate::gpus;
 use crate::tensor::signature::{Port, Signature};
 use crate::tensor::{Layout, Padding};

@@ -23,7 +23,7 @@ use crate::engine::{self, Kind};
 use crate::execute::Devices;
 use crate::gateway::Gateway;
 use crate::gpus;
-use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings};
+use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings, gpus_for};
 use crate::observe::{http, start_log, trace};
 use crate::provider::Launcher;
 use crate::supervise::{self, Briefing, Downlink, Instruction, Port, Recorder, Report};
@@ -99,7 +99,7 @@ impl<'a> Child<'a> {
         // GPUs that were asked for by name must be there.
         let engine = arguments.engine.or(config.engine).unwrap_or_default();
         if engine != Choice::Auto || gpus::are_selected() {
-            engine.gpus()?;
+            gpus_for(engine)?;
         }
         for api in engines.into_iter().filter_map(Kind::api) {
             gpus::owned(api).context("the GPUs are not back")?;

@@ -22,8 +22,7 @@ use self::loaded::Loaded;
 pub use self::mxr::Mxr;
 use self::program::Program;
 use super::source::OnnxModel;
-use super::{Engine, ModelFile, Opened, Programs};
-use crate::gpus::Promise;
+use super::{Engine, ModelFile, Opened, Programs, check_room};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, memory_error};
 
@@ -67,7 +66,7 @@ fn load(mxr: &Mxr, gpu: Option<Gpu>) -> Result<Program> {
     static LOADING: Mutex<()> = Mutex::new(());
     let _loading = gpu.map(|_| LOADING.lock());
     let _current = gpu.map(Gpu::enter).transpose().map_err(memory_error)?;
-    gpu.map(|gpu| Promise::check_room(gpu, mxr.footprint)).transpose()?;
+    gpu.map(|gpu| check_room(gpu, mxr.footprint)).transpose()?;
     Program::new(build::load(&mxr.file.file)?)
 }
 
