@@ -2,10 +2,7 @@ use indicatif::HumanBytes;
 use pillion_protocol::printable;
 
 use super::{Socket, say};
-use crate::compile::ProgramsStatus;
-use crate::gpus::DeviceStatus;
-use crate::models::ModelStatus;
-use crate::observe::{ClientStatus, Status};
+use crate::observe::{ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -12,8 +12,7 @@ use ratatui::text::{Line, Text};
 use super::status::table;
 use super::{Socket, say};
 use crate::config::parse_time;
-use crate::models::ModelStatus;
-use crate::observe::{Status, Tally};
+use crate::observe::{ModelStatus, Status, Tally};
 
 const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "QUEUE", "COMPUTE", "BATCH", "COPIED/S"];
 const NAME_WIDTH: usize = 28;

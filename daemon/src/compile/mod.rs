@@ -14,7 +14,7 @@ mod wishes;
 pub use self::builder::{Builder, Target};
 pub use self::cache::Cache;
 pub use self::recipe::Recipe;
-pub use self::shelf::{Lease, Needs, ProgramsStatus, Readiness, Shelf};
+pub use self::shelf::{Lease, Needs, Readiness, Shelf};
 use crate::tensor::Layout;
 
 /// A program's input shapes, for people. Neighbours that are equal show once.

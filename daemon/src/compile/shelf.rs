@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 use pillion_protocol::{Error, Fallback, Result, error};
-use serde::{Deserialize, Serialize};
 
 use super::show;
 use super::wishes::{RECURS, Wishes};
+use crate::observe::ProgramsStatus;
 use crate::tensor::Layout;
 
 /// A program that has served this recently keeps its place, so that two never take turns in one.
@@ -60,23 +60,6 @@ pub enum Readiness {
     Ready,
     Waiting,
     Failed(Error),
-}
-
-/// A model's `programs` in `pillion status --json`. Fields are only ever added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ProgramsStatus {
-    /// Each program's input shapes.
-    pub ready: Vec<Vec<Vec<usize>>>,
-    /// Those still to come, with the one being compiled.
-    pub pending: usize,
-    pub compiles: u64,
-    pub from_cache: u64,
-    /// Of each instance's GPU.
-    pub bytes: usize,
-    pub requests_on_other_bucket: u64,
-    pub requests_on_cpu: u64,
-    pub problems: Vec<String>,
 }
 
 impl Program {

@@ -9,12 +9,12 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
 use pillion_protocol::error;
-use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 use super::timer::Timer;
 use super::{Desk, Feed, Label, Part, Watchlist};
+use crate::observe::Usage;
 use crate::request::{Request, Shared, Steered};
 use crate::schedule::{QueueId, RunId, Scheduler};
 use crate::supervise;
@@ -46,15 +46,6 @@ pub(super) struct State {
     alarm: Timer,
     /// It is only ever brought forward, so steady work rarely sets it.
     alarm_due: Option<Instant>,
-}
-
-/// How much a device has been used, in `pillion status --json`. Fields are only ever added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    /// `cpu`, or such as `hip:0`.
-    pub device: String,
-    pub busy_s: f64,
 }
 
 impl Devices {

@@ -25,7 +25,7 @@ use pillion_protocol::{BatchReason, Result, error};
 pub use self::batch::Executor;
 pub use self::booth::Booth;
 pub use self::desk::Desk;
-pub use self::device::{Alarm, Devices, Usage};
+pub use self::device::{Alarm, Devices};
 use self::guest::Guest;
 pub use self::guest::submit_as_guest;
 pub use self::plan::Plan;

@@ -7,8 +7,7 @@ use tonic::Code;
 
 use super::fault::{Fault, Result};
 use super::visitor::Visitor;
-use crate::models::ModelStatus;
-use crate::observe::Tally;
+use crate::observe::{ModelStatus, Tally};
 use crate::proto::statistics::{Batches, Model, Requests, Time};
 use crate::proto::{ModelName, Statistics};
 use crate::repository::Card;

@@ -8,30 +8,16 @@ use std::sync::OnceLock;
 use pillion_memory::device::{Api, Description, Failure, Gpu};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
-use serde::{Deserialize, Serialize};
 
 pub use self::import::{allocate, import};
 pub use self::load::{Busy, Promise, place};
 use crate::config::Selector;
 use crate::engine;
+use crate::observe::DeviceStatus;
 use crate::tensor::memory_error;
 
 static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
 static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
-
-/// A GPU in `pillion status --json`. Fields are only ever added.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct DeviceStatus {
-    pub api: String,
-    pub number: usize,
-    pub pci_address: String,
-    pub name: String,
-    pub architecture: String,
-    pub total_bytes: usize,
-    pub free_bytes: Option<usize>,
-    pub running_batches: usize,
-}
 
 /// Call it before any GPU is used. Without it, the daemon owns all that it sees.
 pub fn select(devices: Vec<Selector>) {

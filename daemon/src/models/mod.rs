@@ -28,7 +28,7 @@ use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits}
 pub use self::decision::{Decision, decide, gpus_for};
 pub use self::inspect::Inspected;
 use self::loader::Task;
-pub use self::model::{Model, ModelStatus};
+pub use self::model::Model;
 pub use self::order::{Cause, Event, Order};
 pub use self::origin::Origin;
 pub use self::providers::LINGER;
@@ -39,6 +39,7 @@ use crate::compile::Cache;
 use crate::config::{Choice, split_version};
 use crate::directory::{Directory, Target};
 use crate::execute::Devices;
+use crate::observe::ModelStatus;
 use crate::provider::Launcher;
 use crate::repository::Card;
 use crate::request::later;

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use pillion_protocol::{Error, ModelInfo, Result, TensorSpec};
-use serde::{Deserialize, Serialize};
+use pillion_protocol::{Error, ModelInfo, Result};
 use tempfile::TempDir;
 
 use super::reshape::Reshaping;
 use super::{Decision, Inspected, Origin, Surroundings, replaced, samples};
-use crate::compile::{Builder, Needs, ProgramsStatus, Readiness, Recipe, Shelf, Target};
+use crate::compile::{Builder, Needs, Readiness, Recipe, Shelf, Target};
 use crate::config::{RUN_TIMEOUT, Settings};
 use crate::engine::Kind;
 use crate::execute::{Desk, Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
-use crate::observe::{Activity, Counts, why_not_batching};
+use crate::observe::{Activity, ModelStatus, PadStatus, why_not_batching};
 use crate::repository::Listing;
 use crate::request::Shared;
 use crate::supervise::Recorder;
@@ -60,70 +59,6 @@ pub(super) struct Start {
     pub folder: Option<TempDir>,
     /// Called when its programs have changed.
     pub on_change: Arc<dyn Fn() + Send + Sync>,
-}
-
-/// A model in `pillion status --json`. Fields are only ever added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ModelStatus {
-    pub name: String,
-    /// `loading`, `ready`, `asleep`, `failed` or `quarantined`.
-    pub state: String,
-    pub progress: Option<String>,
-    pub error: Option<String>,
-    pub path: Option<String>,
-    pub engine: Option<String>,
-    pub inputs: Vec<PortStatus>,
-    pub outputs: Vec<PortStatus>,
-    pub instances: usize,
-    /// The number of each instance's GPU.
-    pub devices: Vec<usize>,
-    pub programs: Option<ProgramsStatus>,
-    pub max_batch: Option<u32>,
-    pub max_wait_us: u64,
-    pub pad: Option<PadStatus>,
-    pub notes: Vec<String>,
-    /// Why a model that may be batched mostly is not.
-    pub not_batching: Option<String>,
-    /// What it counts against `model_memory`.
-    pub memory_bytes: usize,
-    /// What its response caches hold.
-    pub cached_bytes: usize,
-    /// Of its own cache. A request that waited for an identical one counts as a hit.
-    pub cache_hits: u64,
-    pub cache_misses: u64,
-    pub streams: bool,
-    #[serde(flatten)]
-    pub activity: Activity,
-    /// One for each device that it is on.
-    pub queues: Vec<Counts>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct PortStatus {
-    pub name: String,
-    pub dtype: Option<String>,
-    pub shape: Option<Vec<i64>>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct PadStatus {
-    pub axis: usize,
-    pub buckets: Vec<usize>,
-}
-
-impl ModelStatus {
-    pub(super) fn of(info: &ModelInfo) -> Self {
-        Self {
-            engine: Some(info.engine.clone()),
-            inputs: info.inputs.iter().map(PortStatus::from).collect(),
-            outputs: info.outputs.iter().map(PortStatus::from).collect(),
-            max_batch: info.max_batch,
-            notes: info.notes.clone(),
-            streams: info.streams,
-            ..Self::default()
-        }
-    }
 }
 
 impl Identity {
@@ -364,11 +299,4 @@ fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Promise>)
         _ => vec![open(None)?; count.unwrap_or(1)],
     };
     Ok((instances, promises))
-}
-
-impl From<&TensorSpec> for PortStatus {
-    fn from(spec: &TensorSpec) -> Self {
-        let dtype = spec.dtype.map(|dtype| dtype.name().to_owned());
-        Self { name: spec.name.clone(), dtype, shape: spec.shape.clone() }
-    }
 }

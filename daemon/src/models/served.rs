@@ -6,11 +6,11 @@ use std::sync::{Arc, OnceLock};
 use bytesize::ByteSize;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
 
-use super::{Model, ModelStatus, Table};
+use super::{Model, Table};
 use crate::cache::Cache;
 use crate::directory::{Noted, Target};
 use crate::execute::{Desk, Devices};
-use crate::observe::{Activity, why_not_batching};
+use crate::observe::{Activity, ModelStatus, why_not_batching};
 use crate::pipeline::{Interface, Pipeline};
 use crate::provider::Provided;
 use crate::repository::{Card, Listing};

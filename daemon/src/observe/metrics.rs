@@ -6,8 +6,7 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, Metric, MetricFamily, MetricType};
 
 use super::meter::Histogram;
-use super::{NameStatus, Status};
-use crate::models::ModelStatus;
+use super::{ModelStatus, NameStatus, Status};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 

@@ -11,4 +11,6 @@ pub mod trace;
 pub use self::log::start_log;
 pub use self::meter::{Activity, Counts, Meter, Receipt, Tally, why_not_batching};
 pub use self::names::Names;
-pub use self::status::{ClientStatus, NameStatus, Status};
+pub use self::status::{
+    ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, Status, Usage,
+};

@@ -1,12 +1,11 @@
+//! What `pillion status --json` prints. Fields are only ever added.
+
+use pillion_protocol::{ModelInfo, TensorSpec};
 use serde::{Deserialize, Serialize};
 
-use super::Tally;
-use crate::execute::Usage;
-use crate::gpus::DeviceStatus;
-use crate::models::ModelStatus;
+use super::{Activity, Counts, Tally};
 use crate::supervise::Quarantine;
 
-/// `pillion status --json`. Fields are only ever added.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
@@ -31,6 +30,94 @@ pub struct Status {
     /// One for each connection.
     pub clients: Vec<ClientStatus>,
     pub names: Vec<NameStatus>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelStatus {
+    pub name: String,
+    /// `loading`, `ready`, `asleep`, `failed` or `quarantined`.
+    pub state: String,
+    pub progress: Option<String>,
+    pub error: Option<String>,
+    pub path: Option<String>,
+    pub engine: Option<String>,
+    pub inputs: Vec<PortStatus>,
+    pub outputs: Vec<PortStatus>,
+    pub instances: usize,
+    /// The number of each instance's GPU.
+    pub devices: Vec<usize>,
+    pub programs: Option<ProgramsStatus>,
+    pub max_batch: Option<u32>,
+    pub max_wait_us: u64,
+    pub pad: Option<PadStatus>,
+    pub notes: Vec<String>,
+    /// Why a model that may be batched mostly is not.
+    pub not_batching: Option<String>,
+    /// What it counts against `model_memory`.
+    pub memory_bytes: usize,
+    /// What its response caches hold.
+    pub cached_bytes: usize,
+    /// Of its own cache. A request that waited for an identical one counts as a hit.
+    pub cache_hits: u64,
+    pub cache_misses: u64,
+    pub streams: bool,
+    #[serde(flatten)]
+    pub activity: Activity,
+    /// One for each device that it is on.
+    pub queues: Vec<Counts>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PortStatus {
+    pub name: String,
+    pub dtype: Option<String>,
+    pub shape: Option<Vec<i64>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PadStatus {
+    pub axis: usize,
+    pub buckets: Vec<usize>,
+}
+
+/// A model's `programs`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProgramsStatus {
+    /// Each program's input shapes.
+    pub ready: Vec<Vec<Vec<usize>>>,
+    /// Those still to come, with the one being compiled.
+    pub pending: usize,
+    pub compiles: u64,
+    pub from_cache: u64,
+    /// Of each instance's GPU.
+    pub bytes: usize,
+    pub requests_on_other_bucket: u64,
+    pub requests_on_cpu: u64,
+    pub problems: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceStatus {
+    pub api: String,
+    pub number: usize,
+    pub pci_address: String,
+    pub name: String,
+    pub architecture: String,
+    pub total_bytes: usize,
+    pub free_bytes: Option<usize>,
+    pub running_batches: usize,
+}
+
+/// How much a device has been used.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// `cpu`, or such as `hip:0`.
+    pub device: String,
+    pub busy_s: f64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -63,4 +150,25 @@ pub struct NameStatus {
     pub mapped_bytes: usize,
     #[serde(flatten)]
     pub tally: Tally,
+}
+
+impl ModelStatus {
+    pub fn of(info: &ModelInfo) -> Self {
+        Self {
+            engine: Some(info.engine.clone()),
+            inputs: info.inputs.iter().map(PortStatus::from).collect(),
+            outputs: info.outputs.iter().map(PortStatus::from).collect(),
+            max_batch: info.max_batch,
+            notes: info.notes.clone(),
+            streams: info.streams,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<&TensorSpec> for PortStatus {
+    fn from(spec: &TensorSpec) -> Self {
+        let dtype = spec.dtype.map(|dtype| dtype.name().to_owned());
+        Self { name: spec.name.clone(), dtype, shape: spec.shape.clone() }
+    }
 }
