@@ -29,6 +29,7 @@ mod supervise;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod uplink;
 
 #[doc(hidden)]
 pub use cli::run;

@@ -4,6 +4,7 @@ mod credentials;
 mod files;
 mod quota;
 mod rights;
+mod verdicts;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -16,8 +17,8 @@ pub use self::files::{Mode, open_as};
 use self::quota::Ledger;
 pub use self::quota::{Account, Claim, Holding, Resource};
 pub use self::rights::Rights;
+pub use self::verdicts::{Quarantine, Verdicts};
 use crate::config::Rules;
-use crate::supervise::Verdicts;
 
 /// All who call the gateway. The kernel gives this number to no user.
 pub const GATEWAY_USER: u32 = u32::MAX;

@@ -2,10 +2,9 @@ use pillion_protocol::{Error, Result, error, fail};
 use wildmatch::WildMatch;
 
 use super::quota::Quota;
-use super::{Credentials, GATEWAY_USER};
+use super::{Credentials, GATEWAY_USER, Verdicts};
 use crate::config::{Rules, UserRule, split_version};
 use crate::schedule::Owner;
-use crate::supervise::Verdicts;
 
 /// What the rules come to for one client.
 pub struct Rights {

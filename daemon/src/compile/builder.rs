@@ -18,8 +18,8 @@ use super::{Recipe, Shelf, show};
 use crate::engine::migraphx::Mxr;
 use crate::engine::{self, Opened};
 use crate::gpus::Promise;
-use crate::supervise::Recorder;
 use crate::tensor::{Layout, Tensor, about};
+use crate::uplink::Recorder;
 
 /// `program_memory` by default: this share of a GPU, or this much of the host for `ref`.
 const SHARE_OF_GPU: usize = 4;

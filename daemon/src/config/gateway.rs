@@ -1,4 +1,4 @@
-//! `[gateway]`.
+//! `[gateway]`, and the TCP ports that the daemon can listen on.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::bail;
 use bytesize::ByteSize;
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::UserRule;
 use super::rules::word;
@@ -30,6 +30,14 @@ pub struct GatewaySettings {
 /// `HOST:PORT`, or a port on loopback.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub SocketAddr);
+
+/// What a TCP socket is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Port {
+    Metrics,
+    Http,
+    Grpc,
+}
 
 impl GatewaySettings {
     pub fn rule_for_callers(&self, is_on_loopback: bool) -> UserRule {

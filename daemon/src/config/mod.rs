@@ -23,7 +23,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use self::choices::{Choice, LogFormat, Precision};
-pub use self::gateway::{Address, GatewaySettings};
+pub use self::gateway::{Address, GatewaySettings, Port};
 pub use self::names::{builtin_name, is_builtin, split_version, versioned, without_version};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::{AxisOrder, FrameSteps, Preprocess};

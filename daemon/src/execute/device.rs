@@ -17,7 +17,7 @@ use super::{Desk, Feed, Label, Part, Watchlist};
 use crate::observe::Usage;
 use crate::request::{Request, Shared, Steered};
 use crate::schedule::{QueueId, RunId, Scheduler};
-use crate::supervise;
+use crate::uplink;
 
 pub struct Devices {
     pub reader: Arc<Watchlist>,
@@ -218,7 +218,7 @@ impl Feed for Device {
             let reason = format!(
                 "a batch of model {name:?} ran for longer than its `run_timeout` of {limit}"
             );
-            supervise::die(&reason, Some(label.fingerprint));
+            uplink::die(&reason, Some(label.fingerprint));
         }
     }
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::station::Station;
 use super::{Executor, Instance, Plan, Reserves};
 use crate::request::Shared;
-use crate::supervise::Recorder;
+use crate::uplink::Recorder;
 
 thread_local! {
     static IS_ANSWERING: Cell<bool> = const { Cell::new(false) };

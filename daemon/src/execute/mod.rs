@@ -38,6 +38,7 @@ use crate::observe::{Counts, Meter};
 use crate::request::Shared;
 use crate::schedule::{self, Policy};
 use crate::tensor::Tensor;
+use crate::uplink;
 
 /// Threads for an instance on a GPU: one copies in or out while the other's batch computes.
 const LANES: usize = 2;
@@ -191,10 +192,7 @@ impl Runner {
         {
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 let Label { name, fingerprint, .. } = &*self.label;
-                crate::supervise::die(
-                    &format!("model {name:?} hung in its warm-up"),
-                    Some(*fingerprint),
-                )
+                uplink::die(&format!("model {name:?} hung in its warm-up"), Some(*fingerprint))
             }
             outcome => outcome.map_err(|_| error!(ModelError, "the engine failed to start"))?,
         }

@@ -19,7 +19,7 @@ use crate::gpus::Busy;
 use crate::observe::{Counts, Meter};
 use crate::request::{Request, Shared};
 use crate::schedule::{Batch, Policy, QueueId, RunId, Step, Work};
-use crate::supervise::Recorder;
+use crate::uplink::Recorder;
 
 /// A thread that goes from one brief batch to the next reads its sockets at least this often.
 const GLANCE: Duration = Duration::from_millis(1);

@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::visitor::Visitor;
 use super::{Gateway, grpc, http};
-use crate::supervise::Port;
+use crate::config::Port;
 
 const THREADS: usize = 8;
 const TIME_TO_SHAKE_HANDS: Duration = Duration::from_secs(10);

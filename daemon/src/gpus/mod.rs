@@ -5,7 +5,7 @@ mod load;
 
 use std::sync::OnceLock;
 
-use pillion_memory::device::{Api, Description, Failure, Gpu};
+use pillion_memory::device::{Api, Description, Gpu};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
 
@@ -85,9 +85,4 @@ pub fn status() -> Vec<DeviceStatus> {
         }
     };
     OWNED.iter().filter_map(OnceLock::get).flatten().map(describe).collect()
-}
-
-/// After a fault every call to the driver fails, and only a new process can use the GPU again.
-pub fn end_after_fault(failure: &Failure) {
-    crate::supervise::die(&format!("a GPU fault: {failure}"), None)
 }

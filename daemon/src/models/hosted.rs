@@ -7,12 +7,12 @@ use pillion_protocol::{Result, error};
 
 use super::loader::{Loader, Task, report};
 use super::served::Served;
-use super::{Order, Origin};
+use super::{Change, Order, Origin};
 use crate::proto::ModelConfig;
 use crate::provider::Kept;
 use crate::provider::python::{self, Reports};
 use crate::repository::{self, Listing};
-use crate::supervise::{self, Report};
+use crate::uplink;
 
 /// From when its processes have reported.
 const TIME_TO_OFFER: Duration = Duration::from_secs(30);
@@ -91,7 +91,7 @@ impl Loader {
         let earlier =
             self.entries.0.write().by_name.entry(name.clone()).or_default().hosted.replace(hosted);
         drop(earlier);
-        supervise::report(&Report::Serving { name, origin: Box::new(origin), engine: None }, None);
+        uplink::report(&Change::Serving { name, origin: Box::new(origin), engine: None }, None);
         // This lets them offer.
         drop(reports);
         let models = self.models.clone();

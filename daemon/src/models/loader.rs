@@ -14,15 +14,15 @@ use super::origin::Known;
 use super::pipelines::Waiting;
 use super::served::{Body, Served};
 use super::{
-    Cause, Entries, Event, Inspected, Model, Models, Order, Origin, Surroundings, Tenure, budget,
-    decide, rehearsal,
+    Cause, Change, Entries, Event, Inspected, Model, Models, Order, Origin, Surroundings, Tenure,
+    budget, decide, rehearsal,
 };
 use crate::access::{Resource, Rights};
 use crate::compile::Readiness;
 use crate::config::Settings;
 use crate::engine::{Kind, Source};
 use crate::request::later;
-use crate::supervise::{self, Report};
+use crate::uplink;
 
 /// How often models that are over their budget, but all busy, are looked at again.
 const GLANCE: Duration = Duration::from_secs(1);
@@ -239,8 +239,8 @@ impl Loader {
     pub fn serve(&self, mut served: Served, origin: &Origin, engine: Option<Kind>) -> ModelInfo {
         served.set_listing(origin.listing.clone());
         let info = served.info().clone();
-        supervise::report(
-            &Report::Serving { name: info.name.clone(), origin: Box::new(origin.clone()), engine },
+        uplink::report(
+            &Change::Serving { name: info.name.clone(), origin: Box::new(origin.clone()), engine },
             origin.file.as_ref().map(AsFd::as_fd),
         );
         let hold = later::hold();
@@ -471,7 +471,7 @@ impl Loader {
         rights.map(|rights| rights.check_unload(name, loader)).transpose()?;
         drop(table);
         let was_warming = self.abandon_all(name, "it was unloaded");
-        supervise::report(&Report::Unloaded(name.to_owned()), None);
+        uplink::report(&Change::Unloaded(name.to_owned()), None);
         let mut table = self.entries.0.write();
         let Some(entry) = table.by_name.get_mut(name) else {
             return if was_warming { Ok(()) } else { Err(table.not_found(name, rights)) };

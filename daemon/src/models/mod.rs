@@ -1,6 +1,7 @@
 //! The models that the daemon serves, by name.
 
 mod budget;
+mod change;
 mod decision;
 mod hosted;
 mod inspect;
@@ -25,6 +26,7 @@ use std::time::Instant;
 use parking_lot::RwLock;
 use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
 
+pub use self::change::Change;
 pub use self::decision::{Decision, decide, gpus_for};
 pub use self::inspect::Inspected;
 use self::loader::Task;

@@ -16,8 +16,8 @@ use crate::gpus::{self, Promise};
 use crate::observe::{Activity, ModelStatus, PadStatus, why_not_batching};
 use crate::repository::Listing;
 use crate::request::Shared;
-use crate::supervise::Recorder;
 use crate::tensor::signature::{Port, Signature, fingerprint};
+use crate::uplink::Recorder;
 
 pub struct Model {
     pub runner: Runner,

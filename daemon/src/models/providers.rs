@@ -9,13 +9,13 @@ use pillion_protocol::{Result, error, fail};
 
 use super::loader::Task;
 use super::served::{Body, Served};
-use super::{Entry, Models, Table, Tenure};
+use super::{Change, Entry, Models, Table, Tenure};
 use crate::access::{Account, Credentials, Resource};
 use crate::config::{Config, START_TIMEOUT};
 use crate::gpus;
 use crate::provider::{Loss, Offer, OnLoss, Provided};
 use crate::request::later;
-use crate::supervise::{self, Report};
+use crate::uplink;
 
 /// How long a model outlasts the last of its providers, unless that one stopped in good order.
 pub const LINGER: Duration = Duration::from_secs(30);
@@ -62,7 +62,7 @@ impl Models {
         (entry.awaited, entry.failure, entry.progress) = (None, None, None);
         let (waiters, info) = (std::mem::take(&mut entry.waiters), offer.describe());
         if listing.is_none() {
-            supervise::report(&Report::Offered(name.clone(), uid), None);
+            uplink::report(&Change::Offered(name.clone(), uid), None);
         }
         drop(table);
         drop(replaced);
@@ -154,7 +154,7 @@ impl Models {
         });
         let (waiters, absence) = (std::mem::take(&mut entry.waiters), entry.absence(name));
         if entry.hosted.is_none() {
-            supervise::report(&Report::Unloaded(name.to_owned()), None);
+            uplink::report(&Change::Unloaded(name.to_owned()), None);
         }
         if entry.is_vacant() {
             table.by_name.remove(name);

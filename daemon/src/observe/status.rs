@@ -4,7 +4,7 @@ use pillion_protocol::{ModelInfo, TensorSpec};
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, Counts, Tally};
-use crate::supervise::Quarantine;
+use crate::access::Quarantine;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::config::{Config, Program};
-use crate::supervise::CHILD_VARIABLE;
+use crate::uplink::CHILD_VARIABLE;
 
 /// A process that ends sooner than this is started again only after a pause, which doubles.
 const SHORT_LIFE: Duration = Duration::from_secs(5);

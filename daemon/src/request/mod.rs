@@ -24,9 +24,9 @@ pub use self::shared::{Berth, Shared, Spare};
 use crate::access::Account;
 use crate::observe::{Meter, Receipt};
 use crate::schedule::Urgency;
-use crate::supervise::Sender;
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Tensor};
+use crate::uplink::Sender;
 
 /// An output that the caller asked for.
 pub struct Asked {

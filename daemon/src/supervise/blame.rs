@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::Sender;
-use super::black_box::Run;
+use crate::access::{Quarantine, Verdicts};
+use crate::uplink::Sender;
+use crate::uplink::black_box::Run;
 
 /// How long a crash is remembered, and how long a quarantine lasts.
 const TERM: Duration = Duration::from_secs(10 * 60);
@@ -15,26 +14,6 @@ const TO_QUARANTINE: usize = 3;
 /// After this many, the model goes even if several clients were at them all.
 const TO_GIVE_UP: usize = 5;
 const REMEMBERED: usize = 256;
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Verdicts {
-    /// Processes, by key.
-    pub suspects: Vec<u64>,
-    /// With the process's key, or the model's fingerprint.
-    quarantined: Vec<(u64, Quarantine)>,
-}
-
-/// An entry of `quarantined` in `pillion status --json`. Fields are only ever added.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Quarantine {
-    /// The model that is quarantined, or else the one that the client was calling.
-    pub model: String,
-    /// Present for a client.
-    pub uid: Option<u32>,
-    pub pid: Option<u32>,
-    pub reason: String,
-}
 
 #[derive(Default)]
 pub(super) struct Blame {
@@ -48,27 +27,6 @@ struct Sentence {
     /// `None` for the model itself.
     process: Option<u64>,
     quarantine: Quarantine,
-}
-
-impl Verdicts {
-    pub fn on_client(&self, process: u64) -> Option<&str> {
-        self.find(process, true)
-    }
-
-    pub fn on_model(&self, fingerprint: u64) -> Option<&str> {
-        self.find(fingerprint, false)
-    }
-
-    pub fn quarantined(&self) -> impl Iterator<Item = &Quarantine> {
-        self.quarantined.iter().map(|(_, quarantine)| quarantine)
-    }
-
-    fn find(&self, wanted: u64, is_client: bool) -> Option<&str> {
-        let is_it = |(key, quarantine): &&(u64, Quarantine)| {
-            *key == wanted && quarantine.uid.is_some() == is_client
-        };
-        self.quarantined.iter().find(is_it).map(|(_, quarantine)| &*quarantine.reason)
-    }
 }
 
 impl Blame {

@@ -7,8 +7,10 @@ use std::os::unix::net::UnixStream;
 
 use pillion_protocol::fuzzing::Parser;
 
-use super::black_box::{self, SENDERS, SLOT_BYTES};
-use super::{Report, channel};
+use super::messages::Report;
+use crate::models::Change;
+use crate::uplink::black_box::{self, SENDERS, SLOT_BYTES};
+use crate::uplink::{Stage, channel};
 
 pub const BLACK_BOX: Parser = Parser { check: slot, seeds: slot_seeds };
 pub const CHANNEL: Parser = Parser { check: report, seeds: report_seeds };
@@ -46,7 +48,11 @@ fn report(input: &[u8]) -> bool {
 }
 
 fn report_seeds() -> Vec<Vec<u8>> {
-    let reports = [Report::Started, Report::Dying("a fault".into(), Some(7))];
+    let reports = [
+        Report::Stage(Stage::Started),
+        Report::Stage(Stage::Dying("a fault".into(), Some(7))),
+        Report::Change(Change::Offered("resize".into(), 1000)),
+    ];
     let framed = |report: Report| {
         let json = serde_json::to_vec(&report).unwrap();
         [&(json.len() as u32).to_le_bytes()[..], &json].concat()

@@ -4,9 +4,11 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-use super::Verdicts;
+use crate::access::Verdicts;
+use crate::config::Port;
 use crate::engine::Kind;
-use crate::models::Origin;
+use crate::models::{Change, Origin};
+use crate::uplink::Stage;
 
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
@@ -25,14 +27,6 @@ pub enum Instruction {
     Configure(String),
     Verdicts(Verdicts),
     Stop,
-}
-
-/// What a TCP socket is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Port {
-    Metrics,
-    Http,
-    Grpc,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,23 +48,8 @@ pub struct Briefing {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(untagged)]
 pub enum Report {
-    /// It accepts clients.
-    Started,
-    /// The models that it started with have loaded, or failed to.
-    Ready,
-    /// May come with the model's file.
-    Serving {
-        name: String,
-        origin: Box<Origin>,
-        /// `None` for a pipeline or a `model.py`.
-        engine: Option<Kind>,
-    },
-    /// By a provider of this user.
-    Offered(String, u32),
-    Unloaded(String),
-    /// It has been idle for `--idle-exit`.
-    Stopping,
-    /// With the fingerprint of the model at fault, if that is known.
-    Dying(String, Option<u64>),
+    Stage(Stage),
+    Change(Change),
 }

@@ -10,9 +10,9 @@ use std::time::Instant;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::uplink::CHILD_VARIABLE;
-use super::{Instruction, Report, black_box, channel};
+use super::messages::{Instruction, Report};
 use crate::child::self_command;
+use crate::uplink::{CHILD_VARIABLE, black_box, channel};
 
 pub struct Process {
     pid: Pid,

@@ -15,12 +15,15 @@ use tokio::time::{sleep, sleep_until};
 
 use super::blame::Blame;
 use super::listener::Listener;
+use super::messages::{Briefing, Instruction, Report};
 use super::process::{Process, memory_kills};
-use super::{Briefing, Instruction, Port, Report, black_box, systemd};
-use crate::config::Config;
+use super::systemd;
+use crate::access::Verdicts;
+use crate::config::{Config, Port};
 use crate::engine::Kind;
-use crate::models::Origin;
+use crate::models::{Change, Origin};
 use crate::observe::{Status, http, trace};
+use crate::uplink::{Stage, black_box};
 
 /// A little more than the child gives itself.
 const TIME_TO_DRAIN: Duration = Duration::from_secs(35);
@@ -272,10 +275,27 @@ impl Supervisor {
 
     fn hear(&mut self, report: Report, file: Option<OwnedFd>, life: &mut Life) {
         match report {
-            Report::Started => (self.has_served, life.has_started) = (true, true),
-            Report::Ready if self.listener.is_some() => systemd::say_ready(),
-            Report::Ready => {}
-            Report::Serving { name, origin, engine } => {
+            Report::Stage(stage) => self.note_stage(stage, life),
+            Report::Change(change) => self.note_change(change, file),
+        }
+    }
+
+    fn note_stage(&mut self, stage: Stage, life: &mut Life) {
+        match stage {
+            Stage::Started => (self.has_served, life.has_started) = (true, true),
+            Stage::Ready if self.listener.is_some() => systemd::say_ready(),
+            Stage::Ready => {}
+            Stage::Stopping => self.listener = None,
+            Stage::Dying(reason, fingerprint) => {
+                life.last_words.get_or_insert((reason, fingerprint));
+                life.limit = Some(Instant::now() + TIME_FOR_LAST_WORDS);
+            }
+        }
+    }
+
+    fn note_change(&mut self, change: Change, file: Option<OwnedFd>) {
+        match change {
+            Change::Serving { name, origin, engine } => {
                 self.forget(&name);
                 self.engines.extend(engine.map(|engine| (name.clone(), engine)));
                 self.models.insert(
@@ -283,16 +303,11 @@ impl Supervisor {
                     Origin { file: file.map(|file| Arc::new(file.into())), ..*origin },
                 );
             }
-            Report::Offered(name, uid) => {
+            Change::Offered(name, uid) => {
                 self.forget(&name);
                 self.offered.insert(name, uid);
             }
-            Report::Unloaded(name) => self.forget(&name),
-            Report::Stopping => self.listener = None,
-            Report::Dying(reason, fingerprint) => {
-                life.last_words.get_or_insert((reason, fingerprint));
-                life.limit = Some(Instant::now() + TIME_FOR_LAST_WORDS);
-            }
+            Change::Unloaded(name) => self.forget(&name),
         }
     }
 
@@ -416,7 +431,7 @@ impl Supervisor {
         let after = self.blame.verdicts();
         let Some(child) = child.filter(|_| after != before) else { return };
         child.tell(Instruction::Verdicts(after.clone()), None);
-        let is_held = |verdicts: &super::Verdicts, name: &str| {
+        let is_held = |verdicts: &Verdicts, name: &str| {
             verdicts.quarantined().any(|entry| entry.uid.is_none() && entry.model == name)
         };
         let freed = self.models.iter().filter(|(name, origin)| match origin.fingerprint() {

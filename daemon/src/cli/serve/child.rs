@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
-use pillion_memory::device::Service;
+use pillion_memory::device::{Failure, Service};
 use pillion_protocol::{error, printable};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,7 +17,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::Arguments;
 use crate::access::{Access, GATEWAY_USER};
 use crate::cli::catalog;
-use crate::config::{Choice, Config};
+use crate::config::{Choice, Config, Port};
 use crate::connection::{History, Server};
 use crate::engine::{self, Kind};
 use crate::execute::Devices;
@@ -26,7 +26,8 @@ use crate::gpus;
 use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings, gpus_for};
 use crate::observe::{http, start_log, trace};
 use crate::provider::Launcher;
-use crate::supervise::{self, Briefing, Downlink, Instruction, Port, Recorder, Report};
+use crate::supervise::{Briefing, Instruction};
+use crate::uplink::{self, Downlink, Recorder, Stage};
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
@@ -63,7 +64,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
                 outcome
             }
             Err(cause) if is_first => Err(cause),
-            Err(cause) => supervise::die(&format!("{cause:#}"), None),
+            Err(cause) => uplink::die(&format!("{cause:#}"), None),
         }
     });
     trace::flush();
@@ -94,8 +95,7 @@ impl<'a> Child<'a> {
         start_log(arguments.log_format.or(config.log_format).unwrap_or_default());
         let cache = arguments.place.apply(&config);
         let pin_limit = config.pinned_memory.unwrap_or(PINNED_MEMORY).0 as usize;
-        Service { pin_limit, pins_named: config.pin_named, on_fault: gpus::end_after_fault }
-            .install();
+        Service { pin_limit, pins_named: config.pin_named, on_fault: end_after_fault }.install();
         // GPUs that were asked for by name must be there.
         let engine = arguments.engine.or(config.engine).unwrap_or_default();
         if engine != Choice::Auto || gpus::are_selected() {
@@ -121,7 +121,7 @@ impl<'a> Child<'a> {
         })?;
         let server = Server::new(models, access, devices, History { restarts, last_crash });
         let dying = server.clone();
-        supervise::before_dying(move |reason| {
+        uplink::before_dying(move |reason| {
             dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
         });
 
@@ -169,7 +169,7 @@ impl<'a> Child<'a> {
         });
         let gateway = self.gateway.clone();
         gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
-        supervise::report(&Report::Started, None);
+        uplink::report(&Stage::Started, None);
         tokio::spawn(report_readiness(server.clone()));
         let idle_time =
             self.arguments.idle_exit.filter(|_| gateway.is_none()).unwrap_or(Duration::MAX);
@@ -179,7 +179,7 @@ impl<'a> Child<'a> {
             () = self.obey_until_stopped() => {}
             () = server.until_idle_for(idle_time) => {
                 tracing::info!("no client has come for the time of --idle-exit");
-                supervise::report(&Report::Stopping, None);
+                uplink::report(&Stage::Stopping, None);
             }
         }
         drop(listener);
@@ -260,5 +260,10 @@ async fn report_readiness(server: Arc<Server>) {
     while server.models.unreadiness(|_| false).is_some() {
         tokio::time::sleep(READINESS_GLANCE).await;
     }
-    supervise::report(&Report::Ready, None);
+    uplink::report(&Stage::Ready, None);
+}
+
+/// After a fault every call to the driver fails, and only a new process can use the GPU again.
+fn end_after_fault(failure: &Failure) {
+    uplink::die(&format!("a GPU fault: {failure}"), None)
 }

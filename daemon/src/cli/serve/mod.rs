@@ -12,10 +12,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{Address, Choice, Config, LogFormat, Settings, is_builtin, parse_time};
+use crate::config::{Address, Choice, Config, LogFormat, Port, Settings, is_builtin, parse_time};
 use crate::models::Origin;
 use crate::observe::start_log;
-use crate::supervise::{self, Port, Reading, Setup};
+use crate::supervise::{self, Reading, Setup};
+use crate::uplink;
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
 
@@ -71,7 +72,7 @@ fn parse_idle_time(text: &str) -> anyhow::Result<Duration> {
 
 /// Gives the exit status.
 pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32> {
-    if supervise::is_child() {
+    if uplink::is_child() {
         return child::run(&arguments);
     }
     let activated = supervise::take_socket().context("socket activation")?;

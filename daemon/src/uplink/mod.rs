@@ -1,4 +1,7 @@
-//! The child's end of the channel to its supervisor.
+//! How the serving process reaches its supervisor: by messages, and after a crash by its black box.
+
+pub mod black_box;
+pub mod channel;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,8 +10,10 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rustix::process::Signal;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::{Instruction, Report, channel};
+pub use self::black_box::{Recorder, Sender};
 
 /// Set for the child, whose standard input is then the channel.
 pub const CHILD_VARIABLE: &str = "PILLION_SUPERVISED";
@@ -19,6 +24,19 @@ type LastWords = Box<dyn Fn(&str) + Send + Sync>;
 
 static UPLINK: OnceLock<Mutex<UnixStream>> = OnceLock::new();
 static LAST_WORDS: OnceLock<LastWords> = OnceLock::new();
+
+/// Of the serving process's life.
+#[derive(Serialize, Deserialize)]
+pub enum Stage {
+    /// It accepts clients.
+    Started,
+    /// The models that it started with have loaded, or failed to.
+    Ready,
+    /// It has been idle for `--idle-exit`.
+    Stopping,
+    /// With the fingerprint of the model at fault, if that is known.
+    Dying(String, Option<u64>),
+}
 
 pub struct Downlink(UnixStream);
 
@@ -38,13 +56,13 @@ impl Downlink {
         Ok(Self(socket))
     }
 
-    pub fn next(&self) -> io::Result<(Instruction, Option<OwnedFd>)> {
+    pub fn next<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
         channel::receive(&self.0)
     }
 }
 
 /// Does nothing where there is no supervisor.
-pub fn report(report: &Report, descriptor: Option<BorrowedFd<'_>>) {
+pub fn report(report: &impl Serialize, descriptor: Option<BorrowedFd<'_>>) {
     UPLINK.get().map(|socket| channel::send(&socket.lock(), report, descriptor));
 }
 
@@ -55,7 +73,7 @@ pub fn before_dying(last_words: impl Fn(&str) + Send + Sync + 'static) {
 
 /// For a state that only a new process gets out of.
 pub fn die(reason: &str, fingerprint: Option<u64>) -> ! {
-    report(&Report::Dying(reason.to_owned(), fingerprint), None);
+    report(&Stage::Dying(reason.to_owned(), fingerprint), None);
     LAST_WORDS.get().into_iter().for_each(|last_words| last_words(reason));
     // SAFETY: the call has no preconditions.
     unsafe { libc::_exit(FAULTED) }

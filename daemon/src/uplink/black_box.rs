@@ -14,10 +14,10 @@ use slab::Slab;
 const SLOTS: usize = 4096;
 /// A slot is words: its senders' count plus 1, or 0 between runs; the model's fingerprint; the
 /// length of its name; the name; and two for each sender.
-pub(super) const SLOT_BYTES: usize = 4096;
+pub const SLOT_BYTES: usize = 4096;
 const NAME_AT: usize = 24;
 const SENDERS_AT: usize = 256;
-pub(super) const SENDERS: usize = (SLOT_BYTES - SENDERS_AT) / 16;
+pub const SENDERS: usize = (SLOT_BYTES - SENDERS_AT) / 16;
 
 static BLACK_BOX: OnceLock<(Span, Mutex<Slab<()>>)> = OnceLock::new();
 
@@ -31,7 +31,7 @@ pub struct Sender {
 
 /// A model that was running or loading, and whose requests it had.
 #[derive(Clone, Debug)]
-pub(super) struct Run {
+pub struct Run {
     pub model: String,
     pub fingerprint: u64,
     pub senders: Vec<Sender>,
@@ -40,7 +40,7 @@ pub(super) struct Run {
 /// One thread's slot. It has none if all are taken, or if there is no supervisor.
 pub struct Recorder(Option<(usize, Span)>);
 
-pub(super) fn create() -> std::io::Result<File> {
+pub fn create() -> std::io::Result<File> {
     let file =
         fs::memfd_create("pillion-black-box", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, (SLOTS * SLOT_BYTES) as u64)?;
@@ -49,7 +49,7 @@ pub(super) fn create() -> std::io::Result<File> {
 }
 
 /// The child may have written anything there as it crashed.
-pub(super) fn read(black_box: &File) -> Vec<Run> {
+pub fn read(black_box: &File) -> Vec<Run> {
     let run = |at: usize| {
         let (mut count, mut slot, start) = ([0; 8], [0; SLOT_BYTES], (at * SLOT_BYTES) as u64);
         black_box.read_exact_at(&mut count, start).ok()?;
@@ -59,7 +59,7 @@ pub(super) fn read(black_box: &File) -> Vec<Run> {
     (0..SLOTS).filter_map(run).collect()
 }
 
-pub(super) fn run_in(slot: &[u8; SLOT_BYTES]) -> Option<Run> {
+pub fn run_in(slot: &[u8; SLOT_BYTES]) -> Option<Run> {
     let words: Vec<_> = slot.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
     let count = words[0].checked_sub(1)?;
     let name = slot[NAME_AT..SENDERS_AT].get(..words[2] as usize)?;
