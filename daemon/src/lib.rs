@@ -16,6 +16,8 @@ mod execute;
 pub mod fuzzing;
 mod gateway;
 mod gpus;
+#[cfg(test)]
+mod layers;
 mod models;
 mod observe;
 mod onnx;
