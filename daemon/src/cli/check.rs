@@ -7,7 +7,8 @@ use anyhow::{Context, anyhow, bail};
 use pillion_protocol::printable;
 
 use super::catalog::{self, Listed};
-use super::load::{SettingFlags, for_each_model};
+use super::progress::for_each_model;
+use super::settings::SettingFlags;
 use crate::config::{Config, Settings};
 use crate::engine::Source;
 use crate::gpus;

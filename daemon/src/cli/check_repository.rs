@@ -9,7 +9,7 @@ use pillion_protocol::{ModelInfo, Result, fail, printable};
 
 use super::catalog::Listed;
 use super::check::{self, Drawing};
-use super::{load, say};
+use super::{progress, say};
 use crate::config::{Config, Definition, versioned, without_version};
 use crate::pipeline::{self, Graph, Interface};
 use crate::repository::{self, Entry, Listing, Scope, ports};
@@ -125,7 +125,7 @@ fn stated(listing: &Listing) -> Result<Option<Interface>> {
 
 fn show(name: &str, outcome: Result<Outcome>, listing: &Listing) -> anyhow::Result<()> {
     match outcome {
-        Ok(Outcome::Model(info)) => load::describe(&info)?,
+        Ok(Outcome::Model(info)) => progress::describe(&info)?,
         Ok(Outcome::Pipeline(graph)) => check::show_pipeline(name, &graph, Drawing::Text)?,
         Ok(Outcome::Accepted(what)) => say!("{} {what}", printable(name))?,
         Err(error) => {

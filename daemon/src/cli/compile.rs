@@ -3,8 +3,8 @@ use std::io;
 use pillion_protocol::{Result, error, fail};
 
 use super::check;
-use super::load::for_each_model;
 use super::place::PlaceFlags;
+use super::progress::for_each_model;
 use super::shapes::{self, NamedShape};
 use crate::compile::{Cache, Recipe, show};
 use crate::execute::Plan;

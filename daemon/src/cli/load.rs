@@ -1,16 +1,13 @@
-//! `pillion load`, and the parts of it that `check` shares.
+//! `pillion load`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Context, bail};
-use clap::ValueEnum;
-use indicatif::{ProgressBar, ProgressStyle};
-use pillion::{LoadOptions, ModelInfo};
-use pillion_protocol::printable;
+use anyhow::bail;
+use pillion::LoadOptions;
 
-use super::{Socket, catalog, say};
-use crate::config::{Choice, Precision};
+use super::progress::for_each_model;
+use super::settings::SettingFlags;
+use super::{Socket, catalog};
 use crate::engine::Source;
 
 #[derive(clap::Args)]
@@ -22,90 +19,6 @@ pub struct Arguments {
     name: Option<String>,
     #[command(flatten)]
     settings: SettingFlags,
-}
-
-#[derive(clap::Args)]
-pub struct SettingFlags {
-    /// The engine [default: the daemon's]
-    #[arg(long)]
-    engine: Option<Choice>,
-    /// With false, every request runs alone and whole [default: true]
-    #[arg(long, value_name = "BOOL")]
-    batch: Option<bool>,
-    /// The most rows in one batch [default: 32]
-    #[arg(long, value_name = "ROWS")]
-    max_batch: Option<u32>,
-    /// How long a request may wait for others while an engine is free, such as 2ms [default: learned]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    max_wait: Option<Duration>,
-    /// Keeps batches and their waits short enough for answers within this time, such as 20ms
-    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
-    latency_target: Option<Duration>,
-    /// How many batches can run at once [default: 1, on each GPU that has room]
-    #[arg(long, value_name = "N")]
-    instances: Option<u32>,
-    /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
-    #[arg(long, value_name = "TABLE")]
-    pad: Option<String>,
-    /// Takes uint8 frames with their channels last, as in pillion.toml: '{ mean = 127.5, std = 127.5 }'
-    #[arg(long, value_name = "TABLE")]
-    preprocess: Option<String>,
-    /// With false, ONNX Runtime frees its working memory after each run [default: true]
-    #[arg(long, value_name = "BOOL")]
-    keep_memory: Option<bool>,
-    /// What MIGraphX computes floats in [default: the model's own types]
-    #[arg(long)]
-    precision: Option<Precision>,
-    /// With true, MIGraphX tries every kernel, which compiles for far longer [default: false]
-    #[arg(long, value_name = "BOOL")]
-    exhaustive_tune: Option<bool>,
-    /// With false, no other bucket or CPU answers for a program that is not compiled [default: true]
-    #[arg(long, value_name = "BOOL")]
-    fallback: Option<bool>,
-    /// With false, a GPU may round integers above 2^24 [default: true]
-    #[arg(long, value_name = "BOOL")]
-    exact_integers: Option<bool>,
-    /// The most that one instance's programs take of its GPU, such as 2GiB [default: a quarter]
-    #[arg(long, value_name = "SIZE")]
-    program_memory: Option<String>,
-    /// With false, no made-up input is run before the model is ready [default: true]
-    #[arg(long, value_name = "BOOL")]
-    warm_up: Option<bool>,
-    /// After a batch has run for this long, the daemon restarts [default: 2m]
-    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
-    run_timeout: Option<Duration>,
-    /// Keeps answers up to this size in all, such as 64MiB [default: none]
-    #[arg(long, value_name = "SIZE")]
-    cache: Option<String>,
-}
-
-impl SettingFlags {
-    /// Each that was given, with its value as TOML.
-    pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let engine = self.engine.and_then(|engine| engine.to_possible_value());
-        let quoted = |time| format!("\"{}\"", humantime::format_duration(time));
-        let string = |text: &str| toml::Value::from(text).to_string();
-        let values = [
-            ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
-            ("batch", self.batch.map(|batch| batch.to_string())),
-            ("max_batch", self.max_batch.map(|rows| rows.to_string())),
-            ("max_wait", self.max_wait.map(quoted)),
-            ("latency_target", self.latency_target.map(quoted)),
-            ("instances", self.instances.map(|count| count.to_string())),
-            ("pad", self.pad.clone()),
-            ("preprocess", self.preprocess.clone()),
-            ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
-            ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
-            ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
-            ("fallback", self.fallback.map(|is_on| is_on.to_string())),
-            ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
-            ("program_memory", self.program_memory.as_deref().map(string)),
-            ("warm_up", self.warm_up.map(|is_on| is_on.to_string())),
-            ("run_timeout", self.run_timeout.map(quoted)),
-            ("cache", self.cache.as_deref().map(string)),
-        ];
-        values.into_iter().filter_map(|(key, value)| Some((key, value?)))
-    }
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
@@ -125,46 +38,4 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         let model = client.load_with_progress(file, &options.clone().name(name), progress)?;
         Ok(model.info().clone())
     })
-}
-
-/// Shows progress and prints each result. One model's failure does not stop the others.
-pub fn for_each_model<T>(
-    models: impl ExactSizeIterator<Item = (String, T)>,
-    mut action: impl FnMut(&str, T, &mut dyn FnMut(&str)) -> pillion::Result<ModelInfo>,
-) -> anyhow::Result<()> {
-    let (count, mut failed) = (models.len(), 0);
-    for (name, model) in models {
-        let shown = printable(&name);
-        let spinner = ProgressBar::new_spinner()
-            .with_style(ProgressStyle::with_template("{spinner} {msg} ({elapsed})")?);
-        spinner.enable_steady_tick(Duration::from_millis(100));
-        let outcome = action(&name, model, &mut |stage| {
-            if spinner.is_hidden() {
-                eprintln!("{shown}: {stage}");
-            }
-            spinner.set_message(format!("{shown}: {stage}"));
-        });
-        spinner.finish_and_clear();
-        match outcome {
-            Ok(info) => describe(&info)?,
-            Err(error) if count == 1 => return Err(error).context(shown),
-            Err(error) => {
-                eprintln!("error: {shown}: {error}");
-                failed += 1;
-            }
-        }
-    }
-    if failed > 0 {
-        bail!("{failed} of {count} models failed");
-    }
-    Ok(())
-}
-
-pub fn describe(info: &ModelInfo) -> std::io::Result<()> {
-    let batches =
-        info.max_batch.map(|rows| format!(", in batches of up to {rows} rows")).unwrap_or_default();
-    say!("{}", printable(&format!("{} runs on {}{batches}", info.name, info.engine)))?;
-    info.inputs.iter().try_for_each(|spec| say!("  input  {spec}"))?;
-    info.outputs.iter().try_for_each(|spec| say!("  output {spec}"))?;
-    info.notes.iter().try_for_each(|note| say!("  {}", printable(note)))
 }

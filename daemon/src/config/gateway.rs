@@ -9,8 +9,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::UserRule;
-use super::rules::word;
-use super::settings::size;
+use super::values::{size, word};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table with `http` or `grpc`")]

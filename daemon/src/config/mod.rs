@@ -11,6 +11,7 @@ mod provider;
 mod rules;
 mod selector;
 mod settings;
+mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -31,7 +32,8 @@ pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
 pub use self::selector::Selector;
-pub use self::settings::{Count, LONGEST_WAIT, RUN_TIMEOUT, Settings, parse_time};
+pub use self::settings::{RUN_TIMEOUT, Settings};
+pub use self::values::{Count, LONGEST_WAIT, parse_time};
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
@@ -49,15 +51,15 @@ pub struct Config {
     pub threads: Option<Count<1024>>,
     pub devices: Option<Vec<Selector>>,
     pub cache_dir: Option<PathBuf>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub cache_size: Option<ByteSize>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub pinned_memory: Option<ByteSize>,
     #[serde(default)]
     pub pin_named: bool,
-    #[serde(default, deserialize_with = "settings::time")]
+    #[serde(default, deserialize_with = "values::time")]
     pub slice: Option<Duration>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub model_memory: Option<ByteSize>,
     pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,

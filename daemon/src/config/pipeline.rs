@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use pillion_protocol::{DType, Result, fail, wire};
 use serde::{Deserialize, Deserializer, de};
 
-use super::settings::{self, size};
+use super::values::{self, size};
 use crate::tensor::signature::Port;
 
 /// For each name, a tensor: an input of the pipeline, or `STEP.OUTPUT`.
@@ -54,7 +54,7 @@ impl Definition {
         if text.len() as u64 > super::FILE_BYTES {
             fail!(InvalidRequest, "a pipeline has at most {} bytes", super::FILE_BYTES);
         }
-        settings::parse(text)
+        values::parse(text)
     }
 
     /// Each step that runs a model, with that model.

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
 
 use super::Count;
-use super::settings::{self, size, time, wait};
+use super::values::{self, size, time, wait};
 
 pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -45,7 +45,7 @@ pub struct Program {
 
 impl OfferSettings {
     pub fn parse(text: &str) -> pillion_protocol::Result<Self> {
-        settings::parse(text)
+        values::parse(text)
     }
 }
 

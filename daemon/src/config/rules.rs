@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
 
 use super::Count;
-use super::settings::size;
+use super::values::{size, word};
 
 pub type Weight = Count<10_000>;
 type Amount = Option<Count<{ 1 << 30 }, 0>>;
@@ -97,13 +97,6 @@ impl Quotas {
             count(limits.loads),
         ]
     }
-}
-
-pub(super) fn word<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    Ok(match toml::Value::deserialize(deserializer)? {
-        toml::Value::String(text) => text.trim().to_owned(),
-        other => other.to_string(),
-    })
 }
 
 impl<'de> Deserialize<'de> for User {

@@ -3,6 +3,7 @@
 mod builtin;
 #[cfg(test)]
 mod conformance;
+mod file;
 mod kind;
 pub mod migraphx;
 mod onnxruntime;
@@ -17,11 +18,12 @@ use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, error};
 
 pub use self::builtin::Passthrough;
+pub use self::file::{ModelFile, WEIGHTS_BYTES};
 pub use self::kind::Kind;
 use self::migraphx::Mxr;
 pub use self::onnxruntime::{check_library as check_onnxruntime, set_threads, threads};
 pub use self::room::{HEADROOM, check_room, no_room};
-pub use self::source::{ModelFile, OnnxModel, Source, WEIGHTS_BYTES};
+pub use self::source::{OnnxModel, Source};
 use crate::tensor::signature::Signature;
 use crate::tensor::{Layout, Mover, Tensor};
 

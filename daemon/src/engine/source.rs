@@ -1,26 +1,20 @@
 //! A model as it is handed to an engine: read into private memory, and checked.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use pillion_protocol::{Error, Result, error, fail};
+use pillion_protocol::{Result, fail};
 
 use super::builtin::Builtin;
+use super::file::{ModelFile, WEIGHTS_BYTES, file_error, open, regular_len};
 use super::migraphx::Mxr;
 use crate::config::{FrameSteps, Preprocess, builtin_name};
 use crate::onnx::frames;
 use crate::onnx::{self, Facts, first_axis};
 use crate::tensor::about;
 use crate::tensor::signature::Signature;
-
-/// Protobuf's own limit. Larger models keep their weights in external files.
-const ONNX_BYTES: u64 = 2 << 30;
-/// A .mxr file, or one file of external weights.
-pub const WEIGHTS_BYTES: u64 = 64 << 30;
 
 #[derive(Clone)]
 pub enum Source {
@@ -31,14 +25,6 @@ pub enum Source {
         /// The ONNX file beside it: a .mxr file names no outputs, and may be too old to load.
         twin: Option<Arc<OnnxModel>>,
     },
-}
-
-#[derive(Clone)]
-pub struct ModelFile {
-    /// Need not exist for the daemon, when the client is in another container.
-    pub path: PathBuf,
-    pub file: Arc<File>,
-    pub bytes: Bytes,
 }
 
 pub struct OnnxModel {
@@ -183,43 +169,6 @@ impl Source {
     }
 }
 
-impl ModelFile {
-    pub fn read(path: &Path, file: File) -> Result<Self> {
-        Self::read_at_most(path, file, if is_mxr(path) { WEIGHTS_BYTES } else { ONNX_BYTES })
-    }
-
-    pub fn is_mxr(&self) -> bool {
-        is_mxr(&self.path)
-    }
-
-    fn read_at_most(path: &Path, file: File, limit: u64) -> Result<Self> {
-        let len = regular_len(path, &file)?;
-        if len == 0 || len > limit {
-            fail!(ModelError, "{path:?} has {len} bytes; a model file has 1 to {limit}");
-        }
-        let mut bytes = Vec::new();
-        bytes
-            .try_reserve_exact(len as usize)
-            .map_err(|_| error!(Overloaded, "no memory for {path:?}"))?;
-        // The file's position is shared with the client that sent it.
-        let read = FromStart(&file, 0).take(len).read_to_end(&mut bytes);
-        read.map_err(|cause| file_error(path, &cause))?;
-        Ok(Self { path: path.to_owned(), file: Arc::new(file), bytes: bytes.into() })
-    }
-
-    pub fn folder(&self) -> &Path {
-        self.path.parent().unwrap_or(Path::new("/"))
-    }
-
-    /// Whether the daemon finds this very file at its path.
-    fn is_at_its_path(&self) -> bool {
-        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-        self.path.metadata().is_ok_and(|there| {
-            self.file.metadata().is_ok_and(|ours| identity(ours) == identity(there))
-        })
-    }
-}
-
 impl OnnxModel {
     fn new(file: ModelFile) -> Result<Arc<Self>> {
         let facts = onnx::read(file.bytes.clone())?;
@@ -279,41 +228,5 @@ impl OnnxModel {
             }
             Ok((path, file))
         })
-    }
-}
-
-struct FromStart<'a>(&'a File, u64);
-
-impl Read for FromStart<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
-    }
-}
-
-fn is_mxr(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr"))
-}
-
-fn open(path: &Path) -> Result<File> {
-    // Opening a FIFO would block.
-    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    opened.map_err(|cause| file_error(path, &cause))
-}
-
-fn regular_len(path: &Path, file: &File) -> Result<u64> {
-    let metadata = file.metadata().map_err(|cause| file_error(path, &cause))?;
-    if !metadata.is_file() {
-        fail!(InvalidRequest, "{path:?} is not a regular file");
-    }
-    Ok(metadata.len())
-}
-
-fn file_error(path: &Path, cause: &io::Error) -> Error {
-    match cause.kind() {
-        io::ErrorKind::NotFound => error!(NotFound, "{path:?} does not exist"),
-        io::ErrorKind::PermissionDenied => {
-            error!(PermissionDenied, "cannot read {path:?}: {cause}")
-        }
-        _ => error!(ModelError, "cannot read {path:?}: {cause}"),
     }
 }

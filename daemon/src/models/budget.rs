@@ -1,7 +1,8 @@
 //! Puts idle models to sleep, least recently used first, while all take more than `model_memory`.
 
+use super::Model;
 use super::served::Body;
-use super::{Entries, Model};
+use super::table::Entries;
 use crate::execute::Devices;
 
 /// Makes room for `coming` bytes. Gives whether the models now fit, or as well as they ever could.

@@ -3,6 +3,7 @@
 mod budget;
 mod change;
 mod decision;
+mod engines;
 mod hosted;
 mod inspect;
 mod loader;
@@ -16,15 +17,13 @@ mod rehearsal;
 mod reshape;
 mod samples;
 mod served;
+mod table;
 pub mod trial;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
 
-use parking_lot::RwLock;
-use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
+use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail};
 
 pub use self::change::Change;
 pub use self::decision::{Decision, decide, gpus_for};
@@ -36,7 +35,8 @@ pub use self::origin::Origin;
 pub use self::providers::LINGER;
 pub use self::served::Found;
 use self::served::Served;
-use crate::access::{Access, Claim, Resource, Rights};
+use self::table::{Entries, Entry};
+use crate::access::{Access, Resource, Rights};
 use crate::compile::Cache;
 use crate::config::{Choice, split_version};
 use crate::directory::{Directory, Target};
@@ -46,7 +46,6 @@ use crate::provider::Launcher;
 use crate::repository::Card;
 use crate::request::later;
 
-const WAITING_TASKS: usize = 4096;
 const WAITERS: usize = 4096;
 
 pub type Waiter = Box<dyn FnOnce(Result<&ModelInfo>) + Send + Sync>;
@@ -70,55 +69,11 @@ pub struct Surroundings {
     pub scratch: PathBuf,
 }
 
-/// A model is only taken out under the write lock, so a request that found it under the read
-/// lock gets into its queue.
-#[derive(Default)]
-struct Entries(RwLock<Table>);
-
-#[derive(Default)]
-struct Table {
-    by_name: BTreeMap<String, Entry>,
-    /// Loads and unloads that have not finished.
-    tasks: usize,
-    /// The loads that the daemon is not ready without.
-    starting: Vec<String>,
-    is_closed: bool,
-    /// For models that name none.
-    engine: Choice,
-    budget: Option<usize>,
-    /// The names that the daemon's own providers offer, and how long each may take to start.
-    promised: BTreeMap<String, std::time::Duration>,
-}
-
-#[derive(Default)]
-struct Entry {
-    model: Option<Served>,
-    loads: usize,
-    /// Until when a provider is expected to offer it.
-    awaited: Option<Instant>,
-    progress: Option<String>,
-    /// Why a model is not there, where no client has been told.
-    failure: Option<Error>,
-    waiters: Vec<Waiter>,
-    tenure: Option<Tenure>,
-    /// Present if its providers run a repository's `model.py`.
-    hosted: Option<hosted::Hosted>,
-}
-
 /// How a name stands.
 pub enum Standing {
     Served(Arc<Card>),
     Loading,
     Failed(String),
-}
-
-/// Whose a name is.
-struct Tenure {
-    /// `None` for the daemon's.
-    loader: Option<u32>,
-    is_by_default: bool,
-    /// It is counted against whoever took the name first.
-    _claim: Option<Claim>,
 }
 
 impl Models {
@@ -304,118 +259,4 @@ fn replaced(name: &str) -> Error {
         NotFound,
         "the model that was called {name:?} has been unloaded or replaced; load it again"
     )
-}
-
-impl Entry {
-    fn is_coming(&self) -> bool {
-        self.model.is_none() && (self.loads > 0 || self.awaited.is_some())
-    }
-
-    fn is_vacant(&self) -> bool {
-        self.model.is_none() && !self.is_coming() && self.failure.is_none() && self.hosted.is_none()
-    }
-
-    fn engine(&self) -> Option<&Model> {
-        self.model.as_ref()?.engine()
-    }
-
-    /// For a lookup, whether it waited for the load or came after. The error of a client's load
-    /// is for that client alone.
-    fn absence(&self, name: &str) -> Error {
-        match &self.failure {
-            Some(cause) => error!(ModelError, "model {name:?} failed to load: {}", cause.message()),
-            None => error!(NotFound, "no model is called {name:?}; its load failed or was ended"),
-        }
-    }
-}
-
-impl Table {
-    fn served(&self) -> impl Iterator<Item = &Served> {
-        self.by_name.values().filter_map(|entry| entry.model.as_ref())
-    }
-
-    fn models(&self) -> impl Iterator<Item = &Model> {
-        self.served().filter_map(Served::engine)
-    }
-
-    /// The version that has a model's plain name also answers to its number.
-    fn entry(&self, name: &str) -> Option<&Entry> {
-        self.by_name.get(name).or_else(|| {
-            let (plain, version) = split_version(name)?;
-            let may_be_it = |entry: &&Entry| {
-                entry.model.as_ref().is_none_or(|it| it.listed_version() == version)
-            };
-            self.by_name.get(plain).filter(may_be_it)
-        })
-    }
-
-    /// Without `rights`, the error names no other model.
-    fn model(&self, name: &str, rights: Option<&Rights>) -> Result<&Served> {
-        match self.entry(name) {
-            Some(Entry { model: Some(model), .. }) => Ok(model),
-            Some(entry) if !entry.is_coming() && entry.failure.is_some() => {
-                Err(entry.absence(name))
-            }
-            Some(_) => fail!(Unavailable, "model {name:?} is still loading"),
-            None if rights.is_none() => fail!(NotFound, "no model is called {name:?}"),
-            None => Err(self.not_found(name, rights)),
-        }
-    }
-
-    /// A pipeline's requests must be able to reach their last step.
-    fn close_unless_a_step(&self, served: &Served) {
-        let is_it = |step| {
-            self.model(step, None).is_ok_and(|it| it.info().name == served.info().name)
-                || step == served.info().name
-        };
-        if !self.served().flat_map(Served::steps).any(is_it) {
-            served.close();
-        }
-    }
-
-    fn not_found(&self, name: &str, rights: Option<&Rights>) -> Error {
-        let mut seen =
-            self.by_name.keys().filter(|name| rights.is_none_or(|rights| rights.may_use(name)));
-        let names: Vec<_> = seen.by_ref().take(20).collect();
-        let more = if seen.next().is_some() { " and more" } else { "" };
-        error!(NotFound, "no model is called {name:?}; the daemon has {names:?}{more}")
-    }
-
-    fn check_room(&self, name: &str) -> Result<()> {
-        if name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(char::is_control) {
-            let limit = limits::NAME_BYTES;
-            fail!(
-                InvalidRequest,
-                "a model's name has 1 to {limit} bytes and no control characters, got {name:?}"
-            );
-        }
-        if self.by_name.len() >= limits::MODELS && !self.by_name.contains_key(name) {
-            fail!(
-                Overloaded,
-                "{} models are loaded, which is the limit; unload one",
-                limits::MODELS
-            );
-        }
-        Ok(())
-    }
-
-    fn add_load(&mut self, order: &Order) -> Result<()> {
-        self.add_task(order.rights().is_some())?;
-        if let Some(name) = &order.name {
-            self.by_name.entry(name.clone()).or_default().loads += 1;
-            self.starting.extend(matches!(order.cause, Cause::Start).then(|| name.clone()));
-        }
-        Ok(())
-    }
-
-    fn add_task(&mut self, is_for_a_client: bool) -> Result<()> {
-        if is_for_a_client && self.is_closed {
-            fail!(Unavailable, "the daemon is stopping");
-        }
-        if is_for_a_client && self.tasks >= WAITING_TASKS {
-            fail!(Overloaded, "{WAITING_TASKS} loads and unloads are waiting, which is the limit");
-        }
-        self.tasks += 1;
-        Ok(())
-    }
 }

@@ -7,7 +7,8 @@ use pillion_protocol::{Error, Result, error};
 
 use super::loader::{Loader, report};
 use super::served::{Body, Served};
-use super::{Cause, Order, Origin, Table};
+use super::table::Table;
+use super::{Cause, Order, Origin};
 use crate::config::{Definition, without_version};
 use crate::pipeline::{self, Graph, Pipeline, in_step};
 

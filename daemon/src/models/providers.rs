@@ -9,7 +9,8 @@ use pillion_protocol::{Result, error, fail};
 
 use super::loader::Task;
 use super::served::{Body, Served};
-use super::{Change, Entry, Models, Table, Tenure};
+use super::table::{Entry, Table, Tenure};
+use super::{Change, Models};
 use crate::access::{Account, Credentials, Resource};
 use crate::config::{Config, START_TIMEOUT};
 use crate::gpus;

@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use bytesize::ByteSize;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
 
-use super::{Model, Table};
+use super::Model;
+use super::table::Table;
 use crate::cache::Cache;
 use crate::directory::{Noted, Target};
 use crate::execute::{Desk, Devices};

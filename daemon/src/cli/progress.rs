@@ -1,0 +1,52 @@
+//! Goes through models one at a time, and prints what became of each.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use pillion::ModelInfo;
+use pillion_protocol::printable;
+
+use super::say;
+
+/// Shows progress and prints each result. One model's failure does not stop the others.
+pub fn for_each_model<T>(
+    models: impl ExactSizeIterator<Item = (String, T)>,
+    mut action: impl FnMut(&str, T, &mut dyn FnMut(&str)) -> pillion::Result<ModelInfo>,
+) -> anyhow::Result<()> {
+    let (count, mut failed) = (models.len(), 0);
+    for (name, model) in models {
+        let shown = printable(&name);
+        let spinner = ProgressBar::new_spinner()
+            .with_style(ProgressStyle::with_template("{spinner} {msg} ({elapsed})")?);
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        let outcome = action(&name, model, &mut |stage| {
+            if spinner.is_hidden() {
+                eprintln!("{shown}: {stage}");
+            }
+            spinner.set_message(format!("{shown}: {stage}"));
+        });
+        spinner.finish_and_clear();
+        match outcome {
+            Ok(info) => describe(&info)?,
+            Err(error) if count == 1 => return Err(error).context(shown),
+            Err(error) => {
+                eprintln!("error: {shown}: {error}");
+                failed += 1;
+            }
+        }
+    }
+    if failed > 0 {
+        bail!("{failed} of {count} models failed");
+    }
+    Ok(())
+}
+
+pub fn describe(info: &ModelInfo) -> std::io::Result<()> {
+    let batches =
+        info.max_batch.map(|rows| format!(", in batches of up to {rows} rows")).unwrap_or_default();
+    say!("{}", printable(&format!("{} runs on {}{batches}", info.name, info.engine)))?;
+    info.inputs.iter().try_for_each(|spec| say!("  input  {spec}"))?;
+    info.outputs.iter().try_for_each(|spec| say!("  output {spec}"))?;
+    info.notes.iter().try_for_each(|note| say!("  {}", printable(note)))
+}

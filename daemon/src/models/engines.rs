@@ -1,0 +1,260 @@
+//! Loads and wakes the models that run on an engine.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
+
+use pillion_protocol::{ModelInfo, Result, error, fail};
+
+use super::loader::{Loader, report, return_freed_memory};
+use super::model::{Identity, Start};
+use super::origin::Known;
+use super::served::{Body, Served};
+use super::{Cause, Inspected, Model, Order, Origin, budget, decide, rehearsal};
+use crate::compile::Readiness;
+use crate::config::Settings;
+use crate::engine::Source;
+
+/// A model that cannot answer until it has programs. Other loads go on meanwhile.
+pub(super) struct Warming {
+    model: Model,
+    started: Instant,
+    orders: Vec<Order>,
+    progress: Option<String>,
+}
+
+enum Installed {
+    Already(ModelInfo),
+    /// By its place in `warming`.
+    Warming(usize),
+}
+
+impl Loader {
+    pub fn load_on_engine(&mut self, mut order: Order) {
+        let started = Instant::now();
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.install(&mut order, started)))
+            .unwrap_or_else(|_| {
+                Err(error!(ModelError, "a bug in pillion stopped the load; please report it"))
+            });
+        return_freed_memory();
+        match outcome {
+            Ok(Installed::Warming(at)) => self.warming[at].orders.push(order),
+            Ok(Installed::Already(info)) => self.finish(order, &Ok(info)),
+            Err(error) => self.finish(order, &Err(error)),
+        }
+    }
+
+    pub fn wake(&mut self, name: String) {
+        let mut table = self.entries.0.write();
+        let model = table.by_name.get(&name).and_then(|entry| entry.engine());
+        let Some(origin) =
+            model.filter(|model| model.is_asleep()).map(|model| model.origin.clone())
+        else {
+            return;
+        };
+        let order = Order::unasked(name, origin, Cause::Wake);
+        if table.add_load(&order).is_ok() {
+            drop(table);
+            self.load_on_engine(order);
+        }
+    }
+
+    /// Serves the models that can now answer, and takes out those that have failed.
+    pub fn review_warming(&mut self) {
+        for mut warming in std::mem::take(&mut self.warming) {
+            let table = self.entries.0.read();
+            let serving = table
+                .by_name
+                .get(&warming.model.info().name)
+                .and_then(|entry| entry.model.as_ref());
+            let engine = serving.and_then(Served::engine);
+            let readiness = match serving {
+                Some(_) if !engine.is_some_and(Model::is_asleep) && warming.is_only_waking() => {
+                    Readiness::Failed(error!(Cancelled, "it was replaced before it had woken"))
+                }
+                _ => warming.model.readiness(engine.is_some_and(Model::has_programs)),
+            };
+            drop(table);
+            let outcome = match readiness {
+                Readiness::Failed(error) => Err(error),
+                Readiness::Ready => self.publish(warming.model, warming.started),
+                Readiness::Waiting => {
+                    if let Some(text) = warming
+                        .model
+                        .progress()
+                        .filter(|text| warming.progress.as_ref() != Some(text))
+                    {
+                        warming
+                            .orders
+                            .iter_mut()
+                            .for_each(|order| report(&self.entries, order, &text));
+                        warming.progress = Some(text);
+                    }
+                    self.warming.push(warming);
+                    continue;
+                }
+            };
+            warming.orders.into_iter().for_each(|order| self.finish(order, &outcome));
+        }
+
+        let mut failed = Vec::new();
+        for (name, entry) in &mut self.entries.0.write().by_name {
+            if let Some(Readiness::Failed(error)) =
+                entry.engine().map(|model| model.readiness(false))
+            {
+                tracing::error!(model = name, "failed: {}", error.message());
+                entry.failure = Some(error);
+                failed.push(entry.model.take());
+            }
+        }
+        // Outside the lock: this waits for the requests that they have accepted.
+        drop(failed);
+    }
+
+    fn publish(&self, model: Model, started: Instant) -> Result<ModelInfo> {
+        let rehearse = |listing| rehearsal::run(&model, listing, &self.around.access);
+        model.origin.listing.as_deref().map(rehearse).transpose()?;
+        let (origin, engine, cache) =
+            (model.origin.clone(), model.engine, model.identity.settings.cache);
+        let served = Served::new(Body::Engine(Box::new(model)), cache, &self.around.devices);
+        let (info, seconds) =
+            (self.serve(served, &origin, Some(engine)), started.elapsed().as_secs_f32());
+        tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
+        info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
+        Ok(info)
+    }
+
+    /// Ends the earlier loads that match and are still warming. Gives whether there were any.
+    fn abandon(&mut self, matches: impl Fn(&Warming) -> bool, why: &str) -> bool {
+        let abandoned: Vec<_> = self.warming.extract_if(.., |warming| matches(warming)).collect();
+        let outcome = Err(error!(Cancelled, "{why} before its programs were compiled"));
+        let orders: Vec<_> = abandoned.into_iter().flat_map(|warming| warming.orders).collect();
+        orders.into_iter().map(|order| self.finish(order, &outcome)).count() > 0
+    }
+
+    fn install(&mut self, order: &mut Order, started: Instant) -> Result<Installed> {
+        if let (Some(name), None) = (&order.name, order.rights()) {
+            self.take_name(name, order)?;
+        }
+        report(&self.entries, order, "reading the file");
+        let listing = order.origin.listing.clone();
+        let settings = Settings::parse(&order.origin.settings)?;
+        let (source, folder) = order.origin.read(&self.around.scratch)?;
+        let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
+        let decision = decide(engine, source, &settings)?;
+        let identity = Identity::new(&decision, &settings, listing.clone())?;
+        if let Some(reason) = self.around.access.verdicts().on_model(identity.fingerprint()) {
+            fail!(ModelError, "{reason}");
+        }
+        if let Some(installed) = self.find_same(order, &identity)? {
+            return Ok(installed);
+        }
+        let name = order.name.clone().map_or_else(|| self.reserve_name(order), Ok)?;
+        self.take_name(&name, order)?;
+
+        tracing::info!(model = name, engine = decision.kind.name(), "loading: {}", decision.why);
+        let known = order
+            .origin
+            .known
+            .take()
+            .filter(|known| (known.digest, known.kind) == (identity.digest, identity.kind));
+        let inspected = match known {
+            Some(known) => Inspected::again(decision, &settings, listing, known.findings)?,
+            None => Inspected::new(decision, &settings, listing, &mut |text| {
+                report(&self.entries, order, text)
+            })?,
+        };
+        if !matches!(order.cause, Cause::Wake) {
+            self.abandon(|warming| warming.would_replace(&name), "it was loaded again");
+            self.abandon_pipeline(&name, "it was loaded again");
+            self.abandon_hosting(&name);
+        }
+        budget::make_room(
+            &self.entries,
+            inspected.decision.source.weight_bytes(),
+            &self.around.devices,
+        );
+        report(&self.entries, order, "starting the engine");
+        let known = Known {
+            digest: identity.digest,
+            kind: identity.kind,
+            findings: inspected.findings.clone(),
+        };
+        // The open file is this very version, whatever is saved under its name later.
+        let source = &inspected.decision.source;
+        let is_whole = source.facts().is_some_and(|facts| facts.external.files.is_empty());
+        let read = source.file().filter(|file| is_whole && file.path == order.origin.path());
+        let file = order.origin.file.clone().or(read.map(|file| file.file.clone()));
+        let origin = Origin { file, known: Some(known), ..order.origin.clone() };
+        let start = Start { name, origin, identity, folder, on_change: self.on_change.clone() };
+        let model = Model::start(start, &inspected, &self.around)?;
+        self.warming.push(Warming { model, started, orders: Vec::new(), progress: None });
+        Ok(Installed::Warming(self.warming.len() - 1))
+    }
+
+    /// A model, served or on its way, that is what the order asks for.
+    fn find_same(&mut self, order: &Order, identity: &Identity) -> Result<Option<Installed>> {
+        let is_same = |model: &Model| {
+            let name = &model.info().name;
+            model.identity == *identity
+                && order.name.as_ref().is_none_or(|wanted| wanted == name)
+                && order.rights().is_none_or(|rights| rights.may_use(name))
+        };
+        let is_waking = matches!(order.cause, Cause::Wake);
+        let table = self.entries.0.read();
+        let served = table
+            .models()
+            .find(|model| !is_waking && is_same(model))
+            .map(|model| model.info().clone());
+        drop(table);
+        let Some(info) = served else {
+            return Ok(self
+                .warming
+                .iter()
+                .position(|warming| is_same(&warming.model))
+                .map(Installed::Warming));
+        };
+        let is_other =
+            |warming: &Warming| order.name.is_some() && warming.would_replace(&info.name);
+        if self.warming.iter().any(is_other) {
+            self.take_name(&info.name, order)?;
+            self.abandon(is_other, "it was loaded again");
+        }
+        if order.name.is_some() {
+            self.abandon_pipeline(&info.name, "it was loaded again");
+            let mut table = self.entries.0.write();
+            table
+                .by_name
+                .get_mut(&info.name)
+                .and_then(|entry| entry.model.as_mut())
+                .map(Served::renew);
+        }
+        Ok(Some(Installed::Already(info)))
+    }
+
+    /// For an order that has none.
+    fn reserve_name(&self, order: &mut Order) -> Result<String> {
+        let (mut table, stem) = (self.entries.0.write(), Source::default_name(order.origin.path()));
+        let numbered = (2..).map(|number| format!("{stem}-{number}"));
+        let mut names = std::iter::once(stem.clone()).chain(numbered);
+        let name = names.find(|name| !table.by_name.contains_key(name)).unwrap_or_default();
+        table.check_room(&name)?;
+        order.rights().map(|rights| rights.check_use(&name)).transpose()?;
+        table.by_name.entry(name.clone()).or_default().loads += 1;
+        Ok(order.name.insert(name).clone())
+    }
+
+    /// Gives whether a load of this name was warming.
+    pub fn abandon_warming(&mut self, name: &str, why: &str) -> bool {
+        self.abandon(|warming| warming.model.info().name == name, why)
+    }
+}
+
+impl Warming {
+    fn is_only_waking(&self) -> bool {
+        self.orders.iter().all(|order| matches!(order.cause, Cause::Wake))
+    }
+
+    fn would_replace(&self, name: &str) -> bool {
+        self.model.info().name == name && !self.is_only_waking()
+    }
+}
