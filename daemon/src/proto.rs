@@ -7,6 +7,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 
 pub use self::generated::*;
+use self::model_config::Scheduling;
 use crate::config::diagnose;
 
 #[allow(clippy::enum_variant_names, reason = "the names are Triton's")]
@@ -18,6 +19,17 @@ static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
     let descriptors = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
     DescriptorPool::decode(&descriptors[..]).expect("the build has checked them")
 });
+
+impl ModelConfig {
+    pub fn batching(&self) -> Option<&DynamicBatching> {
+        let Some(Scheduling::DynamicBatching(batching)) = &self.scheduling else { return None };
+        Some(batching)
+    }
+
+    pub fn is_decoupled(&self) -> bool {
+        self.model_transaction_policy.is_some_and(|policy| policy.decoupled)
+    }
+}
 
 /// Of a message that is nested in no other.
 fn descriptor<T: Message>() -> MessageDescriptor {

@@ -1,10 +1,12 @@
+use std::time::{Duration, Instant};
+
 use pillion_protocol::{Error, Result, error, fail};
 use wildmatch::WildMatch;
 
 use super::quota::Quota;
 use super::{Credentials, GATEWAY_USER, Verdicts};
 use crate::config::{Rules, UserRule, split_version};
-use crate::schedule::Owner;
+use crate::schedule::{Owner, Urgency};
 
 /// What the rules come to for one client.
 pub struct Rights {
@@ -14,7 +16,7 @@ pub struct Rights {
     may_load: bool,
     pub may_unload: bool,
     pub sees_others: bool,
-    pub max_priority: i32,
+    max_priority: i32,
     /// With a connection of 0.
     pub owner: Owner,
     /// For its user, its container and its process.
@@ -95,6 +97,14 @@ impl Rights {
                 .on_client(process)
                 .map(|reason| error!(PermissionDenied, "{reason}")),
         }
+    }
+
+    /// Of a request of its own, with a timeout of 0 for none.
+    pub fn urgency(&self, priority: i32, arrived: Instant, timeout_us: u64) -> Urgency {
+        let timeout = Some(timeout_us).filter(|&micros| micros > 0).map(Duration::from_micros);
+        let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
+        let priority = priority.min(self.max_priority);
+        Urgency { owner: self.owner, priority, arrived, deadline, stream: None }
     }
 
     pub fn may_use(&self, model: &str) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail};
 use pillion_protocol::PIPELINE;
 
-use crate::config::{Config, Settings, is_builtin};
+use crate::config::{Config, Settings, has_extension, is_builtin};
 use crate::engine::Source;
 use crate::pipeline;
 use crate::repository::{self, Listing, Scope};
@@ -126,8 +126,4 @@ pub fn expand(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     }
     files.sort();
     Ok(files)
-}
-
-pub fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }

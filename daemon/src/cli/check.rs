@@ -9,7 +9,7 @@ use pillion_protocol::printable;
 use super::catalog::{self, Listed};
 use super::progress::for_each_model;
 use super::settings::SettingFlags;
-use crate::config::{Config, Settings};
+use crate::config::{Config, Settings, has_extension};
 use crate::engine::Source;
 use crate::gpus;
 use crate::models::{Inspected, decide};
@@ -100,7 +100,7 @@ impl Arguments {
     pub fn list(&self) -> anyhow::Result<(Config, BTreeMap<String, Listed>)> {
         let flags: String =
             self.settings.pairs().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        let (paths, config) = if catalog::has_extension(&self.path, "toml") {
+        let (paths, config) = if has_extension(&self.path, "toml") {
             if !flags.is_empty() {
                 bail!("a configuration is taken as it is; put the settings in {:?}", self.path);
             }

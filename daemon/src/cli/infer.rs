@@ -6,9 +6,9 @@ use anyhow::bail;
 use pillion::{AnyTensor, Fallback, Response, Stats, StepStats};
 use serde_json::json;
 
-use super::catalog::has_extension;
 use super::inputs::{self, Inputs};
 use super::{Socket, npy, say};
+use crate::config::has_extension;
 use crate::tensor::values;
 
 const VALUES_SHOWN: usize = 8;

@@ -81,7 +81,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
 fn device_row(device: &DeviceStatus) -> [String; 6] {
     let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
     [
-        format!("{}:{}", device.api, device.number),
+        device.label(),
         device.pci_address.clone(),
         format!("{} ({})", device.name, device.architecture),
         device.free_bytes.map_or("-".into(), size),

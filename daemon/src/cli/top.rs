@@ -92,7 +92,7 @@ fn screen(before: &Look, now: &Look) -> Vec<Vec<String>> {
 
     let device_rows = usage.iter().map(|usage| {
         let earlier = before.usage.iter().find(|earlier| earlier.device == usage.device);
-        let gpu = devices.iter().find(|gpu| format!("{}:{}", gpu.api, gpu.number) == usage.device);
+        let gpu = devices.iter().find(|gpu| gpu.label() == usage.device);
         let memory = gpu.and_then(|gpu| {
             Some(format!(
                 "{} of {}",
@@ -104,18 +104,16 @@ fn screen(before: &Look, now: &Look) -> Vec<Vec<String>> {
         [usage.device.clone(), percent(busy / seconds), memory.unwrap_or("-".into())]
     });
 
-    let sums = |model: &ModelStatus| {
-        model.queues.iter().fold(Tally::default(), |all, one| all.plus(1, one.tally))
-    };
     let model_rows = models.iter().map(|model| {
-        let earlier = before.models.iter().find(|earlier| earlier.name == model.name).map(sums);
+        let earlier =
+            before.models.iter().find(|earlier| earlier.name == model.name).map(ModelStatus::tally);
         let front = [
             cut(&model.name),
             model.state.clone(),
             model.activity.queued.to_string(),
             size(model.memory_bytes),
         ];
-        (front, change(earlier, sums(model)))
+        (front, change(earlier, model.tally()))
     });
     let earlier: std::collections::HashMap<_, _> =
         before.clients.iter().map(|client| (client.id, client.tally)).collect();

@@ -25,7 +25,9 @@ use toml::Spanned;
 
 pub use self::choices::{Choice, LogFormat, Precision};
 pub use self::gateway::{Address, GatewaySettings, Port};
-pub use self::names::{builtin_name, is_builtin, split_version, versioned, without_version};
+pub use self::names::{
+    builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
+};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::{AxisOrder, FrameSteps, Preprocess};
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pillion_protocol::{Body, Builder, Result, body, error, fail, limits, shape, wire};
 use smallvec::SmallVec;
@@ -33,10 +33,7 @@ impl Terms {
     }
 
     pub fn urgency(self, rights: &Rights, arrived: Instant, timeout_us: u64) -> Urgency {
-        let timeout = Some(timeout_us).filter(|&micros| micros > 0).map(Duration::from_micros);
-        let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
-        let priority = self.priority.min(rights.max_priority);
-        Urgency { owner: rights.owner, priority, arrived, deadline, stream: self.stream }
+        Urgency { stream: self.stream, ..rights.urgency(self.priority, arrived, timeout_us) }
     }
 }
 

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pillion_protocol::{Error, Result, error, fail};
 
+use crate::config::has_extension;
+
 /// Protobuf's own limit. Larger models keep their weights in external files.
 const ONNX_BYTES: u64 = 2 << 30;
 /// A .mxr file, or one file of external weights.
@@ -24,11 +26,15 @@ pub struct ModelFile {
 
 impl ModelFile {
     pub fn read(path: &Path, file: File) -> Result<Self> {
-        Self::read_at_most(path, file, if is_mxr(path) { WEIGHTS_BYTES } else { ONNX_BYTES })
+        Self::read_at_most(
+            path,
+            file,
+            if has_extension(path, "mxr") { WEIGHTS_BYTES } else { ONNX_BYTES },
+        )
     }
 
     pub fn is_mxr(&self) -> bool {
-        is_mxr(&self.path)
+        has_extension(&self.path, "mxr")
     }
 
     pub(super) fn read_at_most(path: &Path, file: File, limit: u64) -> Result<Self> {
@@ -65,10 +71,6 @@ impl Read for FromStart<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
     }
-}
-
-fn is_mxr(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr"))
 }
 
 pub(super) fn open(path: &Path) -> Result<File> {

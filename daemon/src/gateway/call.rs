@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use pillion_memory::Span;
@@ -20,7 +20,6 @@ use crate::execute::submit_as_guest;
 use crate::models::Found;
 use crate::repository::Card;
 use crate::request::{Data, Draft, Ticket};
-use crate::schedule::Urgency;
 use crate::tensor::signature::find_port;
 use crate::tensor::{Layout, Tensor, memory_error};
 
@@ -143,10 +142,7 @@ impl Visitor {
 
         let (rights, arrived, flight) =
             (self.rights(), Instant::now(), Flight::new(self, uses_regions));
-        let timeout = Some(timeout_us).filter(|&micros| micros > 0).map(Duration::from_micros);
-        let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
-        let priority = own_priority(&card, priority).min(rights.max_priority);
-        let urgency = Urgency { owner: rights.owner, priority, arrived, deadline, stream: None };
+        let urgency = rights.urgency(own_priority(&card, priority), arrived, timeout_us);
         let ticket = Ticket { uid: GATEWAY_USER, window, ..Ticket::default() };
         let submit = |found: Found<'_>| {
             let mut draft = Draft::derived(found.signature());

@@ -7,7 +7,7 @@ use tonic::Code;
 
 use super::fault::{Fault, Result};
 use super::visitor::Visitor;
-use crate::observe::{ModelStatus, Tally};
+use crate::observe::ModelStatus;
 use crate::proto::statistics::{Batches, Model, Requests, Time};
 use crate::proto::{ModelName, Statistics};
 use crate::repository::Card;
@@ -38,7 +38,7 @@ fn time(count: u64, micros: f64) -> Option<Time> {
 
 fn of_model(card: &Card, status: &ModelStatus) -> Model {
     let ModelStatus { queues, activity, cache_hits, cache_misses, .. } = status;
-    let tally = queues.iter().fold(Tally::default(), |all, it| all.plus(1, it.tally));
+    let tally = status.tally();
     let (ran, queue_us) = (tally.answered - tally.failed, tally.queue_us as f64);
     let mut by_rows = BTreeMap::<u64, (u64, f64)>::new();
     for (rows, &(count, took)) in

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -55,6 +56,11 @@ impl Origin {
             known: None,
             listing: None,
         }
+    }
+
+    /// After it has come from another process, with its file's descriptor beside it.
+    pub fn with_file(self, file: Option<OwnedFd>) -> Self {
+        Self { file: file.map(|file| Arc::new(file.into())), ..self }
     }
 
     pub fn path(&self) -> &Path {

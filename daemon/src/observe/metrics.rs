@@ -40,7 +40,7 @@ pub fn render(status: &Status) -> String {
         all.counter("device_busy_seconds_total", help, &[("device", &usage.device)], usage.busy_s);
     }
     for gpu in &status.devices {
-        let labels = [("device", &*format!("{}:{}", gpu.api, gpu.number))];
+        let labels = [("device", &*gpu.label())];
         all.gauge("device_memory_bytes", "Memory of the GPU.", &labels, gpu.total_bytes as f64);
         if let Some(free) = gpu.free_bytes {
             all.gauge("device_memory_free_bytes", "Free memory of the GPU.", &labels, free as f64);

@@ -153,6 +153,11 @@ pub struct NameStatus {
 }
 
 impl ModelStatus {
+    /// Over all of its devices.
+    pub fn tally(&self) -> Tally {
+        self.queues.iter().fold(Tally::default(), |all, one| all.plus(1, one.tally))
+    }
+
     pub fn of(info: &ModelInfo) -> Self {
         Self {
             engine: Some(info.engine.clone()),
@@ -170,5 +175,12 @@ impl From<&TensorSpec> for PortStatus {
     fn from(spec: &TensorSpec) -> Self {
         let dtype = spec.dtype.map(|dtype| dtype.name().to_owned());
         Self { name: spec.name.clone(), dtype, shape: spec.shape.clone() }
+    }
+}
+
+impl DeviceStatus {
+    /// As in [`Usage::device`].
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.api, self.number)
     }
 }

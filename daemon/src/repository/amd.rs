@@ -8,7 +8,7 @@ use toml::Table;
 
 use super::worker::{self, DEFAULT_BATCH};
 use super::{Dialect, Entry, Listing, Scope, ensemble, folders};
-use crate::config::{diagnose, versioned};
+use crate::config::{diagnose, has_extension, versioned};
 use crate::proto::{self, AmdConfig, ModelOutput, TensorMetadata};
 
 /// The worker of each platform that we lack.
@@ -114,9 +114,8 @@ fn check_platform(Model { platform, .. }: &Model) -> Result<(), String> {
 }
 
 fn file(model: &Model, folder: &Path) -> Result<PathBuf, String> {
-    let first = |extension| {
-        folders::children(folder).into_iter().find(|it| folders::has_extension(it, extension))
-    };
+    let first =
+        |extension| folders::children(folder).into_iter().find(|it| has_extension(it, extension));
     let named = match &*model.id {
         "" => first("onnx")
             .or_else(|| first("mxr"))

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::config::{FILE_BYTES, diagnose};
+use crate::config::{FILE_BYTES, diagnose, has_extension};
 
 /// Whether it holds models' folders, or is one.
 pub fn is_repository(path: &Path) -> bool {
@@ -64,10 +64,6 @@ pub(super) fn inside(folder: &Path, name: &str) -> Result<PathBuf, String> {
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     let is_inside = Path::new(name).components().all(stays);
     is_inside.then(|| folder.join(name)).ok_or_else(|| format!("{name:?} lies outside {folder:?}"))
-}
-
-pub(super) fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
 /// With plain line ends, since a comment would run on past a lone CR.

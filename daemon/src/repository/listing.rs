@@ -8,8 +8,7 @@ use pillion_protocol::{Result, fail};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Worker};
-use crate::proto::model_config::Scheduling;
-use crate::proto::{self, DynamicBatching, ModelConfig};
+use crate::proto::{self, ModelConfig};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
@@ -75,17 +74,6 @@ impl Listing {
     /// Under its plain name.
     pub(super) fn entry(&self, path: PathBuf, table: toml::Table) -> Entry {
         Entry { name: self.name.clone(), path, table, listing: self.clone() }
-    }
-}
-
-impl ModelConfig {
-    pub fn batching(&self) -> Option<&DynamicBatching> {
-        let Some(Scheduling::DynamicBatching(batching)) = &self.scheduling else { return None };
-        Some(batching)
-    }
-
-    pub fn is_decoupled(&self) -> bool {
-        self.model_transaction_policy.is_some_and(|policy| policy.decoupled)
     }
 }
 

@@ -26,7 +26,7 @@ pub use self::listing::{Dialect, Listing};
 pub use self::triton::judge;
 pub use self::warmup::samples;
 pub use self::worker::{Value, Worker};
-use crate::config::{Config, Settings};
+use crate::config::{Config, Settings, has_extension};
 
 /// What one name is loaded from.
 #[derive(Debug, PartialEq)]
@@ -56,7 +56,7 @@ pub fn read_model(folder: &Path, scope: Scope) -> Vec<Entry> {
 /// With `file` as the folder's configuration, whatever it is called.
 pub fn read_config(folder: &Path, file: Option<&Path>, scope: Scope) -> Vec<Entry> {
     let listing = Listing::of_folder(folder);
-    let is_toml = file.is_some_and(|file| folders::has_extension(file, "toml"));
+    let is_toml = file.is_some_and(|file| has_extension(file, "toml"));
     match file.map(folders::read_text).transpose() {
         Ok(text) => read_text(listing, &text.unwrap_or_default(), is_toml, scope),
         Err(reason) => vec![listing.refused(reason)],

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::folders;
+use crate::config::has_extension;
 use crate::proto::ModelConfig;
 use crate::proto::model_config::Scheduling;
 
@@ -53,7 +54,7 @@ impl Platform {
             "" => folders::children(version),
             name => vec![name.into()],
         };
-        let has = |extension| files.iter().any(|file| folders::has_extension(file, extension));
+        let has = |extension| files.iter().any(|file| has_extension(file, extension));
         match LACKING.iter().find(|(_, extension, _)| has(extension)) {
             _ if has("onnx") || has("mxr") => Ok(Self::Engine),
             Some((.., name)) => Err(lacking(name)),

@@ -298,10 +298,7 @@ impl Supervisor {
             Change::Serving { name, origin, engine } => {
                 self.forget(&name);
                 self.engines.extend(engine.map(|engine| (name.clone(), engine)));
-                self.models.insert(
-                    name,
-                    Origin { file: file.map(|file| Arc::new(file.into())), ..*origin },
-                );
+                self.models.insert(name, origin.with_file(file));
             }
             Change::Offered(name, uid) => {
                 self.forget(&name);

@@ -241,10 +241,7 @@ impl<'a> Child<'a> {
     }
 
     fn load(&self, name: String, origin: Origin, file: Option<OwnedFd>, cause: Cause) {
-        let (path, origin) = (
-            origin.path().to_owned(),
-            Origin { file: file.map(|file| Arc::new(file.into())), ..origin },
-        );
+        let (path, origin) = (origin.path().to_owned(), origin.with_file(file));
         if let Err(error) = self.server.models.load(Order::unasked(name, origin, cause)) {
             tracing::error!(path = &*path.to_string_lossy(), "cannot load: {}", error.message());
         }

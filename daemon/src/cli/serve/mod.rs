@@ -12,7 +12,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{Address, Choice, Config, LogFormat, Port, Settings, is_builtin, parse_time};
+use crate::config::{
+    Address, Choice, Config, LogFormat, Port, Settings, has_extension, is_builtin, parse_time,
+};
 use crate::models::Origin;
 use crate::observe::start_log;
 use crate::supervise::{self, Reading, Setup};
@@ -77,7 +79,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     }
     let activated = supervise::take_socket().context("socket activation")?;
     let Arguments { paths, config, metrics, http, grpc, log_format, trace, .. } = arguments;
-    if let Some(toml) = paths.iter().find(|path| catalog::has_extension(path, "toml")) {
+    if let Some(toml) = paths.iter().find(|path| has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
     }
     let reading = read(config.as_deref(), &paths)?;
