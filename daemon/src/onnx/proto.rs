@@ -1,7 +1,10 @@
 //! The fields of the ONNX file format that we read. The decoder skips all others.
 
 use bytes::Bytes;
+use pillion_protocol::DType;
 use prost::Message;
+
+use super::dtype_of;
 
 #[derive(Message)]
 pub struct Model {
@@ -169,8 +172,14 @@ impl Node {
 }
 
 impl Tensor {
+    /// Of an `int32` or `int64` tensor.
     pub fn as_int64(&self) -> Vec<i64> {
+        let is_int32 = dtype_of(self.data_type) == Some(DType::Int32);
         match &self.raw_data {
+            Some(raw) if is_int32 => {
+                raw.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect()
+            }
+            None if is_int32 => self.int32_data.iter().map(|&it| it.into()).collect(),
             Some(raw) => raw.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
             None => self.int64_data.clone(),
         }

@@ -95,3 +95,39 @@ fn mixes(
     ((over_all && is_in(from_values, 0)) || (axes.contains(&0) && is_in(rows_first, 0)))
         .then(|| format!("{op} works across the first axis"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::onnx::proto::{self, Tensor};
+    use crate::tensor::signature::Port;
+
+    fn running_sum_mixes_rows(axis: Tensor) -> bool {
+        let (inputs, outputs) = (vec!["x".into(), "axis".into()], vec!["y".into()]);
+        let main = proto::Graph {
+            nodes: vec![Node { op: "CumSum".into(), inputs, outputs, ..Node::default() }],
+            initializers: vec![Tensor { name: "axis".into(), ..axis }],
+            ..proto::Graph::default()
+        };
+        let signature = Signature { inputs: vec![Port::named("x")], outputs: Vec::new() };
+        mixing(&Graph::new(&main, &[]), &signature).is_some()
+    }
+
+    #[test]
+    fn an_axis_is_read_in_either_index_type() {
+        let (int32, int64) = (6, 7);
+        let raw = |data_type, bytes: &[u8]| Tensor {
+            data_type,
+            raw_data: Some(bytes.to_vec().into()),
+            ..Tensor::default()
+        };
+        for axis in [0_i32, 1, -1] {
+            let forms = [
+                raw(int64, &i64::from(axis).to_le_bytes()),
+                raw(int32, &axis.to_le_bytes()),
+                Tensor { data_type: int32, int32_data: vec![axis], ..Tensor::default() },
+            ];
+            assert_eq!(forms.map(running_sum_mixes_rows), [axis == 0; 3], "axis {axis}");
+        }
+    }
+}
