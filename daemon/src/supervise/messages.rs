@@ -47,6 +47,7 @@ pub struct Briefing {
     pub gateway_is_on_loopback: Option<bool>,
 }
 
+/// The child sends either kind bare, through `uplink::report`.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Report {
