@@ -16,6 +16,8 @@ mod execute;
 pub mod fuzzing;
 mod gateway;
 mod gpus;
+#[cfg(test)]
+mod layers;
 mod models;
 mod observe;
 mod onnx;
@@ -29,6 +31,7 @@ mod supervise;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod uplink;
 
 #[doc(hidden)]
 pub use cli::run;

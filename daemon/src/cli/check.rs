@@ -7,11 +7,12 @@ use anyhow::{Context, anyhow, bail};
 use pillion_protocol::printable;
 
 use super::catalog::{self, Listed};
-use super::load::{SettingFlags, for_each_model};
-use crate::config::{Config, Settings};
+use super::progress::for_each_model;
+use super::settings::SettingFlags;
+use crate::config::{Config, Settings, has_extension};
 use crate::engine::Source;
 use crate::gpus;
-use crate::models::Inspected;
+use crate::models::{Inspected, decide};
 use crate::pipeline::{self, Graph, Interface, draw};
 
 #[derive(clap::Args)]
@@ -99,7 +100,7 @@ impl Arguments {
     pub fn list(&self) -> anyhow::Result<(Config, BTreeMap<String, Listed>)> {
         let flags: String =
             self.settings.pairs().map(|(key, value)| format!("{key} = {value}\n")).collect();
-        let (paths, config) = if catalog::has_extension(&self.path, "toml") {
+        let (paths, config) = if has_extension(&self.path, "toml") {
             if !flags.is_empty() {
                 bail!("a configuration is taken as it is; put the settings in {:?}", self.path);
             }
@@ -116,10 +117,11 @@ impl Arguments {
 }
 
 pub fn inspect(
-    Listed { path, settings }: &Listed,
+    Listed { path, settings, listing }: &Listed,
     config: &Config,
     progress: &mut dyn FnMut(&str),
 ) -> pillion::Result<Inspected> {
     let engine = settings.engine.or(config.engine).unwrap_or_default();
-    Inspected::new(engine.decide(Source::read(path, None)?, settings)?, settings, progress)
+    let decision = decide(engine, Source::read(path, None)?, settings)?;
+    Inspected::new(decision, settings, listing.clone(), progress)
 }

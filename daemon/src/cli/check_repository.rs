@@ -9,10 +9,10 @@ use pillion_protocol::{ModelInfo, Result, fail, printable};
 
 use super::catalog::Listed;
 use super::check::{self, Drawing};
-use super::{load, say};
-use crate::config::{Config, Definition};
+use super::{progress, say};
+use crate::config::{Config, Definition, versioned, without_version};
 use crate::pipeline::{self, Graph, Interface};
-use crate::repository::{self, Entry, Listing, Scope, ports, split_version};
+use crate::repository::{self, Entry, Listing, Scope, ports};
 use crate::tensor::signature::{Port, Signature};
 
 #[derive(Default)]
@@ -45,11 +45,9 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
     let mut checker = Checker { is_config_only, ..Checker::default() };
     for entry in in_order(entries) {
         let (name, path) = (entry.name.clone(), entry.path.clone());
-        let settings = entry.settings(&Config::default());
-        let listing = settings.listing.clone().unwrap_or_default();
-        let outcome = listing
-            .check()
-            .and_then(|()| checker.check(&name, Listed { path, settings }, &listing));
+        let (settings, listing) = entry.settings(&Config::default());
+        let listed = Listed { path, settings, listing: Some(listing.clone()) };
+        let outcome = listing.check().and_then(|()| checker.check(&name, listed, &listing));
         refused += usize::from(outcome.is_err());
         match (&outcome, drawing) {
             (Ok(Outcome::Pipeline(graph)), Drawing::Mermaid) => {
@@ -69,9 +67,7 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
 /// Each after the models that it uses, unless they are in a cycle.
 fn in_order(mut left: Vec<Entry>) -> Vec<Entry> {
     let uses = |entry: &Entry, other: &Entry| {
-        entry
-            .steps()
-            .any(|model| split_version(model).map_or(model, |it| it.0) == other.listing.name)
+        entry.steps().any(|model| without_version(model) == other.listing.name)
     };
     let mut ordered = Vec::new();
     while !left.is_empty() {
@@ -99,8 +95,7 @@ impl Checker {
             (Outcome::Model(info), Some(Interface::of(&plan.signature, false)))
         };
         let interface = stated(listing)?.or(own);
-        self.passed
-            .insert(repository::versioned(&listing.name, listing.version), interface.clone());
+        self.passed.insert(versioned(&listing.name, listing.version), interface.clone());
         self.passed.insert(name.to_owned(), interface);
         Ok(outcome)
     }
@@ -130,7 +125,7 @@ fn stated(listing: &Listing) -> Result<Option<Interface>> {
 
 fn show(name: &str, outcome: Result<Outcome>, listing: &Listing) -> anyhow::Result<()> {
     match outcome {
-        Ok(Outcome::Model(info)) => load::describe(&info)?,
+        Ok(Outcome::Model(info)) => progress::describe(&info)?,
         Ok(Outcome::Pipeline(graph)) => check::show_pipeline(name, &graph, Drawing::Text)?,
         Ok(Outcome::Accepted(what)) => say!("{} {what}", printable(name))?,
         Err(error) => {

@@ -2,10 +2,7 @@ use indicatif::HumanBytes;
 use pillion_protocol::printable;
 
 use super::{Socket, say};
-use crate::compile::ProgramsStatus;
-use crate::gpus::DeviceStatus;
-use crate::models::ModelStatus;
-use crate::observe::{ClientStatus, Status};
+use crate::observe::{ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -84,7 +81,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
 fn device_row(device: &DeviceStatus) -> [String; 6] {
     let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
     [
-        format!("{}:{}", device.api, device.number),
+        device.label(),
         device.pci_address.clone(),
         format!("{} ({})", device.name, device.architecture),
         device.free_bytes.map_or("-".into(), size),

@@ -1,13 +1,17 @@
 //! `pillion.toml`, and the model settings that it shares with `load`.
 
+mod choices;
 pub mod diagnose;
 mod gateway;
+mod names;
 mod pad;
 mod pipeline;
 mod preprocess;
 mod provider;
 mod rules;
+mod selector;
 mod settings;
+mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -19,16 +23,19 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Spanned;
 
-pub use self::gateway::{Address, GatewaySettings};
+pub use self::choices::{Choice, LogFormat, Precision};
+pub use self::gateway::{Address, GatewaySettings, Port};
+pub use self::names::{
+    builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
+};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
-pub use self::preprocess::Preprocess;
+pub use self::preprocess::{AxisOrder, FrameSteps, Preprocess};
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};
-pub use self::settings::{Count, LONGEST_WAIT, RUN_TIMEOUT, Settings, parse_time};
-use crate::engine::{Choice, Source};
-use crate::gpus::Selector;
-use crate::observe::LogFormat;
+pub use self::selector::Selector;
+pub use self::settings::{RUN_TIMEOUT, Settings};
+pub use self::values::{Count, LONGEST_WAIT, parse_time};
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
@@ -46,15 +53,15 @@ pub struct Config {
     pub threads: Option<Count<1024>>,
     pub devices: Option<Vec<Selector>>,
     pub cache_dir: Option<PathBuf>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub cache_size: Option<ByteSize>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub pinned_memory: Option<ByteSize>,
     #[serde(default)]
     pub pin_named: bool,
-    #[serde(default, deserialize_with = "settings::time")]
+    #[serde(default, deserialize_with = "values::time")]
     pub slice: Option<Duration>,
-    #[serde(default, deserialize_with = "settings::size")]
+    #[serde(default, deserialize_with = "values::size")]
     pub model_memory: Option<ByteSize>,
     pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,
@@ -117,7 +124,7 @@ impl Config {
 
         let folder = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
-        let paths = paths.filter(|path| !Source::is_builtin(path));
+        let paths = paths.filter(|path| !is_builtin(path));
         let python = config.python.iter_mut().filter(|program| program.components().count() > 1);
         let paths = paths.chain(python).chain(config.gateway.paths());
         for path in paths.chain(&mut config.socket).chain(&mut config.cache_dir) {

@@ -7,7 +7,6 @@ mod device;
 mod gather;
 mod geometry;
 mod guest;
-mod padding;
 mod plan;
 mod route;
 mod scatter;
@@ -26,10 +25,9 @@ use pillion_protocol::{BatchReason, Result, error};
 pub use self::batch::Executor;
 pub use self::booth::Booth;
 pub use self::desk::Desk;
-pub use self::device::{Alarm, Devices, Usage};
+pub use self::device::{Alarm, Devices};
 use self::guest::Guest;
 pub use self::guest::submit_as_guest;
-pub use self::padding::Padding;
 pub use self::plan::Plan;
 use self::station::Station;
 pub use self::vigil::{Polled, RingFeed, Vigil};
@@ -40,6 +38,7 @@ use crate::observe::{Counts, Meter};
 use crate::request::Shared;
 use crate::schedule::{self, Policy};
 use crate::tensor::Tensor;
+use crate::uplink;
 
 /// Threads for an instance on a GPU: one copies in or out while the other's batch computes.
 const LANES: usize = 2;
@@ -193,10 +192,7 @@ impl Runner {
         {
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 let Label { name, fingerprint, .. } = &*self.label;
-                crate::supervise::die(
-                    &format!("model {name:?} hung in its warm-up"),
-                    Some(*fingerprint),
-                )
+                uplink::die(&format!("model {name:?} hung in its warm-up"), Some(*fingerprint))
             }
             outcome => outcome.map_err(|_| error!(ModelError, "the engine failed to start"))?,
         }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
-use crate::config::Settings;
+use crate::config::is_builtin;
 use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
 use crate::onnx;
 use crate::repository::Listing;
@@ -57,8 +58,9 @@ impl Origin {
         }
     }
 
-    pub fn with_settings(path: &Path, settings: &Settings) -> Self {
-        Self { listing: settings.listing.clone(), ..Self::new(path, &settings.text) }
+    /// After it has come from another process, with its file's descriptor beside it.
+    pub fn with_file(self, file: Option<OwnedFd>) -> Self {
+        Self { file: file.map(|file| Arc::new(file.into())), ..self }
     }
 
     pub fn path(&self) -> &Path {
@@ -79,10 +81,7 @@ impl Origin {
         let file = self.file.as_deref().map(File::try_clone).transpose();
         let file =
             file.map_err(|cause| error!(Overloaded, "cannot keep the model's file: {cause}"))?;
-        match self
-            .loader
-            .as_ref()
-            .filter(|loader| !loader.is_at_home() && !Source::is_builtin(self.path()))
+        match self.loader.as_ref().filter(|loader| !loader.is_at_home() && !is_builtin(self.path()))
         {
             Some(stranger) => read_for(stranger, self.path(), file, scratch),
             None => Ok((Source::read(self.path(), file)?, None)),

@@ -9,14 +9,13 @@ use pillion_protocol::{Result, error, fail};
 use serde::{Deserialize, Serialize};
 
 use super::probe::{self, Probe};
-use super::samples;
+use super::{Decision, samples};
 use crate::child::{self, Child};
-use crate::engine::{Decision, Engine, Kind, Source};
-use crate::execute::Padding;
+use crate::config::FrameSteps;
+use crate::engine::{Engine, Kind, Source};
 use crate::gpus;
-use crate::onnx::frames::Steps;
-use crate::tensor::Layout;
 use crate::tensor::signature::{Port, Signature};
+use crate::tensor::{Layout, Padding};
 
 const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
@@ -59,7 +58,7 @@ struct Brief {
     /// The address of the GPU to open it on.
     pci: Option<String>,
     padding: Option<Padding>,
-    steps: Option<Steps>,
+    steps: Option<FrameSteps>,
     form: Form,
 }
 

@@ -22,11 +22,11 @@ use pillion_protocol::PIPELINE;
 
 pub use self::card::Card;
 pub use self::folders::{is_repository, model_folders};
-pub use self::listing::{Dialect, Listing, split_version, versioned};
+pub use self::listing::{Dialect, Listing};
 pub use self::triton::judge;
 pub use self::warmup::samples;
 pub use self::worker::{Value, Worker};
-use crate::config::{Config, Settings};
+use crate::config::{Config, Settings, has_extension};
 
 /// What one name is loaded from.
 #[derive(Debug, PartialEq)]
@@ -56,7 +56,7 @@ pub fn read_model(folder: &Path, scope: Scope) -> Vec<Entry> {
 /// With `file` as the folder's configuration, whatever it is called.
 pub fn read_config(folder: &Path, file: Option<&Path>, scope: Scope) -> Vec<Entry> {
     let listing = Listing::of_folder(folder);
-    let is_toml = file.is_some_and(|file| folders::has_extension(file, "toml"));
+    let is_toml = file.is_some_and(|file| has_extension(file, "toml"));
     match file.map(folders::read_text).transpose() {
         Ok(text) => read_text(listing, &text.unwrap_or_default(), is_toml, scope),
         Err(reason) => vec![listing.refused(reason)],
@@ -84,7 +84,7 @@ impl Entry {
     }
 
     /// The table of its name in `pillion.toml` wins over what the repository says.
-    pub fn settings(mut self, config: &Config) -> Settings {
+    pub fn settings(mut self, config: &Config) -> (Settings, Arc<Listing>) {
         let own = config.models.get(&*self.name).or(config.models.get(&*self.listing.name));
         let is_on_an_engine = !self.is_pipeline() && !self.listing.is_python();
         match own.map(|own| own.text.parse::<toml::Table>().unwrap_or_default()) {
@@ -98,6 +98,6 @@ impl Entry {
         let settings =
             if is_on_an_engine { Settings::parse(&text) } else { Ok(Settings::default()) };
         let settings = settings.inspect_err(|error| self.listing.refuse(error.message()));
-        Settings { text, listing: Some(Arc::new(self.listing)), ..settings.unwrap_or_default() }
+        (Settings { text, ..settings.unwrap_or_default() }, Arc::new(self.listing))
     }
 }

@@ -12,11 +12,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{Address, Config, Settings, parse_time};
-use crate::engine::{Choice, Source};
+use crate::config::{
+    Address, Choice, Config, LogFormat, Port, Settings, has_extension, is_builtin, parse_time,
+};
 use crate::models::Origin;
-use crate::observe::{LogFormat, start_log};
-use crate::supervise::{self, Port, Reading, Setup};
+use crate::observe::start_log;
+use crate::supervise::{self, Reading, Setup};
+use crate::uplink;
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
 
@@ -72,12 +74,12 @@ fn parse_idle_time(text: &str) -> anyhow::Result<Duration> {
 
 /// Gives the exit status.
 pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32> {
-    if supervise::is_child() {
+    if uplink::is_child() {
         return child::run(&arguments);
     }
     let activated = supervise::take_socket().context("socket activation")?;
     let Arguments { paths, config, metrics, http, grpc, log_format, trace, .. } = arguments;
-    if let Some(toml) = paths.iter().find(|path| catalog::has_extension(path, "toml")) {
+    if let Some(toml) = paths.iter().find(|path| has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
     }
     let reading = read(config.as_deref(), &paths)?;
@@ -91,7 +93,7 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     let read_again = move || {
         let reading = read(config.as_deref(), &paths)?;
         let files = reading.listed.values().filter(|origin| origin.listing.is_none());
-        for path in files.map(Origin::path).filter(|path| !Source::is_builtin(path)) {
+        for path in files.map(Origin::path).filter(|path| !is_builtin(path)) {
             path.metadata().with_context(|| format!("cannot read {path:?}"))?;
         }
         Ok(reading)
@@ -114,8 +116,9 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
 fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
     let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
     let config = path.map(Config::read).transpose()?.unwrap_or_default();
-    let origin =
-        |(name, Listed { path, settings })| (name, Origin::with_settings(&path, &settings));
+    let origin = |(name, Listed { path, settings, listing })| {
+        (name, Origin { listing, ..Origin::new(&path, &settings.text) })
+    };
     let models = catalog::list(paths, &config, &Settings::default())?.into_iter().map(origin);
     let pipeline =
         |(name, text): (&String, &String)| (name.clone(), Origin::new(Path::new(PIPELINE), text));
