@@ -316,7 +316,7 @@ pillion_status pillion_region_from_fd(const pillion_client *client,
                                       size_t size,
                                       pillion_region **out);
 
-// Part of a POSIX shared memory object, which the daemon opens by name.
+// Part of a POSIX shared memory object, by its name.
 pillion_status pillion_region_from_name(const pillion_client *client,
                                         const char *name,
                                         size_t offset,

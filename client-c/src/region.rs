@@ -98,7 +98,7 @@ pub extern "C" fn pillion_region_from_fd(
     })
 }
 
-/// Part of a POSIX shared memory object, which the daemon opens by name.
+/// Part of a POSIX shared memory object, by its name.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_region_from_name(
     client: Option<&pillion_client>,

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 const FREE: Duration = Duration::from_micros(4);
 /// Long enough for a peer to wake up and answer.
 const LONGEST: Duration = Duration::from_micros(60);
+/// The same for a peer with an HTTP or gRPC library.
+const LONGEST_OVER_TCP: Duration = Duration::from_micros(200);
 /// Offering the core to others takes longer than this if anybody takes it.
 const UNCONTESTED: Duration = Duration::from_micros(4);
 /// Under a CPU quota, spinning beyond [`FREE`] gets one part in this many of the time...
@@ -82,6 +84,23 @@ impl Spinner {
         };
         self.settle(succeeded, now - started, lost);
         succeeded
+    }
+
+    /// For an event loop, whose peer is over TCP. `has_news` must let the loop run.
+    pub async fn spin_in_a_loop(&mut self, mut has_news: impl AsyncFnMut() -> bool) {
+        if self.cores.are_rationed {
+            return;
+        }
+        let (started, mut lost) = (Instant::now(), Duration::ZERO);
+        let succeeded = loop {
+            let (succeeded, now) = (has_news().await, Instant::now());
+            if succeeded || now > started + LONGEST_OVER_TCP || lost > UNCONTESTED {
+                break succeeded;
+            }
+            rustix::thread::sched_yield();
+            lost = now.elapsed();
+        };
+        self.settle(succeeded, Duration::ZERO, lost);
     }
 
     fn allowance(&mut self, now: Instant) -> Duration {

@@ -30,7 +30,7 @@ use self::guest::Guest;
 pub use self::guest::submit_as_guest;
 pub use self::plan::Plan;
 use self::station::Station;
-pub use self::vigil::{Polled, RingFeed, Vigil};
+pub use self::vigil::{CoresTaken, Polled, RingFeed, Vigil};
 pub use self::watchlist::{Feed, Watchlist};
 use crate::compile::Shelf;
 use crate::engine::Opened;

@@ -66,7 +66,7 @@ impl CoresTaken {
     }
 
     /// One for a spinning thread and one for its client, if there are two to spare.
-    fn for_spinning() -> Option<Self> {
+    pub fn for_spinning() -> Option<Self> {
         let taken = Self::new(2);
         (CORES_TAKEN.load(Relaxed) <= CORES.count).then_some(taken)
     }

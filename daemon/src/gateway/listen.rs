@@ -14,6 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::{self, Handle};
 use tokio_rustls::TlsAcceptor;
 
+use super::linger::Linger;
 use super::visitor::Visitor;
 use super::{Gateway, grpc, http};
 use crate::config::Port;
@@ -51,13 +52,13 @@ impl Gateway {
         self: &Arc<Self>,
         port: Port,
         listener: &tokio::net::TcpListener,
-        threads: &[Handle],
+        threads: &[(Handle, Arc<Linger>)],
     ) {
-        for thread in threads.iter().cycle() {
+        for (thread, linger) in threads.iter().cycle() {
             match listener.accept().await.and_then(|(stream, from)| Ok((stream.into_std()?, from)))
             {
                 Ok((stream, from)) => {
-                    _ = thread.spawn(self.clone().attend(port, stream, from.ip()))
+                    _ = thread.spawn(self.clone().attend(port, stream, from.ip(), linger.clone()))
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");
@@ -67,7 +68,13 @@ impl Gateway {
         }
     }
 
-    async fn attend(self: Arc<Self>, port: Port, stream: TcpStream, from: IpAddr) -> Option<()> {
+    async fn attend(
+        self: Arc<Self>,
+        port: Port,
+        stream: TcpStream,
+        from: IpAddr,
+        linger: Arc<Linger>,
+    ) -> Option<()> {
         let _keeps_the_drain_waiting = self.is_stopping.subscribe();
         let visitor = Visitor::new(&self, from)
             .inspect_err(
@@ -87,7 +94,9 @@ impl Gateway {
         };
         let (stream, visitor) = (TokioIo::new(stream), &visitor);
         if port == Port::Grpc {
-            let service = service_fn(|request| infallible(grpc::answer(visitor.clone(), request)));
+            let service = service_fn(|request| {
+                infallible(linger.clone(), grpc::answer(visitor.clone(), request))
+            });
             let connection = http2::Builder::new(TokioExecutor::new())
                 .timer(TokioTimer::new())
                 .keep_alive_interval(IDLE_TIME)
@@ -100,7 +109,9 @@ impl Gateway {
                 .serve_connection(stream, service);
             self.run(connection, |connection| connection.graceful_shutdown()).await;
         } else {
-            let service = service_fn(|request| infallible(http::answer(visitor.clone(), request)));
+            let service = service_fn(|request| {
+                infallible(linger.clone(), http::answer(visitor.clone(), request))
+            });
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIME)
@@ -123,17 +134,21 @@ impl Gateway {
     }
 }
 
-async fn infallible<T>(answer: impl Future<Output = T>) -> Result<T, Infallible> {
-    Ok(answer.await)
+async fn infallible<T>(
+    linger: Arc<Linger>,
+    answer: impl Future<Output = T>,
+) -> Result<T, Infallible> {
+    Ok(linger.around(answer).await)
 }
 
-fn start_thread() -> io::Result<Handle> {
+fn start_thread() -> io::Result<(Handle, Arc<Linger>)> {
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(4)
         .thread_name("gateway")
         .build()?;
-    let handle = runtime.handle().clone();
+    let linger = Arc::new(Linger::default());
+    let parts = (runtime.handle().clone(), linger.clone());
     let thread = std::thread::Builder::new().name("gateway".into());
-    thread.spawn(move || runtime.block_on(std::future::pending::<()>())).map(|_| handle)
+    thread.spawn(move || runtime.block_on(linger.run())).map(|_| parts)
 }

@@ -11,6 +11,7 @@ mod fault;
 pub mod fuzzing;
 mod grpc;
 mod http;
+mod linger;
 mod listen;
 mod policy;
 mod regions;

@@ -167,6 +167,19 @@ impl Models {
         self.send(Task::Load(Box::new(order)))
     }
 
+    /// For loads that no client asked for. All are listed before any starts, or a pipeline could
+    /// miss a model that is about to come. Gives those that are refused.
+    pub fn load_together(&self, orders: Vec<Order>) -> Vec<(String, Error)> {
+        let (mut table, mut refused) = (self.entries.0.write(), Vec::new());
+        for order in orders {
+            let name = order.name.clone().unwrap_or_default();
+            let listed = table.check_room(&name).and_then(|()| table.add_load(&order));
+            let sent = listed.and_then(|()| self.send(Task::Load(Box::new(order))));
+            refused.extend(sent.err().map(|error| (name, error)));
+        }
+        refused
+    }
+
     /// `rights` are those of the client that asks, if one does.
     pub fn unload(
         &self,

@@ -23,7 +23,7 @@ use crate::engine::{self, Kind};
 use crate::execute::Devices;
 use crate::gateway::Gateway;
 use crate::gpus;
-use crate::models::{Cause, LINGER, Models, Order, Origin, Surroundings, gpus_for};
+use crate::models::{Cause, LINGER, Models, Order, Surroundings, gpus_for};
 use crate::observe::{http, start_log, trace};
 use crate::provider::Launcher;
 use crate::supervise::{Briefing, Instruction};
@@ -144,6 +144,7 @@ impl<'a> Child<'a> {
 
     async fn serve(mut self, is_first: bool) -> anyhow::Result<()> {
         let (mut listener, mut metrics, mut ports) = (None, None, Vec::new());
+        let mut orders = Vec::new();
         loop {
             match self.instructions.recv().await.context("the supervisor has gone")? {
                 (Instruction::Listener, Some(socket)) => {
@@ -156,11 +157,12 @@ impl<'a> Child<'a> {
                 (Instruction::BlackBox, Some(file)) => Recorder::install(file.as_fd())?,
                 (Instruction::Trace, Some(file)) => trace::start(file.into())?,
                 (Instruction::Load(name, origin), file) => {
-                    self.load(name, *origin, file, Cause::Start)
+                    orders.push(Order::unasked(name, origin.with_file(file), Cause::Start))
                 }
                 _ => break,
             }
         }
+        self.load(orders);
         let (server, listener) =
             (self.server.clone(), listener.context("the supervisor sent no socket")?);
         let shown = server.clone();
@@ -202,7 +204,9 @@ impl<'a> Child<'a> {
     async fn obey_until_stopped(&mut self) {
         while let Some((instruction, file)) = self.instructions.recv().await {
             match instruction {
-                Instruction::Load(name, origin) => self.load(name, *origin, file, Cause::Reload),
+                Instruction::Load(name, origin) => {
+                    self.load(vec![Order::unasked(name, origin.with_file(file), Cause::Reload)])
+                }
                 Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
                 Instruction::Configure(text) => {
                     match parse(&self.config_path, &text).and_then(|it| self.configure(it)) {
@@ -240,10 +244,9 @@ impl<'a> Child<'a> {
         Ok(())
     }
 
-    fn load(&self, name: String, origin: Origin, file: Option<OwnedFd>, cause: Cause) {
-        let (path, origin) = (origin.path().to_owned(), origin.with_file(file));
-        if let Err(error) = self.server.models.load(Order::unasked(name, origin, cause)) {
-            tracing::error!(path = &*path.to_string_lossy(), "cannot load: {}", error.message());
+    fn load(&self, orders: Vec<Order>) {
+        for (model, error) in self.server.models.load_together(orders) {
+            tracing::error!(model, "cannot load: {}", error.message());
         }
     }
 }
