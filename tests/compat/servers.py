@@ -43,6 +43,11 @@ class Server:
     def address(self, protocol: str) -> str:
         return {"http": self.http, "grpc": self.grpc}[protocol]
 
+    def pids(self) -> list[int]:
+        """Its own, and its children's."""
+        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [self.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]
+
     def run(self, *arguments: Word) -> subprocess.CompletedProcess[str]:
         """One of pillion's commands, as a client of the socket."""
         command = [PILLION, *arguments, f"--socket={self.socket}"]

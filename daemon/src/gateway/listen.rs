@@ -32,6 +32,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 impl Gateway {
     pub fn listen(self: &Arc<Self>, ports: Vec<(Port, TcpListener)>) -> io::Result<()> {
+        keep_freed_memory();
         // A runtime that steals work would wake a second thread for each request.
         let count = (num_cpus::get() / 2).clamp(1, THREADS);
         let threads: Vec<_> = (0..count).map(|_| start_thread()).collect::<io::Result<_>>()?;
@@ -139,6 +140,17 @@ async fn infallible<T>(
     answer: impl Future<Output = T>,
 ) -> Result<T, Infallible> {
     Ok(linger.around(answer).await)
+}
+
+/// Otherwise glibc gives a tensor's pages back after each request, and faulting them in again takes
+/// longer than all else. These are the values that it reaches by itself after freeing 32 MiB.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls have no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
 }
 
 fn start_thread() -> io::Result<(Handle, Arc<Linger>)> {

@@ -4,9 +4,9 @@ import re
 import subprocess
 import sys
 
+import servers
 from cpu import cpu_seconds
 from server import Server
-from servers import installed, running
 
 # It measures three windows at least, and makes each a fifth longer than it is told to.
 INTERVALS_IN_A_RUN = 3 * 1.2
@@ -28,7 +28,6 @@ def figure(report: str, label: str) -> float:
 
 
 def measure(server: Server, protocol: str, in_flight: int, seconds: float) -> dict[str, float]:
-    """Counts CPU time from the line that opens the first window to the one that ends the last."""
     arguments = [
         *FASTEST[protocol],
         # On a stream it does not count a response that has no tensor.
@@ -36,27 +35,35 @@ def measure(server: Server, protocol: str, in_flight: int, seconds: float) -> di
         *("-i", protocol, "-u", server.address(protocol)),
         # Otherwise it looks for the version in statistics that the backend does not report.
         *("-x", "1"),
-        # Prints a line after each window.
-        "-v",
         "--shared-memory=system",
         f"--concurrency-range={in_flight}",
-        *window_options(seconds),
     ]
+    figures = analyze(server, arguments, seconds)
+    figures["cpu_us"] = figures.pop("client_us") + figures.pop("server_us")
+    return figures
+
+
+def analyze(server: servers.Server, arguments: list[str], seconds: float) -> dict[str, float]:
+    """Counts CPU time from the line that opens the first window to the one that ends the last."""
+    # With -v it prints a line after each window.
+    command = [servers.installed("perf_analyzer"), "-v", *arguments, *window_options(seconds)]
     report, cpu = "", []
-    with running([installed("perf_analyzer"), *arguments], subprocess.PIPE) as client:
+    with servers.running(command, subprocess.PIPE) as client:
         assert client.stdout
         for line in client.stdout:
             if line.lstrip().startswith(("Request concurrency:", "Pass [")):
-                cpu.append(cpu_seconds(client.pid, *server.pids()))
+                cpu.append((cpu_seconds(client.pid), cpu_seconds(*server.pids())))
             report += line
         if client.wait() != 0:
             sys.exit(f"{report}perf_analyzer ended with status {client.returncode}")
 
     requests = figure(report, "Request count")
+    # If it needed more than three windows, it reports on the last three.
+    first, last = cpu[-4:][0], cpu[-1]
     return {
         "p50_us": figure(report, "p50 latency"),
         "p99_us": figure(report, "p99 latency"),
         "per_second": figure(report, "Throughput"),
-        # If it needed more than three windows, it reports on the last three.
-        "cpu_us": (cpu[-1] - cpu[-4]) * 1e6 / requests,
+        "client_us": (last[0] - first[0]) * 1e6 / requests,
+        "server_us": (last[1] - first[1]) * 1e6 / requests,
     }

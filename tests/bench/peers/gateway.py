@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import subprocess
 import sys
 from statistics import median
 
 import numpy as np
 import servers
 import tritonclient.http
-from cpp_client import figure, window_options
+from cpp_client import analyze
 from models import INPUT, ONE_INSTANCE, OUTPUT, Models
 from server import FLAGS, repository
 
@@ -20,9 +19,9 @@ TENSORS = {
     "602 KB inline": ("image", "none"),
     "16 B shared": ("small", "system"),
 }
-# Concurrency, perf_analyzer's name for the figure, and the target for the ratio.
-MEASURES = {"p50 µs": (1, "p50 latency", 0.5), "a second": (8, "Throughput", 2.0)}
-SPARE_SECONDS = 30
+# Concurrency, the figure, and the target for the ratio.
+MEASURES = {"p50 µs": (1, "p50_us", 0.5), "a second": (8, "per_second", 2.0)}
+IMAGES = 800
 
 
 def config(shape: list[int]) -> str:
@@ -43,15 +42,6 @@ def check(server: servers.Server) -> None:
                 sys.exit(f"{server.name} did not give back the input of {model}")
 
 
-def analyze(address: str, arguments: list[str], seconds: float) -> str:
-    command = [servers.installed("perf_analyzer"), "-u", address, *arguments]
-    with servers.running([*command, *window_options(seconds)], subprocess.PIPE) as client:
-        report = client.communicate(timeout=seconds + SPARE_SECONDS)[0]
-    if client.returncode != 0:
-        sys.exit(f"{report}perf_analyzer ended with status {client.returncode}")
-    return report
-
-
 def race(
     pair: list[servers.Server],
     protocol: str,
@@ -65,15 +55,25 @@ def race(
     concurrency, label, target = MEASURES[measure]
     arguments = ["-m", model, "-i", protocol, "--sync", f"--shared-memory={memory}"]
     arguments.append(f"--concurrency-range={concurrency}")
-    figures: list[list[float]] = [[], []]
+    if model == "image":
+        # It keeps every reply, and would run out of memory before its windows end.
+        arguments.append(f"--request-count={IMAGES}")
+    runs: list[list[dict[str, float]]] = [[], []]
     for turn in range(rounds):
         for side in turn % 2, 1 - turn % 2:
-            report = analyze(pair[side].address(protocol), arguments, seconds)
-            figures[side].append(figure(report, label))
-    ratio = median(ours / theirs for theirs, ours in zip(*figures, strict=True))
+            address = ["-u", pair[side].address(protocol)]
+            runs[side].append(analyze(pair[side], [*address, *arguments], seconds))
+    ratio = median(ours[label] / theirs[label] for theirs, ours in zip(*runs, strict=True))
     met = ratio <= target if target < 1 else ratio >= target
-    cells = [protocol, tensor, measure, *(f"{median(side):,.0f}" for side in figures)]
-    return " | ".join([*cells, f"{ratio:.2f}x", f"{target:g}x{'' if met else ', missed'}"])
+    verdict = f"{target:g}x{'' if met else ', missed'}"
+
+    def cell(side: int, key: str) -> str:
+        return f"{median(run[key] for run in runs[side]):,.0f}"
+
+    cells = [protocol, tensor, measure, cell(0, label), cell(1, label), f"{ratio:.2f}x", verdict]
+    return " | ".join(
+        [*cells, f"{cell(0, 'server_us')}, {cell(1, 'server_us')}, {cell(1, 'client_us')}"]
+    )
 
 
 def main() -> None:
@@ -92,8 +92,10 @@ def main() -> None:
         pair = [stack.enter_context(server) for server in (servers.triton(folder, *FLAGS), rival)]
         for server in pair:
             check(server)
-        print(f"| protocol | tensor | figure | {pair[0].name} | {pair[1].name} | ratio | target |")
-        print("| --- " * 7 + "|")
+        names = [server.name for server in pair]
+        cpu = f"CPU µs: {', '.join(names)}, client"
+        print(f"| protocol | tensor | figure | {' | '.join(names)} | ratio | target | {cpu} |")
+        print("| --- " * 8 + "|")
         for protocol in "http", "grpc":
             for tensor in TENSORS:
                 for measure in MEASURES:

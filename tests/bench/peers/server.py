@@ -24,11 +24,6 @@ class Server(servers.Server):
 
     models: Models
 
-    def pids(self) -> list[int]:
-        """Its own, and one for each Python model."""
-        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        return [self.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]
-
 
 @contextlib.contextmanager
 def repository(models: Models) -> Iterator[str]:
