@@ -59,7 +59,7 @@ def analyze(server: servers.Server, arguments: list[str], seconds: float) -> dic
 
     requests = figure(report, "Request count")
     # If it needed more than three windows, it reports on the last three.
-    first, last = cpu[-4:][0], cpu[-1]
+    first, last = cpu[-4], cpu[-1]
     return {
         "p50_us": figure(report, "p50 latency"),
         "p99_us": figure(report, "p99 latency"),

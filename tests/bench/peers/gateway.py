@@ -21,7 +21,6 @@ TENSORS = {
 }
 # Concurrency, the figure, and the target for the ratio.
 MEASURES = {"p50 µs": (1, "p50_us", 0.5), "a second": (8, "per_second", 2.0)}
-IMAGES = 800
 
 
 def config(shape: list[int]) -> str:
@@ -55,9 +54,6 @@ def race(
     concurrency, label, target = MEASURES[measure]
     arguments = ["-m", model, "-i", protocol, "--sync", f"--shared-memory={memory}"]
     arguments.append(f"--concurrency-range={concurrency}")
-    if model == "image":
-        # It keeps every reply, and would run out of memory before its windows end.
-        arguments.append(f"--request-count={IMAGES}")
     runs: list[list[dict[str, float]]] = [[], []]
     for turn in range(rounds):
         for side in turn % 2, 1 - turn % 2:
@@ -98,7 +94,8 @@ def main() -> None:
         print("| --- " * 8 + "|")
         for protocol in "http", "grpc":
             for tensor in TENSORS:
-                for measure in MEASURES:
+                # perf_analyzer keeps every reply, so 8 threads of images exhaust its memory.
+                for measure in list(MEASURES)[: 1 if TENSORS[tensor][0] == "image" else None]:
                     row = race(pair, protocol, tensor, measure, options.rounds, options.seconds)
                     print(f"| {row} |", flush=True)
 
