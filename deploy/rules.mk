@@ -45,8 +45,9 @@ test-images: dist .cache/fixtures/.made deploy-inputs
 bench-containers: dist .cache/fixtures/.made deploy-inputs
 	PYTHONPATH=tests/deploy .venv/bin/python tests/bench/between_containers.py
 
+# Later releases of Compose refuse this buildx, which does not know its own version.
 $(DEPLOY_TOOLS)/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
-		cargo-deny=0.19.0 docker-buildx=0.34.1 docker-compose=5.5.1 etcd=3.4.16 \
+		cargo-deny=0.19.0 docker-buildx=0.34.1 docker-compose=2.39.2 etcd=3.4.16 \
 		kubernetes-client=1.34.3 kubernetes-server=1.34.3
 	touch $@

@@ -24,7 +24,9 @@ static pillion_region *named_region(pillion_client *client, const char *name, si
     if (file < 0) fail("cannot open the region");
     int error = posix_fallocate(file, 0, (off_t)size);
     if (error) fail(strerror(error));
-    check(pillion_region_from_name(client, name, 0, size, &region));
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (memory == MAP_FAILED) fail("cannot map the region");
+    check(pillion_region_from_pointer(client, NULL, memory, size, &region));
     return region;
 }
 

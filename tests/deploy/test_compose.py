@@ -15,7 +15,7 @@ ARRANGEMENTS = {"socket only": [], "shared /dev/shm": ["compose.shm.yaml"]}
 class Project:
     def __init__(self, files, **variables):
         self.flags = [f"--file={ROOT}/deploy/compose/{it}" for it in ("compose.yaml", *files)]
-        self.variables = containers.build_arguments() | variables
+        self.variables = containers.build_arguments() | {"COMPOSE_BAKE": "false"} | variables
 
     def __call__(self, *arguments, **options):
         command = "compose", "--project-name=pillion-test", *self.flags, *arguments

@@ -16,7 +16,9 @@ def test_it_is_under_200_mb(image):
 
 
 def test_it_serves_when_confined_and_drains_as_process_1(image, models):
-    (models / "pillion.toml").write_text('models.double = { max_batch = 2, max_wait = "60s" }')
+    (models / "pillion.toml").write_text(
+        'socket_mode = "666"\nmodels.double = { max_batch = 2, max_wait = "60s" }'
+    )
     command = "serve", "/models", "--config=/models/pillion.toml"
     with started(*CONFINED, f"--volume={models}:/models", image, *command) as daemon:
         eventually(lambda: inspect(daemon, "{{.State.Health.Status}}") == "healthy")
