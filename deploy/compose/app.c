@@ -32,7 +32,7 @@ static pillion_region *named_region(pillion_client *client, const char *name, si
 
 int main(void) {
     const char *mib = getenv("FRAME_MIB"), *name = getenv("REGION_NAME");
-    int64_t size = (mib ? atoll(mib) : 1) << 20;
+    int64_t size = (mib ? atoll(mib) : 1) << 20, shape[] = {1, size};
 
     pillion_connect_options *options;
     pillion_client *client;
@@ -48,8 +48,8 @@ int main(void) {
     void *data[2];
     for (int at = 0; at < 2; at++) {
         size_t bytes;
-        check(region ? pillion_region_tensor(region, at * size, PILLION_UINT8, &size, 1, &tensors[at])
-                     : pillion_tensor_new(client, PILLION_UINT8, &size, 1, &tensors[at]));
+        check(region ? pillion_region_tensor(region, at * size, PILLION_UINT8, shape, 2, &tensors[at])
+                     : pillion_tensor_new(client, PILLION_UINT8, shape, 2, &tensors[at]));
         check(pillion_tensor_data(tensors[at], &data[at], &bytes));
     }
     pillion_request *request;

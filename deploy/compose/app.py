@@ -1,10 +1,10 @@
 """Sends frames to the model `echo` for ever, and checks each answer."""
 
 import itertools
+import mmap
 import os
 import sys
 import time
-from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import pillion
@@ -13,13 +13,12 @@ size = int(os.environ.get("FRAME_MIB", "1")) << 20
 client = pillion.connect(name="python-app", timeout=60)
 model = client.model("echo")
 if name := os.environ.get("REGION_NAME"):
-    region = SharedMemory(name, create=True, size=2 * size)
+    file = os.open(f"/dev/shm/{name}", os.O_CREAT | os.O_RDWR, 0o600)
     # Without this, a full /dev/shm would show as SIGBUS at the first write.
-    with open(f"/dev/shm/{name}", "r+b") as file:
-        os.posix_fallocate(file.fileno(), 0, 2 * size)
-    frame, answer = np.split(client.register(region), 2)
+    os.posix_fallocate(file, 0, 2 * size)
+    frame, answer = client.register(mmap.mmap(file, 2 * size)).reshape(2, 1, size)
 else:
-    frame, answer = client.empty((size,), "uint8"), client.empty((size,), "uint8")
+    frame, answer = client.empty((2, 1, size), "uint8")
 
 answered = interrupted = 0
 last_report = 0.0

@@ -90,7 +90,7 @@ def test_256_mib_pass_with_nothing_shared_and_a_quota_gives_an_error():
 import pillion
 client = pillion.connect()
 try:
-    client.model("echo").infer({"input": client.empty((5 << 30,), "uint8")})
+    client.model("echo").infer({"input": client.empty((1, 5 << 30), "uint8")})
 except pillion.Overloaded as error:
     print(error)
 """
@@ -108,7 +108,7 @@ def test_a_full_dev_shm_gives_errors():
 from multiprocessing.shared_memory import SharedMemory
 import os, pillion
 client, region = pillion.connect(), SharedMemory("sparse", create=True, size=64 << 20)
-frame, answer = client.empty((region.size,), "uint8"), client.register(region)
+frame, answer = client.empty((1, region.size), "uint8"), client.register(region)[None]
 try:
     client.model("echo").infer({"input": frame}, out={"output": answer})
 except pillion.Error as error:
@@ -118,7 +118,7 @@ os._exit(0)
         )
         assert "/dev/shm is full" in refusal
         for app in APPS:
-            flags = "--rm", "--no-deps", "--env=FRAME_MIB=64", "--env=REGION_NAME=large"
+            flags = "--rm", "--no-deps", "--env=FRAME_MIB=64", f"--env=REGION_NAME=large-{app}"
             command = "compose", "--project-name=pillion-test", *project.flags, "run", *flags, app
             ended = docker(*command, variables=project.variables, check=False)
             assert ended.returncode == 1 and "No space left" in ended.stdout + ended.stderr
