@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 const FREE: Duration = Duration::from_micros(4);
 /// Long enough for a peer to wake up and answer.
 const LONGEST: Duration = Duration::from_micros(60);
-/// The same for a peer with an HTTP or gRPC library.
-const LONGEST_OVER_TCP: Duration = Duration::from_micros(200);
+/// The same for a peer that runs Python, or an HTTP or gRPC library.
+const LONGEST_FOR_SLOW_PEERS: Duration = Duration::from_micros(200);
 /// Offering the core to others takes longer than this if anybody takes it.
 const UNCONTESTED: Duration = Duration::from_micros(4);
 /// Under a CPU quota, spinning beyond [`FREE`] gets one part in this many of the time...
@@ -30,6 +30,7 @@ pub struct Cores {
 
 pub struct Spinner {
     cores: Cores,
+    longest: Duration,
     /// Doubles with each failure, and halves with each success.
     doubt: u32,
     rest: u32,
@@ -46,7 +47,11 @@ impl Cores {
 
 impl Spinner {
     pub fn new(cores: Cores) -> Self {
-        Self { cores, doubt: 0, rest: 0, savings: (SAVINGS, Instant::now()) }
+        Self { cores, longest: LONGEST, doubt: 0, rest: 0, savings: (SAVINGS, Instant::now()) }
+    }
+
+    pub fn for_slow_peers(cores: Cores) -> Self {
+        Self { longest: LONGEST_FOR_SLOW_PEERS, ..Self::new(cores) }
     }
 
     /// Whether to spin through the wait that begins now. Ask once for each.
@@ -86,7 +91,7 @@ impl Spinner {
         succeeded
     }
 
-    /// For an event loop, whose peer is over TCP. `has_news` must let the loop run.
+    /// For an event loop, which `has_news` must let run.
     pub async fn spin_in_a_loop(&mut self, mut has_news: impl AsyncFnMut() -> bool) {
         if self.cores.are_rationed {
             return;
@@ -94,7 +99,7 @@ impl Spinner {
         let (started, mut lost) = (Instant::now(), Duration::ZERO);
         let succeeded = loop {
             let (succeeded, now) = (has_news().await, Instant::now());
-            if succeeded || now > started + LONGEST_OVER_TCP || lost > UNCONTESTED {
+            if succeeded || now > started + self.longest || lost > UNCONTESTED {
                 break succeeded;
             }
             rustix::thread::sched_yield();
@@ -105,11 +110,11 @@ impl Spinner {
 
     fn allowance(&mut self, now: Instant) -> Duration {
         if !self.cores.are_rationed {
-            return LONGEST;
+            return self.longest;
         }
         let (saved, counted) = self.savings;
         self.savings = (SAVINGS.min(saved + now.duration_since(counted) / RATION), now);
-        LONGEST.min(FREE + self.savings.0)
+        self.longest.min(FREE + self.savings.0)
     }
 
     /// `lost` is how long the last offer of the core took.

@@ -25,7 +25,7 @@ impl Linger {
 
     /// Never returns.
     pub async fn run(&self) {
-        let mut spinner = Spinner::new(Cores::available());
+        let mut spinner = Spinner::for_slow_peers(Cores::available());
         loop {
             self.answered.notified().await;
             if let Some(_cores) = spinner.is_worthwhile().then(CoresTaken::for_spinning).flatten() {
