@@ -21,9 +21,9 @@ def assert_serves(image, models, engine):
     command = "serve", "/models", f"--engine={engine}", "--config=/models/pillion.toml"
     with started(*CONFINED, f"--volume={models}:/models", image, *command) as daemon:
         containers.wait_until_ready(daemon)
-        docker(
-            "exec", daemon, "pillion", "infer", "double", "/models/x.npy", "--output=/models/y.npy"
-        )
+        # It fails until this shape is compiled.
+        infer = "pillion", "infer", "double", "/models/x.npy", "--output=/models/y.npy"
+        containers.eventually(lambda: not docker("exec", daemon, *infer, check=False).returncode)
         status = json.loads(docker("exec", daemon, "pillion", "status", "--json").stdout)
     assert [model["engine"] for model in status["models"]] == [engine]
     assert np.load(models / "y.npy").tolist() == [[2, 4, 6]]
