@@ -40,7 +40,7 @@ test-deploy: dist .cache/fixtures/.made deploy-inputs
 
 # The builder's stage takes ten minutes, and the ROCm image 6 GB, so CI leaves them out.
 test-images: dist .cache/fixtures/.made deploy-inputs
-	$(TEST_DEPLOY) --large-images -k large_images
+	$(TEST_DEPLOY)/large_images.py
 
 bench-containers: dist .cache/fixtures/.made deploy-inputs
 	PYTHONPATH=tests/deploy .venv/bin/python tests/bench/between_containers.py

@@ -9,10 +9,6 @@ pytest.register_assert_rewrite("containers")
 import containers  # noqa: E402
 
 
-def pytest_addoption(parser):
-    parser.addoption("--large-images", action="store_true", help="build from source, and for ROCm")
-
-
 @pytest.fixture(scope="session")
 def need():
     def skip_without(missing):

@@ -1,4 +1,7 @@
-"""The builder's stage, and the ROCm target on Debian's MIGraphX as far as its `ref` target."""
+"""The builder's stage, and the ROCm target on Debian's MIGraphX as far as its `ref` target.
+
+Only `make test-images` runs these.
+"""
 
 import json
 from pathlib import Path
@@ -8,12 +11,7 @@ import numpy as np
 import pytest
 from containers import BUILD_PATIENCE, CONFINED, docker, run, started
 
-
-@pytest.fixture(autouse=True)
-def _asked_for(request):
-    if not request.config.getoption("--large-images"):
-        pytest.skip("`make test-images` runs this")
-    request.getfixturevalue("has_docker")
+pytestmark = pytest.mark.usefixtures("has_docker")
 
 
 def assert_serves(image, models, engine):
