@@ -43,7 +43,8 @@ LINES_NOT_RUN = {
 }
 # These are about building, measuring and deploying the product, which have tests of their own.
 EXEMPT = re.compile(
-    r"docs/(architecture|deployment|performance|testing)\.md#|CONTRIBUTING\.md#|README\.md#\S* sh"
+    r"docs/(architecture|deployment|performance|testing)\.md#|CONTRIBUTING\.md#"
+    r"|README\.md#\S* (sh|text)"
 )
 RUN_ELSEWHERE = re.compile(
     r"docs/rust\.md#\S* rust"  # compiled as doctests
