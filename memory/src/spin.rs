@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 const FREE: Duration = Duration::from_micros(4);
 /// Long enough for a peer to wake up and answer.
 const LONGEST: Duration = Duration::from_micros(60);
-/// The same for a peer that runs Python, or an HTTP or gRPC library.
+/// The same for a peer with an HTTP or gRPC library.
 const LONGEST_FOR_SLOW_PEERS: Duration = Duration::from_micros(200);
 /// Offering the core to others takes longer than this if anybody takes it.
 const UNCONTESTED: Duration = Duration::from_micros(4);

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
-use pillion_memory::spin::{Cores, Spinner};
 use pillion_memory::{Bump, Region, Span};
 use pillion_protocol::channel::{Rooms, encode_tensor};
 use pillion_protocol::device::Shared;
@@ -20,7 +19,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::Shutdown;
 
 use crate::access::{Account, Claim, Resource};
-use crate::execute::CoresTaken;
 use crate::tensor::signature::{Port, Signature, find_port};
 use crate::tensor::{Few, Layout, Tensor, about, memory_error};
 
@@ -48,7 +46,6 @@ struct State {
     /// Of tasks and regions alike.
     last_id: u64,
     loss: Option<Loss>,
-    spinner: Option<Spinner>,
 }
 
 /// How a provider went.
@@ -210,14 +207,7 @@ impl Channel {
             let events = if is_waiting { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
             let left = deadline.checked_duration_since(Instant::now()).ok_or(Loss::Hung)?;
             let left = Timespec::try_from(left).ok();
-            let poll = |time| rustix::event::poll(&mut [PollFd::new(&self.socket, events)], time);
-            let spinner =
-                state.spinner.get_or_insert_with(|| Spinner::for_slow_peers(Cores::available()));
-            let cores = spinner.is_worthwhile().then(CoresTaken::for_spinning).flatten();
-            let at_once = Timespec::default();
-            if !cores.is_some_and(|_cores| spinner.spin(|_| poll(Some(&at_once)) != Ok(0))) {
-                let _ = poll(left.as_ref());
-            }
+            let _ = rustix::event::poll(&mut [PollFd::new(&self.socket, events)], left.as_ref());
             if state.receiver.fill(self.socket.as_fd()).is_ok_and(|fill| fill != Fill::Closed) {
                 continue;
             }
