@@ -97,7 +97,10 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
         }
         Choice::Auto => Ok(
             match gpus_for(choice).map(|gpus| (gpus, migraphx::check_gpu_model(model, settings))) {
-                Err(reason) => decide(Kind::Onnxruntime, reason.message()),
+                Err(reason) => decide(
+                    Kind::Onnxruntime,
+                    &format!("it runs on the CPU, as no AMD GPU is usable ({})", reason.message()),
+                ),
                 Ok((_, Err(obstacle))) => decide(Kind::Migraphx, "").onto_cpu(&obstacle),
                 Ok((gpus, Ok(integer_limits))) => Decision {
                     gpus: gpus.to_vec(),
