@@ -67,6 +67,9 @@ impl Loader {
             }
             backlog.extend(tasks.try_iter());
             match backlog.remove(self.most_urgent(&backlog)) {
+                Some(Task::Load(order)) if order.origin.is_pipeline() => {
+                    self.load_pipelines(*order, &mut backlog)
+                }
                 Some(Task::Load(order)) => self.load_any(*order),
                 Some(Task::Started(started)) => self.take_over(*started),
                 Some(Task::Unload(name, rights, done)) => {
@@ -111,6 +114,17 @@ impl Loader {
             Task::Wake(_) | Task::Started(_) | Task::Review => true,
         };
         backlog.iter().enumerate().position(is_urgent).unwrap_or(0)
+    }
+
+    /// A review checks every pipeline, so one serves for all those of a configuration.
+    fn load_pipelines(&mut self, first: Order, backlog: &mut VecDeque<Task>) {
+        self.load_any(first);
+        while let Some(task) = backlog.pop_front() {
+            match task {
+                Task::Load(order) if self.can_share_a_review(&order) => self.load_any(*order),
+                other => return backlog.push_front(other),
+            }
+        }
     }
 
     fn load_any(&mut self, order: Order) {

@@ -65,6 +65,13 @@ impl Loader {
         true
     }
 
+    /// Not one that would end a waiting load of its name, which the review may yet serve.
+    pub fn can_share_a_review(&self, order: &Order) -> bool {
+        order.origin.is_pipeline()
+            && order.rights().is_none()
+            && self.waiting.iter().all(|waiting| order.name.as_ref() != Some(&waiting.name))
+    }
+
     pub fn review_pipelines(&mut self) {
         // One may be another's step.
         while self.serve_waiting() | self.bind_again() {}
