@@ -14,14 +14,15 @@ use crate::uplink::Stage;
 pub enum Instruction {
     /// Comes first.
     Brief(Briefing),
-    /// Each of these comes with its descriptor, before `Serve`.
+    /// Each of these comes with its descriptor, before the first `Go`.
     Listener,
     BlackBox,
     Port(Port),
     Trace,
     /// May come with the model's file.
     Load(String, Box<Origin>),
-    Serve,
+    /// Starts the loads that came since the last one, together. The first also starts the service.
+    Go,
     Unload(String),
     /// The configuration's new text.
     Configure(String),

@@ -237,8 +237,7 @@ impl Supervisor {
             .chain(ports)
             .filter(|(_, file)| file.is_some())
             .for_each(|(kind, file)| child.tell(kind, file));
-        in_order(&self.models).for_each(|(name, origin)| load(&child, name, origin));
-        child.tell(Instruction::Serve, None);
+        load(&child, &self.models);
         Ok(child)
     }
 
@@ -408,7 +407,7 @@ impl Supervisor {
             tell(Instruction::Unload(name));
         }
         self.change_verdicts(child, |blame| *blame = Blame::default());
-        for (name, origin) in in_order(&self.reading.listed) {
+        for (name, origin) in &self.reading.listed {
             // What is being served is kept until its successor is.
             if self
                 .models
@@ -418,8 +417,8 @@ impl Supervisor {
             {
                 self.models.insert(name.clone(), origin.clone());
             }
-            child.into_iter().for_each(|child| load(child, name, origin));
         }
+        child.into_iter().for_each(|child| load(child, &self.reading.listed));
     }
 
     fn change_verdicts(&mut self, child: Option<&Process>, change: impl FnOnce(&mut Blame)) {
@@ -437,19 +436,18 @@ impl Supervisor {
             }
             None => is_held(&before, name) && !is_held(&after, name),
         });
-        freed.for_each(|(name, origin)| load(child, name, origin));
+        load(child, freed);
     }
 }
 
-/// A pipeline waits for those of its models that are known to be on their way.
-fn in_order(models: &BTreeMap<String, Origin>) -> impl Iterator<Item = (&String, &Origin)> {
-    let of_kind =
-        |is_pipeline| models.iter().filter(move |(_, it)| it.is_pipeline() == is_pipeline);
-    of_kind(false).chain(of_kind(true))
-}
-
-fn load(child: &Process, name: &str, origin: &Origin) {
-    child.tell(Instruction::Load(name.to_owned(), Box::new(origin.clone())), origin.file.clone());
+fn load<'a>(child: &Process, models: impl IntoIterator<Item = (&'a String, &'a Origin)>) {
+    let mut models: Vec<_> = models.into_iter().collect();
+    // A pipeline would only wait for its models.
+    models.sort_by_key(|(_, origin)| origin.is_pipeline());
+    for (name, origin) in models {
+        child.tell(Instruction::Load(name.clone(), Box::new(origin.clone())), origin.file.clone());
+    }
+    child.tell(Instruction::Go, None);
 }
 
 impl Drop for Supervisor {

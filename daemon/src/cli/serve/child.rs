@@ -202,11 +202,13 @@ impl<'a> Child<'a> {
     }
 
     async fn obey_until_stopped(&mut self) {
+        let mut orders = Vec::new();
         while let Some((instruction, file)) = self.instructions.recv().await {
             match instruction {
                 Instruction::Load(name, origin) => {
-                    self.load(vec![Order::unasked(name, origin.with_file(file), Cause::Reload)])
+                    orders.push(Order::unasked(name, origin.with_file(file), Cause::Reload))
                 }
+                Instruction::Go => self.load(std::mem::take(&mut orders)),
                 Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
                 Instruction::Configure(text) => {
                     match parse(&self.config_path, &text).and_then(|it| self.configure(it)) {

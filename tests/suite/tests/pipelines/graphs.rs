@@ -225,6 +225,21 @@ fn it_follows_its_models_as_they_change() {
 }
 
 #[test]
+fn one_that_loads_before_its_step_waits_for_it() {
+    let daemon = Daemon::configured("");
+    // A model's load would keep the loader busy until all the pipelines had come.
+    let _serving = Serving::map(&daemon.client(), "f", &rows(), |x| 2. * x);
+    let table = |name: &str, steps: &[&str]| format!("[pipelines.{name}]\n{}", chain(steps));
+    // They load in the order of their names, so the step comes long after.
+    let between: String = (0..1000).map(|at| table(&format!("m{at}"), &["f"])).collect();
+    assert!(daemon.reconfigure(&(table("a", &["z", "z"]) + &between + &table("z", &["f"]))));
+    eventually("it is served", || daemon.client().model("a").is_ok());
+    daemon.crash(Signal::KILL);
+    assert_eq!(call(&daemon.open("a").1, &[1.]), [4.]);
+    assert!(!daemon.log().contains("no model is called"));
+}
+
+#[test]
 fn an_accepted_request_reaches_its_last_step_while_the_daemon_stops() {
     let mut daemon = Daemon::start(&[]);
     let (client, _) = daemon.load("double", LoadOptions::new());
