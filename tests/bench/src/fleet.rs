@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use pillion::Client;
-use pillion_suite::Daemon;
+use pillion_suite::{Daemon, process};
 
 use crate::compare::{cpu_us, percentile, time_calls};
 use crate::in_process;
@@ -111,13 +111,8 @@ impl Fleet {
     }
 
     /// Proportional set size, so that what they share counts once.
-    pub fn mebibytes(&self) -> Result<f64> {
-        let kibibytes = |pid| {
-            let text = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-            let line = text.lines().find_map(|line| line.strip_prefix("Pss:")).context("no Pss")?;
-            Ok(line.trim().trim_end_matches(" kB").parse::<f64>()?)
-        };
-        Ok(self.pids().map(kibibytes).sum::<Result<f64>>()? / 1024.0)
+    pub fn mebibytes(&self) -> f64 {
+        self.pids().map(process::proportional_kib).sum::<u64>() as f64 / 1024.0
     }
 
     fn pids(&self) -> impl Iterator<Item = u32> {

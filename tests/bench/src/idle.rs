@@ -10,12 +10,13 @@ const TARGET_MIB: f64 = 15.0;
 const WATCHED: Duration = Duration::from_secs(3);
 
 pub fn run() -> anyhow::Result<()> {
-    println!("\n{:<50}{:>10}{:>10}", format!("An idle daemon, for {WATCHED:?}"), "MiB", "CPU µs");
+    let title = format!("An idle daemon, for {WATCHED:?}");
+    println!("\n{title:<50}{:>10}{:>10}{:>10}", "RSS MiB", "PSS MiB", "CPU µs");
     let daemon = Daemon::configured("");
-    let (mib, micros) = watch(&daemon);
-    let verdict = crate::verdict(mib < TARGET_MIB && micros == 0);
+    let (rss, pss, micros) = watch(&daemon);
+    let verdict = crate::verdict(rss < TARGET_MIB && micros == 0);
     println!(
-        "  {:<48}{mib:>10.1}{micros:>10}  under {TARGET_MIB} MiB, no CPU: {verdict}",
+        "  {:<48}{rss:>10.1}{pss:>10.1}{micros:>10}  RSS under {TARGET_MIB} MiB, no CPU: {verdict}",
         "no engine"
     );
 
@@ -26,17 +27,18 @@ pub fn run() -> anyhow::Result<()> {
             request.input(&spec.name, Input::slice(&[1, 8], &[1_i64; 8]))
         })
         .infer()?;
-    let (mib, micros) = watch(&daemon);
-    println!("  {:<48}{mib:>10.1}{micros:>10}", "all-MiniLM-L6-v2, after a call");
+    let (rss, pss, micros) = watch(&daemon);
+    println!("  {:<48}{rss:>10.1}{pss:>10.1}{micros:>10}", "all-MiniLM-L6-v2, after a call");
     Ok(())
 }
 
-fn watch(daemon: &Daemon) -> (f64, u64) {
+fn watch(daemon: &Daemon) -> (f64, f64, u64) {
     let pids = [daemon.supervisor_pid(), daemon.pid()];
     let nanos = || pids.iter().map(|&pid| process::cpu_use(pid).0).sum::<u64>();
     sleep(Duration::from_secs(1));
     let before = nanos();
     sleep(WATCHED);
     let used = nanos() - before;
-    (pids.iter().map(|&pid| process::resident_kib(pid) as f64).sum::<f64>() / 1024.0, used / 1000)
+    let mebibytes = |kib: fn(u32) -> u64| pids.map(kib).iter().sum::<u64>() as f64 / 1024.0;
+    (mebibytes(process::resident_kib), mebibytes(process::proportional_kib), used / 1000)
 }

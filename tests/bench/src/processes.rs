@@ -55,8 +55,8 @@ pub fn sessions() -> Result<()> {
     );
     for (at, ((fleet, daemon), name)) in fleets.iter().zip(names).enumerate() {
         let (gain, memory) =
-            (ratio(&turns[at], &turns[best], |turn| turn.per_second), fleet.mebibytes()?);
-        let share = memory / fleets[best].0.mebibytes()?;
+            (ratio(&turns[at], &turns[best], |turn| turn.per_second), fleet.mebibytes());
+        let share = memory / fleets[best].0.mebibytes();
         let judge = |_| {
             let [gain, share] = [gain >= THROUGHPUT_TARGET, share <= MEMORY_TARGET].map(verdict);
             format!("  {THROUGHPUT_TARGET}x: {gain}; in {MEMORY_TARGET}x: {share}")

@@ -39,8 +39,17 @@ pub fn descriptors(pid: u32) -> usize {
 }
 
 pub fn resident_kib(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    kib(pid, "status", "VmRSS:")
+}
+
+/// A page that several processes share counts once in the sum of theirs.
+pub fn proportional_kib(pid: u32) -> u64 {
+    kib(pid, "smaps_rollup", "Pss:")
+}
+
+fn kib(pid: u32, file: &str, label: &str) -> u64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(label)).unwrap();
     line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
