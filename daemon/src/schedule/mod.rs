@@ -87,6 +87,8 @@ pub struct Batch {
     pub left_other_shapes: bool,
     /// Several clients are using the device.
     pub is_contested: bool,
+    /// Its first client has no backlog, and has lately had far less of the device than its share.
+    pub is_below_share: bool,
 }
 
 /// What a free engine should do.

@@ -83,6 +83,8 @@ pub struct Taken {
     pub left_other_shapes: bool,
     /// What each row was charged.
     pub row_cost: f64,
+    /// Its first client has more of this shape waiting.
+    pub left_backlog: bool,
     /// Of its longest rows.
     pub bytes_each: usize,
 }
@@ -205,11 +207,7 @@ impl<T: Clone> Queue<T> {
                 group.first_lane(shares, |priority| situation.relieves(priority), |_| true)?;
             let Lane { connection, seat, priority, is_suspect, ref entries } = group.lanes[lane];
             let bytes_each = entries[0].bytes_each;
-            let max_batch = if group.class.is_some() { self.policy.max_batch } else { 1 };
-            let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
-            let limit = situation.slice.into_iter().chain(budget).reduce(f64::min);
-            let within = |limit| self.costs.rows_within(bytes_each, max_batch, limit);
-            let room = limit.map_or(max_batch, within);
+            let (room, limit) = self.room(group, bytes_each, situation);
             let best = self.best_rows(group, &entries[0], room, situation.now);
             let reason = match best {
                 Some(_) => Ok(BatchReason::Enough),
@@ -232,6 +230,28 @@ impl<T: Clone> Queue<T> {
                 estimate: self.costs.estimate(bytes_each, rows.min(group.rows)),
             }))
         })
+    }
+
+    pub fn has_full_batch(&self, situation: &Situation) -> bool {
+        self.groups.iter().any(|group| {
+            let bytes_each = group.lanes[0].entries[0].bytes_each;
+            group.rows >= self.room(group, bytes_each, situation).0
+                || (group.rows + 1).saturating_mul(bytes_each) > BATCH_BYTES
+        })
+    }
+
+    /// The most rows that a batch may have, and the most seconds that it should take.
+    fn room(
+        &self,
+        group: &Group<T>,
+        bytes_each: usize,
+        situation: &Situation,
+    ) -> (usize, Option<f64>) {
+        let max_batch = if group.class.is_some() { self.policy.max_batch } else { 1 };
+        let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
+        let limit = situation.slice.into_iter().chain(budget).reduce(f64::min);
+        let within = |limit| self.costs.rows_within(bytes_each, max_batch, limit);
+        (limit.map_or(max_batch, within), limit)
     }
 
     /// The rows to take, if that is fewer than are waiting and would fit. It splits no request.
@@ -363,10 +383,11 @@ impl<T: Clone> Queue<T> {
                 });
         }
         self.running_rows += taken;
+        let left_backlog = group.lanes.iter().any(|lane| lane.connection == chosen.connection);
         if group.lanes.is_empty() {
             self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
         }
-        Taken { reason: chosen.reason, left_other_shapes, row_cost, bytes_each }
+        Taken { reason: chosen.reason, left_other_shapes, row_cost, left_backlog, bytes_each }
     }
 
     fn remove(

@@ -15,6 +15,8 @@ const PRESENCE: Duration = Duration::from_secs(2);
 const RELIEF_SHARE: f64 = 1.0 / 9.0;
 /// ...and gets a turn while it has this many seconds saved.
 const RELIEF_DUE: f64 = 0.01;
+/// A run on a GPU that takes this many times both its slice and its estimate may never end.
+const OVERRUN: f64 = 4.0;
 
 pub type QueueId = usize;
 pub type RunId = usize;
@@ -41,6 +43,8 @@ pub struct Scheduler<T> {
 struct Running {
     queue: QueueId,
     started: Instant,
+    /// From then on, no other model waits for it. `None` unless batches are pipelined.
+    overruns: Option<Instant>,
     /// [`Clock::each`] at its start. `None` once it turns out not to use the device.
     clock: Option<f64>,
     bytes_each: usize,
@@ -109,6 +113,12 @@ impl<T: Clone> Scheduler<T> {
 
     pub fn queued(&self, id: QueueId) -> usize {
         self.queues[id].len
+    }
+
+    /// Whether it holds a batch that more waiting could not make larger.
+    pub fn has_full_batch(&self, id: QueueId) -> bool {
+        let latest = self.recent[0].map(|(_, at)| at);
+        latest.is_some_and(|now| self.queues[id].has_full_batch(&self.situation(now)))
     }
 
     /// Each running batch's queue and start.
@@ -269,6 +279,7 @@ impl<T: Clone> Scheduler<T> {
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         for (seat, own) in &payers {
             self.shares.correct(seat, (used / rows as f64 - row_cost) * *own as f64);
+            self.shares.note_use(seat, used.max(0.0) * *own as f64 / rows as f64);
             // Time that nobody else wanted is not owed.
             if is_idle {
                 self.shares.level_with(seat);
@@ -327,7 +338,9 @@ impl<T: Clone> Scheduler<T> {
             return Ok(chosen);
         }
         let ends = self.running.iter().map(|(_, run)| run.started + self.slice);
-        Err(earliest(wake, ends.filter(|&end| chosen.leaves_none && end > situation.now).min()))
+        let overruns = self.running.iter().filter_map(|(_, run)| run.overruns);
+        let changes = ends.filter(|_| chosen.leaves_none).chain(overruns);
+        Err(earliest(wake, changes.filter(|&at| at > situation.now).min()))
     }
 
     /// A batch holds the device for one slice. After that, small work may pass it.
@@ -360,6 +373,9 @@ impl<T: Clone> Scheduler<T> {
     fn has_room(&self, id: QueueId, chosen: &Candidate, slice: f64, now: Instant) -> bool {
         let (mut ahead, mut has_company) = (0.0, false);
         for (_, run) in &self.running {
+            if run.queue != id && run.overruns.is_some_and(|at| at <= now) {
+                continue;
+            }
             if run.is_suspect || chosen.is_suspect {
                 return false;
             }
@@ -406,7 +422,7 @@ impl<T: Clone> Scheduler<T> {
         };
         self.shares.level_with(&chosen.seat);
         let mut payers = self.spare_payers.pop().unwrap_or_default();
-        let Taken { reason, left_other_shapes, row_cost, bytes_each } =
+        let Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each } =
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
         self.waiting.retain(|&id| self.queues[id].len > 0);
 
@@ -418,9 +434,14 @@ impl<T: Clone> Scheduler<T> {
             }
             Some(_) => self.relief + cost(&payers) * RELIEF_SHARE,
         };
+        let overruns = self.is_pipelined.then(|| {
+            let expected = cost(&payers).max(self.slice.as_secs_f64());
+            situation.now + Duration::from_secs_f64(OVERRUN * expected)
+        });
         let run = Running {
             queue: id,
             started: situation.now,
+            overruns,
             clock: Some(self.clock.advance(situation.now, 1)),
             bytes_each,
             row_cost,
@@ -429,7 +450,12 @@ impl<T: Clone> Scheduler<T> {
             connection: chosen.connection,
             is_suspect: chosen.is_suspect,
         };
-        let batch = Batch { reason, left_other_shapes, is_contested: situation.slice.is_some() };
+        let is_contested = situation.slice.is_some();
+        let is_below_share = is_contested
+            && !left_backlog
+            && situation.top.is_none_or(|top| chosen.priority == top)
+            && self.shares.is_below_share(&chosen.seat);
+        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share };
         (self.running.insert(run), batch)
     }
 

@@ -14,6 +14,10 @@ use super::Owner;
 const LEVELS: usize = 4;
 /// Until then, a client that leaves and comes back still owes what it had used.
 const REMEMBERED: Duration = Duration::from_secs(10);
+/// Use of the device fades over about this many seconds of its time.
+const LATELY: f64 = 1.0;
+/// Backlogged siblings differ by less than this, however their turns fall.
+const FAR_LESS: f64 = 0.5;
 
 /// How far each of an owner's nodes is ahead of its siblings, in weighted seconds.
 pub type Lead = [f64; LEVELS];
@@ -30,6 +34,10 @@ struct Node {
     /// The clock of the child that was served last, when that began.
     floor: f64,
     used: Instant,
+    /// Its recent time over its weight, in the unit of [`Shares::inflation`].
+    usage: f64,
+    /// The greatest `usage` among its children.
+    busiest: f64,
 }
 
 #[derive(Default)]
@@ -38,6 +46,9 @@ pub struct Shares {
     by_id: HashMap<u64, usize>,
     /// For the users.
     floor: f64,
+    busiest: f64,
+    /// A second now counts as `1 + inflation`, which fades all earlier use without touching it.
+    inflation: f64,
     kept_at_last_sweep: usize,
 }
 
@@ -55,7 +66,8 @@ impl Seat {
 impl Shares {
     pub fn seat(&mut self, owner: &Owner, now: Instant) -> Seat {
         let nodes = owner.path.map(|id| {
-            let new = || self.nodes.insert(Node { clock: 0.0, floor: 0.0, used: now });
+            let node = Node { clock: 0.0, floor: 0.0, used: now, usage: 0.0, busiest: 0.0 };
+            let new = || self.nodes.insert(node);
             let at = *self.by_id.entry(id).or_insert_with(new);
             self.nodes[at].used = now;
             at
@@ -101,6 +113,35 @@ impl Shares {
         for (&at, rate) in seat.nodes.iter().zip(seat.rates) {
             self.nodes[at].clock += seconds * rate;
         }
+    }
+
+    /// For [`Shares::is_below_share`]. The clocks cannot tell that, as idle time earns nothing.
+    pub fn note_use(&mut self, seat: &Seat, seconds: f64) {
+        let unit = 1.0 + self.inflation;
+        self.inflation += unit * seconds / LATELY;
+        let mut child: f64 = 0.0;
+        for (&at, rate) in seat.nodes.iter().zip(seat.rates).rev() {
+            let node = &mut self.nodes[at];
+            node.usage += unit * seconds * rate;
+            node.busiest = node.busiest.max(std::mem::replace(&mut child, node.usage));
+        }
+        self.busiest = self.busiest.max(child);
+        if self.inflation > 1e30 {
+            let unit = std::mem::take(&mut self.inflation);
+            self.busiest /= unit;
+            for (_, node) in &mut self.nodes {
+                (node.usage, node.busiest) = (node.usage / unit, node.busiest / unit);
+            }
+        }
+    }
+
+    /// Whether, at some level, it has lately had far less for its weight than a sibling has.
+    pub fn is_below_share(&self, seat: &Seat) -> bool {
+        let mut busiest = self.busiest;
+        seat.nodes.iter().any(|&at| {
+            let node = &self.nodes[at];
+            node.usage < FAR_LESS * std::mem::replace(&mut busiest, node.busiest)
+        })
     }
 
     pub fn needs_sweep(&self) -> bool {

@@ -102,6 +102,24 @@ fn a_batch_waits_for_its_oldest_request_unless_it_fills() {
 }
 
 #[test]
+fn a_batch_is_full_by_the_rows_of_one_class() {
+    let is_full = |works: Vec<Work>| {
+        let mut rig = Rig::new(4, 10);
+        works.into_iter().for_each(|work| rig.push(0, work, 0));
+        rig.scheduler.has_full_batch(rig.queue)
+    };
+    assert!(!is_full(vec![]) && !is_full(vec![rows(3, 0)]));
+    assert!(!is_full((0..4).map(|class| rows(3, class)).collect()));
+    assert!(is_full(vec![rows(4, 0)]) && is_full(vec![rows(1, 1), rows(3, 0), rows(1, 0)]));
+    assert!(is_full(vec![Work::Whole { bytes: 4 }]));
+    assert!(is_full(vec![Work::Rows {
+        count: 2,
+        bytes_each: BATCH_BYTES / 2,
+        class: Class::new()
+    }]));
+}
+
+#[test]
 fn a_full_class_does_not_wait_behind_an_older_one() {
     let mut rig = Rig::new(2, 10);
     rig.push(1, rows(1, 0), 0);

@@ -156,6 +156,57 @@ fn small_work_passes_a_long_run_after_one_slice() {
 }
 
 #[test]
+fn a_light_client_beside_floods_is_below_its_share_and_floods_and_lone_clients_are_not() {
+    let models = [Model::new(2.0, 1.0, 32), Model::new(0.1, 0.05, 32)]
+        .map(|model| Model { engines: 2, ..model });
+    // Another user, and another container, process and connection of a flood's user.
+    for path in [[9, 1, 1, 1], [1, 2, 1, 1], [1, 1, 2, 1], [1, 1, 1, 1]] {
+        for model in [0, 1] {
+            let light = Client::new(path, model, Polite(if model == 0 { 50 * MS } else { 5 * MS }));
+            let floods = [(1, 3.0, Flood(64)), (2, 1.0, Flood(64)), (3, 1.0, Flood(1))].map(
+                |(user, weight, habit)| {
+                    let flood =
+                        Client { rows: 8, ..Client::new([user, 1, 1, 10 + user], 0, habit) };
+                    weighted(vec![flood], weight, 1.0)[0]
+                },
+            );
+            let records = World::run(&models, &[&[light], &floods[..]].concat(), true, 90).records;
+            for (at, record) in records.iter().enumerate() {
+                assert!(record.was_below_share.len() > 100);
+                assert!(record.was_below_share.iter().all(|&is| is == (at == 0)), "{path:?} {at}");
+            }
+        }
+    }
+    let lone = World::run(&models, &[Client::new([1; 4], 1, Polite(5 * MS))], true, 2);
+    assert!(!lone.records[0].was_below_share.contains(&true));
+}
+
+#[test]
+fn on_a_gpu_a_run_that_overruns_holds_up_no_backlog_and_is_still_charged() {
+    let (mut scheduler, start) = (Scheduler::new(SLICE, true), Instant::now());
+    let policy =
+        Policy { max_batch: 1, max_wait: None, latency_target: None, abreast: 1, splits: true };
+    let [endless, other] = [(); 2].map(|()| scheduler.add_queue(policy, true));
+    for (queue, user) in [(endless, 1), (other, 2)] {
+        scheduler.learn(queue, 4, MS);
+        let (owner, arrived) = (owner([user, 1, 1, user]), start);
+        let urgency = Urgency { owner, priority: 0, arrived, deadline: None, stream: None };
+        (0..50).for_each(|_| scheduler.push(queue, (), rows(1, 0), &urgency, start).unwrap());
+    }
+    let Step::Run(stuck, _) = scheduler.next(endless, start, &mut Vec::new()) else { panic!() };
+    let Step::Wait(Some(mut now)) = scheduler.next(other, start, &mut Vec::new()) else { panic!() };
+    assert_eq!(now, start + 4 * SLICE);
+    assert_eq!(scheduler.startable(Some(endless), start).collect::<Vec<_>>(), [(other, now)]);
+    for _ in 0..50 {
+        let Step::Run(run, _) = scheduler.next(other, now, &mut Vec::new()) else { panic!() };
+        now += MS;
+        scheduler.finish(run, now);
+    }
+    // All of the first 40 ms, and half of the 50 that it shared.
+    assert_near(scheduler.finish(stuck, now).as_secs_f64(), 0.065);
+}
+
+#[test]
 fn cameras_beside_a_flood_lose_no_frame_and_too_many_lose_equally() {
     let period = Duration::from_secs(1) / 30;
     let camera = |at: u64| Client {

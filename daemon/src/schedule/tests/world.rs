@@ -48,6 +48,8 @@ pub struct Record {
     pub latencies: Vec<Duration>,
     /// The most batches that started while one of its requests waited.
     pub most_passed_by: usize,
+    /// For each batch that it led after the first second.
+    pub was_below_share: Vec<bool>,
 }
 
 #[derive(Clone)]
@@ -230,7 +232,12 @@ impl World {
         self.engines[at].wake = None;
         let mut parts = Vec::new();
         match self.scheduler.next(model, self.now, &mut parts) {
-            Step::Run(run, _) => {
+            Step::Run(run, batch) => {
+                if self.now > self.start + Duration::from_secs(1) {
+                    self.records[parts[0].request.client]
+                        .was_below_share
+                        .push(batch.is_below_share);
+                }
                 for Part { request, .. } in
                     parts.iter().filter(|part| part.rows.as_ref().unwrap().start == 0)
                 {
