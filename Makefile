@@ -3,7 +3,9 @@ VENV := $(CURDIR)/.venv
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 WHEELS := $(TARGET)/wheels
-MATURIN := $(VENV)/bin/maturin build --release --out $(WHEELS)
+# The cargo profile of the wheels and of the pack for a GPU.
+PROFILE ?= release
+MATURIN = $(VENV)/bin/maturin build --profile $(PROFILE) --out $(WHEELS)
 FLATC ?= flatc
 
 # Starts a program so that it can load MIGraphX. Where MIGraphX is installed, use MIGRAPHX_RUN=env.
@@ -59,6 +61,9 @@ SOAK_SECONDS ?= 600
 soak: setup .cache/fixtures/.made
 	PILLION=$(VENV)/bin/pillion PILLION_SOAK_SECONDS=$(SOAK_SECONDS) \
 		cargo test --locked -p pillion-suite --test soak -- --nocapture
+
+# Linking the daemon as a release takes minutes, which no test needs.
+test test-rust test-python test-c test-compat test-deploy test-operators: PROFILE = quick
 
 test: lint test-rust test-python test-c test-compat test-deploy
 
