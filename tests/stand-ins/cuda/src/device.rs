@@ -71,6 +71,11 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, ordinal: c_int) 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxSetFlags_v2(ordinal: c_int, flags: u32) -> Status {
+    call(|gpu| gpu.set_flags(ordinal, flags))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn cuCtxSetCurrent(context: usize) -> Status {
     let ordinal = (context != 0).then(|| context.wrapping_sub(FIRST_CONTEXT) as c_int);
     call(|gpu| gpu.set_current(ordinal).map_err(|_| Error::InvalidContext))

@@ -5,6 +5,7 @@
 
 mod device;
 mod errors;
+mod graphs;
 mod memory;
 mod sharing;
 mod streams;

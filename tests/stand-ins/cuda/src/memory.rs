@@ -6,7 +6,9 @@ use crate::call_in_context;
 
 const HOST: u32 = 1;
 const DEVICE: u32 = 2;
-const UNIFIED: u32 = 4;
+pub const UNIFIED: u32 = 4;
+
+const MEMORY_TYPE: u32 = 2;
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -87,6 +89,14 @@ pub extern "C" fn cuMemHostGetDevicePointer_v2(
     _flags: u32,
 ) -> Status {
     call_in_context(|gpu| put(on_device, gpu.device_address_of(address)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuPointerGetAttribute(value: Out<u32>, attribute: u32, address: usize) -> Status {
+    call_in_context(|gpu| match attribute {
+        MEMORY_TYPE => put(value, gpu.memory_type(address)?),
+        _ => Err(Error::NotSupported),
+    })
 }
 
 /// Either result may be left out.

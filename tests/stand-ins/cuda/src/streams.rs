@@ -1,8 +1,8 @@
 //! Streams, events, and the kernels that tests queue.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 
-use stand_in_gpu::{Error, Out, Status, put, status};
+use stand_in_gpu::{Error, HostKernel, Out, Status, put, status};
 use stand_in_machine::{Buffer, Kernel};
 
 use crate::call_in_context;
@@ -13,7 +13,42 @@ pub type Callback = extern "C" fn(stream: usize, status: Status, context: usize)
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamCreate(stream: Out<usize>, flags: u32) -> Status {
-    call_in_context(|gpu| put(stream, gpu.create_stream(flags)?))
+    call_in_context(|gpu| put(stream, gpu.create_stream(flags, 0)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamCreateWithPriority(
+    stream: Out<usize>,
+    flags: u32,
+    priority: c_int,
+) -> Status {
+    call_in_context(|gpu| put(stream, gpu.create_stream(flags, priority)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetStreamPriorityRange(least: Out<c_int>, greatest: Out<c_int>) -> Status {
+    call_in_context(|gpu| gpu.priority_range(least, greatest))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamWriteValue32_v2(
+    stream: usize,
+    address: usize,
+    value: u32,
+    flags: u32,
+) -> Status {
+    call_in_context(|gpu| match flags {
+        0 => gpu.signal(stream, address, value),
+        _ => Err(Error::NotSupported),
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> Status {
+    call_in_context(|gpu| match flags {
+        0 => gpu.order_after_event(stream, event),
+        _ => Err(Error::NotSupported),
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -63,6 +98,11 @@ pub extern "C" fn cuEventSynchronize(event: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuEventQuery(event: usize) -> Status {
+    call_in_context(|gpu| gpu.query_event(event))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn cuEventDestroy_v2(event: usize) -> Status {
     call_in_context(|gpu| gpu.destroy_event(event))
 }
@@ -78,5 +118,6 @@ pub unsafe extern "C" fn stand_in_launch(
     context: usize,
 ) -> Status {
     // SAFETY: the caller passes a C string, and an array of the length that it says.
-    call_in_context(|gpu| unsafe { gpu.launch(stream, name, buffers, count, run, context) })
+    let kernel = unsafe { HostKernel::new(name, buffers, count, run, context) };
+    call_in_context(|gpu| gpu.launch(stream, kernel))
 }

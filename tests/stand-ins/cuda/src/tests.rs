@@ -9,6 +9,7 @@ use stand_in_machine::{Action, Machine, Rule, Scenario, Spec};
 
 use crate::cuInit;
 use crate::device::*;
+use crate::graphs::*;
 use crate::memory::*;
 use crate::sharing::*;
 use crate::streams::*;
@@ -101,5 +102,56 @@ fn a_descriptor_goes_by_value_and_a_bad_mapping_is_refused() {
         let base = get(|out| cuMemAddressReserve(out, 2 * bytes, 0, 0, 0));
         assert_eq!(cuMemMap(base, 2 * bytes, 0, imported, 0), Error::InvalidValue as Status);
         assert_eq!((bytes, cuMemMap(base, bytes, 0, imported, 0)), (2 << 20, 0));
+    });
+}
+
+fn capture(stream: usize, work: impl FnOnce() -> Status) -> usize {
+    assert_eq!(cuStreamBeginCapture_v2(stream, 1) | work(), 0);
+    get(|out| cuStreamEndCapture(stream, out))
+}
+
+#[test]
+fn a_captured_copy_tells_its_ends() {
+    scenario().passes(|| {
+        start();
+        let (memory, stream) =
+            (get(|out| cuMemAlloc_v2(out, 8)), get(|out| cuStreamCreate(out, 1)));
+        let pageable = [0u8; 8];
+        let pageable = pageable.as_ptr() as usize;
+        // SAFETY: the graph is never launched.
+        let graph = capture(stream, || unsafe {
+            cuMemsetD8Async(memory, 0, 8, stream) | cuMemcpyAsync(memory, pageable, 8, stream)
+        });
+        let (mut nodes, mut count) = ([0; 3], 3);
+        // SAFETY: there is room for three.
+        assert_eq!(unsafe { cuGraphGetNodes(graph, nodes.as_mut_ptr(), Some(&mut count)) }, 0);
+        let kind = |&node: &usize| get(|out| cuGraphNodeGetType(node, out));
+        assert_eq!(nodes[..count].iter().map(kind).collect::<Vec<_>>(), [2, 1]);
+
+        let copy = get(|out| cuGraphMemcpyNodeGetParams(nodes[1], out));
+        assert_eq!((copy.to.on_device, copy.from.on_device), (memory, pageable));
+        let pinned = get(|out| cuMemHostAlloc(out, 8, 0));
+        assert_eq!([pinned, memory].map(|at| get(|out| cuPointerGetAttribute(out, 2, at))), [1, 2]);
+        let unknown = cuPointerGetAttribute(Some(&mut MaybeUninit::uninit()), 2, pageable);
+        assert_eq!(unknown, Error::InvalidValue as Status);
+    });
+}
+
+#[test]
+fn a_spoiled_capture_frees_its_stream_and_a_graphs_launches_take_turns() {
+    scenario().passes(|| {
+        start();
+        let memory = get(|out| cuMemAlloc_v2(out, 8));
+        let [first, second] = [(); 2].map(|()| get(|out| cuStreamCreate(out, 1)));
+        assert_eq!(cuStreamBeginCapture_v2(first, 1), 0);
+        assert_eq!(cuStreamSynchronize(first), Error::CaptureUnsupported as Status);
+        let ended = cuStreamEndCapture(first, Some(&mut MaybeUninit::uninit()));
+        assert_eq!((ended, cuStreamSynchronize(first)), (Error::CaptureInvalidated as Status, 0));
+
+        let graph = capture(first, || cuMemsetD8Async(memory, 0, 8, first));
+        let graph = get(|out| cuGraphInstantiateWithFlags(out, graph, 0));
+        assert_eq!(cuGraphLaunch(graph, first) | cuGraphLaunch(graph, second), 0);
+        assert_eq!(cuStreamSynchronize(second), 0);
+        assert_eq!(Machine::current().events_at("fill_runs").len(), 2);
     });
 }

@@ -45,7 +45,7 @@ pub struct Access {
     pub is_written: bool,
     pub place: Place,
     /// The key of its allocation or pinned range; 0 for pageable memory.
-    base: usize,
+    pub base: usize,
 }
 
 #[derive(Clone)]
@@ -125,6 +125,7 @@ impl Gpu {
         {
             self.machine.violation(format!("{call} of {base:#x}, which queued {} uses", work.name));
         }
+        self.log_graphs_that_use(state, base, call);
     }
 
     /// New work must come `after` all unfinished work that it conflicts with.
@@ -135,20 +136,21 @@ impl Gpu {
         accesses: &[Access],
         after: &Clock,
     ) {
-        let conflicts = |old: &Access| {
-            accesses
-                .iter()
-                .any(|new| (old.is_written || new.is_written) && old.rows.overlaps(&new.rows))
-        };
         for (&stream_name, stream) in &state.streams {
             let ordered = after.count(stream_name).saturating_sub(stream.finished);
-            let mut unordered = stream.queue.iter().skip(ordered);
-            if let Some(work) = unordered.find(|work| work.accesses.iter().any(conflicts))
-                && !is_set("STAND_IN_ALLOW_RACES")
-            {
-                self.machine
-                    .violation(format!("{name} races with {} on another stream", work.name));
+            for work in stream.queue.iter().skip(ordered) {
+                self.check_no_race(name, accesses, &work.name, &work.accesses);
             }
+        }
+    }
+
+    /// For two pieces of work that nothing orders.
+    pub(crate) fn check_no_race(&self, name: &str, new: &[Access], old_name: &str, old: &[Access]) {
+        let conflicts = |old: &Access| {
+            new.iter().any(|new| (old.is_written || new.is_written) && old.rows.overlaps(&new.rows))
+        };
+        if old.iter().any(conflicts) && !is_set("STAND_IN_ALLOW_RACES") {
+            self.machine.violation(format!("{name} races with {old_name} on another stream"));
         }
     }
 }

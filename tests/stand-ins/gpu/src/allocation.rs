@@ -58,6 +58,7 @@ impl State {
 impl Gpu {
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
         let device = self.current()?;
+        self.state.lock().forbid_unsafe_call("allocate")?;
         self.pass(Event::new("allocate").device(device).bytes(bytes), Error::OutOfMemory)?;
         let block = Block::create(&self.machine, device, bytes).ok_or(Error::OutOfMemory)?;
         let base = self.addresses.take(bytes).ok_or(Error::OutOfMemory)?;
@@ -73,6 +74,7 @@ impl Gpu {
             }
             _ => self.machine.violation(format!("{call} of {base:#x}, which is not allocated")),
         };
+        self.state.lock().forbid_unsafe_call("free")?;
         let event = Event::new("free").device(device).bytes(bytes).pointers([base]);
         self.pass(event, Error::InvalidValue)?;
         self.wait_for_device(device, call)?;
@@ -97,6 +99,16 @@ impl Gpu {
     pub fn ordinal_at(&self, address: usize) -> Option<c_int> {
         let device = self.state.lock().allocation_at(address)?.1.device;
         self.visible.iter().position(|&other| other == device).map(|ordinal| ordinal as c_int)
+    }
+
+    /// 1 for pinned memory and 2 for a device's, in both HIP and CUDA.
+    pub fn memory_type(&self, address: usize) -> Result<u32> {
+        let state = self.state.lock();
+        if state.allocation_at(address).is_some() {
+            return Ok(2);
+        }
+        let is_pinned = state.pinned_at(address).is_some() || state.behind_alias(address).is_some();
+        if is_pinned { Ok(1) } else { Err(Error::InvalidValue) }
     }
 
     pub(crate) fn add_allocation(&self, state: &mut State, base: usize, allocation: Allocation) {

@@ -16,6 +16,7 @@ pub enum Error {
     InvalidDevice = 101,
     InvalidContext = 201,
     InvalidHandle = 400,
+    IllegalState = 401,
     NotFound = 500,
     NotReady = 600,
     IllegalAddress = 700,
@@ -23,6 +24,15 @@ pub enum Error {
     NotRegistered = 713,
     LaunchFailure = 719,
     NotSupported = 801,
+    CaptureUnsupported = 900,
+    CaptureInvalidated = 901,
+    CaptureMerge = 902,
+    CaptureUnmatched = 903,
+    CaptureUnjoined = 904,
+    CaptureIsolation = 905,
+    CaptureImplicit = 906,
+    CapturedEvent = 907,
+    CaptureWrongThread = 908,
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;

@@ -1,15 +1,11 @@
-//! Copies and fills.
-
-use std::ptr;
-
-use stand_in_machine::Event;
+//! Copies, fills, and the writing of one word.
 
 use crate::access::{Access, Place, Rows};
-use crate::worker::Job;
-use crate::{Error, Gpu, Result, State, is_set};
+use crate::operation::{Action, Operation};
+use crate::{Api, Error, Gpu, Result, is_set};
 
 impl Gpu {
-    /// Queues a copy. With pageable memory, it also waits for it.
+    /// Queues a copy. With pageable memory, it also waits for it, unless it is captured.
     ///
     /// # Safety
     /// Host memory among the rows must be fit for the copy until it is done.
@@ -20,58 +16,53 @@ impl Gpu {
         if to.start == 0 || from.start == 0 {
             return Err(Error::InvalidValue);
         }
-        let plan = |state: &mut State| {
-            let stream = self.find_stream(state, stream)?;
+        let uses = [(to, true), (from, false)];
+        let (ends, is_captured) = {
+            let mut state = self.state.lock();
+            let stream = self.find_stream(&mut state, stream)?;
             let device = state.stream(stream).device;
             let ends =
-                [self.resolve(state, device, to, true), self.resolve(state, device, from, false)];
-            Ok((stream, device, ends))
+                uses.map(|(rows, is_written)| self.resolve(&state, device, rows, is_written));
+            (ends, state.capture_of(stream).is_some())
         };
-        let (_, device, ends) = plan(&mut self.state.lock())?;
         let is_pageable = ends.iter().any(|end| matches!(end.place, Place::Pageable));
         let detail = self.direction(ends).to_owned() + if is_pageable { " pageable" } else { "" };
-        if is_pageable {
+        let blocks = is_pageable && !is_captured;
+        if blocks {
             self.check_may_block(&format!("the copy {detail}"));
         }
-        let pointers = [to.start, from.start];
-        let places = pointers.map(|pointer| self.state.lock().place_at(pointer));
-        let event = |point| {
-            let event = Event::new(point).device(device).bytes(to.width * to.height);
-            event.pointers(pointers).places(places).detail(&detail)
-        };
-        self.pass(event("copy"), Error::InvalidValue)?;
-
-        let run = Box::new(|ends: Option<&[Access]>| {
-            let Some([to, from]) = ends else { return };
-            for (to, from) in to.rows.each().zip(from.rows.each()) {
-                // SAFETY: `resolve` has checked device and pinned memory; the caller vouches for the rest.
-                unsafe { ptr::copy(from.start as *const u8, to.start as *mut u8, to.len()) };
-            }
-        });
-        // Anything may have been freed while the event was held.
+        let copy = Operation { action: Action::Copy, uses: uses.into(), detail };
+        self.submit(stream, copy, Error::InvalidValue)?;
+        if !blocks {
+            return Ok(());
+        }
         let mut state = self.state.lock();
-        let (stream, _, ends) = plan(&mut state)?;
-        let job = Job::OnDevice { announcement: event("copy_runs"), run };
-        let end = self.enqueue(&mut state, stream, format!("copy {detail}"), ends.into(), job);
-        if is_pageable { self.wait(&mut state, &end) } else { Ok(()) }
+        let stream = self.find_stream(&mut state, stream)?;
+        let end = state.stream(stream).clock.clone();
+        self.wait(&mut state, &end)
     }
 
     pub fn fill(&'static self, address: usize, value: u8, bytes: usize, stream: usize) -> Result {
         if bytes == 0 {
             return Ok(());
         }
-        let run = Box::new(move |accesses: Option<&[Access]>| {
-            let Some([access]) = accesses else { return };
-            // SAFETY: a kernel's accesses are checked to lie in device or pinned memory.
-            unsafe { (access.rows.start as *mut u8).write_bytes(value, bytes) };
-        });
-        self.queue_kernel(
-            stream,
-            ["fill", "fill_runs"],
-            "fill",
-            &[(Rows::one(address, bytes), true)],
-            run,
-        )
+        let uses = vec![(Rows::one(address, bytes), true)];
+        let fill = Operation { action: Action::Fill(value), uses, detail: "fill".to_owned() };
+        self.submit(stream, fill, Error::LaunchFailure)
+    }
+
+    /// Writes a word once the stream's earlier work is done, and never after a fault.
+    pub fn signal(&'static self, stream: usize, address: usize, value: u32) -> Result {
+        let is_known = self.addresses.contains(address) || self.is_pinned(address);
+        if !is_known || !address.is_multiple_of(4) {
+            return Err(Error::InvalidValue);
+        }
+        if self.api == Api::Hip && self.capture_status(stream)? != 0 {
+            self.machine.violation("HIP does not record a signal in a capture, but writes it now");
+        }
+        let uses = vec![(Rows::one(address, 4), true)];
+        let signal = Operation { action: Action::Signal(value), uses, detail: value.to_string() };
+        self.submit(stream, signal, Error::InvalidValue)
     }
 
     pub fn check_may_block(&self, what: &str) {

@@ -4,9 +4,12 @@ use std::cell::Cell;
 use std::env;
 use std::ffi::c_int;
 
-use stand_in_machine::GpuSpec;
+use stand_in_machine::{Event, GpuSpec};
 
 use crate::{Api, Error, Gpu, Result, block};
+
+const SCHEDULE_MASK: u32 = 7;
+const BLOCKING_SYNC: u32 = 4;
 
 thread_local!(static CURRENT_ORDINAL: Cell<Option<c_int>> = const { Cell::new(None) });
 
@@ -40,6 +43,17 @@ impl Gpu {
     /// A new thread starts on HIP's first device, but with no CUDA context.
     pub fn current_ordinal(&self) -> Result<c_int> {
         CURRENT_ORDINAL.get().or((self.api == Api::Hip).then_some(0)).ok_or(Error::InvalidContext)
+    }
+
+    /// They choose how the host waits, which makes no difference here.
+    pub fn set_flags(&self, ordinal: c_int, flags: u32) -> Result {
+        let detail = match flags & SCHEDULE_MASK {
+            BLOCKING_SYNC => "blocking_sync".to_owned(),
+            0..=2 => flags.to_string(),
+            _ => return Err(Error::InvalidValue),
+        };
+        let event = Event::new("device_flags").device(self.device(ordinal)?).detail(detail);
+        self.pass(event, Error::InvalidValue)
     }
 
     /// The current device's free and total bytes.

@@ -1,16 +1,15 @@
 //! Kernels: host functions that compute, and real code objects that do not.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
 use std::{ptr, slice};
 
-use stand_in_machine::{Buffer, Event, Kernel};
+use stand_in_machine::{Buffer, Kernel};
 
-use crate::access::{Access, Place, Rows};
+use crate::access::{Access, Rows};
+use crate::operation::{Action, Operation};
 use crate::pages::PAGE;
-use crate::worker::{Job, Run};
-use crate::{Error, Gpu, Result, State};
-
-const POINTS: [&str; 2] = ["launch", "kernel"];
+use crate::{Error, Gpu, Result};
 
 /// The bytes that real GPU code is given.
 #[derive(Clone, Copy)]
@@ -21,40 +20,59 @@ pub enum Arguments<'a> {
     Padded(&'a [u8]),
 }
 
-impl Gpu {
-    /// The body of `stand_in_launch`.
-    ///
+/// The arguments of `stand_in_launch`. Dropping the last copy of it releases the context.
+pub struct HostKernel(Operation);
+
+struct Function {
+    kernel: Kernel,
+    context: usize,
+}
+
+impl Function {
+    fn call(&self, host: *const *mut u8) {
+        (self.kernel)(self.context as *mut c_void, host);
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        self.call(ptr::null());
+    }
+}
+
+impl HostKernel {
     /// # Safety
     /// `name` is a C string, and `buffers` has `count` elements.
-    pub unsafe fn launch(
-        &'static self,
-        stream: usize,
+    pub unsafe fn new(
         name: *const c_char,
         buffers: *const Buffer,
         count: usize,
         kernel: Kernel,
         context: usize,
-    ) -> Result {
+    ) -> HostKernel {
         // SAFETY: as the caller says.
-        let (name, buffers) = unsafe {
+        let (detail, buffers) = unsafe {
             let buffers = if count == 0 { &[] } else { slice::from_raw_parts(buffers, count) };
-            (CStr::from_ptr(name).to_string_lossy(), buffers)
+            (CStr::from_ptr(name).to_string_lossy().into_owned(), buffers)
         };
         let uses =
             buffers.iter().map(|it| (Rows::one(it.pointer as usize, it.bytes), it.is_written));
         let sizes: Vec<_> = buffers.iter().map(|buffer| buffer.bytes).collect();
-        let run = Box::new(move |accesses: Option<&[Access]>| {
-            let Some(accesses) = accesses else {
-                return kernel(context as *mut c_void, ptr::null());
-            };
+        let function = Function { kernel, context };
+        let run = Arc::new(move |accesses: &[Access]| {
             // An empty buffer has no access, and gets an address that is merely aligned.
             let mut starts = accesses.iter().map(|access| access.rows.start);
             let host =
                 sizes.iter().map(|&bytes| if bytes == 0 { PAGE } else { starts.next().unwrap() });
-            let host: Vec<_> = host.map(|address| address as *mut u8).collect();
-            kernel(context as *mut c_void, host.as_ptr());
+            function.call(host.map(|address| address as *mut u8).collect::<Vec<_>>().as_ptr());
         });
-        self.queue_kernel(stream, POINTS, &name, &uses.collect::<Vec<_>>(), run)
+        HostKernel(Operation { action: Action::Kernel(run), uses: uses.collect(), detail })
+    }
+}
+
+impl Gpu {
+    pub fn launch(&'static self, stream: usize, kernel: HostKernel) -> Result {
+        self.submit(stream, kernel.0, Error::LaunchFailure)
     }
 
     /// Queues real GPU code, which is not run. Each pointer counts as a read of one byte.
@@ -65,59 +83,12 @@ impl Gpu {
         };
         let (Arguments::Packed(bytes) | Arguments::Padded(bytes)) = arguments;
         let words = bytes.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
-        let uses: Vec<_> =
-            words.filter(is_pointer).map(|word| (Rows::one(word, 1), false)).collect();
-        self.queue_kernel(stream, POINTS, name, &uses, Box::new(|_| {}))
-    }
-
-    /// `uses` says where the kernel reaches, and whether it writes there.
-    pub(crate) fn queue_kernel(
-        &'static self,
-        stream: usize,
-        [when_queued, when_run]: [&str; 2],
-        name: &str,
-        uses: &[(Rows, bool)],
-        run: Run,
-    ) -> Result {
-        let (device, places): (_, Vec<_>) = {
-            let mut state = self.state.lock();
-            let stream = self.find_stream(&mut state, stream)?;
-            let places = uses.iter().map(|(rows, _)| state.place_at(rows.start)).collect();
-            (state.stream(stream).device, places)
-        };
-        let event = |point| {
-            let bytes = uses.iter().fold(0, |sum, (rows, _)| rows.width.saturating_add(sum));
-            let pointers = uses.iter().map(|(rows, _)| rows.start);
-            let event = Event::new(point).device(device).bytes(bytes).detail(name);
-            event.pointers(pointers).places(places.iter().copied())
-        };
-        self.pass(event(when_queued), Error::LaunchFailure)?;
-
-        let mut state = self.state.lock();
-        let stream = self.find_stream(&mut state, stream)?;
-        let used = uses.iter().filter(|(rows, _)| rows.width > 0);
-        let accesses = used.map(|&used| self.reach(&state, device, name, used)).collect();
-        let job = Job::OnDevice { announcement: event(when_run), run };
-        self.enqueue(&mut state, stream, format!("kernel {name}"), accesses, job);
-        Ok(())
-    }
-
-    fn reach(
-        &self,
-        state: &State,
-        device: usize,
-        name: &str,
-        (rows, is_written): (Rows, bool),
-    ) -> Access {
-        let access = self.resolve(state, device, rows, is_written);
-        let what = match access.place {
-            Place::Device { is_reachable: false, .. } => "another device's memory",
-            Place::Pinned { is_reachable: false } => {
-                "pinned memory, but not by this device's address for it"
-            }
-            Place::Pageable => "host memory that is not pinned",
-            _ => return access,
-        };
-        self.machine.violation(format!("kernel {name} is given {:#x}, which is {what}", rows.start))
+        let uses = words.filter(is_pointer).map(|word| (Rows::one(word, 1), false)).collect();
+        let action = Action::Kernel(Arc::new(|_| {}));
+        self.submit(
+            stream,
+            Operation { action, uses, detail: name.to_owned() },
+            Error::LaunchFailure,
+        )
     }
 }

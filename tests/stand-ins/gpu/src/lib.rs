@@ -11,17 +11,38 @@
 //! | `STAND_IN_MAINLINE_KERNEL=1` | HIP's legacy IPC mode does not work |
 //! | `STAND_IN_FORBID_PAGEABLE=1` | a copy that blocks its caller is a violation |
 //! | `STAND_IN_ALLOW_RACES=1` | unordered streams may touch the same bytes |
+//!
+//! Each call that queues or waits is logged, and obeys a test's rules. A wait is logged when it ends.
+//!
+//! | point | when it runs | detail |
+//! | --- | --- | --- |
+//! | `launch`, `fill` | `kernel`, `fill_runs` | the kernel's name |
+//! | `copy` | `copy_runs` | `h2d`, `d2h`, `d2d`, `h2h` or `peer`, and perhaps `pageable` |
+//! | `signal` | `signal_runs` | the value |
+//! | `graph_launch` | `replay_node`, then the node's own point | the nodes: `copy h2d, kernel migraphx` |
+//! | `begin_capture`, `end_capture` | | the mode; `ok`, or why not |
+//! | `graph_instantiate`, `graph_destroy` | | the nodes; `graph` or `exec` |
+//! | `event_record`, `stream_wait_event`, `event_wait`, `event_query` | | |
+//! | `stream_create`, `stream_wait`, `stream_query` | | |
+//! | `device_sync` | | the call that waits for the whole device |
+//! | `device_flags` | | `blocking_sync`, or the number |
+//! | `graph_outlives_memory` | | the call that gave up memory which an instantiated graph uses |
+//!
+//! Failing a point of the second column is a fault, except that `replay_node` only skips its node.
 
 mod access;
 mod allocation;
 mod block;
 mod c;
+mod capture;
 mod clock;
 mod copy;
 mod device;
 mod event;
+mod graph;
 mod ipc;
 mod kernel;
+mod operation;
 mod pages;
 mod pinned;
 mod stream;
@@ -38,7 +59,7 @@ use stand_in_machine::{Event, Machine};
 pub use access::Rows;
 pub use c::{Error, Out, Result, Status, put, put_text, status};
 pub use ipc::IpcHandle;
-pub use kernel::Arguments;
+pub use kernel::{Arguments, HostKernel};
 pub use virtual_memory::{AccessGrant, AllocationProperties, Location};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,11 +92,13 @@ struct State {
     handles: BTreeMap<usize, virtual_memory::Handle>,
     streams: BTreeMap<usize, stream::Stream>,
     events: BTreeMap<usize, event::Marker>,
+    captures: BTreeMap<usize, capture::Capture>,
+    graphs: BTreeMap<usize, graph::Graph>,
     objects_made: usize,
 }
 
 impl State {
-    /// Names a stream, an event or a handle. No name is used twice, so a stale one is always caught.
+    /// Names any object but memory. No name is used twice, so a stale one is always caught.
     fn new_name(&mut self) -> usize {
         self.objects_made += 1;
         0x1000 + 16 * self.objects_made

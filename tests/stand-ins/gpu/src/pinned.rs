@@ -49,6 +49,7 @@ impl State {
 impl Gpu {
     pub fn allocate_host(&self, bytes: usize) -> Result<usize> {
         let device = self.current()?;
+        self.state.lock().forbid_unsafe_call("allocate_host")?;
         self.pass(Event::new("allocate_host").device(device).bytes(bytes), Error::OutOfMemory)?;
         let pages = Mapping::of_junk(bytes).ok_or(Error::OutOfMemory)?;
         let (base, origin) = (pages.address, Origin::Allocated { _pages: pages });
@@ -75,6 +76,7 @@ impl Gpu {
         if base == 0 || bytes == 0 || flags > 15 {
             return Err(Error::InvalidValue);
         }
+        self.state.lock().forbid_unsafe_call("pin")?;
         let event = Event::new("pin").device(device).bytes(bytes).pointers([base]);
         self.pass(event, Error::InvalidValue)?;
         // HIP accepts the read-only flag, but asks the kernel for the same pages without it.
@@ -125,6 +127,7 @@ impl Gpu {
     }
 
     fn remove_pinned(&self, base: usize, event: Event, device: usize, call: &str) -> Result {
+        self.state.lock().forbid_unsafe_call(&event.point)?;
         self.pass(event.device(device).pointers([base]), Error::InvalidValue)?;
         self.wait_for_device(device, call)?;
         let mut state = self.state.lock();

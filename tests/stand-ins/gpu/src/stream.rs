@@ -1,6 +1,7 @@
 //! Streams, whose work runs only once something demands it. So a missing wait goes wrong every time.
 
 use std::collections::VecDeque;
+use std::ffi::c_int;
 
 use parking_lot::MutexGuard;
 use stand_in_machine::Event;
@@ -8,7 +9,7 @@ use stand_in_machine::Event;
 use crate::access::Access;
 use crate::clock::Clock;
 use crate::worker::{Job, Work};
-use crate::{Api, Error, Gpu, Result, State};
+use crate::{Api, Error, Gpu, Out, Result, State, put};
 
 const NON_BLOCKING: u32 = 1;
 
@@ -18,6 +19,7 @@ const QUERIES_THAT_DEMAND: usize = 3;
 pub struct Stream {
     pub device: usize,
     kind: Kind,
+    priority: c_int,
     /// Work stays here while it runs.
     pub queue: VecDeque<Work>,
     pub finished: usize,
@@ -43,27 +45,53 @@ impl State {
 
     /// The end of a stream's work so far, with what the null stream's rules add.
     pub fn tail(&self, name: usize) -> Clock {
-        let stream = &self.streams[&name];
-        let mut tail = stream.clock.clone();
-        for other in self.streams.values().filter(|other| other.device == stream.device) {
-            if let (Kind::Null, Kind::Blocking) | (Kind::Blocking, Kind::Null) =
-                (stream.kind, other.kind)
-            {
-                tail.join(&other.clock);
-            }
-        }
+        let mut tail = self.streams[&name].clock.clone();
+        self.taking_turns_with(name).for_each(|other| tail.join(&self.streams[&other].clock));
         tail
+    }
+
+    pub fn taking_turns_with(&self, name: usize) -> impl Iterator<Item = usize> {
+        let stream = &self.streams[&name];
+        self.streams.iter().filter_map(|(&other_name, other)| {
+            let kinds = (stream.kind, other.kind);
+            let are_tied =
+                matches!(kinds, (Kind::Null, Kind::Blocking) | (Kind::Blocking, Kind::Null));
+            (are_tied && other.device == stream.device).then_some(other_name)
+        })
+    }
+
+    /// The start of a log entry about a stream.
+    pub fn event_on(&self, name: usize, point: &str) -> Event {
+        let Stream { device, priority, .. } = self.streams[&name];
+        Event { stream: Some(name), priority, ..Event::new(point).device(device) }
     }
 }
 
 impl Gpu {
-    pub fn create_stream(&'static self, flags: u32) -> Result<usize> {
+    /// Either result may be left out.
+    pub fn priority_range(&self, least: Out<c_int>, greatest: Out<c_int>) -> Result {
+        let _ = (put(least, self.priorities().0), put(greatest, self.priorities().1));
+        Ok(())
+    }
+
+    /// The least and the greatest, which is the lower number.
+    fn priorities(&self) -> (c_int, c_int) {
+        if self.api == Api::Hip { (1, -1) } else { (0, -5) }
+    }
+
+    /// The priority is only logged: each stream has a thread, so none waits for another.
+    pub fn create_stream(&'static self, flags: u32, priority: c_int) -> Result<usize> {
         let kind = match flags {
             0 => Kind::Blocking,
             NON_BLOCKING => Kind::NonBlocking,
             _ => return Err(Error::InvalidValue),
         };
-        Ok(self.add_stream(&mut self.state.lock(), self.current()?, kind))
+        let (device, (least, greatest)) = (self.current()?, self.priorities());
+        let priority = priority.clamp(greatest, least);
+        let stream = self.add_stream(&mut self.state.lock(), device, kind, priority);
+        let event = self.state.lock().event_on(stream, "stream_create");
+        self.pass(event, Error::OutOfMemory).inspect_err(|_| _ = self.destroy_stream(stream))?;
+        Ok(stream)
     }
 
     /// Its work still runs. HIP waits for that, and CUDA does not.
@@ -73,6 +101,7 @@ impl Gpu {
         }
         let mut state = self.state.lock();
         let name = self.find_stream(&mut state, stream)?;
+        state.leave_capture(name);
         state.stream(name).is_destroyed = true;
         let end = state.stream(name).clock.clone();
         self.demand(&mut state, &end);
@@ -81,18 +110,33 @@ impl Gpu {
 
     pub fn wait_for_stream(&'static self, stream: usize) -> Result {
         let mut state = self.state.lock();
-        let name = self.find_stream(&mut state, stream)?;
-        let tail = state.tail(name);
+        let name = self.find_stream_for_host(&mut state, stream, "stream_wait")?;
+        let (tail, event) = (state.tail(name), state.event_on(name, "stream_wait"));
         self.wait(&mut state, &tail)?;
         drop(state);
-        self.pass(Event::new("stream_wait"), Error::InvalidValue)
+        self.pass(event, Error::InvalidValue)
     }
 
     pub fn query_stream(&'static self, stream: usize) -> Result {
+        self.pass_on(stream, Error::InvalidValue, |state, name| {
+            state.event_on(name, "stream_query")
+        })?;
         let mut state = self.state.lock();
-        let name = self.find_stream(&mut state, stream)?;
+        let name = self.find_stream_for_host(&mut state, stream, "stream_query")?;
         let tail = state.tail(name);
         self.query(&mut state, &tail, |state| &mut state.stream(name).queries)
+    }
+
+    /// For a call by which the host learns of a stream's progress.
+    fn find_stream_for_host(
+        &'static self,
+        state: &mut State,
+        stream: usize,
+        call: &str,
+    ) -> Result<usize> {
+        let name = self.find_stream_for_work(state, stream)?;
+        state.forbid_in_capture(name, call, Error::CaptureUnsupported)?;
+        state.forbid_unsafe_call(call).map(|()| name)
     }
 
     /// `callback` is told whether the GPU has faulted.
@@ -103,6 +147,7 @@ impl Gpu {
     ) -> Result {
         let mut state = self.state.lock();
         let name = self.find_stream(&mut state, stream)?;
+        state.forbid_in_capture(name, "a callback", Error::CaptureUnsupported)?;
         let job = Job::Callback(Box::new(callback));
         let end = self.enqueue(&mut state, name, "a callback".to_owned(), vec![], job);
         self.demand(&mut state, &end);
@@ -110,6 +155,7 @@ impl Gpu {
     }
 
     pub fn wait_for_current_device(&self, call: &str) -> Result {
+        self.forbid_device_wait(call, Error::CaptureUnsupported)?;
         self.wait_for_device(self.current()?, call)
     }
 
@@ -132,12 +178,45 @@ impl Gpu {
             let null =
                 streams.find(|(_, stream)| stream.kind == Kind::Null && stream.device == device);
             let null = null.map(|(&name, _)| name);
-            return Ok(null.unwrap_or_else(|| self.add_stream(state, device, Kind::Null)));
+            return Ok(null.unwrap_or_else(|| self.add_stream(state, device, Kind::Null, 0)));
         }
         if state.streams.get(&stream).is_none_or(|stream| stream.is_destroyed) {
             self.machine.violation(format!("stream {stream:#x} was destroyed, or never made"));
         }
         Ok(stream)
+    }
+
+    /// The null stream would have to wait for a blocking stream that is capturing.
+    pub(crate) fn find_stream_for_work(
+        &'static self,
+        state: &mut State,
+        stream: usize,
+    ) -> Result<usize> {
+        let name = self.find_stream(state, stream)?;
+        if stream <= 2 {
+            for other in state.taking_turns_with(name).collect::<Vec<_>>() {
+                state.forbid_in_capture(
+                    other,
+                    "a use of the null stream",
+                    Error::CaptureImplicit,
+                )?;
+            }
+        }
+        Ok(name)
+    }
+
+    /// Logs a call about a stream, which a test may hold up or fail.
+    pub(crate) fn pass_on(
+        &'static self,
+        stream: usize,
+        if_failed: Error,
+        event: impl FnOnce(&State, usize) -> Event,
+    ) -> Result {
+        let mut state = self.state.lock();
+        let stream = self.find_stream(&mut state, stream)?;
+        let event = event(&state, stream);
+        drop(state);
+        self.pass(event, if_failed)
     }
 
     /// Returns the point at which the work is done.
@@ -189,11 +268,18 @@ impl Gpu {
         Err(Error::NotReady)
     }
 
-    fn add_stream(&'static self, state: &mut State, device: usize, kind: Kind) -> usize {
+    fn add_stream(
+        &'static self,
+        state: &mut State,
+        device: usize,
+        kind: Kind,
+        priority: c_int,
+    ) -> usize {
         let name = state.new_name();
         let stream = Stream {
             device,
             kind,
+            priority,
             queue: VecDeque::new(),
             finished: 0,
             demanded: 0,

@@ -1,14 +1,15 @@
 //! The thread behind each stream.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering;
-use std::{process, thread};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{process, ptr, thread};
 
 use parking_lot::MutexGuard;
 use stand_in_machine::Event;
 
 use crate::access::{Access, Place};
 use crate::clock::Clock;
+use crate::operation::Action;
 use crate::{Gpu, Result, State, pages};
 
 thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
@@ -25,11 +26,8 @@ pub struct Work {
     pub job: Option<Job>,
 }
 
-/// Gets the work's accesses, or `None` if it is discarded after a fault.
-pub type Run = Box<dyn FnOnce(Option<&[Access]>) + Send>;
-
 pub enum Job {
-    OnDevice { announcement: Event, run: Run },
+    OnDevice { announcement: Box<Event>, action: Action, is_replayed: bool },
     Callback(Box<dyn FnOnce(Result) + Send>),
 }
 
@@ -46,7 +44,12 @@ impl Gpu {
         let mut state = self.state.lock();
         loop {
             if let Some((job, accesses)) = take_next(&mut state, name) {
-                MutexGuard::unlocked(&mut state, move || self.run(job, &accesses));
+                let signal = MutexGuard::unlocked(&mut state, move || self.run(job, &accesses));
+                // Under the lock, so that whoever sees the word also finds this work finished.
+                if let Some((address, value)) = signal {
+                    // SAFETY: the word is aligned, and in memory that the queued work still holds.
+                    unsafe { AtomicU32::from_ptr(address as _) }.store(value, Ordering::Release);
+                }
                 let stream = state.stream(name);
                 stream.queue.pop_front();
                 stream.finished += 1;
@@ -60,19 +63,44 @@ impl Gpu {
         }
     }
 
-    fn run(&self, job: Job, accesses: &[Access]) {
-        match job {
-            Job::Callback(callback) => callback(self.health()),
-            Job::OnDevice { announcement, run } => {
-                if self.health().is_ok()
-                    && (self.machine.pass(announcement).is_err()
-                        || !accesses.iter().all(|access| self.prepare(access)))
-                {
-                    self.fault();
-                }
-                run(self.health().is_ok().then_some(accesses));
+    /// Returns the address and value of a signal that is due.
+    fn run(&self, job: Job, accesses: &[Access]) -> Option<(usize, u32)> {
+        let (announcement, action, is_replayed) = match job {
+            Job::OnDevice { announcement, action, is_replayed } => {
+                (*announcement, action, is_replayed)
             }
+            Job::Callback(callback) => {
+                callback(self.health());
+                return None;
+            }
+        };
+        self.health().ok()?;
+        if is_replayed {
+            let point = "replay_node".to_owned();
+            self.machine.pass(Event { point, ..announcement.clone() }).ok()?;
         }
+        if self.machine.pass(announcement).is_err()
+            || !accesses.iter().all(|access| self.prepare(access))
+        {
+            self.fault();
+        }
+        self.health().ok()?;
+        match action {
+            Action::Kernel(run) => run(accesses),
+            Action::Copy => {
+                for (to, from) in accesses[0].rows.each().zip(accesses[1].rows.each()) {
+                    // SAFETY: device and pinned memory is checked; the caller vouched for the rest.
+                    unsafe { ptr::copy(from.start as *const u8, to.start as *mut u8, to.len()) };
+                }
+            }
+            Action::Fill(value) => {
+                let rows = accesses[0].rows;
+                // SAFETY: a fill's access is checked to lie in device or pinned memory.
+                unsafe { (rows.start as *mut u8).write_bytes(value, rows.width) };
+            }
+            Action::Signal(value) => return Some((accesses[0].rows.start, value)),
+        }
+        None
     }
 
     /// False if the memory has gone from under its mapping, as when a file shrinks.

@@ -99,6 +99,11 @@ pub extern "C" fn hipSetDevice(ordinal: c_int) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipSetDeviceFlags(flags: u32) -> Status {
+    call(|gpu| gpu.set_flags(gpu.current_ordinal()?, flags))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipGetDevice(ordinal: Out<c_int>) -> Status {
     call(|gpu| put(ordinal, gpu.current_ordinal()?))
 }

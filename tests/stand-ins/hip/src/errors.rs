@@ -18,6 +18,7 @@ fn describe(error: Status) -> (&'static CStr, &'static CStr) {
         101 => (c"hipErrorInvalidDevice", c"invalid device ordinal"),
         201 => (c"hipErrorInvalidContext", c"invalid device context"),
         400 => (c"hipErrorInvalidHandle", c"invalid resource handle"),
+        401 => (c"hipErrorIllegalState", c"not possible in this state"),
         500 => (c"hipErrorNotFound", c"not found"),
         600 => (c"hipErrorNotReady", c"device not ready"),
         700 => (c"hipErrorIllegalAddress", c"an illegal memory access was encountered"),
@@ -25,6 +26,15 @@ fn describe(error: Status) -> (&'static CStr, &'static CStr) {
         713 => (c"hipErrorHostMemoryNotRegistered", c"host memory is not registered"),
         719 => (c"hipErrorLaunchFailure", c"unspecified launch failure"),
         801 => (c"hipErrorNotSupported", c"operation not supported"),
+        900 => (c"hipErrorStreamCaptureUnsupported", c"not permitted during a capture"),
+        901 => (c"hipErrorStreamCaptureInvalidated", c"the capture was invalidated"),
+        902 => (c"hipErrorStreamCaptureMerge", c"two captures would merge"),
+        903 => (c"hipErrorStreamCaptureUnmatched", c"the capture began on another stream"),
+        904 => (c"hipErrorStreamCaptureUnjoined", c"the capture has unjoined work"),
+        905 => (c"hipErrorStreamCaptureIsolation", c"a dependency would cross a capture"),
+        906 => (c"hipErrorStreamCaptureImplicit", c"the null stream would join a capture"),
+        907 => (c"hipErrorCapturedEvent", c"the event was recorded in a capture"),
+        908 => (c"hipErrorStreamCaptureWrongThread", c"the capture began on another thread"),
         _ => (c"hipErrorUnknown", c"unknown error"),
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::slice;
 use std::sync::Mutex;
 
-use stand_in_gpu::{Arguments, Error, Out, Status, put, status};
+use stand_in_gpu::{Arguments, Error, HostKernel, Out, Status, put, status};
 use stand_in_machine::{Buffer, Kernel};
 
 use crate::call;
@@ -43,7 +43,8 @@ pub unsafe extern "C" fn stand_in_launch(
     context: usize,
 ) -> Status {
     // SAFETY: the caller passes a C string, and an array of the length that it says.
-    call(|gpu| unsafe { gpu.launch(stream, name, buffers, count, run, context) })
+    let kernel = unsafe { HostKernel::new(name, buffers, count, run, context) };
+    call(|gpu| gpu.launch(stream, kernel))
 }
 
 #[unsafe(no_mangle)]

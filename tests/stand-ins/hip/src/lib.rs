@@ -6,6 +6,7 @@
 mod device;
 mod errors;
 mod fat_binary;
+mod graphs;
 mod kernels;
 mod memory;
 mod sharing;

@@ -10,7 +10,9 @@ const HOST_TO_HOST: u32 = 0;
 const HOST_TO_DEVICE: u32 = 1;
 const DEVICE_TO_HOST: u32 = 2;
 const DEVICE_TO_DEVICE: u32 = 3;
-const DEFAULT: u32 = 4;
+pub const DEFAULT: u32 = 4;
+
+const MEMORY_TYPE: u32 = 2;
 
 #[repr(C)]
 #[derive(Default)]
@@ -86,6 +88,18 @@ pub extern "C" fn hipMemGetAddressRange(
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipPointerGetAttribute(
+    value: Out<u32>,
+    attribute: u32,
+    address: usize,
+) -> Status {
+    call(|gpu| match attribute {
+        MEMORY_TYPE => put(value, gpu.memory_type(address)?),
+        _ => Err(Error::NotSupported),
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipPointerGetAttributes(out: Out<PointerAttributes>, address: usize) -> Status {
     call(|gpu| {
         let unknown = PointerAttributes::default();
@@ -106,6 +120,7 @@ pub extern "C" fn hipPointerGetAttributes(out: Out<PointerAttributes>, address: 
 pub unsafe extern "C" fn hipMemcpy(to: usize, from: usize, bytes: usize, kind: u32) -> Status {
     call(|gpu| {
         gpu.check_may_block("hipMemcpy");
+        gpu.forbid_device_wait("hipMemcpy", Error::CaptureImplicit)?;
         // SAFETY: the caller vouches for its host memory.
         unsafe { copy(gpu, Rows::one(to, bytes), Rows::one(from, bytes), kind, 0) }?;
         let is_between_devices = gpu.ordinal_at(to).and(gpu.ordinal_at(from)).is_some();

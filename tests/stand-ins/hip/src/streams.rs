@@ -1,5 +1,7 @@
 //! Streams and events.
 
+use std::ffi::c_int;
+
 use stand_in_gpu::{Error, Out, Status, put};
 
 use crate::call;
@@ -10,7 +12,37 @@ pub type Callback = extern "C" fn(stream: usize, status: Status, context: usize)
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamCreateWithFlags(stream: Out<usize>, flags: u32) -> Status {
-    call(|gpu| put(stream, gpu.create_stream(flags)?))
+    call(|gpu| put(stream, gpu.create_stream(flags, 0)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamCreateWithPriority(
+    stream: Out<usize>,
+    flags: u32,
+    priority: c_int,
+) -> Status {
+    call(|gpu| put(stream, gpu.create_stream(flags, priority)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGetStreamPriorityRange(
+    least: Out<c_int>,
+    greatest: Out<c_int>,
+) -> Status {
+    call(|gpu| gpu.priority_range(least, greatest))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamWriteValue32(
+    stream: usize,
+    address: usize,
+    value: u32,
+    flags: u32,
+) -> Status {
+    call(|gpu| match flags {
+        0 => gpu.signal(stream, address, value),
+        _ => Err(Error::NotSupported),
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -26,12 +58,6 @@ pub extern "C" fn hipStreamSynchronize(stream: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipStreamQuery(stream: usize) -> Status {
     call(|gpu| gpu.query_stream(stream))
-}
-
-/// rocBLAS asks. Nothing here can start a capture.
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamIsCapturing(_stream: usize, capture: Out<u32>) -> Status {
-    call(|_| put(capture, 0))
 }
 
 #[unsafe(no_mangle)]

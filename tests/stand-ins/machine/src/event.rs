@@ -17,6 +17,9 @@ pub struct Event {
     pub point: String,
     /// An index into [`Spec::gpus`](crate::Spec::gpus), whatever number the process knows it by.
     pub device: Option<usize>,
+    /// The handle of the stream that the call names, and that stream's priority: lower is sooner.
+    pub stream: Option<usize>,
+    pub priority: i32,
     pub bytes: usize,
     pub pointers: Vec<usize>,
     /// For a launch, a copy or a fill, where each pointer leads. `None` is host memory.

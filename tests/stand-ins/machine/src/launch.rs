@@ -11,11 +11,13 @@ pub struct Buffer {
     pub is_written: bool,
 }
 
-/// Called once, on the stream's thread, with a host address for each buffer. `host` is null if the
-/// work is discarded. Like any kernel, it cannot call the runtime.
+/// Called on a stream's thread each time that the kernel runs, with a host address for each buffer:
+/// once if it was queued, at each replay if it was captured, and never after a fault. Then it is
+/// called one last time, on any thread and with `host` null, to release the context. Like any
+/// kernel, it cannot call the runtime.
 pub type Kernel = extern "C" fn(context: *mut c_void, host: *const *mut u8);
 
-/// Queues `run` on a stream. It is never called if this returns an error.
+/// Queues `run` on a stream, or records it in a capture. An error releases the context too.
 pub type Launch = unsafe extern "C" fn(
     stream: *mut c_void,
     name: *const c_char,

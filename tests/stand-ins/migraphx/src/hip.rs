@@ -161,18 +161,15 @@ impl Drop for Memory {
     }
 }
 
-/// Gets a host address for each buffer.
-type Work = Box<dyn FnOnce(*const *mut u8) + Send>;
+/// Gets a host address for each buffer, each time that the kernel runs.
+type Work = Box<dyn Fn(*const *mut u8) + Send + Sync>;
 
 pub fn launch(stream: usize, name: &CStr, buffers: &[Buffer], work: Work) -> Result {
     extern "C" fn run(context: *mut std::ffi::c_void, host: *const *mut u8) {
-        // SAFETY: the context is the box made below, and it comes here once.
-        let work = unsafe { Box::from_raw(context.cast::<Work>()) };
-        if !host.is_null() {
-            work(host);
-        }
+        let work = context.cast::<Work>();
+        // SAFETY: the context is the box made below, and a null `host` comes once, and last.
+        unsafe { if host.is_null() { drop(Box::from_raw(work)) } else { (*work)(host) } }
     }
     let context = Box::into_raw(Box::new(work));
     raw_launch(stream, name.as_ptr(), buffers.as_ptr(), buffers.len(), run, context)
-        .inspect_err(|_| run(context.cast(), std::ptr::null()))
 }

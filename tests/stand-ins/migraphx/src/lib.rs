@@ -8,6 +8,7 @@
 //! | `parse` | `x=[1, 3] y=[1, 3]` | |
 //! | `compile` | `gpu x=[1, 3] precision=fp32 exhaustive=false offload_copy=false fast_math=true` | |
 //! | `save`, `load` | the path | |
+//! | `bind` | the parameter's name | pointers: its address |
 //! | `run` | `x=[1, 3]` | pointers: the inputs, then the output parameters by index |
 //! | `garbage` | why the values cannot be computed | the outputs are filled with 0xff |
 //! | `host_fallback` | | bytes: what did not fit on the device |

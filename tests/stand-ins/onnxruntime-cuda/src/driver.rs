@@ -92,10 +92,14 @@ impl Stream {
     /// The work must be fit to run on another thread while this one waits.
     pub unsafe fn compute(&self, buffers: &[Buffer], work: Work) -> Result {
         extern "C" fn run(context: *mut c_void, host: *const *mut u8) {
-            // SAFETY: the context is the reference given up below, and it comes here once.
-            let slot = unsafe { Arc::from_raw(context.cast::<Slot>()) };
-            if let Some(work) = slot.lock().as_mut().filter(|_| !host.is_null()) {
-                work(host);
+            let slot = context.cast::<Slot>();
+            // SAFETY: the context is the reference given up below, and a null `host` comes last.
+            unsafe {
+                if host.is_null() {
+                    drop(Arc::from_raw(slot));
+                } else if let Some(work) = (*slot).lock().as_mut() {
+                    work(host);
+                }
             }
         }
         set_context(self.context)?;

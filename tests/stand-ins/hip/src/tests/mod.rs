@@ -1,9 +1,12 @@
 //! Shows that each quirk and each check fires. Every machine here has two GPUs.
 
+mod captures;
 mod device;
+mod graphs;
 mod kernels;
 mod memory;
 mod sharing;
+mod signals;
 mod streams;
 
 use std::ffi::c_void;
@@ -16,11 +19,13 @@ use stand_in_machine::{Action, ActiveRule, Buffer, Rule, Scenario, Spec};
 
 use crate::GPU;
 use crate::device::*;
+use crate::graphs::*;
 use crate::kernels::stand_in_launch;
 use crate::memory::*;
 use crate::streams::*;
 
 const BYTES: usize = 4096;
+const THREAD_LOCAL: u32 = 1;
 
 fn on(rocm: &str) -> Scenario {
     Scenario::on(Spec::new(rocm, 2))
@@ -58,6 +63,22 @@ fn host_malloc() -> usize {
 
 fn stream() -> usize {
     get(|out| hipStreamCreateWithFlags(out, 1))
+}
+
+fn event() -> usize {
+    get(|out| hipEventCreateWithFlags(out, 2))
+}
+
+extern "C" fn do_nothing(_: usize, _: Status, _: usize) {}
+
+/// Gives the executable graph of what `work` adds to the stream.
+#[track_caller]
+fn capture(stream: usize, work: impl FnOnce() -> Status) -> usize {
+    ok(hipStreamBeginCapture(stream, THREAD_LOCAL) | work());
+    let graph = get(|out| hipStreamEndCapture(stream, out));
+    let executable = get(|out| hipGraphInstantiateWithFlags(out, graph, 0));
+    ok(hipGraphDestroy(graph));
+    executable
 }
 
 fn bytes_in_use() -> usize {

@@ -1,11 +1,5 @@
 use super::*;
 
-fn event() -> usize {
-    get(|out| hipEventCreateWithFlags(out, 2))
-}
-
-extern "C" fn do_nothing(_: usize, _: Status, _: usize) {}
-
 #[test]
 fn work_runs_only_on_demand() {
     let demands: [fn(usize, usize); 6] = [
@@ -97,5 +91,21 @@ fn misused_streams_and_events_are_violations() {
             hipStreamQuery(stream);
         }
         ok(hipStreamAddCallback(0, Some(query), 0, 0) | hipStreamSynchronize(0));
+    });
+}
+
+#[test]
+fn a_call_is_logged_with_its_stream_and_priority() {
+    on("7.1.1").passes(|| {
+        let greatest = get(|out| hipDeviceGetStreamPriorityRange(unused(), out));
+        let (urgent, plain) = (get(|out| hipStreamCreateWithPriority(out, 1, -9)), stream());
+        ok(increment(malloc(), urgent) | increment(malloc(), plain));
+        for point in ["stream_create", "launch"] {
+            let events = GPU.machine().events_at(point);
+            let seen: Vec<_> = events.iter().map(|it| (it.stream, it.priority)).collect();
+            assert_eq!(seen, [(Some(urgent), greatest), (Some(plain), 0)]);
+        }
+        ok(hipSetDeviceFlags(4));
+        assert_eq!((greatest, details("device_flags")), (-1, vec!["blocking_sync".to_owned()]));
     });
 }

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use stand_in_machine::Event;
 
 use super::{Out, Text, item};
+use crate::error::pass;
 use crate::handle::Handle;
 use crate::run::{Argument, Parameters};
 use crate::shape::Shape;
@@ -49,7 +51,9 @@ export! {
         name: Text,
         argument: Handle<Argument>,
     ) {
-        parameters.get()?.lock().insert(name.read(), argument.get()?);
+        let (name, argument) = (name.read(), argument.get()?);
+        pass(Event::new("bind").detail(&name).pointers([argument.address]))?;
+        parameters.get()?.lock().insert(name, argument);
         Ok(())
     }
 

@@ -4,7 +4,9 @@ use std::thread;
 
 use stand_in_machine::{Action, Rule};
 
-use crate::client::{Program, call, host, make, status, stream, text, try_make, try_parse, upload};
+use crate::client::{
+    Output, Program, call, host, make, status, stream, text, try_make, try_parse, upload,
+};
 use crate::models::fixture;
 use crate::process::{passes, prints, violates};
 
@@ -41,6 +43,55 @@ fn runs_on_two_streams_race_from_7_2_3() {
     };
     passes("7.2.0", overlap);
     violates("7.2.3", "races", overlap);
+}
+
+/// `None` if the capture fails.
+fn capture(program: Program, parameters: usize, stream: usize) -> Option<(usize, Vec<Output>)> {
+    let mut graph = 0;
+    call("hipStreamBeginCapture", &[stream, 1]);
+    let outputs = program.start(parameters, stream);
+    let ended = status("hipStreamEndCapture", &[stream, &raw mut graph as usize]);
+    (ended == 0).then(|| (make("hipGraphInstantiateWithFlags", &[graph]), outputs.unwrap()))
+}
+
+#[test]
+fn a_captured_run_is_replayed_on_new_values() {
+    for release in ["6.2.0", "7.2.3"] {
+        passes(release, |machine| {
+            let (program, a) = (pair(), upload(&A));
+            let parameters = program.bind(&[("a", a), ("b", upload(&A))]);
+            let (graph, outputs) = capture(program, parameters, stream()).unwrap();
+            for value in [10f32, 20.] {
+                call("hipMemcpy", &[a, &raw const value as usize, 4, 1]);
+                call("hipGraphLaunch", &[graph, 0]);
+                assert_eq!(outputs[0].values::<f32>(), [value + 1., 4., 6.]);
+            }
+            assert_eq!((machine.events_at("run").len(), machine.events_at("bind").len()), (1, 4));
+        });
+    }
+}
+
+#[test]
+fn a_replay_races_with_a_plain_run_for_the_scratch_memory() {
+    for release in ["6.2.0", "7.2.3"] {
+        violates(release, "races", |_| {
+            let program = pair();
+            let [captured, plain] = [program.bind(&[]), program.bind(&[])];
+            call("hipGraphLaunch", &[capture(program, captured, stream()).unwrap().0, stream()]);
+            program.start(plain, stream());
+        });
+    }
+}
+
+#[test]
+fn control_flow_spoils_a_capture() {
+    for release in ["6.2.0", "7.2.3"] {
+        passes(release, |_| {
+            let program = Program::gpu(&fixture("branch"), 1);
+            assert_eq!(program.run(&[("x", upload(&A))])[0].values::<f32>(), [2.]);
+            assert!(capture(program, program.bind(&[]), stream()).is_none());
+        });
+    }
 }
 
 #[test]
