@@ -1,11 +1,10 @@
-//! A session's stream on the stand-in CUDA driver. Contexts and streams are plain numbers here.
+//! A session's stream and memory on the stand-in CUDA driver. Contexts and streams are plain numbers here.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use libloading::Library;
-use parking_lot::Mutex;
-use stand_in_machine::{Buffer, Kernel};
+use stand_in_machine::{Buffer, Event, Kernel};
 
 use crate::{MACHINE, Result, failure};
 
@@ -40,13 +39,20 @@ import! {
     create_stream = cuStreamCreate(stream: &mut usize, flags: c_uint);
     destroy_stream = cuStreamDestroy_v2(stream: usize);
     synchronize_stream = cuStreamSynchronize(stream: usize);
+    synchronize_device = cuCtxSynchronize();
+    get_capture_status = cuStreamIsCapturing(stream: usize, status: &mut c_uint);
+    allocate = cuMemAlloc_v2(address: &mut usize, bytes: usize);
+    free = cuMemFree_v2(address: usize);
+    allocate_host = cuMemHostAlloc(address: &mut usize, bytes: usize, flags: c_uint);
+    free_host = cuMemFreeHost(address: usize);
+    copy = cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: usize);
     launch = stand_in_launch(
         stream: usize,
         name: *const c_char,
         buffers: *const Buffer,
         count: usize,
         run: Kernel,
-        context: *const Slot
+        context: *mut Work
     );
 }
 
@@ -58,15 +64,21 @@ pub fn device_count() -> Result<usize> {
 pub struct Stream {
     pub ordinal: c_int,
     /// In the machine's list of GPUs.
-    pub device_index: usize,
+    device_index: usize,
     context: usize,
     stream: usize,
     is_owned: bool,
 }
 
-/// Gets a host address for each buffer.
-type Work<'a> = &'a mut dyn FnMut(*const *mut u8);
-type Slot<'a> = Mutex<Option<Work<'a>>>;
+/// Gets a host address for each buffer, each time that the kernel runs.
+pub type Work = Box<dyn Fn(*const *mut u8) + Send + Sync>;
+
+pub struct Memory {
+    pub address: usize,
+    bytes: usize,
+    context: usize,
+    release: fn(usize) -> Result,
+}
 
 impl Stream {
     pub fn new(ordinal: c_int, user_stream: Option<usize>) -> Result<Stream> {
@@ -79,6 +91,8 @@ impl Stream {
         // The CUDA runtime keeps the primary context for as long as the process lives.
         retain_context(&mut context, device)?;
         set_context(context)?;
+        // The real provider does this before it asks for the device's properties.
+        synchronize_device()?;
         let (mut stream, is_owned) = (user_stream.unwrap_or(0), user_stream.is_none());
         if is_owned {
             create_stream(&mut stream, NON_BLOCKING)?;
@@ -86,31 +100,66 @@ impl Stream {
         Ok(Stream { ordinal, device_index: index.unwrap(), context, stream, is_owned })
     }
 
-    /// Switches the thread to this device, and waits while the stream's own thread does the work.
-    ///
-    /// # Safety
-    /// The work must be fit to run on another thread while this one waits.
-    pub unsafe fn compute(&self, buffers: &[Buffer], work: Work) -> Result {
+    /// The start of a log entry.
+    pub fn event(&self, point: &str) -> Event {
+        Event { stream: Some(self.stream), ..Event::new(point).device(self.device_index) }
+    }
+
+    /// Switches the thread to this device, as the calls below need.
+    pub fn enter(&self) -> Result {
+        set_context(self.context)
+    }
+
+    pub fn launch(&self, name: &CStr, buffers: &[Buffer], work: Work) -> Result {
         extern "C" fn run(context: *mut c_void, host: *const *mut u8) {
-            let slot = context.cast::<Slot>();
-            // SAFETY: the context is the reference given up below, and a null `host` comes last.
-            unsafe {
-                if host.is_null() {
-                    drop(Arc::from_raw(slot));
-                } else if let Some(work) = (*slot).lock().as_mut() {
-                    work(host);
-                }
-            }
+            let work = context.cast::<Work>();
+            // SAFETY: the context is the box made below, and a null `host` comes once, and last.
+            unsafe { if host.is_null() { drop(Box::from_raw(work)) } else { (*work)(host) } }
         }
-        set_context(self.context)?;
-        #[expect(clippy::arc_with_non_send_sync, reason = "the caller's promise")]
-        let slot = Arc::new(Mutex::new(Some(work)));
-        let (name, context) = (c"onnxruntime".as_ptr(), Arc::into_raw(slot.clone()));
-        let outcome = launch(self.stream, name, buffers.as_ptr(), buffers.len(), run, context)
-            .and_then(|()| synchronize_stream(self.stream));
-        // After a failed wait the kernel may be yet to come, but the work is only borrowed.
-        *slot.lock() = None;
-        outcome
+        let context = Box::into_raw(Box::new(work));
+        launch(self.stream, name.as_ptr(), buffers.as_ptr(), buffers.len(), run, context)
+    }
+
+    /// All of `from`.
+    pub fn copy(&self, to: &Memory, from: &Memory) -> Result {
+        copy(to.address, from.address, from.bytes, self.stream)
+    }
+
+    pub fn wait(&self) -> Result {
+        synchronize_stream(self.stream)
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = 0;
+        get_capture_status(self.stream, &mut status).map(|()| status != 0)
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Memory> {
+        let mut address = 0;
+        allocate(&mut address, bytes)?;
+        Ok(Memory { address, bytes, context: self.context, release: free })
+    }
+
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<Memory> {
+        let mut address = 0;
+        allocate_host(&mut address, bytes, 0)?;
+        Ok(Memory { address, bytes, context: self.context, release: free_host })
+    }
+}
+
+impl Memory {
+    pub fn buffer(&self, is_written: bool) -> Buffer {
+        Buffer { pointer: self.address as _, bytes: self.bytes, is_written }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let _ = set_context(self.context).and_then(|()| (self.release)(self.address));
     }
 }
 

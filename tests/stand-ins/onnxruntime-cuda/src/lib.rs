@@ -6,11 +6,17 @@
 //! | point | detail | |
 //! | --- | --- | --- |
 //! | `create_session` | the provider's options: `device_id=0 use_tf32=0` | |
+//! | `create_value` | | for one in device memory; pointers: its address |
 //! | `run` | `x=[1, 3]` | pointers: the inputs, then the outputs, with 0 for one left to the run |
+//! | `garbage` | why a queued run's values cannot be computed | the outputs are filled with 0xff |
 
+mod call;
 mod driver;
+mod hazards;
 mod options;
 mod run;
+mod run_options;
+mod scratch;
 mod session;
 mod tensor;
 
@@ -66,6 +72,9 @@ extern "system" fn get_api(version: u32) -> *const OrtApi {
         CreateSession: session::create_from_file,
         CreateSessionFromArray: session::create_from_array,
         ReleaseSession: session::release,
+        CreateTensorWithDataAsOrtValue: tensor::create_with_data,
+        AddRunConfigEntry: run_options::add_entry,
+        ReleaseRunOptions: run_options::release,
         Run: run::run,
         ..**REAL
     })

@@ -1,17 +1,27 @@
-//! A run of a CUDA session: the real run, inside a kernel, on host twins of the device values.
+//! When a run's work is done, and on which thread.
+//!
+//! A run is one kernel that computes when its stream reaches it. But the real provider finds errors
+//! of shape at once, and some models wait for the device. So the first run of some shapes, and each
+//! run of such a model, waits for its inputs, computes on the calling thread, and queues its outputs.
 
 use std::ffi::{CStr, c_char};
-use std::ptr::null_mut;
+use std::mem;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use ort_sys::{OrtRunOptions, OrtSession, OrtStatusPtr, OrtValue};
-use stand_in_machine::{Buffer, Event};
+use parking_lot::Mutex;
+use stand_in_machine::Event;
 
-use crate::driver::Stream;
+use crate::call::{Call, Contents};
+use crate::driver::Work;
+use crate::scratch::FRESH;
+use crate::session::{self, Session};
 use crate::tensor::Tensor;
-use crate::{MACHINE, REAL, Result, check, failure, pass, session, status};
+use crate::{MACHINE, REAL, Result, pass, run_options, status};
 
 pub unsafe extern "system" fn run(
-    session: *mut OrtSession,
+    real: *mut OrtSession,
     options: *const OrtRunOptions,
     input_names: *const *const c_char,
     inputs: *const *const OrtValue,
@@ -20,122 +30,131 @@ pub unsafe extern "system" fn run(
     output_count: usize,
     outputs: *mut *mut OrtValue,
 ) -> OrtStatusPtr {
-    // SAFETY: the arguments are those of a real `Run`, so each array has its stated length and
-    // holds live values. The values given to `run_real` are these, or twins of them.
-    unsafe {
-        let mut values: Vec<_> = (0..input_count).map(|at| (*inputs.add(at)).cast_mut()).collect();
-        values.extend((0..output_count).map(|at| *outputs.add(at)));
-        let names = (0..input_count).map(|at| CStr::from_ptr(*input_names.add(at))).collect();
-        let run_real = |values: &mut [*mut OrtValue]| {
-            let (feeds, fetches) = values.split_at_mut(input_count);
-            check((REAL.Run)(
-                session,
-                options,
-                input_names,
-                feeds.as_ptr().cast(),
-                input_count,
-                output_names,
-                output_count,
-                fetches.as_mut_ptr(),
-            ))?;
-            for (at, &fetch) in fetches.iter().enumerate() {
-                if (*outputs.add(at)).is_null() {
-                    *outputs.add(at) = fetch;
-                }
+    // SAFETY: the arguments are those of a real `Run`, so each array has its stated length, and
+    // holds C strings or values that are live or null.
+    let run = || unsafe {
+        let name = |names: *const *const c_char, at| CStr::from_ptr(*names.add(at)).to_owned();
+        let feeds =
+            (0..input_count).map(|at| (name(input_names, at), (*inputs.add(at)).cast_mut()));
+        let fetches = (0..output_count).map(|at| (name(output_names, at), *outputs.add(at)));
+        let (names, mut values): (_, Vec<_>) = feeds.chain(fetches).unzip();
+        let tensors = values.iter().map(|&value| Tensor::of(value)).collect::<Result<_>>()?;
+        let call = Arc::new(Call { names, tensors, input_count });
+        match session::find(real) {
+            Some(session) => session.run(&call, options, &mut values)?,
+            None if call.device_tensors().next().is_some() => {
+                MACHINE.violation("a CPU session is given a value in device memory")
             }
-            Ok(())
-        };
-        let call = Call::new(names, values);
-        status(call.and_then(|call| match session::stream(session) {
-            Some(stream) => call.on_device(&stream, run_real),
-            None => call.on_cpu(run_real),
-        }))
-    }
+            None => drop(call.compute(real, options, &mut values, vec![])?),
+        }
+        for at in (0..output_count).filter(|&at| (*outputs.add(at)).is_null()) {
+            *outputs.add(at) = values[input_count + at];
+        }
+        Ok(())
+    };
+    status(run())
 }
 
-struct Call<'a> {
-    input_names: Vec<&'a CStr>,
-    /// The inputs, then the outputs.
-    values: Vec<*mut OrtValue>,
-    tensors: Vec<Option<Tensor>>,
-}
-
-impl<'a> Call<'a> {
+impl Session {
     /// # Safety
-    /// Each value must be null, or outlive the call.
-    unsafe fn new(input_names: Vec<&'a CStr>, values: Vec<*mut OrtValue>) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let tensors = values.iter().map(|&value| unsafe { Tensor::of(value) });
-        Ok(Call { input_names, tensors: tensors.collect::<Result<_>>()?, values })
-    }
-
-    fn on_cpu(mut self, run_real: impl Fn(&mut [*mut OrtValue]) -> Result) -> Result {
-        if self.device_tensors().next().is_some() {
-            MACHINE.violation("a CPU session is given a value in device memory");
-        }
-        run_real(&mut self.values)
-    }
-
-    fn on_device(
-        self,
-        stream: &Stream,
-        run_real: impl Fn(&mut [*mut OrtValue]) -> Result,
-    ) -> Result {
-        let mut buffers = Vec::new();
-        for (at, tensor) in self.device_tensors() {
-            if tensor.device != Some(stream.ordinal) {
-                MACHINE.violation("a CUDA session is given a value on another device");
-            }
-            let is_written = at >= self.input_names.len();
-            buffers.push(Buffer { pointer: tensor.data, bytes: tensor.bytes(), is_written });
-        }
-        buffers.retain(|buffer| buffer.bytes > 0);
-        pass(self.event().device(stream.device_index))?;
-
-        let mut outcome = None;
-        // SAFETY: the driver gives an address for each buffer, and sessions run on any thread.
-        unsafe {
-            let mut work = |host| outcome = Some(self.with_twins(host, &run_real));
-            stream.compute(&buffers, &mut work)?;
-        }
-        outcome.unwrap_or_else(|| Err(failure("CUDA failure: the kernel was discarded")))
-    }
-
-    /// # Safety
-    /// `host` must point to an address for each device tensor that is not empty.
-    unsafe fn with_twins(
+    /// As for [`Call::compute`].
+    unsafe fn run(
         &self,
-        mut host: *const *mut u8,
-        run_real: impl Fn(&mut [*mut OrtValue]) -> Result,
+        call: &Arc<Call>,
+        options: *const OrtRunOptions,
+        values: &mut [*mut OrtValue],
     ) -> Result {
-        let (mut values, mut twins) = (self.values.clone(), Vec::new());
-        for (at, tensor) in self.device_tensors() {
-            // SAFETY: the caller's promise.
-            let twin = unsafe {
-                let mut address = null_mut();
-                if tensor.bytes() > 0 {
-                    (address, host) = (*host, host.add(1));
-                }
-                let is_input = at < self.input_names.len();
-                if is_input { tensor.copy_from(address) } else { tensor.view_at(address) }
-            }?;
-            values[at] = twin.0;
-            twins.push(twin);
+        if call.device_tensors().any(|(_, tensor)| tensor.device != Some(self.stream.ordinal)) {
+            MACHINE.violation("a CUDA session is given a value on another device");
         }
-        run_real(&mut values)
+        pass(call.describe(self.stream.event("run")))?;
+        self.stream.enter()?;
+        let shapes = call.shapes();
+        let runs = self.runs.lock().get(&shapes).copied().unwrap_or(0);
+        if runs == 1 {
+            self.scratch.lock().reserve_pattern(&self.stream, call.elements())?;
+        }
+        if runs == 0 || self.hazards.waits || !call.is_all_on_device() {
+            // SAFETY: the caller's promise.
+            unsafe { self.compute_here(call, options, values) }?;
+        } else {
+            self.compute_in_stream(call)?;
+        }
+        self.runs.lock().insert(shapes, runs + 1);
+        if run_options::waits(options) { self.stream.wait() } else { Ok(()) }
     }
 
-    fn device_tensors(&self) -> impl Iterator<Item = (usize, &Tensor)> {
-        let tensors = self.tensors.iter().enumerate();
-        tensors.filter_map(|(at, tensor)| tensor.as_ref()?.device.and(Some((at, tensor.as_ref()?))))
+    /// # Safety
+    /// As for [`Call::compute`].
+    unsafe fn compute_here(
+        &self,
+        call: &Arc<Call>,
+        options: *const OrtRunOptions,
+        values: &mut [*mut OrtValue],
+    ) -> Result {
+        let inputs = Arc::new(Mutex::new(Contents::new()));
+        let (reader, read) = (call.clone(), inputs.clone());
+        // SAFETY: a kernel's first buffers are its call's.
+        let work = move |host| *read.lock() = unsafe { reader.read_inputs(host) };
+        self.launch(c"onnxruntime inputs", call, Box::new(work))?;
+        self.stream.wait()?;
+
+        let inputs = mem::take(&mut *inputs.lock());
+        // SAFETY: the caller's promise.
+        let outputs = unsafe { call.compute(self.real.as_ptr(), options, values, inputs) }?;
+        if outputs.is_empty() {
+            return Ok(());
+        }
+        self.last_outputs.iter().for_each(|last| last.lock().clone_from(&outputs));
+        self.launch(c"onnxruntime outputs", call, writing(call, outputs))
     }
 
-    fn event(&self) -> Event {
-        let inputs = self.input_names.iter().zip(&self.tensors).filter_map(|(name, tensor)| {
-            Some(format!("{}={:?}", name.to_string_lossy(), tensor.as_ref()?.dims))
-        });
-        let address = |tensor: &Option<Tensor>| tensor.as_ref().map_or(0, |it| it.data.addr());
-        let pointers = self.tensors.iter().map(address);
-        Event::new("run").detail(inputs.collect::<Vec<_>>().join(" ")).pointers(pointers)
+    fn compute_in_stream(&self, call: &Arc<Call>) -> Result {
+        if let Some(last) = &self.last_outputs
+            && self.stream.is_capturing()?
+        {
+            let frozen = last.lock().clone();
+            return self.launch(c"onnxruntime", call, writing(call, frozen));
+        }
+        let (real, last, hazards) = (self.real.clone(), self.last_outputs.clone(), self.hazards);
+        let kernels_call = call.clone();
+        // SAFETY: a kernel's buffers are its call's and then the arena, and every value is a twin.
+        let work = move |host: *const *mut u8| unsafe {
+            let call = &kernels_call;
+            let outcome = if hazards.has_host_buffer && **host.add(call.tensors.len()) != FRESH {
+                Err("a host buffer is stale".to_owned())
+            } else {
+                let values = &mut vec![null_mut(); call.tensors.len()];
+                call.compute(real.as_ptr(), null(), values, call.read_inputs(host)).map_err(text)
+            };
+            // A kernel has no way to report an index that is out of range.
+            let log = |why| MACHINE.log(Event::new("garbage").detail(why));
+            let outputs = outcome.map_err(log).unwrap_or_default();
+            call.write_outputs(host, &outputs);
+            last.iter().for_each(|last| last.lock().clone_from(&outputs));
+        };
+        self.scratch.lock().upload_host_buffer(&self.stream)?;
+        self.launch(c"onnxruntime", call, Box::new(work))
+    }
+
+    fn launch(&self, name: &CStr, call: &Call, work: Work) -> Result {
+        let mut scratch = self.scratch.lock();
+        let own = scratch.buffers(&self.stream, call.elements())?;
+        self.stream.launch(name, &call.buffers().chain(own).collect::<Vec<_>>(), work)
+    }
+}
+
+fn writing(call: &Arc<Call>, outputs: Contents) -> Work {
+    let call = call.clone();
+    // SAFETY: a kernel's first buffers are its call's.
+    Box::new(move |host| unsafe { call.write_outputs(host, &outputs) })
+}
+
+fn text(failure: OrtStatusPtr) -> String {
+    // SAFETY: the status is ours, and holds a message until it is released.
+    unsafe {
+        let text = CStr::from_ptr((REAL.GetErrorMessage)(failure.0)).to_string_lossy().into_owned();
+        (REAL.ReleaseStatus)(failure.0);
+        text
     }
 }

@@ -2,27 +2,43 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{self, null_mut};
+use std::slice;
 
 use ort_sys::{
-    ONNXTensorElementDataType, OrtAllocatorType, OrtMemType, OrtMemoryInfoDeviceType, OrtValue,
+    ONNXTensorElementDataType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtStatusPtr, OrtValue,
 };
+use stand_in_machine::Event;
 
-use crate::{MACHINE, REAL, Result, check};
+use crate::{MACHINE, REAL, Result, check, pass, status};
 
 pub struct Tensor {
-    pub data: *mut c_void,
+    pub address: usize,
     pub dims: Vec<i64>,
-    element: ONNXTensorElementDataType,
+    pub element: ONNXTensorElementDataType,
     /// The ordinal, unless the tensor is in host memory.
     pub device: Option<c_int>,
 }
 
-pub struct Twin(pub *mut OrtValue);
+pub struct Twin {
+    pub value: *mut OrtValue,
+    data: *mut c_void,
+    bytes: usize,
+}
+
+impl Twin {
+    pub fn contents(&self) -> Vec<u8> {
+        match self.bytes {
+            0 => vec![],
+            // SAFETY: the value is ours, and has that many bytes.
+            bytes => unsafe { slice::from_raw_parts(self.data.cast(), bytes) }.to_vec(),
+        }
+    }
+}
 
 impl Drop for Twin {
     fn drop(&mut self) {
         // SAFETY: the value is ours, or null.
-        unsafe { (REAL.ReleaseValue)(self.0) }
+        unsafe { (REAL.ReleaseValue)(self.value) }
     }
 }
 
@@ -46,7 +62,9 @@ impl Tensor {
             check((REAL.GetDimensions)(info, dims.as_mut_ptr(), rank))?;
             (REAL.ReleaseTensorTypeAndShapeInfo)(info);
             check((REAL.GetTensorMutableData)(value.cast_mut(), &mut data))?;
-            Ok(Some(Tensor { data, dims, element, device: device_of(value)? }))
+            let mut memory = ptr::null();
+            check((REAL.GetTensorMemoryInfo)(value, &mut memory))?;
+            Ok(Some(Tensor { address: data as usize, dims, element, device: device_of(memory)? }))
         }
     }
 
@@ -59,61 +77,56 @@ impl Tensor {
             7 | 11 | 13 => 8,
             _ => MACHINE.violation(format!("a {:?} is on the device", self.element)),
         };
-        self.dims.iter().product::<i64>() as usize * size
+        self.elements() * size
     }
 
-    /// A copy, since an output that passes an input through outlives the kernel.
-    ///
-    /// # Safety
-    /// `host` must point to the tensor's bytes.
-    pub unsafe fn copy_from(&self, host: *const u8) -> Result<Twin> {
-        let (mut allocator, mut twin, mut data) = (null_mut(), Twin(null_mut()), null_mut());
-        let (dims, rank) = (self.dims.as_ptr(), self.dims.len());
-        // SAFETY: the caller's promise, and the twin has the same size.
+    pub fn elements(&self) -> usize {
+        self.dims.iter().product::<i64>() as usize
+    }
+
+    /// A copy, since an output that passes an input through outlives the run.
+    pub fn twin(&self, contents: &[u8]) -> Result<Twin> {
+        assert_eq!(contents.len(), self.bytes());
+        let mut twin = Twin { value: null_mut(), data: null_mut(), bytes: contents.len() };
+        let (mut allocator, dims, rank) = (null_mut(), self.dims.as_ptr(), self.dims.len());
+        // SAFETY: the twin has the size of the contents.
         unsafe {
             check((REAL.GetAllocatorWithDefaultOptions)(&mut allocator))?;
-            check((REAL.CreateTensorAsOrtValue)(allocator, dims, rank, self.element, &mut twin.0))?;
-            check((REAL.GetTensorMutableData)(twin.0, &mut data))?;
-            if self.bytes() > 0 {
-                host.copy_to(data.cast(), self.bytes());
+            let value = &mut twin.value;
+            check((REAL.CreateTensorAsOrtValue)(allocator, dims, rank, self.element, value))?;
+            check((REAL.GetTensorMutableData)(twin.value, &mut twin.data))?;
+            if !contents.is_empty() {
+                contents.as_ptr().copy_to(twin.data.cast(), contents.len());
             }
         }
         Ok(twin)
     }
-
-    /// # Safety
-    /// `host` must point to the tensor's bytes for as long as the twin lives.
-    pub unsafe fn view_at(&self, host: *mut u8) -> Result<Twin> {
-        let (mut memory, mut twin) = (null_mut(), Twin(null_mut()));
-        let allocator = OrtAllocatorType::OrtDeviceAllocator;
-        // SAFETY: the caller's promise. The value keeps its own copy of the memory's description.
-        unsafe {
-            check((REAL.CreateCpuMemoryInfo)(
-                allocator,
-                OrtMemType::OrtMemTypeDefault,
-                &mut memory,
-            ))?;
-            let status = (REAL.CreateTensorWithDataAsOrtValue)(
-                memory,
-                host.cast(),
-                self.bytes(),
-                self.dims.as_ptr(),
-                self.dims.len(),
-                self.element,
-                &mut twin.0,
-            );
-            (REAL.ReleaseMemoryInfo)(memory);
-            check(status).map(|()| twin)
-        }
-    }
 }
 
-unsafe fn device_of(tensor: *const OrtValue) -> Result<Option<c_int>> {
-    let (mut memory, mut name, mut ordinal) = (ptr::null(), ptr::null(), 0);
+pub unsafe extern "system" fn create_with_data(
+    memory: *const OrtMemoryInfo,
+    data: *mut c_void,
+    bytes: usize,
+    dims: *const i64,
+    rank: usize,
+    element: ONNXTensorElementDataType,
+    out: *mut *mut OrtValue,
+) -> OrtStatusPtr {
+    // SAFETY: the arguments are those of the real call.
+    let create = || unsafe {
+        if device_of(memory)?.is_some() {
+            pass(Event::new("create_value").bytes(bytes).pointers([data.addr()]))?;
+        }
+        check((REAL.CreateTensorWithDataAsOrtValue)(memory, data, bytes, dims, rank, element, out))
+    };
+    status(create())
+}
+
+unsafe fn device_of(memory: *const OrtMemoryInfo) -> Result<Option<c_int>> {
+    let (mut name, mut ordinal) = (ptr::null(), 0);
     let mut kind = OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_CPU;
-    // SAFETY: the tensor is live, and so are its memory's description and name.
+    // SAFETY: the memory's description is live, and so is its name.
     unsafe {
-        check((REAL.GetTensorMemoryInfo)(tensor, &mut memory))?;
         check((REAL.MemoryInfoGetName)(memory, &mut name))?;
         check((REAL.MemoryInfoGetId)(memory, &mut ordinal))?;
         (REAL.MemoryInfoGetDeviceType)(memory, &mut kind);
