@@ -268,6 +268,7 @@ struct Stats {
     double compute_us;
     std::string fallback; // Empty if the model's own engine served it as planned.
     int device;           // -1 for the CPU.
+    std::string replay;   // "replayed", or why not. Empty if nothing ran on a GPU.
 };
 
 // Times and bytes are sums over its runs, and the batch is the largest.
@@ -305,13 +306,15 @@ public:
         };
         const char *batch_reason, *fallback;
         check(pillion_result_reasons(get(), &batch_reason, &fallback));
+        auto replay = detail::call<const char *>(pillion_result_replay, get());
         return {static_cast<std::size_t>(stat(PILLION_STAT_BATCH_SIZE)),
                 batch_reason,
                 static_cast<std::uint64_t>(stat(PILLION_STAT_BYTES_COPIED)),
                 stat(PILLION_STAT_QUEUE_US),
                 stat(PILLION_STAT_COMPUTE_US),
                 fallback ? fallback : "",
-                static_cast<int>(stat(PILLION_STAT_DEVICE))};
+                static_cast<int>(stat(PILLION_STAT_DEVICE)),
+                replay ? replay : ""};
     }
     // Empty unless the model is a pipeline.
     std::vector<Step> steps() const {

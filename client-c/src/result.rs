@@ -1,6 +1,6 @@
 //! A model's answer, and how it was served.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
@@ -46,8 +46,15 @@ pub struct Sent {
 pub struct Answer {
     outputs: Vec<(CString, Arc<Tensor>)>,
     stats: Stats,
-    reasons: OnceLock<(CString, Option<CString>)>,
+    reasons: OnceLock<Reasons>,
     steps: Vec<Step>,
+}
+
+/// The names in its stats, for C.
+struct Reasons {
+    batch: CString,
+    fallback: Option<CString>,
+    replay: Option<CString>,
 }
 
 struct Step {
@@ -83,6 +90,14 @@ impl Answer {
                 fail!(InvalidRequest, "the result has no output {name:?}; it has {names:?}")
             }
         }
+    }
+
+    fn reasons(&self) -> &Reasons {
+        self.reasons.get_or_init(|| Reasons {
+            batch: c_string(self.stats.batch_reason.name()),
+            fallback: self.stats.fallback.map(|it| c_string(it.name())),
+            replay: self.stats.replay.map(|it| c_string(it.name())),
+        })
     }
 
     fn stat(&self, StatNumber(number): StatNumber) -> Result<f64> {
@@ -177,13 +192,25 @@ pub extern "C" fn pillion_result_reasons(
     fallback: Option<&mut *const c_char>,
 ) -> pillion_status {
     guard(|| {
-        let Answer { stats, reasons, .. } = get(result)?;
-        let (left_because, served_by) = reasons.get_or_init(|| {
-            (c_string(stats.batch_reason.name()), stats.fallback.map(|it| c_string(it.name())))
-        });
-        offer(batch_reason, left_because.as_ptr());
-        offer(fallback, served_by.as_ref().map_or(ptr::null(), |name| name.as_ptr()));
+        let reasons = get::<Answer>(result)?.reasons();
+        offer(batch_reason, reasons.batch.as_ptr());
+        offer(fallback, reasons.fallback.as_deref().map_or(ptr::null(), CStr::as_ptr));
         Ok(())
+    })
+}
+
+/// "replayed" if it ran on a GPU as a captured graph, or else why not, such as "pending". NULL if
+/// nothing ran on a GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_result_replay(
+    result: Option<&pillion_result>,
+    out: Option<&mut *const c_char>,
+) -> pillion_status {
+    guard(|| {
+        give(out, || {
+            let replay = &get::<Answer>(result)?.reasons().replay;
+            Ok(replay.as_deref().map_or(ptr::null(), CStr::as_ptr))
+        })
     })
 }
 
@@ -197,8 +224,8 @@ pub extern "C" fn pillion_result_step_count(
 }
 
 /// One step's name, and how often it ran: 0 if it was skipped. `stats` is a new result with no
-/// outputs, for pillion_result_stat and pillion_result_reasons. Its times and bytes are sums over
-/// the step's runs, and its batch is the largest.
+/// outputs, for pillion_result_stat, pillion_result_reasons and pillion_result_replay. Its times
+/// and bytes are sums over the step's runs, and its batch is the largest.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_result_step(
     result: Option<&pillion_result>,

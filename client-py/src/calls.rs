@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use pillion::{Fallback, Response, Stats, StepStats, raw};
+use pillion::{Fallback, Replay, Response, Stats, StepStats, raw};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -98,7 +98,8 @@ pub fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> 
     (outputs, stats).into_bound_py_any(py)
 }
 
-type Figures<Last> = (u32, &'static str, u64, f64, f64, Option<&'static str>, Option<u32>, Last);
+type Name = &'static str;
+type Figures<Last> = (u32, Name, u64, f64, f64, Option<Name>, Option<u32>, Option<Name>, Last);
 
 /// In the order of the fields of Python's `Stats` and `StepStats`, which differ in the last.
 fn figures<Last>(stats: &Stats, last: Last) -> Figures<Last> {
@@ -110,6 +111,7 @@ fn figures<Last>(stats: &Stats, last: Last) -> Figures<Last> {
         stats.compute_us,
         stats.fallback.map(Fallback::name),
         stats.device,
+        stats.replay.map(Replay::name),
         last,
     )
 }

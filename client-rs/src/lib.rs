@@ -61,7 +61,8 @@ pub use load::LoadOptions;
 pub use model::Model;
 pub use pending::Pending;
 pub use pillion_protocol::{
-    BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Result, Stats, StepStats, TensorSpec,
+    BatchReason, DType, Error, ErrorKind, Fallback, ModelInfo, Replay, Result, Stats, StepStats,
+    TensorSpec,
 };
 pub use prepared::Prepared;
 pub use provider::{Batch, BatchTensor, Offer, Outcome, Provider};

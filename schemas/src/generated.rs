@@ -463,6 +463,111 @@ impl<'a> ::flatbuffers::Verifiable for Fallback {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Fallback {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_REPLAY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_REPLAY: u8 = 6;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_REPLAY: [Replay; 7] = [
+  Replay::None,
+  Replay::Replayed,
+  Replay::Pending,
+  Replay::Limit,
+  Replay::Unsupported,
+  Replay::Mismatch,
+  Replay::Off,
+];
+
+/// Whether a run on a GPU was replayed from a graph, and if not, why. `None` for the CPU.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Replay(pub u8);
+#[allow(non_upper_case_globals)]
+impl Replay {
+  pub const None: Self = Self(0);
+  pub const Replayed: Self = Self(1);
+  pub const Pending: Self = Self(2);
+  pub const Limit: Self = Self(3);
+  pub const Unsupported: Self = Self(4);
+  pub const Mismatch: Self = Self(5);
+  pub const Off: Self = Self(6);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 6;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::None,
+    Self::Replayed,
+    Self::Pending,
+    Self::Limit,
+    Self::Unsupported,
+    Self::Mismatch,
+    Self::Off,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::None => Some("None"),
+      Self::Replayed => Some("Replayed"),
+      Self::Pending => Some("Pending"),
+      Self::Limit => Some("Limit"),
+      Self::Unsupported => Some("Unsupported"),
+      Self::Mismatch => Some("Mismatch"),
+      Self::Off => Some("Off"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Replay {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Replay {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Replay {
+    type Output = Replay;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Replay {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Replay {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Replay {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_DEVICE_API: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_DEVICE_API: u8 = 1;
@@ -5005,6 +5110,7 @@ impl<'a> Stats<'a> {
   pub const VT_COMPUTE_NS: ::flatbuffers::VOffsetT = 12;
   pub const VT_FALLBACK: ::flatbuffers::VOffsetT = 14;
   pub const VT_DEVICE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_REPLAY: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5021,6 +5127,7 @@ impl<'a> Stats<'a> {
     builder.add_bytes_copied(args.bytes_copied);
     builder.add_device(args.device);
     builder.add_batch_size(args.batch_size);
+    builder.add_replay(args.replay);
     builder.add_fallback(args.fallback);
     builder.add_batch_reason(args.batch_reason);
     builder.finish()
@@ -5077,6 +5184,13 @@ impl<'a> Stats<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Stats::VT_DEVICE, Some(-1)).unwrap()}
   }
+  #[inline]
+  pub fn replay(&self) -> Replay {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Replay>(Stats::VT_REPLAY, Some(Replay::None)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Stats<'_> {
@@ -5092,6 +5206,7 @@ impl ::flatbuffers::Verifiable for Stats<'_> {
      .visit_field::<u64>("compute_ns", Self::VT_COMPUTE_NS, false)?
      .visit_field::<Fallback>("fallback", Self::VT_FALLBACK, false)?
      .visit_field::<i32>("device", Self::VT_DEVICE, false)?
+     .visit_field::<Replay>("replay", Self::VT_REPLAY, false)?
      .finish();
     Ok(())
   }
@@ -5104,6 +5219,7 @@ pub struct StatsArgs {
     pub compute_ns: u64,
     pub fallback: Fallback,
     pub device: i32,
+    pub replay: Replay,
 }
 impl<'a> Default for StatsArgs {
   #[inline]
@@ -5116,6 +5232,7 @@ impl<'a> Default for StatsArgs {
       compute_ns: 0,
       fallback: Fallback::None,
       device: -1,
+      replay: Replay::None,
     }
   }
 }
@@ -5154,6 +5271,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatsBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i32>(Stats::VT_DEVICE, device, -1);
   }
   #[inline]
+  pub fn add_replay(&mut self, replay: Replay) {
+    self.fbb_.push_slot::<Replay>(Stats::VT_REPLAY, replay, Replay::None);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StatsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StatsBuilder {
@@ -5178,6 +5299,7 @@ impl ::core::fmt::Debug for Stats<'_> {
       ds.field("compute_ns", &self.compute_ns());
       ds.field("fallback", &self.fallback());
       ds.field("device", &self.device());
+      ds.field("replay", &self.replay());
       ds.finish()
   }
 }

@@ -29,7 +29,7 @@ pub use generated::wire;
 pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation, verify};
 pub use sender::{Body, Builder, Envelope, Sender};
-pub use stats::{BatchReason, Fallback, Stats, StepStats};
+pub use stats::{BatchReason, Fallback, Replay, Stats, StepStats};
 pub use stencil::Stamped;
 
 /// The newest protocol version. Every version from 1 up to it is spoken.

@@ -99,6 +99,71 @@ impl Fallback {
     }
 }
 
+/// Whether a run on a GPU was replayed from a captured graph, and if not, why.
+///
+/// The `max` of several is `Replayed` only if all are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Replay {
+    /// It was one launch of a graph.
+    Replayed,
+    /// There is no proven graph for these shapes or tensors yet.
+    Pending,
+    /// The cap on the number or the memory of graphs has been reached.
+    Limit,
+    /// The run cannot be captured.
+    Unsupported,
+    /// Its graph did not give a plain run's answer.
+    Mismatch,
+    /// The model has `replay = false`.
+    Off,
+    /// A reason from a later release.
+    Other,
+}
+
+impl Replay {
+    /// The lower-case name, such as `replayed`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Replayed => "replayed",
+            Self::Pending => "pending",
+            Self::Limit => "limit",
+            Self::Unsupported => "unsupported",
+            Self::Mismatch => "mismatch",
+            Self::Off => "off",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl wire::Replay {
+    fn encode(replay: Option<Replay>) -> Self {
+        match replay {
+            None => Self::None,
+            Some(Replay::Replayed) => Self::Replayed,
+            Some(Replay::Pending) => Self::Pending,
+            Some(Replay::Limit) => Self::Limit,
+            Some(Replay::Unsupported) => Self::Unsupported,
+            Some(Replay::Mismatch) => Self::Mismatch,
+            Some(Replay::Off) => Self::Off,
+            Some(Replay::Other) => Self(u8::MAX),
+        }
+    }
+
+    fn decode(self) -> Option<Replay> {
+        Some(match self {
+            Self::None => return None,
+            Self::Replayed => Replay::Replayed,
+            Self::Pending => Replay::Pending,
+            Self::Limit => Replay::Limit,
+            Self::Unsupported => Replay::Unsupported,
+            Self::Mismatch => Replay::Mismatch,
+            Self::Off => Replay::Off,
+            _ => Replay::Other,
+        })
+    }
+}
+
 /// How one request was served.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -116,6 +181,8 @@ pub struct Stats {
     pub fallback: Option<Fallback>,
     /// The GPU that ran it, by its number in `pillion status`. `None` for the CPU.
     pub device: Option<u32>,
+    /// Whether its runs on a GPU were replayed. `None` if nothing ran on one.
+    pub replay: Option<Replay>,
 }
 
 /// What one step of a pipeline did for a request.
@@ -162,6 +229,7 @@ impl Stats {
                 Some(Fallback::Other) => wire::Fallback(u8::MAX),
             },
             device: self.device.map_or(-1, u32::cast_signed),
+            replay: wire::Replay::encode(self.replay),
         }
     }
 }
@@ -185,6 +253,7 @@ impl wire::Stats<'_> {
                 _ => Some(Fallback::Other),
             },
             device: self.device().try_into().ok(),
+            replay: self.replay().decode(),
         }
     }
 }

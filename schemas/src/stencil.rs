@@ -8,7 +8,7 @@ use crate::{Stats, body, wire};
 
 const WORDS: usize = 17;
 /// The most that a stencil has.
-const NUMBERS: usize = 8;
+const NUMBERS: usize = 9;
 
 /// Writes a stencil's body from the first of these numbers.
 type Draft = fn(&mut Builder, [u64; NUMBERS]) -> Body;
@@ -16,7 +16,7 @@ type Draft = fn(&mut Builder, [u64; NUMBERS]) -> Body;
 struct Stencils {
     nothing: Stencil<1>,
     repeat: Stencil<3>,
-    bare_reply: Stencil<8>,
+    bare_reply: Stencil<9>,
 }
 
 /// A whole frame.
@@ -57,6 +57,7 @@ impl Stamped {
             stats.compute_ns,
             stats.fallback.0.into(),
             stats.device as u64,
+            stats.replay.0.into(),
         ])
     }
 
@@ -89,7 +90,7 @@ fn stencils() -> &'static Stencils {
 }
 
 fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
-    let [_, size, reason, bytes_copied, queue_ns, compute_ns, fallback, device] = numbers;
+    let [_, size, reason, bytes_copied, queue_ns, compute_ns, fallback, device, replay] = numbers;
     let args = wire::StatsArgs {
         batch_size: size as u32,
         batch_reason: wire::BatchReason(reason as u8),
@@ -98,6 +99,7 @@ fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
         compute_ns,
         fallback: wire::Fallback(fallback as u8),
         device: device as i32,
+        replay: wire::Replay(replay as u8),
     };
     let stats = Some(wire::Stats::create(builder, &args));
     body!(builder, InferReply, InferReplyArgs { stats, outputs: None, steps: None })
@@ -157,7 +159,7 @@ impl<const N: usize> Stencil<N> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{BatchReason, Fallback};
+    use crate::{BatchReason, Fallback, Replay};
 
     fn fully_verified(frame: &[u8]) -> wire::Message<'_> {
         wire::size_prefixed_root_as_message(frame).unwrap()
@@ -183,8 +185,12 @@ mod tests {
             compute_us: 7e9,
             fallback: Some(Fallback::Cpu),
             device: Some(3),
+            replay: None,
         };
-        for stats in [Stats::default(), busy] {
+        use Replay::*;
+        let replays = [Replayed, Pending, Limit, Unsupported, Mismatch, Off, Other];
+        let on_a_gpu = replays.map(|replay| Stats { replay: Some(replay), ..busy });
+        for stats in [Stats::default(), busy].into_iter().chain(on_a_gpu) {
             let frame = Stamped::bare_reply(9, &stats);
             let reply = fully_verified(frame.bytes()).body_as_infer_reply().unwrap();
             assert!(is_stamped(frame.bytes()) && reply.outputs().is_none());
@@ -195,7 +201,7 @@ mod tests {
     #[test]
     fn only_the_bytes_of_its_numbers_may_differ() {
         let frames = [Stamped::repeat(1, 2, 3), Stamped::bare_reply(1, &Stats::default())];
-        for (frame, bytes_of_numbers) in frames.iter().zip([24, 42]) {
+        for (frame, bytes_of_numbers) in frames.iter().zip([24, 43]) {
             let still_matches = |&bit: &usize| {
                 let mut changed = frame.bytes().to_vec();
                 changed[bit / 8] ^= 1 << (bit % 8);

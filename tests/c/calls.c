@@ -140,6 +140,8 @@ static void a_result_outlives_its_client_and_feeds_another(pillion_client *other
     CHECK(count == 1 && !strcmp(text, "y"));
     OK(pillion_result_reasons(result, &text, &fallback));
     CHECK(!strcmp(text, "idle") && !fallback);
+    OK(pillion_result_replay(result, &text));
+    CHECK(!text);
     CHECK(stat_of(result, PILLION_STAT_BATCH_SIZE) == 1 &&
           stat_of(result, PILLION_STAT_DEVICE) == -1);
     OK(pillion_result_tensor(result, "y", &y));

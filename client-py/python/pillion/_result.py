@@ -19,6 +19,8 @@ class _Figures:
     """Either "bucket" or "cpu", if that stood in for a program that was not compiled yet."""
     device: int | None
     """The GPU that ran it, by its number in `pillion status`."""
+    replay: str | None
+    """On a GPU, "replayed" if it ran as a captured graph, or else why not, such as "pending"."""
 
 
 @dataclass(frozen=True)

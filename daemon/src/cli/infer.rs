@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
-use pillion::{AnyTensor, Fallback, Response, Stats, StepStats};
+use pillion::{AnyTensor, Fallback, Replay, Response, Stats, StepStats};
 use serde_json::json;
 
 use super::inputs::{self, Inputs};
@@ -119,6 +119,7 @@ fn stats_json(stats: &Stats) -> serde_json::Value {
         "compute_us": stats.compute_us,
         "fallback": stats.fallback.map(Fallback::name),
         "device": stats.device,
+        "replay": stats.replay.map(Replay::name),
     })
 }
 
@@ -127,9 +128,14 @@ fn stats_text(stats: &Stats) -> String {
     let place = stats.device.map(|number| format!(" on GPU {number}")).unwrap_or_default();
     let stand_in =
         stats.fallback.map(|it| format!(" (fallback: {})", it.name())).unwrap_or_default();
+    let replay = match stats.replay {
+        None => String::new(),
+        Some(Replay::Replayed) => ", replayed".into(),
+        Some(reason) => format!(", not replayed ({})", reason.name()),
+    };
     format!(
         "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queue_us:.0} µs queued, \
-         {compute_us:.0} µs computing{place}{stand_in}"
+         {compute_us:.0} µs computing{place}{replay}{stand_in}"
     )
 }
 

@@ -49,6 +49,7 @@ impl Run<'_> {
                         bytes_copied,
                         fallback,
                         gpu,
+                        replay: None,
                     });
                 }
                 Err(error) => part.request.fail(error),

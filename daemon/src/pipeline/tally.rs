@@ -45,5 +45,6 @@ fn add(sum: &mut Stats, one: &Stats) {
     sum.queue_us += one.queue_us;
     sum.compute_us += one.compute_us;
     sum.fallback = sum.fallback.max(one.fallback);
+    sum.replay = sum.replay.max(one.replay);
     sum.device = one.device.or(sum.device);
 }

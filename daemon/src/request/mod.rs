@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{BatchReason, Error, Fallback, Result, Stats, fail};
+use pillion_protocol::{BatchReason, Error, Fallback, Replay, Result, Stats, fail};
 
 pub use self::caller::{Answer, Caller, Home, Placed, Room, Steered, StepTally, Ticket};
 pub use self::draft::{Data, Draft};
@@ -84,6 +84,7 @@ pub struct Served {
     pub bytes_copied: usize,
     pub fallback: Option<Fallback>,
     pub gpu: Option<Gpu>,
+    pub replay: Option<Replay>,
 }
 
 impl Request {
@@ -163,6 +164,7 @@ impl Request {
         *own_compute_us += share * micros(served.compute);
         stats.bytes_copied += served.bytes_copied as u64;
         stats.fallback = stats.fallback.max(served.fallback);
+        stats.replay = stats.replay.max(served.replay);
         stats.device = served.gpu.map(|gpu| gpu.description().ordinal as u32).or(stats.device);
     }
 
