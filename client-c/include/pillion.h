@@ -520,12 +520,16 @@ pillion_status pillion_result_reasons(const pillion_result *result,
                                       const char **batch_reason,
                                       const char **fallback);
 
+// "replayed" if it ran on a GPU as a captured graph, or else why not, such as "pending". NULL if
+// nothing ran on a GPU.
+pillion_status pillion_result_replay(const pillion_result *result, const char **out);
+
 // How many steps it tells of: those of its pipeline, or 0 for any other model.
 pillion_status pillion_result_step_count(const pillion_result *result, size_t *out);
 
 // One step's name, and how often it ran: 0 if it was skipped. `stats` is a new result with no
-// outputs, for pillion_result_stat and pillion_result_reasons. Its times and bytes are sums over
-// the step's runs, and its batch is the largest.
+// outputs, for pillion_result_stat, pillion_result_reasons and pillion_result_replay. Its times
+// and bytes are sums over the step's runs, and its batch is the largest.
 pillion_status pillion_result_step(const pillion_result *result,
                                    size_t index,
                                    const char **name,

@@ -79,6 +79,7 @@ static void refuse_everywhere(void *handle, const char *words) {
     REFUSED(words, pillion_result_name(handle, 0, &text));
     REFUSED(words, pillion_result_stat(handle, PILLION_STAT_DEVICE, &figure));
     REFUSED(words, pillion_result_reasons(handle, NULL, NULL));
+    REFUSED(words, pillion_result_replay(handle, &text));
     REFUSED(words, pillion_result_step_count(handle, &count));
     REFUSED(words, pillion_result_step(handle, 0, NULL, NULL, NULL));
     REFUSED(words, pillion_client_load_pipeline(handle, "p", "", &no_model));
