@@ -131,9 +131,9 @@ class Mine(pillion.InferenceSession):
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-session = Mine(sys.argv[1], options, ["CUDAExecutionProvider"], [{}], disabled_optimizers=[],
+session = Mine(sys.argv[1], options, ["CPUExecutionProvider"], [{}], disabled_optimizers=[],
                settings={"max_batch": 5})
-session.set_providers([("CUDAExecutionProvider", {})])
+session.set_providers([("CPUExecutionProvider", {})])
 session.disable_fallback()
 assert session.get_session_options() is options and isinstance(session, pillion.InferenceSession)
 print(session.get_providers(), session.run(None, {"x": [[1]]}, onnxruntime.RunOptions()))

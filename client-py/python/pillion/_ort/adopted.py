@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from . import options, session
 from .description import NodeArg
 
 _RealSession = onnxruntime.InferenceSession
-_OWN_KEYWORDS = ("settings", "socket")
 
 
 class InvalidArgument(InvalidRequest, onnxruntime_pybind11_state.InvalidArgument):  # type: ignore[misc]
@@ -33,8 +31,7 @@ class Fail(
 class InferenceSession(session.InferenceSession):
     """`pillion.InferenceSession`, which turns to a real session for what it cannot do."""
 
-    _real_session: Any = None
-    _is_shared = False
+    _real_class = _RealSession
 
     def __init__(
         self,
@@ -44,26 +41,12 @@ class InferenceSession(session.InferenceSession):
         provider_options: Any = None,
         **kwargs: Any,
     ) -> None:
-        self._real_keywords = {key: kwargs[key] for key in kwargs if key not in _OWN_KEYWORDS}
-        self._real_keywords.update(providers=providers, provider_options=provider_options)
         self._opening_real = threading.Lock()
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The real session's, as a run that overrides one goes there."""
         return list(self._real("get_overridable_initializers").get_overridable_initializers())
-
-    def get_providers(self) -> list[str]:
-        """Those of whichever session runs the model."""
-        if self._is_shared:
-            return super().get_providers()
-        return list(self._real_session.get_providers())
-
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Has an effect only on what runs in this process."""
-        self._real_keywords.update(providers=providers, provider_options=provider_options)
-        if self._real_session is not None:
-            self._real_session.set_providers(providers, provider_options)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_providers":
@@ -76,12 +59,11 @@ class InferenceSession(session.InferenceSession):
         # Only a call opens the real session, not a `hasattr`.
         return lambda *given, **keywords: getattr(self._real(name), name)(*given, **keywords)
 
-    def _open_model(self, settings: Mapping[str, Any], socket: str | None) -> None:
+    def _open_model(self) -> None:
         try:
             if getattr(self._sess_options, "enable_profiling", False):
                 raise InvalidRequest("a shared model cannot honour enable_profiling")
-            super()._open_model(settings, socket)
-            self._is_shared = True
+            super()._open_model()
             return
         except Unavailable:
             raise
@@ -124,12 +106,7 @@ class InferenceSession(session.InferenceSession):
     def _open_real(self, model: str | bytes | None, reason: str) -> Any:
         # A model that neither can open raises onnxruntime's own error, and needs no warning.
         self._real_session = _RealSession(model, self._sess_options, **self._real_keywords)
-        warnings.warn(
-            f"pillion: {self._model_path or 'a model'} is loaded in this process, and that copy "
-            f"is not shared: {reason}",
-            RuntimeWarning,
-            stacklevel=5,
-        )
+        self._warn(f"is loaded in this process, and that copy is not shared: {reason}")
         return self._real_session
 
 

@@ -8,11 +8,8 @@ from itertools import zip_longest
 from .._model import Model, TensorSpec
 
 CPU_PROVIDER = "CPUExecutionProvider"
-_PROVIDERS = {
-    "migraphx": "MIGraphXExecutionProvider",
-    "migraphx-ref": "MIGraphXExecutionProvider",
-    "onnxruntime-cuda": "CUDAExecutionProvider",
-}
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_PROVIDERS = {"migraphx": "MIGraphXExecutionProvider", "onnxruntime-cuda": CUDA_PROVIDER}
 _ONNX_TYPES = {"float32": "float", "float64": "double", "bytes": "string", None: "undefined"}
 _NO_VERSION = 2**63 - 1
 

@@ -10,7 +10,7 @@ import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _CHANGE_ANSWERS = (
@@ -22,7 +22,9 @@ _CHANGE_ANSWERS = (
     "add_initializer",
     "register_custom_ops_library",
 )
+_CHOOSE_PROVIDERS = ("add_provider", "add_provider_for_devices", "set_provider_selection_policy")
 
+_providers: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 _calls: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _watched: set[type] = set()
 
@@ -76,6 +78,11 @@ def default_options() -> Any:
     return getattr(sys.modules.get("onnxruntime"), "SessionOptions", SessionOptions)()
 
 
+def for_onnxruntime(options: Any) -> Any:
+    """The same options, unless they are pillion's own, which a real session would refuse."""
+    return None if isinstance(options, _Options) else options
+
+
 def watch_onnxruntime() -> None:
     """Starts to note calls on onnxruntime's options, if it has been imported."""
     for class_name in ("SessionOptions", "RunOptions"):
@@ -83,7 +90,7 @@ def watch_onnxruntime() -> None:
         if not isinstance(kind, type) or kind in _watched or issubclass(kind, _Options):
             continue
         _watched.add(kind)
-        for name in ("__init__", *_CHANGE_ANSWERS):
+        for name in ("__init__", *_CHANGE_ANSWERS, *_CHOOSE_PROVIDERS):
             if hasattr(kind, name):
                 setattr(kind, name, _noting(name, getattr(kind, name)))
 
@@ -110,11 +117,28 @@ def obstacle(options: Any) -> str | None:
     return f"a shared model cannot honour {' or '.join(asked)}" if asked else None
 
 
+def providers(options: Any) -> list[Any]:
+    """Those that were added to session options, as the constructor's `providers` has them."""
+    return _providers.get(options, []) if isinstance(options, tuple(_watched)) else []
+
+
+def _chosen_providers(choice: Any, provider_options: Any = None) -> list[Any]:
+    if isinstance(choice, str):
+        return [(choice, provider_options)]
+    if isinstance(choice, Sequence):
+        return [(device.ep_name, provider_options) for device in choice[:1]]
+    prefers_gpu = choice.name in ("PREFER_GPU", "MAX_PERFORMANCE")
+    return list(sys.modules["onnxruntime"].get_available_providers()) if prefers_gpu else []
+
+
 def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def noted(options: Any, *arguments: Any, **keywords: Any) -> Any:
         result = method(options, *arguments, **keywords)
-        _calls.setdefault(options, set()).update({name} - {"__init__"})
+        if name in _CHOOSE_PROVIDERS:
+            _providers.setdefault(options, []).extend(_chosen_providers(*arguments))
+        else:
+            _calls.setdefault(options, set()).update({name} - {"__init__"})
         return result
 
     return noted

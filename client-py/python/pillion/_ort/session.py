@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import _dtypes
 from .._errors import Cancelled, InvalidRequest, ModelError
-from . import description, options
+from .._result import Result
+from . import description, gpu, options
 from .description import ModelMetadata, NodeArg
 from .shared_model import SharedModel
 from .source import ModelBytes, ModelFile
 
 SETTINGS_VARIABLE = "PILLION_SESSION_SETTINGS"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class InferenceSession:
@@ -27,11 +31,17 @@ class InferenceSession:
         path_or_bytes: an ONNX file, or its bytes.
         sess_options: onnxruntime's. Those that only tune have no effect, and those that would
             change answers raise `InvalidRequest`.
-        providers: accepted, as are `provider_options` and other keywords. The daemon chooses the
-            engine, and `get_providers` says which.
+        providers: the daemon chooses the engine, and `get_providers` says which. If these ask for
+            a GPU that the daemon does not use and this Python's onnxruntime can, the model runs
+            in process instead, with a warning.
+        provider_options: of these, a shared model heeds only `use_tf32`.
         settings: those of `Client.load`, such as `{"max_batch": 8}`.
         socket: by default `PILLION_SOCKET`, else this user's.
     """
+
+    _real_session: Any = None
+    # If not, the real session does everything.
+    _is_shared = False
 
     def __init__(
         self,
@@ -50,10 +60,11 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = sess_options
-        self._open_model(
-            {**_default_settings(), **(settings or {})},
-            None if socket is None else os.path.abspath(socket),
-        )
+        self._real_keywords = dict(kwargs, providers=providers, provider_options=provider_options)
+        self._gpu_request = gpu.parse(providers, provider_options, sess_options)
+        self._settings = {**_default_settings(), **(settings or {})}
+        self._socket = None if socket is None else os.path.abspath(socket)
+        self._open_model()
 
     def run(
         self,
@@ -101,11 +112,15 @@ class InferenceSession:
         return self._model_meta
 
     def get_providers(self) -> list[str]:
-        """The provider that matches the daemon's engine, and last the CPU's."""
+        """The provider that matches the engine that runs the model, and last the CPU's."""
+        if not self._is_shared:
+            return list(self._real_session.get_providers())
         return description.providers(self._shared_model.model)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """No options, for each provider."""
+        """For a shared model, no options for each provider."""
+        if not self._is_shared:
+            return dict(self._real_session.get_provider_options())
         return {provider: {} for provider in self.get_providers()}
 
     def get_session_options(self) -> Any:
@@ -115,7 +130,14 @@ class InferenceSession:
         return self._sess_options
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Has no effect: the daemon chooses the engine."""
+        """Has the effect that these would have had in the constructor."""
+        self._real_keywords.update(providers=providers, provider_options=provider_options)
+        if self._real_session is not None:
+            self._real_session.set_providers(providers, provider_options)
+        before = self._gpu_request
+        self._gpu_request = gpu.parse(providers, provider_options, self._sess_options)
+        if self._is_shared and self._gpu_request != before:
+            self._share(self._shared_model.source)
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried on another provider."""
@@ -124,25 +146,68 @@ class InferenceSession:
         """Has no effect: a run that fails is never tried on another provider."""
 
     def __getattr__(self, name: str) -> Any:
+        if self._real_session is not None and (name == "_sess" or not name.startswith("_")):
+            return getattr(self._real_session, name)
         hint = "" if name.startswith("_") else "; use `run`, or onnxruntime's session for this"
         raise AttributeError(f"pillion's InferenceSession does not support {name!r}{hint}")
 
-    def _open_model(self, settings: Mapping[str, Any], socket: str | None) -> None:
+    def _open_model(self) -> None:
         options.warn_if_unwatched(self._sess_options)
         _refuse_obstacle(self._sess_options)
-        if not getattr(self._sess_options, "enable_cpu_mem_arena", True):
-            settings = {"keep_memory": False, **settings}
         path = self._model_path
-        source = ModelBytes(self._model_bytes or b"") if path is None else ModelFile(path)
-        self._shared_model = SharedModel(source, settings, socket)
+        self._share(ModelBytes(self._model_bytes or b"") if path is None else ModelFile(path))
+
+    def _share(self, source: ModelBytes | ModelFile) -> None:
+        settings: dict[str, Any] = {**self._gpu_request.settings(), **self._settings}
+        if not getattr(self._sess_options, "enable_cpu_mem_arena", True):
+            settings.setdefault("keep_memory", False)
+        self._shared_model = SharedModel(source, settings, self._socket)
         model = self._shared_model.model
         self._inputs_meta = [description.node_arg(spec) for spec in model.inputs]
         self._outputs_meta = [description.node_arg(spec) for spec in model.outputs]
         self._model_meta = description.metadata(model)
+        self._is_shared, self._expects_gpu = True, bool(self._gpu_request.providers)
+        if not self._gpu_request.is_met_by(description.providers(model)):
+            self._stay_on_gpu("; ".join(("the daemon has it on the CPU", *model.notes)))
+
+    def _stay_on_gpu(self, reason: str) -> None:
+        real, request = self._real_session, self._gpu_request
+        kind = request.session_class()
+        if real is None and kind is not None:
+            model = self._shared_model.source.original()
+            real = kind(model, options.for_onnxruntime(self._sess_options), **self._real_keywords)
+        # A build for a GPU takes the CPU itself where it finds none, and then sharing is better.
+        if real is None or not request.is_met_by(real.get_providers()):
+            self._warn_of_cpu(f"{reason}; nor can this Python's onnxruntime use that provider")
+            return
+        self._real_session, self._is_shared = real, False
+        self._warn(f"stays on the GPU in this process, and that copy is not shared: {reason}")
+
+    def _check_device(self, result: Result) -> None:
+        stats = result.stats
+        if stats.device is None and stats.batch_reason not in ("cached", "empty"):
+            self._warn_of_cpu(
+                "the daemon has no program for this shape yet; `pillion status` says why"
+                if stats.fallback
+                else "the daemon has it there now; `pillion status` says why"
+            )
+
+    def _warn_of_cpu(self, reason: str) -> None:
+        self._expects_gpu = False
+        self._warn(f"runs on the CPU, and not on {self._gpu_request.providers[0]}: {reason}")
+
+    def _warn(self, what: str) -> None:
+        frame, level = sys._getframe(), 1
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame, level = frame.f_back, level + 1
+        message = f"pillion: {self._model_path or 'a model'} {what}"
+        warnings.warn(message, RuntimeWarning, stacklevel=level)
 
     def _run_model(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any
     ) -> list[Any]:
+        if not self._is_shared:
+            return list(self._real_session.run(names, feed, options.for_onnxruntime(run_options)))
         if run_options is not None:
             _refuse_obstacle(run_options)
             if getattr(run_options, "terminate", False):
@@ -155,6 +220,8 @@ class InferenceSession:
         result = self._shared_model.infer(
             feed, None if wanted == every else list(dict.fromkeys(wanted))
         )
+        if self._expects_gpu:
+            self._check_device(result)
         arrays = {name: _with_text(name, array) for name, array in result.items()}
         if len(arrays) == len(wanted):
             return [arrays[name] for name in wanted]
