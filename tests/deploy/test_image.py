@@ -49,7 +49,7 @@ def test_it_serves_a_trained_model_and_keeps_its_cache_in_a_volume(image, models
 
 def test_the_wheels_install_in_a_clean_container_and_serve_a_model(has_docker, models):
     script = """
-        pip install --quiet /dist/*.whl
+        pip install --quiet /dist/pillion-*.whl "$(echo /dist/pillion_daemon-*.whl)[cpu]"
         pillion serve /models &
         python -c 'import pillion
 print(pillion.connect(timeout=60).model("double").infer([[1, 2]]))'

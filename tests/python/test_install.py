@@ -5,9 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
-from harness import FIXTURES, PATIENCE, ROOT, Daemon
+from harness import FIXTURES, PATIENCE, ROOT, Daemon, assert_fails
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 # Builds from a clone share their dependencies, and are not optimised, to save time.
@@ -36,6 +37,7 @@ def test_the_readmes_python_example_runs(tmp_path, source):
             next(TARGET.glob(f"wheels/{name}-*")) for name in ("pillion", "pillion_daemon")
         )
         assert "-cp39-abi3-" in client.name
+        daemon = daemon.as_uri()
     else:
         client, daemon = f"git+file://{ROOT}", f"git+file://{ROOT}#subdirectory=daemon"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
@@ -43,7 +45,7 @@ def test_the_readmes_python_example_runs(tmp_path, source):
     run(python, "-m", "pip", "install", client)
     installed = set(re.findall(r"^[\w-]+", run(python, "-m", "pip", "freeze"), re.M))
     assert installed == {"numpy", "pillion"}
-    run(python, "-m", "pip", "install", daemon)
+    run(python, "-m", "pip", "install", f"pillion-daemon[cpu] @ {daemon}")
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     example += f"print(client.load({str(FIXTURES / 'double.onnx')!r}).infer([[1, 2]])['y'])"
@@ -56,6 +58,51 @@ def test_the_readmes_python_example_runs(tmp_path, source):
         served.stop()
     assert printed.startswith("0.5 Stats(batch_size=1") and "[[2. 4.]]" in printed
     assert str(tmp_path / "venv") in served.log.read_text()
+
+
+def gpu_build(folder, name):
+    """A wheel of that name, which has a file that every real build has."""
+    stem = f"{name.replace('-', '_')}-1.22.0"
+    about = f"{stem}.dist-info"
+    files = {
+        "onnxruntime/__init__.py": f"BUILD = {name!r}\n",
+        f"{about}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.22.0\n"
+        "Provides-Extra: cuda\nProvides-Extra: cudnn\n",
+        f"{about}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{about}/RECORD": "",
+    }
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for path, content in files.items():
+            wheel.writestr(path, content)
+    return wheel.filename
+
+
+@pytest.mark.parametrize(
+    ("build", "extra"),
+    [("onnxruntime-gpu", "[nvidia]"), ("onnxruntime-migraphx", "[amd]"), ("onnxruntime-rocm", "")],
+)
+def test_a_build_of_onnxruntime_for_a_gpu_survives(tmp_path, build, extra):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    # With no index, any other requirement fails the installation.
+    install = sys.executable, "-m", "pip", "--python", python, "install", "--no-index"
+    run(*install, gpu_build(tmp_path, build))
+    run(*install, f"{next(TARGET.glob('wheels/pillion_daemon-*'))}{extra}")
+    assert run(python, "-c", "import onnxruntime; print(onnxruntime.BUILD)") == f"{build}\n"
+    assert (tmp_path / "venv/bin/pillion").exists()
+
+
+def test_with_no_extra_a_load_says_which_engine_to_install(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    install = sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", "install"
+    run(*install, "--no-index", next(TARGET.glob("wheels/pillion_daemon-*")))
+    alone = "env", "-u", "VIRTUAL_ENV", "-u", "ORT_DYLIB_PATH"
+    served = Daemon(tmp_path, prefix=alone, program=tmp_path / "venv/bin/pillion")
+    try:
+        result = served.wait_until_listening().run("load", FIXTURES / "double.onnx")
+    finally:
+        served.stop()
+    assert_fails(result, "cannot load ONNX Runtime", "pip install")
 
 
 def test_the_rust_example_builds_on_the_git_url(daemon, tmp_path):
