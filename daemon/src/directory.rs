@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use pillion_protocol::Result;
+use pillion_tensor::signature::Signature;
 
 use crate::execute::Desk;
 use crate::request::Shared;
-use crate::tensor::signature::Signature;
 
 /// Is told the desk of the threads that will run a request first, if it has one.
 pub type Noted<'a> = &'a mut dyn FnMut(&Arc<Desk>);

@@ -2,6 +2,7 @@
 //! through these modules. It is a library only so that its parsers can be fuzzed.
 
 mod access;
+mod backends;
 mod cache;
 mod child;
 mod cli;
@@ -9,7 +10,6 @@ mod compile;
 mod config;
 mod connection;
 mod directory;
-mod engine;
 mod execute;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
@@ -20,7 +20,6 @@ mod gpus;
 mod layers;
 mod models;
 mod observe;
-mod onnx;
 mod pipeline;
 mod proto;
 mod provider;
@@ -28,7 +27,6 @@ mod repository;
 mod request;
 mod schedule;
 mod supervise;
-mod tensor;
 #[cfg(test)]
 mod testing;
 mod uplink;

@@ -2,7 +2,7 @@ use std::fmt;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use crate::device::Gpu;
+use crate::device::{Dependents, Gpu};
 use crate::{Error, Runs, check_range};
 
 /// Keeps the memory of a [`Span`] alive.
@@ -14,6 +14,11 @@ pub trait Backing: Send + Sync {
 
     /// `None` for the host's memory.
     fn gpu(&self) -> Option<Gpu> {
+        None
+    }
+
+    /// Present if it is an allocation of a GPU's driver.
+    fn dependents(&self) -> Option<&Dependents> {
         None
     }
 
@@ -96,6 +101,11 @@ impl Span {
     /// and is not, that starts in the background.
     pub fn pin(&self, gpu: Gpu) -> bool {
         self.backing.clone().pin(gpu)
+    }
+
+    /// Those who are told before its memory is freed.
+    pub fn dependents(&self) -> Option<&Dependents> {
+        self.backing.dependents()
     }
 
     pub(crate) fn is_sealed(&self) -> bool {

@@ -63,7 +63,17 @@ impl Spinner {
 
     /// Gives whether `has_news` said so in time. Now and then, that is told the time.
     #[inline]
-    pub fn spin(&mut self, mut has_news: impl FnMut(Option<Instant>) -> bool) -> bool {
+    pub fn spin(&mut self, has_news: impl FnMut(Option<Instant>) -> bool) -> bool {
+        self.spin_for(self.longest, has_news)
+    }
+
+    /// For news that is known to be due within `longest`.
+    #[inline]
+    pub fn spin_for(
+        &mut self,
+        longest: Duration,
+        mut has_news: impl FnMut(Option<Instant>) -> bool,
+    ) -> bool {
         let mut burst = |now| {
             (0..POLLS_PER_CLOCK).any(|poll| {
                 (poll > 0).then(std::hint::spin_loop);
@@ -75,7 +85,8 @@ impl Spinner {
             return true;
         }
         let started = Instant::now();
-        let (longest, mut now, mut lost) = (self.allowance(started), started, Duration::ZERO);
+        let (longest, mut now, mut lost) =
+            (self.allowance(longest, started), started, Duration::ZERO);
         let succeeded = loop {
             let succeeded = burst(Some(now));
             now = Instant::now();
@@ -108,13 +119,13 @@ impl Spinner {
         self.settle(succeeded, Duration::ZERO, lost);
     }
 
-    fn allowance(&mut self, now: Instant) -> Duration {
+    fn allowance(&mut self, longest: Duration, now: Instant) -> Duration {
         if !self.cores.are_rationed {
-            return self.longest;
+            return longest;
         }
         let (saved, counted) = self.savings;
         self.savings = (SAVINGS.min(saved + now.duration_since(counted) / RATION), now);
-        self.longest.min(FREE + self.savings.0)
+        longest.min(FREE + self.savings.0)
     }
 
     /// `lost` is how long the last offer of the core took.
@@ -162,7 +173,7 @@ mod tests {
         let mut spinner = Spinner::new(Cores { are_rationed: true, ..PLENTY });
         let (start, mut spent) = (Instant::now(), Duration::ZERO);
         for wait in 0..10_000 {
-            let allowed = spinner.allowance(start + wait * Duration::from_micros(100));
+            let allowed = spinner.allowance(LONGEST, start + wait * Duration::from_micros(100));
             spinner.settle(true, allowed, Duration::ZERO);
             spent += allowed - FREE;
         }

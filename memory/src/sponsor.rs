@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::device::Gpu;
+use crate::device::{Dependents, Gpu};
 use crate::{Backing, Span};
 
 /// It is dropped after the last span of its memory.
@@ -31,6 +31,10 @@ impl<S: Sponsor> Backing for Sponsored<S> {
 
     fn gpu(&self) -> Option<Gpu> {
         self.whole.gpu()
+    }
+
+    fn dependents(&self) -> Option<&Dependents> {
+        self.whole.dependents()
     }
 
     fn is_sealed(&self) -> bool {

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use pillion_memory::ring;
 use pillion_memory::spin::{Cores, Spinner};
 use pillion_protocol::{Fill, Frame, Receiver, Result, device, fail, wire};
 
+use super::pace::{MARGIN, Pace};
 use super::{Connection, Dialer, Granted, HELLO, Link, Reply};
 use crate::buffer::Returns;
 use crate::errors::broken;
@@ -27,6 +29,9 @@ pub(super) struct Inbox {
     pub dialer: Dialer,
     /// The last call that was held when the connection was opened.
     pub dialled_for: u64,
+    /// When to wake up for an answer that is due.
+    pub spins_at: Option<Instant>,
+    pace: Pace,
     receiver: Receiver,
     /// Made with the first ring.
     spinner: Option<Spinner>,
@@ -41,6 +46,8 @@ impl Inbox {
             ending: Vec::new(),
             dialer,
             dialled_for: 0,
+            spins_at: None,
+            pace: Pace::default(),
             receiver: Receiver::default(),
             spinner: None,
             granted: Granted { regions: BTreeMap::new(), returns },
@@ -49,6 +56,7 @@ impl Inbox {
 
     pub fn forget_connection(&mut self) {
         (self.connection, self.is_greeted, self.receiver) = (None, false, Receiver::default());
+        (self.spins_at, self.pace) = (None, Pace::default());
         self.granted.regions.clear();
     }
 
@@ -61,11 +69,24 @@ impl Inbox {
     /// Gives whether the ring has news, at once or after a short spin. If not, news will come
     /// through the socket.
     pub fn await_ring(&mut self) -> bool {
-        let Self { receiver, spinner: Some(spinner), .. } = self else { return false };
+        let Self { receiver, spinner: Some(spinner), pace, spins_at, .. } = self else {
+            return false;
+        };
         let Some(ring) = receiver.ring() else { return false };
         let has_news = || ring.peek().is_some();
         if has_news() {
             return true;
+        } else if pace.is_known() {
+            let now = Instant::now();
+            if pace.begin(now) {
+                *spins_at = pace.time_to_spin().filter(|_| spinner.is_worthwhile());
+            }
+            if spins_at.take_if(|time| *time <= now).is_some() {
+                ring.watch();
+                if spinner.spin_for(2 * MARGIN, |_| has_news()) {
+                    return true;
+                }
+            }
         } else if spinner.is_worthwhile() {
             ring.watch();
             if spinner.spin(|_| has_news()) {
@@ -102,7 +123,10 @@ impl Inbox {
                     link.outbox.lock().note_welcome();
                     link.settle_unsent(&mut calls);
                 }
-                _ => dispatch(frame, &self.granted, link, connection.number)?,
+                _ => {
+                    self.spins_at = None;
+                    dispatch(frame, (&self.granted, &mut self.pace), link, connection.number)?;
+                }
             }
         }
         if fill == Fill::Closed {
@@ -112,13 +136,23 @@ impl Inbox {
     }
 }
 
-fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -> Result<()> {
+fn dispatch(
+    frame: Frame<'_>,
+    (granted, pace): (&Granted, &mut Pace),
+    link: &Link,
+    connection: u64,
+) -> Result<()> {
     let Frame { message, descriptor, .. } = frame;
     let id = message.id();
     let mut calls = link.calls.lock();
     let outcome = if let Some(reply) = message.body_as_infer_reply() {
         let lent = calls.loan(id).ok_or_else(|| broken("a reply answers no request"))?;
-        match Response::decode(reply, lent, granted) {
+        let response = Response::decode(reply, lent, granted);
+        pace.note_answer(
+            response.as_ref().is_ok_and(|it| it.stats().replay.is_some()),
+            Instant::now,
+        );
+        match response {
             Ok(part) if message.more() => {
                 calls.add_part(id, part);
                 return Ok(());
@@ -134,6 +168,7 @@ fn dispatch(frame: Frame<'_>, granted: &Granted, link: &Link, connection: u64) -
                 .iter_mut()
                 .for_each(|writer| _ = writer.kept.remove(&kept.id));
         }
+        pace.note_answer(false, Instant::now);
         Err(failure.decode())
     } else if let Some(info) = message.body_as_model_info() {
         Ok(Reply::Model(Box::new(info.decode()), connection))

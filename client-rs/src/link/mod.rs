@@ -12,6 +12,7 @@ mod inbox;
 mod inventory;
 mod outbox;
 mod outgoing;
+mod pace;
 mod poller;
 mod recovery;
 mod reply;

@@ -112,7 +112,7 @@ impl Link {
                 let events = if backlog { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
                 let current = inbox.connection.iter().map(|connection| (&**connection, events));
                 let ending = inbox.ending.iter().map(|connection| (&**connection, PollFlags::IN));
-                let until = until.into_iter().chain(inbox.dialer.alarm).min();
+                let until = [until, inbox.dialer.alarm, inbox.spins_at].into_iter().flatten().min();
                 // A blocking read would also be woken when the daemon takes the request.
                 self.bells.sleep(current.chain(ending), until);
                 inbox.read(self, Way::Socket).map(drop)

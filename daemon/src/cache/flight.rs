@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result};
+use pillion_tensor::{Tensor, memory_error};
 
 use super::{Cache, cached, fill};
 use crate::access::{Account, Claim};
@@ -15,7 +16,6 @@ use crate::request::{
     Answer, Caller, Data, Draft, Home, Request, Room, Shared, Steered, Ticket, later,
 };
 use crate::schedule::Urgency;
-use crate::tensor::{Tensor, memory_error};
 
 pub(super) struct Flight {
     cache: Arc<Cache>,

@@ -9,13 +9,13 @@ use bytesize::ByteSize;
 use lru::LruCache;
 use parking_lot::Mutex;
 use pillion_protocol::{BatchReason, Result, Stats};
+use pillion_tensor::{Tensor, memory_error};
 
 use self::flight::Flight;
 use crate::access::Resource;
 use crate::directory::{Noted, Target};
 use crate::execute::Devices;
 use crate::request::{Request, Shared, StepTally};
-use crate::tensor::{Tensor, memory_error};
 
 /// What each kept tensor takes beside its bytes, and each entry.
 const OVERHEAD: usize = 512;

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use hdrhistogram::Histogram;
 use pillion::{Model, ModelInfo};
+use pillion_tensor::values;
 use serde::Serialize;
 
 use super::inputs::{self, Inputs};
 use super::npy::Array;
 use super::shapes::{self, NamedShape};
 use super::{Socket, say};
-use crate::tensor::values;
 
 #[derive(clap::Args)]
 pub struct Arguments {

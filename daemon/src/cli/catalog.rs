@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail};
 use pillion_protocol::PIPELINE;
 
+use crate::backends::Source;
 use crate::config::{Config, Settings, has_extension, is_builtin};
-use crate::engine::Source;
 use crate::pipeline;
 use crate::repository::{self, Listing, Scope};
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use pillion_protocol::{ModelInfo, Result, fail, printable};
+use pillion_tensor::signature::{Port, Signature};
 
 use super::catalog::Listed;
 use super::check::{self, Drawing};
@@ -13,7 +14,6 @@ use super::{progress, say};
 use crate::config::{Config, Definition, versioned, without_version};
 use crate::pipeline::{self, Graph, Interface};
 use crate::repository::{self, Entry, Listing, Scope, ports};
-use crate::tensor::signature::{Port, Signature};
 
 #[derive(Default)]
 struct Checker {

@@ -1,6 +1,7 @@
 use std::io;
 
 use pillion_protocol::{Result, error, fail};
+use pillion_tensor::Layout;
 
 use super::check;
 use super::place::PlaceFlags;
@@ -9,7 +10,6 @@ use super::shapes::{self, NamedShape};
 use crate::compile::{Cache, Recipe, show};
 use crate::execute::Plan;
 use crate::models::{Inspected, gpus_for};
-use crate::tensor::Layout;
 
 #[derive(clap::Args)]
 pub struct Arguments {

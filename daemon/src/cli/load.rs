@@ -8,7 +8,7 @@ use pillion::LoadOptions;
 use super::progress::for_each_model;
 use super::settings::SettingFlags;
 use super::{Socket, catalog};
-use crate::engine::Source;
+use crate::backends::Source;
 
 #[derive(clap::Args)]
 pub struct Arguments {

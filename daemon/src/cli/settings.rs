@@ -35,7 +35,7 @@ pub struct SettingFlags {
     /// With false, ONNX Runtime frees its working memory after each run [default: true]
     #[arg(long, value_name = "BOOL")]
     keep_memory: Option<bool>,
-    /// What MIGraphX computes floats in [default: the model's own types]
+    /// What MIGraphX computes floats in; tf32 is for NVIDIA GPUs [default: the model's own types]
     #[arg(long)]
     precision: Option<Precision>,
     /// With true, MIGraphX tries every kernel, which compiles for far longer [default: false]
@@ -50,6 +50,12 @@ pub struct SettingFlags {
     /// The most that one instance's programs take of its GPU, such as 2GiB [default: a quarter]
     #[arg(long, value_name = "SIZE")]
     program_memory: Option<String>,
+    /// With false, no run on a GPU is captured as a graph and replayed [default: true]
+    #[arg(long, value_name = "BOOL")]
+    replay: Option<bool>,
+    /// The most that one instance's graphs take of its GPU, such as 1GiB [default: a sixteenth]
+    #[arg(long, value_name = "SIZE")]
+    graph_memory: Option<String>,
     /// With false, no made-up input is run before the model is ready [default: true]
     #[arg(long, value_name = "BOOL")]
     warm_up: Option<bool>,
@@ -82,6 +88,8 @@ impl SettingFlags {
             ("fallback", self.fallback.map(|is_on| is_on.to_string())),
             ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
             ("program_memory", self.program_memory.as_deref().map(string)),
+            ("replay", self.replay.map(|is_on| is_on.to_string())),
+            ("graph_memory", self.graph_memory.as_deref().map(string)),
             ("warm_up", self.warm_up.map(|is_on| is_on.to_string())),
             ("run_timeout", self.run_timeout.map(quoted)),
             ("cache", self.cache.as_deref().map(string)),

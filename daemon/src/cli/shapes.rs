@@ -3,8 +3,7 @@
 use anyhow::{Context, bail};
 use pillion::{DType, TensorSpec};
 use pillion_protocol::shape::{self, Shape};
-
-use crate::tensor::Layout;
+use pillion_tensor::Layout;
 
 /// With no name, it is for every input that has none of its own.
 pub type NamedShape = (Option<String>, Shape);

@@ -1,8 +1,11 @@
 use indicatif::HumanBytes;
+use pillion_protocol::Replay;
 use pillion_protocol::printable;
 
 use super::{Socket, say};
-use crate::observe::{ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, Status};
+use crate::observe::{
+    ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, Status,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -67,7 +70,8 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
             .chain(&model.notes)
             .chain(&model.not_batching)
             .cloned();
-        for note in notes.chain(model.programs.iter().flat_map(program_notes)) {
+        let notes = notes.chain(model.programs.iter().flat_map(program_notes));
+        for note in notes.chain(model.replay.iter().map(replay_note)) {
             say!("{}", printable(&format!("{}: {note}", model.name)))?;
         }
     }
@@ -107,6 +111,16 @@ fn program_notes(programs: &ProgramsStatus) -> Vec<String> {
         notes.push(format!("another bucket has answered {requests_on_other_bucket} requests, and the CPU {requests_on_cpu}"));
     }
     [notes, programs.problems.clone()].concat()
+}
+
+fn replay_note(ReplayStatus { graphs, bytes, batches, reason }: &ReplayStatus) -> String {
+    let replayed = batches.get(Replay::Replayed.name()).unwrap_or(&0);
+    let (all, size) = (batches.values().sum::<u64>(), HumanBytes(*bytes as u64));
+    let reason =
+        reason.as_ref().map(|reason| format!("; not replayed: {reason}")).unwrap_or_default();
+    format!(
+        "{replayed} of {all} batches were replayed, from {graphs} graphs that take {size}{reason}"
+    )
 }
 
 fn model_row(model: &ModelStatus) -> [String; 7] {

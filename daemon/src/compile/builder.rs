@@ -7,18 +7,18 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use pillion_engine::Model;
+use pillion_engine_migraphx::Mxr;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{ErrorKind, Result, error, fail};
+use pillion_tensor::{Layout, Tensor, about};
 
 use super::child::Setback;
 use super::shelf::Program;
 use super::turns::Turn;
 use super::wishes::{Errand, State};
 use super::{Recipe, Shelf, show};
-use crate::engine::migraphx::Mxr;
-use crate::engine::{self, Opened};
 use crate::gpus::Promise;
-use crate::tensor::{Layout, Tensor, about};
 use crate::uplink::Recorder;
 
 /// `program_memory` by default: this share of a GPU, or this much of the host for `ref`.
@@ -40,7 +40,7 @@ pub struct Target {
     /// Whether a program runs once on each GPU before it serves.
     pub warms_up: bool,
     pub recipe: Recipe,
-    pub instances: Vec<(Arc<dyn Opened>, Option<Gpu>)>,
+    pub instances: Vec<(Arc<dyn Model>, Option<Gpu>)>,
     pub program_memory: Option<ByteSize>,
     /// Held until the instances have taken their memory.
     pub promises: Vec<Promise>,
@@ -174,9 +174,10 @@ impl Worker {
         let recorder = Recorder::new(&self.target.name, self.target.fingerprint);
         recorder.begin(std::iter::empty());
         let programs = self.target.instances.iter().filter_map(|(instance, _)| instance.programs());
-        let installed = programs
-            .zip(keys)
-            .try_for_each(|(programs, key)| programs.install(inputs, &compiled[key]));
+        let installed = programs.zip(keys).try_for_each(|(programs, key)| {
+            let Mxr { file, footprint, .. } = &compiled[key];
+            programs.install(inputs, &file.file, *footprint)
+        });
         installed.inspect(|()| self.warm_up(inputs)).inspect_err(|_| self.remove(inputs))
     }
 
@@ -185,8 +186,10 @@ impl Worker {
         let on_gpus =
             self.target.instances.iter().filter(|(_, gpu)| self.target.warms_up && gpu.is_some());
         for (instance, _) in on_gpus {
+            // It uses the instance's stream, where a capture would record it.
+            let _no_captures = pillion_gpu::exclude_captures();
             let zeros: Result<Vec<_>> = inputs.iter().cloned().map(Tensor::zeros).collect();
-            let _ = zeros.and_then(|zeros| instance.clone().engine()?.run_from_host(&zeros, &[]));
+            let _ = zeros.and_then(|zeros| instance.clone().context()?.run_from_host(&zeros, &[]));
         }
     }
 
@@ -227,7 +230,7 @@ impl Worker {
         }
         let mut gpus =
             self.target.instances.iter().filter_map(|&(_, gpu)| gpu).filter(|_| bytes > freed);
-        gpus.try_for_each(|gpu| engine::check_room(gpu, bytes - freed))
+        gpus.try_for_each(|gpu| pillion_engine::check_room(gpu, bytes - freed))
             .map_err(|error| about(show(&errand.inputs), error))
     }
 

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
-
-use crate::engine::ModelFile;
+use pillion_engine::ModelFile;
 
 const FORMAT: &str = "v1";
 const DEFAULT_SIZE: ByteSize = ByteSize::gib(20);

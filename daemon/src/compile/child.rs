@@ -6,18 +6,18 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
+use pillion_engine::ModelFile;
+use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
 use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Error, Result, error};
+use pillion_tensor::Layout;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::show;
 use crate::child::{self, Child};
-use crate::engine::ModelFile;
-use crate::engine::migraphx::{self, Mxr, Options};
 use crate::gpus;
-use crate::tensor::Layout;
 
 const TIME_TO_COMPILE: Duration = Duration::from_secs(6 * 60 * 60);
 /// Requests come first.

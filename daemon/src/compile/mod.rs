@@ -11,11 +11,12 @@ mod shelf;
 mod turns;
 mod wishes;
 
+use pillion_tensor::Layout;
+
 pub use self::builder::{Builder, Target};
 pub use self::cache::Cache;
 pub use self::recipe::Recipe;
 pub use self::shelf::{Lease, Needs, Readiness, Shelf};
-use crate::tensor::Layout;
 
 /// A program's input shapes, for people. Neighbours that are equal show once.
 pub fn show(inputs: &[Layout]) -> String {

@@ -1,13 +1,14 @@
 //! All that decides what a compiled program is, but for its shapes and its GPU.
 
+use pillion_engine::ModelFile;
+use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
 use pillion_memory::device::{Description, Gpu, Version};
 use pillion_protocol::{Result, error};
+use pillion_tensor::Layout;
 
 use super::{Cache, child};
+use crate::backends::Source;
 use crate::config::Settings;
-use crate::engine::migraphx::{self, Mxr, Options};
-use crate::engine::{ModelFile, Source};
-use crate::tensor::Layout;
 
 /// How MIGraphX's own variables start, of those that change what it compiles.
 const SWITCHES: [&str; 5] =
@@ -34,10 +35,7 @@ impl Recipe {
         let file = source
             .file()
             .ok_or_else(|| error!(InvalidRequest, "a built-in model is not compiled"))?;
-        let options = Options {
-            precision: settings.precision.unwrap_or_default(),
-            exhaustive_tune: settings.exhaustive_tune,
-        };
+        let options = settings.compile_options();
         let content = match source.original_signature() {
             Some(_) => blake3::keyed_hash(digest.as_bytes(), &file.bytes),
             None => digest,
@@ -109,10 +107,10 @@ fn key(
 
 #[cfg(test)]
 mod tests {
+    use pillion_engine_migraphx::Precision;
     use pillion_protocol::DType;
 
     use super::*;
-    use crate::config::Precision;
 
     #[test]
     fn a_key_never_changes_and_follows_all_that_changes_a_program() {

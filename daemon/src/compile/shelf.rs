@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 use pillion_protocol::{Error, Fallback, Result, error};
+use pillion_tensor::Layout;
 
 use super::show;
 use super::wishes::{RECURS, Wishes};
 use crate::observe::ProgramsStatus;
-use crate::tensor::Layout;
 
 /// A program that has served this recently keeps its place, so that two never take turns in one.
 const IN_USE: Duration = Duration::from_secs(60);
@@ -101,10 +101,14 @@ impl Shelf {
         })
     }
 
-    /// The program for exactly these inputs. Without one, it leaves a wish and says how that stands.
+    /// The program for exactly these inputs.
+    pub fn find(&self, inputs: &[Layout]) -> Option<Lease> {
+        self.ready.read().iter().find(|program| program.inputs == inputs).cloned()
+    }
+
+    /// As [`Shelf::find`]. Without a program, it leaves a wish and says how that stands.
     pub fn take(&self, inputs: &[Layout]) -> Result<Lease> {
-        let find = || self.ready.read().iter().find(|program| program.inputs == inputs).cloned();
-        if let Some(program) = find() {
+        if let Some(program) = self.find(inputs) {
             return Ok(program);
         }
         if inputs.iter().any(|layout| layout.elements() == 0) {
@@ -112,7 +116,7 @@ impl Shelf {
         }
         let mut state = self.state.lock();
         // The builder shelves a program under this lock.
-        if let Some(program) = find() {
+        if let Some(program) = self.find(inputs) {
             return Ok(program);
         }
         if let Some(failure) = &state.failure {

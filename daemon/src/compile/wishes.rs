@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use pillion_protocol::Error;
-
-use crate::tensor::Layout;
+use pillion_tensor::Layout;
 
 /// A shape outside the plan is compiled once this many batches have had it.
 pub const RECURS: u32 = 3;

@@ -1,12 +1,12 @@
 //! The settings that take one of a few words, in a file and on the command line alike.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 /// The engine that a user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Choice {
-    /// MIGraphX where an AMD GPU can run the model, else ONNX Runtime on the CPU
+    /// An AMD GPU if one can run the model, else an NVIDIA GPU, else the CPU
     #[default]
     Auto,
     /// MIGraphX on AMD GPUs
@@ -20,11 +20,11 @@ pub enum Choice {
 }
 
 /// What floats are computed in. Inputs and outputs keep their types.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
-    #[default]
     Fp32,
+    Tf32,
     Fp16,
     Bf16,
 }
@@ -42,6 +42,7 @@ impl Precision {
     pub fn name(self) -> &'static str {
         match self {
             Self::Fp32 => "fp32",
+            Self::Tf32 => "tf32",
             Self::Fp16 => "fp16",
             Self::Bf16 => "bf16",
         }

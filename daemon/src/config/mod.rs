@@ -20,16 +20,15 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
+pub use pillion_engine::has_extension;
 use serde::Deserialize;
 use toml::Spanned;
 
 pub use self::choices::{Choice, LogFormat, Precision};
 pub use self::gateway::{Address, GatewaySettings, Port};
-pub use self::names::{
-    builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
-};
+pub use self::names::{builtin_name, is_builtin, split_version, versioned, without_version};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
-pub use self::preprocess::{AxisOrder, FrameSteps, Preprocess};
+pub use self::preprocess::Preprocess;
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
 use self::rules::{ClientRule, Group, Quotas, SocketMode, User};
 pub use self::rules::{Rules, UserRule};

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use pillion_protocol::{DType, Result, error, fail, limits};
+use pillion_tensor::signature::{IndexedAxis, Port, Signature, find_port};
+use pillion_tensor::{Padding, about, values};
 use serde::{Deserialize, Deserializer, de};
 
 use super::Count;
-use crate::tensor::signature::{IndexedAxis, Port, Signature, find_port};
-use crate::tensor::{Padding, about, values};
 
 const BUCKETS: usize = 256;
 

@@ -5,10 +5,10 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use pillion_protocol::{DType, Result, fail, wire};
+use pillion_tensor::signature::Port;
 use serde::{Deserialize, Deserializer, de};
 
 use super::values::{self, size};
-use crate::tensor::signature::Port;
 
 /// For each name, a tensor: an input of the pipeline, or `STEP.OUTPUT`.
 pub type Wiring = BTreeMap<String, String>;

@@ -1,10 +1,10 @@
 //! The `preprocess` setting, and what it means for one model's inputs.
 
+use pillion_onnx::frames::{AxisOrder, FrameSteps};
 use pillion_protocol::{Result, fail};
-use serde::{Deserialize, Deserializer, Serialize, de};
-
-use crate::tensor::signature::{Axis, Port, Signature, find_port};
-use crate::tensor::values;
+use pillion_tensor::signature::{Axis, Port, Signature, find_port};
+use pillion_tensor::values;
+use serde::{Deserialize, Deserializer, de};
 
 const CHANNELS: usize = 256;
 
@@ -25,37 +25,6 @@ pub struct Preprocess {
 enum Numbers {
     All(f32),
     ByChannel(Vec<f32>),
-}
-
-/// The order of the axes that the model itself takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum AxisOrder {
-    #[default]
-    Nchw,
-    Nhwc,
-}
-
-/// What goes in front of the graph. Each list has one number, or one for each channel.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FrameSteps {
-    pub input: String,
-    pub layout: AxisOrder,
-    /// `None` leaves their number free.
-    pub channels: Option<usize>,
-    pub swaps_red_and_blue: bool,
-    pub mean: Option<Vec<f32>>,
-    pub scale: Option<Vec<f32>>,
-    pub std: Option<Vec<f32>>,
-}
-
-impl AxisOrder {
-    pub fn channel_axis(self) -> usize {
-        match self {
-            Self::Nchw => 1,
-            Self::Nhwc => 3,
-        }
-    }
 }
 
 impl Numbers {

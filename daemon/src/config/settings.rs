@@ -2,6 +2,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use pillion_engine::Options;
+use pillion_engine_migraphx::{self as migraphx, Rounding};
 use pillion_protocol::{Result, fail};
 use serde::Deserialize;
 
@@ -11,6 +13,8 @@ use super::values::{Count, parse, size, time, wait};
 use super::{Choice, Precision};
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
+/// `graph_memory` by default is one part in this many of the GPU.
+const GRAPHS_SHARE: usize = 16;
 
 /// One `[models.NAME]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -42,6 +46,11 @@ pub struct Settings {
     /// The most that one instance's programs take of its GPU.
     #[serde(deserialize_with = "size")]
     pub program_memory: Option<ByteSize>,
+    /// Whether a run on a GPU that repeats is captured as a graph and replayed.
+    pub replay: bool,
+    /// The most that one instance's graphs take of its GPU.
+    #[serde(deserialize_with = "size")]
+    pub graph_memory: Option<ByteSize>,
     /// Whether each engine runs a made-up input before the model is ready.
     pub warm_up: bool,
     /// After a batch has run for this long, its engine counts as hung.
@@ -73,6 +82,8 @@ impl Default for Settings {
             fallback: true,
             exact_integers: true,
             program_memory: None,
+            replay: true,
+            graph_memory: None,
             warm_up: true,
             run_timeout: None,
             cache: None,
@@ -82,6 +93,31 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn engine_options(&self) -> Options {
+        let allows_tf32 = self.precision == Some(Precision::Tf32);
+        Options { keeps_memory: self.keep_memory, allows_tf32 }
+    }
+
+    pub fn compile_options(&self) -> migraphx::Options {
+        let precision = match self.precision {
+            None | Some(Precision::Fp32 | Precision::Tf32) => migraphx::Precision::Fp32,
+            Some(Precision::Fp16) => migraphx::Precision::Fp16,
+            Some(Precision::Bf16) => migraphx::Precision::Bf16,
+        };
+        migraphx::Options { precision, exhaustive_tune: self.exhaustive_tune }
+    }
+
+    /// On a GPU with so much memory. `None` if nothing is to be replayed.
+    pub fn graph_memory(&self, of_gpu: usize) -> Option<usize> {
+        self.replay.then(|| self.graph_memory.map_or(of_gpu / GRAPHS_SHARE, |size| size.0 as usize))
+    }
+
+    pub fn rounding(&self) -> Rounding {
+        // A session that asks for CUDA brings TF32 along, which says nothing of float64.
+        let of_float64 = self.precision.is_some_and(|precision| precision != Precision::Tf32);
+        Rounding { of_float64, of_integers: !self.exact_integers }
+    }
+
     /// Those of a `load`.
     pub fn parse(text: &str) -> Result<Self> {
         let settings: Self = parse(text)?;

@@ -10,12 +10,12 @@ use pillion_memory::device::Share;
 use pillion_protocol::device::{Address, Shared, decode_share};
 use pillion_protocol::shape::to_usize;
 use pillion_protocol::{Builder, Result, body, error, fail, wire};
+use pillion_tensor::memory_error;
 
 use super::peer::Peer;
 use super::regions::Regions;
 use crate::access::Resource;
 use crate::gpus;
-use crate::tensor::memory_error;
 
 /// Each may hold a descriptor.
 const WAITING: usize = 256;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pillion_protocol::{Body, Builder, Result, body, error, fail, limits, shape, wire};
+use pillion_tensor::signature::{Port, Signature};
+use pillion_tensor::{Layout, about};
 use smallvec::SmallVec;
 
 use super::peer::Peer;
@@ -12,8 +14,6 @@ use super::regions::Regions;
 use crate::access::Rights;
 use crate::request::{Answer, Asked, Data, Draft, Home, Placed, Spare, StepTally, Ticket};
 use crate::schedule::Urgency;
-use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, about};
 
 /// What an `Infer` says of its turn.
 #[derive(Clone, Copy)]

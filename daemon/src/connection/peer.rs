@@ -11,6 +11,7 @@ use pillion_protocol::{
     Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, Stamped, body, error,
     fail, limits, wire,
 };
+use pillion_tensor::memory_error;
 use rustix::net::Shutdown;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -22,7 +23,6 @@ use crate::access::{Access, Account, Claim, Credentials, Resource, Rights};
 use crate::execute::Devices;
 use crate::observe::{ClientStatus, Receipt, Tally};
 use crate::request::{Answer, Caller, Home, Room, Steered, Ticket};
-use crate::tensor::memory_error;
 
 /// Unread replies count against the quota in steps of this, and any less is free.
 const BACKLOG_STEP: usize = 1 << 20;

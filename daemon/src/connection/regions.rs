@@ -7,10 +7,10 @@ use std::path::Path;
 use pillion_memory::{Region, Span};
 use pillion_protocol::shape::to_usize;
 use pillion_protocol::{Error, FIRST_GRANTED_REGION, Result, error, fail, limits, wire};
+use pillion_tensor::{about, memory_error};
 
 use super::peer::Peer;
 use crate::access::{Credentials, Holding, Mode, Resource, open_as};
-use crate::tensor::{about, memory_error};
 
 /// A request holds spans of its own, so a region outlives its release for as long as it is in use.
 #[derive(Default)]

@@ -3,54 +3,37 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pillion_memory::Span;
+use pillion_engine::replay::Candidate;
+use pillion_engine::{Context, Fault};
 use pillion_memory::device::Gpu;
-use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Result, fail};
+use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Replay, Result};
+use pillion_tensor::Tensor;
 
-use super::gather::Gather;
-use super::geometry::{Geometry, count_rows};
+use super::chain::{Chain, Report, Workspace};
+use super::fetch::Fetch;
+use super::launch::{Batch, Launched, Launcher};
 use super::route::{self, Route, Way};
-use super::scatter::Run;
 use super::{Instance, Part, Plan, Reserves, Worker};
-use crate::engine::{Engine, Fault, Job};
 use crate::request::{Request, Shared};
-use crate::tensor::{Mover, Pool, Tensor};
 
 pub struct Executor {
     plan: Arc<Plan>,
     reserves: Reserves,
-    engine: Box<dyn Engine>,
+    engine: Box<dyn Context>,
     gpu: Option<Gpu>,
-    cpu: Option<Box<dyn Engine>>,
-    pool: Pool,
-    mover: Mover,
-    lists: Lists,
+    cpu: Option<Box<dyn Context>>,
+    workspace: Workspace,
     /// Those of the last run, which are answered when the next one starts.
     served: Vec<Shared>,
-}
-
-/// Empty between runs, and kept for their room.
-#[derive(Default)]
-struct Lists {
-    job: Job,
-    results: Vec<Tensor>,
-    gathered: Vec<usize>,
-    mapped: Vec<Span>,
-}
-
-impl Lists {
-    fn clear(&mut self) {
-        self.job.inputs.clear();
-        self.job.outputs.clear();
-        self.job.request_rows.clear();
-        self.results.clear();
-        self.gathered.clear();
-        self.mapped.clear();
-    }
+    /// Present on a GPU.
+    launcher: Option<Arc<Launcher>>,
+    /// The runs that are still on the GPU when [`Worker::run`] returns.
+    pub(super) chains: Vec<Chain>,
+    to_capture: Option<Candidate>,
 }
 
 #[derive(Clone, Copy)]
-struct Context<'a> {
+struct Occasion<'a> {
     reason: BatchReason,
     /// That of a larger batch, which this is a piece of.
     fallback: Option<Fallback>,
@@ -58,16 +41,21 @@ struct Context<'a> {
 }
 
 impl Executor {
-    pub fn new(engine: Box<dyn Engine>, plan: &Arc<Plan>) -> Self {
-        let (reserves, cpu, pool, mover, lists, served) = Default::default();
+    pub fn new(engine: Box<dyn Context>, plan: &Arc<Plan>) -> Self {
+        let (reserves, cpu, workspace, served, launcher, chains, to_capture) = Default::default();
         let (plan, gpu) = (plan.clone(), engine.memory());
-        Self { plan, reserves, engine, gpu, cpu, pool, mover, lists, served }
+        Self { plan, reserves, engine, gpu, cpu, workspace, served, launcher, chains, to_capture }
     }
 
-    pub(super) fn of(instance: &Instance, plan: &Arc<Plan>, reserves: &Reserves) -> Result<Self> {
-        let own = Self::new(instance.model.clone().engine()?, plan);
-        let cpu = reserves.cpu.clone().map(|model| model.engine()).transpose()?;
-        Ok(Self { reserves: reserves.clone(), gpu: instance.gpu, cpu, ..own })
+    pub(super) fn of(
+        instance: &Instance,
+        plan: &Arc<Plan>,
+        reserves: &Reserves,
+        launcher: Option<Arc<Launcher>>,
+    ) -> Result<Self> {
+        let own = Self::new(instance.model.clone().context()?, plan);
+        let cpu = reserves.cpu.clone().map(|model| model.context()).transpose()?;
+        Ok(Self { reserves: reserves.clone(), gpu: instance.gpu, cpu, launcher, ..own })
     }
 
     /// Gives what a run takes once the first is over. A failure is left for requests to report.
@@ -78,37 +66,28 @@ impl Executor {
         self.engine.run_from_host(sample, &outputs).ok().map(|_| started.elapsed())
     }
 
-    /// Of those that came on a GPU. All others were checked as they came.
-    fn check_values(&mut self, parts: &[Part]) {
-        let unchecked =
-            parts.iter().map(|part| &part.request).filter(|request| !request.is_checked());
-        let fetched: Vec<_> =
-            unchecked.map(|request| (request, request.fetch(&mut self.mover))).collect();
-        let finished = self.mover.finish();
-        for (request, inputs) in fetched {
-            if let Err(error) =
-                finished.clone().and(inputs).and_then(|inputs| request.check_fetched(inputs))
-            {
-                request.fail(error);
-            }
-        }
+    /// What is left to do once the last batch has been passed on: a capture, if one is due.
+    pub(super) fn take_capture(&mut self) -> Option<impl FnOnce()> {
+        let (launcher, candidate) = self.launcher.as_ref().zip(self.to_capture.take())?;
+        let engine = &mut *self.engine;
+        Some(move || launcher.capture(engine, &candidate))
     }
 
-    fn run_parts(&mut self, parts: &mut Vec<Part>, context: Context<'_>) {
-        let Context { reason, fallback, on_cpu } = context;
+    fn run_parts(&mut self, parts: &mut Vec<Part>, occasion: Occasion<'_>) {
+        let Occasion { reason, fallback, on_cpu } = occasion;
         self.served.clear();
         // An earlier piece of a split request may have failed.
         parts.retain(|part| !part.request.has_failed());
         if parts.is_empty() {
             return;
         }
-        let error = match route::choose(&self.plan, &self.reserves, parts) {
+        let error = match route::choose(&self.plan, &self.reserves, parts, self.gpu) {
             Ok(Route::Split(rows)) => {
                 let pieces = route::split(std::mem::take(parts), rows).into_iter();
                 return pieces.for_each(|mut piece| {
                     self.run_parts(
                         &mut piece,
-                        Context { fallback: Some(Fallback::Bucket), ..context },
+                        Occasion { fallback: Some(Fallback::Bucket), ..occasion },
                     )
                 });
             }
@@ -118,7 +97,6 @@ impl Executor {
                 }
                 let way = Way { fallback: way.fallback.or(fallback), ..way };
                 let outcome = self.attempt(parts, way, reason);
-                self.lists.clear();
                 match (self.engine.conclude(), outcome) {
                     (_, Ok(())) => {
                         return self.served.extend(parts.drain(..).map(|part| part.request));
@@ -127,7 +105,7 @@ impl Executor {
                     (Fault::Engine, Err(error)) => {
                         return parts.iter().for_each(|part| part.request.fail(error.clone()));
                     }
-                    (Fault::Nobody, Err(_)) => return self.run_parts(parts, context),
+                    (Fault::Nobody, Err(_)) => return self.run_parts(parts, occasion),
                 }
             }
             Err(error) => error,
@@ -135,12 +113,15 @@ impl Executor {
         match &mut parts[..] {
             [part] if self.may_make_up_a_row(part) => {
                 part.rows = Some(0..0);
-                self.run_parts(parts, context);
+                self.run_parts(parts, occasion);
             }
             [part] => part.request.fail(self.explain(&part.request, error)),
             // Nothing tells whose values were at fault.
             _ => parts.drain(..).for_each(|part| {
-                self.run_parts(&mut vec![part], Context { reason: BatchReason::Retried, ..context })
+                self.run_parts(
+                    &mut vec![part],
+                    Occasion { reason: BatchReason::Retried, ..occasion },
+                )
             }),
         }
     }
@@ -163,62 +144,58 @@ impl Executor {
         }
     }
 
-    fn attempt(&mut self, parts: &[Part], way: Way, reason: BatchReason) -> Result<()> {
-        let Way { size, fallback, program } = way;
-        let Self { plan, pool, mover, lists: Lists { job, results, gathered, mapped }, .. } = self;
-        let (engine, gpu) = match self.cpu.as_mut().filter(|_| fallback == Some(Fallback::Cpu)) {
+    /// On a GPU, it takes the parts of a run that it has started.
+    fn attempt(&mut self, parts: &mut Vec<Part>, way: Way, reason: BatchReason) -> Result<()> {
+        let Self { plan, workspace, .. } = self;
+        let (engine, gpu) = match self.cpu.as_mut().filter(|_| way.fallback == Some(Fallback::Cpu))
+        {
             Some(cpu) => (&mut **cpu, None),
             None => (&mut *self.engine, self.gpu),
         };
-        let geometry = Geometry::new(plan, parts, size);
-        gathered.resize(parts.len(), 0);
-        let filled =
-            Gather { plan, engine, pool, mover, geometry, parts, copied: gathered, mapped }
-                .fill(job);
-        mover.finish().and(filled)?;
-        let started = Instant::now();
-        program.iter().for_each(|program| program.note_use(started));
-        engine.submit(job)?;
-        engine.complete(results)?;
-        let compute = started.elapsed();
-        if !mapped.iter().all(Span::is_intact) {
-            fail!(Overloaded, "the system had no memory for a page of the input");
-        }
-
-        for (wanted, result) in job.outputs.iter().zip(&*results) {
-            if let Some(rows) = geometry.rows.filter(|&rows| result.layout.rows() != Some(rows)) {
-                let name = &plan.signature.outputs[wanted.index].name;
-                fail!(
-                    ModelError,
-                    "output {name:?} is {} for {rows} rows, so it cannot be divided",
-                    result.layout
-                );
+        let is_last = |part: &&Part| {
+            part.rows.as_ref().is_none_or(|rows| Some(rows.end) == part.request.rows())
+        };
+        let fallen_back =
+            way.fallback.map(|fallback| (fallback, parts.iter().filter(is_last).count()));
+        let report = Report { reason, fallback: way.fallback, gpu, replay: None };
+        match self.launcher.as_ref().zip(engine.stream().cloned()) {
+            Some((launcher, stream)) => loop {
+                let batch = Batch { parts, way: &way, report };
+                if let Launched::Chain(chain, due) =
+                    launcher.launch(workspace, batch, engine, &stream)?
+                {
+                    self.chains.push(chain);
+                    self.to_capture = due;
+                    break;
+                }
+            },
+            None => {
+                let run = workspace
+                    .start(plan, engine, parts, &way)
+                    .inspect_err(|_| workspace.clear())?;
+                let replay = self.launcher.as_ref().and(gpu).map(|_| Replay::Unsupported);
+                workspace.finish(parts, Report { replay, ..report }, run);
             }
         }
-        if let Some((shelf, fallback)) = self.reserves.shelf.as_ref().zip(fallback) {
-            let is_last = |part: &&Part| {
-                part.rows.as_ref().is_none_or(|rows| Some(rows.end) == part.request.rows())
-            };
-            shelf.count(fallback, parts.iter().filter(is_last).count());
+        if let Some((shelf, (fallback, requests))) = self.reserves.shelf.as_ref().zip(fallen_back) {
+            shelf.count(fallback, requests);
         }
-        let (wanted, batch_size) = (&job.outputs, count_rows(parts));
-        Run { geometry, wanted, results, gathered, batch_size, started, compute, fallback, gpu }
-            .deliver(parts, reason, mover);
         Ok(())
     }
 }
 
 impl Worker for Executor {
     fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn()) {
-        if !parts.iter().all(|part| part.request.is_checked()) {
-            self.check_values(parts);
+        if Fetch::is_needed(parts) {
+            let fetch = Fetch::start(parts, &mut self.workspace.copier);
+            fetch.check(parts, &self.workspace.copier.finish());
         }
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
-        let context = Context { reason, fallback: None, on_cpu };
-        self.run_parts(parts, context);
+        let occasion = Occasion { reason, fallback: None, on_cpu };
+        self.run_parts(parts, occasion);
         parts.clear();
-        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], context));
+        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], occasion));
     }
 
     fn served(&mut self) -> &mut Vec<Shared> {
@@ -226,7 +203,8 @@ impl Worker for Executor {
     }
 
     fn recover(&mut self) {
-        self.lists.clear();
+        self.workspace.clear();
+        let _ = self.engine.stream().map(|stream| stream.wait());
         self.engine.conclude();
     }
 }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
-use pillion_protocol::error;
+use pillion_protocol::{Result, error};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
+use super::gpu::{Loop, Message};
 use super::timer::Timer;
-use super::{Desk, Feed, Label, Part, Watchlist};
+use super::{Desk, Feed, Label, Part, Watchlist, cannot_start};
 use crate::observe::Usage;
 use crate::request::{Request, Shared, Steered};
 use crate::schedule::{QueueId, RunId, Scheduler};
@@ -34,6 +35,8 @@ pub struct Alarm(AbortHandle);
 
 pub struct Device {
     pub gpu: Option<Gpu>,
+    /// That of a GPU's loop, which serves all of its models.
+    pub(super) desk: Option<Arc<Desk>>,
     pub(super) state: Mutex<State>,
 }
 
@@ -41,8 +44,11 @@ pub struct Device {
 pub(super) struct State {
     pub scheduler: Scheduler<Shared>,
     pub posts: HashMap<QueueId, (Arc<Desk>, Arc<Label>)>,
+    /// For a GPU's loop.
+    pub inbox: Vec<Message>,
     /// The running requests that have deadlines.
     watched: Vec<(RunId, Instant, Shared)>,
+    is_gpu: bool,
     alarm: Timer,
     /// It is only ever brought forward, so steady work rarely sets it.
     alarm_due: Option<Instant>,
@@ -60,12 +66,15 @@ impl Devices {
         self.with_private().iter().for_each(|device| device.state.lock().scheduler.slice = slice);
     }
 
-    pub(super) fn get(&self, gpu: Option<Gpu>) -> io::Result<Arc<Device>> {
+    pub(super) fn get(&self, gpu: Option<Gpu>) -> Result<Arc<Device>> {
         let (slice, all) = &mut *self.all.lock();
         if let Some(device) = all.iter().find(|device| device.gpu == gpu) {
             return Ok(device.clone());
         }
-        let device = self.make(gpu, *slice)?;
+        let device = self.make(gpu, *slice).map_err(cannot_start)?;
+        if let Some((gpu, desk)) = gpu.zip(device.desk.clone()) {
+            Loop::start(gpu, device.clone(), desk)?;
+        }
         all.push(device.clone());
         Ok(device)
     }
@@ -83,11 +92,14 @@ impl Devices {
         let state = State {
             scheduler: Scheduler::new(slice, gpu.is_some()),
             posts: HashMap::default(),
+            inbox: Vec::new(),
             watched: Vec::new(),
+            is_gpu: gpu.is_some(),
             alarm: Timer::new()?,
             alarm_due: None,
         };
-        let device = Arc::new(Device { gpu, state: Mutex::new(state) });
+        let desk = gpu.map(|_| Desk::new(&self.reader)).transpose()?;
+        let device = Arc::new(Device { gpu, desk, state: Mutex::new(state) });
         self.alarms.add(device.state.lock().alarm.as_fd(), Arc::<Device>::downgrade(&device))?;
         Ok(device)
     }
@@ -147,6 +159,11 @@ impl Drop for Alarm {
 }
 
 impl Device {
+    pub(super) fn post(&self, message: Message) {
+        self.state.lock().inbox.push(message);
+        self.desk.iter().for_each(|desk| desk.watchlist.ring());
+    }
+
     pub fn name(&self) -> String {
         let description = self.gpu.map(Gpu::description);
         description.map_or("cpu".into(), |gpu| format!("{}:{}", gpu.api.name(), gpu.ordinal))
@@ -158,7 +175,8 @@ impl State {
     pub fn wake(&self, except: Option<QueueId>, now: Instant) {
         for (queue, at) in self.scheduler.startable(except, now) {
             let watchlist = &self.posts[&queue].0.watchlist;
-            if at <= now { watchlist.ring() } else { watchlist.ring_after(at - now) }
+            // A GPU's loop keeps the times of all its queues.
+            if at <= now || self.is_gpu { watchlist.ring() } else { watchlist.ring_after(at - now) }
         }
     }
 

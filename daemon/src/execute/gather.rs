@@ -1,19 +1,19 @@
 //! Makes a batch's job: inputs bound where they lie if they can be, and else joined in one block.
 
+use pillion_engine::{Context, Job, Wanted};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::{DType, Result};
+use pillion_tensor::{Copier, Few, Layout, Pool, Tensor};
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, Plan, SMALL_COPY};
-use crate::engine::{Engine, Job, Wanted};
-use crate::tensor::{Layout, Mover, Pool, Tensor};
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,
-    pub engine: &'a mut dyn Engine,
+    pub context: &'a mut dyn Context,
     pub pool: &'a mut Pool,
-    pub mover: &'a mut Mover,
+    pub copier: &'a mut Copier,
     pub geometry: Geometry<'a>,
     pub parts: &'a [Part],
     /// For each part, the bytes copied.
@@ -23,7 +23,7 @@ pub struct Gather<'a> {
 }
 
 impl Gather<'_> {
-    /// Fills an empty job, which must not start before the mover has finished.
+    /// Fills an empty job, which must not start before the copier has finished.
     pub fn fill(mut self, Job { inputs, outputs, request_rows }: &mut Job) -> Result<()> {
         if self.plan.is_provided {
             let rows = self.parts.iter().filter_map(|part| part.rows.as_ref());
@@ -36,26 +36,27 @@ impl Gather<'_> {
             outputs.extend(self.offers(inputs));
             return Ok(());
         }
-        for asked in self.parts.iter().flat_map(|part| &part.request.outputs) {
-            if let Err(at) = outputs.binary_search_by_key(&asked.index, |wanted| wanted.index) {
-                outputs.insert(at, Wanted { index: asked.index, offer: None });
-            }
-        }
+        outputs
+            .extend(asked_outputs(self.parts).iter().map(|&index| Wanted { index, offer: None }));
         Ok(())
     }
 
     fn input(&mut self, index: usize) -> Result<Tensor> {
         let is_strings = self.parts[0].request.inputs[index].layout.dtype == DType::Bytes;
-        let memory = self.engine.memory().filter(|_| !is_strings);
+        let memory = self.context.memory().filter(|_| !is_strings);
         if self.geometry.keeps(index) {
             let input = share(self.parts[0].request.input(index), &self.parts[0])?;
-            if self.engine.can_bind(&input) {
+            if self.context.can_bind(&input) {
                 return Ok(input);
             }
             let is_bare = input.data.is_empty() && !self.plan.is_provided;
-            let copy =
-                self.block(memory.filter(|_| !is_bare), input.layout.clone(), input.data.len())?;
-            self.copied[0] += self.mover.copy(&copy, &input)?;
+            let copy = self.block(
+                index,
+                memory.filter(|_| !is_bare),
+                input.layout.clone(),
+                input.data.len(),
+            )?;
+            self.copied[0] += self.copier.copy(&copy, &input)?;
             return Ok(copy);
         }
 
@@ -68,7 +69,7 @@ impl Gather<'_> {
             return Ok(block);
         }
         let size = layout.size()?;
-        let block = self.block(memory, layout, size)?;
+        let block = self.block(index, memory, layout, size)?;
         let is_small = |part: &Part| {
             let data = &part.request.input(index).data;
             data.gpu().is_none() && data.len() <= SMALL_COPY
@@ -80,30 +81,37 @@ impl Gather<'_> {
                     layout: block.layout.clone(),
                 };
                 self.stack(&staged, index, 2)?;
-                self.mover.copy(&block, &staged)?;
+                self.copier.copy(&block, &staged)?;
             }
             None => self.stack(&block, index, 1)?,
         }
         Ok(block)
     }
 
-    fn block(&mut self, gpu: Option<Gpu>, layout: Layout, len: usize) -> Result<Tensor> {
-        let data = self.engine.make_room(gpu, len).unwrap_or_else(|| self.pool.take(gpu, len))?;
+    fn block(
+        &mut self,
+        index: usize,
+        gpu: Option<Gpu>,
+        layout: Layout,
+        len: usize,
+    ) -> Result<Tensor> {
+        let data =
+            self.context.make_room(index, gpu, len).unwrap_or_else(|| self.pool.take(gpu, len))?;
         Ok(Tensor { layout, data })
     }
 
     fn join_strings(&mut self, index: usize, layout: Layout) -> Result<Tensor> {
         let piece = |part: &Part| Ok(share(part.request.input(index), part)?.data);
         let pieces: Vec<_> = self.parts.iter().map(piece).collect::<Result<_>>()?;
-        let block = self.block(None, layout, pieces.iter().map(Span::len).sum())?;
-        self.mover.join(&block.data, pieces.iter())?;
+        let block = self.block(index, None, layout, pieces.iter().map(Span::len).sum())?;
+        self.copier.join(&block.data, pieces.iter())?;
         self.copied.iter_mut().zip(&pieces).for_each(|(copied, piece)| *copied += piece.len());
         Ok(block)
     }
 
     fn side_by_side(&self, index: usize, layout: &Layout) -> Option<Tensor> {
         let size = layout.size().ok()?;
-        if size / self.parts.len() < WORTH_MAPPING || self.engine.memory().is_some() {
+        if size / self.parts.len() < WORTH_MAPPING || self.context.memory().is_some() {
             return None;
         }
         let piece = |part: &Part| Some(share(part.request.input(index), part).ok()?.data);
@@ -113,44 +121,65 @@ impl Gather<'_> {
             return None;
         }
         let block = Tensor { layout: layout.clone(), data: Span::side_by_side(&pieces)? };
-        self.engine.can_bind(&block).then_some(block)
+        self.context.can_bind(&block).then_some(block)
     }
 
     /// Copies input `index` of each part into `block`, and leaves no row with an earlier batch's
     /// bytes. Each byte counts `times`.
     fn stack(&mut self, block: &Tensor, index: usize, times: usize) -> Result<()> {
-        self.geometry.fill(index).map(|fill| self.mover.fill(&block.data, fill)).transpose()?;
+        self.geometry.fill(index).map(|fill| self.copier.fill(&block.data, fill)).transpose()?;
         let mut next = 0;
         for (part, copied) in self.parts.iter().zip(&mut *self.copied) {
             let source = share(part.request.input(index), part)?;
             let rows = source.layout.rows().unwrap_or(0);
-            *copied += times * self.mover.copy(&block.rows(next..next + rows)?, &source)?;
+            *copied += times * self.copier.copy(&block.rows(next..next + rows)?, &source)?;
             next += rows;
         }
         if next == 0 {
-            return self.mover.fill(&block.data, &[0]);
+            return self.copier.fill(&block.data, &[0]);
         }
         // Spare rows repeat real ones, which the model is known to accept.
         let all = block.layout.rows().unwrap_or(0);
         while next < all {
             let rows = next.min(all - next);
-            self.mover.copy(&block.rows(next..next + rows)?, &block.rows(0..rows)?)?;
+            self.copier.copy(&block.rows(next..next + rows)?, &block.rows(0..rows)?)?;
             next += rows;
         }
         Ok(())
     }
 
     fn offers(&self, inputs: &[Tensor]) -> impl Iterator<Item = Wanted> {
-        let (part, request) = (&self.parts[0], &self.parts[0].request);
-        request.outputs.iter().enumerate().map(move |(at, asked)| {
-            let offer = || {
-                let predicted = || Some(whole(self.engine.predict(inputs, asked.index)?, part));
-                let layout = asked.expected.clone().or_else(predicted)?;
-                let place = request.offer(at, &layout, self.engine.memory())?;
-                share(&place, part).ok().filter(|offer| self.engine.can_bind(offer))
-            };
-            let is_private = self.plan.signature.outputs[asked.index].private;
-            Wanted { index: asked.index, offer: if is_private { None } else { offer() } }
+        let part = &self.parts[0];
+        part.request.outputs.iter().enumerate().map(move |(at, asked)| {
+            let predict = || self.context.predict(inputs, asked.index);
+            let offer = offer(part, at, self.context.memory(), predict);
+            Wanted { index: asked.index, offer: offer.filter(|offer| self.context.can_bind(offer)) }
         })
     }
+}
+
+/// The place of a lone part's output `at`, unless the engine must not write there.
+pub fn offer(
+    part: &Part,
+    at: usize,
+    memory: Option<Gpu>,
+    predict: impl FnOnce() -> Option<Layout>,
+) -> Option<Tensor> {
+    let (request, asked) = (&part.request, &part.request.outputs[at]);
+    if request.signature.outputs[asked.index].private {
+        return None;
+    }
+    let layout = asked.expected.clone().or_else(|| Some(whole(predict()?, part)))?;
+    share(&request.offer(at, &layout, memory)?, part).ok()
+}
+
+/// The outputs that any part asks for, in rising order.
+pub fn asked_outputs(parts: &[Part]) -> Few<usize> {
+    let mut all = Few::new();
+    for asked in parts.iter().flat_map(|part| &part.request.outputs) {
+        if let Err(at) = all.binary_search(&asked.index) {
+            all.insert(at, asked.index);
+        }
+    }
+    all
 }

@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use pillion_protocol::Result;
-use smallvec::SmallVec;
+use pillion_tensor::{Few, Layout, Padding, Tensor};
 
 use super::{Part, Plan};
-use crate::tensor::{Layout, Padding, Tensor};
 
 /// What an engine is given room for.
 #[derive(Clone, Copy)]
@@ -48,7 +47,7 @@ impl Size {
         }
     }
 
-    /// For one that needs a program for each.
+    /// For one that needs a program or a graph for each.
     pub fn bucket(plan: &Plan, parts: &[Part]) -> Self {
         Self {
             rows: plan.row_bucket(count_rows(parts)),
@@ -93,7 +92,7 @@ impl<'a> Geometry<'a> {
         }
     }
 
-    pub fn layouts(&self, parts: &[Part]) -> SmallVec<[Layout; 3]> {
+    pub fn layouts(&self, parts: &[Part]) -> Few<Layout> {
         (0..parts[0].request.inputs.len()).map(|index| self.layout(parts, index)).collect()
     }
 }

@@ -5,7 +5,6 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use pillion_protocol::Result;
-
 use smallvec::SmallVec;
 
 use super::station::Station;
@@ -32,8 +31,11 @@ unsafe impl Send for Guest {}
 
 impl Guest {
     pub fn new(instance: &Instance, plan: &Arc<Plan>) -> Result<Self> {
-        assert!(instance.model.has_roaming_engines());
-        Ok(Self { executor: Executor::of(instance, plan, &Reserves::default())?, recorder: None })
+        assert!(instance.model.has_roaming_contexts());
+        Ok(Self {
+            executor: Executor::of(instance, plan, &Reserves::default(), None)?,
+            recorder: None,
+        })
     }
 }
 

@@ -2,11 +2,15 @@
 
 mod batch;
 mod booth;
+mod chain;
 mod desk;
 mod device;
+mod fetch;
 mod gather;
 mod geometry;
+mod gpu;
 mod guest;
+mod launch;
 mod plan;
 mod route;
 mod scatter;
@@ -19,29 +23,30 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use pillion_engine::Model;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Result, error};
+use pillion_tensor::Tensor;
 
 pub use self::batch::Executor;
 pub use self::booth::Booth;
 pub use self::desk::Desk;
 pub use self::device::{Alarm, Devices};
+use self::gpu::Message;
 use self::guest::Guest;
 pub use self::guest::submit_as_guest;
+use self::launch::Launcher;
 pub use self::plan::Plan;
 use self::station::Station;
 pub use self::vigil::{CoresTaken, Polled, RingFeed, Vigil};
 pub use self::watchlist::{Feed, Watchlist};
 use crate::compile::Shelf;
-use crate::engine::Opened;
-use crate::observe::{Counts, Meter};
+use crate::observe::{Counts, Meter, ReplayStatus};
 use crate::request::Shared;
 use crate::schedule::{self, Policy};
-use crate::tensor::Tensor;
 use crate::uplink;
 
-/// Threads for an instance on a GPU: one copies in or out while the other's batch computes.
-const LANES: usize = 2;
 /// A batch's rows of up to this many bytes go to and from a GPU together, by way of the host,
 /// since starting a copy costs more than moving them does.
 const SMALL_COPY: usize = 32 << 10;
@@ -66,8 +71,10 @@ pub trait Worker {
 pub struct Runner {
     plan: Arc<Plan>,
     label: Arc<Label>,
-    /// Each batch is then padded to its whole bucket.
-    has_programs: bool,
+    /// Each batch is padded to its whole bucket.
+    fills_buckets: bool,
+    /// One for each instance on a GPU.
+    launchers: Vec<Arc<Launcher>>,
     /// At least one.
     stations: Vec<Arc<Station>>,
     threads: Vec<JoinHandle<()>>,
@@ -75,8 +82,10 @@ pub struct Runner {
 
 #[derive(Clone)]
 pub struct Instance {
-    pub model: Arc<dyn Opened>,
+    pub model: Arc<dyn Model>,
     pub gpu: Option<Gpu>,
+    /// The most that its graphs take. `None` if nothing is to be replayed.
+    pub graph_memory: Option<usize>,
 }
 
 /// What a model whose engine cannot run every request has beside its instances.
@@ -84,7 +93,7 @@ pub struct Instance {
 pub struct Reserves {
     /// Present if each shape needs a compiled program.
     pub shelf: Option<Arc<Shelf>>,
-    pub cpu: Option<Arc<dyn Opened>>,
+    pub cpu: Option<Arc<dyn Model>>,
 }
 
 /// What the rest of a device must know of a model.
@@ -95,6 +104,15 @@ pub struct Label {
     pub latency_target: Option<Duration>,
     /// `None` if its batches run in another process, where they can do the daemon no harm.
     pub run_timeout: Option<Duration>,
+}
+
+/// What an instance's thread starts from.
+#[derive(Clone)]
+struct ThreadSetup {
+    station: Arc<Station>,
+    instance: Instance,
+    reserves: Reserves,
+    sample: Option<Vec<Tensor>>,
 }
 
 impl Runner {
@@ -108,23 +126,25 @@ impl Runner {
         devices: &Devices,
     ) -> Result<Self> {
         let mut runner = Self::new(Arc::new(plan), Arc::new(label));
-        runner.has_programs = reserves.shelf.is_some();
+        runner.fills_buckets = reserves.shelf.is_some() || instances[0].gpu.is_some();
         for instance in instances {
             let station =
                 match runner.stations.iter().find(|station| station.device.gpu == instance.gpu) {
                     Some(station) => station.clone(),
                     None => runner.add_station(instance.gpu, devices, instances)?,
                 };
-            for _ in 0..if instance.gpu.is_some() { LANES } else { 1 } {
-                runner.add_thread(
-                    station.clone(),
-                    instance.clone(),
-                    reserves.clone(),
-                    sample.clone(),
-                )?;
+            let setup = ThreadSetup {
+                station,
+                instance: instance.clone(),
+                reserves: reserves.clone(),
+                sample: sample.clone(),
+            };
+            match instance.gpu {
+                Some(gpu) => runner.add_to_gpu(setup, gpu)?,
+                None => runner.add_thread(setup, None, Station::serve)?,
             }
         }
-        if instances[0].model.has_roaming_engines() {
+        if instances[0].model.has_roaming_contexts() {
             *runner.stations[0].guest.lock() = Some(Guest::new(&instances[0], &runner.plan)?);
         }
         Ok(runner)
@@ -138,7 +158,8 @@ impl Runner {
     }
 
     fn new(plan: Arc<Plan>, label: Arc<Label>) -> Self {
-        Self { plan, label, has_programs: false, stations: Vec::new(), threads: Vec::new() }
+        let (launchers, stations, threads) = Default::default();
+        Self { plan, label, fills_buckets: false, launchers, stations, threads }
     }
 
     fn add_station(
@@ -152,27 +173,47 @@ impl Runner {
         // One batch can fill a GPU.
         let abreast = if gpu.is_some() { 1 } else { instances.len().max(1) };
         let policy = Policy { max_batch, max_wait, latency_target, abreast, splits: true };
-        let (device, desk) = (
-            devices.get(gpu).map_err(cannot_start)?,
-            Desk::new(&devices.reader).map_err(cannot_start)?,
-        );
+        let device = devices.get(gpu)?;
+        let desk = device
+            .desk
+            .clone()
+            .map_or_else(|| Desk::new(&devices.reader), Ok)
+            .map_err(cannot_start)?;
         let meter = Meter::new(&self.label.name, device.name());
         let station = Station::new(device, desk, policy, &self.label, meter, has_engines);
         self.stations.push(station.clone());
         Ok(station)
     }
 
+    fn add_to_gpu(&mut self, setup: ThreadSetup, gpu: Gpu) -> Result<()> {
+        let (launcher, (tasks, receiver)) =
+            (Launcher::new(&setup.instance, gpu, &self.plan), mpsc::channel());
+        let receiver = Arc::new(Mutex::new(receiver));
+        // A batch that the CPU takes must not keep the next from the GPU.
+        for _ in 0..1 + usize::from(setup.reserves.cpu.is_some()) {
+            let receiver = receiver.clone();
+            let serve = move |station: &Station, executor: &mut Executor| {
+                gpu::instance::serve(station, executor, &receiver)
+            };
+            self.add_thread(setup.clone(), Some(launcher.clone()), serve)?;
+        }
+        self.launchers.push(launcher.clone());
+        let (ThreadSetup { station, reserves, .. }, plan) = (setup, self.plan.clone());
+        let instance = gpu::Instance { station: station.clone(), plan, reserves, launcher, tasks };
+        station.device.post(Message::Serve(instance));
+        Ok(())
+    }
+
     fn add_thread(
         &mut self,
-        station: Arc<Station>,
-        instance: Instance,
-        reserves: Reserves,
-        sample: Option<Vec<Tensor>>,
+        ThreadSetup { station, instance, reserves, sample }: ThreadSetup,
+        launcher: Option<Arc<Launcher>>,
+        serve: impl FnOnce(&Station, &mut Executor) + Send + 'static,
     ) -> Result<()> {
         let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || {
-                match Executor::of(&instance, &plan, &reserves) {
+                match Executor::of(&instance, &plan, &reserves, launcher) {
                     Ok(mut executor) => {
                         if let Some(sample) = sample {
                             let bytes = sample.iter().map(|input| input.data.len()).sum();
@@ -182,7 +223,7 @@ impl Runner {
                                 .for_each(|time| station.learn(bytes, time));
                         }
                         let _ = ready.send(Ok(()));
-                        station.serve(&mut executor);
+                        serve(&station, &mut executor);
                     }
                     Err(error) => _ = ready.send(Err(error)),
                 }
@@ -213,8 +254,10 @@ impl Runner {
                 near.or_else(|| all.iter().min_by_key(|station| station.load())).unwrap_or(&all[0])
             }
         };
-        let (work, since) =
-            (self.plan.work(&request, self.has_programs), stale.unwrap_or(request.urgency.arrived));
+        let (work, since) = (
+            self.plan.work(&request, self.fills_buckets),
+            stale.unwrap_or(request.urgency.arrived),
+        );
         request.count_in(&station.meter);
         station.submit(request, work, since);
         &station.desk
@@ -242,6 +285,11 @@ impl Runner {
         let times: Option<Vec<_>> =
             self.stations.iter().map(|station| station.idle_since()).collect();
         times?.into_iter().max()
+    }
+
+    /// `None` on the CPU.
+    pub fn replay_status(&self) -> Option<ReplayStatus> {
+        self.launchers.iter().map(|launcher| launcher.status()).reduce(ReplayStatus::plus)
     }
 
     /// For each of its devices.

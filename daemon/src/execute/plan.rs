@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
 use pillion_protocol::DType;
+use pillion_tensor::signature::{Port, Signature};
+use pillion_tensor::{Layout, Padding};
 
 use crate::request::Request;
 use crate::schedule::{Class, Work};
-use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Padding};
 
 /// Further buckets are compiled when their shapes recur.
 const PLANNED_PROGRAMS: usize = 256;

@@ -1,11 +1,12 @@
 //! What runs a batch when its model's own engine cannot do so as planned.
 
+use pillion_memory::device::Gpu;
 use pillion_protocol::{Fallback, Result, fail};
+use pillion_tensor::Layout;
 
 use super::geometry::{Geometry, Size, count_rows};
 use super::{Part, Plan, Reserves};
 use crate::compile::{Lease, Shelf};
-use crate::tensor::Layout;
 
 pub enum Route {
     Run(Way),
@@ -19,7 +20,31 @@ pub struct Way {
     pub program: Option<Lease>,
 }
 
-pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part]) -> Result<Route> {
+/// The way of a batch that needs no fallback. It leaves no wish for a missing program.
+pub fn direct(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Gpu) -> Option<Way> {
+    let is_regular = |part: &Part| part.request.too_large().is_none() && !part.request.has_failed();
+    if !parts.iter().all(is_regular) || (plan.has_fixed_rows && parts[0].rows.is_none()) {
+        return None;
+    }
+    let Some(shelf) = &reserves.shelf else {
+        return Some(Way { size: size_on(Some(gpu), plan, parts), fallback: None, program: None });
+    };
+    let size = Size::bucket(plan, parts);
+    let program = shelf.find(&Geometry::new(plan, parts, size).layouts(parts))?;
+    Some(Way { size, fallback: None, program: Some(program) })
+}
+
+/// For an engine that takes any shape. A GPU goes by buckets all the same, since each shape needs
+/// its own graph and its convolutions' plans, unless that would cost a lone call its zero copies.
+fn size_on(gpu: Option<Gpu>, plan: &Plan, parts: &[Part]) -> Size {
+    match parts {
+        _ if gpu.is_none() || plan.is_provided => Size::least(plan, parts),
+        [lone] if lone.request.gpu() == gpu => Size::least(plan, parts),
+        _ => Size::bucket(plan, parts),
+    }
+}
+
+pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>) -> Result<Route> {
     let run = |size, fallback, program| Ok(Route::Run(Way { size, fallback, program }));
     let on_cpu = || run(Size::least(plan, parts), Some(Fallback::Cpu), None);
     if plan.has_fixed_rows && parts[0].rows.is_none() {
@@ -34,7 +59,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part]) -> Result<Route>
         }
         return on_cpu();
     }
-    let Some(shelf) = &reserves.shelf else { return run(Size::least(plan, parts), None, None) };
+    let Some(shelf) = &reserves.shelf else { return run(size_on(gpu, plan, parts), None, None) };
     let bucket = Size::bucket(plan, parts);
     let missing = match shelf.take(&Geometry::new(plan, parts, bucket).layouts(parts)) {
         Ok(program) => return run(bucket, None, Some(program)),

@@ -1,65 +1,35 @@
-//! Puts each request's rows of a finished run where its caller will find them.
+//! Puts each request's rows of a run's outputs where its caller will find them.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
-use pillion_memory::device::Gpu;
-use pillion_protocol::{BatchReason, DType, Fallback, Result};
+use pillion_engine::Wanted;
+use pillion_protocol::{DType, Result};
+use pillion_tensor::{Copier, Tensor};
 
 use super::geometry::{Geometry, share, whole};
 use super::{Part, SMALL_COPY};
-use crate::engine::Wanted;
-use crate::request::Served;
-use crate::tensor::{Mover, Tensor};
 
-pub struct Run<'a> {
+pub struct Scatter<'a> {
     pub geometry: Geometry<'a>,
-    /// Which outputs were computed, and their results.
+    /// Which outputs are computed, and where they lie.
     pub wanted: &'a [Wanted],
     pub results: &'a [Tensor],
-    /// For each part, the bytes that were copied on the way in.
-    pub gathered: &'a [usize],
-    pub batch_size: usize,
-    pub started: Instant,
-    pub compute: Duration,
-    pub fallback: Option<Fallback>,
-    pub gpu: Option<Gpu>,
 }
 
-impl Run<'_> {
-    pub fn deliver(self, parts: &[Part], reason: BatchReason, mover: &mut Mover) {
-        let (mut next, mut unfinished, is_shared) = (0, Vec::new(), parts.len() > 1);
-        let is_downloaded = is_shared && self.gpu.is_some();
-        let copies = if is_downloaded { self.results.len() } else { 0 };
-        let mut on_host = vec![None; copies];
-        for (part, gathered) in parts.iter().zip(self.gathered) {
-            let rows = part.rows.as_ref().map(Range::len);
-            let in_batch = next..next + rows.unwrap_or(0);
+impl Scatter<'_> {
+    /// The outputs are in place once `copier` has finished. Adds each part's bytes to `copied`.
+    pub fn start(self, parts: &[Part], copied: &mut [usize], copier: &mut Copier) {
+        let is_downloaded =
+            parts.len() > 1 && self.results.iter().any(|it| it.data.gpu().is_some());
+        let mut on_host = vec![None; if is_downloaded { self.results.len() } else { 0 }];
+        let mut next = 0;
+        for (part, copied) in parts.iter().zip(copied) {
+            let in_batch = next..next + part.rows.as_ref().map_or(0, Range::len);
             next = in_batch.end;
-            match self.scatter(part, in_batch, &mut on_host, mover) {
-                Ok(scattered) => {
-                    let Self { batch_size, started, compute, fallback, gpu, .. } = self;
-                    let bytes_copied = gathered + scattered;
-                    part.request.record(Served {
-                        rows,
-                        batch_size,
-                        reason,
-                        started,
-                        compute,
-                        bytes_copied,
-                        fallback,
-                        gpu,
-                        replay: None,
-                    });
-                }
+            match self.scatter(part, in_batch, &mut on_host, copier) {
+                Ok(scattered) => *copied += scattered,
                 Err(error) => part.request.fail(error),
             }
-            if !mover.is_idle() {
-                unfinished.push(part);
-            }
-        }
-        if let Err(error) = mover.finish() {
-            unfinished.iter().for_each(|part| part.request.fail(error.clone()));
         }
     }
 
@@ -70,7 +40,7 @@ impl Run<'_> {
         part: &Part,
         in_batch: Range<usize>,
         on_host: &mut [Option<Tensor>],
-        mover: &mut Mover,
+        copier: &mut Copier,
     ) -> Result<usize> {
         let request = &part.request;
         let own_rows = |result: &Tensor| match self.geometry.rows {
@@ -92,26 +62,27 @@ impl Run<'_> {
             }
             if layout.dtype == DType::Bytes && layout.rows() != source.layout.rows() {
                 let first_row = part.rows.as_ref().map_or(0, |rows| rows.start);
-                copied += request.deliver_strings(at, &layout, first_row, source, mover)?;
+                copied += request.deliver_strings(at, &layout, first_row, source, copier)?;
                 continue;
             }
             let size = if layout == source.layout { source.data.len() } else { layout.size()? };
             let destination = request.destination(at, &layout, size, source.data.gpu())?;
             let destination = share(&destination, part)?;
             let (to, from) = (&destination.data, &source.data);
-            let is_small_download =
-                to.gpu().is_none() && from.gpu().is_some() && from.len() <= SMALL_COPY;
-            copied += match on_host.get_mut(slot).filter(|_| is_small_download) {
-                Some(Some(result)) => 2 * destination.copy_from(&own_rows(result)?)?,
-                Some(place) => {
-                    let result = place.insert(Tensor {
-                        data: mover.download(&result.data)?,
-                        layout: result.layout.clone(),
-                    });
-                    2 * destination.copy_from(&own_rows(result)?)?
+            let download = from.gpu().filter(|_| to.gpu().is_none() && from.len() <= SMALL_COPY);
+            copied += match download.zip(on_host.get_mut(slot)) {
+                Some((gpu, place)) => {
+                    let all = match place {
+                        Some(all) => all,
+                        None => place.insert(Tensor {
+                            data: copier.start_download(gpu, &result.data)?,
+                            layout: result.layout.clone(),
+                        }),
+                    };
+                    2 * copier.copy_staged(&destination, own_rows(all)?)
                 }
                 None if to.is_at(from) => 0,
-                None => mover.copy(&destination, &source)?,
+                None => copier.copy(&destination, &source)?,
             };
         }
         Ok(copied)

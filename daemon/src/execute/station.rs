@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::{Error, error};
+use pillion_protocol::{BatchReason, Error, error};
 
 use super::desk::BRIEF;
 use super::device::{Device, State};
@@ -14,9 +14,8 @@ use super::geometry::count_rows;
 use super::guest::{self, Guest};
 use super::vigil::CoresTaken;
 use super::{Desk, Label, Part, Worker};
-use crate::engine;
 use crate::gpus::Busy;
-use crate::observe::{Counts, Meter};
+use crate::observe::{Counts, Meter, Outline};
 use crate::request::{Request, Shared};
 use crate::schedule::{Batch, Policy, QueueId, RunId, Step, Work};
 use crate::uplink::Recorder;
@@ -29,7 +28,7 @@ const VISITS: usize = 32;
 pub struct Station {
     pub device: Arc<Device>,
     pub desk: Arc<Desk>,
-    queue: QueueId,
+    pub queue: QueueId,
     max_batch: usize,
     label: Arc<Label>,
     pub meter: Arc<Meter>,
@@ -39,9 +38,10 @@ pub struct Station {
     dismissed: AtomicUsize,
 }
 
-struct Turn {
-    run: RunId,
-    batch: Batch,
+pub struct Turn {
+    pub run: RunId,
+    pub batch: Batch,
+    outline: Outline,
     busy: Option<Busy>,
     started: Instant,
 }
@@ -143,6 +143,7 @@ impl Station {
         self.device.state.lock().scheduler.learn(self.queue, bytes, time);
     }
 
+    /// For a thread on the CPU or of a provider. A GPU has one loop for all of its queues.
     pub fn serve(&self, worker: &mut impl Worker) {
         let recorder = self.recorder();
         let (mut absence, mut last_read) = (Duration::MAX, Instant::now());
@@ -151,8 +152,8 @@ impl Station {
         while let Some(turn) = self.next_turn(&mut parts) {
             let started = turn.started;
             self.desk.leave(started, absence);
-            let is_on_cores = self.device.gpu.is_none() && !Desk::is_brief(absence);
-            let cores = is_on_cores.then(|| CoresTaken::new(engine::threads()));
+            let cores =
+                (!Desk::is_brief(absence)).then(|| CoresTaken::new(pillion_engine_ort::threads()));
             let ended = self.take_turn(turn, worker, &mut parts, recorder.as_ref());
             absence = ended - started;
             drop(cores);
@@ -168,7 +169,7 @@ impl Station {
         self.desk.leave(Instant::now(), Duration::MAX);
     }
 
-    fn recorder(&self) -> Option<Recorder> {
+    pub fn recorder(&self) -> Option<Recorder> {
         let Label { name, fingerprint, run_timeout, .. } = &*self.label;
         run_timeout.map(|_| Recorder::new(name, *fingerprint))
     }
@@ -176,33 +177,50 @@ impl Station {
     /// Gives when the batch ended. The worker may be left with requests to answer.
     fn take_turn(
         &self,
-        Turn { run, batch, busy, started }: Turn,
+        turn: Turn,
         worker: &mut impl Worker,
         parts: &mut Vec<Part>,
         recorder: Option<&Recorder>,
     ) -> Instant {
-        let outline = self.meter.outline(&batch, parts.len(), count_rows(parts));
         recorder.inspect(|it| it.begin(parts.iter().map(|part| part.request.sender())));
+        self.run(turn.run, turn.batch.reason, worker, parts);
+        recorder.inspect(|it| it.end());
+        self.end(turn, worker.served(), guest::answer)
+    }
+
+    pub fn run(
+        &self,
+        run: RunId,
+        reason: BatchReason,
+        worker: &mut impl Worker,
+        parts: &mut Vec<Part>,
+    ) {
         let on_cpu = || {
             let mut state = self.device.state.lock();
             let now = Instant::now();
             state.scheduler.set_aside(run, now);
             state.wake(None, now);
         };
-        let attempt = AssertUnwindSafe(|| worker.run(parts, batch.reason, &on_cpu));
-        if panic::catch_unwind(attempt).is_err() {
-            tracing::error!("a batch was lost to a bug in pillion; please report it");
+        if survive(|| worker.run(parts, reason, &on_cpu)).is_none() {
             worker.recover();
             parts.clear();
         }
-        recorder.inspect(|it| it.end());
+    }
+
+    /// Gives the time. `served` may be left with requests to answer.
+    pub fn end(
+        &self,
+        Turn { run, batch, outline, busy, started }: Turn,
+        served: &mut Vec<Shared>,
+        answer: impl FnOnce(&mut Vec<Shared>),
+    ) -> Instant {
         let ended = Instant::now();
         // Among several clients, a reply could bring a request before the scheduler expects it.
         if !batch.is_contested {
-            guest::answer(worker.served());
+            answer(served);
         }
         let mut state = self.device.state.lock();
-        let charged = state.finish(run, ended, worker.served());
+        let charged = state.finish(run, ended, served);
         drop(state);
         self.meter.note_batch(outline, started..ended, charged);
         drop(busy);
@@ -253,7 +271,7 @@ impl Station {
         Some(())
     }
 
-    fn begin(
+    pub fn begin(
         &self,
         state: &mut State,
         run: RunId,
@@ -263,10 +281,11 @@ impl Station {
     ) -> Turn {
         state.watch(run, parts);
         self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(now + limit));
-        if state.scheduler.queued(self.queue) > 0 {
+        if self.device.gpu.is_none() && state.scheduler.queued(self.queue) > 0 {
             self.desk.watchlist.ring();
         }
-        Turn { run, batch, busy: self.device.gpu.map(Busy::new), started: now }
+        let outline = self.meter.outline(&batch, parts.len(), count_rows(parts));
+        Turn { run, batch, outline, busy: self.device.gpu.map(Busy::new), started: now }
     }
 
     /// Fills `parts`.
@@ -303,6 +322,14 @@ impl Station {
             }
         }
     }
+}
+
+/// `None` after a panic, which must not end a thread that others depend on.
+pub fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    outcome
+        .inspect_err(|_| tracing::error!("a batch was lost to a bug in pillion; please report it"))
+        .ok()
 }
 
 impl Drop for Station {

@@ -15,6 +15,8 @@ const WATCHED: usize = 64;
 const GLANCE: Duration = Duration::from_micros(40);
 /// A ring that has been empty for this long is no longer polled.
 const PATIENCE: Duration = Duration::from_millis(1);
+/// Between two offers of the core to others, while a GPU's work is about to end.
+const POLLS_PER_YIELD: usize = 64;
 
 static CORES: LazyLock<Cores> = LazyLock::new(Cores::available);
 static CORES_TAKEN: AtomicUsize = AtomicUsize::new(0);
@@ -114,12 +116,7 @@ impl Vigil {
         let awake = watchlist.stay_awake(guard);
         self.review(&mut state, now);
         let State { watched, spinner, glanced, .. } = &mut *state;
-        let mut glance = |now: Instant| {
-            if now > *glanced + GLANCE {
-                *glanced = now;
-                watchlist.read_waiting();
-            }
-        };
+        let mut glance = |now| glance(watchlist, glanced, now);
         glance(now);
         let has_news = spinner.spin(|now| {
             now.into_iter().for_each(&mut glance);
@@ -127,6 +124,59 @@ impl Vigil {
         });
         if !has_news {
             self.release_all(&mut state);
+        }
+    }
+
+    /// Whether there is a core to spin on until a GPU's work ends.
+    pub fn may_spin(&self) -> bool {
+        let state = &mut *self.state.lock();
+        let may_spin = !CORES.are_rationed && state.has_a_core();
+        state.core.take_if(|_| !may_spin);
+        may_spin
+    }
+
+    /// As [`Vigil::wait`], and also returns at `end` or once `is_done`. Gives when that last said no.
+    pub fn spin_until<Guard>(
+        &self,
+        watchlist: &Watchlist,
+        guard: Guard,
+        end: Instant,
+        is_done: impl Fn() -> bool,
+    ) -> Instant {
+        let (awake, mut now) = (watchlist.stay_awake(guard), Instant::now());
+        let state = &mut *self.state.lock();
+        self.review(state, now);
+        while now < end {
+            glance(watchlist, &mut state.glanced, now);
+            let mut has_news =
+                || is_done() || self.poll_each(&mut state.watched) || awake.was_rung();
+            if (0..POLLS_PER_YIELD).any(|_| has_news()) {
+                break;
+            }
+            rustix::thread::sched_yield();
+            now = Instant::now();
+        }
+        now
+    }
+
+    /// As [`Vigil::wait`] with no spin, for clients who are waiting for their answers.
+    pub fn sleep<Guard>(&self, watchlist: &Watchlist, guard: Guard) {
+        if !self.is_watching.load(Relaxed) {
+            self.state.try_lock().into_iter().for_each(|mut state| state.core = None);
+            return watchlist.sleep(guard);
+        }
+        drop(guard);
+        let state = &mut *self.state.lock();
+        state.watched.iter_mut().for_each(|(_, is_lively)| *is_lively = true);
+        self.release_all(state);
+    }
+
+    /// For a thread that may never come to wait: reads the rings, and now and then the sockets.
+    pub fn keep_up(&self, watchlist: &Watchlist, now: Instant) {
+        self.poll(now);
+        let mut state = self.state.lock();
+        if now > state.glanced + PATIENCE {
+            glance(watchlist, &mut state.glanced, now);
         }
     }
 
@@ -183,6 +233,13 @@ impl Vigil {
         state.watched.drain(..).for_each(|(feed, is_lively)| feed.release(self, is_lively));
         state.core = None;
         self.is_watching.store(false, Relaxed);
+    }
+}
+
+fn glance(watchlist: &Watchlist, last: &mut Instant, now: Instant) {
+    if now > *last + GLANCE {
+        *last = now;
+        watchlist.read_waiting();
     }
 }
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use pillion_protocol::DType;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
+use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
 
 use crate::config::{Config, Definition, Preprocess, Settings, diagnose, is_builtin, parse_time};
 use crate::pipeline::{self, draw};
-use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
 
 pub const FILE: Parser = Parser { check: file, seeds: file_seeds };
 pub const SETTINGS: Parser = Parser {

@@ -1,11 +1,10 @@
 //! Made-up ONNX graphs. Their values share a few names, so their nodes are connected.
 
-use pillion_protocol::fuzzing::Choices;
-
-use crate::onnx::proto::{
+use pillion_onnx::proto::{
     Attribute, Dim, Entry, Function, Graph, Kind, Model, Node, Shape, SparseTensor, Tensor,
     TensorKind, Value,
 };
+use pillion_protocol::fuzzing::Choices;
 
 /// One or more of each kind that the analyses tell apart.
 const OPERATORS: &str = "Add ArgMax BatchNormalization Cast CastLike Compress Concat Constant \

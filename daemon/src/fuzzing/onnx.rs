@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::path::{Component, Path};
 
 use bytes::Bytes;
+use pillion_onnx::{self, Facts, first_axis, frames, integers, labels};
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::{DType, limits};
+use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
+use pillion_tensor::values::is_index;
 use prost::Message;
 
 use super::graphs;
 use crate::config::Settings;
-use crate::onnx::{self, Facts, first_axis, frames, integers, labels};
-use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
-use crate::tensor::values::is_index;
 
 pub const FILE: Parser = Parser { check: file, seeds: small_fixtures };
 pub const GRAPH: Parser = Parser { check: graph, seeds: graph_seeds };
@@ -31,7 +31,7 @@ fn file(input: &[u8]) -> bool {
     assert!(size <= limits::METADATA_BYTES);
 
     let freed = accepted(first_axis::free(&bytes));
-    let Some(facts) = accepted(onnx::read(bytes.clone())) else { return false };
+    let Some(facts) = accepted(pillion_onnx::read(bytes.clone())) else { return false };
     // The rewriter also reads `value_info`, so it may refuse what the reader takes.
     freed.into_iter().for_each(|freed| check_freed(&facts, freed));
     check_frames(&facts, &bytes);
@@ -58,7 +58,7 @@ fn file(input: &[u8]) -> bool {
 
 /// Clients get the original's signature, and the engine the variant's.
 fn check_freed(original: &Facts, freed: Bytes) {
-    let freed = onnx::read(freed).unwrap();
+    let freed = pillion_onnx::read(freed).unwrap();
     assert_eq!(freed.external.files, original.external.files);
     assert!(!first_axis::is_fixed_at_one(&freed.signature));
     let with_one_row = |ports: &[Port]| -> Vec<_> {
@@ -78,7 +78,7 @@ fn check_frames(original: &Facts, bytes: &Bytes) {
     let preprocess = Settings::parse("preprocess = { mean = 1, std = 2 }").unwrap().preprocess;
     let Some(steps) = accepted(preprocess.unwrap().resolve(&original.signature)) else { return };
     let Some(rewritten) = accepted(frames::prepend(bytes, &steps)) else { return };
-    let Facts { signature, external, .. } = onnx::read(rewritten).unwrap();
+    let Facts { signature, external, .. } = pillion_onnx::read(rewritten).unwrap();
     assert_eq!(external.files, original.external.files);
     let mut expected = original.signature.clone();
     let input = expected.inputs.iter_mut().find(|port| port.name == steps.input).unwrap();
@@ -132,7 +132,7 @@ fn graph_seeds() -> Vec<Vec<u8>> {
         bytes
     };
     let is_valid = |choices: &Vec<u8>| {
-        onnx::read(graphs::model(&mut Choices(choices)).encode_to_vec().into()).is_ok()
+        pillion_onnx::read(graphs::model(&mut Choices(choices)).encode_to_vec().into()).is_ok()
     };
     (0..).map(random).filter(is_valid).take(32).collect()
 }

@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
+use pillion_engine::ModelFile;
+use pillion_engine_migraphx::mxr::{Mxr, runs_on};
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 use serde_json::json;
 
 use crate::compile::Cache;
-use crate::engine::ModelFile;
-use crate::engine::migraphx::mxr::{Mxr, runs_on};
 
 pub const MXR: Parser = Parser { check: mxr, seeds: mxr_seeds };
 pub const ARCHITECTURE: Parser =

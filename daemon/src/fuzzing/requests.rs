@@ -8,13 +8,13 @@ use pillion_memory::Span;
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Result, fail, strings, wire};
+use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
+use pillion_tensor::{Layout, Tensor, values};
 
 use crate::access::Account;
 use crate::observe::Receipt;
 use crate::request::{Answer, Berth, Caller, Data, Draft, Home, Request, Room, Steered, Ticket};
 use crate::schedule::{Owner, Urgency};
-use crate::tensor::signature::{Axis, IndexedAxis, Port, Signature};
-use crate::tensor::{Layout, Tensor, values};
 
 pub const DRAFT: Parser = Parser { check: request, seeds };
 

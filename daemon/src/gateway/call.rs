@@ -7,6 +7,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use pillion_memory::Span;
 use pillion_protocol::{DType, ErrorKind, limits, shape};
+use pillion_tensor::signature::find_port;
+use pillion_tensor::{Layout, Tensor, memory_error};
 
 use super::exchange::Flight;
 use super::fault::{Fault, Result, fault};
@@ -20,8 +22,6 @@ use crate::execute::submit_as_guest;
 use crate::models::Found;
 use crate::repository::Card;
 use crate::request::{Data, Draft, Ticket};
-use crate::tensor::signature::find_port;
-use crate::tensor::{Layout, Tensor, memory_error};
 
 #[derive(Default)]
 pub struct Call {

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
+use pillion_tensor::{Layout, values};
 
 use super::call::Output;
 use super::fault::{Result, fault};
 use crate::repository::Card;
-use crate::tensor::{Layout, values};
 
 pub fn best(card: &Card, asked: &Output, layout: &Layout, bytes: &[u8]) -> Result<(Layout, Bytes)> {
     let Some(size) = layout.dtype.size() else {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use pillion_tensor::signature::Port;
+
 use super::call::model_name;
 use super::fault::Result;
 use super::visitor::Visitor;
@@ -9,7 +11,6 @@ use crate::gpus;
 use crate::models::Standing;
 use crate::proto::{Hardware, ModelMetadata, ModelName, ServerMetadata, TensorMetadata};
 use crate::repository::{Card, ports};
-use crate::tensor::signature::Port;
 
 /// AMD's examples look for the last, which is a worker's name.
 const EXTENSIONS: [&str; 7] = [

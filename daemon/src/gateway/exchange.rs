@@ -8,12 +8,12 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, error};
+use pillion_tensor::{Tensor, memory_error};
 
 use super::visitor::Visitor;
 use crate::access::{Account, Resource};
 use crate::observe::Receipt;
 use crate::request::{Answer, Caller, Home, Room, Steered, Ticket};
-use crate::tensor::{Tensor, memory_error};
 
 pub enum Event {
     Part(Vec<Tensor>),

@@ -9,13 +9,13 @@ use pillion_memory::{Region, Span};
 use pillion_protocol::device::Address;
 use pillion_protocol::limits;
 use pillion_protocol::shape::to_usize;
+use pillion_tensor::memory_error;
 
 use super::fault::{Fault, Result, fault};
 use super::visitor::Visitor;
 use crate::access::Resource;
 use crate::gpus;
 use crate::proto::{DeviceRegion, DeviceRegistration, SystemRegion};
-use crate::tensor::memory_error;
 
 #[derive(Default)]
 pub struct Regions(RwLock<BTreeMap<String, (Description, Span)>>);

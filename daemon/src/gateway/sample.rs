@@ -3,12 +3,12 @@
 
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
+use pillion_tensor::Layout;
+use pillion_tensor::signature::{Axis, Port, find_port};
 
 use super::call::Input;
 use super::fault::{Result, fault};
 use crate::repository::Card;
-use crate::tensor::Layout;
-use crate::tensor::signature::{Axis, Port, find_port};
 
 pub fn shape_inputs(card: &Card, inputs: &mut [Input]) -> Result<()> {
     if let ([input], [port]) = (&mut *inputs, &card.inputs[..]) {

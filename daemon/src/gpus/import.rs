@@ -4,9 +4,9 @@ use pillion_memory::device::{self, Api, Cause, Gpu, Share};
 use pillion_memory::{Error as MemoryError, Span};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Error, Result, error, fail};
+use pillion_tensor::memory_error;
 
 use super::find;
-use crate::tensor::memory_error;
 
 /// Memory that waits to be released still counts against the device.
 const PENDING_RELEASES: usize = 16_384;

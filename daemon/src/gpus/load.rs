@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use pillion_engine::{HEADROOM, no_room};
 use pillion_memory::device::Gpu;
 use pillion_protocol::Result;
-
-use crate::engine::{HEADROOM, no_room};
-use crate::tensor::memory_error;
+use pillion_tensor::memory_error;
 
 /// More than any machine has. Beyond it, GPUs would share their counts.
 const SLOTS: usize = 256;

@@ -8,13 +8,12 @@ use std::sync::OnceLock;
 use pillion_memory::device::{Api, Description, Gpu};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
+use pillion_tensor::memory_error;
 
 pub use self::import::{allocate, import};
 pub use self::load::{Busy, Promise, place};
 use crate::config::Selector;
-use crate::engine;
 use crate::observe::DeviceStatus;
-use crate::tensor::memory_error;
 
 static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
 static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
@@ -35,7 +34,7 @@ pub fn owned(api: Api) -> Result<&'static [Gpu]> {
     }
     if api == Api::Hip {
         // The HIP runtime must be the one that MIGraphX links, so MIGraphX loads it if it can.
-        let _ = engine::migraphx::check_gpu_target();
+        let _ = crate::backends::Kind::Migraphx.probe();
     }
     let seen = api.gpus().map_err(memory_error)?;
     let mut gpus = seen.to_vec();

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Origin;
-use crate::engine::Kind;
+use crate::backends::Kind;
 
 #[derive(Serialize, Deserialize)]
 pub enum Change {

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use pillion_engine::OnnxModel;
+use pillion_engine_migraphx::{self as migraphx, Mxr};
 use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::{Result, error, fail};
 
+use crate::backends::{Kind, Source};
 use crate::config::{Choice, Precision, Settings};
-use crate::engine::migraphx::{self, Mxr};
-use crate::engine::{Kind, OnnxModel, Source};
 use crate::gpus;
 
 pub struct Decision {
@@ -30,10 +31,14 @@ pub struct Decision {
 /// The GPUs that `choice` needs, or for `Auto` could use.
 pub fn gpus_for(choice: Choice) -> Result<&'static [Gpu]> {
     match choice {
-        Choice::Auto | Choice::Migraphx => {
-            migraphx::check_gpu_target().and_then(|()| gpus::owned(Api::Hip))
+        Choice::Auto => gpus_for(Choice::Migraphx).or_else(|amd| {
+            // The reason that matters is that of the maker whose GPU is there.
+            gpus::owned(Api::Cuda).map_err(|_| amd).and_then(|_| gpus_for(Choice::OnnxruntimeCuda))
+        }),
+        Choice::Migraphx => Kind::Migraphx.probe().and_then(|()| gpus::owned(Api::Hip)),
+        Choice::OnnxruntimeCuda => {
+            gpus::owned(Api::Cuda).and_then(|gpus| Kind::OnnxruntimeCuda.probe().map(|()| gpus))
         }
-        Choice::OnnxruntimeCuda => gpus::owned(Api::Cuda),
         Choice::MigraphxRef | Choice::Onnxruntime => Ok(&[]),
     }
 }
@@ -64,9 +69,10 @@ pub fn decide(choice: Choice, source: Source, settings: &Settings) -> Result<Dec
         },
     };
     match settings.precision {
-        Some(precision) if decision.is_to_compile() => {
-            migraphx::check_precision(precision, decision.gpus.first().copied())?
-        }
+        Some(_) if decision.is_to_compile() => migraphx::check_precision(
+            settings.compile_options().precision,
+            decision.gpus.first().copied(),
+        )?,
         Some(Precision::Fp16 | Precision::Bf16) => decision
             .notes
             .push("`precision` is not applied: MIGraphX does not compile this model".into()),
@@ -91,25 +97,33 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
         Choice::Migraphx => {
             let decision = asked(Kind::Migraphx)?;
             Ok(Decision {
-                integer_limits: migraphx::check_gpu_model(model, settings).map_err(needs_cpu)?,
+                integer_limits: migraphx::check_gpu_model(model, settings.rounding())
+                    .map_err(needs_cpu)?,
                 ..decision
             })
         }
-        Choice::Auto => Ok(
-            match gpus_for(choice).map(|gpus| (gpus, migraphx::check_gpu_model(model, settings))) {
-                Err(reason) => decide(
-                    Kind::Onnxruntime,
-                    &format!("it runs on the CPU, as no AMD GPU is usable ({})", reason.message()),
-                ),
-                Ok((_, Err(obstacle))) => decide(Kind::Migraphx, "").onto_cpu(&obstacle),
-                Ok((gpus, Ok(integer_limits))) => Decision {
+        Choice::Auto => Ok(match gpus_for(choice) {
+            Ok(gpus) if gpus[0].description().api == Api::Cuda => Decision {
+                gpus: gpus.to_vec(),
+                is_open: true,
+                ..decide(Kind::OnnxruntimeCuda, "an NVIDIA GPU works")
+            },
+            Ok(gpus) => match migraphx::check_gpu_model(model, settings.rounding()) {
+                Ok(integer_limits) => Decision {
                     gpus: gpus.to_vec(),
                     is_open: true,
                     integer_limits,
                     ..decide(Kind::Migraphx, "an AMD GPU works")
                 },
+                Err(obstacle) => decide(Kind::Migraphx, "").onto_cpu(&obstacle),
             },
-        ),
+            Err(reason) if gpus::owned(Api::Cuda).is_ok() => decide(Kind::OnnxruntimeCuda, "")
+                .onto_cpu(&format!("there is an NVIDIA GPU, but {}", reason.message())),
+            Err(reason) => decide(
+                Kind::Onnxruntime,
+                &format!("it runs on the CPU, as no GPU is usable ({})", reason.message()),
+            ),
+        }),
     }
 }
 
@@ -123,12 +137,16 @@ fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> R
         (None | Some("ref"), Choice::MigraphxRef) | (Some("ref"), Choice::Auto) => {
             Ok(decide(Kind::MigraphxRef))
         }
-        (None, Choice::Auto) if gpus_for(choice).is_err() => Ok(decide(Kind::MigraphxRef)),
+        (None, Choice::Auto) if gpus_for(Choice::Migraphx).is_err() => {
+            Ok(decide(Kind::MigraphxRef))
+        }
         (None | Some("gpu"), Choice::Auto | Choice::Migraphx) => {
-            let gpus = mxr.fitting(gpus_for(choice)?)?;
+            let gpus = mxr.fitting(gpus_for(Choice::Migraphx)?)?;
             let integer_limits = match source {
-                Source::Mxr { twin: Some(twin), .. } => migraphx::check_gpu_model(twin, settings),
-                _ => migraphx::check_gpu_program(mxr, settings),
+                Source::Mxr { twin: Some(twin), .. } => {
+                    migraphx::check_gpu_model(twin, settings.rounding())
+                }
+                _ => migraphx::check_gpu_program(mxr, settings.rounding()),
             };
             let integer_limits =
                 integer_limits.map_err(|obstacle| error!(ModelError, "{obstacle}"))?;

@@ -10,9 +10,9 @@ use super::model::{Identity, Start};
 use super::origin::Known;
 use super::served::{Body, Served};
 use super::{Cause, Inspected, Model, Order, Origin, budget, decide, rehearsal};
+use crate::backends::Source;
 use crate::compile::Readiness;
 use crate::config::Settings;
-use crate::engine::Source;
 
 /// A model that cannot answer until it has programs. Other loads go on meanwhile.
 pub(super) struct Warming {

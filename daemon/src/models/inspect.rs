@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
+use pillion_engine::{Model, Passthrough};
 use pillion_memory::device::Gpu;
+use pillion_onnx::{first_axis, labels};
 use pillion_protocol::{Error, ModelInfo, Result, printable};
+use pillion_tensor::signature::{Axis, Port, Signature};
+use pillion_tensor::{Padding, about};
 
 use super::Decision;
 use super::probe::EXPORT_AGAIN;
 use super::trial::{self, Findings, Form};
+use crate::backends::{Kind, Source};
 use crate::config::Settings;
-use crate::engine::{Kind, Opened, Passthrough, Source};
 use crate::execute::Plan;
-use crate::onnx::{first_axis, labels};
 use crate::repository::{Dialect, Listing, ports};
-use crate::tensor::signature::{Axis, Port, Signature};
-use crate::tensor::{Padding, about};
 
 /// A model that has passed its trial.
 pub struct Inspected {
@@ -98,12 +99,12 @@ impl Inspected {
     }
 
     /// The built-in model of a repository has the tensors that its configuration states.
-    pub(super) fn open(&self, gpu: Option<Gpu>) -> Result<Arc<dyn Opened>> {
+    pub(super) fn open(&self, gpu: Option<Gpu>) -> Result<Arc<dyn Model>> {
         match (self.decision.kind, &self.listing) {
             (Kind::Builtin, Some(listing)) => {
                 Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?)))
             }
-            (kind, _) => kind.open_with(&self.decision.source, gpu, &self.settings),
+            (kind, _) => kind.load(&self.decision.source, gpu, self.settings.engine_options()),
         }
     }
 

@@ -14,7 +14,7 @@ use super::served::Served;
 use super::table::{Entries, Tenure};
 use super::{Cause, Change, Event, Models, Order, Origin, Surroundings, budget};
 use crate::access::{Resource, Rights};
-use crate::engine::Kind;
+use crate::backends::Kind;
 use crate::request::later;
 use crate::uplink;
 

@@ -15,7 +15,6 @@ mod probe;
 mod providers;
 mod rehearsal;
 mod reshape;
-mod samples;
 mod served;
 mod table;
 pub mod trial;

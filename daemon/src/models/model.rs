@@ -3,20 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use pillion_engine::samples;
+use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result};
+use pillion_tensor::signature::{Port, Signature, fingerprint};
 use tempfile::TempDir;
 
 use super::reshape::Reshaping;
-use super::{Decision, Inspected, Origin, Surroundings, replaced, samples};
+use super::{Decision, Inspected, Origin, Surroundings, replaced};
+use crate::backends::Kind;
 use crate::compile::{Builder, Needs, Readiness, Recipe, Shelf, Target};
 use crate::config::{RUN_TIMEOUT, Settings};
-use crate::engine::Kind;
 use crate::execute::{Desk, Devices, Instance, Label, Reserves, Runner};
 use crate::gpus::{self, Promise};
 use crate::observe::{Activity, ModelStatus, PadStatus, why_not_batching};
 use crate::repository::Listing;
 use crate::request::Shared;
-use crate::tensor::signature::{Port, Signature, fingerprint};
 use crate::uplink::Recorder;
 
 pub struct Model {
@@ -108,7 +110,7 @@ impl Model {
         if decision.is_to_compile() {
             let has_cpu = settings.fallback && findings.runs_on_cpu;
             reserves.cpu = has_cpu
-                .then(|| Kind::Onnxruntime.open_with(&decision.source, None, settings))
+                .then(|| Kind::Onnxruntime.load(&decision.source, None, settings.engine_options()))
                 .transpose()?;
             let needs = Needs {
                 may_fall_back: settings.fallback,
@@ -271,6 +273,7 @@ impl Model {
         ModelStatus {
             progress: self.progress(),
             programs: self.shelf().map(Shelf::status),
+            replay: self.runner.replay_status(),
             not_batching: self.info.max_batch.and_then(|_| why_not_batching(&queues)),
             memory_bytes: self.memory_bytes(),
             activity: Activity::of(&queues),
@@ -288,7 +291,11 @@ impl Model {
 fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Promise>)> {
     let Decision { source, kind, gpus, .. } = &inspected.decision;
     let count = inspected.settings.instances.map(|count| count.0);
-    let open = |gpu| Ok(Instance { model: inspected.open(gpu)?, gpu });
+    let open = |gpu: Option<Gpu>| {
+        let graph_memory =
+            gpu.and_then(|gpu| inspected.settings.graph_memory(gpu.description().memory));
+        Ok(Instance { model: inspected.open(gpu)?, gpu, graph_memory })
+    };
     let promises = gpus::place(gpus, count, source.weight_bytes())?;
     let instances = match kind {
         _ if !promises.is_empty() => {

@@ -8,17 +8,17 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use pillion_engine::{ModelFile, WEIGHTS_BYTES};
 use pillion_protocol::{Error, PIPELINE, Result, error};
+use pillion_tensor::signature::fingerprint;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
+use crate::backends::{Kind, Source};
 use crate::config::is_builtin;
-use crate::engine::{Kind, ModelFile, Source, WEIGHTS_BYTES};
-use crate::onnx;
 use crate::repository::Listing;
-use crate::tensor::signature::fingerprint;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
@@ -107,7 +107,7 @@ fn read_for(
     let weights = if model.is_mxr() {
         Default::default()
     } else {
-        onnx::read(model.bytes.clone())?.external.files
+        pillion_onnx::read(model.bytes.clone())?.external.files
     };
     if weights.is_empty() {
         return Ok((Source::of(model)?, None));

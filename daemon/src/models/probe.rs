@@ -1,11 +1,10 @@
 //! Finds out by running a model whether batching or padding would change its answers.
 
+use pillion_engine::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
+use pillion_engine::{Context, agrees, looks_the_same};
 use pillion_protocol::{DType, Error};
-
-use super::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
-use crate::engine::Engine;
-use crate::tensor::signature::{Axis, Port, Signature};
-use crate::tensor::{Layout, Padding, Tensor, memory_error, values};
+use pillion_tensor::signature::{Axis, Port, Signature};
+use pillion_tensor::{Layout, Padding, Tensor, memory_error};
 
 /// Why not, for people.
 type Verdict<T> = Result<T, String>;
@@ -14,7 +13,7 @@ pub const EXPORT_AGAIN: &str = "export the model with a free batch axis, as `dyn
     `dynamic_axes` does in PyTorch's torch.onnx.export";
 
 pub struct Probe<'a> {
-    engine: &'a mut (dyn Engine + 'static),
+    engine: &'a mut (dyn Context + 'static),
     signature: &'a Signature,
     random: fastrand::Rng,
 }
@@ -49,7 +48,7 @@ pub fn obstacle(signature: &Signature) -> Option<String> {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(engine: &'a mut (dyn Engine + 'static), signature: &'a Signature) -> Self {
+    pub fn new(engine: &'a mut (dyn Context + 'static), signature: &'a Signature) -> Self {
         Self { engine, signature, random: fastrand::Rng::with_seed(1) }
     }
 
@@ -80,7 +79,7 @@ impl<'a> Probe<'a> {
     }
 
     /// Runs rows that `original` accepts, one at a time, on both.
-    pub fn answers_as(&mut self, original: &mut (dyn Engine + 'static)) -> Verdict<()> {
+    pub fn answers_as(&mut self, original: &mut (dyn Context + 'static)) -> Verdict<()> {
         let (_, rows) = Probe::new(original, self.signature).rows_that_run(|layouts| layouts)?;
         for row in rows {
             let outputs = self
@@ -240,33 +239,4 @@ impl<'a> Probe<'a> {
 
 pub fn cannot_tell(error: Error) -> String {
     format!("the probe cannot tell, as its inputs failed: {}", error.message())
-}
-
-fn numbers(tensor: &Tensor) -> Vec<f64> {
-    values::decode(tensor.layout.dtype, &tensor.data.to_vec())
-}
-
-/// No two of their finite values differ, so mixing the rows up would not show.
-fn looks_the_same(a: &Tensor, b: &Tensor) -> bool {
-    numbers(a).into_iter().zip(numbers(b)).all(|(a, b)| a == b || !(a - b).is_finite())
-}
-
-/// Equal but for rounding, which is measured against the largest value in `expected`.
-fn agrees(expected: &Tensor, actual: &Tensor) -> bool {
-    let (relative, absolute) = match expected.layout.dtype {
-        DType::Float64 => (1e-9, 1e-15),
-        DType::Float32 => (1e-4, 1e-6),
-        DType::Float16 => (1e-2, 1e-4),
-        DType::BFloat16 => (5e-2, 1e-4),
-        _ => return expected.data.to_vec() == actual.data.to_vec(),
-    };
-    let expected = numbers(expected);
-    let largest = expected
-        .iter()
-        .filter(|value| value.is_finite())
-        .fold(0.0, |largest, value| value.abs().max(largest));
-    let close = |(a, b): (f64, f64)| {
-        a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= absolute + relative * largest
-    };
-    expected.into_iter().zip(numbers(actual)).all(close)
 }

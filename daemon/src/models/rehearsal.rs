@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use pillion_memory::Span;
 use pillion_protocol::{Result, error};
+use pillion_tensor::{Tensor, about, memory_error};
 
 use super::Model;
 use crate::access::{Access, Account, Credentials};
@@ -12,7 +13,6 @@ use crate::observe::Receipt;
 use crate::repository::{self, Listing};
 use crate::request::{Answer, Caller, Data, Draft, Home, Room, Steered, Ticket};
 use crate::schedule::Urgency;
-use crate::tensor::{Tensor, about, memory_error};
 
 struct Rehearsal {
     account: Arc<Account>,

@@ -4,6 +4,8 @@ use std::sync::{Arc, Weak};
 
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, fail};
+use pillion_tensor::signature::{Axis, Port, Signature};
+use pillion_tensor::{Few, Layout, Tensor};
 
 use crate::access::Account;
 use crate::execute::{Desk, Devices, Runner};
@@ -11,8 +13,6 @@ use crate::observe::Receipt;
 use crate::proto::ModelConfig;
 use crate::repository::ports::{self, Stated};
 use crate::request::{Answer, Caller, Data, Draft, Home, Room, Shared, Steered, Ticket};
-use crate::tensor::signature::{Axis, Port, Signature};
-use crate::tensor::{Few, Layout, Tensor};
 
 pub struct Reshaping {
     pub outer: Arc<Signature>,

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytesize::ByteSize;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
+use pillion_tensor::signature::Signature;
 
 use super::Model;
 use super::table::Table;
@@ -16,7 +17,6 @@ use crate::pipeline::{Interface, Pipeline};
 use crate::provider::Provided;
 use crate::repository::{Card, Listing};
 use crate::request::{Request, Shared};
-use crate::tensor::signature::Signature;
 
 pub(super) struct Served {
     pub body: Body,

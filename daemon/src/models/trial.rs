@@ -4,18 +4,20 @@
 use std::path::Path;
 use std::time::Duration;
 
+use pillion_engine::Context;
+use pillion_engine::{Options, samples};
+use pillion_onnx::frames::FrameSteps;
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
+use pillion_tensor::signature::{Port, Signature};
+use pillion_tensor::{Layout, Padding};
 use serde::{Deserialize, Serialize};
 
+use super::Decision;
 use super::probe::{self, Probe};
-use super::{Decision, samples};
+use crate::backends::{Kind, Source};
 use crate::child::{self, Child};
-use crate::config::FrameSteps;
-use crate::engine::{Engine, Kind, Source};
 use crate::gpus;
-use crate::tensor::signature::{Port, Signature};
-use crate::tensor::{Layout, Padding};
 
 const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
@@ -190,13 +192,13 @@ fn open(
     source: &Source,
     pci: Option<String>,
     rows: usize,
-) -> Result<(Box<dyn Engine>, Signature)> {
-    let opened = kind.open(
-        source,
-        kind.api().zip(pci).map(|(api, pci)| gpus::find(&Address { api, pci })).transpose()?,
-    )?;
+) -> Result<(Box<dyn Context>, Signature)> {
+    let gpu =
+        kind.api().zip(pci).map(|(api, pci)| gpus::find(&Address { api, pci })).transpose()?;
+    // With TF32, an answer would depend on which kernel its batch's size selects.
+    let opened = kind.load(source, gpu, Options { allows_tf32: false, ..Options::default() })?;
     let signature = opened.signature().clone();
-    let mut engine = opened.engine()?;
+    let mut engine = opened.context()?;
     let mut outcome = Ok(());
     for layouts in samples::one_row_layouts(&signature) {
         let with_rows = |(port, layout): (&Port, Layout)| match port.is_free(0) {

@@ -9,8 +9,9 @@ mod status;
 pub mod trace;
 
 pub use self::log::start_log;
-pub use self::meter::{Activity, Counts, Meter, Receipt, Tally, why_not_batching};
+pub use self::meter::{Activity, Counts, Meter, Outline, Receipt, Tally, why_not_batching};
 pub use self::names::Names;
 pub use self::status::{
-    ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, Status, Usage,
+    ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, ReplayStatus,
+    Status, Usage,
 };

@@ -1,6 +1,9 @@
 //! What `pillion status --json` prints. Fields are only ever added.
 
-use pillion_protocol::{ModelInfo, TensorSpec};
+use std::collections::BTreeMap;
+
+use pillion_engine::replay::Summary;
+use pillion_protocol::{ModelInfo, Replay, TensorSpec};
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, Counts, Tally};
@@ -48,6 +51,8 @@ pub struct ModelStatus {
     /// The number of each instance's GPU.
     pub devices: Vec<usize>,
     pub programs: Option<ProgramsStatus>,
+    /// Present on a GPU.
+    pub replay: Option<ReplayStatus>,
     pub max_batch: Option<u32>,
     pub max_wait_us: u64,
     pub pad: Option<PadStatus>,
@@ -96,6 +101,19 @@ pub struct ProgramsStatus {
     pub requests_on_other_bucket: u64,
     pub requests_on_cpu: u64,
     pub problems: Vec<String>,
+}
+
+/// A model's `replay`, over all of its instances.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplayStatus {
+    pub graphs: usize,
+    /// What they take of their GPUs.
+    pub bytes: usize,
+    /// By their `stats.replay`.
+    pub batches: BTreeMap<String, u64>,
+    /// Why some runs, or all, have no graph.
+    pub reason: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -167,6 +185,31 @@ impl ModelStatus {
             notes: info.notes.clone(),
             streams: info.streams,
             ..Self::default()
+        }
+    }
+}
+
+impl ReplayStatus {
+    pub fn note_graphs(&mut self, Summary { graphs, bytes, reason }: Summary) {
+        (self.graphs, self.bytes, self.reason) = (graphs, bytes, reason);
+    }
+
+    pub fn note_batch(&mut self, replay: Replay) {
+        match self.batches.get_mut(replay.name()) {
+            Some(count) => *count += 1,
+            None => _ = self.batches.insert(replay.name().into(), 1),
+        }
+    }
+
+    pub fn plus(mut self, Self { graphs, bytes, batches, reason }: Self) -> Self {
+        batches
+            .into_iter()
+            .for_each(|(name, count)| *self.batches.entry(name).or_default() += count);
+        Self {
+            graphs: self.graphs + graphs,
+            bytes: self.bytes + bytes,
+            reason: self.reason.or(reason),
+            ..self
         }
     }
 }

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pillion_protocol::{Result, error, fail};
+use pillion_tensor::about;
+use pillion_tensor::signature::{Port, Signature, find_port};
 
 use super::graph::{Graph, Interface, Scope, Step, StepId, Value, ValueId, Work};
 use super::outline::{self, Reference, in_step};
 use super::types;
 use crate::config::{Definition, StepDefinition, Wiring};
-use crate::tensor::about;
-use crate::tensor::signature::{Port, Signature, find_port};
 
 struct Binder<'a> {
     definition: &'a Definition,

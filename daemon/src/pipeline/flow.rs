@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pillion_protocol::{Result, fail};
+use pillion_tensor::Few;
 
 use super::graph::{Graph, Scope, Step, StepId, ValueId, Work};
 use super::outline::in_step;
-use crate::tensor::Few;
 
 /// How many parts of a stream that the caller does not read may be on their way at once.
 pub const FAN_OUT: usize = 64;

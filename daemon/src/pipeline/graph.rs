@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-
-use crate::tensor::signature::{Port, Signature};
+use pillion_tensor::signature::{Port, Signature};
 
 pub type StepId = usize;
 pub type ValueId = usize;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use pillion_protocol::{Result, fail, limits};
+use pillion_tensor::about;
 
 use crate::config::{Definition, StepDefinition};
-use crate::tensor::about;
 
 pub const STEPS: usize = 256;
 /// How deep pipelines may lie within each other, and how many steps one may then have in all.

@@ -8,6 +8,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, Stats, error};
+use pillion_tensor::{Copier, Few, Tensor};
 
 use super::flow::{Action, FAN_OUT, Flow, Place};
 use super::graph::{StepId, ValueId};
@@ -19,7 +20,6 @@ use crate::directory::Target;
 use crate::observe::Receipt;
 use crate::request::{Answer, Caller, Data, Draft, Home, Room, Shared, Steered, Ticket, later};
 use crate::schedule::Urgency;
-use crate::tensor::{Few, Mover, Tensor};
 
 pub struct Run {
     this: Weak<Self>,
@@ -150,7 +150,7 @@ impl Run {
                 (spans.clone().map(Span::len).sum(), spans.clone().next().and_then(Span::gpu));
             let data = self
                 .room_for(Some(value), Room { at: 0, layout: &layout, size, gpu, is_real: true })?;
-            stats.bytes_copied += Mover::with(|mover| mover.join(&data, spans))? as u64;
+            stats.bytes_copied += Copier::with(|copier| copier.join(&data, spans))? as u64;
             Ok(Tensor { layout, data })
         };
         let outputs: Few<_> =

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
 use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{DType, Result, fail, shape};
+use pillion_tensor::signature::Port;
+use pillion_tensor::{Copier, Layout, Pool, Tensor, memory_error, values};
 
 use super::types;
 use crate::access::{Account, Resource};
-use crate::tensor::signature::Port;
-use crate::tensor::{Layout, Mover, Pool, Tensor, memory_error, values};
 
 /// The most that a pipeline keeps of its GPUs between requests, since allocating there is slow.
 const KEPT_BYTES: usize = 256 << 20;
@@ -40,7 +40,7 @@ pub fn is_true(flag: &Tensor) -> Result<bool> {
     if layout.elements() != 1 || layout.dtype == DType::Bytes {
         fail!(InvalidRequest, "a condition is one number or bool, got {layout}");
     }
-    let bytes = Mover::with(|mover| Ok(mover.download(data)?.to_vec()))?;
+    let bytes = Copier::with(|copier| Ok(copier.download(data)?.to_vec()))?;
     Ok(values::decode(layout.dtype, &bytes) != [0.0])
 }
 

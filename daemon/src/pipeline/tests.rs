@@ -5,12 +5,12 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use fastrand::Rng;
+use pillion_tensor::signature::{Port, Signature};
 
 use super::flow::{Action, Flow, Place};
 use super::graph::{StepId, ValueId, Work};
 use super::{Graph, Interface, bind};
 use crate::config::Definition;
-use crate::tensor::signature::{Port, Signature};
 
 /// The outputs of an answer, or of a part.
 type Outputs = Vec<Option<u64>>;

@@ -1,9 +1,8 @@
 //! What is known of a tensor's type and shape before anything runs.
 
 use pillion_protocol::DType;
-
-use crate::tensor::Layout;
-use crate::tensor::signature::{Axis, Port};
+use pillion_tensor::Layout;
+use pillion_tensor::signature::{Axis, Port};
 
 /// Without the checks that belong to one model.
 pub fn bare(name: &str, port: &Port) -> Port {

@@ -15,12 +15,12 @@ use pillion_protocol::{
     Body, Builder, DType, Envelope, Error, ErrorKind, Fill, Receiver, Result, Sender, body, error,
     fail, limits, shape, strings, wire,
 };
+use pillion_tensor::signature::{Port, Signature, find_port};
+use pillion_tensor::{Few, Layout, Tensor, about, memory_error};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::Shutdown;
 
 use crate::access::{Account, Claim, Resource};
-use crate::tensor::signature::{Port, Signature, find_port};
-use crate::tensor::{Few, Layout, Tensor, about, memory_error};
 
 const REGIONS: usize = 64;
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use pillion_protocol::device::Address;
 use pillion_protocol::{ModelInfo, Result, TensorSpec, fail, limits, wire};
+use pillion_tensor::signature::{Port, Signature};
 
 use crate::config::OfferSettings;
-use crate::tensor::signature::{Port, Signature};
 
 pub struct Offer {
     pub name: String,

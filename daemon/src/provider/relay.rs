@@ -2,26 +2,25 @@
 
 use std::sync::Arc;
 
+use pillion_engine::{Context, Fault, Job};
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, error};
+use pillion_tensor::Tensor;
 
 use super::channel::{Reply, Turn};
 use super::crew::{Crew, Member};
-use crate::engine::{Engine, Fault, Job};
-use crate::tensor::Tensor;
 
 pub(super) struct Relay {
     crew: Arc<Crew>,
     /// Ours from a job's first input until its outputs have been copied.
     member: Option<Arc<Member>>,
-    outputs: Vec<Tensor>,
     fault: Fault,
 }
 
 impl Relay {
     pub fn new(crew: &Arc<Crew>) -> Self {
-        Self { crew: crew.clone(), member: None, outputs: Vec::new(), fault: Fault::Rows }
+        Self { crew: crew.clone(), member: None, fault: Fault::Rows }
     }
 
     fn member(&mut self) -> Result<&Member> {
@@ -30,7 +29,7 @@ impl Relay {
     }
 }
 
-impl Engine for Relay {
+impl Context for Relay {
     fn memory(&self) -> Option<Gpu> {
         self.crew.gpu
     }
@@ -40,15 +39,15 @@ impl Engine for Relay {
         false
     }
 
-    fn make_room(&mut self, gpu: Option<Gpu>, len: usize) -> Option<Result<Span>> {
+    fn make_room(&mut self, _: usize, gpu: Option<Gpu>, len: usize) -> Option<Result<Span>> {
         Some(self.member().and_then(|member| member.channel.make_room(gpu.is_some(), len)))
     }
 
-    fn submit(&mut self, job: &mut Job) -> Result<()> {
+    fn enqueue(&mut self, job: &mut Job, outputs: &mut Vec<Tensor>) -> Result<()> {
         let turn = Turn { rows: &job.request_rows, ..Turn::default() };
         let (fault, error) = match self.member()?.channel.run(&job.inputs, turn) {
             Reply::Outputs(all) => {
-                self.outputs.extend(job.outputs.iter().map(|wanted| all[wanted.index].clone()));
+                outputs.extend(job.outputs.iter().map(|wanted| all[wanted.index].clone()));
                 return Ok(());
             }
             Reply::Failed(error) => (Fault::Rows, error),
@@ -58,11 +57,6 @@ impl Engine for Relay {
         };
         self.fault = fault;
         Err(error)
-    }
-
-    fn complete(&mut self, outputs: &mut Vec<Tensor>) -> Result<()> {
-        outputs.append(&mut self.outputs);
-        Ok(())
     }
 
     fn conclude(&mut self) -> Fault {

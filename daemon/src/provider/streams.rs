@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use pillion_protocol::{BatchReason, DType, Error, Result, Stats, body, error};
+use pillion_tensor::{Copier, Tensor};
 
 use super::channel::{Reply, Turn};
 use super::crew::{Crew, Member};
 use crate::execute::{Alarm, Part, Worker};
 use crate::request::{Shared, Steered};
-use crate::tensor::{Mover, Tensor};
 
 /// It lives until its request is answered, and its generator with it.
 struct Stream {
@@ -194,12 +194,12 @@ impl Turns {
     /// With the bytes copied.
     fn gather(&self, request: &Shared) -> Result<(Vec<Tensor>, usize)> {
         let mut copied = 0;
-        let inputs = Mover::with(|mover| {
+        let inputs = Copier::with(|copier| {
             let bring = |input: &Tensor| {
                 let on_device = self.crew.gpu.is_some() && input.layout.dtype != DType::Bytes;
                 let data = self.member.channel.make_room(on_device, input.data.len())?;
                 let copy = Tensor { layout: input.layout.clone(), data };
-                copied += mover.copy(&copy, input)?;
+                copied += copier.copy(&copy, input)?;
                 Ok(copy)
             };
             request.inputs.iter().map(bring).collect()

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use pillion_protocol::{ModelInfo, TensorSpec};
+use pillion_tensor::signature::Port;
 
 use super::{Dialect, Listing, ports};
 use crate::proto::model_config::Scheduling;
 use crate::proto::{DynamicBatching, ModelConfig, ModelInput, ModelOutput, TransactionPolicy};
-use crate::tensor::signature::Port;
 
 pub struct Card {
     pub listing: Arc<Listing>,

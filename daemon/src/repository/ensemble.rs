@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use pillion_tensor::signature::Port;
 use toml::{Table, Value};
 
 use super::{Listing, ports, tuning};
 use crate::config::versioned;
 use crate::proto::ensemble::Step;
 use crate::proto::model_config::Scheduling;
-use crate::tensor::signature::Port;
 
 pub(super) fn definition(listing: &mut Listing) -> Table {
     let config = listing.config.clone();

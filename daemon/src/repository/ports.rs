@@ -1,10 +1,10 @@
 //! The tensors that a configuration states, and how they fit a model's own.
 
 use pillion_protocol::{DType, Result, error, fail};
+use pillion_tensor::about;
+use pillion_tensor::signature::{Axis, Port, Signature, find_port};
 
 use crate::proto::{DataType, ModelConfig, Reshape};
-use crate::tensor::about;
-use crate::tensor::signature::{Axis, Port, Signature, find_port};
 
 /// With its name in a configuration, and in KServe.
 const TYPES: [(DType, DataType, &str); 14] = [

@@ -1,12 +1,12 @@
 //! The requests of `model_warmup`.
 
 use pillion_protocol::{DType, Result, error, fail, shape};
+use pillion_tensor::{Layout, Tensor, about, values};
 
 use super::{Listing, folders, ports};
 use crate::proto::Warmup;
 use crate::proto::warmup::Input;
 use crate::proto::warmup::input::Data;
-use crate::tensor::{Layout, Tensor, about, values};
 
 const RUNS: usize = 10_000;
 const SAMPLE_BYTES: usize = 1 << 30;

@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Block, Span};
 use pillion_protocol::{Error, Result, Stats};
+use pillion_tensor::signature::Port;
+use pillion_tensor::{Layout, Tensor};
 
 use super::Asked;
 use crate::access::Account;
 use crate::observe::Receipt;
-use crate::tensor::signature::Port;
-use crate::tensor::{Layout, Tensor};
 
 /// A client, or something in the daemon that works for one.
 pub trait Caller: Send + Sync {

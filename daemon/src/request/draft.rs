@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use pillion_memory::Span;
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, strings};
+use pillion_tensor::signature::{Port, Signature, find_port};
+use pillion_tensor::{Layout, Tensor, about, memory_error};
 use smallvec::SmallVec;
 
 use super::values::Checked;
 use super::{Asked, Berth, Caller, Request, Shared, Spare, Ticket};
 use crate::schedule::Urgency;
-use crate::tensor::signature::{Port, Signature, find_port};
-use crate::tensor::{Layout, Tensor, about, memory_error};
 
 pub enum Data<'a> {
     Shared(Span),

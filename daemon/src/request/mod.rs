@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, Fallback, Replay, Result, Stats, fail};
+use pillion_tensor::signature::Signature;
+use pillion_tensor::{Layout, Tensor};
 
 pub use self::caller::{Answer, Caller, Home, Placed, Room, Steered, StepTally, Ticket};
 pub use self::draft::{Data, Draft};
@@ -24,8 +26,6 @@ pub use self::shared::{Berth, Shared, Spare};
 use crate::access::Account;
 use crate::observe::{Meter, Receipt};
 use crate::schedule::Urgency;
-use crate::tensor::signature::Signature;
-use crate::tensor::{Layout, Tensor};
 use crate::uplink::Sender;
 
 /// An output that the caller asked for.

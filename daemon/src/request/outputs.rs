@@ -3,9 +3,9 @@
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, fail};
+use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 use super::{Asked, Home, Placed, Request, Room, draft};
-use crate::tensor::{Layout, Mover, Tensor, memory_error};
 
 /// Some rows of an output of byte strings.
 pub(super) struct Piece {
@@ -33,11 +33,11 @@ impl Request {
 
     /// Puts each output that was asked for in its place, unless it lies there. Gives the bytes copied.
     pub fn deliver_all<'a>(&self, outputs: impl IntoIterator<Item = &'a Tensor>) -> Result<usize> {
-        Mover::with(|mover| {
+        Copier::with(|copier| {
             let deliver = |(at, output): (usize, &Tensor)| {
                 let from = &output.data;
                 let to = self.destination(at, &output.layout, from.len(), from.gpu())?;
-                if to.data.is_at(from) { Ok(0) } else { mover.copy(&to, output) }
+                if to.data.is_at(from) { Ok(0) } else { copier.copy(&to, output) }
             };
             outputs.into_iter().enumerate().map(deliver).sum()
         })
@@ -50,7 +50,7 @@ impl Request {
         layout: &Layout,
         first_row: usize,
         rows: Tensor,
-        mover: &mut Mover,
+        copier: &mut Copier,
     ) -> Result<usize> {
         let mut state = self.state.lock();
         state.pieces.push(Piece { at, first_row, rows });
@@ -66,7 +66,7 @@ impl Request {
         }
         let spans = pieces.iter().map(|piece| &piece.rows.data);
         let to = self.destination(at, layout, spans.clone().map(Span::len).sum(), None)?;
-        mover.join(&to.data, spans)
+        copier.join(&to.data, spans)
     }
 
     pub fn place(&self, room: Room<'_>) -> Result<Tensor> {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use pillion_memory::Runs;
 use pillion_protocol::{DType, Result};
+use pillion_tensor::memory_error;
+use pillion_tensor::signature::Signature;
 
 use super::values::Checked;
 use super::{Berth, Request, Shared, Spare, Ticket, draft};
 use crate::schedule::Urgency;
-use crate::tensor::memory_error;
-use crate::tensor::signature::Signature;
 
 /// The most bytes of private copies that a request keeps between its runs.
 pub const RENEWED_BYTES: usize = 64 << 10;

@@ -3,10 +3,10 @@
 use std::sync::OnceLock;
 
 use pillion_protocol::{DType, Result, fail};
+use pillion_tensor::signature::{IndexedAxis, Port, Signature};
+use pillion_tensor::{Copier, Tensor, memory_error, values};
 
 use super::Request;
-use crate::tensor::signature::{IndexedAxis, Port, Signature};
-use crate::tensor::{Mover, Tensor, memory_error, values};
 
 pub(super) struct Checked {
     /// All inputs, with copies in place of the checked ones that lie on a GPU. Empty if none does.
@@ -39,14 +39,14 @@ impl Request {
         self.checked.get().is_some()
     }
 
-    /// Starts the copies that [`Request::check_fetched`] needs, once `mover` has finished them.
-    pub fn fetch(&self, mover: &mut Mover) -> Result<Vec<Tensor>> {
+    /// Starts the copies that [`Request::check_fetched`] needs, once `copier` has finished them.
+    pub fn fetch(&self, copier: &mut Copier) -> Result<Vec<Tensor>> {
         let fetch = |(port, input): (&Port, &Tensor)| {
             if !needs_fetching((port, input)) {
                 return Ok(input.clone());
             }
             let copy = Tensor::zeros(input.layout.clone())?;
-            let copied = mover.copy(&copy, input)?;
+            let copied = copier.copy(&copy, input)?;
             self.state.lock().stats.bytes_copied += copied as u64;
             Ok(copy)
         };

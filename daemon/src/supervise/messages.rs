@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Verdicts;
+use crate::backends::Kind;
 use crate::config::Port;
-use crate::engine::Kind;
 use crate::models::{Change, Origin};
 use crate::uplink::Stage;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::io::FdFlags;
 
 use super::driver::{Cause, Device, Raw, pointer};
-use super::{Gpu, IPC_HANDLE_BYTES, Stream};
+use super::{Dependents, Gpu, IPC_HANDLE_BYTES, Stream};
 use crate::{Backing, Error, Span, check_range, os_error};
 
 /// What lets another process use a whole allocation.
@@ -24,6 +24,7 @@ struct Allocation {
     gpu: Gpu,
     start: Raw,
     kind: Kind,
+    dependents: Dependents,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +40,10 @@ impl Backing for Allocation {
         (!matches!(self.kind, Kind::PinnedHost)).then_some(self.gpu)
     }
 
+    fn dependents(&self) -> Option<&Dependents> {
+        Some(&self.dependents)
+    }
+
     fn pin(self: Arc<Self>, gpu: Gpu) -> bool {
         matches!(self.kind, Kind::PinnedHost) && self.gpu.description().api == gpu.description().api
     }
@@ -46,6 +51,7 @@ impl Backing for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        self.dependents.invalidate();
         let (start, kind) = (self.start, self.kind);
         // SAFETY: each call undoes the one that made the allocation, and no stream uses it, since
         // streams hold the spans that they use.
@@ -166,7 +172,7 @@ impl Gpu {
     }
 
     fn adopt(self, start: Raw, kind: Kind) -> Allocation {
-        Allocation { gpu: self, start, kind }
+        Allocation { gpu: self, start, kind, dependents: Dependents::default() }
     }
 }
 

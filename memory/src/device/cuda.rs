@@ -72,7 +72,7 @@ fn describe(ordinal: i32) -> Outcome<Opened> {
     }
 }
 
-fn check(status: CUresult, call: &'static str) -> Outcome {
+pub fn check(status: CUresult, call: &'static str) -> Outcome {
     use CUresult::*;
     let cause = match status {
         CUDA_SUCCESS => return Ok(()),
@@ -168,7 +168,7 @@ impl Device for Cuda {
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<Raw> {
-        unsafe { make!(cuMemHostAlloc(len, CU_MEMHOSTALLOC_PORTABLE)) }
+        unsafe { make!(cuMemHostAlloc(len, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)) }
             .map(|start| start.expose_provenance())
     }
 
@@ -312,22 +312,5 @@ impl Device for Cuda {
 
     unsafe fn zero(&self, stream: Raw, start: Raw, len: usize) -> Outcome {
         unsafe { call!(cuMemsetD8Async(start as u64, 0, len, pointer(stream))) }
-    }
-
-    fn create_event(&self) -> Outcome<Raw> {
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        unsafe { make!(cuEventCreate(flags)) }.map(|event| event.expose_provenance())
-    }
-
-    unsafe fn destroy_event(&self, event: Raw) -> Outcome {
-        unsafe { call!(cuEventDestroy_v2(pointer(event))) }
-    }
-
-    unsafe fn record(&self, event: Raw, stream: Raw) -> Outcome {
-        unsafe { call!(cuEventRecord(pointer(event), pointer(stream))) }
-    }
-
-    unsafe fn wait_for_event(&self, event: Raw) -> Outcome {
-        unsafe { call!(cuEventSynchronize(pointer(event))) }
     }
 }

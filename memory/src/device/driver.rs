@@ -8,8 +8,8 @@ use super::{Description, Runs};
 pub const IPC_HANDLE_BYTES: usize = 64;
 
 /// An address, or one of the driver's own handles.
-pub(super) type Raw = usize;
-pub(super) type Outcome<T = ()> = Result<T, Failure>;
+pub type Raw = usize;
+pub type Outcome<T = ()> = Result<T, Failure>;
 pub(super) type Callback = Box<dyn FnOnce(Outcome) + Send>;
 
 pub(super) type Opened = (Description, Box<dyn Device>);
@@ -85,14 +85,9 @@ pub(super) trait Device: Send + Sync {
     /// The offsets in `runs` are addresses here.
     unsafe fn copy(&self, stream: Raw, runs: Runs) -> Outcome;
     unsafe fn zero(&self, stream: Raw, start: Raw, len: usize) -> Outcome;
-
-    fn create_event(&self) -> Outcome<Raw>;
-    unsafe fn destroy_event(&self, event: Raw) -> Outcome;
-    unsafe fn record(&self, event: Raw, stream: Raw) -> Outcome;
-    unsafe fn wait_for_event(&self, event: Raw) -> Outcome;
 }
 
-pub(super) fn pointer<T>(raw: Raw) -> *mut T {
+pub fn pointer<T>(raw: Raw) -> *mut T {
     std::ptr::with_exposed_provenance_mut(raw)
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use hip_sys::*;
@@ -37,7 +38,7 @@ macro_rules! make {
 }
 
 pub(super) fn open() -> Result<Vec<Opened>, String> {
-    let api = &*Box::leak(Box::new(load()?));
+    let api = runtime()?;
     let mut hip = Hip { api, version: OLDEST, ordinal: 0 };
     let (mut version, mut count) = (0, 0);
     // SAFETY: each call gets a valid place for its result.
@@ -56,6 +57,12 @@ pub(super) fn open() -> Result<Vec<Opened>, String> {
         Ok((device.describe()?, Box::new(device) as Box<dyn Device>))
     };
     (0..count).map(open).collect::<Outcome<_>>().map_err(|failure| failure.to_string())
+}
+
+/// A failure is not remembered.
+pub fn runtime() -> Result<&'static Api, String> {
+    static RUNTIME: OnceLock<Api> = OnceLock::new();
+    RUNTIME.get().map_or_else(|| load().map(|api| RUNTIME.get_or_init(|| api)), Ok)
 }
 
 /// A process must have one runtime, so one that is loaded already wins: MIGraphX's, or PyTorch's.
@@ -82,7 +89,7 @@ fn load() -> Result<Api, String> {
 }
 
 #[allow(non_upper_case_globals)]
-fn check(api: &Api, status: hipError_t, call: &'static str) -> Outcome {
+pub fn check(api: &Api, status: hipError_t, call: &'static str) -> Outcome {
     let cause = match status {
         hipSuccess => return Ok(()),
         hipErrorOutOfMemory => Cause::OutOfMemory,
@@ -186,7 +193,8 @@ impl Device for Hip {
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<Raw> {
-        unsafe { make!(self, hipHostMalloc(len, hipHostMallocPortable)) }
+        // Only mapped memory is coherent, so that the host sees a stream's write at once.
+        unsafe { make!(self, hipHostMalloc(len, hipHostMallocPortable | hipHostMallocMapped)) }
     }
 
     unsafe fn free_pinned(&self, start: Raw) -> Outcome {
@@ -317,21 +325,5 @@ impl Device for Hip {
 
     unsafe fn zero(&self, stream: Raw, start: Raw, len: usize) -> Outcome {
         unsafe { call!(self, hipMemsetAsync(pointer(start), 0, len, pointer(stream))) }
-    }
-
-    fn create_event(&self) -> Outcome<Raw> {
-        unsafe { make!(self, hipEventCreateWithFlags(hipEventDisableTiming)) }
-    }
-
-    unsafe fn destroy_event(&self, event: Raw) -> Outcome {
-        unsafe { call!(self, hipEventDestroy(pointer(event))) }
-    }
-
-    unsafe fn record(&self, event: Raw, stream: Raw) -> Outcome {
-        unsafe { call!(self, hipEventRecord(pointer(event), pointer(stream))) }
-    }
-
-    unsafe fn wait_for_event(&self, event: Raw) -> Outcome {
-        unsafe { call!(self, hipEventSynchronize(pointer(event))) }
     }
 }

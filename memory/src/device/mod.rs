@@ -1,9 +1,10 @@
 //! GPUs and their memory, the same for HIP and CUDA. No driver is loaded until one is asked for.
 
 mod allocation;
-mod cuda;
+pub mod cuda;
+mod dependents;
 mod driver;
-mod hip;
+pub mod hip;
 pub(crate) mod pinning;
 mod service;
 mod stream;
@@ -12,14 +13,14 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use crate::sync::Mutex;
-
 pub use self::allocation::Share;
-pub use self::driver::{Cause, Failure, IPC_HANDLE_BYTES};
-use self::driver::{Device, Opened, Outcome, Raw};
+pub use self::dependents::{Dependent, Dependents};
+pub use self::driver::{Cause, Failure, IPC_HANDLE_BYTES, Outcome, Raw, pointer};
+use self::driver::{Device, Opened};
 pub use self::pinning::pinned_bytes;
 pub use self::service::{Service, pending_releases, release};
-pub use self::stream::{Event, Stream};
+pub use self::stream::Stream;
+use crate::sync::Mutex;
 use crate::{Error, Runs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,9 +99,14 @@ impl Gpu {
         self.with(|device| device.wait_for_all())
     }
 
-    fn with<T>(self, call: impl FnOnce(&dyn Device) -> Outcome<T>) -> Result<T, Error> {
+    /// Makes driver calls with it current, and reports a fault to the [`Service`].
+    pub fn call<T>(self, call: impl FnOnce() -> Outcome<T>) -> Result<T, Error> {
         let _current = self.enter()?;
-        service::watch(call(&*self.0.1))
+        service::watch(call())
+    }
+
+    fn with<T>(self, call: impl FnOnce(&dyn Device) -> Outcome<T>) -> Result<T, Error> {
+        self.call(|| call(&*self.0.1))
     }
 
     /// Makes a call that gives something back to the driver, in the background if there is one.

@@ -15,16 +15,15 @@ pub struct Stream {
     held: Vec<Span>,
 }
 
-/// A place in a stream, which can be waited for while more work is added behind it.
-pub struct Event {
-    gpu: Gpu,
-    raw: Raw,
-    held: Vec<Span>,
-}
-
 impl Stream {
     pub fn new(gpu: Gpu) -> Result<Self, Error> {
         Ok(Self { gpu, raw: gpu.with(|device| device.create_stream())?, held: Vec::new() })
+    }
+
+    /// # Safety
+    /// `raw` must be a stream of `gpu`, which nothing else will destroy.
+    pub unsafe fn from_raw(gpu: Gpu, raw: Raw) -> Self {
+        Self { gpu, raw, held: Vec::new() }
     }
 
     pub fn gpu(&self) -> Gpu {
@@ -77,30 +76,14 @@ impl Stream {
     /// Even after an error, nothing that was queued runs any more.
     pub fn wait(&mut self) -> Result<(), Error> {
         // SAFETY: the stream is ours.
-        let outcome = self.gpu.with(|device| unsafe { device.wait_for_stream(self.raw) });
+        let outcome = unsafe { self.gpu.wait_for(self.raw) };
         self.held.clear();
         outcome
     }
 
-    /// Moves `event` to the end of the work so far, whose memory it then holds.
-    pub fn record(&mut self, event: &mut Event) -> Result<(), Error> {
-        // SAFETY: both are ours.
-        self.gpu.with(|device| unsafe { device.record(event.raw, self.raw) })?;
-        event.held.append(&mut self.held);
-        Ok(())
-    }
-}
-
-impl Event {
-    pub fn new(gpu: Gpu) -> Result<Self, Error> {
-        Ok(Self { gpu, raw: gpu.with(|device| device.create_event())?, held: Vec::new() })
-    }
-
-    pub fn wait(&mut self) -> Result<(), Error> {
-        // SAFETY: the event is ours.
-        let outcome = self.gpu.with(|device| unsafe { device.wait_for_event(self.raw) });
-        self.held.clear();
-        outcome
+    /// The memory of the work so far, which the caller must then keep until that is done.
+    pub fn take_held(&mut self) -> Vec<Span> {
+        std::mem::take(&mut self.held)
     }
 }
 
@@ -115,18 +98,21 @@ impl Drop for Stream {
     }
 }
 
-impl Drop for Event {
-    fn drop(&mut self) {
-        if !self.held.is_empty() {
-            let _ = self.wait();
-        }
-        let raw = self.raw;
-        // SAFETY: the event is ours, and is not used again.
-        self.gpu.release(move |device| unsafe { device.destroy_event(raw) });
-    }
-}
-
 impl Gpu {
+    /// # Safety
+    /// `stream` must be a live stream of this GPU, or 0 for its default one.
+    pub unsafe fn is_idle(self, stream: Raw) -> Result<bool, Error> {
+        // SAFETY: the caller's promise.
+        self.with(|device| unsafe { device.is_idle(stream) })
+    }
+
+    /// # Safety
+    /// As for [`Gpu::is_idle`].
+    pub unsafe fn wait_for(self, stream: Raw) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        self.with(|device| unsafe { device.wait_for_stream(stream) })
+    }
+
     /// Calls `then` once the work that is now in someone else's stream is done: at once if there
     /// is none, and otherwise on a thread of the driver's, where it must not use any GPU.
     ///
@@ -139,7 +125,7 @@ impl Gpu {
     ) -> Result<(), Error> {
         let stream = stream.expose_provenance();
         // SAFETY: the caller's promise.
-        if self.with(|device| unsafe { device.is_idle(stream) })? {
+        if unsafe { self.is_idle(stream) }? {
             then(Ok(()));
             return Ok(());
         }

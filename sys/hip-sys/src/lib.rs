@@ -33,8 +33,14 @@ pub type hipMemAccessFlags = c_uint;
 pub const hipMemAccessFlagsProtReadWrite: hipMemAccessFlags = 3;
 pub type hipMemAllocationGranularity_flags = c_uint;
 pub const hipMemAllocationGranularityMinimum: hipMemAllocationGranularity_flags = 0;
+pub type hipStreamCaptureMode = c_uint;
+pub const hipStreamCaptureModeThreadLocal: hipStreamCaptureMode = 1;
+pub type hipGraphNodeType = c_uint;
+pub const hipGraphNodeTypeHost: hipGraphNodeType = 3;
 
+pub const hipDeviceScheduleBlockingSync: c_uint = 4;
 pub const hipEventDisableTiming: c_uint = 2;
+pub const hipHostMallocMapped: c_uint = 2;
 pub const hipHostMallocPortable: c_uint = 1;
 pub const hipHostRegisterPortable: c_uint = 1;
 pub const hipIpcMemLazyEnablePeerAccess: c_uint = 1;
@@ -49,9 +55,12 @@ macro_rules! opaque {
     )*};
 }
 
-opaque! { ihipEvent_t ihipMemGenericAllocationHandle ihipStream_t }
+opaque! { hipGraphExec hipGraphNode ihipEvent_t ihipGraph ihipMemGenericAllocationHandle ihipStream_t }
 
 pub type hipEvent_t = *mut ihipEvent_t;
+pub type hipGraph_t = *mut ihipGraph;
+pub type hipGraphExec_t = *mut hipGraphExec;
+pub type hipGraphNode_t = *mut hipGraphNode;
 pub type hipMemGenericAllocationHandle_t = *mut ihipMemGenericAllocationHandle;
 pub type hipStream_t = *mut ihipStream_t;
 pub type hipStreamCallback_t = unsafe extern "C" fn(hipStream_t, hipError_t, *mut c_void);
@@ -128,11 +137,11 @@ macro_rules! api {
 
 api! {
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
+    hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> hipError_t;
     hipDeviceSynchronize() -> hipError_t;
     hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     hipEventDestroy(hipEvent_t) -> hipError_t;
     hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
-    hipEventSynchronize(hipEvent_t) -> hipError_t;
     hipFree(*mut c_void) -> hipError_t;
     hipGetDevice(*mut c_int) -> hipError_t;
     hipGetDeviceCount(*mut c_int) -> hipError_t;
@@ -140,6 +149,12 @@ api! {
     hipGetDevicePropertiesR0600(*mut hipDeviceProp_tR0600, c_int) -> hipError_t;
     hipGetErrorName(hipError_t) -> *const c_char;
     hipGetLastError() -> hipError_t;
+    hipGraphDestroy(hipGraph_t) -> hipError_t;
+    hipGraphExecDestroy(hipGraphExec_t) -> hipError_t;
+    hipGraphGetNodes(hipGraph_t, *mut hipGraphNode_t, *mut usize) -> hipError_t;
+    hipGraphInstantiateWithFlags(*mut hipGraphExec_t, hipGraph_t, c_ulonglong) -> hipError_t;
+    hipGraphLaunch(hipGraphExec_t, hipStream_t) -> hipError_t;
+    hipGraphNodeGetType(hipGraphNode_t, *mut hipGraphNodeType) -> hipError_t;
     hipHostFree(*mut c_void) -> hipError_t;
     hipHostMalloc(*mut *mut c_void, usize, c_uint) -> hipError_t;
     hipHostRegister(*mut c_void, usize, c_uint) -> hipError_t;
@@ -165,9 +180,15 @@ api! {
     hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     hipRuntimeGetVersion(*mut c_int) -> hipError_t;
     hipSetDevice(c_int) -> hipError_t;
+    hipSetDeviceFlags(c_uint) -> hipError_t;
     hipStreamAddCallback(hipStream_t, hipStreamCallback_t, *mut c_void, c_uint) -> hipError_t;
+    hipStreamBeginCapture(hipStream_t, hipStreamCaptureMode) -> hipError_t;
     hipStreamCreateWithFlags(*mut hipStream_t, c_uint) -> hipError_t;
+    hipStreamCreateWithPriority(*mut hipStream_t, c_uint, c_int) -> hipError_t;
     hipStreamDestroy(hipStream_t) -> hipError_t;
+    hipStreamEndCapture(hipStream_t, *mut hipGraph_t) -> hipError_t;
     hipStreamQuery(hipStream_t) -> hipError_t;
     hipStreamSynchronize(hipStream_t) -> hipError_t;
+    hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint) -> hipError_t;
+    hipStreamWriteValue32(hipStream_t, *mut c_void, u32, c_uint) -> hipError_t;
 }

@@ -28,7 +28,8 @@ fn on_stand_ins_both_sides_agree_and_no_figure_is_given() {
         assert!(!printed.contains("µs"), "{printed}");
 
         let sessions = machine.events_at("create_session").into_iter();
-        let options: BTreeSet<_> = sessions.map(|session| session.detail).collect();
+        let options: BTreeSet<_> =
+            sessions.map(|session| session.detail.contains("use_tf32=1")).collect();
         assert_eq!(options.len(), usize::from(rig.api == "cuda"), "{options:?}");
     });
 }

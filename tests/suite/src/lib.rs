@@ -16,7 +16,7 @@ pub use calls::{floats, is_readable, request, run_event_loop};
 pub use daemon::{Daemon, configure};
 pub use named::NamedMemory;
 pub use on_device::OnDevice;
-pub use rig::{Rig, on_each_gpu, on_stand_ins, one_gpu};
+pub use rig::{Rig, on_cuda_stand_ins, on_each_gpu, on_stand_ins, one_gpu};
 pub use spy::{HeldRun, Spy};
 
 /// How long a test waits for something that should happen at once.
@@ -27,7 +27,7 @@ pub fn repository() -> &'static Path {
 }
 
 /// Something that cargo built in the same profile as the running test.
-fn built(name: &str) -> PathBuf {
+pub fn built(name: &str) -> PathBuf {
     let program = PathBuf::from(std::env::args_os().next().unwrap());
     let path = program
         .ancestors()

@@ -6,11 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use pillion_memory::{Region, Span, ring};
 use pillion_protocol::{Body, Builder, Envelope, Fill, Receiver, Result, Sender, body, wire};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use crate::{Daemon, PATIENCE};
+use crate::{Daemon, PATIENCE, eventually};
+
+/// The frames that [`Raw::with_rings`] sends through the socket.
+pub const SENT_WITH_RINGS: u32 = 2;
 
 pub struct Raw {
     pub socket: UnixStream,
@@ -135,6 +139,21 @@ impl Raw {
         let mut raw = Self::connect(daemon);
         assert_eq!(raw.call(&hello(1), &[]), Ok(wire::Body::Welcome));
         raw
+    }
+
+    /// With the ring for its requests, and that ring's memory. Replies still come by the socket.
+    pub fn with_rings(daemon: &Daemon) -> (Self, ring::Writer, Span) {
+        let (raw, (file, region)) =
+            (Self::greeted(daemon), Region::create(ring::RINGS_BYTES).unwrap());
+        let offer = frame(0, |builder| body!(builder, OfferRings, OfferRingsArgs {}));
+        raw.send(&offer, &[file.as_fd()]);
+        let (writer, _) = ring::of_client(&region).unwrap();
+        eventually("the rings are taken up", || writer.is_accepted());
+        (raw, writer, region)
+    }
+
+    pub fn wake(&self) {
+        self.send(&frame(0, |builder| body!(builder, Return, ReturnArgs {})), &[]);
     }
 
     pub fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) {

@@ -24,6 +24,12 @@ pub fn on_stand_ins(spec: Spec, body: impl FnOnce(&Rig)) {
     run_on(spec, "hip", body);
 }
 
+/// The same with one GPU, CUDA and ONNX Runtime's provider for it.
+#[track_caller]
+pub fn on_cuda_stand_ins(body: impl FnOnce(&Rig)) {
+    run_on(one_gpu(), "cuda", body);
+}
+
 /// On the real GPU that `PILLION_TEST_GPU` names, or else on stand-ins for each kind.
 #[track_caller]
 pub fn on_each_gpu(body: impl Fn(&Rig)) {
@@ -79,13 +85,17 @@ impl Rig {
         self.daemon_with(|command| _ = command.args(arguments))
     }
 
-    /// With AMD GPUs, the engine is `auto`. Stand-ins are slow, so its `slice` is too long to matter.
+    /// The engine is `auto`. Stand-ins are slow, so its `slice` is too long to matter.
     pub fn daemon_with(&self, adjust: impl FnOnce(&mut Command)) -> Daemon {
+        self.daemon_with_default_slice(|command| adjust(command.args(["--slice", "1h"])))
+    }
+
+    pub fn daemon_with_default_slice(&self, adjust: impl FnOnce(&mut Command)) -> Daemon {
         Daemon::launch(self.command(&[]), |command| {
             command.env("ORT_DYLIB_PATH", self.onnxruntime()).env("STAND_IN_FORBID_PAGEABLE", "1");
-            command.args(["--slice", "1h"]);
+            // Each machine of stand-ins has both makers' drivers.
             if self.api == "cuda" {
-                command.args(["--engine", self.engine()]);
+                command.env("HIP_VISIBLE_DEVICES", "-1");
             }
             adjust(command);
         })

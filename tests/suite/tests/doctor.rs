@@ -182,8 +182,7 @@ fn without_rocm_it_turns_to_nvidia_gpus() {
         report.has("ok", "CUDA driver", &[]);
         report.has("ok", "GPU cuda:0", &["0000:03:00.0"]);
         // This ONNX Runtime has no CUDA provider.
-        let report = Doctor::new(rig, &["--self-test"]).with("HIP_VISIBLE_DEVICES", "7").run();
-        report.has("problem", "model", &["onnxruntime-gpu"]);
+        report.has("problem", "ONNX Runtime", &["no CUDA provider", "onnxruntime-gpu"]);
     });
 }
 

@@ -73,6 +73,12 @@ pub fn onnxruntime(probed: &Probed, is_the_only_engine: bool) -> Finding {
     Finding { level, ..failed(subject, failure, cure) }
 }
 
+pub fn onnxruntime_cuda(probed: &Probed) -> Finding {
+    let (subject, cure) = (Subject("ONNX Runtime"), pillion_engine_ort::HOW_TO_GET_CUDA);
+    let failure = probed.failure.as_ref();
+    failure.map_or_else(|| subject.ok(describe(probed)), |failure| failed(subject, failure, cure))
+}
+
 pub fn cuda(probed: &Probed) -> Finding {
     let subject = Subject("CUDA driver");
     let cure = "`nvidia-smi` must list the GPU; start a container with `--gpus all`";

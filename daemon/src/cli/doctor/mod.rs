@@ -85,8 +85,12 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         (Some(migraphx), _) if !migraphx.gpus.is_empty() => (GpuEngine::Migraphx, migraphx.gpus),
         (_, cuda) => (GpuEngine::OnnxruntimeCuda, cuda.unwrap_or_default().gpus),
     };
-    findings
-        .push(libraries::onnxruntime(&Library::Onnxruntime.probe(), engine != GpuEngine::Migraphx));
+    findings.push(match engine {
+        GpuEngine::OnnxruntimeCuda if !gpus.is_empty() => {
+            libraries::onnxruntime_cuda(&Library::OnnxruntimeCuda.probe())
+        }
+        _ => libraries::onnxruntime(&Library::Onnxruntime.probe(), engine != GpuEngine::Migraphx),
+    });
     findings.extend(running_daemon::check(&host, socket, hip.and_then(|hip| hip.hip)));
     findings.extend([
         storage::shared_memory(&host),

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use pillion_engine_migraphx as migraphx;
 use pillion_memory::device::{Api, Gpu};
 use serde::{Deserialize, Serialize};
 
 use super::{Errand, loaded};
-use crate::engine::{self, migraphx};
+use crate::backends::Kind;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -17,6 +18,8 @@ pub enum Library {
     /// With the HIP runtime that it links, as the daemon loads it.
     Migraphx,
     Onnxruntime,
+    /// It must have its CUDA provider.
+    OnnxruntimeCuda,
     Cuda,
 }
 
@@ -80,6 +83,11 @@ impl Library {
             Self::Hip => probed.load_hip(),
             Self::Migraphx => probed.load_migraphx(),
             Self::Onnxruntime => probed.load_onnxruntime(),
+            Self::OnnxruntimeCuda => probed.load_onnxruntime().and_then(|()| {
+                Kind::OnnxruntimeCuda
+                    .probe()
+                    .map_err(|_| Failure::Loading("it has no CUDA provider".into()))
+            }),
             Self::Cuda => probed.load_cuda(),
         };
         Probed { failure: outcome.err(), ..probed }
@@ -101,15 +109,14 @@ impl Probed {
         let version =
             migraphx::version().map_err(|error| Failure::Loading(error.message().into()))?;
         (self.version, self.file) = (Some(version.into()), loaded::migraphx_file());
-        migraphx::check_gpu_target()
-            .map_err(|_| Failure::GpuTarget(loaded::migraphx_gpu_error()))?;
+        Kind::Migraphx.probe().map_err(|_| Failure::GpuTarget(loaded::migraphx_gpu_error()))?;
         let listed = self.list_gpus(Api::Hip);
         self.hip = loaded::hip().and_then(|(_, version)| version).map(release);
         listed.map(drop).map_err(Failure::NoGpu)
     }
 
     fn load_onnxruntime(&mut self) -> Result<(), Failure> {
-        let name = engine::check_onnxruntime()
+        let name = pillion_engine_ort::check_library()
             .map_err(|error| Failure::Loading(error.message().into()))?;
         let (file, version) = loaded::onnxruntime(name.as_os_str()).unzip();
         (self.file, self.version) = (file, version.or(Some("of an unknown version".into())));

@@ -11,11 +11,11 @@ use npyz::{Endianness, TypeChar, TypeStr, WriterBuilder};
 use pillion::AnyTensor;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, limits, strings};
+use pillion_tensor::Layout;
+use pillion_tensor::copy::pack;
 use zip::write::SimpleFileOptions;
 
 use self::header::Header;
-use crate::tensor::Layout;
-use crate::tensor::copy::pack;
 
 /// NumPy has no bfloat16, and saves the one from `ml_dtypes` as two raw bytes.
 const TYPES: [(DType, &str); 13] = [

@@ -16,10 +16,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Arguments;
 use crate::access::{Access, GATEWAY_USER};
+use crate::backends::Kind;
 use crate::cli::catalog;
 use crate::config::{Choice, Config, Port};
 use crate::connection::{History, Server};
-use crate::engine::{self, Kind};
 use crate::execute::Devices;
 use crate::gateway::Gateway;
 use crate::gpus;
@@ -107,7 +107,7 @@ impl<'a> Child<'a> {
         if let Some(threads) =
             arguments.threads.map(usize::from).or(config.threads.map(|count| count.0))
         {
-            engine::set_threads(threads);
+            pillion_engine_ort::set_threads(threads);
         }
 
         let (devices, access) = (Devices::start(SLICE)?, Arc::new(Access::default()));

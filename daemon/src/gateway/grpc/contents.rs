@@ -2,12 +2,12 @@
 
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
+use pillion_tensor::values;
 
 use crate::gateway::call::each_string;
 use crate::gateway::fault::{Result, fault};
 use crate::proto::Contents;
 use crate::repository::ports::kserve_name;
-use crate::tensor::values;
 
 /// Those in the wrong field are left out, so the tensor is then too short. Only AMD's client sends
 /// half-precision numbers as floats.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use pillion_protocol::limits;
+use pillion_tensor::{Layout, Tensor};
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::codec::{Outgoing, decode};
@@ -16,7 +17,6 @@ use crate::gateway::visitor::Visitor;
 use crate::proto::parameter::Value;
 use crate::proto::{InferReply, InferRequest, InferTensor, Parameter, infer_request};
 use crate::repository::{Card, ports};
-use crate::tensor::{Layout, Tensor};
 
 /// Room for the most inputs, their contents and the most outputs, and as many parameters.
 const FIELDS: usize = 4 * limits::TENSORS;

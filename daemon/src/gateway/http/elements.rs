@@ -4,12 +4,12 @@ use std::fmt;
 use std::io::Write;
 
 use pillion_protocol::{DType, strings};
+use pillion_tensor::values;
 use serde::de::{self, DeserializeSeed, Unexpected, Visitor};
 
 use crate::gateway::call::each_string;
 use crate::gateway::fault::{Result, fault};
 use crate::repository::ports::kserve_name;
-use crate::tensor::values;
 
 const NOT_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];

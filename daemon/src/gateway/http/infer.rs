@@ -9,6 +9,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Response};
 use pillion_protocol::{DType, limits, shape, strings};
+use pillion_tensor::{Layout, Tensor};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -22,7 +23,6 @@ use crate::gateway::regions::Extent;
 use crate::gateway::visitor::Visitor;
 use crate::proto::ModelName;
 use crate::repository::{Card, ports};
-use crate::tensor::{Layout, Tensor};
 
 static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
 /// More than this is parsed, printed or compressed on another thread.

@@ -9,7 +9,7 @@ use syn::{Expr, Item};
 
 /// The header's name for each entry of the daemon's `TYPES`, and `None` for the gaps.
 fn daemons_order() -> Result<Vec<Option<String>>> {
-    let source = fs::read_to_string(repository().join("daemon/src/engine/migraphx/library.rs"))?;
+    let source = fs::read_to_string(repository().join("daemon/engine-migraphx/src/library.rs"))?;
     let table = syn::parse_file(&source)?.items.into_iter().find_map(|item| match item {
         Item::Const(table) if table.ident == "TYPES" => Some(*table.expr),
         _ => None,

@@ -100,7 +100,7 @@ impl Gpu {
     }
 
     pub fn launch_graph(&'static self, executable: usize, stream: usize) -> Result {
-        self.pass_on(stream, Error::LaunchFailure, |state, stream| {
+        self.pass_on(stream, Error::InvalidValue, |state, stream| {
             let graph = self.graph(state, executable, true);
             let uses = graph.nodes.iter().flat_map(|node| &node.operation.uses);
             let pointers = uses.map(|(rows, _)| rows.start);

@@ -1,5 +1,7 @@
 //! What must hold on every GPU, a real one too.
 
+mod replay;
+
 use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::time::Duration;

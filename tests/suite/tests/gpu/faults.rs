@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pillion::{BatchReason, DType, ErrorKind};
+use pillion_gpu::Stream;
 use pillion_memory::Runs;
-use pillion_memory::device::{Event, Stream};
 use pillion_suite::{OnDevice, assert_fails, eventually, on_each_gpu, on_stand_ins};
 use rustix::process::Signal;
 use stand_in_machine::{Action, Rule};
@@ -115,23 +115,23 @@ fn a_wait_that_fails_is_an_error() {
             &["hipStreamSynchronize"],
         );
         assert_fails(buffer.write(0, &[1]), ErrorKind::Unavailable, &["hipStreamSynchronize"]);
-        assert_fails(call_pair(&model, 1), ErrorKind::ModelError, &["hipStreamSynchronize"]);
+        // A batch waits for nothing, and a capture that cannot is put off.
+        (0..4).for_each(|_| _ = call_pair(&model, 1).unwrap());
         drop(rule);
-        call_pair(&model, 1).unwrap();
+        until_replayed(|| call_pair(&model, 1));
     });
 }
 
 #[test]
-fn a_stream_or_an_event_that_is_dropped_finishes_its_work_first() {
+fn a_stream_or_a_signal_that_is_dropped_finishes_its_work_first() {
     on_each_gpu(|rig| {
         let (daemon, gpu) = (rig.daemon(&[]), rig.gpus()[0]);
         let client = daemon.client();
         let [x, y] = [(); 2].map(|()| OnDevice::empty(&client, gpu, DType::Float32, &[1]));
-        let (mut stream, mut event) = (Stream::new(gpu).unwrap(), Event::new(gpu).unwrap());
+        let stream = Stream::new(gpu).unwrap();
         let copies = || rig.machine().events_at("copy_runs").len();
         stream.copy(&y.span, &x.span, Runs::one(0, 0, 4)).unwrap();
-        stream.record(&mut event).unwrap();
-        drop(event);
+        drop(stream.signal());
         assert_eq!(copies(), 1);
         stream.copy(&y.span, &x.span, Runs::one(0, 0, 4)).unwrap();
         drop(stream);

@@ -5,15 +5,20 @@ mod answers;
 mod any_gpu;
 mod cache;
 mod compiling;
+mod cuda;
 mod faults;
 mod frames;
+mod graphs;
+mod launches;
 mod regions;
 mod saved;
 mod several;
 mod sharing;
 
-use pillion::{Client, Input, LoadOptions, Model, Response};
-use pillion_suite::{Daemon, Rig, fixture, floats, one_gpu};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use pillion::{Client, Input, LoadOptions, Model, Replay, Response};
+use pillion_suite::{Daemon, Rig, eventually, fixture, floats, one_gpu};
 use stand_in_machine::Spec;
 
 /// The load ends when its programs are ready, and only they answer.
@@ -55,10 +60,24 @@ fn call(model: &Model, shape: &[usize], x: &[f32]) -> pillion::Result<Response> 
     model.request().input("x", Input::slice(shape, x)).infer()
 }
 
-/// Calls the `double` fixture, and checks its answer.
+/// Repeats a call until it is replayed.
+#[track_caller]
+fn until_replayed(mut call: impl FnMut() -> pillion::Result<pillion::Stats>) {
+    eventually("it is replayed", || call().unwrap().replay == Some(Replay::Replayed));
+}
+
+/// Why the model's runs have no graph.
+fn replay_reason(daemon: &Daemon, model: &str) -> String {
+    daemon.model_status(model)["replay"]["reason"].to_string()
+}
+
+/// Calls a fixture that doubles `x`, and checks its answer.
 #[track_caller]
 fn call_double(model: &Model, rows: usize, length: usize) -> pillion::Result<pillion::Stats> {
-    let x: Vec<f32> = (0..rows * length).map(|at| at as f32).collect();
+    // No two calls have the same values, so a stale answer shows.
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let first = CALLS.fetch_add(1, Ordering::Relaxed) % 1000;
+    let x: Vec<f32> = (first..first + rows * length).map(|at| at as f32).collect();
     let response = call(model, &[rows, length], &x)?;
     assert_eq!(floats(&response, "y"), doubled(&x));
     Ok(*response.stats())

@@ -133,33 +133,3 @@ fn tensors_on_a_gpu_without_an_instance_are_copied_across() {
         assert_eq!((y.read(), stats.device, stats.bytes_copied), (vec![2., 4.], Some(0), 4 * 8));
     });
 }
-
-#[test]
-fn one_batch_is_copied_in_and_out_while_another_computes() {
-    on_stand_ins(one_gpu(), |rig| {
-        let (daemon, machine) = (rig.daemon(&[]), rig.machine());
-        let (_client, model) =
-            daemon.load("double", compiled(1).pad(1, &[2]).set("warm_up", "false"));
-        let copies = |direction| {
-            machine.events_at("copy_runs").iter().filter(|copy| copy.detail == direction).count()
-        };
-        let submit =
-            |x: [f32; 2]| model.request().input("x", Input::slice(&[1, 2], &x)).submit().unwrap();
-
-        let computing = machine.inject(Rule::new("kernel", Action::Hold));
-        let copying_out =
-            machine.inject(Rule::new("copy_runs", Action::Hold).containing("d2h").times(1));
-        let (uploads, first) = (copies("h2d"), submit([1., 2.]));
-        eventually("the first computes", || count(rig, &daemon, "kernel") == 1);
-        let second = submit([3., 4.]);
-        eventually("the second is copied in and queued", || count(rig, &daemon, "launch") == 2);
-        assert_eq!(copies("h2d"), uploads + 2);
-        drop(computing);
-        eventually("both have computed while one copy out is held", || copies("d2h") == 2);
-        drop(copying_out);
-        assert_eq!(
-            [first, second].map(|pending| floats(&pending.wait().unwrap(), "y")),
-            [[2., 4.], [6., 8.]]
-        );
-    });
-}

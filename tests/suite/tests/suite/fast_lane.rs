@@ -5,28 +5,12 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use pillion::{Input, LoadOptions, Model};
-use pillion_memory::{Region, Span, ring};
+use pillion_memory::Region;
 use pillion_protocol::{body, wire};
-use pillion_suite::raw::{self, Infer, Raw};
+use pillion_suite::raw::{self, Infer, Raw, SENT_WITH_RINGS as SENT};
 use pillion_suite::{Daemon, eventually, process};
 
 use crate::{become_a_regular, floats, full_batches};
-
-/// The frames that [`offer`] sends through the socket.
-const SENT: u32 = 2;
-
-fn offer(daemon: &Daemon) -> (Raw, ring::Writer, Span) {
-    let (raw, (file, region)) = (Raw::greeted(daemon), Region::create(ring::RINGS_BYTES).unwrap());
-    let offer = raw::frame(0, |builder| body!(builder, OfferRings, OfferRingsArgs {}));
-    raw.send(&offer, &[file.as_fd()]);
-    let (writer, _) = ring::of_client(&region).unwrap();
-    eventually("the rings are taken up", || writer.is_accepted());
-    (raw, writer, region)
-}
-
-fn wake(raw: &Raw) {
-    raw.send(&raw::frame(0, |builder| body!(builder, Return, ReturnArgs {})), &[]);
-}
 
 fn row(id: u64) -> Vec<u8> {
     Infer { shape: &[1, 1], data: Some(&[0; 4]), ..Infer::default() }.numbered(id)
@@ -45,7 +29,7 @@ fn echo(model: &Model, values: &[u32]) -> pillion::Pending {
 fn frames_keep_their_order_between_the_ring_and_the_socket() {
     let daemon = Daemon::start(&[]);
     let _loaded = daemon.load("double", LoadOptions::new().max_batch(1));
-    let (mut raw, mut writer, _region) = offer(&daemon);
+    let (mut raw, mut writer, _region) = Raw::with_rings(&daemon);
     assert!(writer.push(&row(10), SENT) && writer.push(&row(12), SENT + 1));
     assert!(writer.push(&row(14), SENT + 2));
     raw.send(&[row(11), row(13)].concat(), &[]);
@@ -57,13 +41,13 @@ fn frames_keep_their_order_between_the_ring_and_the_socket() {
 fn quotas_and_deadlines_hold_on_the_ring() {
     let daemon = Daemon::configured("quotas.process.requests = 2");
     let _loaded = daemon.load("double", full_batches(8));
-    let (mut raw, mut writer, _region) = offer(&daemon);
+    let (mut raw, mut writer, _region) = Raw::with_rings(&daemon);
     let hurried = Infer { shape: &[1, 1], data: Some(&[0; 4]), timeout_us: 1, ..Infer::default() };
     assert!(writer.push(&hurried.frame(), SENT));
-    wake(&raw);
+    raw.wake();
     assert!(failure(&mut raw).contains("timeout passed"));
     assert!((5..8).all(|id| writer.push(&row(id), SENT + 1)));
-    wake(&raw);
+    raw.wake();
     assert!(failure(&mut raw).contains("quotas.process.requests"));
 }
 
@@ -77,15 +61,15 @@ fn a_damaged_ring_ends_its_own_connection_and_no_other() {
         (raw::register(1, 64), "descriptor"),
     ];
     for (frame, cause) in damages {
-        let (mut raw, mut writer, _region) = offer(&daemon);
+        let (mut raw, mut writer, _region) = Raw::with_rings(&daemon);
         assert!(writer.push(&frame, SENT));
-        wake(&raw);
+        raw.wake();
         assert!(failure(&mut raw).contains(cause), "{cause}");
         assert_eq!(raw.receive(|_| ()), None);
     }
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..20 {
-        let (mut raw, _, region) = offer(&daemon);
+        let (mut raw, _, region) = Raw::with_rings(&daemon);
         let noise: Vec<_> =
             (0..region.len()).map(|_| [0, 0, 1, 2, 3, 200][random.usize(..6)]).collect();
         region.write(0, &noise).unwrap();

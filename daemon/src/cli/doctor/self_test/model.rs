@@ -1,8 +1,7 @@
 //! The self-test's model, `y = relu(x · weights) + x`: a GEMM, and a kernel that has to be compiled.
 
+use pillion_onnx::proto::{Dim, Graph, Kind, Node, Shape, Tensor, TensorKind, Value};
 use prost::Message;
-
-use crate::onnx::proto::{Dim, Graph, Kind, Node, Shape, Tensor, TensorKind, Value};
 
 pub const INPUT: &str = "x";
 pub const OUTPUT: &str = "y";

@@ -64,8 +64,7 @@ fn a_test_can_refuse_a_launch_or_leave_a_node_out_of_it() {
     on("7.1.1").passes(|| {
         let (stream, memory) = (stream(), malloc());
         let graph = capture(stream, || increment(memory, stream));
-        for (point, status) in
-            [("graph_launch", Error::LaunchFailure as Status), ("replay_node", 0)]
+        for (point, status) in [("graph_launch", Error::InvalidValue as Status), ("replay_node", 0)]
         {
             let _rule = inject(point, Action::Fail);
             assert_eq!((hipGraphLaunch(graph, stream), read(memory, stream)), (status, 0xff));

@@ -1,0 +1,146 @@
+//! An ONNX model as it is handed to an engine: read into private memory, and checked.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pillion_onnx::frames::{self, FrameSteps};
+use pillion_onnx::{Facts, first_axis};
+use pillion_protocol::{Result, fail};
+use pillion_tensor::signature::Signature;
+
+use crate::file::{ModelFile, WEIGHTS_BYTES, file_error, open, regular_len};
+
+/// The host decides what runs next.
+const CONTROL_FLOW: [&str; 3] = ["If", "Loop", "Scan"];
+/// The host advances their seed.
+const RANDOM: [&str; 6] = [
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+];
+
+pub struct OnnxModel {
+    pub file: ModelFile,
+    pub facts: Facts,
+    /// What `file.bytes` has in front of the graph in `file.file`.
+    steps: Option<FrameSteps>,
+    /// Present if `file.bytes` and `facts` are those of a variant, which answers as its original.
+    original: Option<Original>,
+}
+
+/// What a variant keeps of the model that the user asked for.
+struct Original {
+    signature: Signature,
+    /// Has taken in its bytes.
+    hasher: blake3::Hasher,
+}
+
+impl OnnxModel {
+    pub fn new(file: ModelFile) -> Result<Arc<Self>> {
+        let facts = pillion_onnx::read(file.bytes.clone())?;
+        let model = Self { facts, file, steps: None, original: None };
+        model.external_files().try_for_each(|file| file.map(drop))?;
+        Ok(Arc::new(model))
+    }
+
+    /// A variant in private memory, in which a first axis of 1 is free.
+    pub fn with_first_axis_freed(&self) -> Result<Arc<Self>> {
+        let original = Original { signature: self.facts.signature.clone(), hasher: self.hasher() };
+        Ok(Arc::new(Self { original: Some(original), ..self.rewritten(first_axis::free)? }))
+    }
+
+    /// Unlike a variant, this is another model, with a signature and a digest of its own.
+    pub fn behind(&self, steps: FrameSteps) -> Result<Arc<Self>> {
+        let model = self.rewritten(|bytes| frames::prepend(bytes, &steps))?;
+        Ok(Arc::new(Self { steps: Some(steps), ..model }))
+    }
+
+    /// What [`OnnxModel::behind`] has put in front of its file's graph.
+    pub fn steps(&self) -> Option<&FrameSteps> {
+        self.steps.as_ref()
+    }
+
+    /// What its original declares, if this is a variant.
+    pub fn original_signature(&self) -> Option<&Signature> {
+        Some(&self.original.as_ref()?.signature)
+    }
+
+    /// What in its graph rules out a replay on any engine.
+    pub fn obstacle_to_capture(&self) -> Option<String> {
+        let find = |ops: &[&'static str]| {
+            ops.iter().copied().find(|&op| self.facts.operators.contains(op))
+        };
+        let flow = find(&CONTROL_FLOW).map(|op| format!("it has control flow ({op})"));
+        flow.or_else(|| Some(format!("a replay would repeat the same draws of {}", find(&RANDOM)?)))
+    }
+
+    /// Equal for equal content, external weights included. A variant has its original's.
+    pub fn digest(&self) -> Result<blake3::Hash> {
+        let mut hasher = self.hasher();
+        for file in self.external_files() {
+            let (path, file) = file?;
+            let mut part = blake3::Hasher::new();
+            part.update_reader(file).map_err(|cause| file_error(&path, &cause))?;
+            hasher.update(part.finalize().as_bytes());
+        }
+        Ok(hasher.finalize())
+    }
+
+    fn rewritten(&self, rewrite: impl FnOnce(&Bytes) -> Result<Bytes>) -> Result<Self> {
+        // ONNX Runtime opens such a model by its path, so it would run the original.
+        if self.facts.external.has_nested_tensors {
+            fail!(ModelError, "its nodes or subgraphs keep tensors in external files");
+        }
+        let bytes = rewrite(&self.file.bytes)?;
+        Ok(Self {
+            facts: pillion_onnx::read(bytes.clone())?,
+            file: ModelFile { bytes, ..self.file.clone() },
+            steps: self.steps.clone(),
+            original: None,
+        })
+    }
+
+    /// Has taken in its bytes, or those of its original.
+    fn hasher(&self) -> blake3::Hasher {
+        match &self.original {
+            Some(original) => original.hasher.clone(),
+            None => blake3::Hasher::new().update(&self.file.bytes).clone(),
+        }
+    }
+
+    /// In the order of `facts.external.files`.
+    pub fn read_external_files(&self) -> Result<Vec<Bytes>> {
+        let read = |(path, file): (PathBuf, File)| {
+            Ok(ModelFile::read_at_most(&path, file, WEIGHTS_BYTES)?.bytes)
+        };
+        self.external_files().map(|file| file.and_then(read)).collect()
+    }
+
+    fn external_files(&self) -> impl Iterator<Item = Result<(PathBuf, File)>> {
+        self.facts.external.files.iter().map(|(name, &needed)| {
+            if !self.file.is_at_its_path() {
+                fail!(
+                    NotFound,
+                    "the model keeps weights in {name:?}, but the daemon does not see its folder \
+                     {:?}; mount the folder there at the same path",
+                    self.file.folder()
+                );
+            }
+            let path = self.file.folder().join(name);
+            let file = open(&path)?;
+            let len = regular_len(&path, &file)?;
+            if len < needed {
+                fail!(
+                    ModelError,
+                    "the model needs {needed} bytes of weights from {path:?}, which has {len}"
+                );
+            }
+            Ok((path, file))
+        })
+    }
+}
