@@ -16,7 +16,7 @@ from pillion import InvalidRequest
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.M | re.S)
 SPAN = re.compile(r"(`+)(.+?)\1", re.S)
 HEADING = re.compile(r"^#+ (.*)", re.M)
-PRODUCT = ["daemon/src", "client-rs/src", "client-py", "memory/src"]
+PRODUCT = ["daemon", "client-rs/src", "client-py", "memory/src"]
 
 
 def tracked(*patterns):
