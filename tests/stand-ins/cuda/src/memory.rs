@@ -2,13 +2,15 @@
 
 use stand_in_gpu::{Error, Gpu, Out, Result, Rows, Status, put};
 
-use crate::call_in_context;
+use crate::{call, call_in_context};
 
 const HOST: u32 = 1;
 const DEVICE: u32 = 2;
 pub const UNIFIED: u32 = 4;
 
 const MEMORY_TYPE: u32 = 2;
+const BUFFER_ID: u32 = 7;
+const DEVICE_ORDINAL: u32 = 9;
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -93,8 +95,13 @@ pub extern "C" fn cuMemHostGetDevicePointer_v2(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuPointerGetAttribute(value: Out<u32>, attribute: u32, address: usize) -> Status {
+    if attribute == DEVICE_ORDINAL {
+        return call(|gpu| put(value, gpu.ordinal_at(address).ok_or(Error::InvalidValue)? as u32));
+    }
     call_in_context(|gpu| match attribute {
         MEMORY_TYPE => put(value, gpu.memory_type(address)?),
+        // The real one writes 64 bits.
+        BUFFER_ID => put(value, gpu.buffer_id(address)?),
         _ => Err(Error::NotSupported),
     })
 }

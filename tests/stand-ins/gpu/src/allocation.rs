@@ -8,7 +8,7 @@ use std::sync::Arc;
 use stand_in_machine::{Event, Place};
 
 use crate::block::Block;
-use crate::{Error, Gpu, Result, State};
+use crate::{Error, Gpu, Result, State, is_set};
 
 pub struct Allocation {
     pub block: Arc<Block>,
@@ -61,7 +61,8 @@ impl Gpu {
         self.state.lock().forbid_unsafe_call("allocate")?;
         self.pass(Event::new("allocate").device(device).bytes(bytes), Error::OutOfMemory)?;
         let block = Block::create(&self.machine, device, bytes).ok_or(Error::OutOfMemory)?;
-        let base = self.addresses.take(bytes).ok_or(Error::OutOfMemory)?;
+        let freed = self.state.lock().freed.remove(&bytes);
+        let base = freed.or_else(|| self.addresses.take(bytes)).ok_or(Error::OutOfMemory)?;
         let allocation = Allocation::new(block, Origin::Allocated { leaks: false }, device);
         self.add_allocation(&mut self.state.lock(), base, allocation);
         Ok(base)
@@ -79,6 +80,9 @@ impl Gpu {
         self.pass(event, Error::InvalidValue)?;
         self.wait_for_device(device, call)?;
         let allocation = self.remove_allocation(&mut self.state.lock(), base, call);
+        if is_set("STAND_IN_REUSE_ADDRESSES") {
+            self.state.lock().freed.insert(bytes, base);
+        }
         if let Origin::Allocated { leaks: true } = allocation.origin {
             mem::forget(allocation);
         }
@@ -93,6 +97,12 @@ impl Gpu {
         }
         let (base, pinned) = state.pinned_at(address).ok_or(Error::NotFound)?;
         Ok((base, pinned.bytes))
+    }
+
+    /// Differs between any two allocations of a process.
+    pub fn buffer_id(&self, address: usize) -> Result<u32> {
+        let state = self.state.lock();
+        Ok(state.allocation_at(address).ok_or(Error::InvalidValue)?.1.block.entry.id as u32)
     }
 
     /// Which device an address is on, if it is in device memory.

@@ -11,6 +11,7 @@
 //! | `STAND_IN_MAINLINE_KERNEL=1` | HIP's legacy IPC mode does not work |
 //! | `STAND_IN_FORBID_PAGEABLE=1` | a copy that blocks its caller is a violation |
 //! | `STAND_IN_ALLOW_RACES=1` | unordered streams may touch the same bytes |
+//! | `STAND_IN_REUSE_ADDRESSES=1` | an allocation gets the address of the last freed one of its size |
 //!
 //! Each call that queues or waits is logged, and obeys a test's rules. A wait is logged when it ends.
 //!
@@ -85,6 +86,8 @@ pub struct Gpu {
 struct State {
     /// By device address.
     allocations: BTreeMap<usize, allocation::Allocation>,
+    /// For each size, the address that the next allocation of that size gets again.
+    freed: BTreeMap<usize, usize>,
     /// By host address.
     pinned: BTreeMap<usize, pinned::Pinned>,
     /// The size of each reserved range, by device address.

@@ -13,6 +13,8 @@ const DEVICE_TO_DEVICE: u32 = 3;
 pub const DEFAULT: u32 = 4;
 
 const MEMORY_TYPE: u32 = 2;
+const BUFFER_ID: u32 = 7;
+const DEVICE_ORDINAL: u32 = 9;
 
 #[repr(C)]
 #[derive(Default)]
@@ -95,6 +97,8 @@ pub extern "C" fn hipPointerGetAttribute(
 ) -> Status {
     call(|gpu| match attribute {
         MEMORY_TYPE => put(value, gpu.memory_type(address)?),
+        BUFFER_ID => put(value, gpu.buffer_id(address)?),
+        DEVICE_ORDINAL => put(value, gpu.ordinal_at(address).ok_or(Error::InvalidValue)? as u32),
         _ => Err(Error::NotSupported),
     })
 }
