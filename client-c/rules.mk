@@ -10,6 +10,9 @@ SONAME := libpillion.so.0
 C_HEADERS := client-c/include/pillion.h client-c/include/pillion.hpp
 C_WARNINGS := -Wall -Wextra -Werror -pedantic
 CBINDGEN := .cache/cbindgen/bin/cbindgen
+# Keeps libpillion under 1 MiB. Cargo.toml cannot say this, as the daemon has these crates too.
+FOR_SIZE := $(foreach crate,cudarc flatbuffers libloading pillion-hip-sys pillion-memory pillion-protocol,\
+	--config 'profile.release.package.$(crate).opt-level="s"')
 
 # Make, not cargo, decides what is stale, so `sudo make install` after `make build` needs no Rust.
 sources = Cargo.toml Cargo.lock $(shell find $(1) memory schemas sys client-rs -type f)
@@ -52,7 +55,7 @@ bench-clients: $(C_BUILD)/noop-c $(C_BUILD)/noop-cpp
 
 # One object in which only pillion_* is global, so that it links beside any other Rust library.
 $(C_BUILD)/pillion.o: $(call sources,client-c/src client-c/Cargo.toml) client-c/include/pillion.h
-	cargo build --locked --release -p pillion-c
+	cargo build --locked --release -p pillion-c $(FOR_SIZE)
 	mkdir -p $(@D)
 	$(LD) -r --gc-sections --force-group-allocation --strip-debug -o $@ \
 		$$(sed -nE 's/^[a-z].*[ *](pillion_[a-z_]+)\(.*/--require-defined=\1/p' client-c/include/pillion.h) \

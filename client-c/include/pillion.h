@@ -18,8 +18,9 @@
 // Devices        A `device` is "hip:0", "cuda:1", or one by its address: "hip:0000:03:00.0".
 // Tensors        The daemon uses them where they lie. Leave one alone from when a call is sent
 //                until it has a result, or after an error until pillion_tensor_is_busy says no.
-// Threads        The library starts none, though a GPU's driver may once a device is named. Each
-//                handle says who may use it below. Nobody may use one while it is being freed.
+// Threads        The library starts one only for tensors on a GPU from pillion_tensor_from_dlpack,
+//                and a GPU's driver may start some once a device is named. Each handle says who
+//                may use it below. Nobody may use one while it is being freed.
 // Callbacks      One that does not return PILLION_OK fails its request, with the message of the last
 //                call that failed in it, such as pillion_fail. It may use the library, but must not
 //                throw or jump out. Its batch, and all that the batch gives, last until it returns.
@@ -375,8 +376,9 @@ pillion_status pillion_region_read(const pillion_region *region,
 // The daemon lets go of it once its tensors, and the requests that use them, are gone too.
 void pillion_region_free(pillion_region *region);
 
-// Another library's tensor. On a GPU it must be dense, and is used where it lies; so is a dense
-// one in this client's tensors or in a region from pillion_region_from_pointer. Any other, strided
+// Another library's tensor. On a GPU it must be dense, and is used where it lies, or else copied
+// there at each call if the daemon cannot open it. On the host, a dense one in this client's
+// tensors or in a region from pillion_region_from_pointer is used where it lies. Any other, strided
 // or not, is copied each time that it is sent, and cannot take an output.
 //
 // On success the library owns `managed`, and calls its deleter once the daemon is done with it.
@@ -415,6 +417,14 @@ pillion_status pillion_request_input_data(const pillion_request *request,
 pillion_status pillion_request_output(const pillion_request *request,
                                       const char *name,
                                       const pillion_tensor *place);
+
+// Asks for an output that stays on a GPU, for pillion_result_tensor. Its memory is used again once
+// that tensor is gone and the request's stream has done the work that it has then. That is the
+// default stream, or the one given to pillion_request_after_stream. Sending blocks whenever the
+// client must first get more memory there, and the request cannot be prepared.
+pillion_status pillion_request_output_on(const pillion_request *request,
+                                         const char *name,
+                                         const char *device);
 
 // Fails each call with PILLION_DEADLINE_EXCEEDED if it has no answer this long after it is sent.
 // By default PILLION_FOREVER.

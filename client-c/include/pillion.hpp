@@ -427,6 +427,9 @@ public:
     Request &latest_only(Text stream_key = "") {
         return changed(pillion_request_latest_only(get(), stream_key));
     }
+    Request &output_on(Text name, Text device) {
+        return changed(pillion_request_output_on(get(), name, device));
+    }
     Request &after_stream(Text device, void *stream) {
         return changed(pillion_request_after_stream(get(), device, stream));
     }

@@ -84,8 +84,9 @@ unsafe fn import(
     Ok(Tensor::new(*dtype, shape, device.clone(), view, Memory::Imported(imported.clone())))
 }
 
-/// Another library's tensor. On a GPU it must be dense, and is used where it lies; so is a dense
-/// one in this client's tensors or in a region from pillion_region_from_pointer. Any other, strided
+/// Another library's tensor. On a GPU it must be dense, and is used where it lies, or else copied
+/// there at each call if the daemon cannot open it. On the host, a dense one in this client's
+/// tensors or in a region from pillion_region_from_pointer is used where it lies. Any other, strided
 /// or not, is copied each time that it is sent, and cannot take an output.
 ///
 /// On success the library owns `managed`, and calls its deleter once the daemon is done with it.
@@ -115,6 +116,9 @@ pub extern "C" fn pillion_tensor_to_dlpack(
     guard(|| {
         let tensor = get::<Arc<Tensor>>(tensor)?;
         give(out, || {
+            if let Memory::OnDevice(output) = &tensor.memory {
+                output.note_use_in(None);
+            }
             let owner = Exported { _tensor: tensor.clone() };
             let mut managed = DLManagedTensorVersioned::export(tensor.placement()?, owner)?;
             if tensor.is_read_only() {

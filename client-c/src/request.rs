@@ -7,10 +7,12 @@ use std::time::Duration;
 use std::{mem, ptr};
 
 use pillion::raw::{self, fail};
-use pillion::{Client, Device, Input, Result};
+use pillion::{Client, Destination, Device, Input, Result};
 use smallvec::SmallVec;
 
-use crate::arguments::{Text, array, duration, optional_device, optional_text, read_shape, text};
+use crate::arguments::{
+    Text, array, duration, open_device, optional_device, optional_text, read_shape, text,
+};
 use crate::dtype::DTypeNumber;
 use crate::handle::{
     change, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
@@ -27,13 +29,19 @@ use crate::tensor::{Memory, Tensor};
 pub struct Request {
     model: pillion::Model,
     inputs: Vec<(String, Bound)>,
-    outputs: Vec<(String, Option<Arc<Tensor>>)>,
+    outputs: Vec<(String, Place)>,
     timeout: Option<Duration>,
     priority: i32,
     /// The stream key of a `latest_only` request.
     latest_of: Option<String>,
     /// A device, and the address of one of its streams.
     after: Option<(Device, usize)>,
+}
+
+/// With neither, an output comes back on the host.
+struct Place {
+    tensor: Option<Arc<Tensor>>,
+    device: Option<Device>,
 }
 
 struct Bound {
@@ -89,7 +97,7 @@ impl Request {
                 (Some(view), _) => request = request.input(name, view),
                 (None, Memory::Own(own)) => request = request.input(name, own),
                 (None, Memory::Imported(other)) => private.push((name, tensor, other.bytes()?)),
-                (None, Memory::InRegion { .. }) => unreachable!("a region's tensor has a view"),
+                (None, _) => unreachable!("any other tensor has a view"),
             }
         }
         for (name, tensor, bytes) in &private {
@@ -97,8 +105,9 @@ impl Request {
             request = request.input(name, Input::bytes(tensor.dtype, &tensor.shape, bytes));
         }
         for (name, place) in &self.outputs {
-            request = match place.as_ref().and_then(|place| place.view.get()) {
-                Some(view) => request.output_into(name, view),
+            let view = place.tensor.as_ref().and_then(|tensor| tensor.view.get());
+            request = match view.map(Destination::from).or(place.device.as_ref().map(Into::into)) {
+                Some(destination) => request.output_into(name, destination),
                 None => request.output(name),
             };
         }
@@ -113,7 +122,7 @@ impl Request {
             request =
                 unsafe { request.after_stream(device, ptr::with_exposed_provenance_mut(*stream)) };
         }
-        let places = self.outputs.iter().map(|(_, place)| place.clone()).collect();
+        let places = self.outputs.iter().map(|(_, place)| place.tensor.clone()).collect();
         go(request).map(|()| Sent { places, bytes_copied })
     }
 }
@@ -197,7 +206,24 @@ pub extern "C" fn pillion_request_output(
                  such as from pillion_tensor_new or a region"
             );
         }
-        set(&mut request.outputs, name, place.cloned());
+        set(&mut request.outputs, name, Place { tensor: place.cloned(), device: None });
+        Ok(())
+    })
+}
+
+/// Asks for an output that stays on a GPU, for pillion_result_tensor. Its memory is used again once
+/// that tensor is gone and the request's stream has done the work that it has then. That is the
+/// default stream, or the one given to pillion_request_after_stream. Sending blocks whenever the
+/// client must first get more memory there, and the request cannot be prepared.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_request_output_on(
+    request: Option<&pillion_request>,
+    name: Option<&Text>,
+    device: Option<&Text>,
+) -> pillion_status {
+    change::<Request>(request, |request| {
+        let (name, device) = (text(name, "name")?, open_device(device)?);
+        set(&mut request.outputs, name, Place { tensor: None, device: Some(device) });
         Ok(())
     })
 }

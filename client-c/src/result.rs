@@ -64,7 +64,7 @@ struct Step {
 }
 
 impl Answer {
-    pub fn new(response: Response, sent: &Sent) -> Result<Self> {
+    pub fn new(mut response: Response, sent: &Sent) -> Result<Self> {
         let mut stats = *response.stats();
         stats.bytes_copied += sent.bytes_copied as u64;
         let step = |step: &StepStats| Step {
@@ -73,9 +73,12 @@ impl Answer {
             stats: step.stats,
         };
         let steps = response.steps().iter().map(step).collect();
-        let mut outputs = Vec::new();
+        let (mut outputs, on_device) = (Vec::new(), raw::take_device_outputs(&mut response));
         for (index, (name, tensor)) in raw::outputs(response).into_iter().enumerate() {
-            let tensor = tensor.map(Tensor::own).or_else(|| sent.places.get(index)?.clone());
+            let tensor = match on_device.iter().find(|(at, _)| *at == index) {
+                Some((_, tensor)) => Some(Tensor::on_device(tensor.clone())),
+                None => tensor.map(Tensor::own).or_else(|| sent.places.get(index)?.clone()),
+            };
             let lost = || error!(Unavailable, "output {name:?} came with no memory");
             outputs.push((c_string(&name), tensor.ok_or_else(lost)?));
         }

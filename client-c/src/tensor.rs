@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use pillion::raw::{self, Placement, fail, strings};
-use pillion::{AnyTensor, Client, DType, Device, Result, View};
+use pillion::{AnyTensor, Client, DType, Device, DeviceTensor, Result, View};
 use smallvec::SmallVec;
 
 use crate::arguments::{Shape, c_string, give, item, offer, read_shape, read_strings};
@@ -32,6 +32,7 @@ pub enum Memory {
     Own(AnyTensor),
     InRegion { region: Arc<Region>, offset: usize },
     Imported(Arc<Imported>),
+    OnDevice(DeviceTensor),
 }
 
 impl Tensor {
@@ -59,11 +60,17 @@ impl Tensor {
         Self::new(tensor.dtype(), &shape, None, None, Memory::Own(tensor))
     }
 
+    pub fn on_device(tensor: DeviceTensor) -> Arc<Self> {
+        let (device, view) = (Some(tensor.device()), Some(raw::device_view(&tensor)));
+        Self::new(tensor.dtype(), tensor.shape(), device, view, Memory::OnDevice(tensor.clone()))
+    }
+
     pub fn placement(&self) -> Result<Placement<'_>> {
         let pointer = match &self.memory {
             Memory::Own(tensor) => raw::pointer(tensor),
             Memory::InRegion { region, offset } => region.pointer()?.wrapping_add(*offset),
             Memory::Imported(imported) => imported.described.placement()?.pointer,
+            Memory::OnDevice(tensor) => tensor.as_ptr().cast(),
         };
         let device = self.device.as_ref().map(|(device, _)| device);
         Ok(Placement { device, pointer, dtype: self.dtype, shape: &self.shape })

@@ -9,6 +9,7 @@ use pyo3::types::PyDict;
 
 use crate::arrays;
 use crate::errors::{OrRaise, duration};
+use crate::memory::DeviceOutput;
 
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Pending {
@@ -60,7 +61,9 @@ impl Pending {
 
     /// Once it is done.
     fn answer<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        answer(py, self.outcome.get_or_init(|| raw::take(&self.pending)).clone().or_raise(py)?)
+        let take = || self.outcome.get_or_init(|| raw::take(&self.pending)).clone();
+        // Taking it may wait for a copy on a GPU.
+        answer(py, py.detach(take).or_raise(py)?)
     }
 }
 
@@ -83,7 +86,7 @@ impl Stream {
 }
 
 /// The outputs by name, with `None` for one that went to its place, and the stats.
-pub fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> {
+pub fn answer(py: Python<'_>, mut response: Response) -> PyResult<Bound<'_, PyAny>> {
     let step = |StepStats { name, runs, stats, .. }: &StepStats| {
         (name, figures(stats, runs)).into_bound_py_any(py)
     };
@@ -92,8 +95,13 @@ pub fn answer(py: Python<'_>, response: Response) -> PyResult<Bound<'_, PyAny>> 
         steps => Some(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?),
     };
     let (outputs, stats) = (PyDict::new(py), figures(response.stats(), steps));
-    for (name, tensor) in raw::outputs(response) {
-        outputs.set_item(name, tensor.map(|tensor| arrays::over(py, tensor)).transpose()?)?;
+    let mut on_device = raw::take_device_outputs(&mut response).into_iter().peekable();
+    for (index, (name, tensor)) in raw::outputs(response).into_iter().enumerate() {
+        let output = match on_device.next_if(|(at, _)| *at == index) {
+            Some((_, tensor)) => Some(DeviceOutput::wrap(py, tensor)),
+            None => tensor.map(|tensor| arrays::over(py, tensor)),
+        };
+        outputs.set_item(name, output.transpose()?)?;
     }
     (outputs, stats).into_bound_py_any(py)
 }

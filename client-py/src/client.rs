@@ -2,7 +2,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use numpy::PyUntypedArray;
-use pillion::{ConnectOptions, Device, LoadOptions, raw};
+use pillion::{ConnectOptions, Device, ErrorKind, LoadOptions, raw};
 use pyo3::prelude::*;
 
 use crate::arrays::{self, dtype_named};
@@ -95,15 +95,19 @@ impl Client {
         py.detach(allocate).or_raise(py)
     }
 
-    /// `None` for memory that came from this client.
+    /// `None` for memory that came from this client, and for that on a GPU which the daemon cannot
+    /// open, and which is therefore copied at each use.
     fn register(&self, py: Python<'_>, tensor: &Placed) -> PyResult<Option<Listing>> {
         let register = || {
             let raw::Placement { device, pointer, dtype, shape } = tensor.placement();
             let size = raw::size_of(dtype, shape)?;
             let is_ours = device.is_none() && raw::is_in_a_tensor(&self.0, pointer, size);
-            (!is_ours)
-                .then(|| raw::register(&self.0, device, pointer, size).map(Listing))
-                .transpose()
+            match (!is_ours).then(|| raw::register(&self.0, device, pointer, size)).transpose() {
+                Err(error) if device.is_some() && error.kind() == ErrorKind::InvalidRequest => {
+                    Ok(None)
+                }
+                outcome => outcome.map(|listing| listing.map(Listing)),
+            }
         };
         py.detach(register).or_raise(py)
     }

@@ -10,6 +10,7 @@ mod calls;
 mod capsule;
 mod client;
 mod errors;
+mod gpus;
 mod memory;
 mod model;
 mod out;
@@ -21,6 +22,10 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pillion::raw::interrupt_waits_with(errors::run_signal_handlers);
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(gpus::device_at, module)?)?;
+    module.add_function(wrap_pyfunction!(gpus::device_name, module)?)?;
+    module.add_function(wrap_pyfunction!(gpus::order_after, module)?)?;
+    module.add_function(wrap_pyfunction!(gpus::synchronize, module)?)?;
     module.add_class::<arrays::Strings>()?;
     module.add_class::<batch::BatchMemory>()?;
     module.add_class::<calls::Pending>()?;
@@ -29,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<capsule::Foreign>()?;
     module.add_class::<client::Client>()?;
     module.add_class::<memory::DeviceMemory>()?;
+    module.add_class::<memory::DeviceOutput>()?;
     module.add_class::<memory::Listing>()?;
     module.add_class::<memory::Placed>()?;
     module.add_class::<model::Model>()?;

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use pillion::raw::{self, Placement, dlpack};
-use pillion::{DType, Device, DeviceBuffer};
+use pillion::{DType, Device, DeviceBuffer, DeviceTensor};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -12,13 +12,15 @@ use crate::arrays::dtype_named;
 use crate::capsule;
 use crate::errors::OrRaise;
 
-/// A dense tensor at an address, and the object that keeps it there.
+/// A tensor at an address, and the object that keeps it there.
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Placed {
     pub device: Option<Device>,
     address: usize,
     dtype: DType,
     shape: Vec<usize>,
+    /// In bytes, unless it is dense and row-major.
+    pub strides: Option<Vec<isize>>,
     pub owner: Arc<Py<PyAny>>,
 }
 
@@ -36,6 +38,21 @@ pub struct DeviceMemory {
     pub device: Device,
 }
 
+/// An output that stayed on a GPU.
+#[pyclass(frozen, module = "pillion._native")]
+pub struct DeviceOutput(DeviceTensor);
+
+impl DeviceOutput {
+    /// As the package's `DeviceTensor`.
+    pub fn wrap(py: Python<'_>, tensor: DeviceTensor) -> PyResult<Bound<'_, PyAny>> {
+        let (device, address) =
+            (raw::device_name(&tensor.device()), tensor.as_ptr().expose_provenance());
+        let (dtype, shape) = (tensor.dtype().name(), tensor.shape().to_vec());
+        let arguments = (device, address, dtype, shape, Self(tensor));
+        py.import("pillion._device")?.call_method1("DeviceTensor", arguments)
+    }
+}
+
 impl Placed {
     pub fn placement(&self) -> Placement<'_> {
         let pointer = ptr::with_exposed_provenance_mut(self.address);
@@ -46,6 +63,7 @@ impl Placed {
 #[pymethods]
 impl Placed {
     #[new]
+    #[pyo3(signature = (device, address, dtype, shape, owner, strides = None))]
     fn new(
         py: Python<'_>,
         device: Option<&str>,
@@ -53,10 +71,11 @@ impl Placed {
         dtype: &str,
         shape: Vec<usize>,
         owner: Py<PyAny>,
+        strides: Option<Vec<isize>>,
     ) -> PyResult<Self> {
         let (device, dtype) =
             (device.map(Device::open).transpose().or_raise(py)?, dtype_named(dtype).or_raise(py)?);
-        Ok(Self { device, address, dtype, shape, owner: Arc::new(owner) })
+        Ok(Self { device, address, dtype, shape, strides, owner: Arc::new(owner) })
     }
 
     fn dlpack_device(&self) -> (i32, i32) {
@@ -86,5 +105,20 @@ impl DeviceMemory {
 
     fn read<'py>(&self, py: Python<'py>, len: usize) -> PyResult<Bound<'py, PyBytes>> {
         Ok(PyBytes::new(py, &py.detach(|| self.buffer.read(0, len)).or_raise(py)?))
+    }
+}
+
+#[pymethods]
+impl DeviceOutput {
+    fn note_use_in(&self, stream: Option<usize>) {
+        self.0.note_use_in(stream.map(ptr::without_provenance_mut));
+    }
+
+    fn write(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
+        py.detach(|| raw::write(&self.0, bytes)).or_raise(py)
+    }
+
+    fn read<'py>(&self, py: Python<'py>, _len: usize) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &py.detach(|| self.0.read()).or_raise(py)?))
     }
 }

@@ -4,11 +4,11 @@ use std::{ptr, slice};
 
 use numpy::PyUntypedArray;
 use pillion::raw::{self, Placement, error};
-use pillion::{Client, Device, Input, ModelInfo, Request, TensorSpec, View};
+use pillion::{Client, Destination, Device, Input, ModelInfo, Request, TensorSpec, View};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::arrays::{self, Strings};
 use crate::calls::{Pending, Prepared, Stream, answer};
@@ -21,7 +21,7 @@ pub struct Model {
     client: Client,
 }
 
-/// Each output's name, and its place if it has one.
+/// Each output's name, and its place or its GPU if it has one.
 type Outputs<'py> = Vec<(PyBackedStr, Option<Bound<'py, PyAny>>)>;
 /// A GPU, and the address of one of its streams.
 type GpuStream = (PyBackedStr, usize);
@@ -55,7 +55,7 @@ impl Model {
         }
         for (name, place) in outputs.iter().flatten() {
             request = match place {
-                Some(place) => request.output_into(name, &self.place(place)?),
+                Some(place) => request.output_into(name, self.place(place)?),
                 None => request.output(name),
             };
         }
@@ -114,18 +114,26 @@ impl Model {
     /// `None` for an empty tensor.
     fn locate(&self, tensor: &Bound<'_, Placed>) -> PyResult<Option<View>> {
         let (py, tensor) = (tensor.py(), tensor.get());
-        let view = py.detach(|| raw::locate(&self.client, tensor.placement())).or_raise(py)?;
+        let locate = || match &tensor.strides {
+            None => raw::locate(&self.client, tensor.placement()),
+            Some(strides) => raw::locate_strided(&self.client, tensor.placement(), strides),
+        };
+        let view = py.detach(locate).or_raise(py)?;
         // Its library would hand the memory out again while a request that timed out still uses it.
         Ok(view.map(|view| raw::keep(view, tensor.owner.clone())))
     }
 
-    fn place(&self, place: &Bound<'_, PyAny>) -> PyResult<View> {
+    fn place(&self, place: &Bound<'_, PyAny>) -> PyResult<Destination> {
+        if let Ok(device) = place.cast::<PyString>() {
+            return Ok((&Device::open(&device.to_cow()?).or_raise(place.py())?).into());
+        }
         let view = match place.cast::<PyUntypedArray>() {
             Ok(array) => arrays::placement(array)
                 .map_or(Ok(None), |placement| raw::locate(&self.client, placement)),
             Err(_) => Ok(self.locate(place.cast()?)?),
         };
         view.and_then(|view| {
+            let view = view.as_ref().map(Destination::from);
             view.ok_or_else(|| error!(InvalidRequest, "an output's place is not shared"))
         })
         .or_raise(place.py())

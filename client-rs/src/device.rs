@@ -7,11 +7,12 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use pillion_memory::device::{Api, Gpu, Share, Stream, parse_pci};
+use pillion_memory::sync::Mutex;
 use pillion_memory::{Error as MemoryError, Runs, Span};
 use pillion_protocol::{DType, Result, error, fail};
 
 use crate::call::Call;
-use crate::errors::device_error;
+use crate::errors::{device_error, out_of_memory};
 use crate::ledger::Birth;
 use crate::link::{Control, Outgoing, Reply};
 use crate::memory::{Memory, SharedMemory, duplicate};
@@ -91,9 +92,18 @@ impl Device {
         })
     }
 
-    #[cfg(feature = "raw")]
-    pub(crate) fn allocation_size(&self, pointer: *const c_void) -> Result<usize> {
-        self.0.allocation_size(pointer.addr()).map_err(device_error)
+    /// Has `queue` add copies to an idle stream, and waits for them.
+    pub(crate) fn copy(
+        &self,
+        queue: &mut dyn FnMut(&mut Stream) -> Result<(), MemoryError>,
+    ) -> Result<()> {
+        // Making a stream can take a millisecond.
+        static IDLE: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
+        let known = IDLE.lock().extract_if(.., |stream| stream.gpu() == self.0).next();
+        let mut stream = known.map_or_else(|| Stream::new(self.0), Ok).map_err(device_error)?;
+        queue(&mut stream).and(stream.wait()).map_err(device_error)?;
+        IDLE.lock().push(stream);
+        Ok(())
     }
 
     /// # Safety
@@ -201,30 +211,19 @@ impl DeviceBuffer {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let span = self.span.get()?;
         self.region.check_not_lost()?;
-        let upload = || {
-            let staged = self.gpu.allocate_pinned(bytes.len())?;
-            staged.write(0, bytes)?;
-            self.copy(span, &staged, Runs::one(offset, 0, bytes.len()))
-        };
-        upload().map_err(device_error)
+        let source = Span::private_from(bytes).map_err(out_of_memory)?;
+        let runs = Runs::one(offset, 0, bytes.len());
+        Device(self.gpu).copy(&mut |stream| stream.copy(span, &source, runs))
     }
 
     /// Copies `len` bytes from the device, and waits for that.
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        let span = self.span.get()?;
+        let source = self.span.get()?.slice(offset, len).map_err(device_error)?;
         self.region.check_not_lost()?;
-        let download = || {
-            let source = span.slice(offset, len)?;
-            let staged = self.gpu.allocate_pinned(len)?;
-            self.copy(&staged, &source, Runs::one(0, 0, len)).map(|()| staged.to_vec())
-        };
-        download().map_err(device_error)
-    }
-
-    fn copy(&self, to: &Span, from: &Span, runs: Runs) -> Result<(), MemoryError> {
-        let mut stream = Stream::new(self.gpu)?;
-        stream.copy(to, from, runs)?;
-        stream.wait()
+        let fetched = Span::private(len).map_err(out_of_memory)?;
+        Device(self.gpu)
+            .copy(&mut |stream| stream.copy(&fetched, &source, Runs::one(0, 0, len)))?;
+        Ok(fetched.to_vec())
     }
 }
 

@@ -8,8 +8,9 @@ use pillion_protocol::{DType, Error, strings, wire};
 
 use crate::buffer::Returns;
 use crate::element::as_bytes;
+use crate::gpu::Staging;
 use crate::region::Window;
-use crate::{AnyTensor, Element, Tensor, TensorMut, View};
+use crate::{AnyTensor, Device, DeviceTensor, Element, Tensor, TensorMut, View};
 
 /// Memory that stays reserved until the daemon is done with a request.
 pub(crate) enum Held {
@@ -23,6 +24,10 @@ impl Held {
             Self::Tensor(tensor) => (tensor.dtype, &tensor.shape),
             Self::View(window) => (window.dtype, &window.shape),
         }
+    }
+
+    pub fn staging(&self) -> Option<&Staging> {
+        if let Self::View(window) = self { window.staging.as_deref() } else { None }
     }
 
     /// Where the daemon at the end of `connection` finds this memory, if it can.
@@ -47,7 +52,14 @@ pub(crate) enum Source<'a> {
 pub struct Input<'a>(pub(crate) Source<'a>);
 
 /// Where an output must land: a [`TensorMut`], which comes back in the response, or a [`View`].
-pub struct Destination(pub(crate) Held);
+///
+/// A [`Device`] stands for any place on that GPU, and the response then has a [`DeviceTensor`].
+pub struct Destination(pub(crate) Place);
+
+pub(crate) enum Place {
+    Held(Held),
+    On(Device),
+}
 
 impl<'a> Input<'a> {
     /// Values in row-major order. An empty `shape` makes a scalar.
@@ -110,14 +122,26 @@ impl From<&View> for Input<'_> {
     }
 }
 
+impl From<&DeviceTensor> for Input<'_> {
+    fn from(tensor: &DeviceTensor) -> Self {
+        (&tensor.view()).into()
+    }
+}
+
 impl<T: Element> From<TensorMut<T>> for Destination {
     fn from(tensor: TensorMut<T>) -> Self {
-        Self(Held::Tensor(tensor.freeze().into()))
+        Self(Place::Held(Held::Tensor(tensor.freeze().into())))
     }
 }
 
 impl From<&View> for Destination {
     fn from(view: &View) -> Self {
-        Self(Held::View(view.0.clone()))
+        Self(Place::Held(Held::View(view.0.clone())))
+    }
+}
+
+impl From<&Device> for Destination {
+    fn from(device: &Device) -> Self {
+        Self(Place::On(device.clone()))
     }
 }

@@ -19,6 +19,10 @@ pub(crate) struct Loan {
     /// Where all of those lie, the destinations last.
     pub extents: SmallVec<[Extent; 4]>,
     pub bytes_copied: u64,
+    /// Whether any of those is a copy of memory that the daemon cannot open.
+    pub is_staged: bool,
+    /// Whether some destinations are of a guessed size.
+    pub may_move: bool,
     /// A request that is held may outlive its `Model`.
     pub _model: Option<Arc<Claim>>,
     /// For a prepared call, whose every run shares the loan.

@@ -24,6 +24,7 @@ pub(crate) struct Message<'a> {
     pub inline_limit: u32,
     /// 0 unless the caller takes a stream.
     pub window: u32,
+    pub may_move: bool,
 }
 
 /// An input or output as the message describes it.
@@ -48,6 +49,7 @@ impl Message<'_> {
             latest_of: self.latest_of.map(|key| key.into_owned().into()),
             inline_limit: self.inline_limit,
             window: self.window,
+            may_move: self.may_move,
         }
     }
 
@@ -86,6 +88,7 @@ impl Message<'_> {
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
                 window: self.window,
+                may_move: self.may_move,
                 latest_only: self.latest_of.is_some(),
                 stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use pillion_protocol::{ModelInfo, Result};
 
 use crate::Request;
+use crate::gpu::OutputSizes;
 use crate::link::{Claim, Link, Reply, ServedModel};
 use crate::load::ModelSource;
 
@@ -15,6 +16,7 @@ pub struct Model {
     pub(crate) claim: Arc<Claim>,
     info: Arc<ModelInfo>,
     pub(crate) is_pinned: bool,
+    pub(crate) sizes: Arc<OutputSizes>,
 }
 
 impl Model {
@@ -29,7 +31,8 @@ impl Model {
         let is_pinned = source.as_ref().is_some_and(|source| source.name.is_none());
         let served = ServedModel::new(&info.name, is_pinned.then_some(info.fingerprint), source);
         let id = link.outbox.lock().add_model(link.new_id(), served, connection);
-        Ok(Self { claim: Arc::new(link.claim(id)), link, info: info.into(), is_pinned })
+        let (claim, sizes) = (Arc::new(link.claim(id)), Arc::default());
+        Ok(Self { claim, link, info: info.into(), is_pinned, sizes })
     }
 
     /// Its name, inputs and outputs, as they were when it was found.

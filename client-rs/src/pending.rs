@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use pillion_protocol::Result;
 
 use crate::call::Call;
+use crate::gpu::{Delivery, Room, deliver};
 use crate::link::{Calls, Link, Outgoing};
 use crate::loan::Loan;
 use crate::message::Message;
@@ -17,7 +18,7 @@ pub(crate) type GpuStream = (Device, usize);
 /// A request in flight. Dropping it cancels the request. With the `tokio` feature it can be
 /// awaited.
 #[must_use = "dropping it cancels the request"]
-pub struct Pending(pub(crate) Call);
+pub struct Pending(pub(crate) Call, pub(crate) Option<Box<Delivery>>);
 
 impl Pending {
     pub(crate) fn start(
@@ -26,22 +27,25 @@ impl Pending {
         loan: Arc<Loan>,
         deadline: Option<Instant>,
         after: Option<&GpuStream>,
+        rooms: Vec<Room>,
     ) -> Result<Self> {
-        let call = Call::open(link, deadline, loan)?;
         let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);
-        let call = match after {
-            None => call.send(outgoing),
-            // SAFETY: the promise made to `after_stream`.
-            Some((device, stream)) => unsafe {
-                device.send_after(*stream, call, outgoing.into_owned())
-            },
+        let Some((device, stream)) = after else {
+            return Ok(Self(Call::open(link, deadline, loan)?.send(outgoing)?, None));
         };
-        call.map(Self)
+        let call = Call::open(link, deadline, loan.clone())?;
+        // SAFETY: the promise made to `after_stream`. The call keeps the loan until the stream has
+        // come this far.
+        let delivery = unsafe { Delivery::begin(&loan, rooms, *stream) };
+        drop(loan);
+        let delivery = delivery.inspect_err(|error| link.abandon_unsent(call.id, error.clone()))?;
+        // SAFETY: the promise made to `after_stream`.
+        Ok(Self(unsafe { device.send_after(*stream, call, outgoing.into_owned()) }?, delivery))
     }
 
     /// Blocks until the answer is here.
     pub fn wait(self) -> Result<Response> {
-        self.0.wait()?.into_response()
+        deliver(&self.1, self.0.wait()?.into_response()?)
     }
 
     /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]
@@ -72,7 +76,8 @@ impl Future for Pending {
         mut self: std::pin::Pin<&mut Self>,
         context: &mut std::task::Context<'_>,
     ) -> std::task::Poll<Self::Output> {
-        std::pin::Pin::new(&mut self.0).poll(context).map(|reply| reply?.into_response())
+        let reply = std::pin::Pin::new(&mut self.0).poll(context);
+        reply.map(|reply| deliver(&self.1, reply?.into_response()?))
     }
 }
 

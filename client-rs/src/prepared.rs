@@ -95,7 +95,7 @@ impl Prepared {
         } else if may_block && !loan.extents.is_empty() {
             link.await_memory(loan, deadline)?;
         }
-        Pending::start(link, &self.message, loan.clone(), deadline, self.after.as_ref())
+        Pending::start(link, &self.message, loan.clone(), deadline, self.after.as_ref(), Vec::new())
     }
 
     fn await_idle(&self, deadline: impl FnOnce() -> Option<Instant>) -> Result<()> {

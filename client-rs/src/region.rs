@@ -10,6 +10,7 @@ use pillion_protocol::{DType, Result, fail, wire};
 
 use crate::buffer::Returns;
 use crate::call::Call;
+use crate::gpu::Staging;
 use crate::link::{Claim, Link, Outgoing};
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory, duplicate, identify};
@@ -37,6 +38,8 @@ pub(crate) struct Window {
     _owner: Box<dyn Send + Sync>,
     pub dtype: DType,
     pub shape: Shape,
+    /// If the extent is only a copy of the program's memory.
+    pub staging: Option<Arc<Staging>>,
     /// The loans of the prepared calls that hold it, which they do between runs too.
     pub prepared: Mutex<Vec<Weak<Loan>>>,
 }
@@ -128,7 +131,21 @@ impl View {
             _owner,
             dtype,
             shape,
+            staging: None,
             prepared: Mutex::default(),
+        }))
+    }
+
+    /// The same view, which also keeps `owner`.
+    pub(crate) fn wrap(self, owner: Box<dyn Send + Sync>, staging: Option<Arc<Staging>>) -> Self {
+        Self(Arc::new(Window {
+            connection: self.0.connection.clone(),
+            extent: self.0.extent,
+            dtype: self.0.dtype,
+            shape: self.0.shape.clone(),
+            staging: staging.or_else(|| self.0.staging.clone()),
+            prepared: Mutex::default(),
+            _owner: Box::new((self, owner)),
         }))
     }
 

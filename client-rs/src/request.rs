@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
 
-use crate::input::{Held, Source};
+use crate::gpu::Room;
+use crate::input::{Held, Place, Source};
 use crate::link::Link;
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
@@ -53,6 +54,10 @@ impl<'a> Request<'a> {
     }
 
     /// Asks for this output in the given memory, which must have its exact type and shape.
+    ///
+    /// With a [`Device`] it stays on that GPU, for [`Response::get_on_device`]. The request then
+    /// follows the default stream, unless it names another, and sending it blocks whenever the
+    /// client must first get more memory there.
     pub fn output_into(mut self, name: &'a str, destination: impl Into<Destination>) -> Self {
         self.outputs.push((name, Some(destination.into())));
         self
@@ -112,20 +117,23 @@ impl<'a> Request<'a> {
         if !(1..=limits::WINDOW).contains(&prefetch) {
             fail!(InvalidRequest, "`prefetch` is from 1 to {}, got {prefetch}", limits::WINDOW);
         }
-        self.send(false, prefetch as u32).map(|Pending(call)| Stream::new(call))
+        self.send(false, prefetch as u32).map(Stream::new)
     }
 
     /// Binds the inputs and outputs once, for any number of runs. Ordinary memory is copied now.
-    pub fn prepare(self) -> Result<Prepared> {
-        let (link, timeout, after) = (self.model.link.clone(), self.timeout, self.after.clone());
+    pub fn prepare(mut self) -> Result<Prepared> {
+        let (link, timeout, mut after) = (self.model.link.clone(), self.timeout, self.after.take());
         link.check_open()?;
-        let (message, loan) = self.place(None)?;
+        if self.outputs.iter().any(|(_, place)| matches!(place, Some(Destination(Place::On(_))))) {
+            fail!(InvalidRequest, "a prepared call needs a place for each output on a GPU");
+        }
+        let (message, loan, _) = self.place(None, &mut after)?;
         Ok(Prepared::new(link, message.into_owned(), loan, timeout, after))
     }
 
     fn send(mut self, may_block: bool, window: u32) -> Result<Pending> {
-        let (link, timeout, after) = (&self.model.link, self.timeout, self.after.take());
-        let (mut message, loan) = self.place(Some(INLINE_BYTES))?;
+        let (link, timeout, mut after) = (&self.model.link, self.timeout, self.after.take());
+        let (mut message, loan, rooms) = self.place(Some(INLINE_BYTES), &mut after)?;
         message.window = window;
         let deadline = deadline(timeout);
         // Anything else is held by the loan of whichever request writes it.
@@ -133,11 +141,15 @@ impl<'a> Request<'a> {
         if may_block && has_views {
             link.await_memory(&loan, deadline)?;
         }
-        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref())
+        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref(), rooms)
     }
 
     /// Ordinary memory of up to `inline_bytes` goes inside the message.
-    fn place(self, inline_bytes: Option<usize>) -> Result<(Message<'a>, Loan)> {
+    fn place(
+        self,
+        inline_bytes: Option<usize>,
+        after: &mut Option<GpuStream>,
+    ) -> Result<(Message<'a>, Loan, Vec<Room>)> {
         let Self { model, inputs, outputs, priority, latest_of, .. } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
@@ -154,17 +166,34 @@ impl<'a> Request<'a> {
             let placed = place_input(link, name, source, inline_bytes, &mut loan);
             placed_inputs.push(placed.map_err(|error| about("input", name, &error))?);
         }
-        let mut placed_outputs = Vec::new();
+        let (mut placed_outputs, mut rooms) = (Vec::new(), Vec::new());
         for (name, destination) in outputs {
-            let held = destination.map(|Destination(held)| held);
-            placed_outputs.push(match &held {
-                Some(held) => {
-                    place_held(link, name, held).map_err(|e| about("output", name, &e))?
+            let about = |error| about("output", name, &error);
+            let (placed, held) = match destination {
+                None => (Placed::anywhere(name), None),
+                Some(Destination(Place::Held(held))) => {
+                    (place_held(link, name, &held).map_err(about)?, Some(held))
                 }
-                None => Placed::anywhere(name),
-            });
+                Some(Destination(Place::On(device))) => {
+                    let stream = follow(after, &device).map_err(about)?;
+                    let at = placed_outputs.len();
+                    let room = Room::new(model, at, name, &placed_inputs, device, stream);
+                    let room = room.map_err(about)?;
+                    let held = room.view().map(|view| Held::View(view.0));
+                    let extent = held.as_ref().and_then(|held| held.extent(&link.returns));
+                    rooms.push(room);
+                    (Placed { extent, ..Placed::anywhere(name) }, held)
+                }
+            };
+            placed_outputs.push(placed);
             loan.destinations.push(held);
         }
+        let mut is_staged = false;
+        for staging in loan.held().filter_map(Held::staging) {
+            follow(after, &staging.device())?;
+            is_staged = true;
+        }
+        (loan.is_staged, loan.may_move) = (is_staged, !rooms.is_empty());
 
         // A caller with nothing in shared memory needs no mapping for a small answer either.
         let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
@@ -180,8 +209,20 @@ impl<'a> Request<'a> {
             latest_of: latest_of.map(Cow::Borrowed),
             inline_limit,
             window: 0,
+            may_move: loan.may_move,
         };
-        Ok((message, loan))
+        Ok((message, loan, rooms))
+    }
+}
+
+/// The stream of `device` that the request follows, which is the default one unless it names one.
+#[cold]
+fn follow(after: &mut Option<GpuStream>, device: &Device) -> Result<usize> {
+    match after.get_or_insert_with(|| (device.clone(), 0)) {
+        (own, stream) if own == device => Ok(*stream),
+        (other, _) => {
+            fail!(InvalidRequest, "expected tensors on one GPU, got {} and {}", other.0, device.0)
+        }
     }
 }
 

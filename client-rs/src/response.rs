@@ -1,15 +1,15 @@
 use std::sync::Arc;
 
 use pillion_memory::Span;
-use pillion_protocol::shape;
-use pillion_protocol::{Result, Stats, StepStats, error, fail, wire};
+use pillion_protocol::shape::{self, Shape};
+use pillion_protocol::{DType, Result, Stats, StepStats, error, fail, wire};
 
 use crate::buffer::{Buffer, Home};
 use crate::errors::{broken, out_of_memory};
 use crate::input::Held;
 use crate::link::Granted;
 use crate::loan::Loan;
-use crate::{AnyTensor, Element, Tensor};
+use crate::{AnyTensor, DeviceTensor, Element, Tensor};
 
 /// With `None` for one that went to a view.
 pub(crate) type Outputs = Vec<(String, Option<AnyTensor>)>;
@@ -17,11 +17,15 @@ pub(crate) type Outputs = Vec<(String, Option<AnyTensor>)>;
 /// A model's answer.
 #[derive(Clone, Debug)]
 pub struct Response {
-    own: Outputs,
+    pub(crate) own: Outputs,
     /// In their place, those of a prepared call.
     bound: Option<Arc<Outputs>>,
-    stats: Stats,
+    pub(crate) stats: Stats,
     steps: Vec<StepStats>,
+    /// Of every output, if some had destinations of a guessed size.
+    pub(crate) layouts: Vec<(DType, Shape)>,
+    /// By their index among the outputs.
+    pub(crate) on_device: Vec<(usize, DeviceTensor)>,
 }
 
 impl Response {
@@ -34,7 +38,9 @@ impl Response {
     pub fn get_any(&self, name: &str) -> Result<&AnyTensor> {
         match self.all().iter().find(|(known, _)| known == name) {
             Some((_, Some(tensor))) => Ok(tensor),
-            Some((_, None)) => fail!(InvalidRequest, "output {name:?} is in the view given for it"),
+            Some((_, None)) => {
+                fail!(InvalidRequest, "output {name:?} is in the view given for it, or on its GPU")
+            }
             None => {
                 let names: Vec<_> = self.all().iter().map(|(name, _)| name).collect();
                 fail!(InvalidRequest, "the response has no output {name:?}; it has {names:?}")
@@ -42,8 +48,16 @@ impl Response {
         }
     }
 
+    /// An output whose destination was a [`crate::Device`].
+    pub fn get_on_device(&self, name: &str) -> Result<&DeviceTensor> {
+        match self.on_device.iter().find(|(at, _)| self.own[*at].0 == name) {
+            Some((_, tensor)) => Ok(tensor),
+            None => fail!(InvalidRequest, "no output {name:?} was asked to stay on a GPU"),
+        }
+    }
+
     /// The outputs in the order asked for, else in the model's, less those that went to a
-    /// [`crate::View`].
+    /// [`crate::View`] or a [`crate::Device`].
     pub fn outputs(&self) -> impl Iterator<Item = (&str, &AnyTensor)> {
         self.all().iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.as_ref()?)))
     }
@@ -75,25 +89,39 @@ impl Response {
         let mut stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
         stats.bytes_copied += loan.bytes_copied;
         let steps = reply.steps().iter().flatten().map(|step| step.decode()).collect();
-        if loan.bound_outputs.is_some() {
-            return Ok(Self {
-                own: Outputs::new(),
-                bound: loan.bound_outputs.clone(),
-                stats,
-                steps,
-            });
+        let mut response = Self {
+            own: Outputs::new(),
+            bound: loan.bound_outputs.clone(),
+            stats,
+            steps,
+            layouts: Vec::new(),
+            on_device: Vec::new(),
+        };
+        if response.bound.is_some() {
+            return Ok(response);
         }
-        let mut outputs = Vec::with_capacity(reply.outputs().map_or(0, |outputs| outputs.len()));
+        response.own.reserve_exact(reply.outputs().map_or(0, |outputs| outputs.len()));
         for (index, output) in reply.outputs().iter().flatten().enumerate() {
+            let has_moved = loan.may_move && (output.extent().is_some() || output.data().is_some());
             let tensor = match loan.destinations.get(index).and_then(Option::as_ref) {
                 Some(Held::Tensor(tensor)) => Some(tensor.clone()),
-                Some(Held::View(_)) => None,
-                None => Some(decode_tensor(output, granted)?),
+                Some(Held::View(_)) if !has_moved => None,
+                _ => Some(decode_tensor(output, granted)?),
             };
-            outputs.push((output.name().to_owned(), tensor));
+            if loan.may_move {
+                response.layouts.push(decode_layout(output)?);
+            }
+            response.own.push((output.name().to_owned(), tensor));
         }
-        Ok(Self { own: outputs, bound: None, stats, steps })
+        Ok(response)
     }
+}
+
+fn decode_layout(output: wire::Tensor<'_>) -> Result<(DType, Shape)> {
+    let dtype = output.dtype().decode().ok_or_else(|| {
+        error!(ModelError, "output {:?} has a type that needs a newer client", output.name())
+    })?;
+    Ok((dtype, shape::decode(output.shape())))
 }
 
 fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTensor> {
@@ -112,10 +140,7 @@ fn decode_tensor(output: wire::Tensor<'_>, granted: &Granted) -> Result<AnyTenso
             Buffer::new(Span::private_from(bytes).map_err(out_of_memory)?, Home::Private)
         }
     };
-    let dtype = output.dtype().decode().ok_or_else(|| {
-        error!(ModelError, "output {:?} has a type that needs a newer client", output.name())
-    })?;
-    let shape = shape::decode(output.shape());
+    let (dtype, shape) = decode_layout(output)?;
     shape::check_len(dtype, &shape, buffer.span.len()).map_err(broken)?;
     if !buffer.span.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)) {
         return Err(broken("an output is not aligned"));

@@ -6,21 +6,23 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::Result;
 
-use crate::Response;
 use crate::call::Call;
+use crate::gpu::{Delivery, deliver};
 use crate::link::{Calls, Event, Reply};
+use crate::{Pending, Response};
 
 /// The answers to one request, in order, from [`crate::Request::stream`]. An error is its last
 /// item. Dropping it cancels the request, which closes the model's generator.
 #[must_use = "dropping it cancels the request"]
 pub struct Stream {
     call: Call,
+    delivery: Option<Box<Delivery>>,
     has_ended: AtomicBool,
 }
 
 impl Stream {
-    pub(crate) fn new(call: Call) -> Self {
-        Self { call, has_ended: AtomicBool::new(false) }
+    pub(crate) fn new(Pending(call, delivery): Pending) -> Self {
+        Self { call, delivery, has_ended: AtomicBool::new(false) }
     }
 
     /// Blocks until the next item or the end is here, or `limit` has passed, and says whether
@@ -69,11 +71,11 @@ impl Stream {
         match event {
             Event::Part(part) => {
                 self.call.link.outbox.lock().credit(self.call.id);
-                Ok(Some(part))
+                deliver(&self.delivery, part).map(Some)
             }
             // Another thread took the end.
             _ if self.has_ended.swap(true, Relaxed) => Ok(None),
-            Event::Settled(Ok(Reply::Infer(only))) => Ok(Some(only)),
+            Event::Settled(Ok(Reply::Infer(only))) => deliver(&self.delivery, only).map(Some),
             Event::Settled(Err(error)) => Err(error),
             _ => Ok(None),
         }

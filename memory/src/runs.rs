@@ -20,6 +20,12 @@ impl Runs {
         self.len * self.count
     }
 
+    /// The copy back.
+    pub fn reversed(self) -> Self {
+        let Self { to, from, to_step, from_step, .. } = self;
+        Self { to: from, from: to, to_step: from_step, from_step: to_step, ..self }
+    }
+
     pub fn each(self) -> impl Iterator<Item = Self> {
         (0..self.count).map(move |at| {
             Self::one(self.to + at * self.to_step, self.from + at * self.from_step, self.len)

@@ -3336,6 +3336,7 @@ impl<'a> Infer<'a> {
   pub const VT_STREAM_KEY: ::flatbuffers::VOffsetT = 20;
   pub const VT_KEEP_AS: ::flatbuffers::VOffsetT = 22;
   pub const VT_WINDOW: ::flatbuffers::VOffsetT = 24;
+  pub const VT_MAY_MOVE: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3357,6 +3358,7 @@ impl<'a> Infer<'a> {
     if let Some(x) = args.outputs { builder.add_outputs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.model { builder.add_model(x); }
+    builder.add_may_move(args.may_move);
     builder.add_latest_only(args.latest_only);
     builder.finish()
   }
@@ -3448,6 +3450,15 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Infer::VT_WINDOW, Some(0)).unwrap()}
   }
+  /// An output that expects no type, and is too large for its extent, goes where one with no extent
+  /// would.
+  #[inline]
+  pub fn may_move(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Infer::VT_MAY_MOVE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3467,6 +3478,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stream_key", Self::VT_STREAM_KEY, false)?
      .visit_field::<u64>("keep_as", Self::VT_KEEP_AS, false)?
      .visit_field::<u32>("window", Self::VT_WINDOW, false)?
+     .visit_field::<bool>("may_move", Self::VT_MAY_MOVE, false)?
      .finish();
     Ok(())
   }
@@ -3483,6 +3495,7 @@ pub struct InferArgs<'a> {
     pub stream_key: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub keep_as: u64,
     pub window: u32,
+    pub may_move: bool,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3499,6 +3512,7 @@ impl<'a> Default for InferArgs<'a> {
       stream_key: None,
       keep_as: 0,
       window: 0,
+      may_move: false,
     }
   }
 }
@@ -3553,6 +3567,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Infer::VT_WINDOW, window, 0);
   }
   #[inline]
+  pub fn add_may_move(&mut self, may_move: bool) {
+    self.fbb_.push_slot::<bool>(Infer::VT_MAY_MOVE, may_move, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3582,6 +3600,7 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("stream_key", &self.stream_key());
       ds.field("keep_as", &self.keep_as());
       ds.field("window", &self.window());
+      ds.field("may_move", &self.may_move());
       ds.finish()
   }
 }

@@ -63,6 +63,22 @@ static void memory_from_the_daemon(void) {
     pillion_region_free(region);
 }
 
+static void an_output_with_no_place(void) {
+    pillion_result *result;
+    pillion_tensor *y;
+    const char *where;
+    const float half[] = {0.5, 1, 1.5, 2};
+    OK(pillion_request_input_data(request, "x", PILLION_FLOAT32, SHAPE(1, 4), half, sizeof half));
+    OK(pillion_request_output_on(request, "y", device));
+    OK(pillion_request_infer(request, &result));
+    OK(pillion_result_tensor(result, "y", &y));
+    pillion_result_free(result);
+    OK(pillion_tensor_describe(y, NULL, NULL, NULL, &where));
+    CHECK(!strcmp(where, device));
+    OK(pillion_request_output(request, "y", NULL));
+    doubles_from(y);
+}
+
 static void memory_from_hip(void *hip) {
     int (*allocate)(void **, size_t), (*copy)(void *, const void *, size_t, int);
     int (*get_handle)(void *, void *);
@@ -107,6 +123,7 @@ int main(int argc, char **argv) {
     request = new_request(client, "double.onnx",
                           "max_batch = 1\nfallback = false\npad = { axis = 1, buckets = [4] }");
     memory_from_the_daemon();
+    an_output_with_no_place();
     memory_by_descriptor(strtoull(argv[2], NULL, 10));
     if (argc > 3) memory_from_hip(dlopen(argv[3], RTLD_NOW));
     pillion_request_free(request);

@@ -66,6 +66,7 @@ static void refuse_everywhere(void *handle, const char *words) {
     REFUSED(words, pillion_request_timeout(handle, 1));
     REFUSED(words, pillion_request_priority(handle, 1));
     REFUSED(words, pillion_request_latest_only(handle, ""));
+    REFUSED(words, pillion_request_output_on(handle, "y", "hip:0"));
     REFUSED(words, pillion_request_after_stream(handle, NULL, NULL));
     REFUSED(words, pillion_request_infer(handle, &result));
     REFUSED(words, pillion_request_submit(handle, &pending));

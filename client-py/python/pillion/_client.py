@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _dtypes, _native, _settings
-from ._device import DeviceTensor, adopt, array_at
+from ._device import DeviceTensor, array_at
 from ._errors import InvalidRequest
+from ._foreign import adopt
 from ._model import Model
 from ._offer import Offer, Specs
 from ._pipeline import Pipeline
@@ -173,12 +174,15 @@ class Client:
 
         It takes a tensor on a GPU and gives a `DeviceTensor`. Or it takes shared memory, such as a
         `SharedMemory`, an `mmap` of a memfd, or an array or tensor over one, and gives an array.
-        Meanwhile, every contiguous view of that memory goes to and from a model with no copy.
+        Meanwhile, every contiguous view of that memory goes to and from a model with no copy,
+        unless it lies on a GPU and the daemon cannot open it.
         """
         memory = adopt(memory, None)
         if isinstance(memory, DeviceTensor):
             owner = (self._native.register(memory._placed), memory)
-            return DeviceTensor(memory.device, memory.address, memory.dtype, memory.shape, owner)
+            tensor = DeviceTensor(memory.device, memory.address, memory.dtype, memory.shape, owner)
+            tensor._follow_producer = memory._follow_producer
+            return tensor
         if not isinstance(memory, np.ndarray):
             try:
                 memory = np.asarray(memoryview(getattr(memory, "buf", memory)))

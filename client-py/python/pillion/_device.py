@@ -1,9 +1,9 @@
-"""Tensors on a GPU, and other libraries' tensors by DLPack."""
+"""Tensors on a GPU, and host memory that is not NumPy's own."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 from . import _convert, _dtypes, _native
 from ._errors import InvalidRequest
 
-# DLPack's number for the default stream, by its number for each kind of GPU.
-_DEFAULT_STREAMS = {2: 1, 10: 0}
+_Memory = (_native.DeviceMemory, _native.DeviceOutput, _native.BatchMemory)
 
 
 class DeviceTensor:
-    """A dense tensor on a GPU, from `Client.empty` or `Client.register`, or of a provider's batch.
+    """A dense tensor on a GPU: an output, from `Client.empty` or `Client.register`, or of a batch.
 
-    `torch.from_dlpack` and `cupy.from_dlpack` take it with no copy.
+    Other libraries take it with no copy, by DLPack or `__cuda_array_interface__`.
     """
 
     device: str
@@ -28,6 +27,9 @@ class DeviceTensor:
     shape: tuple[int, ...]
     address: int
     """On the device, for the program's own kernels."""
+
+    # If it is another library's, this makes a stream wait for that library's work on it.
+    _follow_producer: Callable[[int], object] | None = None
 
     def __init__(
         self, device: str, address: int, dtype: str, shape: Sequence[int], owner: object
@@ -60,16 +62,34 @@ class DeviceTensor:
         # No stream has to wait: an answer is complete when it comes.
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"this tensor is only given as it lies, on {self.device}")
+        # 1 is CUDA's name for the default stream, and -1 says nothing of the consumer's.
+        self._note_use_in(0 if stream in (None, 1) else None if stream == -1 else stream)
         return self._placed.capsule(max_version is not None and max_version[0] >= 1)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._placed.dlpack_device()
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._note_use_in(None)
+        return {
+            "version": 3,
+            "data": (0 if 0 in self.shape else self.address, False),
+            "typestr": _dtypes.to_numpy(self.dtype).str,
+            "shape": self.shape,
+            "strides": None,
+            "stream": None,
+        }
+
     def __repr__(self) -> str:
         return f"DeviceTensor({self.dtype} {self.shape} on {self.device})"
 
-    def _memory(self) -> _native.DeviceMemory | _native.BatchMemory:
-        if not isinstance(self._owner, (_native.DeviceMemory, _native.BatchMemory)):
+    def _note_use_in(self, stream: int | None) -> None:
+        if isinstance(self._owner, _native.DeviceOutput):
+            self._owner.note_use_in(stream)
+
+    def _memory(self) -> _native.DeviceMemory | _native.DeviceOutput | _native.BatchMemory:
+        if not isinstance(self._owner, _Memory):
             raise InvalidRequest("this memory is another library's; copy it with that library")
         return self._owner
 
@@ -99,41 +119,3 @@ def array_at(
         "strides": strides and tuple(strides),
     }
     return np.asarray(_Lent(interface, owner)).view(dtype)
-
-
-def adopt(value: Any, stream: int | None, is_written: bool = False) -> Any:
-    """Another library's tensor as a NumPy array or a `DeviceTensor`. Anything else as it is.
-
-    The library makes `stream`, or else the default one, wait for its own work on the tensor.
-    """
-    if isinstance(value, (np.ndarray, DeviceTensor)) or not hasattr(value, "__dlpack__"):
-        return value
-    # PyTorch exports no tensor that records gradients, and drops the sign of a negated view.
-    if getattr(value, "requires_grad", False) and not is_written:
-        value = value.detach()
-    if hasattr(value, "is_neg") and value.is_neg():
-        if is_written:
-            raise InvalidRequest("it is a negated view of another tensor")
-        value = value.resolve_neg()
-    try:
-        default = _DEFAULT_STREAMS.get(value.__dlpack_device__()[0])
-        order = {} if default is None else {"stream": stream or default}
-        try:
-            capsule = value.__dlpack__(max_version=(1, 0), **order)
-        except TypeError:
-            capsule = value.__dlpack__(**order)
-    except (BufferError, RuntimeError, ValueError) as error:
-        raise InvalidRequest(f"its library does not export it: {error}") from None
-
-    tensor = _native.Foreign(capsule)
-    if tensor.device is None:
-        dtype = _dtypes.to_numpy(tensor.dtype)
-        strides = tensor.strides and [stride * dtype.itemsize for stride in tensor.strides]
-        return array_at(tensor.address, dtype, tensor.shape, strides, tensor.is_read_only, tensor)
-    if tensor.strides is not None:
-        raise InvalidRequest(
-            f"expected a contiguous tensor on {tensor.device}, got strides {tensor.strides}"
-        )
-    if is_written and tensor.is_read_only:
-        raise InvalidRequest("it is read-only")
-    return DeviceTensor(tensor.device, tensor.address, tensor.dtype, tensor.shape, tensor)

@@ -74,14 +74,16 @@ class Model:
         latest_only: bool = False,
         stream_key: str = "",
         stream: int | None = None,
+        device: str | None = None,
     ) -> Result:
         """Runs the model, and waits for its answer.
 
         Args:
-            inputs: arrays, DLPack tensors or nested lists by name, or just one for a model with
+            inputs: arrays, tensors or nested lists by name, or just one for a model with
                 one input. Those from `Client.empty` or `Client.register`, earlier outputs, and
                 tensors on a GPU are read where they lie. Any other costs a copy.
-            out: arrays or tensors by name, of the exact type and shape, for outputs to land in.
+            out: arrays or tensors by name, of the exact type and shape, for outputs to land in. In
+                place of one, a device's name is `device` for that output alone.
             outputs: the names of the outputs wanted. By default, all.
             timeout: seconds, after which it raises `DeadlineExceeded`.
             priority: among the requests that wait for a device, whatever their model, higher goes
@@ -91,15 +93,16 @@ class Model:
             stream_key: tells apart the sources of `latest_only` requests, such as cameras.
             stream: the handle of the HIP or CUDA stream whose work must end before tensors on a
                 GPU are used. By default, the default stream.
+            device: a GPU such as "cuda:0", on which outputs with no place stay, as `DeviceTensor`s.
         """
         key = _latest_of(latest_only, stream_key) if latest_only or stream_key else None
-        if out is None and outputs is None and stream is None:
+        if out is None and outputs is None and stream is None and device is None:
             answer = self._call(inputs, None, timeout, priority, key, None, True)
             if answer is not None:
                 result = Result(answer[0])
                 result._stats = answer[1]
                 return result
-        request = Request(self, inputs, out, outputs, stream)
+        request = Request(self, inputs, out, outputs, stream, device)
         return request.finish(
             *self._call(
                 request.inputs, request.outputs, timeout, priority, key, request.after, True
@@ -117,17 +120,18 @@ class Model:
         latest_only: bool = False,
         stream_key: str = "",
         stream: int | None = None,
+        device: str | None = None,
     ) -> Pending:
         """Sends a request as `infer` does, and does not wait.
 
         Until it is done, leave alone its places and the inputs that are read where they lie.
         """
         key = _latest_of(latest_only, stream_key)
-        request = Request(self, inputs, out, outputs, stream)
+        request = Request(self, inputs, out, outputs, stream, device)
         native = self._call(
             request.inputs, request.outputs, timeout, priority, key, request.after, False
         )
-        request.inputs = {}
+        request.forget_inputs()
         return Pending(native, request, self._client._watcher)
 
     async def infer_async(
@@ -141,6 +145,7 @@ class Model:
         latest_only: bool = False,
         stream_key: str = "",
         stream: int | None = None,
+        device: str | None = None,
     ) -> Result:
         """`infer` for asyncio. Cancelling the task cancels the request."""
         return await self.submit(
@@ -152,6 +157,7 @@ class Model:
             latest_only=latest_only,
             stream_key=stream_key,
             stream=stream,
+            device=device,
         )
 
     def prepare(
@@ -166,7 +172,7 @@ class Model:
         stream_key: str = "",
         stream: int | None = None,
     ) -> Prepared:
-        """Binds the arguments of `infer` once, for any number of runs at the least cost.
+        """Binds the arguments of `infer`, less `device`, for any number of runs at the least cost.
 
         Inputs and places must be from `Client.empty` or `Client.register`, or lie on a GPU.
         """
@@ -188,17 +194,18 @@ class Model:
         timeout: float | None = None,
         priority: int = 0,
         stream: int | None = None,
+        device: str | None = None,
     ) -> Stream:
         """Sends a request as `submit` does, and gives its parts. A plain model gives one.
 
         The model works ahead of the reader by at most `prefetch` parts, from 1 to 1,024.
         `timeout` is for the whole stream.
         """
-        request = Request(self, inputs, None, outputs, stream)
+        request = Request(self, inputs, None, outputs, stream, device)
         native = self._native.stream(
             request.inputs, request.outputs, timeout, priority, request.after, prefetch
         )
-        request.inputs = {}
+        request.forget_inputs()
         return Stream(native, request, self._client._watcher)
 
     def __call__(

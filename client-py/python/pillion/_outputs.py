@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _convert, _dtypes
-from ._device import DeviceTensor, adopt
+from ._device import DeviceTensor
 from ._errors import InvalidRequest, ModelError
+from ._foreign import adopt
 
 
 def by_name(result: object, names: list[str]) -> dict[str, object]:

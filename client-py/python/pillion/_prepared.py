@@ -19,6 +19,8 @@ class Prepared:
 
     def run(self) -> Result:
         """Runs the model, and waits for its answer."""
+        if self._request.producers:
+            self._request.follow_producers()
         outputs, stats = self._run()
         result = Result(outputs, **self._given)
         result._stats = stats
@@ -26,6 +28,7 @@ class Prepared:
 
     def submit(self) -> Pending:
         """Starts a run, and does not wait. Until it is done, leave its tensors alone."""
+        self._request.follow_producers()
         return Pending(self._native.submit(), self._request, self._watcher)
 
     async def run_async(self) -> Result:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _convert, _dtypes
-from ._device import DeviceTensor, adopt
+from . import _convert, _dtypes, _native
+from ._device import DeviceTensor
 from ._errors import InvalidRequest
+from ._foreign import adopt
 from ._result import Result
 
 if TYPE_CHECKING:
@@ -28,13 +29,19 @@ class Request:
         out: Mapping[str, Any] | None,
         outputs: Iterable[str] | None,
         stream: int | None,
+        device: str | None = None,
         may_copy: bool = True,
     ) -> None:
         self._may_copy = may_copy
         self._client, self._stream = model._client._native, stream
         self._devices: set[str] = set()
         self._copied = 0
-        self.given = dict(out or {})
+        self._default_device = device
+        self._wanted = dict(out or {})
+        # A device's name is no place.
+        self.given = {name: it for name, it in self._wanted.items() if not isinstance(it, str)}
+        # Each makes a stream wait for another library's work on one of the tensors.
+        self.producers: list[Callable[[int], object]] = []
         # The places that the daemon cannot write, which get a copy of their output.
         self._private: dict[str, NDArray[Any]] = {}
 
@@ -52,7 +59,7 @@ class Request:
         }
 
         self.outputs: list[tuple[str, object]] | None = None
-        if outputs is not None or self.given:
+        if outputs is not None or self._wanted or device is not None:
             names = (
                 [spec.name for spec in model.outputs]
                 if outputs is None
@@ -60,7 +67,7 @@ class Request:
                 if isinstance(outputs, str)
                 else list(outputs)
             )
-            names += [name for name in self.given if name not in names]
+            names += [name for name in self._wanted if name not in names]
             if not names:
                 raise InvalidRequest("`outputs` is empty; leave it out to get them all")
             self.outputs = [
@@ -70,6 +77,15 @@ class Request:
         if len(self._devices) > 1:
             raise InvalidRequest(f"expected tensors on one GPU, got {sorted(self._devices)}")
         self.after = (self._devices.pop(), stream or 0) if self._devices else None
+
+    def follow_producers(self) -> None:
+        """For each further run."""
+        for follow in self.producers:
+            follow(self._stream or 0)
+
+    def forget_inputs(self) -> None:
+        """Once it is sent, they need to live only until the daemon is done with them."""
+        self.inputs, self.producers = {}, []
 
     def finish(self, outputs: dict[str, Any], stats: tuple[Any, ...]) -> Result:
         copied = self._copied
@@ -97,10 +113,9 @@ class Request:
             raise InvalidRequest(f"{role} {name!r}: {error}") from None
 
     def _input(self, value: Any, dtype: str | None) -> object:
-        value = adopt(value, self._stream)
+        value = adopt(value, self._stream, is_dense=False)
         if isinstance(value, DeviceTensor):
-            self._devices.add(value.device)
-            return value._placed
+            return self._on_device(value)
         if not self._may_copy:
             return self._in_place(value, dtype)
         if dtype == "bytes" or (dtype is None and _convert.is_text(value)):
@@ -119,6 +134,21 @@ class Request:
         self._copied += dense.nbytes
         return dense
 
+    def _on_device(self, tensor: DeviceTensor) -> object:
+        self._devices.add(tensor.device)
+        if tensor._follow_producer is not None:
+            self.producers.append(tensor._follow_producer)
+        return tensor._placed
+
+    def _anywhere_on(self, device: object) -> str | None:
+        if device is None or device == "cpu":
+            return None
+        if not isinstance(device, str):
+            raise InvalidRequest(f'expected a device such as "cuda:0", got {device!r}')
+        name = _native.device_name(device)
+        self._devices.add(name)
+        return name
+
     def _in_place(self, value: Any, dtype: str | None) -> object:
         if not (isinstance(value, np.ndarray) and (value.size == 0 or self._client.shares(value))):
             raise InvalidRequest(
@@ -131,11 +161,10 @@ class Request:
 
     def _place(self, name: str) -> object:
         if name not in self.given:
-            return None
-        place = adopt(self.given[name], self._stream, is_written=True)
+            return self._anywhere_on(self._wanted.get(name, self._default_device))
+        place = adopt(self.given[name], self._stream, is_written=True, is_dense=False)
         if isinstance(place, DeviceTensor):
-            self._devices.add(place.device)
-            return place._placed if 0 not in place.shape else None
+            return self._on_device(place) if 0 not in place.shape else None
         if not isinstance(place, np.ndarray):
             raise InvalidRequest(
                 f"expected an array or a DLPack tensor, got {type(place).__name__}"

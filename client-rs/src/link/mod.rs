@@ -42,6 +42,7 @@ pub(crate) use self::reply::Reply;
 pub(crate) use self::waiting::IS_INTERRUPTED;
 use crate::buffer::{Buffer, Home, Returns};
 use crate::errors::out_of_memory;
+use crate::gpu::Pool;
 use crate::ledger::Birth;
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory};
@@ -65,6 +66,7 @@ pub(crate) struct Link {
     pub outbox: Mutex<Outbox>,
     pub returns: Returns,
     bells: Arc<Bells>,
+    pub pool: Pool,
     #[cfg(feature = "raw")]
     pub directory: crate::raw::Directory,
     #[cfg(feature = "tokio")]
@@ -101,6 +103,7 @@ impl Link {
             outbox: Mutex::new(Outbox::new(bells.clone())),
             returns,
             bells,
+            pool: Pool::default(),
             #[cfg(feature = "tokio")]
             runtimes: Mutex::default(),
         }))
@@ -144,6 +147,9 @@ impl Link {
         self.announce(calls);
         *self.arena.lock() = Arena::new(0);
         self.inbox.try_lock().into_iter().for_each(|mut inbox| inbox.forget_connection());
+        self.pool.clear();
+        #[cfg(feature = "raw")]
+        self.directory.opened.clear();
     }
 
     /// For requests, regions and models alike.

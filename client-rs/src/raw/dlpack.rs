@@ -15,6 +15,7 @@ pub(super) const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 pub(super) const ROCM: i32 = 10;
 const ROCM_HOST: i32 = 11;
+const CUDA_MANAGED: i32 = 13;
 pub const READ_ONLY: u64 = 1;
 
 #[repr(C)]
@@ -84,7 +85,7 @@ pub fn device_code(device: Option<&Device>) -> [i32; 2] {
 pub fn open_device([kind, number]: [i32; 2]) -> Result<Option<Device>> {
     match kind {
         CPU | CUDA_HOST | ROCM_HOST => Ok(None),
-        CUDA => Device::open(&format!("cuda:{number}")).map(Some),
+        CUDA | CUDA_MANAGED => Device::open(&format!("cuda:{number}")).map(Some),
         ROCM => Device::open(&format!("hip:{number}")).map(Some),
         _ => fail!(
             InvalidRequest,

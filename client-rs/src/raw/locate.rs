@@ -1,21 +1,17 @@
 //! Finds where the daemon sees the memory at an address.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use pillion_memory::device::Share;
+use pillion_memory::Runs;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::wire::Extent;
 
-use super::{mapped_file, size_of};
+use super::opened::Opened;
+use super::{mapped_file, size_of, strides};
 use crate::buffer::Buffer;
+use crate::gpu::Staging;
 use crate::link::Link;
-use crate::memory::{Memory, SharedMemory};
-use crate::region::Window;
 use crate::{Client, DType, Device, Region, Result, View, ledger};
-
-/// Allocations on a GPU stay open in the daemon for later requests, up to this many.
-const KEPT_OPEN: usize = 32;
 
 /// A dense, row-major tensor in memory that the program has.
 #[derive(Clone, Copy)]
@@ -31,8 +27,7 @@ pub struct Placement<'a> {
 #[derive(Default)]
 pub(crate) struct Directory {
     listed: Mutex<Vec<Arc<Listed>>>,
-    /// Whole allocations by IPC handle, the last used first.
-    opened: Mutex<VecDeque<([u8; 64], Region)>>,
+    pub opened: Arc<Opened>,
 }
 
 struct Listed {
@@ -44,7 +39,8 @@ struct Listed {
 /// While it lives, [`locate`] knows its memory by address.
 pub struct Listing(Weak<Link>, Arc<Listed>);
 
-/// `None` for host memory that `client` does not share. Memory on a GPU is registered if need be.
+/// `None` for host memory that `client` does not share. Memory on a GPU is registered if need be,
+/// or else copied at each run, and must outlive the view.
 pub fn locate(
     client: &Client,
     Placement { device, pointer, dtype, shape }: Placement<'_>,
@@ -66,11 +62,30 @@ pub fn locate(
     match (listed, device) {
         (Some(listed), _) => listed.region.view(address - listed.start, dtype, shape).map(Some),
         (None, Some(device)) => {
-            let (region, offset) = open_allocation(client, device, pointer, size)?;
-            region.view(offset, dtype, shape).map(Some)
+            let found = match client.link.pool.find(device, address) {
+                None => client.link.directory.opened.find(client, device, address, size)?,
+                pooled => pooled,
+            };
+            let copy = || vec![Runs::one(0, pointer.expose_provenance(), size)];
+            match found {
+                Some((region, offset)) => region.view(offset, dtype, shape).map(Some),
+                None => Staging::view(client, device, dtype, shape, copy()).map(Some),
+            }
         }
         (None, None) => Ok(None),
     }
+}
+
+/// [`locate`] for a tensor on a GPU whose axes have these steps, in bytes. It is copied at each run.
+pub fn locate_strided(
+    client: &Client,
+    Placement { device, pointer, dtype, shape }: Placement<'_>,
+    steps: &[isize],
+) -> Result<Option<View>> {
+    let size = size_of(dtype, shape)?;
+    let Some(device) = device.filter(|_| size > 0) else { return Ok(None) };
+    let copies = strides::plan(pointer.expose_provenance(), size_of(dtype, &[])?, shape, steps)?;
+    Staging::view(client, device, dtype, shape, copies).map(Some)
 }
 
 /// Host memory must be a shared mapping of a memfd or a POSIX shared memory object. It must stay
@@ -97,9 +112,7 @@ pub fn is_in_a_tensor(client: &Client, pointer: *mut u8, size: usize) -> bool {
 
 /// The same view, which also keeps `owner` for as long as the daemon may use the memory.
 pub fn keep(view: View, owner: impl Send + Sync + 'static) -> View {
-    let Window { connection, extent, dtype, shape, .. } = &*view.0;
-    let (connection, extent, dtype, shape) = (connection.clone(), *extent, *dtype, shape.clone());
-    View::new(connection, extent, dtype, shape, Box::new((view, owner)))
+    view.wrap(Box::new(owner), None)
 }
 
 pub(super) fn view_in(
@@ -113,34 +126,6 @@ pub(super) fn view_in(
     let whole = buffer.extent(&connection)?;
     let extent = Extent::new(whole.region(), whole.offset() + offset as u64, size as u64);
     Some(View::new(connection, extent, dtype, shape.into(), Box::new(buffer)))
-}
-
-/// An address can be freed and allocated again, which its handle shows.
-fn open_allocation(
-    client: &Client,
-    device: &Device,
-    pointer: *mut u8,
-    size: usize,
-) -> Result<(Region, usize)> {
-    let (handle, offset) = device.export(pointer.cast(), size)?;
-    let opened = &client.link.directory.opened;
-    let known = {
-        let mut opened = opened.lock();
-        opened.iter().position(|(known, _)| *known == handle).and_then(|at| opened.remove(at))
-    };
-    let region = match known {
-        Some((_, region)) => region,
-        None => {
-            let memory = Memory::Device(device.0, Share::Ipc(handle));
-            let whole = SharedMemory::new(memory, 0, device.allocation_size(pointer.cast())?);
-            // Only its next use shows that it has not been freed.
-            Region::register(&client.link, SharedMemory { is_eager: false, ..whole })?
-        }
-    };
-    let mut opened = opened.lock();
-    opened.push_front((handle, region.clone()));
-    opened.truncate(KEPT_OPEN);
-    Ok((region, offset))
 }
 
 impl Listing {

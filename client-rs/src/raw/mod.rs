@@ -7,19 +7,27 @@ pub mod dlpack;
 pub mod fuzzing;
 mod locate;
 mod mapped_file;
+mod opened;
+mod strides;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
+use pillion_memory::device::Api;
 use pillion_protocol::shape;
 pub use pillion_protocol::{error, fail, limits, strings};
 
 pub use self::copier::Copier;
 pub(crate) use self::locate::Directory;
-pub use self::locate::{Listing, Placement, is_in_a_tensor, keep, locate, register};
+pub use self::locate::{
+    Listing, Placement, is_in_a_tensor, keep, locate, locate_strided, register,
+};
+use crate::errors::device_error;
+use crate::gpu::deliver;
 pub use crate::ledger::Birth;
 use crate::{
-    AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, Model, Pending, Prepared,
-    Response, Result, Stream, View,
+    AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, DeviceTensor, Model,
+    Pending, Prepared, Response, Result, Stream, View,
 };
 
 /// Every type, in the order of the wire's numbers from 1.
@@ -65,9 +73,23 @@ pub fn outputs(response: Response) -> Vec<(String, Option<AnyTensor>)> {
     response.into_outputs()
 }
 
+/// Takes those that stayed on a GPU, each with its index among the [`outputs`].
+pub fn take_device_outputs(response: &mut Response) -> Vec<(usize, DeviceTensor)> {
+    std::mem::take(&mut response.on_device)
+}
+
+pub fn device_view(tensor: &DeviceTensor) -> View {
+    tensor.view()
+}
+
+/// Fills the whole tensor, and waits for that.
+pub fn write(tensor: &DeviceTensor, bytes: &[u8]) -> Result<()> {
+    tensor.write(bytes)
+}
+
 /// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
 pub fn take(pending: &Pending) -> Result<Response> {
-    pending.0.await_outcome(&mut |_| ())??.into_response()
+    deliver(&pending.1, pending.0.await_outcome(&mut |_| ())??.into_response()?)
 }
 
 /// [`Prepared::run`] for one that other threads may be running too. Its outputs must be views.
@@ -155,4 +177,30 @@ pub fn interrupt_waits_with(is_interrupted: fn() -> bool) {
 pub fn device_name(device: &Device) -> String {
     let description = device.0.description();
     format!("{}:{}", description.api.name(), description.ordinal)
+}
+
+/// The GPU whose memory holds `address`, whoever made it.
+pub fn device_at(address: usize) -> Result<Device> {
+    // Looking for a driver that is not installed is slow.
+    static FIRST_FOUND: OnceLock<Api> = OnceLock::new();
+    let mut apis = FIRST_FOUND.get().into_iter().chain(&[Api::Cuda, Api::Hip]);
+    let Some(gpu) = apis.find_map(|api| api.gpu_at(address)) else {
+        fail!(InvalidRequest, "no GPU has memory at {address:#x}");
+    };
+    FIRST_FOUND.get_or_init(|| gpu.description().api);
+    Ok(Device(gpu))
+}
+
+/// Makes later work in `stream` wait for the work that is now in `other`.
+///
+/// # Safety
+/// Each must be a live stream of `device`, or 0 for its default one.
+pub unsafe fn order_after(device: &Device, stream: usize, other: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { device.0.order_after(stream, other) }.map_err(device_error)
+}
+
+/// Waits for all of this process's work on a GPU.
+pub fn synchronize(device: &Device) -> Result<()> {
+    device.0.wait_for_all().map_err(device_error)
 }

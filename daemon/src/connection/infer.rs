@@ -40,7 +40,8 @@ impl Terms {
 pub fn ticket(id: u64, infer: wire::Infer<'_>, peer: &Peer) -> Ticket {
     let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
     let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
-    Ticket { id, uid, pid, is_pinned, is_kept, window, ..Ticket::default() }
+    let may_move = infer.may_move();
+    Ticket { id, uid, pid, is_pinned, is_kept, may_move, window, ..Ticket::default() }
 }
 
 pub fn draft<'a>(

@@ -55,6 +55,8 @@ pub struct Ticket {
     pub is_pinned: bool,
     /// Its caller can repeat it, and needs no list of outputs that all had places and layouts.
     pub is_kept: bool,
+    /// An output that is too large for its place goes where one with no place would.
+    pub may_move: bool,
     /// The size of the copies that it holds.
     pub private_bytes: usize,
     /// How many parts of a stream its caller has room for. 0 if it takes one answer only.

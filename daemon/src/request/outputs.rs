@@ -90,6 +90,7 @@ impl Request {
                 "output {name:?}: the model gives {layout}, but {expected} was asked for"
             );
         }
+        let place = place.as_ref().filter(|place| size <= place.len() || !self.ticket.may_move);
         let (data, home) = match place {
             Some(place) if place.len() < size => fail!(
                 InvalidRequest,

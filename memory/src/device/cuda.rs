@@ -117,6 +117,13 @@ impl Cuda {
     }
 }
 
+fn attribute(which: CUpointer_attribute, address: Raw) -> Outcome<u64> {
+    let mut value = 0_u64;
+    // SAFETY: those asked for here have at most 64 bits, the lowest first.
+    unsafe { call!(cuPointerGetAttribute((&raw mut value).cast(), which, address as u64)) }?;
+    Ok(value)
+}
+
 unsafe extern "C" fn on_stream(_: CUstream, status: CUresult, argument: *mut c_void) {
     // SAFETY: `call_after` lent the argument for this one call.
     unsafe { driver::run_callback(argument, status as u32) }
@@ -165,6 +172,15 @@ impl Device for Cuda {
         let mut len = 0;
         unsafe { make!(cuMemGetAddressRange_v2(&mut len, address as u64)) }
             .map(|start| (start as Raw, len))
+    }
+
+    fn allocation_id(&self, address: Raw) -> Outcome<u64> {
+        attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+    }
+
+    fn ordinal_at(&self, address: Raw) -> Outcome<usize> {
+        attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+            .map(|ordinal| ordinal as usize)
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<Raw> {
@@ -265,6 +281,15 @@ impl Device for Cuda {
 
     unsafe fn destroy_stream(&self, stream: Raw) -> Outcome {
         unsafe { call!(cuStreamDestroy_v2(pointer(stream))) }
+    }
+
+    unsafe fn order_after(&self, stream: Raw, other: Raw) -> Outcome {
+        unsafe {
+            let event = make!(cuEventCreate(CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            call!(cuEventRecord(event, pointer(other)))
+                .and_then(|()| call!(cuStreamWaitEvent(pointer(stream), event, 0)))
+                .and(call!(cuEventDestroy_v2(event)))
+        }
     }
 
     unsafe fn is_idle(&self, stream: Raw) -> Outcome<bool> {

@@ -51,6 +51,10 @@ pub(super) trait Device: Send + Sync {
     unsafe fn free(&self, start: Raw) -> Outcome;
     /// The start and length of the allocation that holds `address`.
     fn allocation_at(&self, address: Raw) -> Outcome<(Raw, usize)>;
+    /// No other allocation of this process ever has the same.
+    fn allocation_id(&self, address: Raw) -> Outcome<u64>;
+    /// Of whichever device holds `address`. No device needs to be current.
+    fn ordinal_at(&self, address: Raw) -> Outcome<usize>;
 
     // Pinned memory serves all of the process's devices.
     fn allocate_pinned(&self, len: usize) -> Outcome<Raw>;
@@ -78,6 +82,8 @@ pub(super) trait Device: Send + Sync {
     /// One that never waits for the null stream.
     fn create_stream(&self) -> Outcome<Raw>;
     unsafe fn destroy_stream(&self, stream: Raw) -> Outcome;
+    /// Makes later work in `stream` wait for the work that is now in `other`.
+    unsafe fn order_after(&self, stream: Raw, other: Raw) -> Outcome;
     unsafe fn is_idle(&self, stream: Raw) -> Outcome<bool>;
     unsafe fn wait_for_stream(&self, stream: Raw) -> Outcome;
     /// `callback` runs on a thread of the driver's, where it must make no driver call.

@@ -132,6 +132,14 @@ impl Hip {
         })
     }
 
+    fn attribute(&self, which: hipPointer_attribute, address: Raw) -> Outcome<u64> {
+        let mut value = 0_u64;
+        let place = (&raw mut value).cast();
+        // SAFETY: those asked for here have at most 64 bits, the lowest first.
+        unsafe { call!(self, hipPointerGetAttribute(place, which, pointer(address))) }?;
+        Ok(value)
+    }
+
     fn location(&self) -> hipMemLocation {
         hipMemLocation { r#type: hipMemLocationTypeDevice, id: self.ordinal }
     }
@@ -190,6 +198,15 @@ impl Device for Hip {
         let mut len = 0;
         unsafe { make!(self, hipMemGetAddressRange(&mut len, pointer(address))) }
             .map(|start| (start, len))
+    }
+
+    fn allocation_id(&self, address: Raw) -> Outcome<u64> {
+        self.attribute(HIP_POINTER_ATTRIBUTE_BUFFER_ID, address)
+    }
+
+    fn ordinal_at(&self, address: Raw) -> Outcome<usize> {
+        self.attribute(HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+            .map(|ordinal| ordinal as usize)
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<Raw> {
@@ -289,6 +306,15 @@ impl Device for Hip {
 
     unsafe fn destroy_stream(&self, stream: Raw) -> Outcome {
         unsafe { call!(self, hipStreamDestroy(pointer(stream))) }
+    }
+
+    unsafe fn order_after(&self, stream: Raw, other: Raw) -> Outcome {
+        unsafe {
+            let event = pointer(make!(self, hipEventCreateWithFlags(hipEventDisableTiming))?);
+            call!(self, hipEventRecord(event, pointer(other)))
+                .and_then(|()| call!(self, hipStreamWaitEvent(pointer(stream), event, 0)))
+                .and(call!(self, hipEventDestroy(event)))
+        }
     }
 
     unsafe fn is_idle(&self, stream: Raw) -> Outcome<bool> {

@@ -36,15 +36,20 @@ pub fn release(chore: impl FnOnce() + Send + 'static) {
     }
     let queue = QUEUE.get_or_init(|| {
         let (queue, chores) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("releaser".into());
         // Without the thread, sending fails.
-        let _ = thread.spawn(move || chores.into_iter().for_each(run));
+        spawn("releaser", Box::new(move || chores.into_iter().for_each(run)));
         queue
     });
     PENDING.fetch_add(1, Ordering::Relaxed);
     if let Err(mpsc::SendError(chore)) = queue.send(Box::new(chore)) {
         run(chore);
     }
+}
+
+/// Gives whether the thread has started. Not generic, so that libpillion has one copy of it.
+#[inline(never)]
+pub fn spawn(name: &str, work: Chore) -> bool {
+    std::thread::Builder::new().name(name.into()).spawn(work).is_ok()
 }
 
 fn run(chore: Chore) {

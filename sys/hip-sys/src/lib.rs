@@ -29,6 +29,9 @@ pub type hipMemAllocationHandleType = c_uint;
 pub const hipMemHandleTypePosixFileDescriptor: hipMemAllocationHandleType = 1;
 pub type hipMemLocationType = c_uint;
 pub const hipMemLocationTypeDevice: hipMemLocationType = 1;
+pub type hipPointer_attribute = c_uint;
+pub const HIP_POINTER_ATTRIBUTE_BUFFER_ID: hipPointer_attribute = 7;
+pub const HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL: hipPointer_attribute = 9;
 pub type hipMemAccessFlags = c_uint;
 pub const hipMemAccessFlagsProtReadWrite: hipMemAccessFlags = 3;
 pub type hipMemAllocationGranularity_flags = c_uint;
@@ -178,6 +181,7 @@ api! {
     hipMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
     hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
     hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
+    hipPointerGetAttribute(*mut c_void, hipPointer_attribute, *mut c_void) -> hipError_t;
     hipRuntimeGetVersion(*mut c_int) -> hipError_t;
     hipSetDevice(c_int) -> hipError_t;
     hipSetDeviceFlags(c_uint) -> hipError_t;

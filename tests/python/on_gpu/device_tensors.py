@@ -1,6 +1,5 @@
-"""The Python client's tensors on a GPU. tests/suite/tests/gpu starts these on each kind of GPU."""
+"""The Python client's tensors on a GPU."""
 
-import ctypes
 import gc
 import os
 import threading
@@ -9,23 +8,7 @@ import weakref
 import numpy as np
 import pillion
 import pytest
-
-API = os.environ["PILLION_TEST_API"]
-DEVICE = f"{API}:0"
-SHAPE = (1, 64)
-# A float32 whose four bytes are equal.
-BYTE, FILLED = 0x3C, np.frombuffer(b"\x3c" * 4, np.float32)[0]
-
-
-@pytest.fixture
-def model(client):
-    return client.model("double")
-
-
-@pytest.fixture
-def client():
-    with pillion.connect() as client:
-        yield client
+from library import DEVICE, FILLED, SHAPE, ByDlpack, regions
 
 
 @pytest.fixture
@@ -44,37 +27,6 @@ def provide(client):
     thread.join()
 
 
-class Foreign:
-    """Another library's tensor, in memory of its own, with a fill pending on the default stream."""
-
-    def __init__(self):
-        pillion.DeviceTensor(DEVICE, 0, "float32", [0], None)
-        self.address, size = ctypes.c_void_p(), ctypes.c_size_t(256)
-        if API == "hip":
-            with open("/proc/self/maps") as maps:
-                path = next(line.split()[-1] for line in maps if "hip" in line.rsplit("/")[-1])
-            hip = ctypes.CDLL(path)
-            assert hip.hipMalloc(ctypes.byref(self.address), size) == 0
-            assert hip.hipMemsetAsync(self.address, BYTE, size, None) == 0
-        else:
-            cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-            assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-            assert cuda.cuCtxSetCurrent(context) == 0
-            assert cuda.cuMemAlloc_v2(ctypes.byref(self.address), size) == 0
-            assert cuda.cuMemsetD8Async(self.address, BYTE, size, None) == 0
-
-    def __dlpack__(self, *, stream):
-        assert stream == {"hip": 0, "cuda": 1}[API]
-        return pillion.DeviceTensor(DEVICE, self.address.value, "float32", SHAPE, self).__dlpack__()
-
-    def __dlpack_device__(self):
-        return {"hip": 10, "cuda": 2}[API], 0
-
-
-def regions(client):
-    return max(client.status()["clients"], key=lambda client: client["id"])["regions"]
-
-
 def test_tensors_from_the_daemon_are_used_in_place(client, model):
     x, y = (client.empty(SHAPE, device=DEVICE) for _ in range(2))
     values = np.arange(64, dtype=np.float32)[None]
@@ -87,20 +39,20 @@ def test_tensors_from_the_daemon_are_used_in_place(client, model):
 
 
 def test_another_librarys_tensor_is_opened_once_and_waited_for(client, model):
-    x, y = Foreign(), Foreign()
+    x, y = ByDlpack(), ByDlpack()
     for _ in range(3):
         assert model.infer({"x": x}, out={"y": y}).stats.bytes_copied == 0
     assert regions(client) == 2
     assert (model.infer(y)["y"] == 4 * FILLED).all()
 
-    registered = client.register(Foreign())
+    registered = client.register(ByDlpack())
     assert (model.infer(registered)["y"] == 2 * FILLED).all() and regions(client) == 3
     del registered
     assert regions(client) == 2
 
 
 def test_a_request_keeps_its_tensors_until_the_daemon_is_done(client, model):
-    x = Foreign()
+    x = ByDlpack()
     pending, alive = model.submit(x), weakref.ref(x)
     del x
     gc.collect()
@@ -147,12 +99,12 @@ def test_a_provider_reads_and_writes_its_batch_on_the_device(client, provide):
 def test_a_provider_gives_any_tensor_on_its_gpu_or_the_host(client, provide):
     ones = np.ones(SHAPE, np.float32)
     assert (provide("same", lambda x: x).infer(ones)["y"] == 1).all()
-    assert (provide("foreign", lambda x: Foreign()).infer(ones)["y"] == FILLED).all()
+    assert (provide("foreign", lambda x: ByDlpack()).infer(ones)["y"] == FILLED).all()
     assert (provide("host", lambda x: 3 * x.numpy()).infer(ones)["y"] == 3).all()
     with pytest.raises(pillion.ModelError, match="expected float32, got int32"):
         provide("integers", lambda x: client.empty(SHAPE, "int32", device=DEVICE)).infer(ones)
     with pytest.raises(pillion.ModelError, match=f"lies on {DEVICE}"):
-        provide("no_device", lambda x: Foreign(), device=None).infer(ones)
+        provide("no_device", lambda x: ByDlpack(), device=None).infer(ones)
 
 
 def test_a_generator_on_a_gpu_keeps_its_own_inputs(provide):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import InvalidRequest, _dtypes, _native
-from .._device import adopt
+from .._foreign import adopt
 from .datatypes import Array, is_text, numpy_to_triton_type, to_text
 from .errors import TritonModelException
 

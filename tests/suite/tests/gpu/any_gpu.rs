@@ -398,10 +398,9 @@ fn the_python_client_takes_tensors_on_a_gpu() {
         let daemon = rig.daemon(&[]);
         daemon.load("double", padded(1, &[64]));
         let mut pytest = std::process::Command::new(repository().join(".venv/bin/pytest"));
-        pytest
-            .args(["-q", "--noconftest", "tests/python/on_gpu/device_tensors.py"])
-            .current_dir(repository());
+        pytest.args(["-q", "tests/python/on_gpu"]).current_dir(repository());
         let output = pytest
+            .env("STAND_IN_REUSE_ADDRESSES", "1")
             .env("PILLION_SOCKET", daemon.socket())
             .env("PILLION_TEST_API", &rig.api)
             .output()

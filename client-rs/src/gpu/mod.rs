@@ -1,0 +1,14 @@
+//! Memory on a GPU that the library manages itself: for outputs that have no place, and for copies
+//! of tensors that the daemon cannot open.
+
+mod delivery;
+mod pool;
+mod room;
+mod staging;
+mod tensor;
+
+pub(crate) use self::delivery::{Delivery, deliver};
+pub(crate) use self::pool::Pool;
+pub(crate) use self::room::{OutputSizes, Room};
+pub(crate) use self::staging::Staging;
+pub use self::tensor::DeviceTensor;

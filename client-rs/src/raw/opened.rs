@@ -1,0 +1,148 @@
+//! The program's allocations on GPUs that the daemon has open, though nobody registered them.
+//!
+//! An open handle keeps freed memory from the driver, and no driver tells of a free. So while there
+//! are any, a thread looks whether they are still there.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use pillion_memory::device::{Gpu, Share};
+use pillion_memory::sync::Mutex;
+
+use crate::ledger::Birth;
+use crate::memory::{Memory, SharedMemory};
+use crate::{Client, Device, ErrorKind, Region, Result};
+
+const KEPT_OPEN: usize = 32;
+const SWEEP_EVERY: Duration = Duration::from_millis(100);
+
+/// Held during a sweep, since a driver must not be called while its destructors run.
+static IS_EXITING: Mutex<bool> = Mutex::new(false);
+static FIRST_SWEEPER: OnceLock<Birth> = OnceLock::new();
+
+#[derive(Default)]
+pub(crate) struct Opened(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// The last used last.
+    allocations: Vec<Allocation>,
+    has_sweeper: bool,
+    /// The daemon could not open a handle, as from another container. Each try can take seconds.
+    is_refused: bool,
+}
+
+struct Allocation {
+    gpu: Gpu,
+    id: u64,
+    start: usize,
+    region: Region,
+}
+
+impl Opened {
+    /// The region that holds these bytes and their offset in it, unless they cannot be shared.
+    pub fn find(
+        self: &Arc<Self>,
+        client: &Client,
+        &Device(gpu): &Device,
+        address: usize,
+        size: usize,
+    ) -> Result<Option<(Region, usize)>> {
+        let Ok(id) = gpu.allocation_id(address) else { return Ok(None) };
+        let mut state = self.0.lock();
+        if let Some(at) = state.allocations.iter().position(|it| (it.gpu, it.id) == (gpu, id)) {
+            let known = state.allocations.remove(at);
+            let found = (known.region.clone(), address.wrapping_sub(known.start));
+            state.allocations.push(known);
+            return Ok(Some(found));
+        }
+        // One that lay at this address is closed before its successor is opened.
+        state.sweep();
+        if state.is_refused {
+            return Ok(None);
+        }
+        drop(state);
+        self.open(client, gpu, id, address, size)
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().allocations.clear();
+    }
+
+    #[cold]
+    fn open(
+        self: &Arc<Self>,
+        client: &Client,
+        gpu: Gpu,
+        id: u64,
+        address: usize,
+        size: usize,
+    ) -> Result<Option<(Region, usize)>> {
+        let (Ok((handle, offset)), Ok(len)) =
+            (gpu.export(address, size), gpu.allocation_size(address))
+        else {
+            return Ok(None);
+        };
+        let whole = SharedMemory::new(Memory::Device(gpu, Share::Ipc(handle)), 0, len);
+        // Only its next use shows that it has not been freed.
+        let region = Region::register(&client.link, SharedMemory { is_eager: false, ..whole });
+        let mut state = self.0.lock();
+        let region = match region {
+            // A copy may fit in a quota that the whole allocation does not.
+            Err(error) if error.kind() == ErrorKind::Overloaded => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::InvalidRequest => {
+                state.is_refused = true;
+                return Ok(None);
+            }
+            region => region?,
+        };
+        state.has_sweeper = state.has_sweeper || start_sweeper(Arc::downgrade(self));
+        if state.has_sweeper {
+            if state.allocations.len() == KEPT_OPEN {
+                state.allocations.remove(0);
+            }
+            let start = address - offset;
+            state.allocations.push(Allocation { gpu, id, start, region: region.clone() });
+        }
+        Ok(Some((region, offset)))
+    }
+}
+
+impl State {
+    #[cold]
+    fn sweep(&mut self) {
+        self.allocations.retain(|it| it.gpu.allocation_id(it.start).is_ok_and(|id| id == it.id));
+    }
+}
+
+/// Gives whether it has started. It ends with the last allocation.
+#[cold]
+fn start_sweeper(opened: Weak<Opened>) -> bool {
+    FIRST_SWEEPER.get_or_init(|| {
+        // SAFETY: the handler lives as long as this library. The driver is loaded, so its
+        // destructors run later.
+        unsafe { libc::atexit(stop_sweepers) };
+        Birth::now()
+    });
+    let sweep = move || {
+        loop {
+            std::thread::sleep(SWEEP_EVERY);
+            let is_exiting = IS_EXITING.lock();
+            let Some(opened) = opened.upgrade().filter(|_| !*is_exiting) else { return };
+            let mut state = opened.0.lock();
+            state.sweep();
+            if state.allocations.is_empty() {
+                state.has_sweeper = false;
+                return;
+            }
+        }
+    };
+    pillion_memory::device::spawn("pillion-sweeper", Box::new(sweep))
+}
+
+extern "C" fn stop_sweepers() {
+    // After a fork, a thread that is gone may hold the lock.
+    if FIRST_SWEEPER.get().is_some_and(|birth| !birth.is_inherited()) {
+        *IS_EXITING.lock() = true;
+    }
+}
