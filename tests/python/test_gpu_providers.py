@@ -20,7 +20,7 @@ create, run, own_runs = real._create_inference_session, real.run, []
 
 def create_on_gpu(self, providers, *rest):
     create(self, [CPU], None)
-    if build == "gpu" and providers == [(CUDA, {"use_tf32": 0})]:
+    if build == "gpu" and providers == [(CUDA, {"device_id": 1})]:
         self._providers = [CUDA, CPU]
 
 real._create_inference_session = create_on_gpu
@@ -28,7 +28,7 @@ real.run = lambda *given: own_runs.append(1) or run(*given)
 if build != "cpu":
     onnxruntime.get_available_providers = lambda: [CUDA, CPU]
 
-providers = [(CUDA, {"use_tf32": 0})]
+providers = [(CUDA, {"device_id": 1})]
 session = sys.modules[module].InferenceSession(path, providers=providers if way == "new" else None)
 if way == "set":
     session.set_providers(providers)
@@ -61,8 +61,8 @@ def test_a_program_with_no_gpu_of_its_own_shares_and_is_told(daemon, build):
 def test_tf32_is_on_as_it_would_be_in_process(daemon, monkeypatch):
     load, asked = pillion.Client.load, []
 
-    def note_precision(client, model, precision=None, **settings):
-        asked.append(precision)
+    def note_precision(client, model, **settings):
+        asked.append(settings.get("precision"))
         return load(client, model, **settings)
 
     def precision(*arguments, options=None, **keywords):

@@ -233,6 +233,7 @@ x, five = numpy.float32([1]), numpy.float32([5])
 session = onnxruntime.InferenceSession("m.onnx")
 binding = session.io_binding()
 binding.bind_cpu_input("x", x)
+binding.bind_ortvalue_input("factor", onnxruntime.OrtValue.ortvalue_from_numpy(five))
 binding.bind_output("y")
 session.run_with_iobinding(binding)
 options, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(five)
@@ -242,8 +243,8 @@ print(*session.run(None, {"x": x}), *binding.copy_outputs_to_cpu(),
       *onnxruntime.InferenceSession("m.onnx", options).run(None, {"x": x}))
 """
     result = place.python(code)
-    assert succeeded(result) == "[2.] [2.] [5.] [5.]\n"
-    assert "io_binding" in result.stderr and "add_initializer" in result.stderr
+    assert succeeded(result) == "[2.] [5.] [5.] [5.]\n"
+    assert "['factor']" in result.stderr and "add_initializer" in result.stderr
     assert [model["requests"] for model in place.status()["models"]] == [1]
 
 

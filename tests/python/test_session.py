@@ -172,7 +172,7 @@ def test_mistakes_name_their_cause(open_session, tmp_path, monkeypatch):
         (ValueError, "other", lambda: session.run(["other"], PAIR)),
         (TypeError, "list", lambda: session.run("sum", PAIR)),
         (pillion.Cancelled, "terminate", lambda: session.run(None, PAIR, stop)),
-        (AttributeError, "not support 'io_binding'", lambda: session.io_binding()),
+        (AttributeError, "not support 'end_profiling'", lambda: session.end_profiling()),
     ]:
         with pytest.raises(kind, match=words):
             mistake()

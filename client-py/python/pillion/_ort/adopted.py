@@ -73,26 +73,28 @@ class InferenceSession(session.InferenceSession):
         self._inputs_meta, self._outputs_meta = real.get_inputs(), real.get_outputs()
         self._model_meta = real.get_modelmeta()
 
-    def _run_model(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any
+    def _run_shared(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: Any,
+        places: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        need = self._need_for_real(feed, run_options)
-        if need:
-            return list(self._real(need).run(names, feed, run_options))
         try:
-            return super()._run_model(names, feed, run_options)
+            return super()._run_shared(names, feed, run_options, places)
         except (InvalidRequest, ModelError) as error:
             kind = InvalidArgument if isinstance(error, InvalidRequest) else Fail
             raise kind(str(error)) from None
 
-    def _need_for_real(self, feed: Mapping[str, Any], run_options: Any) -> str | None:
+    def _real_for(self, feed: Mapping[str, Any], run_options: Any) -> Any:
         if not self._is_shared:
-            return "this model"
+            return self._real_session
         if run_options is not None and options.obstacle(run_options):
-            return "adapters"
+            return self._real("adapters")
         # More than its inputs may be initializers to override.
         if len(feed) > len(self._inputs_meta):
-            return f"the feeds {sorted(set(feed) - {given.name for given in self._inputs_meta})}"
+            others = set(feed) - {given.name for given in self._inputs_meta}
+            return self._real(f"the feeds {sorted(others)}")
         return None
 
     def _real(self, need: str) -> Any:

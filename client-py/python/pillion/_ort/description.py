@@ -45,13 +45,18 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+def onnx_type(dtype: str | None) -> str:
+    """Such as "tensor(float)"."""
+    return f"tensor({_ONNX_TYPES.get(dtype, dtype)})"
+
+
 def node_arg(spec: TensorSpec) -> NodeArg:
     """Describes an input or output."""
     lengths = spec.shape or ()
     axes = zip_longest(lengths, spec.axis_names[: len(lengths)])
     return NodeArg(
         spec.name,
-        f"tensor({_ONNX_TYPES.get(spec.dtype, spec.dtype)})",
+        onnx_type(spec.dtype),
         tuple(name if length < 0 else length for length, name in axes),
     )
 

@@ -28,6 +28,8 @@ class GpuRequest:
     providers: tuple[str, ...]
     """Those for a GPU that come before the CPU's, which takes every node that is left."""
     uses_tf32: bool
+    stream: int | None
+    """The program's own, in which it would have had the model run."""
 
     def settings(self) -> dict[str, str]:
         """For the load of the shared model."""
@@ -65,4 +67,5 @@ def parse(providers: Any, provider_options: Any, sess_options: Any) -> GpuReques
         # With this, NVIDIA's libraries would have turned it off in process.
         and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
     )
-    return GpuRequest(for_gpu, uses_tf32)
+    streams = [int((chosen[name] or {}).get("user_compute_stream", 0)) for name in for_gpu]
+    return GpuRequest(for_gpu, uses_tf32, next(filter(None, streams), None))

@@ -10,10 +10,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import _dtypes
+from .._device import DeviceTensor
 from .._errors import Cancelled, InvalidRequest, ModelError
 from .._result import Result
-from . import description, gpu, options
+from . import description, gpu, options, values
+from .binding import IOBinding
 from .description import ModelMetadata, NodeArg
 from .shared_model import SharedModel
 from .source import ModelBytes, ModelFile
@@ -34,7 +38,7 @@ class InferenceSession:
         providers: the daemon chooses the engine, and `get_providers` says which. If these ask for
             a GPU that the daemon does not use and this Python's onnxruntime can, the model runs
             in process instead, with a warning.
-        provider_options: of these, a shared model heeds only `use_tf32`.
+        provider_options: of these, a shared model heeds `use_tf32` and `user_compute_stream`.
         settings: those of `Client.load`, such as `{"max_batch": 8}`.
         socket: by default `PILLION_SOCKET`, else this user's.
     """
@@ -94,6 +98,38 @@ class InferenceSession:
             callback(outputs, user_data, failure)
 
         threading.Thread(target=run_and_call_back, name="pillion-run-async").start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """`run`, whose outputs are `OrtValue`s on the host."""
+        real = self._real_for(input_dict_ort_values, run_options)
+        if real is not None:
+            given = options.for_onnxruntime(run_options)
+            return list(real.run_with_ort_values(output_names, input_dict_ort_values, given))
+        outputs = self._run_shared(output_names, input_dict_ort_values, run_options)
+        return [values.wrap(output) for output in outputs]
+
+    def io_binding(self) -> Any:
+        """Binds inputs and outputs where they lie, on the host or on a GPU."""
+        return IOBinding(self) if self._is_shared else self._real_session.io_binding()
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        """Runs a binding from `io_binding`. Its outputs are complete when this returns."""
+        given = options.for_onnxruntime(run_options)
+        if not isinstance(iobinding, IOBinding):
+            if self._real_session is None:
+                raise TypeError(f"expected a binding from `io_binding`, got {type(iobinding)}")
+            self._real_session.run_with_iobinding(iobinding, given)
+        elif iobinding._session is not self:
+            raise InvalidRequest("this binding is another session's")
+        elif (real := self._real_for(iobinding._feed(), run_options)) is not None:
+            iobinding._run_in_process(real, given)
+        else:
+            iobinding._run_shared(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs, as the model's file declares them."""
@@ -206,8 +242,22 @@ class InferenceSession:
     def _run_model(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any
     ) -> list[Any]:
-        if not self._is_shared:
-            return list(self._real_session.run(names, feed, options.for_onnxruntime(run_options)))
+        real = self._real_for(feed, run_options)
+        if real is not None:
+            return list(real.run(names, feed, options.for_onnxruntime(run_options)))
+        return self._run_shared(names, feed, run_options)
+
+    def _real_for(self, feed: Mapping[str, Any], run_options: Any) -> Any:
+        """The session in process, if such a run must go there."""
+        return None if self._is_shared else self._real_session
+
+    def _run_shared(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: Any,
+        places: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
         if run_options is not None:
             _refuse_obstacle(run_options)
             if getattr(run_options, "terminate", False):
@@ -217,9 +267,10 @@ class InferenceSession:
         every = [output.name for output in self._outputs_meta]
         wanted = list(names or every)
         # A request that names no outputs takes the client's shortest path.
-        result = self._shared_model.infer(
-            feed, None if wanted == every else list(dict.fromkeys(wanted))
-        )
+        named = None if wanted == every else list(dict.fromkeys(wanted))
+        if isinstance(feed, Mapping) and any(type(it) is not np.ndarray for it in feed.values()):
+            feed = {name: values.unwrap(value) for name, value in feed.items()}
+        result = self._shared_model.infer(feed, named, places, self._gpu_request.stream)
         if self._expects_gpu:
             self._check_device(result)
         arrays = {name: _with_text(name, array) for name, array in result.items()}
@@ -248,7 +299,7 @@ def _refuse_obstacle(given: Any) -> None:
 
 
 def _with_text(name: str, array: Any) -> Any:
-    if array.dtype.kind != "O":
+    if isinstance(array, DeviceTensor) or array.dtype.kind != "O":
         return array
     try:
         texts: list[Any] = [string.decode() for string in array.flat]

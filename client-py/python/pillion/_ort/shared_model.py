@@ -23,14 +23,20 @@ class SharedModel:
         self.source, self._settings, self._socket = source, settings, socket
         self.model = self._load(current_client(socket))
 
-    def infer(self, inputs: Mapping[str, Any], outputs: list[str] | None) -> Result:
+    def infer(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: list[str] | None,
+        out: Mapping[str, Any] | None,
+        stream: int | None,
+    ) -> Result:
         """Sends a request again only if the daemon found no model for it, so none runs twice."""
         client, model = current_client(self._socket), self.model
         if model._client is client:
             with contextlib.suppress(NotFound):
-                return model.infer(inputs, outputs=outputs)
+                return model.infer(inputs, outputs=outputs, out=out, stream=stream)
         model = self.model = self._find_again(client)
-        return model.infer(inputs, outputs=outputs)
+        return model.infer(inputs, outputs=outputs, out=out, stream=stream)
 
     def _load(self, client: Client) -> Model:
         model = client.load(self.source.original(), **self._settings)
