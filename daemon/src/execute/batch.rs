@@ -30,6 +30,7 @@ pub struct Executor {
     /// The runs that are still on the GPU when [`Worker::run`] returns.
     pub(super) chains: Vec<Chain>,
     to_capture: Option<Candidate>,
+    has_failed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +45,19 @@ impl Executor {
     pub fn new(engine: Box<dyn Context>, plan: &Arc<Plan>) -> Self {
         let (reserves, cpu, workspace, served, launcher, chains, to_capture) = Default::default();
         let (plan, gpu) = (plan.clone(), engine.memory());
-        Self { plan, reserves, engine, gpu, cpu, workspace, served, launcher, chains, to_capture }
+        Self {
+            plan,
+            reserves,
+            engine,
+            gpu,
+            cpu,
+            workspace,
+            served,
+            launcher,
+            chains,
+            to_capture,
+            has_failed: false,
+        }
     }
 
     pub(super) fn of(
@@ -77,7 +90,7 @@ impl Executor {
         let Occasion { reason, fallback, on_cpu } = occasion;
         self.served.clear();
         // An earlier piece of a split request may have failed.
-        parts.retain(|part| !part.request.has_failed());
+        self.has_failed |= parts.extract_if(.., |part| part.request.has_failed()).count() > 0;
         if parts.is_empty() {
             return;
         }
@@ -103,6 +116,7 @@ impl Executor {
                     }
                     (Fault::Rows, Err(error)) => error,
                     (Fault::Engine, Err(error)) => {
+                        self.has_failed = true;
                         return parts.iter().for_each(|part| part.request.fail(error.clone()));
                     }
                     (Fault::Nobody, Err(_)) => return self.run_parts(parts, occasion),
@@ -110,6 +124,7 @@ impl Executor {
             }
             Err(error) => error,
         };
+        self.has_failed |= parts.len() == 1;
         match &mut parts[..] {
             [part] if self.may_make_up_a_row(part) => {
                 part.rows = Some(0..0);
@@ -202,7 +217,12 @@ impl Worker for Executor {
         &mut self.served
     }
 
+    fn take_failure(&mut self) -> bool {
+        std::mem::take(&mut self.has_failed)
+    }
+
     fn recover(&mut self) {
+        self.has_failed = true;
         self.workspace.clear();
         let _ = self.engine.stream().map(|stream| stream.wait());
         self.engine.conclude();

@@ -63,6 +63,11 @@ pub trait Worker {
 
     fn served(&mut self) -> &mut Vec<Shared>;
 
+    /// Whether a request of the last run failed, so that its time is not that of its rows.
+    fn take_failure(&mut self) -> bool {
+        false
+    }
+
     /// After a panic in [`Worker::run`].
     fn recover(&mut self) {}
 }

@@ -85,7 +85,7 @@ impl Station {
         match pushed {
             Ok(()) if guest::take_errand(self) => {}
             Ok(()) => self.desk.watchlist.ring(),
-            Err(request) => request.fail(error!(Unavailable, "the daemon is stopping")),
+            Err((request, refusal)) => request.fail(refusal.into()),
         }
     }
 
@@ -204,6 +204,9 @@ impl Station {
         if survive(|| worker.run(parts, reason, &on_cpu)).is_none() {
             worker.recover();
             parts.clear();
+        }
+        if worker.take_failure() {
+            self.device.state.lock().scheduler.note_failure(run);
         }
     }
 

@@ -1,30 +1,47 @@
 //! What a model's batches take, learned from those that have run.
 
+use std::time::Instant;
+
+use super::deadline::RecentBatches;
+use super::limit::{Limits, Room, sizes};
+use super::trial::{Trial, Trials};
+
 const CURVES: usize = 64;
 const POINTS: usize = 64;
 /// The most that a guess is scaled by, from rows of another size.
 const FURTHEST_GUESS: f64 = 4.0;
-/// Each batch takes this off the next larger one, so a size that was slow once is tried again.
-const FORGIVEN: f64 = 0.001;
 /// Rows whose sizes differ by at most one part in this many share a curve.
 const ALIKE: usize = 8;
 /// A larger batch makes all of its requests wait for the last, so it must gain at least this.
 const WORTHWHILE: f64 = 1.03;
 /// The seconds around each batch that its own time leaves out.
 const OVERHEAD: f64 = 1e-6;
+/// A first run that took this many times as long as the next was cold.
+const COLD: f64 = 1.25;
+/// A trial has at most this many times the usual rows.
+pub const LEAP: usize = 4;
 
 /// By the bytes in a row, in rising order.
 #[derive(Default)]
 pub struct Costs(Vec<(usize, Curve)>);
 
-/// By rows, in rising order. Never empty.
-struct Curve(Vec<(usize, Point)>);
+struct Curve {
+    /// Rows and their seconds, by rows in rising order. Never empty.
+    points: Vec<(usize, f64)>,
+    runs: usize,
+    trials: Trials,
+    recent: RecentBatches,
+}
 
+/// What one batch took.
 #[derive(Clone, Copy)]
-struct Point {
-    seconds: f64,
-    /// The same, with nothing forgiven.
-    measured: f64,
+pub struct Measurement {
+    pub bytes_each: usize,
+    pub rows: usize,
+    pub seconds: f64,
+    pub is_trial: bool,
+    /// `None` for a run that says nothing of deadlines: a warm-up, or one on another device.
+    pub ended: Option<Instant>,
 }
 
 impl Costs {
@@ -40,29 +57,65 @@ impl Costs {
         self.alike(bytes_each).is_some()
     }
 
-    /// The most rows, from 1 to `most`, that take at most `seconds`.
-    pub fn rows_within(&self, bytes_each: usize, most: usize, seconds: f64) -> usize {
-        let (mut fits, mut too_many, mut rows) = (1, most + 1, most);
-        while too_many - fits > 1 {
-            *if self.estimate(bytes_each, rows) <= seconds { &mut fits } else { &mut too_many } =
-                rows;
-            rows = fits.midpoint(too_many);
+    pub fn recent(&self, bytes_each: usize) -> Option<&RecentBatches> {
+        self.curve(bytes_each).map(|curve| &curve.recent)
+    }
+
+    pub fn room(&self, bytes_each: usize, limits: &Limits) -> Room {
+        let curve = std::iter::once_with(|| self.curve(bytes_each)).flatten();
+        let measured = curve.flat_map(|curve| &curve.points).map(|&(rows, _)| rows);
+        limits.room(&|rows| self.estimate(bytes_each, rows), measured)
+    }
+
+    pub fn is_due(&self, bytes_each: usize, trial: Trial) -> bool {
+        self.curve(bytes_each).is_some_and(|curve| curve.is_due(trial))
+    }
+
+    pub fn note_trial(&mut self, bytes_each: usize, trial: Trial) {
+        self.alike(bytes_each).into_iter().for_each(|at| self.0[at].1.trials.note_trial(trial));
+    }
+
+    /// The batch that tests whether `room` is right, if one is due.
+    pub fn trial(&self, bytes_each: usize, limits: &Limits, room: &Room) -> Option<(Trial, usize)> {
+        let usual = room.rows;
+        if usual == limits.most && room.unstretched.is_none() {
+            return None;
         }
-        fits
+        let curve = self.curve(bytes_each)?;
+        if let Some(rows) = room.unstretched.filter(|_| curve.is_due(Trial::Smaller)) {
+            return Some((Trial::Smaller, rows));
+        }
+        if usual == limits.most || !curve.is_due(Trial::Larger(usual)) {
+            return None;
+        }
+        // What larger batches took may be wrong, so it goes by how the time has grown up to here.
+        let time = |rows| self.estimate(bytes_each, rows);
+        let smaller = [limits.fewest, (usual / 2).max(limits.fewest)].into_iter();
+        let slopes = (smaller.filter(|&rows| rows < usual))
+            .map(|rows| (time(usual) - time(rows)).max(0.0) / (usual - rows) as f64);
+        let hoped_for = slopes.reduce(f64::max).map_or(0, |slope| {
+            let hope =
+                |rows: usize| time(rows.min(usual)) + slope * rows.saturating_sub(usual) as f64;
+            let leap = if usual >= curve.most_rows() { LEAP } else { 2 };
+            let most = limits.most.min(leap * usual);
+            let rows = Limits { most, ..*limits }.room(&hope, std::iter::empty()).rows;
+            // If batches are padded to buckets, the end of one is the best size near it.
+            sizes(limits.most).filter(|&end| usual < end && end <= rows).last().unwrap_or(rows)
+        });
+        Some((Trial::Larger(usual), hoped_for.max(usual + limits.fewest).min(limits.most)))
     }
 
     /// The size of batch, up to `most`, that gets through `waiting` rows soonest, or all but. It
     /// may take `spare` seconds longer, if that answers them sooner on average.
     pub fn best_rows(&self, bytes_each: usize, waiting: usize, most: usize, spare: f64) -> usize {
         let most = most.min(waiting);
-        let curve = self.alike(bytes_each).map(|at| &self.0[at].1);
+        let curve = self.curve(bytes_each);
         // Only trying a much larger batch can show what it gains.
         let Some(curve) = curve.filter(|curve| most < 2 * curve.most_rows()) else { return most };
         let batch = |rows| if rows == 0 { 0.0 } else { curve.estimate(rows) + OVERHEAD };
         let total = |rows: usize| (waiting / rows) as f64 * batch(rows) + batch(waiting % rows);
-        let sizes = || (0..).map(|power| 1 << power).take_while(|&rows| rows < most).chain([most]);
-        let least = sizes().map(total).fold(f64::INFINITY, f64::min);
-        let best = sizes().find(|&rows| total(rows) <= least * WORTHWHILE).unwrap_or(most);
+        let least = sizes(most).map(total).fold(f64::INFINITY, f64::min);
+        let best = sizes(most).find(|&rows| total(rows) <= least * WORTHWHILE).unwrap_or(most);
         // Clients that are all answered at once would also all pause at once.
         let (half, rest) = (best.div_ceil(2), best / 2);
         let mean = batch(half) + batch(rest) * rest as f64 / best as f64;
@@ -72,17 +125,35 @@ impl Costs {
         if is_halved { half } else { best }
     }
 
-    /// The seconds that one batch saves over two.
+    /// The seconds that one batch saves over two, or may save if that is to be tried.
     pub fn fixed_part(&self, bytes_each: usize) -> f64 {
-        (2.0 * self.estimate(bytes_each, 1) - self.estimate(bytes_each, 2)).max(0.0)
+        let is_in_doubt =
+            |curve: &Curve| curve.most_rows() == 1 || curve.trials.needs_a_second_row();
+        let one = self.estimate(bytes_each, 1);
+        match self.curve(bytes_each).is_some_and(is_in_doubt) {
+            true => one,
+            false => (2.0 * one - self.estimate(bytes_each, 2)).max(0.0),
+        }
     }
 
-    pub fn learn(&mut self, bytes_each: usize, rows: usize, seconds: f64) {
-        let new = || Curve(vec![(rows, Point::new(seconds))]);
+    pub fn learn(
+        &mut self,
+        Measurement { bytes_each, rows, seconds, is_trial, ended }: Measurement,
+    ) {
+        let new = || {
+            let (runs, trials, recent) = Default::default();
+            Curve { points: vec![(rows, seconds)], runs, trials, recent }
+        };
         let at =
             self.alike(bytes_each).unwrap_or_else(|| place(&mut self.0, bytes_each, CURVES, new));
         let (known, curve) = &mut self.0[at];
-        curve.learn(rows, seconds / scale(bytes_each, *known));
+        curve.learn(rows, seconds / scale(bytes_each, *known), is_trial);
+        curve.trials.note_batch(rows);
+        ended.into_iter().for_each(|ended| curve.recent.note(rows, seconds, ended));
+    }
+
+    fn curve(&self, bytes_each: usize) -> Option<&Curve> {
+        self.alike(bytes_each).map(|at| &self.0[at].1)
     }
 
     fn alike(&self, bytes_each: usize) -> Option<usize> {
@@ -101,48 +172,47 @@ fn scale(bytes_each: usize, known: usize) -> f64 {
 
 impl Curve {
     fn most_rows(&self) -> usize {
-        self.0.last().map_or(0, |&(rows, _)| rows)
+        self.points.last().map_or(0, |&(rows, _)| rows)
+    }
+
+    fn is_due(&self, trial: Trial) -> bool {
+        // With fewer rows than any so far, the usual batch has more to show.
+        self.trials.is_due(trial)
+            && !matches!(trial, Trial::Larger(usual) if usual < self.points[0].0)
     }
 
     fn estimate(&self, rows: usize) -> f64 {
-        let at = self.0.partition_point(|&(known, _)| known < rows);
-        let (fewer, Point { seconds: low, measured }) =
-            at.checked_sub(1).map_or((0, Point::new(0.0)), |before| self.0[before]);
-        match self.0.get(at) {
+        let at = self.points.partition_point(|&(known, _)| known < rows);
+        let (fewer, low) = at.checked_sub(1).map_or((0, 0.0), |before| self.points[before]);
+        match self.points.get(at) {
             Some(&(more, high)) => {
-                low + (high.seconds - low) * (rows - fewer) as f64 / (more - fewer) as f64
+                low + (high - low) * (rows - fewer) as f64 / (more - fewer) as f64
             }
-            // Most of the time may be fixed, which only a larger batch can show.
-            None if rows == fewer + 1 && low == measured => low,
             None => low * rows as f64 / fewer as f64,
         }
     }
 
-    fn learn(&mut self, rows: usize, seconds: f64) {
-        let at = place(&mut self.0, rows, POINTS, || Point::new(seconds));
-        let Point { seconds: hoped, measured } = self.0[at].1;
-        let known = hoped.max(seconds.min(measured));
+    fn learn(&mut self, rows: usize, seconds: f64, is_trial: bool) {
+        // Kept, it would make any model look as if more rows cost nothing.
+        if self.runs == 1 && self.points[0].0 <= rows && self.points[0].1 > COLD * seconds {
+            self.points.clear();
+        }
+        self.runs = self.runs.saturating_add(1);
+        let at = place(&mut self.points, rows, POINTS, || seconds);
+        let known = self.points[at].1;
         // One run can be held up for any time, but none is quick by chance.
         let learned = match seconds / known {
             ..0.25 => seconds,
+            ..1.0 if is_trial => seconds,
             ..1.0 => known.midpoint(seconds),
             _ => known + (seconds.min(2.0 * known) - known) / 4.0,
         };
-        self.0[at].1 = Point::new(learned);
-        // Fewer rows take no longer, and more take no longer for each.
-        for (other, point) in &mut self.0 {
-            let most = learned * (*other as f64 / rows as f64).max(1.0);
-            (point.seconds, point.measured) = (point.seconds.min(most), point.measured.min(most));
+        self.points[at].1 = learned;
+        // Fewer rows take no longer, and more take no longer for each row of their bucket.
+        for (other, seconds) in &mut self.points {
+            let padded = if *other > rows { other.next_power_of_two() } else { rows };
+            *seconds = seconds.min(learned * padded as f64 / rows as f64);
         }
-        if let Some((_, larger)) = self.0.get_mut(at + 1) {
-            larger.seconds *= 1.0 - FORGIVEN;
-        }
-    }
-}
-
-impl Point {
-    fn new(seconds: f64) -> Self {
-        Self { seconds, measured: seconds }
     }
 }
 
@@ -176,43 +246,17 @@ fn place<T>(
 mod tests {
     use super::*;
 
-    /// The sizes of successive batches that each try to take 10.
-    fn sizes(costs: &mut Costs, count: usize, cost: impl Fn(f64) -> f64) -> Vec<usize> {
-        let run = |_| {
-            let rows = costs.rows_within(4, 64, 10.0);
-            costs.learn(4, rows, cost(rows as f64));
-            rows
-        };
-        (0..count).map(run).collect()
-    }
-
-    #[test]
-    fn batches_grow_to_the_slice_even_where_two_rows_look_too_many() {
-        let mut costs = Costs::default();
-        costs.learn(4, 1, 6.3);
-        assert_eq!(sizes(&mut costs, 30, |rows| 6.0 + 0.3 * rows)[20..], [13; 10]);
-    }
-
-    #[test]
-    fn a_size_that_is_too_slow_is_tried_once_and_one_slow_run_is_soon_forgotten() {
-        let mut costs = Costs::default();
-        costs.learn(4, 1, 9.0);
-        assert_eq!(sizes(&mut costs, 100, |rows| 9.0 * rows).iter().sum::<usize>(), 101);
-
-        let mut costs = Costs::default();
-        costs.learn(4, 1, 1000.0);
-        assert_eq!(sizes(&mut costs, 3, |rows| 0.1 * rows), [1, 64, 64]);
-        costs.learn(4, 64, 1000.0);
-        assert_eq!(costs.rows_within(4, 64, 10.0), 64);
+    fn learn(costs: &mut Costs, bytes_each: usize, rows: usize, seconds: f64) {
+        costs.learn(Measurement { bytes_each, rows, seconds, is_trial: false, ended: None });
     }
 
     #[test]
     fn it_keeps_a_bounded_number_of_points() {
         let mut costs = Costs::default();
         for size in 1..1000 {
-            costs.learn(1.2_f64.powi(size as i32 % 150) as usize, 1, 1.0);
-            costs.learn(1, size, size as f64);
+            learn(&mut costs, 1.2_f64.powi(size as i32 % 150) as usize, 1, 1.0);
+            learn(&mut costs, 1, size, size as f64);
         }
-        assert_eq!((costs.0.len(), costs.0[0].1.0.len()), (CURVES, POINTS));
+        assert_eq!((costs.0.len(), costs.0[0].1.points.len()), (CURVES, POINTS));
     }
 }

@@ -3,13 +3,16 @@
 //! It does no I/O and reads no clock: the caller brings the time, so tests run it on virtual time.
 
 mod cost;
+mod deadline;
 mod forecast;
+mod limit;
 mod queue;
 mod rank;
 mod scheduler;
 mod shares;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};

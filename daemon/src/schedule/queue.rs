@@ -6,10 +6,13 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::BatchReason;
 
-use super::cost::Costs;
+use super::cost::{Costs, LEAP, Measurement};
+use super::deadline::{Capacity, Refusal};
 use super::forecast::Forecast;
+use super::limit::Limits;
 use super::rank::{self, Rank, Situation};
 use super::shares::{Seat, Shares};
+use super::trial::Trial;
 use super::{BATCH_BYTES, Class, Part, Policy, Urgency, Work, earliest};
 
 /// Emptied buffers that are kept for the next request, and the most entries in each.
@@ -74,8 +77,20 @@ pub struct Candidate {
     rows: usize,
     /// In seconds, the longest that it should take.
     limit: Option<f64>,
+    trial: Option<Trial>,
     pub leaves_none: bool,
     pub estimate: f64,
+}
+
+/// How large a group's next batch is.
+struct Size {
+    /// The most that it takes.
+    rows: usize,
+    /// In seconds, the longest that it should take.
+    limit: Option<f64>,
+    trial: Option<Trial>,
+    /// More are waiting and would fit, but would gain nothing.
+    is_enough: bool,
 }
 
 pub struct Taken {
@@ -87,6 +102,7 @@ pub struct Taken {
     pub left_backlog: bool,
     /// Of its longest rows.
     pub bytes_each: usize,
+    pub is_trial: bool,
 }
 
 /// Who was charged for a batch, and for how many rows.
@@ -150,16 +166,41 @@ impl<T: Clone> Queue<T> {
         self.next_deadline = earliest(self.next_deadline, deadline);
     }
 
-    pub fn note_run(
-        &mut self,
-        bytes_each: usize,
-        rows: usize,
-        requests: usize,
-        seconds: f64,
-        now: Instant,
-    ) {
+    /// Why a request that would take the place of one from `since` cannot meet its deadline.
+    pub fn refusal(&self, work: &Work, urgency: &Urgency, since: Instant) -> Option<Refusal> {
+        let now = urgency.arrived.max(since);
+        let left = urgency.deadline?.checked_duration_since(now)?;
+        let Policy { max_batch, abreast, splits, .. } = self.policy;
+        let (rows, bytes_each, class, max_batch) = match *work {
+            Work::Whole { bytes } => (1, bytes, None, 1),
+            Work::Rows { count: 0, .. } => return None,
+            Work::Rows { count, bytes_each, ref class } => {
+                (count, bytes_each, Some(class), max_batch)
+            }
+        };
+        let (recent, capacity) = (self.costs.recent(bytes_each)?, Capacity { max_batch, abreast });
+        let group = self.groups.iter().find(|group| group.class.as_ref() == class);
+        if recent.is_ample(left, rows + group.map_or(0, |group| group.rows), capacity) {
+            return None;
+        }
+        // Only its own lane is sure to go first. The shares may put it before any other.
+        let own = (urgency.owner.connection(), urgency.priority);
+        let lanes = group.into_iter().flat_map(|group| &group.lanes);
+        let counted = |rows: usize| if splits { rows } else { rows.min(max_batch) };
+        let ahead = (lanes.filter(|lane| (lane.connection, lane.priority) == own))
+            .flat_map(|lane| &lane.entries)
+            .filter(|entry| entry.since <= since && entry.bytes_each >= bytes_each)
+            .map(|entry| (counted(entry.len()), entry.deadline));
+        recent.refusal(counted(rows), ahead, capacity, now, left)
+    }
+
+    /// Nothing is learned from a batch that `has_failed`.
+    pub fn note_run(&mut self, run: Measurement, has_failed: bool, requests: usize, now: Instant) {
+        let Measurement { bytes_each, rows, .. } = run;
         self.running_rows -= rows;
-        self.costs.learn(bytes_each, rows, seconds);
+        if !has_failed {
+            self.costs.learn(run);
+        }
         if self.policy.max_wait.is_none() && self.policy.max_batch > 1 {
             let worth = Duration::try_from_secs_f64(self.costs.fixed_part(bytes_each) / 2.0);
             self.forecast.note_answers(requests, worth.unwrap_or_default(), now);
@@ -207,13 +248,11 @@ impl<T: Clone> Queue<T> {
                 group.first_lane(shares, |priority| situation.relieves(priority), |_| true)?;
             let Lane { connection, seat, priority, is_suspect, ref entries } = group.lanes[lane];
             let bytes_each = entries[0].bytes_each;
-            let (room, limit) = self.room(group, bytes_each, situation);
-            let best = self.best_rows(group, &entries[0], room, situation.now);
-            let reason = match best {
-                Some(_) => Ok(BatchReason::Enough),
-                None => self.departure(group, &entries[0], room, situation),
+            let Size { rows, limit, trial, is_enough } = self.size(group, &entries[0], situation);
+            let reason = match is_enough {
+                true => Ok(BatchReason::Enough),
+                false => self.departure(group, &entries[0], rows, situation),
             };
-            let rows = best.unwrap_or(room);
             Some(reason.map(|reason| Candidate {
                 group: at,
                 lane,
@@ -226,6 +265,7 @@ impl<T: Clone> Queue<T> {
                 bytes_each,
                 rows,
                 limit,
+                trial,
                 leaves_none: group.rows <= rows,
                 estimate: self.costs.estimate(bytes_each, rows.min(group.rows)),
             }))
@@ -234,43 +274,48 @@ impl<T: Clone> Queue<T> {
 
     pub fn has_full_batch(&self, situation: &Situation) -> bool {
         self.groups.iter().any(|group| {
-            let bytes_each = group.lanes[0].entries[0].bytes_each;
-            group.rows >= self.room(group, bytes_each, situation).0
-                || (group.rows + 1).saturating_mul(bytes_each) > BATCH_BYTES
+            let first = &group.lanes[0].entries[0];
+            let room = self.costs.room(first.bytes_each, &self.limits(group, first, situation));
+            group.rows >= room.rows
+                || (group.rows + 1).saturating_mul(first.bytes_each) > BATCH_BYTES
         })
     }
 
-    /// The most rows that a batch may have, and the most seconds that it should take.
-    fn room(
-        &self,
-        group: &Group<T>,
-        bytes_each: usize,
-        situation: &Situation,
-    ) -> (usize, Option<f64>) {
-        let max_batch = if group.class.is_some() { self.policy.max_batch } else { 1 };
+    fn limits(&self, group: &Group<T>, first: &Entry<T>, situation: &Situation) -> Limits {
+        let most = if group.class.is_some() { self.policy.max_batch } else { 1 };
+        let fewest = if self.policy.splits { 1 } else { first.len().min(most) };
         let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
-        let limit = situation.slice.into_iter().chain(budget).reduce(f64::min);
-        let within = |limit| self.costs.rows_within(bytes_each, max_batch, limit);
-        (limit.map_or(max_batch, within), limit)
+        Limits { slice: situation.slice, budget, fewest, most }
     }
 
-    /// The rows to take, if that is fewer than are waiting and would fit. It splits no request.
-    fn best_rows(
-        &self,
-        group: &Group<T>,
-        first: &Entry<T>,
-        room: usize,
-        now: Instant,
-    ) -> Option<usize> {
-        let could_take = room.min(group.rows);
-        if self.policy.max_wait.is_some() || first.len() >= could_take {
-            return None;
+    /// Only a limit splits a request. The tuner does not.
+    fn size(&self, group: &Group<T>, first: &Entry<T>, situation: &Situation) -> Size {
+        let (bytes_each, limits) = (first.bytes_each, self.limits(group, first, situation));
+        let room = self.costs.room(bytes_each, &limits);
+        let is_tuned = self.policy.max_wait.is_none();
+        let could_take = room.rows.min(group.rows);
+        let best = (is_tuned && first.len() < could_take).then(|| {
+            let spare = self.forecast.lull.as_secs_f64();
+            self.costs.best_rows(bytes_each, group.rows, room.rows, spare).max(first.len())
+        });
+        let best = best.filter(|&best| best < could_take);
+        // A limit that leaves no room to double the best batch may be what hides a better one.
+        let is_limited = best.is_none_or(|best| 2 * best > room.rows && group.rows > room.rows);
+        let of_limit = is_limited.then(|| self.costs.trial(bytes_each, &limits, &room)).flatten();
+        let (trial, fits, mut wanted) = match (of_limit, best) {
+            (Some((trial, rows)), _) => (Some(trial), rows, rows),
+            (None, Some(best)) if self.costs.is_due(bytes_each, Trial::Larger(best)) => {
+                (Some(Trial::Larger(best)), room.rows, LEAP * best)
+            }
+            (None, best) => (None, room.rows, best.unwrap_or(room.rows)),
+        };
+        if is_tuned && self.policy.abreast > 1 {
+            let coming = self.forecast.more_by(situation.now).map_or(0, |_| self.forecast.awaited);
+            let even_part = (group.rows + self.running_rows + coming).div_ceil(self.policy.abreast);
+            wanted = wanted.min(even_part.max(first.len()));
         }
-        let spare = self.forecast.lull.as_secs_f64();
-        let coming = self.forecast.more_by(now).map_or(0, |_| self.forecast.awaited);
-        let even_part = (group.rows + self.running_rows + coming).div_ceil(self.policy.abreast);
-        let best = self.costs.best_rows(first.bytes_each, group.rows, room, spare).min(even_part);
-        Some(best.max(first.len())).filter(|&best| best < could_take)
+        let is_enough = wanted < fits.min(group.rows);
+        Size { rows: if is_enough { wanted } else { fits }, limit: room.seconds, trial, is_enough }
     }
 
     /// Why the group leaves now, or else when it will.
@@ -387,7 +432,11 @@ impl<T: Clone> Queue<T> {
         if group.lanes.is_empty() {
             self.spare_lanes = self.groups.swap_remove(chosen.group).lanes;
         }
-        Taken { reason: chosen.reason, left_other_shapes, row_cost, left_backlog, bytes_each }
+        let trial =
+            chosen.trial.filter(|&trial| !matches!(trial, Trial::Larger(usual) if taken <= usual));
+        trial.into_iter().for_each(|trial| self.costs.note_trial(chosen.bytes_each, trial));
+        let (reason, is_trial) = (chosen.reason, trial.is_some());
+        Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each, is_trial }
     }
 
     fn remove(

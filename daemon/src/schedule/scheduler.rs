@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::cost::Measurement;
+use super::deadline::Refusal;
 use super::queue::{Candidate, Lane, Payers, Queue, Taken};
 use super::rank::{self, Situation};
 use super::shares::{Seat, Shares};
@@ -22,7 +24,7 @@ pub type QueueId = usize;
 pub type RunId = usize;
 
 pub struct Scheduler<T> {
-    /// The most work on the device at once while clients compete.
+    /// The most work on the device at once while clients compete, unless a longer batch gains more.
     pub slice: Duration,
     /// A model's batches go through it one after another, and not side by side.
     is_pipelined: bool,
@@ -53,6 +55,8 @@ struct Running {
     payers: Payers,
     connection: u64,
     is_suspect: bool,
+    is_trial: bool,
+    has_failed: bool,
 }
 
 /// Device time, which batches that run at once have equal parts of.
@@ -134,10 +138,12 @@ impl<T: Clone> Scheduler<T> {
 
     /// For a run that no client asked for.
     pub fn learn(&mut self, id: QueueId, bytes_each: usize, time: Duration) {
-        self.queues[id].costs.learn(bytes_each, 1, time.as_secs_f64());
+        let seconds = time.as_secs_f64();
+        let warm_up = Measurement { bytes_each, rows: 1, seconds, is_trial: false, ended: None };
+        self.queues[id].costs.learn(warm_up);
     }
 
-    /// It takes the place of one that came at `since`. Gives the request back if the queue is closed.
+    /// It takes the place of one that came at `since`. Gives the request back if it is refused.
     pub fn push(
         &mut self,
         id: QueueId,
@@ -145,9 +151,12 @@ impl<T: Clone> Scheduler<T> {
         work: Work,
         urgency: &Urgency,
         since: Instant,
-    ) -> Result<(), T> {
+    ) -> Result<(), (T, Refusal)> {
         if self.queues[id].is_closed {
-            return Err(request);
+            return Err((request, Refusal::Closed));
+        }
+        if let Some(refusal) = self.queues[id].refusal(&work, urgency, since) {
+            return Err((request, refusal));
         }
         if self.shares.needs_sweep() {
             let queued = self.queues.iter().flat_map(|(_, queue)| queue.lanes());
@@ -258,6 +267,11 @@ impl<T: Clone> Scheduler<T> {
         }
     }
 
+    /// Some of the batch failed or never ran, so its time is not that of its rows.
+    pub fn note_failure(&mut self, run: RunId) {
+        self.running[run].has_failed = true;
+    }
+
     /// Gives the time that the batch is charged.
     pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
         let Running {
@@ -269,13 +283,17 @@ impl<T: Clone> Scheduler<T> {
             requests,
             mut payers,
             connection,
+            is_trial,
+            has_failed,
             ..
         } = self.running.remove(run);
         let elapsed = now.duration_since(started).as_secs_f64();
         let used = clock.map_or(elapsed, |start| self.clock.advance(now, -1) - start);
         let rows = rows(&payers);
         let seconds = if self.is_pipelined { used } else { elapsed };
-        self.queues[queue].note_run(bytes_each, rows, requests, seconds, now);
+        let measured =
+            Measurement { bytes_each, rows, seconds, is_trial, ended: clock.and(Some(now)) };
+        self.queues[queue].note_run(measured, has_failed, requests, now);
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         for (seat, own) in &payers {
             self.shares.correct(seat, (used / rows as f64 - row_cost) * *own as f64);
@@ -403,15 +421,17 @@ impl<T: Clone> Scheduler<T> {
         let rivals = || {
             situation.slice.into_iter().flat_map(|_| self.rivals(id, Some(chosen.group), situation))
         };
-        let first = situation.slice.zip(rank::first(rivals(), |rival| rival.rank));
+        // A batch that may pass the slice must not be cut short here.
+        let turn = situation.slice.map(|slice| slice.max(chosen.estimate));
+        let first = turn.zip(rank::first(rivals(), |rival| rival.rank));
         let overdue = (rivals().min_by_key(|rival| rival.rank.since))
             .filter(|oldest| oldest.rank.since + self.slice <= situation.now);
         let may_join = |shares: &Shares, lane: &Lane<T>| {
             // Riding along in others' batches must not get anyone far ahead of their turn...
-            let is_near_its_turn = first.is_none_or(|(slice, rival)| {
+            let is_near_its_turn = first.is_none_or(|(turn, rival)| {
                 lane.priority > rival.priority
                     || (lane.priority == rival.priority
-                        && shares.excess(&lane.seat, &rival.seat) <= slice)
+                        && shares.excess(&lane.seat, &rival.seat) <= turn)
             });
             // ...nor keep using up the share that another request is waiting for.
             is_near_its_turn
@@ -422,7 +442,7 @@ impl<T: Clone> Scheduler<T> {
         };
         self.shares.level_with(&chosen.seat);
         let mut payers = self.spare_payers.pop().unwrap_or_default();
-        let Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each } =
+        let Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each, is_trial } =
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
         self.waiting.retain(|&id| self.queues[id].len > 0);
 
@@ -449,6 +469,8 @@ impl<T: Clone> Scheduler<T> {
             payers,
             connection: chosen.connection,
             is_suspect: chosen.is_suspect,
+            is_trial,
+            has_failed: false,
         };
         let is_contested = situation.slice.is_some();
         let is_below_share = is_contested

@@ -39,7 +39,8 @@ pub struct Arguments {
     /// Exit after this long with no client, such as 30s [default: never]
     #[arg(long, value_name = "TIME", value_parser = parse_idle_time)]
     idle_exit: Option<Duration>,
-    /// The most work on a device at once while clients compete [default: 10ms]
+    /// The most work on a device at once while clients compete, unless a longer batch gains more
+    /// [default: 10ms]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     slice: Option<Duration>,
     /// Serve KServe v2 over HTTP here: a port on loopback, or such as 0.0.0.0:8000 [default: nowhere]

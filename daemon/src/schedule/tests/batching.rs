@@ -48,7 +48,7 @@ impl Rig {
     }
 
     fn offer(&mut self, id: usize, work: Work, urgency: Urgency) -> Result<(), usize> {
-        self.scheduler.push(self.queue, id, work, &urgency, urgency.arrived)
+        self.scheduler.push(self.queue, id, work, &urgency, urgency.arrived).map_err(|(id, _)| id)
     }
 
     fn next(&mut self, now: u32) -> Step<usize> {

@@ -1,5 +1,8 @@
 mod batching;
+mod deadlines;
+mod lone_engine;
 mod sharing;
+mod sizing;
 mod tuning;
 mod world;
 

@@ -55,12 +55,16 @@ fn beside_a_flood_a_polite_client_waits_only_for_what_is_on_the_device() {
 fn floods_weighted_3_to_1_get_that_with_models_of_any_cost() {
     let (light, middling) = (Model::new(0.3, 0.15, 32), Model::new(2.0, 1.0, 32));
     let (heavy, unbatched) = (Model::new(5.0, 25.0, 32), Model::new(0.0, 0.7, 1));
-    for (first, second) in [
-        (light, middling),
-        (middling, light),
-        (heavy, light),
-        (unbatched, heavy),
-        (unbatched, light),
+    let (flat, nearly_flat) = (Model::new(20.0, 0.0, 8), Model::new(12.0, 0.5, 32));
+    for (first, second, seconds) in [
+        (light, middling, 2),
+        (middling, light, 2),
+        // The end may fall just after a batch, so the time must hold many of them.
+        (heavy, light, 5),
+        (unbatched, heavy, 5),
+        (unbatched, light, 2),
+        (flat, middling, 4),
+        (middling, nearly_flat, 4),
     ] {
         for (is_pipelined, engines) in [(false, 1), (true, 2)] {
             let models = [first, second].map(|model| Model { engines, ..model });
@@ -68,7 +72,7 @@ fn floods_weighted_3_to_1_get_that_with_models_of_any_cost() {
             let processes = [weighted(flood(1, 1, 0), 1.0, 3.0), flood(1, 2, 1)];
             let on_one_model = [weighted(flood(1, 1, 0), 3.0, 1.0), flood(2, 1, 0)];
             for floods in [users, processes, on_one_model] {
-                let world = World::run(&models, &floods.concat(), is_pipelined, 2);
+                let world = World::run(&models, &floods.concat(), is_pipelined, seconds);
                 assert_near(world.share(0..16) / world.share(16..32), 3.0);
             }
         }
@@ -271,12 +275,10 @@ fn clients_that_have_left_are_forgotten() {
 fn any_model() -> impl Strategy<Value = Model> {
     (0.1..8.0, 0.05..3.0, 1..9_usize, 0..6_u32, 1..3_usize).prop_map(
         |(fixed, each, max_batch, wait, engines)| Model {
-            fixed,
-            each,
-            max_batch,
             max_wait: (wait < 3).then_some(wait * MS),
             latency_target: (wait % 3 == 2).then_some(6 * MS),
             engines,
+            ..Model::new(fixed, each, max_batch)
         },
     )
 }

@@ -1,5 +1,9 @@
 //! Clients, models and a device on virtual time. Engines are woken only as the daemon wakes them.
 
+use std::ops::RangeBounds;
+
+use fastrand::Rng;
+
 use super::*;
 
 /// Its batches take `fixed + each * rows` milliseconds of a device that they have to themselves.
@@ -11,6 +15,12 @@ pub struct Model {
     pub max_wait: Option<Duration>,
     pub latency_target: Option<Duration>,
     pub engines: usize,
+    /// Its rows are padded to a power of two.
+    pub has_buckets: bool,
+    /// The first runs of each power of two take this many times as long.
+    pub cold: &'static [f64],
+    /// Each run takes longer by a random share of its time, up to this.
+    pub noise: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +83,11 @@ pub struct World {
     /// The most milliseconds of work that were on the device at once, after the first second.
     pub most_at_once: f64,
     pub batches: usize,
+    /// For each model, the rows of each of its batches.
+    pub sizes: Vec<Vec<usize>>,
+    /// For each model, its runs by the logarithm of their bucket.
+    runs: Vec<[usize; 16]>,
+    random: Rng,
     pub did_suspect_have_company: bool,
     models: Vec<Model>,
     clients: Vec<Client>,
@@ -84,10 +99,22 @@ pub struct World {
 
 impl Model {
     pub fn new(fixed: f64, each: f64, max_batch: usize) -> Self {
-        Self { fixed, each, max_batch, max_wait: None, latency_target: None, engines: 1 }
+        let (max_wait, latency_target, has_buckets, cold, noise) = Default::default();
+        Self {
+            fixed,
+            each,
+            max_batch,
+            max_wait,
+            latency_target,
+            engines: 1,
+            has_buckets,
+            cold,
+            noise,
+        }
     }
 
     fn cost(&self, rows: usize) -> f64 {
+        let rows = if self.has_buckets { rows.next_power_of_two() } else { rows };
         self.fixed + self.each * rows as f64
     }
 }
@@ -129,6 +156,9 @@ impl World {
             records: vec![Record::default(); clients.len()],
             most_at_once: 0.0,
             batches: 0,
+            sizes: vec![Vec::new(); models.len()],
+            runs: vec![[0; _]; models.len()],
+            random: Rng::with_seed(1),
             did_suspect_have_company: false,
             models: models.to_vec(),
             clients: clients.to_vec(),
@@ -149,6 +179,12 @@ impl World {
         let time =
             |records: &[Record]| records.iter().map(|record| record.device_time).sum::<f64>();
         time(&self.records[clients]) / time(&self.records)
+    }
+
+    /// Of the later half of the model's batches, the share that had such a number of rows.
+    pub fn settled_share(&self, model: usize, rows: impl RangeBounds<usize>) -> f64 {
+        let later = &self.sizes[model][self.sizes[model].len() / 2..];
+        later.iter().filter(|size| rows.contains(size)).count() as f64 / later.len() as f64
     }
 
     /// Of the time that has passed.
@@ -247,7 +283,8 @@ impl World {
                         record.most_passed_by.max(self.batches - request.batches_before);
                 }
                 self.batches += 1;
-                let cost = self.cost(model, &parts);
+                self.sizes[model].push(count(&parts));
+                let cost = self.cost(model, &parts) * self.slowdown(model, count(&parts));
                 self.engines[at].running = Some((run, parts, cost));
                 self.note_company();
                 if self.scheduler.queued(model) > 0 {
@@ -264,6 +301,13 @@ impl World {
     fn cost(&self, model: usize, parts: &[Part<Request>]) -> f64 {
         let longest = parts.iter().map(|part| self.clients[part.request.client].length).max();
         self.models[model].cost(count(parts) * longest.unwrap())
+    }
+
+    fn slowdown(&mut self, model: usize, rows: usize) -> f64 {
+        let Model { cold, noise, .. } = self.models[model];
+        let runs = &mut self.runs[model][rows.next_power_of_two().ilog2() as usize];
+        *runs += 1;
+        cold.get(*runs - 1).unwrap_or(&1.0) * (1.0 + noise * self.random.f64())
     }
 
     fn note_company(&mut self) {

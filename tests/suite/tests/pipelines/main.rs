@@ -9,6 +9,7 @@ mod launched;
 mod misbehaving;
 mod providers;
 mod streams;
+mod tuning;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};

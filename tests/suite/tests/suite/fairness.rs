@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use pillion::ErrorKind::{Cancelled, DeadlineExceeded};
-use pillion::{BatchReason, Input, LoadOptions, Model, Pending};
+use pillion::{Input, LoadOptions, Model, Pending};
 use pillion_protocol::{body, wire};
-use pillion_suite::{Daemon, HeldRun, Spy, assert_fails, eventually};
+use pillion_suite::{Daemon, HeldRun, Spy, assert_fails};
 
 use crate::{floats, submit_row};
 use pillion_suite::raw::{Infer, Raw, frame};
@@ -53,27 +53,6 @@ fn a_priority_counts_up_to_the_clients_cap() {
     run.finish();
     // A slow run would earn those who are passed over a turn, so only the first is sure.
     assert_runs_next(&spy, &waiting[2]);
-}
-
-#[test]
-fn while_clients_compete_a_slow_model_runs_one_row_at_a_time() {
-    let daemon = Daemon::start_with(|command| _ = command.args(["--slice", "1ns"]));
-    let (_client, model) = daemon.load("double", LoadOptions::new());
-    let call = |model: &Model| {
-        model.request().input("x", Input::slice(&[6, 1], &[1_f32; 6])).infer().unwrap()
-    };
-    assert_eq!(call(&model).stats().batch_size, 6);
-    let (_other, others_model) = daemon.open("double");
-    eventually("it is capped", || {
-        let response = [&others_model, &model].map(call).into_iter().next_back().unwrap();
-        assert_eq!(floats(&response, "y"), [2.; 6]);
-        (response.stats().batch_size, response.stats().batch_reason) == (1, BatchReason::Capped)
-    });
-    eventually("status says why", || {
-        call(&others_model);
-        call(&model);
-        daemon.model_status("double")["not_batching"].to_string().contains("`slice`")
-    });
 }
 
 #[test]
