@@ -4,7 +4,7 @@ PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 WHEELS := $(TARGET)/wheels
 # The cargo profile of the wheels and of the pack for a GPU.
-PROFILE ?= release
+PROFILE = release
 MATURIN = $(VENV)/bin/maturin build --profile $(PROFILE) --out $(WHEELS)
 FLATC ?= flatc
 
