@@ -17,23 +17,25 @@ export ORT_DISABLE_TELEMETRY := 1
 
 # `hip`, `cuda`, or nothing on a machine with no GPU.
 GPU ?= $(if $(wildcard /dev/kfd),hip,$(if $(wildcard /dev/nvidiactl),cuda))
-ON_GPU := PILLION_TEST_GPU=$(GPU)
-CONFORMANCE_hip := conformance::gpu_migraphx
-CONFORMANCE_cuda := conformance::gpu_cuda
+CONFORMANCE_hip := gpu_migraphx
+CONFORMANCE_cuda := gpu_cuda
 ONNXRUNTIME_VERSION := $(shell sed -n 's/^onnxruntime==//p' requirements.txt)
 # The GPU wheel has the same files as the CPU one, so it cannot go in .venv.
 CUDA_WHEELS := $(CURDIR)/.cache/onnxruntime-gpu
 ifeq ($(GPU)$(ORT_DYLIB_PATH),cuda)
 GPU_ENGINE := $(CUDA_WHEELS)/.installed
-ON_GPU += ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONNXRUNTIME_VERSION)
-ON_GPU += LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
+WITH_GPU_ENGINE := ORT_DYLIB_PATH=$(CUDA_WHEELS)/onnxruntime/capi/libonnxruntime.so.$(ONNXRUNTIME_VERSION)
+# The peers' own sessions do not look for the `nvidia-*` wheels as the daemon does.
+WITH_GPU_PEERS := PYTHONPATH=$(CUDA_WHEELS) \
+	LD_LIBRARY_PATH=$(CUDA_WHEELS)/nvidia/cu13/lib:$(CUDA_WHEELS)/nvidia/cudnn/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 endif
+ON_GPU := PILLION_TEST_GPU=$(GPU) $(WITH_GPU_ENGINE)
 
 # For an AMD GPU, name a Python that has PyTorch for ROCm.
 INSTALLED_TORCH := $(CURDIR)/.cache/torch/bin/python
 export TORCH_PYTHON ?= $(INSTALLED_TORCH)
 TORCH := $(if $(filter $(INSTALLED_TORCH),$(TORCH_PYTHON)),.cache/torch/.installed)
-TEST_EXAMPLE := .venv/bin/pytest tests/python/test_pipeline_examples.py -k
+TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
 .PHONY: debug-build test-inputs test-dali test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
@@ -95,10 +97,10 @@ test-operators: setup .venv/.tests
 
 # These two take several GB, so CI leaves them out.
 test-dali: setup .cache/fixtures/.made .cache/resnet/.made .cache/dali/.installed
-	$(TEST_EXAMPLE) dali
+	.venv/bin/pytest tests/python/test_pipeline_examples.py -k dali
 
 test-torch: setup .cache/fixtures/.made $(TORCH)
-	$(TEST_EXAMPLE) torch
+	$(TEST_TORCH)
 
 # The real MIGraphX's `gpu` target over the stand-in for HIP. It takes 5 GB, so CI leaves it out.
 test-rocm: .cache/fixtures/.made .cache/migraphx-gpu/run
@@ -112,15 +114,15 @@ else ifeq ($(CONFORMANCE_$(GPU)),)
 test-gpu bench-gpu:
 	$(error GPU must be hip or cuda, not "$(GPU)")
 else
-test-gpu: setup .cache/fixtures/.made $(GPU_ENGINE) $(TORCH)
-	cargo build --locked -p pillion-daemon
-	$(ON_GPU) cargo test --locked -p pillion-daemon -p pillion-suite --no-fail-fast -- \
-		$(CONFORMANCE_$(GPU)) any_gpu
-	PILLION_TEST_GPU=$(GPU) $(TEST_EXAMPLE) torch
+test-gpu: setup debug-build .cache/fixtures/.made $(GPU_ENGINE) $(TORCH)
+	$(ON_GPU) cargo test --locked --workspace --all-features --no-fail-fast \
+		--test conformance --test gpu -- $(CONFORMANCE_$(GPU)) any_gpu
+	PILLION_TEST_GPU=$(GPU) $(TEST_TORCH)
 
 bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
 	cargo build --locked --release -p pillion-bench
-	$(ON_GPU) PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench gpu
+	$(ON_GPU) $(WITH_GPU_PEERS) PILLION=$(VENV)/bin/pillion \
+		$(TARGET)/release/pillion-bench gpu
 endif
 
 include client-c/rules.mk

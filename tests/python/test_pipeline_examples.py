@@ -1,29 +1,24 @@
 """The programs in examples/pipelines."""
 
-import contextlib
 import io
 import os
 import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pillion
 import pytest
-from harness import PATIENCE, ROOT, direct
+from example_harness import EXAMPLES, call_at_once, serving
+from harness import ROOT, direct
 from PIL import Image, ImageDraw, ImageFont
 from rapidocr import RapidOCR
 from tokenizers import Tokenizer, Truncation
 
-EXAMPLES = ROOT / "examples/pipelines"
 MINILM = [ROOT / ".cache/models/minilm.onnx", ROOT / ".cache/models/tokenizer.json"]
 RESNET = ROOT / ".cache/resnet/resnet18.onnx"
 DALI_PYTHON = ROOT / ".cache/dali/bin/python"
-TORCH_PYTHON = Path(os.environ.get("TORCH_PYTHON", ROOT / ".cache/torch/bin/python"))
 
 # Each has a size, and lines with their top left corner, their font's size and their angle.
 PICTURES = [
@@ -38,37 +33,6 @@ PICTURES = [
     ((480, 480), [("Keep left", (200, 90), 44, 270)]),
     ((760, 740), [("SALE", (130, 80), 180, 0), ("while stocks last", (250, 520), 22, 0)]),
 ]
-
-
-@contextlib.contextmanager
-def serving(daemon, python, name, *arguments):
-    """An example that runs until the block ends. Gives its first line."""
-    # Another environment gets this one's client, and none of its other packages.
-    packages = daemon.folder / "packages"
-    packages.mkdir()
-    (packages / "pillion").symlink_to(Path(pillion.__file__).parent)
-    environment = {**daemon.environment, "PYTHONPATH": str(packages)}
-    command = [python, EXAMPLES / name, *arguments]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            line = process.stdout.readline()
-            assert line.startswith("serving")
-            yield line.strip()
-            process.terminate()
-            assert process.wait(PATIENCE) == 0
-        finally:
-            process.kill()
-
-
-def call_at_once(daemon, model, requests):
-    """Each request has a connection of its own."""
-
-    def call(inputs):
-        with pillion.connect(daemon.socket) as client:
-            return client.model(model).infer(inputs, timeout=PATIENCE)
-
-    with ThreadPoolExecutor(len(requests)) as pool:
-        return list(pool.map(call, requests))
 
 
 def test_embed_agrees_with_each_text_run_alone(daemon):
@@ -176,20 +140,3 @@ def test_dali_streams_pictures_into_a_classifier(daemon, client, tmp_path):
     cats, espresso = range(281, 286), 967
     for label, best in zip(labels, logits.argmax(axis=1), strict=True):
         assert best == espresso if label else best in cats
-
-
-@pytest.mark.skipif(
-    not TORCH_PYTHON.exists(), reason="PyTorch is large; `make test-torch` installs it"
-)
-def test_a_torch_module_finds_the_edges_that_opencv_finds(daemon):
-    random = np.random.default_rng(0)
-    shapes = [(1, 48, 64), (3, 48, 64), (2, 31, 17), (1, 480, 640)]
-    calls = [random.integers(0, 256, shape, np.uint8) for shape in shapes]
-    with serving(daemon, TORCH_PYTHON, "torch_module.py") as line:
-        if gpu := os.environ.get("PILLION_TEST_GPU"):
-            assert line.endswith(f"{gpu}:0"), "TORCH_PYTHON must have a PyTorch for this GPU"
-        results = call_at_once(daemon, "edges", [{"pictures": pictures} for pictures in calls])
-    for pictures, result in zip(calls, results, strict=True):
-        for picture, edges in zip(pictures, result["edges"], strict=True):
-            slopes = cv2.spatialGradient(picture, borderType=cv2.BORDER_REPLICATE)
-            np.testing.assert_allclose(edges, np.hypot(*slopes), atol=1e-2)
