@@ -48,9 +48,9 @@ setup: .venv/.runtime
 	cd daemon && $(MATURIN)
 	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
-demo: setup .cache/models/.fetched
+demo: setup .cache/models/.fetched $(GPU_ENGINE)
 	cargo build --locked --release -p pillion-demo
-	$(TARGET)/release/pillion-demo .venv/bin/pillion .cache/models
+	$(WITH_GPU_ENGINE) $(TARGET)/release/pillion-demo .venv/bin/pillion .cache/models
 
 bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients
 	cargo build --locked --release -p pillion-bench

@@ -20,12 +20,15 @@ def identity(start):
 def test_the_demo_finds_each_sentences_match_through_shared_batches():
     program = os.environ.get("PILLION_DEMO", ROOT / "target/debug/pillion-demo")
     command = [program, PILLION, ROOT / ".cache/models"]
-    report = succeeded(subprocess.run(command, capture_output=True, text=True, timeout=300))
+    no_gpu = {**os.environ, "HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": "-1"}
+    options = {"env": no_gpu, "capture_output": True, "text": True, "timeout": 300}
+    report = succeeded(subprocess.run(command, **options))
     rows = [line for line in report.splitlines() if line[:1].isdigit()]
     assert len(rows) == 16 and len({row.split()[0] for row in rows}) == 4
     assert sum("cat is asleep" in row and "kitten naps" in row for row in rows) == 2
     batches = {int(size): int(count) for size, count in re.findall(r"size (\d+): (\d+)", report)}
     assert sum(batches.values()) == 16 and max(batches) > 1
+    assert "on the CPU: 16 requests" in report and "not replayed" in report
     assert "bytes copied: " in report
 
 

@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use pillion::{ConnectOptions, LoadOptions};
+use serde_json::Value;
 
-use crate::worker::Embedded;
+use crate::worker::{Call, Embedded};
 
 /// One list for each process. Every sentence has its nearest in another's.
 const SENTENCES: [[&str; 4]; 4] = [
@@ -74,16 +75,19 @@ fn demo(pillion: &Path, models: &Path) -> anyhow::Result<()> {
 
     let client =
         ConnectOptions::new().socket(&socket).timeout(Duration::from_secs(30)).connect()?;
-    // Sentences differ in length, so they share a batch only if they are padded.
+    // Sentences differ in length. Padded, they share batches, and a GPU sees the same few shapes,
+    // whose graphs it can replay. With no fallback, the load waits for an AMD GPU's programs.
     let options = LoadOptions::new()
         .name("minilm")
-        .pad(1, &[32, 64, 128])
+        .pad(1, &[32])
+        .set("fallback", "false")
         .max_batch(4)
         .max_wait(Duration::from_millis(20));
     client.load(models.join("minilm.onnx"), &options)?;
 
     let embedded = embed_at_once(&socket, &models.join("tokenizer.json"))?;
-    report(&embedded);
+    report_sentences(&embedded);
+    report_calls(&embedded, &serde_json::from_str(&client.status_json()?)?);
     Ok(())
 }
 
@@ -110,7 +114,7 @@ fn embed_at_once(socket: &Path, tokenizer: &Path) -> anyhow::Result<Vec<Embedded
     Ok(embedded)
 }
 
-fn report(embedded: &[Embedded]) {
+fn report_sentences(embedded: &[Embedded]) {
     println!("\n{:<9}{:<52}{:<52}similarity", "process", "sentence", "nearest sentence");
     for own in embedded {
         let similarity = |other: &Embedded| {
@@ -127,16 +131,49 @@ fn report(embedded: &[Embedded]) {
             );
         }
     }
+}
 
-    let mut sizes = BTreeMap::<u32, usize>::new();
-    embedded.iter().for_each(|one| *sizes.entry(one.batch_size).or_default() += 1);
+fn report_calls(embedded: &[Embedded], status: &Value) {
+    let calls: Vec<&Call> = embedded.iter().flat_map(|one| &one.calls).collect();
     println!();
-    for (size, requests) in sizes {
-        println!("batch size {size}: {requests} requests");
+    for (size, count) in counts(calls.iter().map(|call| call.batch_size)) {
+        println!("batch size {size}: {count} requests");
     }
-    let copied: u64 = embedded.iter().map(|one| one.bytes_copied).sum();
+    for (device, count) in counts(calls.iter().map(|call| call.device)) {
+        println!("on {}: {count} requests", device_name(device, status));
+    }
+    for (replay, count) in counts(calls.iter().map(|call| call.replay.as_deref())) {
+        println!("{}: {count} requests", explain(replay));
+    }
+    let model = &status["models"][0];
+    let notes = model["notes"].as_array().into_iter().flatten().chain([&model["replay"]["reason"]]);
+    notes.filter_map(Value::as_str).for_each(|note| println!("the daemon notes: {note}"));
+
+    let copied: u64 = calls.iter().map(|call| call.bytes_copied).sum();
     println!(
         "bytes copied: {copied}, to keep token ids private, gather each batch and hand its rows back"
     );
     println!("No tensor crossed the socket, and one copy of the model served all four processes.");
+}
+
+fn counts<T: Ord>(values: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
+    let mut counts = BTreeMap::new();
+    values.for_each(|value| *counts.entry(value).or_default() += 1);
+    counts
+}
+
+fn device_name(device: Option<u32>, status: &Value) -> String {
+    let Some(number) = device else { return "the CPU".into() };
+    let mut gpus = status["devices"].as_array().into_iter().flatten();
+    let name = gpus.find(|gpu| gpu["number"] == number).and_then(|gpu| gpu["name"].as_str());
+    format!("GPU {number}, {}", name.unwrap_or("unnamed"))
+}
+
+fn explain(replay: Option<&str>) -> String {
+    match replay {
+        Some("replayed") => "replayed from a graph".into(),
+        Some("pending") => "run plainly, until their shape had a proven graph".into(),
+        Some(reason) => format!("not replayed ({reason})"),
+        None => "not replayed, as graphs are for GPUs".into(),
+    }
 }

@@ -1,11 +1,14 @@
 //! One application process: it tokenises, calls the daemon, and pools the answer.
 
 use std::io::Read;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use pillion::{Client, Model};
+use pillion::{Client, Model, Replay};
 use serde::{Deserialize, Serialize};
 use tokenizers::Tokenizer;
+
+const LONGEST_WAIT_FOR_GRAPHS: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub struct Embedded {
@@ -13,8 +16,16 @@ pub struct Embedded {
     pub sentence: String,
     /// Of length 1.
     pub vector: Vec<f32>,
+    pub calls: Vec<Call>,
+}
+
+/// From an answer's stats.
+#[derive(Serialize, Deserialize)]
+pub struct Call {
     pub batch_size: u32,
     pub bytes_copied: u64,
+    pub device: Option<u32>,
+    pub replay: Option<String>,
 }
 
 pub fn run(tokenizer: &str, sentences: &[String]) -> anyhow::Result<()> {
@@ -25,8 +36,28 @@ pub fn run(tokenizer: &str, sentences: &[String]) -> anyhow::Result<()> {
 
     println!("ready");
     std::io::stdin().read_to_end(&mut Vec::new())?;
-    for sentence in sentences {
-        println!("{}", serde_json::to_string(&embed(&client, &model, &tokenizer, sentence)?)?);
+    let empty = |sentence: &String| Embedded {
+        process: std::process::id(),
+        sentence: sentence.clone(),
+        vector: Vec::new(),
+        calls: Vec::new(),
+    };
+    let (mut embedded, started) = (Vec::from_iter(sentences.iter().map(empty)), Instant::now());
+    // On a GPU a shape gets its graph after a few plain runs, so the sentences repeat until then.
+    loop {
+        let mut awaits_graph = false;
+        for one in &mut embedded {
+            let (vector, call) = embed(&client, &model, &tokenizer, &one.sentence)?;
+            awaits_graph |= call.replay.as_deref() == Some(Replay::Pending.name());
+            one.vector = vector;
+            one.calls.push(call);
+        }
+        if !awaits_graph || started.elapsed() > LONGEST_WAIT_FOR_GRAPHS {
+            break;
+        }
+    }
+    for one in &embedded {
+        println!("{}", serde_json::to_string(one)?);
     }
     Ok(())
 }
@@ -36,7 +67,7 @@ fn embed(
     model: &Model,
     tokenizer: &Tokenizer,
     sentence: &str,
-) -> anyhow::Result<Embedded> {
+) -> anyhow::Result<(Vec<f32>, Call)> {
     let tokens = tokenizer.encode(sentence, true).map_err(|cause| anyhow!(cause))?;
     let shared = |values: &[u32]| -> pillion::Result<_> {
         let mut tensor = client.empty::<i64>(&[1, values.len()])?;
@@ -58,11 +89,11 @@ fn embed(
     vector.iter_mut().for_each(|value| *value /= length);
 
     let stats = response.stats();
-    Ok(Embedded {
-        process: std::process::id(),
-        sentence: sentence.to_owned(),
-        vector,
+    let call = Call {
         batch_size: stats.batch_size,
         bytes_copied: stats.bytes_copied,
-    })
+        device: stats.device,
+        replay: stats.replay.map(|replay| replay.name().into()),
+    };
+    Ok((vector, call))
 }

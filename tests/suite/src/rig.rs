@@ -112,7 +112,8 @@ impl Rig {
         std::env::var("PILLION_TEST_ROLE").ok()
     }
 
-    fn onnxruntime(&self) -> PathBuf {
+    /// The library that its daemons load.
+    pub fn onnxruntime(&self) -> PathBuf {
         let chosen = std::env::var_os("ORT_DYLIB_PATH").map(PathBuf::from);
         match &self.machine {
             Some(_) if self.api == "cuda" => built("libstand_in_onnxruntime_cuda.so"),

@@ -6,6 +6,7 @@ mod any_gpu;
 mod cache;
 mod compiling;
 mod cuda;
+mod demo;
 mod device_outputs;
 mod faults;
 mod frames;
