@@ -119,10 +119,10 @@ test-gpu: setup debug-build .cache/fixtures/.made $(GPU_ENGINE) $(TORCH)
 		--test conformance --test gpu -- $(CONFORMANCE_$(GPU)) any_gpu
 	PILLION_TEST_GPU=$(GPU) $(TEST_TORCH)
 
-bench-gpu: setup .cache/fixtures/.made $(GPU_ENGINE)
+bench-gpu: setup .cache/gpu-models/.made $(GPU_ENGINE)
 	cargo build --locked --release -p pillion-bench
 	$(ON_GPU) $(WITH_GPU_PEERS) PILLION=$(VENV)/bin/pillion \
-		$(TARGET)/release/pillion-bench gpu
+		$(TARGET)/release/pillion-bench gpu .cache/gpu-models $(CASES)
 endif
 
 include client-c/rules.mk
@@ -154,6 +154,11 @@ clean:
 
 .cache/fixtures/.made: tests/fixtures/make_models.py .venv/.tests .cache/models/.fetched
 	.venv/bin/python $< $(@D) .cache/models
+	touch $@
+
+.cache/gpu-models/.made: $(addprefix tests/bench/gpu/,write_models.py networks.py) .venv/.tests \
+		.cache/models/.fetched
+	.venv/bin/python $< $(@D) .cache/models/minilm.onnx
 	touch $@
 
 $(UNPACKED_MIGRAPHX): scripts/unpack-migraphx

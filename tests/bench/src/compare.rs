@@ -53,10 +53,7 @@ impl<const N: usize> Race<N> {
             let all = || self.rounds.iter().flat_map(|round| round[at].iter().copied());
             let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
             let cpu = self.cpu_us[at] / all().count() as f64;
-            let ratio = percentile(
-                self.rounds.iter().map(|round| median(&round[at]) / median(&round[0])),
-                50,
-            );
+            let ratio = self.ratio(at);
             let judge =
                 |target| format!("  at most {target}x: {}", crate::verdict(ratio <= target));
             println!(
@@ -64,6 +61,10 @@ impl<const N: usize> Race<N> {
                 target.map(judge).unwrap_or_default()
             );
         }
+    }
+
+    fn ratio(&self, at: usize) -> f64 {
+        percentile(self.rounds.iter().map(|round| median(&round[at]) / median(&round[0])), 50)
     }
 
     /// The microseconds that one more of `sizes` adds, by least squares through each round's
@@ -81,10 +82,14 @@ impl<const N: usize> Race<N> {
 }
 
 impl Race<2> {
-    /// The microseconds that the second contender adds, and perhaps the most that it should.
-    pub fn report_added(&self, target: Option<f64>) {
+    /// The second contender should stay within either a ratio or so many microseconds more.
+    pub fn report_either(&self, most_ratio: f64, most_added: f64) {
         let added = self.rounds.iter().map(|[first, second]| median(second) - median(first));
-        report_microseconds("added", percentile(added, 50), target);
+        let (ratio, added) = (self.ratio(1), percentile(added, 50));
+        let verdict = crate::verdict(ratio <= most_ratio || added <= most_added);
+        println!(
+            "  {ratio:.3}x, or {added:.1} µs more; at most {most_ratio}x or {most_added} µs: {verdict}"
+        );
     }
 }
 

@@ -82,31 +82,42 @@ pub fn take_turns(
 impl Fleet {
     /// `role` is `noop`, `minilm`, or `session` with its threads and whether they spin.
     pub fn start(count: usize, role: &[&str], daemon: Option<&Daemon>) -> Result<Self> {
+        let program = std::env::current_exe()?;
         let member = |_| {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.arg(MEMBER).args(role).stdin(Stdio::piped()).stdout(Stdio::piped());
-            command.envs(daemon.map(|daemon| ("PILLION_SOCKET", daemon.socket())));
-            let mut child = command.spawn()?;
-            let answers = BufReader::new(child.stdout.take().context("no stdout")?);
-            Ok((child, answers))
+            let mut command = Command::new(&program);
+            command.arg(MEMBER).args(role);
+            command
         };
-        let servers = daemon.iter().flat_map(|daemon| [daemon.pid(), daemon.supervisor_pid()]);
-        let members = (0..count).map(member).collect::<Result<_>>()?;
-        let mut fleet = Self { members, servers: servers.collect() };
+        let mut fleet = Self::spawn((0..count).map(member), daemon)?;
         fleet.run(Duration::from_millis(500), None)?;
         Ok(fleet)
     }
 
-    /// Calls are due at random at `rate` a second in all, or else each follows the last at once.
+    /// Each member answers every line with one: `SECONDS RATE` once it has called for that long,
+    /// and `times` with those calls' microseconds.
+    pub fn spawn(
+        commands: impl IntoIterator<Item = Command>,
+        daemon: Option<&Daemon>,
+    ) -> Result<Self> {
+        let member = |mut command: Command| {
+            command.envs(daemon.map(|daemon| ("PILLION_SOCKET", daemon.socket())));
+            let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            let answers = BufReader::new(child.stdout.take().context("no stdout")?);
+            Ok((child, answers))
+        };
+        let servers = daemon.iter().flat_map(|daemon| [daemon.pid(), daemon.supervisor_pid()]);
+        let members = commands.into_iter().map(member).collect::<Result<_>>()?;
+        Ok(Self { members, servers: servers.collect() })
+    }
+
+    /// Calls are due at `rate` a second in all, or else each follows the last at once.
     pub fn run(&mut self, time: Duration, rate: Option<f64>) -> Result<Figures> {
         let (before, started) = (cpu_us(self.pids()), Instant::now());
         let rate = rate.map_or(0.0, |rate| rate / self.members.len() as f64);
-        self.tell(&format!("{} {rate}", time.as_secs_f64()))?;
-        self.hear()?;
+        self.ask(&format!("{} {rate}", time.as_secs_f64()))?;
         let (elapsed, used) = (started.elapsed(), cpu_us(self.pids()) - before);
-        self.tell("times")?;
         let times =
-            self.hear()?.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
+            self.ask("times")?.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
         Ok(Figures::of(&times, elapsed, used))
     }
 
@@ -119,15 +130,12 @@ impl Fleet {
         self.members.iter().map(|(child, _)| child.id()).chain(self.servers.iter().copied())
     }
 
-    fn tell(&self, line: &str) -> Result<()> {
+    /// Gives a line from each.
+    pub fn ask(&mut self, line: &str) -> Result<String> {
         let line = format!("{line}\n");
-        self.members.iter().try_for_each(|(child, _)| {
-            Ok(child.stdin.as_ref().context("no stdin")?.write_all(line.as_bytes())?)
-        })
-    }
-
-    /// A line from each.
-    fn hear(&mut self) -> Result<String> {
+        for (child, _) in &self.members {
+            child.stdin.as_ref().context("no stdin")?.write_all(line.as_bytes())?;
+        }
         let mut lines = String::new();
         for (_, answers) in &mut self.members {
             anyhow::ensure!(answers.read_line(&mut lines)? > 0, "a member of the fleet failed");
@@ -138,7 +146,7 @@ impl Fleet {
 
 impl Drop for Fleet {
     fn drop(&mut self) {
-        // This closes its stdin first.
+        self.members.iter_mut().for_each(|(child, _)| drop(child.stdin.take()));
         self.members.iter_mut().for_each(|(child, _)| _ = child.wait());
     }
 }

@@ -54,11 +54,10 @@ fn main() -> anyhow::Result<()> {
         [flag, role @ ..] if flag == neighbours::NEIGHBOUR => return neighbours::play(role),
         [flag, role @ ..] if flag == fleet::MEMBER => return fleet::serve(role),
         [flag] if flag == pipeline::PROVIDERS => return pipeline::provide(),
+        [flag, role @ ..] if flag == gpu::member::MEMBER => return gpu::member::serve(role),
+        // It cannot share a process with the other cases, which load another ONNX Runtime.
+        [case, rest @ ..] if case == "gpu" => return gpu::run(rest),
         _ => {}
-    }
-    // It cannot share a process with the others, which load another ONNX Runtime.
-    if wanted == ["gpu"] {
-        return gpu::run();
     }
     if let Some(unknown) = wanted.iter().find(|name| CASES.iter().all(|(case, _)| case != name)) {
         anyhow::bail!("no case {unknown:?}; there are {:?}", CASES.map(|(name, _)| name));
