@@ -130,6 +130,7 @@ include deploy/rules.mk
 include tests/bench/peers/rules.mk
 include tests/compat/rules.mk
 include tests/fuzz/rules.mk
+include tests/gpu-pack/rules.mk
 include triton-backend/rules.mk
 
 schema:

@@ -22,7 +22,7 @@ install: build install-c
 
 # The tarball is for /usr/local. A line that names MAKE would run even under `make -n`.
 dist: setup
-	rm -rf dist $(TARGET)/packed
+	rm -rf dist/*.whl dist/*.tar.gz $(TARGET)/packed
 	$(MAKE_COMMAND) install PREFIX=/usr/local LIBDIR=/usr/local/lib DESTDIR=$(TARGET)/packed \
 		PROGRAM=$(VENV)/bin/pillion
 	install -D -m 644 -t dist $(WHEELS)/*.whl

@@ -41,8 +41,9 @@ impl Eager {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../.cache/fixtures/{name}.onnx"));
+    let built_in = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let repository = std::env::var_os("PILLION_REPOSITORY").map_or_else(built_in, PathBuf::from);
+    let path = repository.join(format!(".cache/fixtures/{name}.onnx"));
     assert!(path.exists(), "{path:?} is missing; run the tests with `make test`");
     path
 }

@@ -10,6 +10,7 @@ mod rig;
 mod spy;
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use calls::{floats, is_readable, request, run_event_loop};
@@ -22,8 +23,11 @@ pub use spy::{HeldRun, Spy};
 /// How long a test waits for something that should happen at once.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Where it was built, unless `PILLION_REPOSITORY` says that it has moved, as a pack does.
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+    static MOVED: LazyLock<Option<PathBuf>> =
+        LazyLock::new(|| std::env::var_os("PILLION_REPOSITORY").map(PathBuf::from));
+    MOVED.as_deref().or(Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2)).unwrap()
 }
 
 /// Something that cargo built in the same profile as the running test.
