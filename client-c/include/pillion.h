@@ -629,8 +629,7 @@ pillion_status pillion_batch_string(const pillion_batch *batch,
                                     const char **data,
                                     size_t *size);
 
-// Adds an output of numbers on the host, to be written in place. It holds what an earlier batch
-// left, so write all of it.
+// Adds an output of numbers on the host, to be written in place. It starts as zeros.
 pillion_status pillion_batch_output(const pillion_batch *batch,
                                     const char *name,
                                     pillion_dtype dtype,

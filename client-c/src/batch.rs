@@ -156,8 +156,7 @@ unsafe fn add_output(
     })
 }
 
-/// Adds an output of numbers on the host, to be written in place. It holds what an earlier batch
-/// left, so write all of it.
+/// Adds an output of numbers on the host, to be written in place. It starts as zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pillion_batch_output(
     batch: Option<&pillion_batch>,

@@ -41,8 +41,6 @@ pub struct BatchMemory {
 pub struct Turn<'a, 'b> {
     pub batch: &'a Batch<'b>,
     pub signature: &'a Signature,
-    /// What `out` gave in this turn.
-    pub rooms: Vec<BatchTensor>,
     /// Made when it is first needed, and kept for later turns.
     pub copier: &'a mut Option<Copier>,
 }
@@ -90,7 +88,7 @@ impl Signature {
 }
 
 impl Turn<'_, '_> {
-    /// By name. With `outlast`, they are copies that no later batch writes over.
+    /// By name. With `outlast` they are copies, which cost less to keep.
     pub fn inputs<'py>(&mut self, py: Python<'py>, outlast: bool) -> PyResult<Bound<'py, PyDict>> {
         let (inputs, signature) = (PyDict::new(py), self.signature);
         for Port { name, key, dtype } in &signature.inputs {
@@ -154,7 +152,7 @@ impl Turn<'_, '_> {
             self.batch.output_strings(&port.name, shape, values).or_raise(py)
         } else {
             let shape = value.cast::<PyUntypedArray>()?.shape();
-            let output = raw::output(self.batch, &port.name, port.dtype, shape, false);
+            let output = raw::output_to_fill(self.batch, &port.name, port.dtype, shape, false);
             self.signature
                 .view(py, &output.or_raise(py)?, true)?
                 .set_item(PyEllipsis::get(py), &value)
@@ -178,16 +176,9 @@ impl Turn<'_, '_> {
         let is_aligned = pointer.addr().is_multiple_of(dtype.size().unwrap_or(1));
         if size > 0 && is_aligned && raw::give(self.batch, name, dtype, shape, pointer, on_device)?
         {
-            if !self.holds(pointer, size) {
-                fail!(
-                    ModelError,
-                    "output {name:?} lies in the memory of an earlier batch or part, which is \
-                     written over; call `out` each time, and copy an input to keep it"
-                );
-            }
             return Ok(());
         }
-        let output = raw::output(self.batch, name, dtype, shape, on_device)?;
+        let output = raw::output_to_fill(self.batch, name, dtype, shape, on_device)?;
         let address = pointer.expose_provenance();
         let source = move || ptr::with_exposed_provenance::<u8>(address);
         // SAFETY: both have `size` bytes on the host, and the caller keeps the source.
@@ -202,14 +193,6 @@ impl Turn<'_, '_> {
             _ => copy(),
         }
         Ok(())
-    }
-
-    /// Whether these bytes are this turn's.
-    fn holds(&self, start: *const u8, size: usize) -> bool {
-        self.batch.inputs().map(|(_, tensor)| tensor).chain(&self.rooms).any(|tensor| {
-            let offset = start.addr().checked_sub(tensor.as_ptr().addr());
-            offset.is_some_and(|offset| offset + size <= tensor.size())
-        })
     }
 
     fn on_gpu<T: Send>(

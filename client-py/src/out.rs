@@ -23,11 +23,10 @@ pub struct Out {
 struct Loan {
     /// The address of the `Batch`.
     batch: usize,
-    rooms: Vec<BatchTensor>,
 }
 
 /// Ends a loan, also after a panic.
-struct Recall<'a, 'py>(&'a Out, Python<'py>, &'a mut Vec<BatchTensor>);
+struct Recall<'a, 'py>(&'a Out, Python<'py>);
 
 impl Out {
     pub fn new(signature: Arc<Signature>) -> Self {
@@ -35,10 +34,10 @@ impl Out {
     }
 
     /// Gives memory of this turn for as long as `action` runs, which must not use the batch itself.
-    pub fn during<T>(&self, py: Python<'_>, turn: &mut Turn, action: impl FnOnce() -> T) -> T {
+    pub fn during<T>(&self, py: Python<'_>, turn: &Turn, action: impl FnOnce() -> T) -> T {
         let batch = ptr::from_ref(turn.batch).expose_provenance();
-        *self.lock(py) = Some(Loan { batch, rooms: Vec::new() });
-        let _recall = Recall(self, py, &mut turn.rooms);
+        *self.lock(py) = Some(Loan { batch });
+        let _recall = Recall(self, py);
         action()
     }
 
@@ -60,21 +59,19 @@ impl Out {
         self.with_loan(py, |loan| {
             let take = || raw::room(loan.batch(), dtype, &shape, on_device);
             // Mapping more of a GPU's memory can take seconds.
-            let room = if on_device { py.detach(take) } else { take() }?;
-            loan.rooms.push(room.clone());
-            Ok(room)
+            if on_device { py.detach(take) } else { take() }
         })
     }
 
     fn with_loan<T>(
         &self,
         py: Python<'_>,
-        action: impl FnOnce(&mut Loan) -> pillion::Result<T>,
+        action: impl FnOnce(&Loan) -> pillion::Result<T>,
     ) -> pillion::Result<T> {
         if self.birth.is_inherited() {
             fail!(ModelError, "it is from before a fork, and is the parent's");
         }
-        match &mut *self.lock(py) {
+        match &*self.lock(py) {
             Some(loan) => action(loan),
             None => {
                 fail!(ModelError, "it works only while the function or generator that got it runs")
@@ -113,10 +110,10 @@ impl Out {
 
 impl Drop for Recall<'_, '_> {
     fn drop(&mut self) {
-        let Self(out, py, rooms) = self;
+        let Self(out, py) = self;
         // In a child of `fork`, the lock may be held by a thread that is gone.
         if !out.birth.is_inherited() {
-            **rooms = out.lock(*py).take().map(|loan| loan.rooms).unwrap_or_default();
+            *out.lock(*py) = None;
         }
     }
 }

@@ -145,7 +145,7 @@ impl Server<'_> {
         work: impl FnOnce(Python<'_>, &mut Turn) -> PyResult<T>,
     ) -> Outcome<T> {
         let (signature, copier) = (&*self.provider.signature, &mut *self.copier.borrow_mut());
-        let mut turn = Turn { batch, signature, rooms: Vec::new(), copier };
+        let mut turn = Turn { batch, signature, copier };
         let outcome =
             Python::try_attach(|py| work(py, &mut turn).map_err(|raised| self.failure(py, raised)));
         Ok(outcome.unwrap_or_else(|| Err(error!(Unavailable, "its process is ending")))?)
@@ -167,12 +167,7 @@ impl Server<'_> {
     }
 }
 
-fn lending<T>(
-    py: Python<'_>,
-    out: Option<&Py<Out>>,
-    turn: &mut Turn,
-    action: impl FnOnce() -> T,
-) -> T {
+fn lending<T>(py: Python<'_>, out: Option<&Py<Out>>, turn: &Turn, action: impl FnOnce() -> T) -> T {
     match out {
         Some(out) => out.get().during(py, turn, action),
         None => action(),

@@ -16,6 +16,7 @@ type Ledger = BTreeMap<usize, (usize, Weak<Buffer>)>;
 
 static LEDGER: Mutex<Ledger> = Mutex::new(BTreeMap::new());
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static CHILDREN: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static FORKING: RefCell<Option<(Guard<'static, Ledger>, Option<Snapshot>)>> = const { RefCell::new(None) };
@@ -43,6 +44,11 @@ impl Birth {
     }
 }
 
+/// It changes whenever this process forks.
+pub(crate) fn children() -> u32 {
+    CHILDREN.load(Ordering::Relaxed)
+}
+
 pub(crate) fn enter(buffer: &Arc<Buffer>) {
     let span = &buffer.span;
     LEDGER.lock().insert(span.as_ptr().expose_provenance(), (span.len(), Arc::downgrade(buffer)));
@@ -64,6 +70,7 @@ pub(crate) fn find(address: usize, len: usize) -> Option<(Arc<Buffer>, usize)> {
 }
 
 extern "C" fn before() {
+    CHILDREN.fetch_add(1, Ordering::Relaxed);
     let ledger = LEDGER.lock();
     // SAFETY: a buffer leaves the ledger before its mapping can go, and the ledger is locked.
     let snapshot =

@@ -42,7 +42,7 @@ unsigned long look_up(const std::string &uuid) {
 // One stream's generator. Destroying it, as a reader that leaves does, ends its thread.
 class Prefetcher {
 public:
-    // The keys are copied, since a later batch writes over this one.
+    // The keys are copied, since a batch lasts only for its call.
     explicit Prefetcher(const pillion::Batch &request) {
         for (std::int64_t row = 0, rows = request.shape("keys")[0]; row < rows; ++row) {
             keys_.push_back({std::string(request.string("keys", 2 * row)),

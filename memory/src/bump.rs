@@ -30,6 +30,15 @@ impl Bump {
         self.used = 0;
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.regions.is_empty()
+    }
+
+    /// Gives up the one region that [`Bump::reset`] has left.
+    pub fn pop(&mut self) -> Option<(u64, Span)> {
+        self.regions.pop()
+    }
+
     /// Takes everything back, and gives the regions that it has outgrown.
     pub fn reset(&mut self) -> impl Iterator<Item = u64> {
         self.used = 0;

@@ -756,10 +756,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 28;
+pub const ENUM_MAX_BODY: u8 = 29;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 29] = [
+pub const ENUM_VALUES_BODY: [Body; 30] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -789,6 +789,7 @@ pub const ENUM_VALUES_BODY: [Body; 29] = [
   Body::Channel,
   Body::Task,
   Body::NeedRoom,
+  Body::Keep,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -825,9 +826,10 @@ impl Body {
   pub const Channel: Self = Self(26);
   pub const Task: Self = Self(27);
   pub const NeedRoom: Self = Self(28);
+  pub const Keep: Self = Self(29);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 28;
+  pub const ENUM_MAX: u8 = 29;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -858,6 +860,7 @@ impl Body {
     Self::Channel,
     Self::Task,
     Self::NeedRoom,
+    Self::Keep,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -891,6 +894,7 @@ impl Body {
       Self::Channel => Some("Channel"),
       Self::Task => Some("Task"),
       Self::NeedRoom => Some("NeedRoom"),
+      Self::Keep => Some("Keep"),
       _ => None,
     }
   }
@@ -4945,7 +4949,8 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ModelInfo::VT_NOTES, None)}
   }
-  /// From an ONNX file: producer_name, graph_name, graph_description, domain, description, version.
+  /// From an ONNX file: producer_name, graph_name, graph_description, domain, description, version;
+  /// and if it draws random numbers, draws: "seeded" if a node has its own seed, or else "unseeded".
   #[inline]
   pub fn properties(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>> {
     // Safety:
@@ -4961,7 +4966,7 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry>>>>(ModelInfo::VT_METADATA, None)}
   }
-  /// Equal for equal model files and weights, and never 0.
+  /// Equal for equal model files, weights, `precision` and session options, and never 0.
   #[inline]
   pub fn fingerprint(&self) -> u64 {
     // Safety:
@@ -6377,6 +6382,85 @@ impl ::core::fmt::Debug for NeedRoom<'_> {
       ds.finish()
   }
 }
+pub enum KeepOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The provider goes on using the present task's inputs, so their regions must serve no other task.
+pub struct Keep<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Keep<'a> {
+  type Inner = Keep<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Keep<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Keep { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args KeepArgs
+  ) -> ::flatbuffers::WIPOffset<Keep<'bldr>> {
+    let mut builder = KeepBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Keep<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeepArgs {
+}
+impl<'a> Default for KeepArgs {
+  #[inline]
+  fn default() -> Self {
+    KeepArgs {
+    }
+  }
+}
+
+pub struct KeepBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeepBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeepBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeepBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Keep<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Keep<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Keep");
+      ds.finish()
+  }
+}
 pub enum MessageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6876,6 +6960,21 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_keep(&self) -> Option<Keep<'a>> {
+    if self.body_type() == Body::Keep {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Keep::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -6915,6 +7014,7 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Channel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Channel>>("Body::Channel", pos),
           Body::Task => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Task>>("Body::Task", pos),
           Body::NeedRoom => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NeedRoom>>("Body::NeedRoom", pos),
+          Body::Keep => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keep>>("Body::Keep", pos),
           _ => Ok(()),
         }
      })?
@@ -7181,6 +7281,13 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::NeedRoom => {
           if let Some(x) = self.body_as_need_room() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Keep => {
+          if let Some(x) = self.body_as_keep() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

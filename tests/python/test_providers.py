@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pillion
@@ -17,6 +18,7 @@ from harness import PATIENCE, providing
 from test_client_waiting import in_a_child
 
 ROWS = ("float32", (-1, 2))
+VALUES = ("float32", (-1,))
 TEXTS = ("bytes", (-1,))
 
 
@@ -118,6 +120,125 @@ def test_outputs_in_place_are_not_copied(client):
             result = model.infer(np.full((rows, 2), 3, np.float32))
             assert result["y"].shape == (rows, 2) and result["y"][0, 0] == -1
             assert (result["y"].flat[1:] == 6).all() and (result["x"] == 3).all()
+
+
+def test_out_holds_nothing_of_an_earlier_callers_answer(client, daemon):
+    def positive(x, out):
+        y = out("y", x.shape)
+        y[x > 0] = x[x > 0]
+        return y
+
+    provide(client, "positive", positive, inputs={"x": VALUES}, outputs={"y": VALUES})
+    with providing(client):
+        for x in [11, 22, 33, 44], [5, 0, 0, 0]:
+            with pillion.connect(daemon.socket) as caller:
+                assert caller.model("positive").infer(x)["y"].tolist() == x
+
+
+def test_a_function_may_keep_its_inputs(client):
+    kept = []
+
+    def first(x):
+        kept.append(x)
+        return kept[0] + 0
+
+    model = provide(client, "first", first, inputs={"x": VALUES}, outputs={"y": VALUES})
+    with providing(client):
+        assert [model.infer([x])["y"].item() for x in (1, 2, 3)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_is_kept_stays_as_it_was_and_takes_few_mappings(client, seed):
+    random, kept = np.random.default_rng(seed), {}
+    chance = [1, 0.3, 0.03][seed]
+
+    def keep(x, out):
+        y, number = np.negative(x, out=out("y", x.shape)), x[0, 0]
+        if random.random() < chance:
+            kept[number] = x[:, 1:]
+        if random.random() < chance:
+            kept[-number] = np.from_dlpack(y)
+        if kept and random.random() < chance / 2:
+            del kept[random.choice(list(kept))]
+        if number % 7 == 0:
+            raise pillion.InvalidRequest("no sevens")
+        return {"y": y, "x": x}
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:pillion")
+
+    model, before = provide(client, "keep", keep, outputs={"y": ROWS, "x": ROWS}), mappings()
+    with providing(client):
+        for number in range(1, 400):
+            x = np.full((200_000 if number % 97 == 0 else 1, 2), number, np.float32)
+            if number % 7:
+                result = model.infer(x)
+                assert (result["x"] == x).all() and (result["y"] == -x).all()
+            else:
+                pytest.raises(pillion.InvalidRequest, model.infer, x)
+        assert mappings() - before < 40
+    assert kept and all((array == number).all() for number, array in kept.items())
+
+
+def test_a_function_that_keeps_nothing_works_in_the_same_shared_memory(client):
+    places = []
+
+    def negate(x, out):
+        y = np.negative(x[:], out=out("y", x.shape))
+        places.append((x.ctypes.data, y.ctypes.data))
+        return y
+
+    model = provide(client, "negate", negate)
+    with providing(client):
+        for number in range(100):
+            assert model.infer([[number, 0]])["y"][0, 0] == -number
+        maps = Path("/proc/self/maps").read_text().splitlines()
+    shared = {int(line.split("-")[0], 16) for line in maps if "memfd:pillion" in line}
+    assert len(set(places)) == 1 and set(places[0]) <= shared
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_of_fork_keeps_its_arrays_too(client):
+    context, children = multiprocessing.get_context("fork"), []
+    go_on = context.Event()
+
+    def check(x, y):
+        go_on.wait(PATIENCE)
+        os._exit(int(x[0, 0] + y[0, 0]))
+
+    def forks(x, out):
+        y = np.multiply(x, 10, out=out("y", x.shape))
+        if not children:
+            children.append(context.Process(target=check, args=(x, y)))
+            children[0].start()
+        return y
+
+    model = provide(client, "forks", forks)
+    with providing(client):
+        assert [model.infer([[x, 0]])["y"][0, 0] for x in (1, 2)] == [10, 20]
+    go_on.set()
+    children[0].join(PATIENCE)
+    assert children[0].exitcode == 11
+
+
+def test_no_rows_are_answered_without_the_function(client):
+    free, calls = ("float32", (-1, -1)), []
+
+    def scale(x):
+        calls.append(len(x))
+        return {"y": x / x.max(), "wide": np.ones((len(x), 5), np.int8), "any": ["?"] * len(x)}
+
+    outputs = {"y": free, "wide": ("int8", (-1, 5)), "any": ("bytes", None)}
+    model = provide(client, "scale", scale, inputs={"x": free}, outputs=outputs, max_batch=4)
+    with providing(client):
+        result = model.infer(np.zeros((0, 3), np.float32))
+        assert model.infer([[1, 2]])["y"].tolist() == [[0.5, 1]]
+    assert [(array.dtype, array.shape) for array in result.values()] == [
+        (np.float32, (0, 3)),
+        (np.int8, (0, 5)),
+        (object, (0,)),
+    ]
+    assert (result.stats.batch_reason, calls) == ("empty", [1])
 
 
 def test_kept_arrays_stay_mapped_and_a_kept_out_refuses(daemon):

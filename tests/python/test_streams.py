@@ -109,17 +109,28 @@ def test_an_exception_is_the_last_item(provide):
     assert list(stream) == []
 
 
-def test_memory_from_an_earlier_part_is_refused(provide):
-    def reuses(x, out):
+def test_memory_from_an_earlier_part_stays_its_generators_own(provide):
+    def counts(x, out):
         y = out("y", x.shape)
-        for number in range(2):
-            y[...] = number
+        for _ in range(3):
+            y += x
             yield y
 
-    stream = provide(reuses).stream([0])
-    assert firsts([next(stream)]) == [0]
-    with pytest.raises(pillion.ModelError, match="call `out` each time"):
-        next(stream)
+    # More of them than a provider has regions.
+    model, steps = provide(counts), np.arange(70)
+    streams = [model.stream([step], prefetch=1) for step in steps]
+    parts = [firsts(parts) for parts in zip(*streams, strict=True)]
+    assert parts == [(steps * times).tolist() for times in (1, 2, 3)]
+
+
+def test_a_variable_that_holds_the_last_part_costs_no_more_memory(provide):
+    def addresses(x, out):
+        for _ in range(100):
+            y = out("y", 1)
+            y += y.ctypes.data
+            yield y
+
+    assert len(set(firsts(provide(addresses).stream([0])))) == 2
 
 
 def test_each_way_of_leaving_closes_the_generator(endless, closed):

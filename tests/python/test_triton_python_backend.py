@@ -66,6 +66,13 @@ def test_inputs_are_reshaped_and_may_be_kept_and_written_to(shared):
     assert kept == [[(numbers + 100).reshape(1, 3, 2, 2).tolist(), "first"]]
 
 
+def test_no_rows_are_answered_in_the_configs_shapes_without_the_model(shared):
+    witness(shared("witness"), "before")
+    inputs = {"numbers": np.zeros((0, 1, 4), np.int32), "text": np.empty((0, 1), object)}
+    assert [array.shape for array in shared("witness").infer(inputs).values()] == [(0, 1)] * 2
+    assert witness(shared("witness"))[1]["batches"][-2][0][1] == "before"
+
+
 @pytest.mark.parametrize(("rows", "words"), [((5, 5), "max_batch_size is 4"), ((1, 2), "as many")])
 def test_rows_that_a_model_does_not_expect_are_refused(shared, rows, words):
     inputs = {"numbers": np.zeros((rows[0], 1, 4), np.int32), "text": [[""]] * rows[1]}

@@ -102,9 +102,9 @@ class Client:
     ) -> Callable[[_Function], _Function]:
         """A decorator that offers a function as a model. Requests wait for `run_providers`.
 
-        The function gets its inputs by keyword, as read-only arrays that a later batch writes
-        over, and returns its outputs by name. A generator streams, and gets copies. If it has a
-        parameter `out`, then `out(name, shape)` gives an array that is returned with no copy,
+        The function gets its inputs by keyword, as read-only arrays that it may keep, and
+        returns its outputs by name. A generator streams, and gets copies. If it has a parameter
+        `out`, then `out(name, shape)` gives an array of zeros that is returned with no copy,
         and `out.request_rows` lists how many rows each request has in the batch.
 
         Args:

@@ -7,9 +7,10 @@ use std::{fmt, slice};
 use pillion_memory::Span;
 use pillion_protocol::channel::encode_tensor;
 use pillion_protocol::shape::{self, Shape};
-use pillion_protocol::{DType, Result, body, error, fail, strings, wire};
+use pillion_protocol::{Body, Builder, DType, Result, body, error, fail, strings, wire};
 
 use super::channel::Channel;
+use super::keeping::Lease;
 use crate::Element;
 use crate::errors::out_of_memory;
 
@@ -23,16 +24,25 @@ pub struct Batch<'a> {
 
 struct State<'a> {
     channel: &'a mut Channel,
-    outputs: Vec<(String, DType, Shape, wire::Extent)>,
+    outputs: Vec<Output>,
 }
 
-/// Where a tensor of a batch lies, on the host or on a GPU. It keeps that memory mapped, but a
-/// later batch writes over it.
+pub(super) struct Output {
+    name: String,
+    dtype: DType,
+    shape: Shape,
+    extent: wire::Extent,
+}
+
+/// Where a tensor of a batch lies, on the host or on a GPU. No later batch uses that memory while
+/// this or a clone of it lives.
 #[derive(Clone)]
 pub struct BatchTensor {
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
     pub(crate) span: Span,
+    /// `None` in this process's own memory.
+    pub(crate) _lease: Option<Lease>,
 }
 
 impl BatchTensor {
@@ -103,20 +113,17 @@ impl<'a> Batch<'a> {
         strings::split(self.bytes(name, DType::Bytes)?, self.tensor(name)?.shape.iter().product())
     }
 
-    /// An output on the host, to be written in place. It holds what an earlier batch left.
+    /// An output on the host, to be written in place. It starts as zeros.
     #[expect(clippy::mut_from_ref, reason = "each call gives other memory")]
     pub fn output<T: Element>(&self, name: &str, shape: &[usize]) -> Result<&mut [T]> {
         let BatchTensor { span, .. } = self.add_output(name, T::DTYPE, shape, false)?;
-        if T::DTYPE == DType::Bool {
-            span.fill(&[0]).map_err(out_of_memory)?;
-        }
         // SAFETY: the channel keeps it mapped and gives it to nobody else while the batch lives.
         // It is aligned, and holds valid values.
         Ok(unsafe { slice::from_raw_parts_mut(span.as_ptr().cast(), span.len() / size_of::<T>()) })
     }
 
-    /// An output on the provider's GPU, to be written in place. The library waits for all of this
-    /// process's work on that GPU before it answers.
+    /// An output on the provider's GPU, to be written in place. It starts as zeros. The library
+    /// waits for all of this process's work on that GPU before it answers.
     pub fn output_on_device(
         &self,
         name: &str,
@@ -159,21 +166,37 @@ impl<'a> Batch<'a> {
         shape: &[usize],
         on_device: bool,
     ) -> Result<BatchTensor> {
-        let tensor = self.room(dtype, shape, on_device)?;
+        let tensor = self.output_to_fill(name, dtype, shape, on_device)?;
+        self.state.borrow_mut().channel.zero(&tensor.span).map(|()| tensor)
+    }
+
+    /// It holds an earlier caller's answer, so all of it must be written.
+    pub(crate) fn output_to_fill(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        on_device: bool,
+    ) -> Result<BatchTensor> {
+        let tensor = shared_room(self.state.borrow_mut().channel, dtype, shape, on_device)?;
         self.give(name, dtype, shape, tensor.span.as_ptr(), tensor.size(), on_device)?;
         Ok(tensor)
     }
 
+    /// Zeros, in the channel's memory unless too much of that is kept.
     pub(crate) fn room(
         &self,
         dtype: DType,
         shape: &[usize],
         on_device: bool,
     ) -> Result<BatchTensor> {
-        let size = shape::checked_size(dtype, shape)?;
-        let size = size.ok_or_else(|| error!(ModelError, "byte strings have no fixed size"))?;
-        let span = self.state.borrow_mut().channel.room(size, on_device)?;
-        Ok(BatchTensor { dtype, shape: shape.into(), span })
+        let channel = &mut *self.state.borrow_mut().channel;
+        if channel.outputs[usize::from(on_device)].is_crowded() {
+            let span = channel.private_room(size(dtype, shape)?, on_device)?;
+            return Ok(BatchTensor { dtype, shape: shape.into(), span, _lease: None });
+        }
+        let tensor = shared_room(channel, dtype, shape, on_device)?;
+        channel.zero(&tensor.span).map(|()| tensor)
     }
 
     /// Makes these bytes an output, if they lie in the channel's memory.
@@ -187,25 +210,43 @@ impl<'a> Batch<'a> {
         on_device: bool,
     ) -> Result<bool> {
         let State { channel, outputs } = &mut *self.state.borrow_mut();
-        if outputs.iter().any(|(known, ..)| known == name) {
+        if outputs.iter().any(|output| output.name == name) {
             fail!(ModelError, "output {name:?} is given twice");
         }
         let extent = channel.rooms.locate(start, len, channel.gpu.filter(|_| on_device));
-        outputs.extend(extent.map(|extent| (name.to_owned(), dtype, shape.into(), extent)));
+        let output = |extent| Output { name: name.to_owned(), dtype, shape: shape.into(), extent };
+        outputs.extend(extent.map(output));
         Ok(extent.is_some())
     }
 
-    pub(super) fn send(self, id: u64) -> Result<()> {
-        let State { channel, outputs } = self.state.into_inner();
-        channel.send(id, |builder| {
-            let encode = |(name, dtype, shape, extent): &(String, DType, Shape, wire::Extent)| {
-                encode_tensor(builder, name, *dtype, shape, extent)
-            };
-            let outputs: Vec<_> = outputs.iter().map(encode).collect();
-            let outputs = Some(builder.create_vector(&outputs));
-            body!(builder, InferReply, InferReplyArgs { outputs, stats: None, steps: None })
-        })
+    pub(super) fn into_outputs(self) -> Vec<Output> {
+        self.state.into_inner().outputs
     }
+}
+
+pub(super) fn encode_reply(builder: &mut Builder, outputs: &[Output]) -> Body {
+    let encode = |Output { name, dtype, shape, extent }: &Output| {
+        encode_tensor(builder, name, *dtype, shape, extent)
+    };
+    let outputs: Vec<_> = outputs.iter().map(encode).collect();
+    let outputs = Some(builder.create_vector(&outputs));
+    body!(builder, InferReply, InferReplyArgs { outputs, stats: None, steps: None })
+}
+
+fn shared_room(
+    channel: &mut Channel,
+    dtype: DType,
+    shape: &[usize],
+    on_device: bool,
+) -> Result<BatchTensor> {
+    let span = channel.room(size(dtype, shape)?, on_device)?;
+    let _lease = Some(channel.outputs[usize::from(on_device)].lease.clone());
+    Ok(BatchTensor { dtype, shape: shape.into(), span, _lease })
+}
+
+fn size(dtype: DType, shape: &[usize]) -> Result<usize> {
+    let size = shape::checked_size(dtype, shape)?;
+    size.ok_or_else(|| error!(ModelError, "byte strings have no fixed size"))
 }
 
 impl fmt::Debug for Batch<'_> {

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use pillion_memory::device::Gpu;
-use pillion_memory::{Bump, Region, Span};
+use pillion_memory::device::{Gpu, Stream};
+use pillion_memory::{Error as MemoryError, Region, Runs, Span};
 use pillion_protocol::channel::Rooms;
 use pillion_protocol::shape::Shape;
 use pillion_protocol::{
@@ -13,6 +13,7 @@ use pillion_protocol::{
 use rustix::event::{PollFd, PollFlags};
 
 use super::BatchTensor;
+use super::keeping::{InputLoans, OutputRoom};
 use crate::bell::Bell;
 use crate::errors::{broken, device_error, out_of_memory};
 
@@ -25,8 +26,11 @@ pub(super) struct Channel {
     receiver: Receiver,
     pub gpu: Option<Gpu>,
     pub rooms: Rooms,
-    /// For outputs: on the host, and on the GPU.
-    bumps: [Bump; 2],
+    loans: InputLoans,
+    /// On the host, and on the GPU.
+    pub outputs: [OutputRoom; 2],
+    /// Made when it is first needed.
+    stream: Option<Stream>,
     /// Streams that the daemon has ended.
     pub closed: Vec<u64>,
 }
@@ -47,26 +51,66 @@ enum News {
 
 impl Channel {
     pub fn new(socket: OwnedFd, gpu: Option<Gpu>) -> Self {
-        let (sender, receiver, rooms, bumps, closed) = Default::default();
-        Self { socket, sender, receiver, gpu, rooms, bumps, closed }
+        let (sender, receiver, rooms, loans, outputs, stream, closed) = Default::default();
+        Self { socket, sender, receiver, gpu, rooms, loans, outputs, stream, closed }
     }
 
     /// `None` after any other message, or once `bell` has rung.
     pub fn next_task(&mut self, bell: &Bell) -> Result<Option<Task>> {
         let News::Task(task) = self.receive(Some(bell))? else { return Ok(None) };
         // A further task shows that the daemon is done with the last one's outputs.
-        let outgrown: Vec<_> = self.bumps.iter_mut().flat_map(Bump::reset).collect();
-        for region in outgrown {
+        let spent: Vec<_> = self.outputs.iter_mut().flat_map(OutputRoom::reset).collect();
+        for region in spent {
             self.rooms.0.remove(&region);
             self.send(0, |builder| body!(builder, ReleaseRegion, ReleaseRegionArgs { region }))?;
         }
         Ok(Some(task))
     }
 
-    /// For an output of the present task.
+    /// Makes a task's inputs safe to keep.
+    pub fn lend(&mut self, inputs: &mut [(String, BatchTensor)]) -> Result<()> {
+        let lease = self.loans.lend().cloned();
+        for (_, input) in inputs {
+            match &lease {
+                Some(lease) => input._lease = Some(lease.clone()),
+                None => input.span = self.duplicate(&input.span)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes between a task's work and its answer.
+    pub fn recall(&mut self) -> Result<()> {
+        match self.loans.recall() {
+            true => self.send(0, |builder| body!(builder, Keep, KeepArgs {})),
+            false => Ok(()),
+        }
+    }
+
+    /// Zeroed memory of this process's own.
+    pub fn private_room(&mut self, len: usize, on_device: bool) -> Result<Span> {
+        let Some(gpu) = self.gpu.filter(|_| on_device) else {
+            return Span::private(len).map_err(out_of_memory);
+        };
+        let span = gpu.allocate(len).map_err(device_error)?;
+        self.zero(&span).map(|()| span)
+    }
+
+    pub fn zero(&mut self, span: &Span) -> Result<()> {
+        match span.gpu() {
+            Some(gpu) => self.on_stream(gpu, |stream| stream.zero(span)),
+            None => {
+                // SAFETY: it is host memory of that length, which nobody else has been given yet.
+                unsafe { span.as_ptr().write_bytes(0, span.len()) };
+                Ok(())
+            }
+        }
+    }
+
+    /// For an output of the present task. It holds what an earlier one left.
     pub fn room(&mut self, len: usize, on_device: bool) -> Result<Span> {
         loop {
-            let size = match self.bumps[usize::from(on_device)].take(len) {
+            let size = match self.outputs[usize::from(on_device)].bump.take(len) {
                 Ok(span) => return Ok(span),
                 Err(size) => size as u64,
             };
@@ -76,7 +120,7 @@ impl Channel {
                     break room?;
                 }
             };
-            self.bumps[usize::from(on_device)].add(region, span);
+            self.outputs[usize::from(on_device)].bump.add(region, span);
         }
     }
 
@@ -88,6 +132,24 @@ impl Channel {
             self.sender.flush(socket).map_err(broken)?;
         }
         Ok(())
+    }
+
+    fn duplicate(&mut self, span: &Span) -> Result<Span> {
+        let Some(gpu) = span.gpu() else { return span.to_private().map_err(out_of_memory) };
+        let copy = gpu.allocate(span.len()).map_err(device_error)?;
+        self.on_stream(gpu, |stream| stream.copy(&copy, span, Runs::one(0, 0, span.len())))?;
+        Ok(copy)
+    }
+
+    /// Waits for the work, since the function may use any other stream.
+    fn on_stream(
+        &mut self,
+        gpu: Gpu,
+        work: impl FnOnce(&mut Stream) -> Result<(), MemoryError>,
+    ) -> Result<()> {
+        let stream = self.stream.take().map_or_else(|| Stream::new(gpu), Ok);
+        let stream = self.stream.insert(stream.map_err(device_error)?);
+        work(stream).and(stream.wait()).map_err(device_error)
     }
 
     fn receive(&mut self, bell: Option<&Bell>) -> Result<News> {
@@ -121,7 +183,7 @@ fn understand(
             if !span.as_ptr().addr().is_multiple_of(dtype.size().unwrap_or(1)) {
                 return Err(broken("an input is not aligned"));
             }
-            Ok((tensor.name().to_owned(), BatchTensor { dtype, shape, span }))
+            Ok((tensor.name().to_owned(), BatchTensor { dtype, shape, span, _lease: None }))
         };
         let inputs = task.inputs().iter().flatten().map(input).collect::<Result<_, Error>>()?;
         let (id, stream, resumes) = (message.id(), task.stream(), task.resumes());

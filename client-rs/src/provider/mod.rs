@@ -2,6 +2,7 @@
 
 mod batch;
 mod channel;
+mod keeping;
 mod offer;
 
 use std::fmt;
@@ -159,12 +160,15 @@ impl Provider {
 }
 
 fn answer(channel: &mut Channel, task: Task, work: &mut dyn Work) -> Result<()> {
-    let (Task { id, stream, resumes, inputs, rows }, gpu) = (task, channel.gpu);
+    let (Task { id, stream, resumes, mut inputs, rows }, gpu) = (task, channel.gpu);
+    let lent = channel.lend(&mut inputs);
     let batch = Batch::new(channel, inputs, rows);
-    let outcome = guarded(|| work.run(stream, resumes, &batch));
+    let outcome = lent.and_then(|()| guarded(|| work.run(stream, resumes, &batch)));
     let finished = gpu.map_or(Ok(()), |gpu| gpu.wait_for_all().map_err(device_error));
+    let outputs = batch.into_outputs();
+    channel.recall()?;
     match finished.and(outcome) {
-        Ok(true) => batch.send(id),
+        Ok(true) => channel.send(id, |builder| batch::encode_reply(builder, &outputs)),
         Ok(false) => channel.send(id, |builder| body!(builder, Done, DoneArgs {})),
         Err(error) => channel.send(id, |builder| wire::Failure::encode(builder, &error)),
     }

@@ -17,11 +17,11 @@ impl Copier {
         Stream::new(device.0).map(Self).map_err(device_error)
     }
 
-    /// The same values in this process's own memory on the GPU, which no batch writes over.
+    /// The same values in this process's own memory on the GPU.
     pub fn duplicate(&mut self, tensor: &BatchTensor) -> Result<BatchTensor> {
         let span = self.0.gpu().allocate(tensor.size()).map_err(device_error)?;
         self.copy(&span, &tensor.span).map_err(device_error)?;
-        Ok(BatchTensor { span, ..tensor.clone() })
+        Ok(BatchTensor { span, _lease: None, ..tensor.clone() })
     }
 
     /// # Safety

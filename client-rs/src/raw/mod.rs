@@ -107,7 +107,7 @@ pub fn next_part(stream: &Stream) -> Result<Option<Response>> {
     stream.next_part()
 }
 
-/// An output of any type of number, to be written in place.
+/// An output of any type of number, to be written in place. It starts as zeros.
 pub fn output(
     batch: &Batch<'_>,
     name: &str,
@@ -118,7 +118,18 @@ pub fn output(
     batch.add_output(name, dtype, shape, on_device)
 }
 
-/// Memory that [`give`] can make an output.
+/// Likewise with an earlier caller's answer in it, for a copy that writes all of it or fails the batch.
+pub fn output_to_fill(
+    batch: &Batch<'_>,
+    name: &str,
+    dtype: DType,
+    shape: &[usize],
+    on_device: bool,
+) -> Result<BatchTensor> {
+    batch.output_to_fill(name, dtype, shape, on_device)
+}
+
+/// Zeroed memory that [`give`] can make an output, unless the function keeps too much of that.
 pub fn room(
     batch: &Batch<'_>,
     dtype: DType,

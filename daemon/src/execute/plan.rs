@@ -22,7 +22,7 @@ pub struct Plan {
     /// The engine takes just `max_batch` rows, so every batch is filled up.
     pub has_fixed_rows: bool,
     pub padding: Option<Padding>,
-    /// A provider gets byte strings in batches too, and a request of no rows as it is.
+    /// A provider gets byte strings in batches too.
     pub is_provided: bool,
 }
 
@@ -34,8 +34,7 @@ impl Plan {
     }
 
     fn rows(&self, request: &Request, fills_bucket: bool) -> Option<Work> {
-        let count = self.max_batch.and(request.rows());
-        let count = count.filter(|&count| count > 0 || !self.is_provided)?;
+        let count = self.max_batch.and(request.rows())?;
         let bucket = self
             .padding
             .as_ref()

@@ -225,7 +225,7 @@ impl Target for Uncached<'_> {
     fn submit(&self, request: Shared, noted: Noted<'_>) {
         match &self.0.served.body {
             Body::Engine(model) => return noted(model.submit(request)),
-            Body::Provided(provided) => provided.submit(request),
+            Body::Provided(provided) => provided.submit(request, self.0.served.listing()),
             Body::Pipeline(pipeline) => pipeline.submit(request),
         }
         self.0.desk(noted);

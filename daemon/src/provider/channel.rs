@@ -43,6 +43,8 @@ struct State {
     rooms: Rooms,
     /// For inputs: on the host, and on the GPU.
     bumps: [Bump; 2],
+    /// Whether the provider goes on using the last task's inputs.
+    keeps_inputs: bool,
     /// Of tasks and regions alike.
     last_id: u64,
     loss: Option<Loss>,
@@ -80,6 +82,7 @@ pub struct Turn<'a> {
 
 enum News {
     Nothing,
+    Keep,
     Reply(Reply),
     NeedRoom { id: u64, size: usize, on_device: bool },
 }
@@ -119,8 +122,12 @@ impl Channel {
 
     /// Takes back the room for inputs, once the last task's outputs have been copied.
     pub fn rest(&self) {
-        let State { rooms, bumps, .. } = &mut *self.state.lock();
-        for region in bumps.iter_mut().flat_map(Bump::reset) {
+        let State { rooms, bumps, keeps_inputs, .. } = &mut *self.state.lock();
+        let mut spent: Few<_> = bumps.iter_mut().flat_map(Bump::reset).collect();
+        if std::mem::take(keeps_inputs) {
+            spent.extend(bumps.iter_mut().filter_map(Bump::pop).map(|(region, _)| region));
+        }
+        for region in spent {
             rooms.0.remove(&region);
             self.tell(|builder| body!(builder, ReleaseRegion, ReleaseRegionArgs { region }));
         }
@@ -197,6 +204,7 @@ impl Channel {
                                 .send(Envelope::new(id), |it| wire::Failure::encode(it, &error));
                         }
                     }
+                    News::Keep => state.keeps_inputs = true,
                     News::Nothing => {}
                 }
             }
@@ -228,6 +236,8 @@ impl Channel {
             return Err(Loss::Withdrew);
         } else if task == 0 || message.body_type().variant_name().is_none() {
             return Ok(News::Nothing);
+        } else if message.body_as_keep().is_some() {
+            return Ok(News::Keep);
         } else if let Some(need) = message.body_as_need_room() {
             let (size, on_device) = (shape::to_usize(need.size()), need.on_device());
             return Ok(News::NeedRoom { id: message.id(), size, on_device });

@@ -3,6 +3,7 @@
 mod channel;
 mod crew;
 mod launch;
+mod no_rows;
 mod offer;
 pub mod python;
 mod relay;
@@ -24,6 +25,7 @@ use crate::access::Account;
 use crate::config::RUN_TIMEOUT;
 use crate::execute::{Desk, Devices};
 use crate::observe::Counts;
+use crate::repository::Listing;
 use crate::request::Shared;
 
 /// Is told the process id of a provider that has gone, and how it went. It must not block.
@@ -57,11 +59,17 @@ impl Provided {
         self.crew.add(channel).map(|()| socket)
     }
 
-    pub fn submit(&self, request: Shared) {
+    /// `listing` is that of a repository's `model.py`.
+    pub fn submit(&self, request: Shared, listing: Option<&Arc<Listing>>) {
         request.count_in(&self.crew.meter);
-        match self.terms.streams {
-            true => streams::open(&self.crew, request),
-            false => self.crew.booth.submit(request),
+        let config = listing.map(|listing| &listing.config).filter(|it| it.max_batch_size > 0);
+        let takes_rows = self.terms.settings.max_batch.is_some() || config.is_some();
+        if self.terms.streams {
+            streams::open(&self.crew, request);
+        } else if takes_rows && no_rows::is_empty(&request) {
+            no_rows::answer(&request, config).unwrap_or_else(|error| request.fail(error));
+        } else {
+            self.crew.booth.submit(request);
         }
     }
 

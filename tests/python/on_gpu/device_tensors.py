@@ -107,6 +107,23 @@ def test_a_provider_gives_any_tensor_on_its_gpu_or_the_host(client, provide):
         provide("no_device", lambda x: ByDlpack(), device=None).infer(ones)
 
 
+def test_a_provider_on_a_gpu_gets_zeros_and_may_keep_its_tensors(provide):
+    kept = []
+
+    def accumulates(x, out):
+        y = out("y", x.shape)
+        y.copy_from(y.numpy() + x.numpy())
+        if len(kept) < 20 and x.numpy().max() > 2:
+            kept.append((x, y))
+        return y
+
+    model = provide("accumulates", accumulates)
+    for value in range(1, 26):
+        assert (model.infer(np.full(SHAPE, value, np.float32))["y"] == value).all()
+    means = [(x.numpy().mean(), y.numpy().mean()) for x, y in kept]
+    assert means == [(value, value) for value in range(3, 23)]
+
+
 def test_a_generator_on_a_gpu_keeps_its_own_inputs(provide):
     def repeat(x):
         for _ in range(4):

@@ -263,3 +263,31 @@ fn it_can_have_requests_whole_and_tell_them_apart() {
         assert_eq!(response.stats().batch_size, rows.max(3) as u32);
     }
 }
+
+#[test]
+fn an_output_holds_nothing_of_an_earlier_callers_answer() {
+    let daemon = Daemon::start(&[]);
+    let _serving = Serving::batches(&daemon.client(), "f", &rows(), |batch| {
+        let y = batch.output::<f32>("y", batch.tensor("x")?.shape())?;
+        let positive = y.iter_mut().zip(batch.input::<f32>("x")?).filter(|(_, x)| **x > 0.);
+        positive.for_each(|(y, x)| *y = *x);
+        Ok(())
+    });
+    for row in [[11., 22., 33., 44.], [5., 0., 0., 0.]] {
+        assert_eq!(call(&daemon.open("f").1, &row), row);
+    }
+}
+
+#[test]
+fn an_input_that_is_kept_stays_as_it_was() {
+    let (daemon, (keep, kept)) = (Daemon::start(&[]), mpsc::channel());
+    let _serving = Serving::batches(&daemon.client(), "f", &rows(), move |batch| {
+        keep.send(batch.tensor("x")?.clone())?;
+        map(batch, |x| x)
+    });
+    let ((_client, model), sent) = (daemon.open("f"), (0..200_u8).map(f32::from));
+    sent.clone().for_each(|value| assert_eq!(call(&model, &[value]), [value]));
+    // SAFETY: each tensor is one float on the host, and keeps that mapped.
+    let values = kept.try_iter().map(|tensor| unsafe { tensor.as_ptr().cast::<f32>().read() });
+    assert_eq!(values.collect::<Vec<_>>(), sent.collect::<Vec<_>>());
+}
