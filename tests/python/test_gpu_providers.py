@@ -76,6 +76,7 @@ def test_tf32_is_on_as_it_would_be_in_process(daemon, monkeypatch):
     for providers in [(CUDA, {"use_tf32": False})], ["MIGraphXExecutionProvider", CPU, CUDA]:
         assert precision(providers) is None, providers
     assert precision([CUDA, CPU], [{"use_tf32": "0"}, {}]) is None
+    assert precision([("MIGraphXExecutionProvider", {"migraphx_fp16_enable": "1"})]) == "fp16"
     assert precision([CUDA], settings={"precision": "fp32"}) == "fp32"
 
     options, policies = onnxruntime.SessionOptions(), onnxruntime.OrtExecutionProviderDevicePolicy

@@ -51,6 +51,11 @@ def test_several_inputs_and_outputs_at_any_number_of_rows(daemon, name):
         assert_agree(daemon.infer(name, feeds)[0], expect(feeds))
 
 
+def test_an_option_of_onnxruntimes_is_not_passed_over(daemon):
+    entry = '{ config = { "session.x64quantprecision" = "1" } }'
+    assert_fails(daemon.run("load", PAIR, "--onnxruntime", entry), "cannot honour", "x64quant")
+
+
 def test_a_padded_batch_across_processes(daemon):
     path, random = FIXTURES / "lookup.onnx", np.random.default_rng(2)
     daemon.load(

@@ -184,7 +184,7 @@ def test_a_python_without_onnxruntime_gets_a_stand_in(place):
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 options = onnxruntime.SessionOptions()
 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-options.add_session_config_entry("key", "value")
+options.add_session_config_entry("session.x64quantprecision", "1")
 onnxruntime.set_default_logger_severity(3)
 onnxruntime.InferenceSession(session._model_path, options, onnxruntime.get_available_providers())
 assert onnxruntime.get_device() == "CPU" and not hasattr(onnxruntime, "OrtValue")

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 import pillion
 import pytest
-from harness import FIXTURES, PATIENCE, assert_fails, eventually, save, sentence, succeeded
+from harness import FIXTURES, PATIENCE, eventually, save, sentence, succeeded
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 PAIR = {"a": X, "b": X + 1}
@@ -141,22 +141,6 @@ print(session.get_providers(), session.run(None, {"x": [[1]]}, onnxruntime.RunOp
     result = python(daemon, code, FIXTURES / "double.onnx")
     assert (succeeded(result), result.stderr) == ("['CPUExecutionProvider'] [[2.0]]\n", "")
     assert [model["max_batch"] for model in daemon.models().values()] == [5]
-
-
-@pytest.mark.parametrize("imports", ["onnxruntime, pillion", "pillion, onnxruntime"])
-def test_an_option_that_changes_answers_is_never_ignored_in_silence(daemon, tmp_path, imports):
-    code = f"""
-import sys, numpy, {imports}
-options = onnxruntime.SessionOptions()
-factor = onnxruntime.OrtValue.ortvalue_from_numpy(numpy.array(5, "float32"))
-options.add_initializer("factor", factor)
-pillion.InferenceSession(sys.argv[1], options)
-"""
-    result = python(daemon, code, scaling(tmp_path / "m.onnx", 2))
-    if imports.startswith("onnxruntime"):
-        assert_fails(result, "InvalidRequest", "add_initializer")
-    else:
-        assert "cannot see whether" in result.stderr
 
 
 def test_mistakes_name_their_cause(open_session, tmp_path, monkeypatch):

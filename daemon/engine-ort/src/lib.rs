@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ort::AsPointer;
-use ort::session::builder::SessionBuilder;
-use pillion_engine::{Backend, Context, Model, OnnxModel, Options};
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use pillion_engine::{Backend, Context, Model, OnnxModel, Optimization, Options, SessionOptions};
 use pillion_gpu::Stream;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, Result, error};
@@ -64,8 +64,9 @@ impl Backend for OnnxRuntime {
         let stream = gpu.map(Stream::new).transpose().map_err(memory_error)?;
         // The CUDA provider waits for the whole GPU as it starts.
         let _no_captures = gpu.map(|_| pillion_gpu::exclude_captures());
-        let mut builder =
-            ort::session::Session::builder(library::environment()?).map_err(refused)?;
+        let builder = ort::session::Session::builder(library::environment()?).map_err(refused)?;
+        let mut builder = configure(builder, &options.session)
+            .map_err(|cause| error!(ModelError, "ONNX Runtime refused an option: {cause}"))?;
         if !options.keeps_memory {
             // SAFETY: the options are live.
             unsafe {
@@ -98,6 +99,23 @@ impl Backend for OnnxRuntime {
             obstacle_to_capture: model.obstacle_to_capture(),
         }))
     }
+}
+
+fn configure(builder: SessionBuilder, options: &SessionOptions) -> ort::Result<SessionBuilder> {
+    let level = match options.optimization {
+        Optimization::None => GraphOptimizationLevel::Disable,
+        Optimization::Basic => GraphOptimizationLevel::Level1,
+        Optimization::Extended => GraphOptimizationLevel::Level2,
+        Optimization::Layout => GraphOptimizationLevel::Level3,
+        Optimization::All => GraphOptimizationLevel::All,
+    };
+    let mut builder = builder
+        .with_optimization_level(level)?
+        .with_deterministic_compute(options.deterministic)?;
+    for (key, value) in &options.config {
+        builder = builder.with_config_entry(key, value)?;
+    }
+    Ok(builder)
 }
 
 /// The result must live until the session is made, which copies what it needs.

@@ -9,6 +9,7 @@ mod onnx_model;
 pub mod replay;
 mod room;
 pub mod samples;
+mod session_options;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use self::compare::{agrees, looks_the_same};
 pub use self::file::{ModelFile, WEIGHTS_BYTES, has_extension};
 pub use self::onnx_model::OnnxModel;
 pub use self::room::{HEADROOM, check_room, no_room};
+pub use self::session_options::{Optimization, SessionOptions};
 
 /// An engine, on one kind of device.
 pub trait Backend: Sync {
@@ -36,17 +38,18 @@ pub trait Backend: Sync {
     -> Result<Arc<dyn Model>>;
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Options {
     /// Whether the working memory of its largest run is kept for the next.
     pub keeps_memory: bool,
     /// Whether float32 products may round their factors to 10 bits.
     pub allows_tf32: bool,
+    pub session: SessionOptions,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { keeps_memory: true, allows_tf32: false }
+        Self { keeps_memory: true, allows_tf32: false, session: SessionOptions::default() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What an ONNX file says about its model, read without an engine.
 
 mod compose;
+mod draws;
 pub mod first_axis;
 pub mod frames;
 pub mod integers;
@@ -31,6 +32,8 @@ pub struct Facts {
     /// The outputs that no node computes, by their place in the signature.
     pub passed_through: HashSet<usize>,
     pub external: ExternalData,
+    /// How its random numbers are seeded, if it draws any.
+    pub draws: Option<&'static str>,
 }
 
 pub fn read(bytes: Bytes) -> Result<Facts> {
@@ -55,6 +58,7 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
         passed_through,
         operators: graph.nodes.iter().map(|node| node.op.clone()).collect(),
         has_half_convolutions: graph.has_half_convolutions(),
+        draws: draws::kind(&graph),
         external: weights::check(&graph)?,
     })
 }

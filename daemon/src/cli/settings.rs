@@ -35,6 +35,9 @@ pub struct SettingFlags {
     /// With false, ONNX Runtime frees its working memory after each run [default: true]
     #[arg(long, value_name = "BOOL")]
     keep_memory: Option<bool>,
+    /// ONNX Runtime's session options, as in pillion.toml: '{ optimization = "basic" }'
+    #[arg(long, value_name = "TABLE")]
+    onnxruntime: Option<String>,
     /// What MIGraphX computes floats in; tf32 is for NVIDIA GPUs [default: the model's own types]
     #[arg(long)]
     precision: Option<Precision>,
@@ -83,6 +86,7 @@ impl SettingFlags {
             ("pad", self.pad.clone()),
             ("preprocess", self.preprocess.clone()),
             ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
+            ("onnxruntime", self.onnxruntime.clone()),
             ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
             ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
             ("fallback", self.fallback.map(|is_on| is_on.to_string())),

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use pillion_engine::Options;
+use pillion_engine::{Options, SessionOptions};
 use pillion_engine_migraphx::{self as migraphx, Rounding};
 use pillion_protocol::{Result, fail};
 use serde::Deserialize;
@@ -37,6 +37,7 @@ pub struct Settings {
     pub preprocess: Option<Preprocess>,
     /// Whether ONNX Runtime keeps the memory of its largest run for the next.
     pub keep_memory: bool,
+    pub onnxruntime: SessionOptions,
     pub precision: Option<Precision>,
     pub exhaustive_tune: bool,
     /// Whether another bucket or the CPU answers for a program that is not compiled.
@@ -77,6 +78,7 @@ impl Default for Settings {
             pad: None,
             preprocess: None,
             keep_memory: true,
+            onnxruntime: SessionOptions::default(),
             precision: None,
             exhaustive_tune: false,
             fallback: true,
@@ -95,7 +97,7 @@ impl Default for Settings {
 impl Settings {
     pub fn engine_options(&self) -> Options {
         let allows_tf32 = self.precision == Some(Precision::Tf32);
-        Options { keeps_memory: self.keep_memory, allows_tf32 }
+        Options { keeps_memory: self.keep_memory, allows_tf32, session: self.onnxruntime.clone() }
     }
 
     pub fn compile_options(&self) -> migraphx::Options {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pillion_engine::OnnxModel;
+use pillion_engine::{OnnxModel, SessionOptions};
 use pillion_engine_migraphx::{self as migraphx, Mxr};
 use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::{Result, error, fail};
@@ -26,6 +26,8 @@ pub struct Decision {
     pub is_open: bool,
     /// By input, the largest integers that the engine computes with exactly.
     pub integer_limits: HashMap<String, f64>,
+    /// For ONNX Runtime, wherever it runs the model.
+    pub session: SessionOptions,
 }
 
 /// The GPUs that `choice` needs, or for `Auto` could use.
@@ -68,6 +70,16 @@ pub fn decide(choice: Choice, source: Source, settings: &Settings) -> Result<Dec
             (decision, _) => decision?,
         },
     };
+    decision.session = settings.onnxruntime.clone();
+    if let Some(option) = settings.onnxruntime.only_for_onnxruntime()
+        && matches!(decision.kind, Kind::Migraphx | Kind::MigraphxRef)
+    {
+        let obstacle = format!("MIGraphX cannot honour ONNX Runtime's option {option:?}");
+        if !decision.is_open {
+            fail!(ModelError, "{obstacle}");
+        }
+        decision = decision.onto_cpu(&obstacle);
+    }
     match settings.precision {
         Some(_) if decision.is_to_compile() => migraphx::check_precision(
             settings.compile_options().precision,
@@ -161,8 +173,8 @@ fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> R
 
 impl Decision {
     fn new(source: Source, kind: Kind, why: &str) -> Self {
-        let (gpus, notes, integer_limits) = Default::default();
-        Self { source, kind, gpus, why: why.into(), notes, is_open: false, integer_limits }
+        let (gpus, notes, integer_limits, session) = Default::default();
+        Self { source, kind, gpus, why: why.into(), notes, is_open: false, integer_limits, session }
     }
 
     /// Whether each shape needs a program that we have to compile.
@@ -177,6 +189,7 @@ impl Decision {
         self.notes.push(format!("kept on the CPU: {obstacle}"));
         Self {
             notes: self.notes,
+            session: self.session,
             ..Self::new(self.source, Kind::Onnxruntime, "the GPU cannot run it")
         }
     }

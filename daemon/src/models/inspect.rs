@@ -173,6 +173,8 @@ impl Inspected {
         }
         let mut info = ModelInfo::default();
         (info.properties, info.metadata) = (labels.properties, labels.metadata);
+        let draws = onnx.and_then(|model| model.facts.draws);
+        info.properties.extend(draws.map(|kind| ("draws".into(), kind.into())));
         info.name = name;
         info.engine = self.decision.kind.name().into();
         info.inputs = plan.signature.inputs.iter().map(Port::spec).collect();

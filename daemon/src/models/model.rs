@@ -79,8 +79,14 @@ impl Identity {
         })
     }
 
+    /// Of its content, and of the settings that decide how that is computed.
     pub fn fingerprint(&self) -> u64 {
-        fingerprint(&self.digest)
+        let Settings { onnxruntime, precision, .. } = &self.settings;
+        if *onnxruntime == Default::default() && precision.is_none() {
+            return fingerprint(&self.digest);
+        }
+        let settings = format!("{onnxruntime:?} {precision:?}");
+        fingerprint(blake3::keyed_hash(&self.digest, settings.as_bytes()).as_bytes())
     }
 }
 

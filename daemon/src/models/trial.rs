@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use pillion_engine::Context;
-use pillion_engine::{Options, samples};
+use pillion_engine::{Options, SessionOptions, samples};
 use pillion_onnx::frames::FrameSteps;
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
@@ -61,6 +61,7 @@ struct Brief {
     pci: Option<String>,
     padding: Option<Padding>,
     steps: Option<FrameSteps>,
+    session: SessionOptions,
     form: Form,
 }
 
@@ -93,15 +94,16 @@ pub fn run(
         });
     };
     let (kind, is_padded) = (decision.kind, padding.is_some());
-    let steps = decision.source.steps().cloned();
+    let (steps, session) = (decision.source.steps().cloned(), decision.session.clone());
     // The `ref` target knows the same operators, and compiles in seconds.
     let brief = match decision.is_to_compile() {
-        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, steps, form },
+        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, steps, session, form },
         false => Brief {
             kind,
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
             padding,
             steps,
+            session,
             form,
         },
     };
@@ -143,14 +145,14 @@ pub fn run(
 
 /// The child's side.
 pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
-    let (file, Brief { kind, pci, padding, steps, form }) =
+    let (file, Brief { kind, pci, padding, steps, session, form }) =
         (child::begin()?, serde_json::from_str(brief)?);
     // A variant must not cost the model its engine, which might compile it for one row only.
     let rows = if form == Form::AsExported { 1 } else { 2 };
     let opened = Source::read(path, Some(file)).and_then(|read| {
         let original = steps.map_or(Ok(read.clone()), |steps| read.behind(steps))?;
         let source = form.of(&original)?;
-        Ok((open(kind, &source, pci.clone(), rows)?, source, original))
+        Ok((open(kind, &source, &session, pci.clone(), rows)?, source, original))
     });
     let ((mut engine, signature), source, original) = match opened {
         Ok(opened) => opened,
@@ -160,8 +162,8 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
 
     let needs_sample = kind != Kind::MigraphxRef;
     // What rows do to each other is the graph's doing, so the quickest engine can find it out.
-    let quicker =
-        (kind != Kind::Onnxruntime).then(|| open(Kind::Onnxruntime, &source, None, 1).ok());
+    let quicker = (kind != Kind::Onnxruntime)
+        .then(|| open(Kind::Onnxruntime, &source, &session, None, 1).ok());
     child::report(&Report::RunsOnCpu(!matches!(quicker, Some(None))))?;
     let (mut kind, mut pci) = (kind, pci);
     if let Some((quicker, _)) = quicker.flatten() {
@@ -172,7 +174,7 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     let mut probe = Probe::new(&mut *engine, &signature);
     let mut batching = obstacle.map_or_else(|| probe.batching(), Err);
     if batching.is_ok() && form != Form::AsExported {
-        batching = open(kind, &original, pci, 1)
+        batching = open(kind, &original, &session, pci, 1)
             .map_err(probe::cannot_tell)
             .and_then(|(mut original, _)| probe.answers_as(&mut *original));
     }
@@ -190,13 +192,15 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
 fn open(
     kind: Kind,
     source: &Source,
+    session: &SessionOptions,
     pci: Option<String>,
     rows: usize,
 ) -> Result<(Box<dyn Context>, Signature)> {
     let gpu =
         kind.api().zip(pci).map(|(api, pci)| gpus::find(&Address { api, pci })).transpose()?;
     // With TF32, an answer would depend on which kernel its batch's size selects.
-    let opened = kind.load(source, gpu, Options { allows_tf32: false, ..Options::default() })?;
+    let options = Options { allows_tf32: false, session: session.clone(), ..Options::default() };
+    let opened = kind.load(source, gpu, options)?;
     let signature = opened.signature().clone();
     let mut engine = opened.context()?;
     let mut outcome = Ok(());

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection, onnxruntime_pybind11_state
 
 from .._errors import Error, InvalidRequest, ModelError, Unavailable
-from . import options, session
+from . import session, watch
 from .description import NodeArg
 
 _RealSession = onnxruntime.InferenceSession
@@ -33,31 +32,20 @@ class InferenceSession(session.InferenceSession):
 
     _real_class = _RealSession
 
-    def __init__(
-        self,
-        path_or_bytes: Any,
-        sess_options: Any = None,
-        providers: Any = None,
-        provider_options: Any = None,
-        **kwargs: Any,
-    ) -> None:
-        self._opening_real = threading.Lock()
-        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
-
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The real session's, as a run that overrides one goes there."""
-        return list(self._real("get_overridable_initializers").get_overridable_initializers())
+        return list(self._real_with("get_overridable_initializers").get_overridable_initializers())
 
     def __getattr__(self, name: str) -> Any:
         if name == "_providers":
             return self.get_providers()
         # onnxruntime's IOBinding takes the native session from here.
         if name == "_sess":
-            return self._real("IOBinding")._sess
+            return self._real_with("IOBinding")._sess
         if name.startswith("_") or not hasattr(_RealSession, name):
             return super().__getattr__(name)
         # Only a call opens the real session, not a `hasattr`.
-        return lambda *given, **keywords: getattr(self._real(name), name)(*given, **keywords)
+        return lambda *given, **keywords: getattr(self._real_with(name), name)(*given, **keywords)
 
     def _open_model(self) -> None:
         try:
@@ -69,9 +57,7 @@ class InferenceSession(session.InferenceSession):
             raise
         except Error as refusal:
             reason = str(refusal)
-        real = self._open_real(self._model_path or self._model_bytes, reason)
-        self._inputs_meta, self._outputs_meta = real.get_inputs(), real.get_outputs()
-        self._model_meta = real.get_modelmeta()
+        self._stay_in_process(self._model_path or self._model_bytes, reason)
 
     def _run_shared(
         self,
@@ -87,33 +73,18 @@ class InferenceSession(session.InferenceSession):
             raise kind(str(error)) from None
 
     def _real_for(self, feed: Mapping[str, Any], run_options: Any) -> Any:
-        if not self._is_shared:
-            return self._real_session
-        if run_options is not None and options.obstacle(run_options):
-            return self._real("adapters")
         # More than its inputs may be initializers to override.
-        if len(feed) > len(self._inputs_meta):
+        if self._is_shared and len(feed) > len(self._inputs_meta):
             others = set(feed) - {given.name for given in self._inputs_meta}
-            return self._real(f"the feeds {sorted(others)}")
-        return None
+            return self._real_with(f"the feeds {sorted(others)}")
+        return super()._real_for(feed, run_options)
 
-    def _real(self, need: str) -> Any:
-        if self._real_session is None:
-            with self._opening_real:
-                if self._real_session is None:
-                    model = self._shared_model.source.original()
-                    self._open_real(model, f"a shared model does not support {need}")
-        return self._real_session
-
-    def _open_real(self, model: str | bytes | None, reason: str) -> Any:
-        # A model that neither can open raises onnxruntime's own error, and needs no warning.
-        self._real_session = _RealSession(model, self._sess_options, **self._real_keywords)
-        self._warn(f"is loaded in this process, and that copy is not shared: {reason}")
-        return self._real_session
+    def _real_with(self, need: str) -> Any:
+        return self._real(f"a shared model does not support {need}")
 
 
 def install() -> None:
     """Replaces the session in both places that programs import it from."""
-    options.watch_onnxruntime()
+    watch.start(is_just_imported=True)
     onnxruntime.InferenceSession = InferenceSession
     onnxruntime_inference_collection.InferenceSession = InferenceSession

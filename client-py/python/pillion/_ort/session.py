@@ -16,14 +16,21 @@ from .. import _dtypes
 from .._device import DeviceTensor
 from .._errors import Cancelled, InvalidRequest, ModelError
 from .._result import Result
-from . import description, gpu, options, values
+from . import description, gpu, options, values, watch
+from .asked import SessionRequest, run_obstacle
 from .binding import IOBinding
 from .description import ModelMetadata, NodeArg
+from .real import session_class
 from .shared_model import SharedModel
 from .source import ModelBytes, ModelFile
 
 SETTINGS_VARIABLE = "PILLION_SESSION_SETTINGS"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_SEED = "it draws random numbers from a seed of its own, and other clients would draw too"
+_SET_SEED = (
+    "it draws random numbers, and `set_seed` has been called, or onnxruntime was imported before "
+    "pillion could see that"
+)
 
 
 class InferenceSession:
@@ -33,12 +40,12 @@ class InferenceSession:
 
     Args:
         path_or_bytes: an ONNX file, or its bytes.
-        sess_options: onnxruntime's. Those that only tune have no effect, and those that would
-            change answers raise `InvalidRequest`.
+        sess_options: onnxruntime's. Those that only tune have no effect. Any other reaches the
+            daemon's engine, or else the model runs in process, with a warning.
         providers: the daemon chooses the engine, and `get_providers` says which. If these ask for
             a GPU that the daemon does not use and this Python's onnxruntime can, the model runs
             in process instead, with a warning.
-        provider_options: of these, a shared model heeds `use_tf32` and `user_compute_stream`.
+        provider_options: these are treated as `sess_options` are.
         settings: those of `Client.load`, such as `{"max_batch": 8}`.
         socket: by default `PILLION_SOCKET`, else this user's.
     """
@@ -65,7 +72,9 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = sess_options
         self._real_keywords = dict(kwargs, providers=providers, provider_options=provider_options)
-        self._gpu_request = gpu.parse(providers, provider_options, sess_options)
+        self._opening_real = threading.Lock()
+        self._request = SessionRequest(sess_options, kwargs)
+        self._gpu_request = gpu.parse(providers, provider_options, self._request.providers)
         self._settings = {**_default_settings(), **(settings or {})}
         self._socket = None if socket is None else os.path.abspath(socket)
         self._open_model()
@@ -108,8 +117,7 @@ class InferenceSession:
         """`run`, whose outputs are `OrtValue`s on the host."""
         real = self._real_for(input_dict_ort_values, run_options)
         if real is not None:
-            given = options.for_onnxruntime(run_options)
-            return list(real.run_with_ort_values(output_names, input_dict_ort_values, given))
+            return list(real.run_with_ort_values(output_names, input_dict_ort_values, run_options))
         outputs = self._run_shared(output_names, input_dict_ort_values, run_options)
         return [values.wrap(output) for output in outputs]
 
@@ -119,15 +127,14 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         """Runs a binding from `io_binding`. Its outputs are complete when this returns."""
-        given = options.for_onnxruntime(run_options)
         if not isinstance(iobinding, IOBinding):
             if self._real_session is None:
                 raise TypeError(f"expected a binding from `io_binding`, got {type(iobinding)}")
-            self._real_session.run_with_iobinding(iobinding, given)
+            self._real_session.run_with_iobinding(iobinding, run_options)
         elif iobinding._session is not self:
             raise InvalidRequest("this binding is another session's")
         elif (real := self._real_for(iobinding._feed(), run_options)) is not None:
-            iobinding._run_in_process(real, given)
+            iobinding._run_in_process(real, run_options)
         else:
             iobinding._run_shared(run_options)
 
@@ -140,8 +147,8 @@ class InferenceSession:
         return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: the weights are shared."""
-        return []
+        """None for a shared model, whose weights are shared."""
+        return [] if self._is_shared else list(self._real_session.get_overridable_initializers())
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model's file says about it."""
@@ -171,9 +178,9 @@ class InferenceSession:
         if self._real_session is not None:
             self._real_session.set_providers(providers, provider_options)
         before = self._gpu_request
-        self._gpu_request = gpu.parse(providers, provider_options, self._sess_options)
+        self._gpu_request = gpu.parse(providers, provider_options, self._request.providers)
         if self._is_shared and self._gpu_request != before:
-            self._share(self._shared_model.source)
+            self._place(self._shared_model.source)
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried on another provider."""
@@ -188,30 +195,68 @@ class InferenceSession:
         raise AttributeError(f"pillion's InferenceSession does not support {name!r}{hint}")
 
     def _open_model(self) -> None:
-        options.warn_if_unwatched(self._sess_options)
-        _refuse_obstacle(self._sess_options)
         path = self._model_path
-        self._share(ModelBytes(self._model_bytes or b"") if path is None else ModelFile(path))
+        self._place(ModelBytes(self._model_bytes or b"") if path is None else ModelFile(path))
 
-    def _share(self, source: ModelBytes | ModelFile) -> None:
-        settings: dict[str, Any] = {**self._gpu_request.settings(), **self._settings}
-        if not getattr(self._sess_options, "enable_cpu_mem_arena", True):
-            settings.setdefault("keep_memory", False)
-        self._shared_model = SharedModel(source, settings, self._socket)
+    def _place(self, source: ModelBytes | ModelFile) -> None:
+        obstacle = self._request.obstacle() or self._gpu_request.obstacle() or self._share(source)
+        if obstacle:
+            self._stay_in_process(source.original(), obstacle)
+
+    def _share(self, source: ModelBytes | ModelFile) -> str | None:
+        """Gives the reason, if the shared model would not give this session's answers."""
+        asked = self._request.settings()
+        settings = {**self._gpu_request.settings(), **asked, **self._settings}
+        try:
+            self._shared_model = SharedModel(source, settings, self._socket)
+        except (InvalidRequest, ModelError) as refusal:
+            if "onnxruntime" not in asked or session_class() is None:
+                raise
+            return str(refusal)
         model = self._shared_model.model
+        self._draws = model._properties.get("draws")
+        if self._draws and watch.may_be_seeded:
+            return _SET_SEED
+        if self._draws == "seeded":
+            if session_class() is not None:
+                return _OWN_SEED
+            self._warn(f"will not repeat its answers without onnxruntime installed: {_OWN_SEED}")
         self._inputs_meta = [description.node_arg(spec) for spec in model.inputs]
         self._outputs_meta = [description.node_arg(spec) for spec in model.outputs]
         self._model_meta = description.metadata(model)
         self._is_shared, self._expects_gpu = True, bool(self._gpu_request.providers)
         if not self._gpu_request.is_met_by(description.providers(model)):
             self._stay_on_gpu("; ".join(("the daemon has it on the CPU", *model.notes)))
+        return None
+
+    def _stay_in_process(self, model: str | bytes | None, reason: str) -> None:
+        real = self._real_session or self._open_real(model, reason)
+        self._inputs_meta, self._outputs_meta = real.get_inputs(), real.get_outputs()
+        self._model_meta, self._is_shared = real.get_modelmeta(), False
+
+    def _real(self, reason: str) -> Any:
+        """The copy in process beside a shared model, which is opened at its first use."""
+        if self._real_session is None:
+            with self._opening_real:
+                if self._real_session is None:
+                    self._open_real(self._shared_model.source.original(), reason)
+        return self._real_session
+
+    def _open_real(self, model: str | bytes | None, reason: str) -> Any:
+        kind = session_class()
+        if kind is None:
+            raise InvalidRequest(f"{reason}; with onnxruntime installed, it would run in process")
+        # A model that neither can open raises onnxruntime's own error, and needs no warning.
+        self._real_session = kind(model, self._request.for_onnxruntime(), **self._real_keywords)
+        self._warn(f"is loaded in this process, and that copy is not shared: {reason}")
+        return self._real_session
 
     def _stay_on_gpu(self, reason: str) -> None:
         real, request = self._real_session, self._gpu_request
         kind = request.session_class()
         if real is None and kind is not None:
             model = self._shared_model.source.original()
-            real = kind(model, options.for_onnxruntime(self._sess_options), **self._real_keywords)
+            real = kind(model, self._request.for_onnxruntime(), **self._real_keywords)
         # A build for a GPU takes the CPU itself where it finds none, and then sharing is better.
         if real is None or not request.is_met_by(real.get_providers()):
             self._warn_of_cpu(f"{reason}; nor can this Python's onnxruntime use that provider")
@@ -244,12 +289,16 @@ class InferenceSession:
     ) -> list[Any]:
         real = self._real_for(feed, run_options)
         if real is not None:
-            return list(real.run(names, feed, options.for_onnxruntime(run_options)))
+            return list(real.run(names, feed, run_options))
         return self._run_shared(names, feed, run_options)
 
     def _real_for(self, feed: Mapping[str, Any], run_options: Any) -> Any:
         """The session in process, if such a run must go there."""
-        return None if self._is_shared else self._real_session
+        if not self._is_shared:
+            return self._real_session
+        if run_options is not None and (obstacle := run_obstacle(run_options)):
+            return self._real(obstacle)
+        return self._real(_SET_SEED) if self._draws and watch.may_be_seeded else None
 
     def _run_shared(
         self,
@@ -258,10 +307,8 @@ class InferenceSession:
         run_options: Any,
         places: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        if run_options is not None:
-            _refuse_obstacle(run_options)
-            if getattr(run_options, "terminate", False):
-                raise Cancelled("`terminate` is set in the run options")
+        if run_options is not None and run_options.terminate:
+            raise Cancelled("`terminate` is set in the run options")
         if isinstance(names, str):
             raise TypeError(f"expected a list of outputs' names or None, got the str {names!r}")
         every = [output.name for output in self._outputs_meta]
@@ -290,12 +337,6 @@ def _default_settings() -> dict[str, Any]:
             f'{SETTINGS_VARIABLE}: expected a JSON object such as {{"max_batch": 8}}, got {text!r}'
         )
     return settings
-
-
-def _refuse_obstacle(given: Any) -> None:
-    obstacle = options.obstacle(given)
-    if obstacle:
-        raise InvalidRequest(obstacle)
 
 
 def _with_text(name: str, array: Any) -> Any:

@@ -19,7 +19,7 @@ _VERSION = "1.22.0"
 
 
 class GraphOptimizationLevel(enum.IntEnum):
-    """Accepted, with no effect."""
+    """Becomes a setting of the shared model."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
