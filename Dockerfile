@@ -46,6 +46,8 @@ ENV PATH=/opt/pillion/bin:$PATH ORT_DYLIB_PATH=/opt/pillion/lib/libonnxruntime.s
     PILLION_SOCKET=/run/pillion/pillion.sock PILLION_CACHE_DIR=/var/cache/pillion
 # ROCm's compilers keep caches of their own there.
 ENV HOME=/var/cache/pillion
+# Whoever mounts a configuration there has named it on purpose.
+ENV PILLION_SAFE_DIRECTORY=/etc/pillion
 WORKDIR /etc/pillion
 USER 65532:65532
 VOLUME /run/pillion /var/cache/pillion /tmp
@@ -76,6 +78,8 @@ FROM ${BASE} AS cpu
 COPY --from=files /files /
 ENV PATH=/opt/pillion/bin:$PATH ORT_DYLIB_PATH=/opt/pillion/lib/libonnxruntime.so.1 \
     PILLION_SOCKET=/run/pillion/pillion.sock PILLION_CACHE_DIR=/var/cache/pillion
+# Whoever mounts a configuration there has named it on purpose.
+ENV PILLION_SAFE_DIRECTORY=/etc/pillion
 WORKDIR /etc/pillion
 USER 65532:65532
 VOLUME /run/pillion /var/cache/pillion /tmp

@@ -14,6 +14,7 @@ mod gpus;
 mod memory;
 mod model;
 mod out;
+mod parameters;
 mod provider;
 
 use pyo3::prelude::*;
@@ -26,6 +27,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(gpus::device_name, module)?)?;
     module.add_function(wrap_pyfunction!(gpus::order_after, module)?)?;
     module.add_function(wrap_pyfunction!(gpus::synchronize, module)?)?;
+    module.add_function(wrap_pyfunction!(parameters::request_parameters, module)?)?;
     module.add_class::<arrays::Strings>()?;
     module.add_class::<batch::BatchMemory>()?;
     module.add_class::<calls::Pending>()?;

@@ -144,6 +144,7 @@ impl Server<'_> {
         batch: &Batch<'_>,
         work: impl FnOnce(Python<'_>, &mut Turn) -> PyResult<T>,
     ) -> Outcome<T> {
+        crate::parameters::take_from(batch);
         let (signature, copier) = (&*self.provider.signature, &mut *self.copier.borrow_mut());
         let mut turn = Turn { batch, signature, copier };
         let outcome =

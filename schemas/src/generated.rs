@@ -6139,6 +6139,7 @@ impl<'a> Task<'a> {
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 6;
   pub const VT_RESUMES: ::flatbuffers::VOffsetT = 8;
   pub const VT_ROWS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PARAMETERS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6151,6 +6152,7 @@ impl<'a> Task<'a> {
   ) -> ::flatbuffers::WIPOffset<Task<'bldr>> {
     let mut builder = TaskBuilder::new(_fbb);
     builder.add_stream(args.stream);
+    if let Some(x) = args.parameters { builder.add_parameters(x); }
     if let Some(x) = args.rows { builder.add_rows(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     builder.add_resumes(args.resumes);
@@ -6188,6 +6190,14 @@ impl<'a> Task<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Task::VT_ROWS, None)}
   }
+  /// Each request's own KServe parameters as a JSON object, in order. Absent if none has any.
+  #[inline]
+  pub fn parameters(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Task::VT_PARAMETERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Task<'_> {
@@ -6200,6 +6210,7 @@ impl ::flatbuffers::Verifiable for Task<'_> {
      .visit_field::<u64>("stream", Self::VT_STREAM, false)?
      .visit_field::<bool>("resumes", Self::VT_RESUMES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("rows", Self::VT_ROWS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("parameters", Self::VT_PARAMETERS, false)?
      .finish();
     Ok(())
   }
@@ -6209,6 +6220,7 @@ pub struct TaskArgs<'a> {
     pub stream: u64,
     pub resumes: bool,
     pub rows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub parameters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for TaskArgs<'a> {
   #[inline]
@@ -6218,6 +6230,7 @@ impl<'a> Default for TaskArgs<'a> {
       stream: 0,
       resumes: false,
       rows: None,
+      parameters: None,
     }
   }
 }
@@ -6244,6 +6257,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_ROWS, rows);
   }
   #[inline]
+  pub fn add_parameters(&mut self, parameters: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_PARAMETERS, parameters);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TaskBuilder {
@@ -6265,6 +6282,7 @@ impl ::core::fmt::Debug for Task<'_> {
       ds.field("stream", &self.stream());
       ds.field("resumes", &self.resumes());
       ds.field("rows", &self.rows());
+      ds.field("parameters", &self.parameters());
       ds.finish()
   }
 }

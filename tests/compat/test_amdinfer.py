@@ -10,7 +10,8 @@ ONNX = {"mix/1/mix.onnx": "pair", "chain/1/first.onnx": "double", "chain/1/secon
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with servers.pillion(repositories.copy("amd", tmp_path_factory.mktemp("amd"), ONNX)) as server:
+    repository = repositories.copy("amd", tmp_path_factory.mktemp("amd"), ONNX)
+    with servers.pillion(repository, f"--worker-folder={servers.FIXTURES}") as server:
         yield server
 
 

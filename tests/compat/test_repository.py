@@ -58,7 +58,10 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with servers.pillion(repositories.make(tmp_path_factory.mktemp("engines"), FILES)) as server:
+    folder = tmp_path_factory.mktemp("engines")
+    (folder / "pillion.toml").write_text('response_cache = "1 MiB"')
+    config = f"--config={folder}/pillion.toml"
+    with servers.pillion(repositories.make(folder, FILES), config) as server:
         yield server
 
 

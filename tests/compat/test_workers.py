@@ -15,7 +15,7 @@ DOUBLE = str(FIXTURES / "double.onnx")
 
 @pytest.fixture
 def gateway():
-    with servers.pillion() as server:
+    with servers.pillion(f"--worker-folder={FIXTURES}") as server:
         yield server
 
 
@@ -69,7 +69,8 @@ def test_a_saved_program_serves_fewer_rows_than_it_was_compiled_for(tmp_path):
         assert "outputs" in answer, answer
         return answer["outputs"][0]["shape"], answer["outputs"][0]["data"]
 
-    with servers.pillion(repository, "--engine=migraphx-ref", prefix=[MIGRAPHX_RUN]) as server:
+    flags = "--engine=migraphx-ref", f"--worker-folder={tmp_path}"
+    with servers.pillion(repository, *flags, prefix=[MIGRAPHX_RUN]) as server:
         assert load(server, model=str(tmp_path / "pair.onnx"), batch=4) == (200, "migraphx")
         assert first_output(server, "migraphx", [3]) == ([3], [0, 2, 4])
         assert first_output(server, "saved", [2, 3]) == ([2, 3], [0, 2, 4, 6, 8, 10])

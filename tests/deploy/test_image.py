@@ -1,6 +1,7 @@
 """The CPU image, and the wheels in a clean container."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -45,6 +46,17 @@ def test_it_serves_a_trained_model_and_keeps_its_cache_in_a_volume(image, models
         bench = "pillion", "bench", "minilm", "--shape=1,8", "--duration=0.2s", "--json"
         assert json.loads(docker("exec", daemon, *bench).stdout)["requests"] > 0
         docker("exec", daemon, "sh", "-c", 'touch "$PILLION_CACHE_DIR/entry"')
+
+
+def test_root_in_another_container_is_no_operator_whoever_owns_the_configuration(image, models):
+    config = shutil.copy(ROOT / "deploy/pillion.toml", models)
+    os.chown(config, 1000, 1000)
+    volumes = f"--volume={models}:/models:ro", f"--volume={config}:/etc/pillion/pillion.toml:ro"
+    with started(*CONFINED, *volumes, image, "serve", "/models") as daemon:
+        containers.wait_until_ready(daemon)
+        other = "run", "--rm", *CONFINED, f"--volumes-from={daemon}", "--user=0", image
+        assert "may not unload" in docker(*other, "unload", "double", check=False).stderr
+        docker("exec", daemon, "pillion", "unload", "double")
 
 
 def test_the_wheels_install_in_a_clean_container_and_serve_a_model(has_docker, models):

@@ -119,16 +119,31 @@ def test_the_api_server_refuses_what_it_should(kubectl):
 
 
 @pytest.mark.parametrize("name", sorted(set(BASES) - {"compile"}))
-def test_the_daemons_container_passes_its_probes(image, models, name):
-    (spec,) = (it for it in all_containers(pod_of(f"base/{name}")) if it["name"] in DAEMONS)
+def test_the_daemons_container_passes_its_probes(image, models, tmp_path, name):
+    pod = pod_of(f"base/{name}")
+    (spec,) = (it for it in all_containers(pod) if it["name"] in DAEMONS)
     ports = {port["name"]: port["containerPort"] for port in spec.get("ports", [])}
     probes = [probe["httpGet"] for key, probe in spec.items() if key.endswith("Probe")]
     assert probes
+    token = tmp_path / "token"
+    token.write_text("word")
+    token.chmod(0o644)
+    secrets = [volume["name"] for volume in pod["volumes"] if "secret" in volume]
+    mounts = [mount["mountPath"] for mount in spec["volumeMounts"] if mount["name"] in secrets]
+    volumes = [f"--volume={token}:{folder}/token:ro" for folder in mounts]
+    volumes.append(f"--volume={models}:{spec['args'][1]}:ro")
     # With no network, its every address is on loopback.
-    with started(*CONFINED, f"--volume={models}:{spec['args'][1]}:ro", image, *spec["args"]) as it:
+    with started(*CONFINED, *volumes, image, *spec["args"]) as it:
+
+        def status_line(port, path):
+            script = f"""exec 3<>/dev/tcp/127.0.0.1/{ports.get(port, port)}
+                printf 'GET {path} HTTP/1.0\\r\\n\\r\\n' >&3; head -n 1 <&3"""
+            return docker("exec", it, "bash", "-c", script).stdout
+
         containers.wait_until_ready(it)
         assert "double" in docker("exec", it, "pillion", "status").stdout
         for probe in probes:
-            script = f"""exec 3<>/dev/tcp/127.0.0.1/{ports.get(probe["port"], probe["port"])}
-                printf 'GET {probe["path"]} HTTP/1.0\\r\\n\\r\\n' >&3; head -n 1 <&3"""
-            assert " 200 " in docker("exec", it, "bash", "-c", script).stdout
+            assert " 200 " in status_line(probe["port"], probe["path"])
+        for flag in spec["args"]:
+            if flag.startswith("--http="):
+                assert " 401 " in status_line(flag.rpartition(":")[2], "/v2/models")

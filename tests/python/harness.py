@@ -1,8 +1,10 @@
 """Drives the installed `pillion` program as a user would."""
 
 import contextlib
+import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -124,6 +126,20 @@ class Daemon:
 
     def run(self, *arguments):
         return pillion(*arguments, env=self.environment, cwd=self.folder)
+
+    def fetch(self, path, body=None, headers=None):
+        """The status and text of one request below /v2, for a daemon with `--http 0`."""
+        eventually(lambda: re.search(r"http=\S+\s", self.log.read_text()))
+        address = re.search(r"http=(\S+)", self.log.read_text())[1]
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as link:
+            link.request("GET" if body is None else "POST", f"/v2{path}", body, headers or {})
+            response = link.getresponse()
+            return response.status, response.read().decode()
+
+    def wait_until_ready(self):
+        eventually(lambda: self.run("status", "--ready").returncode == 0)
+        return self
 
     def load(self, path, *flags):
         return succeeded(self.run("load", path, *flags))

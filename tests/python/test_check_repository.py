@@ -47,3 +47,14 @@ def test_a_fault_in_the_text_names_its_line(tmp_path):
     result = pillion("check", "--config-only", tmp_path / "config.pbtxt")
     assert_fails(result, "1 of 1")
     assert "line 2" in result.stdout and "max_batch" in result.stdout
+
+
+def test_a_configuration_that_would_not_be_read_is_named(repository):
+    folder = repository / "double"
+    (folder / "config.pbtxt").rename(folder / "Config.pbtxt")
+    result = pillion("check", repository)
+    assert_fails(result, "2 of 4 models are refused")
+    assert '"Config.pbtxt" is not read' in result.stdout
+
+    (folder / "1/model.onnx").rename(folder / "model.onnx")
+    assert_fails(pillion("check", folder), "Config.pbtxt", "1/model.onnx")

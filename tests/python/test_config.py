@@ -1,9 +1,10 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
-from harness import FIXTURES, assert_fails, pillion, succeeded
+from harness import FIXTURES, assert_fails, eventually, pillion, succeeded
 
 # Every key of format version 1. This file must open in every later release.
 VERSION_1 = (Path(__file__).parents[1] / "fixtures/pillion-v1.toml").read_text()
@@ -86,3 +87,56 @@ def test_a_fault_names_its_line_and_the_cure(tmp_path, text, words):
     (tmp_path / "pillion.toml").write_text(text)
     assert_fails(pillion("serve", "--socket", tmp_path / "s", cwd=tmp_path), "pillion.toml", *words)
     assert_fails(pillion("check", tmp_path / "pillion.toml"), *words)
+
+
+@pytest.fixture
+def others(tmp_path):
+    """A configuration that runs a command, for the test to give to another user."""
+    if os.geteuid() != 0:
+        assert "CI" not in os.environ
+        pytest.skip("only root can give a file away")
+    (tmp_path / "pillion.toml").write_text('[providers.p]\ncommand = ["touch", "ran"]')
+    return tmp_path / "pillion.toml"
+
+
+@pytest.mark.parametrize("command", [["serve"], ["run", "true"]])
+@pytest.mark.parametrize("theirs", ["file", "folder", "link", "target"])
+def test_another_users_configuration_is_refused(others, tmp_path, command, theirs):
+    if theirs in ("link", "target"):
+        others.symlink_to(others.rename(tmp_path / "target"))
+    os.chown(tmp_path if theirs == "folder" else others, 4001, -1, follow_symlinks=theirs != "link")
+    variables = {"PILLION_SOCKET": f"{tmp_path}/socket", "XDG_RUNTIME_DIR": str(tmp_path)}
+    result = pillion(*command, cwd=tmp_path, env={**os.environ, **variables})
+    assert_fails(result, "user 4001", "--config", "PILLION_SAFE_DIRECTORY")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("word", ["--config=pillion.toml", "PILLION_SAFE_DIRECTORY", "SUDO_UID"])
+def test_it_is_read_once_it_is_named_on_purpose(others, start, tmp_path, monkeypatch, word):
+    os.chown(others, 4001, -1)
+    if word.isupper():
+        monkeypatch.setenv(word, "4001" if word == "SUDO_UID" else str(tmp_path))
+    start(*([] if word.isupper() else [word]))
+    eventually((tmp_path / "ran").exists)
+
+
+def test_sighup_refuses_it_too(others, start, tmp_path):
+    waiting = others.rename(tmp_path / "waiting")
+    others.touch()
+    daemon = start()
+    os.chown(waiting, 4001, -1)
+    waiting.rename(others)
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "belongs to user 4001" in daemon.log.read_text())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_cache_of_an_earlier_release_becomes_private(start, tmp_path):
+    entry, outside = tmp_path / "cache/v1/key.checksum.mxr", tmp_path / "outside"
+    entry.parent.mkdir(parents=True)
+    for file in entry, outside:
+        file.write_text("weights")
+        file.chmod(0o644)
+    entry.with_stem("link").symlink_to(outside)
+    start().wait_until_ready()
+    assert [file.stat().st_mode & 0o777 for file in (entry, outside)] == [0o600, 0o644]

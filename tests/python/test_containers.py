@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pillion
 import pytest
-from harness import FIXTURES, PATIENCE, assert_fails, succeeded
+from harness import FIXTURES, PATIENCE, ROOT, assert_fails, succeeded
 from harness import pillion as run
 
 APART = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -40,6 +40,30 @@ def test_a_container_has_a_quota_of_its_own(start, tmp_path):
         succeeded(run("status", prefix=APART, env=daemon.environment))
 
 
+@pytest.mark.parametrize("contained", ["daemon", "client"])
+def test_root_in_another_container_is_no_operator(start, contained):
+    config = f"--config={ROOT}/deploy/pillion.toml"
+    daemon = start("builtin:identity", config, prefix=APART if contained == "daemon" else ())
+
+    def as_root(*command):
+        return run(*command, prefix=APART if contained == "client" else (), env=daemon.environment)
+
+    succeeded(as_root("bench", "identity", "--shape=1", "--duration=1ms"))
+    assert_fails(as_root("unload", "identity"), "user 0 in another container may not unload")
+    assert_fails(as_root("load", "builtin:noop"), "user 0 in another container may not load")
+
+
+def test_nor_can_it_offer_what_the_daemons_own_providers_do(start, tmp_path):
+    (tmp_path / "pillion.toml").write_text(
+        'users."*".load = true\nproviders.own.command = ["sleep", "600"]'
+    )
+    ports = {"x": ("float32", (1,))}
+    with pillion.connect(start(prefix=APART).socket) as client:
+        client.provide("other", inputs=ports, outputs=ports)(lambda x: x)
+        with pytest.raises(pillion.PermissionDenied, match="another model's"):
+            client.provide("own", inputs=ports, outputs=ports)(lambda x: x)
+
+
 def test_another_containers_weights_must_lie_in_the_folder_that_both_see(
     start, tmp_path, monkeypatch
 ):
@@ -47,6 +71,7 @@ def test_another_containers_weights_must_lie_in_the_folder_that_both_see(
     for folder in (shared, hidden, scratch):
         folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
+    (tmp_path / "pillion.toml").write_text("users.root.load = true")
     daemon = start()
     shutil.copy(FIXTURES / "external.onnx", shared)
     weights = shared / "external.weights"

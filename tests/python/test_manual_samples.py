@@ -314,7 +314,7 @@ def test_a_pipeline_from_placeholders(reader, start, code, capsys):
 @runs("docs/repositories.md#amd-inference-server python")
 def test_a_worker(reader, code):
     (port,) = free_ports(1)
-    reader.serve(f"pillion serve --http {port}")
+    reader.serve(f"pillion serve --http {port} --worker-folder .")
     code = replace(code, "/models/resnet50.onnx", reader.folder / "resnet.onnx")
     Path("app.py").write_text(f"import amdinfer\n{replace(code, '8998', port)}print(endpoint)")
     assert reader.play(f"'{AMDINFER_PYTHON}' app.py") == ["migraphx\n"]

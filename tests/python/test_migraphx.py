@@ -125,6 +125,20 @@ def test_a_saved_program(daemon, tmp_path, target):
     assert_agree(daemon.infer("named", feeds)[0], expected)
 
 
+def test_a_workers_program_takes_names_only_from_an_onnx_file_in_its_folders(start, tmp_path):
+    folder = tmp_path / "workers"
+    folder.mkdir()
+    shutil.copy(save_mxr(folder / "inside_b1.mxr", 1, "ref"), folder / "outside_b1.mxr")
+    shutil.copy(PAIR, folder / "inside.onnx")
+    (folder / "outside.onnx").symlink_to(PAIR)
+    flags = "--engine=migraphx-ref", "--http=0", "--worker-folder=workers"
+    daemon = start(*flags, prefix=[MIGRAPHX_RUN])
+    for stem, output in ("inside", '"mixed"'), ("outside", '"output_1"'):
+        worker = {"model": f"{folder}/{stem}.onnx", "batch": 1}
+        _, endpoint = daemon.fetch("/workers/migraphx/load", worker)
+        assert output in daemon.fetch(f"/models/{endpoint}")[1]
+
+
 def test_saved_programs_that_cannot_run_say_why(daemon, tmp_path):
     good = save_mxr(tmp_path / "good.mxr", 1, "ref").read_bytes()
     cases = [

@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import textwrap
-import urllib.request
 
 import numpy as np
 import pillion
@@ -18,7 +17,9 @@ REPOSITORY = ROOT / "tests/fixtures/python_backend"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"), REPOSITORY, "--http", "0")
+    folder = tmp_path_factory.mktemp("daemon")
+    (folder / "pillion.toml").write_text('response_cache = "1 MiB"')
+    daemon = Daemon(folder, REPOSITORY, "--http", "0")
     yield daemon.wait_until_listening()
     daemon.stop()
 
@@ -164,6 +165,14 @@ def test_a_plain_model_may_use_the_sender_and_the_cache(shared):
     assert second.stats.batch_reason == "cached"
 
 
+def test_its_cache_is_off_unless_the_daemon_has_one(start):
+    daemon = start(REPOSITORY / "deferred")
+    with pillion.connect(daemon.socket) as client:
+        reasons = [client.model("deferred").infer([1]).stats.batch_reason for _ in range(2)]
+    assert "cached" not in reasons
+    assert "`response_cache` is off" in daemon.models()["deferred"]["notes"][0]
+
+
 def call(shared, model, inputs, version=-1, outputs=(), decoupled=False):
     order = {"model": model, "version": version, "inputs": inputs, "outputs": outputs}
     result = shared("caller").infer([[json.dumps(order | {"decoupled": decoupled})]])
@@ -252,9 +261,7 @@ def test_a_sender_waits_for_its_reader_and_sees_it_leave(shared):
 
 def test_auto_complete_config_is_reported_with_its_defaults(server, shared):
     shared("caller")
-    address = re.search(r"http=(\S+)", server.log.read_text())[1]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    config = json.load(direct.open(f"http://{address}/v2/models/caller/config"))
+    config = json.loads(server.fetch("/models/caller/config")[1])
     assert config["max_batch_size"] == 2
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 0
     assert (config["input"][0]["dims"], config["input"][0]["optional"]) == ([1], False)

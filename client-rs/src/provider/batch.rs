@@ -19,6 +19,7 @@ use crate::errors::out_of_memory;
 pub struct Batch<'a> {
     inputs: Vec<(String, BatchTensor)>,
     rows: Shape,
+    parameters: Vec<String>,
     state: RefCell<State<'a>>,
 }
 
@@ -77,14 +78,22 @@ impl<'a> Batch<'a> {
         channel: &'a mut Channel,
         inputs: Vec<(String, BatchTensor)>,
         rows: Shape,
+        parameters: Vec<String>,
     ) -> Self {
-        Self { inputs, rows, state: RefCell::new(State { channel, outputs: Vec::new() }) }
+        let state = RefCell::new(State { channel, outputs: Vec::new() });
+        Self { inputs, rows, parameters, state }
     }
 
     /// How many rows each request has in it, in order. Empty for one request that was not taken
     /// as rows, as without `max_batch`.
     pub fn request_rows(&self) -> &[usize] {
         &self.rows
+    }
+
+    /// The `parameters` that each request was sent to the gateway with, as JSON objects, in order.
+    /// Empty if none has any.
+    pub fn request_parameters(&self) -> &[String] {
+        &self.parameters
     }
 
     /// Its inputs in the order offered. Of a stream, only the first batch has them.

@@ -41,6 +41,7 @@ pub(super) struct Task {
     pub resumes: bool,
     pub inputs: Vec<(String, BatchTensor)>,
     pub rows: Shape,
+    pub parameters: Vec<String>,
 }
 
 enum News {
@@ -188,7 +189,8 @@ fn understand(
         let inputs = task.inputs().iter().flatten().map(input).collect::<Result<_, Error>>()?;
         let (id, stream, resumes) = (message.id(), task.stream(), task.resumes());
         let rows = shape::decode(task.rows());
-        return Ok(News::Task(Task { id, stream, resumes, inputs, rows }));
+        let parameters = task.parameters().iter().flatten().map(str::to_owned).collect();
+        return Ok(News::Task(Task { id, stream, resumes, inputs, rows, parameters }));
     } else if let Some(room) = message.body_as_register_region() {
         let span = map(room, descriptor, gpu);
         span.iter().for_each(|span| _ = rooms.0.insert(room.region(), span.clone()));

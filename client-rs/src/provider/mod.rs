@@ -160,9 +160,9 @@ impl Provider {
 }
 
 fn answer(channel: &mut Channel, task: Task, work: &mut dyn Work) -> Result<()> {
-    let (Task { id, stream, resumes, mut inputs, rows }, gpu) = (task, channel.gpu);
+    let (Task { id, stream, resumes, mut inputs, rows, parameters }, gpu) = (task, channel.gpu);
     let lent = channel.lend(&mut inputs);
-    let batch = Batch::new(channel, inputs, rows);
+    let batch = Batch::new(channel, inputs, rows, parameters);
     let outcome = lent.and_then(|()| guarded(|| work.run(stream, resumes, &batch)));
     let finished = gpu.map_or(Ok(()), |gpu| gpu.wait_for_all().map_err(device_error));
     let outputs = batch.into_outputs();

@@ -100,6 +100,8 @@ pub struct Job {
     pub outputs: Vec<Wanted>,
     /// For a provider whose requests share batches: the rows of each.
     pub request_rows: Vec<u64>,
+    /// For a provider, if any request has parameters: those of each.
+    pub request_parameters: Vec<Option<Arc<str>>>,
 }
 
 pub struct Wanted {

@@ -3,6 +3,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
 use pillion_protocol::socket_path;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
 /// Who is at the other end of a socket.
@@ -19,6 +21,8 @@ pub struct Credentials {
     pub process: u64,
     /// A path is known to mean the same to it as to the daemon.
     pub shares_mounts: bool,
+    /// By the kernel's word, unlike `container`.
+    pub is_in_another_container: bool,
 }
 
 impl Credentials {
@@ -33,6 +37,7 @@ impl Credentials {
             container: namespace(&theirs, "pid").unwrap_or(0),
             process: pid.into(),
             shares_mounts: mounts.is_some() && mounts == namespace("self", "mnt"),
+            is_in_another_container: is_in_another_container(pid),
         })
     }
 
@@ -56,9 +61,10 @@ impl Credentials {
         })
     }
 
-    /// The daemon's user or root, who could do anything to the daemon anyway.
+    /// The daemon's user or root, in its container, who could do anything to the daemon anyway.
     pub fn is_operator(&self) -> bool {
-        [0, rustix::process::geteuid().as_raw()].contains(&self.uid)
+        !self.is_in_another_container
+            && [0, rustix::process::geteuid().as_raw()].contains(&self.uid)
     }
 
     /// Whether it could open whatever the daemon can.
@@ -69,6 +75,24 @@ impl Credentials {
 
 fn namespace(process: &str, kind: &str) -> Option<u64> {
     Some(std::fs::metadata(format!("/proc/{process}/ns/{kind}")).ok()?.ino())
+}
+
+/// A process that has an id here is in our PID namespace, or in one nested in it.
+fn is_in_another_container(pid: u32) -> bool {
+    // Unlike its namespaces, anyone may read this.
+    let depth = |process: &str| {
+        let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        Some(ids.map_or(1, |ids| ids.split_whitespace().count()))
+    };
+    let Some(process) = Pid::from_raw(pid.cast_signed()) else { return true };
+    match depth(&pid.to_string()) {
+        Some(theirs) => theirs > depth("self").unwrap_or(1),
+        // One that has left its socket to another and ended could be from anywhere. Else /proc
+        // hides it.
+        None => test_kill_process(process) == Err(Errno::SRCH),
+    }
 }
 
 fn further_groups(socket: BorrowedFd<'_>) -> Vec<u32> {

@@ -11,6 +11,7 @@ use crate::schedule::{Owner, Urgency};
 /// What the rules come to for one client.
 pub struct Rights {
     uid: u32,
+    is_in_another_container: bool,
     /// `None` for all.
     models: Option<Vec<WildMatch>>,
     may_load: bool,
@@ -79,6 +80,7 @@ impl Rights {
         };
         Self {
             uid: credentials.uid,
+            is_in_another_container: credentials.is_in_another_container,
             models: applying.models(),
             may_load: applying.pick(|rule| rule.load).unwrap_or(is_operator),
             may_unload: applying.pick(|rule| rule.unload).unwrap_or(is_operator),
@@ -105,6 +107,10 @@ impl Rights {
         let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
         let priority = priority.min(self.max_priority);
         Urgency { owner: self.owner, priority, arrived, deadline, stream: None }
+    }
+
+    pub fn is_over_tcp(&self) -> bool {
+        self.uid == GATEWAY_USER
     }
 
     pub fn may_use(&self, model: &str) -> bool {
@@ -156,6 +162,7 @@ impl Rights {
     fn who(&self) -> String {
         match self.uid {
             GATEWAY_USER => "[gateway.callers]".into(),
+            uid if self.is_in_another_container => format!("user {uid} in another container"),
             uid => format!("user {uid}"),
         }
     }

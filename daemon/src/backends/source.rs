@@ -44,7 +44,7 @@ impl Source {
     }
 
     /// Where the ONNX file of a .mxr file may be. AMD Inference Server writes `model_b8.mxr`.
-    fn twins(path: &Path) -> impl Iterator<Item = PathBuf> {
+    pub fn twins(path: &Path) -> impl Iterator<Item = PathBuf> {
         let stem = path.file_stem().and_then(|stem| stem.to_str()?.rsplit_once("_b"));
         let shorter = stem.filter(|(_, rows)| rows.parse::<u32>().is_ok());
         let shorter = shorter.map(|(stem, _)| path.with_file_name(format!("{stem}.onnx")));

@@ -90,6 +90,7 @@ impl Flight {
             for asked in &first.outputs {
                 draft.output(&signature.outputs[asked.index].name, None, None)?;
             }
+            draft.parameters = first.parameters.clone();
             let ticket = Ticket { is_pinned: true, ..first.ticket.derive(0) };
             draft.finish(&self, ticket, self.urgency, 0, None)
         };

@@ -154,6 +154,8 @@ fn key(version: u64, request: &Request, inputs: &[Tensor]) -> Result<blake3::Has
     let outputs = request.outputs.iter().map(|asked| asked.index);
     let head = [version as usize, request.outputs.len()].into_iter().chain(outputs);
     head.for_each(|number| _ = hasher.update(&number.to_le_bytes()));
+    let parameters = request.parameters.as_deref().unwrap_or_default();
+    hasher.update(&parameters.len().to_le_bytes()).update(parameters.as_bytes());
     for Tensor { layout, data } in inputs {
         let head = [layout.dtype as usize, data.len(), layout.shape.len()];
         head.iter()

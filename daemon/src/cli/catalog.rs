@@ -65,7 +65,16 @@ pub fn list(
             }
             continue;
         }
-        for file in expand(path)? {
+        let files = expand(path)?;
+        let mut beside = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        if let Some(config) = beside.find(|file| repository::is_tritons_config(file)) {
+            bail!(
+                "{config:?} would not be read, since its folder holds model files; move the model \
+                 to {:?}, or name its file to serve it with no configuration",
+                path.join("1/model.onnx")
+            );
+        }
+        for file in files {
             let name = Source::default_name(&file);
             let settings = config.models.get(name.as_str()).unwrap_or(defaults);
             add(name, file, settings, None)?;

@@ -36,7 +36,7 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
             .iter()
             .flat_map(|it| repository::read_model(it, scope))
             .collect(),
-        false => repository::read_config(path.parent().unwrap_or(&path), Some(&path), scope),
+        false => repository::read_config(path.parent().unwrap_or(&path), &path, scope),
     };
     if entries.is_empty() {
         bail!("{path:?} holds no model");

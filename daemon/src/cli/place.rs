@@ -20,6 +20,9 @@ impl PlaceFlags {
     /// Selects the GPUs, and gives the cache. A flag wins over the configuration.
     pub fn apply(&self, config: &Config) -> Cache {
         self.devices.clone().or_else(|| config.devices.clone()).into_iter().for_each(gpus::select);
-        Cache::new(self.cache_dir.clone().or_else(|| config.cache_dir.clone()), config.cache_size)
+        let folder = self.cache_dir.clone().or_else(|| config.cache_dir.clone());
+        let cache = Cache::new(folder, config.cache_size);
+        cache.close_to_others();
+        cache
     }
 }

@@ -1,14 +1,15 @@
 //! Compiled programs on disk, as `v1/KEY.CHECKSUM.mxr`. Each is a plain MIGraphX file, and there is
-//! no index, so daemons can share the folder and a copy of it works.
+//! no index, so daemons can share the folder and a copy of it works. They hold weights, so
+//! only their owner may read them.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
-use pillion_engine::ModelFile;
+use pillion_engine::{ModelFile, has_extension};
 
 const FORMAT: &str = "v1";
 const DEFAULT_SIZE: ByteSize = ByteSize::gib(20);
@@ -83,11 +84,23 @@ impl Cache {
         trim(&folder, room)?;
         let mut draft = tempfile::Builder::new().prefix(DRAFT).tempfile_in(&folder)?;
         draft.write_all(program)?;
-        // The daemon that reads it may be another user.
-        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        make_private(draft.as_file(), &folder);
         draft.as_file().sync_all()?;
         draft.persist(folder.join(name(key, program)))?;
         Ok(())
+    }
+
+    /// Earlier releases left their entries readable by all.
+    pub fn close_to_others(&self) {
+        for path in self.entries("").filter(|path| has_extension(path, "mxr")) {
+            let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+            let Ok(file) = File::options().read(true).custom_flags(flags).open(&path) else {
+                continue;
+            };
+            if file.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o077 != 0) {
+                make_private(&file, path.parent().unwrap_or(&path));
+            }
+        }
     }
 
     /// Fails if nothing could be stored.
@@ -99,7 +112,12 @@ impl Cache {
         let folder = self
             .folder()
             .ok_or_else(|| io::Error::other("no cache folder is set; give --cache-dir"))?;
-        fs::create_dir_all(folder.join(FORMAT)).map(|()| folder.join(FORMAT))
+        let entries = folder.join(FORMAT);
+        if !entries.is_dir() {
+            fs::create_dir_all(&entries)?;
+            let _ = lchown(&entries, Some(folder.metadata()?.uid()), None);
+        }
+        Ok(entries)
     }
 
     fn entries(&self, key: &str) -> impl Iterator<Item = PathBuf> {
@@ -108,6 +126,17 @@ impl Cache {
         entries
             .filter(move |entry| entry.file_name().to_string_lossy().starts_with(key))
             .map(|entry| entry.path())
+    }
+}
+
+/// What root compiles into a daemon's folder becomes that daemon's. Nobody else can give a file
+/// away, and some file systems have no modes or cannot be written.
+fn make_private(file: &File, folder: &Path) {
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    if let (Ok(own), Ok(folder)) = (file.metadata(), folder.metadata())
+        && (own.uid(), own.nlink()) == (0, 1)
+    {
+        let _ = fchown(file, Some(folder.uid()), None);
     }
 }
 
@@ -159,6 +188,18 @@ mod tests {
         );
         assert!(cache.store("e", &[3; 31]).unwrap_err().to_string().contains("cache_size"));
         assert!(cache.find("a").is_some());
+    }
+
+    #[test]
+    fn an_entry_is_for_the_owner_of_the_cache_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        // Only root can do this.
+        let _ = lchown(folder.path(), Some(4001), None);
+        let cache = Cache::new(Some(folder.path().into()), None);
+        cache.store("key", b"weights").unwrap();
+        let entry = cache.entries("key").next().unwrap().metadata().unwrap();
+        let owner = folder.path().metadata().unwrap().uid();
+        assert_eq!((entry.mode() & 0o777, entry.uid()), (0o600, owner));
     }
 
     #[test]

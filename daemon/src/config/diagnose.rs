@@ -1,5 +1,6 @@
 //! Turns a TOML file's faults into one line that says where, and what to write.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -7,9 +8,13 @@ use anyhow::{Context, bail};
 
 /// A file that a user has written, of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> anyhow::Result<String> {
+    read_open(File::open(path).with_context(|| format!("cannot read {path:?}"))?, path, limit)
+}
+
+pub fn read_open(file: File, path: &Path, limit: u64) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+    file.take(limit + 1)
+        .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {path:?}"))?;
     if bytes.len() as u64 > limit {
         bail!("{path:?} is larger than {limit} bytes");

@@ -17,6 +17,10 @@ pub struct GatewaySettings {
     pub http: Option<Address>,
     pub grpc: Option<Address>,
     pub allow_client_shm: bool,
+    /// Further names that callers know it by.
+    pub hosts: Vec<String>,
+    /// Where a worker's files may lie, beside the repositories.
+    pub worker_folders: Vec<PathBuf>,
     pub token_file: Option<PathBuf>,
     pub tls_certificate: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -50,7 +54,8 @@ impl GatewaySettings {
     }
 
     pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        [&mut self.token_file, &mut self.tls_certificate, &mut self.tls_key].into_iter().flatten()
+        let files = [&mut self.token_file, &mut self.tls_certificate, &mut self.tls_key];
+        files.into_iter().flatten().chain(&mut self.worker_folders)
     }
 
     pub(super) fn check(&self) -> anyhow::Result<()> {

@@ -4,6 +4,7 @@ mod choices;
 pub mod diagnose;
 mod gateway;
 mod names;
+mod ownership;
 mod pad;
 mod pipeline;
 mod preprocess;
@@ -67,6 +68,9 @@ pub struct Config {
     pub log_format: Option<LogFormat>,
     /// What runs the `model.py` files of repositories.
     pub python: Option<PathBuf>,
+    /// For each model of a repository that enables one. Triton too needs both.
+    #[serde(default, deserialize_with = "values::size")]
+    pub response_cache: Option<ByteSize>,
     #[serde(default)]
     pub gateway: GatewaySettings,
     #[serde(default)]

@@ -78,7 +78,8 @@ impl Pad {
         let dtype = dtype
             .ok_or_else(|| error!(InvalidRequest, "pad: input {name:?} does not hold numbers"))?;
         let bytes = values::encode(dtype, value);
-        if !values::is_float(dtype) && values::decode(dtype, &bytes) != [value] {
+        let is_changed = !values::is_float(dtype) && values::decode(dtype, &bytes) != [value];
+        if is_changed || values::overflows(dtype, value) {
             fail!(InvalidRequest, "pad.fill: input {name:?} is {dtype}, which cannot hold {value}");
         }
         for indexed in &port.indexes {

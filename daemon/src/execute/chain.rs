@@ -153,6 +153,7 @@ impl Workspace {
         self.job.inputs.clear();
         self.job.outputs.clear();
         self.job.request_rows.clear();
+        self.job.request_parameters.clear();
         self.results.clear();
         self.copied.clear();
         self.mapped.clear();

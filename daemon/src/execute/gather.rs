@@ -24,10 +24,15 @@ pub struct Gather<'a> {
 
 impl Gather<'_> {
     /// Fills an empty job, which must not start before the copier has finished.
-    pub fn fill(mut self, Job { inputs, outputs, request_rows }: &mut Job) -> Result<()> {
+    pub fn fill(mut self, job: &mut Job) -> Result<()> {
+        let Job { inputs, outputs, request_rows, request_parameters } = job;
         if self.plan.is_provided {
             let rows = self.parts.iter().filter_map(|part| part.rows.as_ref());
             request_rows.extend(rows.map(|rows| rows.len() as u64));
+            if self.parts.iter().any(|part| part.request.parameters.is_some()) {
+                request_parameters
+                    .extend(self.parts.iter().map(|it| it.request.parameters.clone()));
+            }
         }
         for index in 0..self.plan.signature.inputs.len() {
             inputs.push(self.input(index)?);

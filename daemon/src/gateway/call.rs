@@ -30,6 +30,8 @@ pub struct Call {
     /// 1 is the highest, and 0 the default.
     pub priority: u64,
     pub timeout_us: u64,
+    /// The model's, as a JSON object.
+    pub parameters: Option<Arc<str>>,
 }
 
 pub struct Input {
@@ -121,7 +123,7 @@ impl Visitor {
         call: Call,
         window: usize,
     ) -> Result<Pending> {
-        let Call { mut inputs, outputs, priority, timeout_us } = call;
+        let Call { mut inputs, outputs, priority, timeout_us, parameters } = call;
         if card.config.is_decoupled() && window == 0 {
             return Err(fault!(
                 Unimplemented,
@@ -146,6 +148,7 @@ impl Visitor {
         let ticket = Ticket { uid: GATEWAY_USER, window, ..Ticket::default() };
         let submit = |found: Found<'_>| {
             let mut draft = Draft::derived(found.signature());
+            draft.parameters = parameters;
             for (input, data) in inputs.iter().zip(data) {
                 draft.input(&input.name, input.layout.clone(), data)?;
             }

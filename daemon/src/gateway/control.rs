@@ -136,8 +136,10 @@ impl Visitor {
         parameters: &BTreeMap<String, Value>,
     ) -> Result<String> {
         self.rights().check_load()?;
+        let named = self.gateway.policy().config.gateway.worker_folders.clone();
+        let folders = [named, self.gateway.repositories.clone()].concat();
         let ((mut worker, shares), claim) =
-            (Worker::new(name, parameters)?, self.account.claim(Resource::Loads, 1)?);
+            (Worker::new(name, parameters, &folders)?, self.account.claim(Resource::Loads, 1)?);
         to_the_end(async move {
             let (_turn, _claim, names) = (self.gateway.workers.lock().await, claim, self.names());
             let alike = names.iter().find_map(|name| {
@@ -149,7 +151,9 @@ impl Visitor {
                     worker.instances += running.instances;
                     endpoint.clone()
                 }
-                None => Worker::endpoints().find(|it| !names.contains(it)).unwrap_or_default(),
+                None => Worker::endpoints()
+                    .find(|it| !self.gateway.server.models.is_taken(it))
+                    .unwrap_or_default(),
             };
             self.rights().check_use(&endpoint)?;
             let outcome = self.load_all([worker.entry(&endpoint)]).await;
@@ -242,7 +246,9 @@ impl Visitor {
                 }
             });
             let (settings, listing) = entry.settings(&config);
-            let origin = Origin { listing: Some(listing), ..Origin::new(&path, &settings.text) };
+            let file = listing.worker.as_ref().and_then(|it| it.open(&path).ok()).map(Arc::new);
+            let origin =
+                Origin { file, listing: Some(listing), ..Origin::new(&path, &settings.text) };
             self.gateway
                 .server
                 .models

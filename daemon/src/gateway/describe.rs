@@ -13,12 +13,13 @@ use crate::proto::{Hardware, ModelMetadata, ModelName, ServerMetadata, TensorMet
 use crate::repository::{Card, ports};
 
 /// AMD's examples look for the last, which is a worker's name.
-const EXTENSIONS: [&str; 7] = [
+const EXTENSIONS: [&str; 8] = [
     "classification",
     "model_repository",
     "schedule_policy",
     "model_configuration",
     "binary_tensor_data",
+    "parameters",
     "statistics",
     "migraphx",
 ];

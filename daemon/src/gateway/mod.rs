@@ -10,9 +10,11 @@ mod fault;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod grpc;
+mod hosts;
 mod http;
 mod linger;
 mod listen;
+mod parameters;
 mod policy;
 mod regions;
 mod sample;
@@ -83,7 +85,7 @@ impl Gateway {
 
     /// Gives the rule for its callers. After an error, nothing has changed.
     pub fn configure(&self, config: &Arc<Config>) -> anyhow::Result<UserRule> {
-        let policy = Policy::read(config)?;
+        let policy = Policy::read(config, self.is_on_loopback)?;
         if !self.is_on_loopback && policy.token.is_none() {
             tracing::warn!("the gateway is open to the network, with no `token_file`");
         }

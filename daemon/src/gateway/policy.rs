@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use hyper::HeaderMap;
-use hyper::header::{AUTHORIZATION, ORIGIN};
+use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::fault::{Result, fault};
+use super::hosts::Hosts;
 use crate::config::{Config, diagnose};
 
 const BODY_BYTES: usize = 256 << 20;
@@ -23,16 +24,18 @@ pub struct Policy {
     /// Hashes are compared in constant time.
     pub token: Option<blake3::Hash>,
     pub tls: Option<ServerConfig>,
+    hosts: Hosts,
 }
 
 impl Policy {
-    pub fn read(config: &Arc<Config>) -> anyhow::Result<Self> {
+    pub fn read(config: &Arc<Config>, is_on_loopback: bool) -> anyhow::Result<Self> {
         let settings = &config.gateway;
         let identity = settings.tls_certificate.as_ref().zip(settings.tls_key.as_ref());
         Ok(Self {
             config: config.clone(),
             token: settings.token_file.as_deref().map(token).transpose().context("`token_file`")?,
             tls: identity.map(|(certificate, key)| tls(certificate, key)).transpose()?,
+            hosts: Hosts::new(&settings.hosts, is_on_loopback),
         })
     }
 
@@ -53,6 +56,22 @@ impl Policy {
             ));
         }
         Ok(())
+    }
+
+    /// A web page has no token, and no certificate of ours has its name. Nor can it speak gRPC
+    /// without TLS.
+    pub fn check_host(&self, headers: &HeaderMap) -> Result<()> {
+        let is_exposed = self.token.is_none() && self.tls.is_none();
+        match headers.get(HOST).filter(|_| is_exposed) {
+            Some(host) if !host.to_str().is_ok_and(|host| self.hosts.contains(host)) => {
+                Err(fault!(
+                    PermissionDenied,
+                    "the gateway does not answer to the host {host:?}; add that to `hosts` under \
+                 [gateway], or set a `token_file`"
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Any web page can have a browser post to loopback.

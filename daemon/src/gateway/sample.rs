@@ -1,10 +1,10 @@
 //! AMD Inference Server's rules: a request is one sample, and neither it nor its answer has a batch
-//! axis. Its shapes hardly count, and nor does a lone input's name.
+//! axis. Its axes may be joined or divided, and a lone input's name does not count.
 
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
-use pillion_tensor::Layout;
 use pillion_tensor::signature::{Axis, Port, find_port};
+use pillion_tensor::{Few, Layout};
 
 use super::call::Input;
 use super::fault::{Result, fault};
@@ -16,15 +16,35 @@ pub fn shape_inputs(card: &Card, inputs: &mut [Input]) -> Result<()> {
     }
     for (at, Input { name, layout, .. }) in inputs.iter_mut().enumerate() {
         let port = &card.inputs[find_port(&card.inputs, "input", name, at)?];
-        *layout = as_one_row(port, layout).ok_or_else(|| {
+        let row = as_one_row(port, layout).ok_or_else(|| {
             fault!(
                 InvalidArgument,
                 "the model takes one row of {}, which {layout} does not fill",
                 port.spec()
             )
         })?;
+        // AMD's own example sends channels first under a shape that has them last, so neither
+        // reading is safe.
+        if !divides(&row.shape, &layout.shape) && !divides(&layout.shape, &row.shape) {
+            return Err(fault!(
+                InvalidArgument,
+                "the model takes one row of {}, but {layout} has its axes in another order; \
+                 transpose the data, or if it is in the model's order, send that shape or a flat one",
+                port.spec()
+            ));
+        }
+        *layout = row;
     }
     Ok(())
+}
+
+/// Whether joining neighbouring axes of `fine` gives `coarse`. They have as many elements.
+fn divides(fine: &[usize], coarse: &[usize]) -> bool {
+    let sizes = |shape: &[usize]| -> Few<usize> {
+        (0..=shape.len()).map(|axes| shape[..axes].iter().product()).collect()
+    };
+    let (fine, coarse) = (sizes(fine), sizes(coarse));
+    fine.contains(&0) || coarse.iter().all(|size| fine.contains(size))
 }
 
 fn as_one_row(port: &Port, sent: &Layout) -> Option<Layout> {
@@ -41,7 +61,7 @@ fn as_one_row(port: &Port, sent: &Layout) -> Option<Layout> {
     } else if any_type.accepts(sent) && sent.rows() == Some(1) {
         return Some(sent.clone());
     }
-    // It is flat, or laid out otherwise. One free axis can take up what is left.
+    // It is flat, or divided otherwise. One free axis can take up what is left.
     let fixed = |axis: &Axis| if let &Axis::Fixed(length) = axis { Some(length) } else { None };
     let left = sent.elements().checked_div(axes.iter().filter_map(fixed).product())?;
     let lengths = axes.iter().map(|axis| fixed(axis).unwrap_or(left));

@@ -197,6 +197,7 @@ impl Loader {
             let name = &model.info().name;
             model.identity == *identity
                 && order.name.as_ref().is_none_or(|wanted| wanted == name)
+                && (order.origin.is_unnamed || !model.origin.is_unnamed)
                 && order.rights().is_none_or(|rights| rights.may_use(name))
         };
         let is_waking = matches!(order.cause, Cause::Wake);

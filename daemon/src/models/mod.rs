@@ -121,13 +121,14 @@ impl Models {
 
     /// Whether a model has been given this name, or is loading under it.
     pub fn has(&self, name: &str) -> bool {
-        let is_given =
-            |entry: &Entry| !entry.tenure.as_ref().is_some_and(|tenure| tenure.is_by_default);
         let table = self.entries.0.read();
-        table
-            .by_name
-            .get(name)
-            .is_some_and(|entry| (entry.model.is_some() || entry.is_coming()) && is_given(entry))
+        table.by_name.get(name).is_some_and(|entry| {
+            (entry.model.is_some() || entry.is_coming()) && !entry.is_unnamed()
+        })
+    }
+
+    pub fn is_taken(&self, name: &str) -> bool {
+        self.entries.0.read().by_name.contains_key(name)
     }
 
     /// Calls `waiter` now, or when the model has finished loading.
@@ -234,6 +235,7 @@ impl Models {
         table.by_name.iter().map(status).collect()
     }
 
+    /// Of those that were given a name.
     pub fn standings(&self) -> Vec<(String, Standing)> {
         let standing = |entry: &Entry| match (&entry.model, &entry.failure) {
             (Some(served), _) => Standing::Served(served.card().clone()),
@@ -241,7 +243,8 @@ impl Models {
             _ => Standing::Loading,
         };
         let table = self.entries.0.read();
-        table.by_name.iter().map(|(name, entry)| (name.clone(), standing(entry))).collect()
+        let named = table.by_name.iter().filter(|(_, entry)| !entry.is_unnamed());
+        named.map(|(name, entry)| (name.clone(), standing(entry))).collect()
     }
 
     fn send(&self, task: Task) -> Result<()> {

@@ -18,7 +18,7 @@ use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
 use crate::backends::{Kind, Source};
 use crate::config::is_builtin;
-use crate::repository::Listing;
+use crate::repository::{Listing, Worker};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
@@ -81,6 +81,9 @@ impl Origin {
         let file = self.file.as_deref().map(File::try_clone).transpose();
         let file =
             file.map_err(|cause| error!(Overloaded, "cannot keep the model's file: {cause}"))?;
+        if let Some(worker) = self.listing.as_ref().and_then(|listing| listing.worker.as_ref()) {
+            return read_for_worker(worker, self.path(), file, scratch);
+        }
         match self.loader.as_ref().filter(|loader| !loader.is_at_home() && !is_builtin(self.path()))
         {
             Some(stranger) => read_for(stranger, self.path(), file, scratch),
@@ -101,6 +104,50 @@ fn read_for(
     let file = file
         .or_else(|| stranger.shares_mounts.then(|| open(path))?)
         .ok_or_else(|| refusal(stranger, path))?;
+    let folder = path.parent().unwrap_or(path);
+    let shared = shared_folder(stranger, path, &file);
+    let is_in_sight = |real: &PathBuf| {
+        stranger.shares_mounts || shared.as_ref().is_some_and(|shared| real.starts_with(shared))
+    };
+    read_apart(path, file, scratch, &|relative| {
+        let wanted = folder.join(relative);
+        let real = wanted.canonicalize().ok().filter(is_in_sight);
+        let source = real.and_then(|real| open_as(stranger, &real, Mode::Read));
+        source.ok_or_else(|| refusal(stranger, &wanted))
+    })
+}
+
+/// Whoever calls the gateway is a stranger too, and may read only the worker's folders.
+fn read_for_worker(
+    worker: &Worker,
+    path: &Path,
+    file: Option<File>,
+    scratch: &Path,
+) -> Result<(Source, Option<TempDir>)> {
+    let beside = |relative: &Path| worker.open(&path.with_file_name(relative));
+    let read = |path: &Path, file: Option<File>| {
+        read_apart(path, file.map_or_else(|| worker.open(path), Ok)?, scratch, &beside)
+    };
+    match read(path, file)? {
+        (Source::Mxr { mxr, .. }, _) => {
+            Ok(match Source::twins(path).find_map(|twin| read(&twin, None).ok()) {
+                Some((Source::Onnx(twin), folder)) => {
+                    (Source::Mxr { mxr, twin: Some(twin) }, folder)
+                }
+                _ => (Source::Mxr { mxr, twin: None }, None),
+            })
+        }
+        onnx => Ok(onnx),
+    }
+}
+
+/// Reads `file`, and beside it only the weights that `open` gives for their relative paths.
+fn read_apart(
+    path: &Path,
+    file: File,
+    scratch: &Path,
+    open: &dyn Fn(&Path) -> Result<File>,
+) -> Result<(Source, Option<TempDir>)> {
     let name = path.file_name().ok_or_else(|| error!(InvalidRequest, "{path:?} names no file"))?;
     // No such folder can exist.
     let model = ModelFile::read(&Path::new("/dev/null").join(name), file)?;
@@ -113,21 +160,9 @@ fn read_for(
         return Ok((Source::of(model)?, None));
     }
 
-    let folder = path.parent().unwrap_or(path);
-    let shared = shared_folder(stranger, folder, &model);
     let private = private_folder(scratch).map_err(no_copy)?;
     for relative in weights.into_keys() {
-        let wanted = folder.join(&relative);
-        let is_in_sight = |real: &PathBuf| {
-            stranger.shares_mounts || shared.as_ref().is_some_and(|shared| real.starts_with(shared))
-        };
-        let source = wanted
-            .canonicalize()
-            .ok()
-            .filter(is_in_sight)
-            .and_then(|real| open_as(stranger, &real, Mode::Read));
-        let (source, copy) =
-            (source.ok_or_else(|| refusal(stranger, &wanted))?, private.path().join(relative));
+        let (source, copy) = (open(&relative)?, private.path().join(relative));
         fs::create_dir_all(copy.parent().unwrap_or(private.path())).map_err(no_copy)?;
         File::create(copy)
             .and_then(|mut copy| io::copy(&mut source.take(WEIGHTS_BYTES), &mut copy))
@@ -139,11 +174,11 @@ fn read_for(
 }
 
 /// The folder's real path, if the very file that the stranger sent lies there: then both see it.
-fn shared_folder(stranger: &Credentials, folder: &Path, model: &ModelFile) -> Option<PathBuf> {
+fn shared_folder(stranger: &Credentials, path: &Path, file: &File) -> Option<PathBuf> {
     let identity = |file: &File| file.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let real = folder.canonicalize().ok()?;
-    let there = open_as(stranger, &real.join(model.path.file_name()?), Mode::Read)?;
-    (identity(&there)? == identity(&model.file)?).then_some(real)
+    let real = path.parent()?.canonicalize().ok()?;
+    let there = open_as(stranger, &real.join(path.file_name()?), Mode::Read)?;
+    (identity(&there)? == identity(file)?).then_some(real)
 }
 
 fn private_folder(scratch: &Path) -> io::Result<TempDir> {

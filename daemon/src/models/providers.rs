@@ -38,7 +38,7 @@ impl Models {
             fail!(Unavailable, "the daemon is stopping");
         }
         let known = table.by_name.get(name);
-        let is_joining = known.map_or(Ok(false), |entry| entry.check_offer(&offer, uid))?;
+        let is_joining = known.map_or(Ok(false), |entry| entry.check_offer(&offer, provider))?;
         let has_tenure = known.is_some_and(|entry| entry.tenure.is_some());
         let claim = (!has_tenure).then(|| account.claim(Resource::Models, 1)).transpose()?;
         let new = || Provided::new(&offer, gpu, &self.devices, self.on_loss(name));
@@ -178,12 +178,12 @@ impl Table {
 
 impl Entry {
     /// Gives whether the offer joins the model that is there.
-    fn check_offer(&self, Offer { name, terms, .. }: &Offer, uid: u32) -> Result<bool> {
+    fn check_offer(&self, Offer { name, terms, .. }: &Offer, by: &Credentials) -> Result<bool> {
         let provided = self.model.as_ref().and_then(Served::provided);
         let is_loaded = self.loads > 0 || (self.model.is_some() && provided.is_none());
-        let owner =
-            self.tenure.as_ref().map(|it| it.loader.unwrap_or(rustix::process::geteuid().as_raw()));
-        if (is_loaded && self.hosted.is_none()) || owner.is_some_and(|owner| owner != uid) {
+        let is_the_daemons = by.is_operator() && by.uid == rustix::process::geteuid().as_raw();
+        let is_own = |it: &Tenure| it.loader.map_or(is_the_daemons, |uid| uid == by.uid);
+        if (is_loaded && self.hosted.is_none()) || !self.tenure.as_ref().is_none_or(is_own) {
             fail!(
                 PermissionDenied,
                 "the name {name:?} is another model's; unload that, or choose another name"

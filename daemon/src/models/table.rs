@@ -38,6 +38,8 @@ pub(super) struct Table {
 pub(super) struct Entry {
     pub model: Option<Served>,
     pub loads: usize,
+    /// As the last of those will have it, until there is a `tenure`.
+    awaits_unnamed: bool,
     /// Until when a provider is expected to offer it.
     pub awaited: Option<Instant>,
     pub progress: Option<String>,
@@ -61,6 +63,15 @@ pub(super) struct Tenure {
 impl Entry {
     pub fn is_coming(&self) -> bool {
         self.model.is_none() && (self.loads > 0 || self.awaited.is_some())
+    }
+
+    /// Nobody has chosen its name: it is what some program has loaded for itself.
+    pub fn is_unnamed(&self) -> bool {
+        self.tenure.as_ref().map_or(self.awaits_unnamed, |tenure| tenure.is_by_default)
+    }
+
+    fn is_shown_to(&self, rights: Option<&Rights>) -> bool {
+        !(self.is_unnamed() && rights.is_some_and(Rights::is_over_tcp))
     }
 
     pub fn is_vacant(&self) -> bool {
@@ -103,7 +114,7 @@ impl Table {
 
     /// Without `rights`, the error names no other model.
     pub fn model(&self, name: &str, rights: Option<&Rights>) -> Result<&Served> {
-        match self.entry(name) {
+        match self.entry(name).filter(|entry| entry.is_shown_to(rights)) {
             Some(Entry { model: Some(model), .. }) => Ok(model),
             Some(entry) if !entry.is_coming() && entry.failure.is_some() => {
                 Err(entry.absence(name))
@@ -126,8 +137,10 @@ impl Table {
     }
 
     pub fn not_found(&self, name: &str, rights: Option<&Rights>) -> Error {
-        let mut seen =
-            self.by_name.keys().filter(|name| rights.is_none_or(|rights| rights.may_use(name)));
+        let shown = self.by_name.iter().filter(|(_, entry)| entry.is_shown_to(rights));
+        let mut seen = shown
+            .map(|(name, _)| name)
+            .filter(|name| rights.is_none_or(|rights| rights.may_use(name)));
         let names: Vec<_> = seen.by_ref().take(20).collect();
         let more = if seen.next().is_some() { " and more" } else { "" };
         error!(NotFound, "no model is called {name:?}; the daemon has {names:?}{more}")
@@ -154,7 +167,8 @@ impl Table {
     pub fn add_load(&mut self, order: &Order) -> Result<()> {
         self.add_task(order.rights().is_some())?;
         if let Some(name) = &order.name {
-            self.by_name.entry(name.clone()).or_default().loads += 1;
+            let entry = self.by_name.entry(name.clone()).or_default();
+            (entry.loads, entry.awaits_unnamed) = (entry.loads + 1, order.origin.is_unnamed);
             self.starting.extend(matches!(order.cause, Cause::Start).then(|| name.clone()));
         }
         Ok(())

@@ -123,6 +123,7 @@ impl Run {
         let mut inputs = inputs.into_iter();
         directory.with_step(step.model().unwrap_or_default(), &mut |model: &dyn Target| {
             let mut draft = Draft::derived(model.signature());
+            draft.parameters = self.request.parameters.clone();
             for ((name, _), Tensor { layout, data }) in step.inputs.iter().zip(&mut inputs) {
                 draft.input(name, layout, Data::Shared(data))?;
             }

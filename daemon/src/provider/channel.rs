@@ -76,6 +76,7 @@ pub enum Reply {
 #[derive(Clone, Copy, Default)]
 pub struct Turn<'a> {
     pub rows: &'a [u64],
+    pub parameters: &'a [Option<Arc<str>>],
     pub stream: u64,
     pub resumes: bool,
 }
@@ -134,7 +135,8 @@ impl Channel {
     }
 
     /// Blocks until the provider has answered, or is given up on. `inputs` must lie in its room.
-    pub fn run(&self, inputs: &[Tensor], Turn { rows, stream, resumes }: Turn<'_>) -> Reply {
+    pub fn run(&self, inputs: &[Tensor], turn: Turn<'_>) -> Reply {
+        let Turn { rows, parameters, stream, resumes } = turn;
         let state = &mut *self.state.lock();
         let locate = |Tensor { data, .. }: &Tensor| {
             state.rooms.locate(data.as_ptr(), data.len(), data.gpu())
@@ -155,7 +157,10 @@ impl Channel {
                 self.signature.inputs.iter().zip(inputs).zip(&extents).map(encode).collect();
             let inputs = Some(builder.create_vector(&inputs));
             let rows = (!rows.is_empty()).then(|| builder.create_vector(rows));
-            body!(builder, Task, TaskArgs { inputs, stream, resumes, rows })
+            let parameters = parameters.iter().map(|it| it.as_deref().unwrap_or("{}"));
+            let parameters: Vec<_> = parameters.map(|it| builder.create_string(it)).collect();
+            let parameters = (!parameters.is_empty()).then(|| builder.create_vector(&parameters));
+            body!(builder, Task, TaskArgs { inputs, stream, resumes, rows, parameters })
         };
         if state.loss.is_some() || self.send(Envelope::new(id), task).is_err() {
             return Reply::NotStarted;

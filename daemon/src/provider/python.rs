@@ -19,6 +19,9 @@ const INSTANCES: usize = 64;
 const REPORT_BYTES: u64 = 1 << 20;
 /// The kernel takes no longer variable.
 const TASK_BYTES: usize = 127 << 10;
+/// Like `-m`, but that would import from the working folder, which may be another user's.
+const START: &str = "import sys; sys.path[:] = filter(None, sys.path); import runpy; \
+                     runpy.run_module('pillion._triton', run_name='__main__', alter_sys=True)";
 
 /// No process offers the model before this is dropped.
 pub struct Reports {
@@ -55,6 +58,7 @@ pub fn start(
             "kind": if gpu.is_some() { "GPU" } else { "CPU" },
             "device_id": gpu.unwrap_or(0),
             "instance": instance,
+            "cache_bytes": listing.cache_bytes,
         });
         let task = Some(task.to_string()).filter(|task| task.len() <= TASK_BYTES);
         let task = task.ok_or_else(|| {
@@ -63,7 +67,7 @@ pub fn start(
         let (reader, writer) =
             io::pipe().map_err(|cause| error!(Overloaded, "cannot make a pipe: {cause}"))?;
         let mut command = Command::new(&python);
-        command.args(["-m", "pillion._triton"]).env("PILLION_TRITON_MODEL", task).stdin(writer);
+        command.args(["-c", START]).env("PILLION_TRITON_MODEL", task).stdin(writer);
         commands.push(command);
         pipes.push(reader);
     }

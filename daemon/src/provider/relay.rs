@@ -5,11 +5,14 @@ use std::sync::Arc;
 use pillion_engine::{Context, Fault, Job};
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Result, error};
+use pillion_protocol::{Result, error, limits};
 use pillion_tensor::Tensor;
 
 use super::channel::{Reply, Turn};
 use super::crew::{Crew, Member};
+
+/// Of one batch.
+const PARAMETER_BYTES: usize = limits::FRAME_BYTES / 4;
 
 pub(super) struct Relay {
     crew: Arc<Crew>,
@@ -44,7 +47,12 @@ impl Context for Relay {
     }
 
     fn enqueue(&mut self, job: &mut Job, outputs: &mut Vec<Tensor>) -> Result<()> {
-        let turn = Turn { rows: &job.request_rows, ..Turn::default() };
+        let (rows, parameters) = (&job.request_rows, &job.request_parameters);
+        if parameters.iter().flatten().map(|it| it.len()).sum::<usize>() > PARAMETER_BYTES {
+            // Each request is then tried alone, and fits.
+            return Err(error!(Overloaded, "the batch's parameters do not fit in one task"));
+        }
+        let turn = Turn { rows, parameters, ..Turn::default() };
         let (fault, error) = match self.member()?.channel.run(&job.inputs, turn) {
             Reply::Outputs(all) => {
                 outputs.extend(job.outputs.iter().map(|wanted| all[wanted.index].clone()));

@@ -153,8 +153,10 @@ impl Turns {
         drop(state);
         let (inputs, copied) = if resumes { Default::default() } else { self.gather(request)? };
         let started = Instant::now();
-        let reply =
-            self.member.channel.run(&inputs, Turn { stream: stream.id, resumes, rows: &[] });
+        let own = std::slice::from_ref(&request.parameters);
+        let parameters = if resumes || request.parameters.is_none() { &[] } else { own };
+        let turn = Turn { stream: stream.id, resumes, rows: &[], parameters };
+        let reply = self.member.channel.run(&inputs, turn);
         let mut stats = Stats::default();
         (stats.batch_size, stats.batch_reason) = (1, BatchReason::Unbatched);
         stats.queue_us = (started - queued).as_secs_f64() * 1e6;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pillion_tensor::signature::Port;
 use toml::{Table, Value};
 
-use super::{Listing, ports, tuning};
+use super::{Listing, ports};
 use crate::config::versioned;
 use crate::proto::ensemble::Step;
 use crate::proto::model_config::Scheduling;
@@ -53,9 +53,7 @@ pub(super) fn definition(listing: &mut Listing) -> Table {
     }
     let inputs = ports::inputs(&config).unwrap_or_default();
     let inputs = inputs.iter().map(|input| (input.outer.name.clone(), described(&input.outer)));
-    let mut table = pipeline(Value::Table(inputs.collect()), outputs, steps);
-    table.extend(tuning::cache(&config));
-    table
+    pipeline(Value::Table(inputs.collect()), outputs, steps)
 }
 
 pub(super) fn pipeline(inputs: Value, outputs: Table, steps: Table) -> Table {

@@ -24,6 +24,8 @@ pub struct Listing {
     /// By output.
     pub labels: BTreeMap<String, Vec<String>>,
     pub worker: Option<Worker>,
+    /// For a `model.py`, which may yet enable its response cache: the size of that.
+    pub cache_bytes: u64,
     pub warnings: Vec<String>,
     pub refusals: Vec<String>,
 }

@@ -6,6 +6,7 @@ mod ensemble;
 mod fields;
 mod folders;
 mod listing;
+mod misnamed;
 mod platform;
 pub mod ports;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use pillion_protocol::PIPELINE;
 pub use self::card::Card;
 pub use self::folders::{is_repository, model_folders};
 pub use self::listing::{Dialect, Listing};
+pub use self::misnamed::is_tritons_config;
 pub use self::triton::judge;
 pub use self::warmup::samples;
 pub use self::worker::{Value, Worker};
@@ -50,12 +52,17 @@ pub struct Scope {
 /// All that one model's folder serves. It never fails: an entry has the reasons why it is refused.
 pub fn read_model(folder: &Path, scope: Scope) -> Vec<Entry> {
     let folder = folders::innermost(folder);
-    read_config(&folder, folders::config_file(&folder).as_deref(), scope)
+    let (file, mut listing) = (folders::config_file(&folder), Listing::of_folder(&folder));
+    misnamed::judge(&mut listing, file.as_deref());
+    read_file(listing, file.as_deref(), scope)
 }
 
 /// With `file` as the folder's configuration, whatever it is called.
-pub fn read_config(folder: &Path, file: Option<&Path>, scope: Scope) -> Vec<Entry> {
-    let listing = Listing::of_folder(folder);
+pub fn read_config(folder: &Path, file: &Path, scope: Scope) -> Vec<Entry> {
+    read_file(Listing::of_folder(folder), Some(file), scope)
+}
+
+fn read_file(listing: Listing, file: Option<&Path>, scope: Scope) -> Vec<Entry> {
     let is_toml = file.is_some_and(|file| has_extension(file, "toml"));
     match file.map(folders::read_text).transpose() {
         Ok(text) => read_text(listing, &text.unwrap_or_default(), is_toml, scope),
@@ -94,10 +101,27 @@ impl Entry {
             }
             None => {}
         }
+        self.size_cache(config.response_cache.map_or(0, |size| size.0));
         let text = self.table.to_string();
         let settings =
             if is_on_an_engine { Settings::parse(&text) } else { Ok(Settings::default()) };
         let settings = settings.inspect_err(|error| self.listing.refuse(error.message()));
         (Settings { text, ..settings.unwrap_or_default() }, Arc::new(self.listing))
+    }
+
+    /// As in Triton, a model's `response_cache` counts only if the server has one too.
+    fn size_cache(&mut self, bytes: u64) {
+        if self.listing.is_python() {
+            self.listing.cache_bytes = bytes;
+        }
+        let is_enabled = self.listing.config.response_cache.is_some_and(|cache| cache.enable);
+        match bytes {
+            _ if !is_enabled || self.table.contains_key("cache") => {}
+            0 => self.listing.warn(
+                "`response_cache` is off, as in Triton without `--cache-config`; set \
+                 `response_cache = \"64 MiB\"` in pillion.toml",
+            ),
+            _ => _ = self.table.insert("cache".into(), format!("{bytes} B").into()),
+        }
     }
 }

@@ -95,7 +95,6 @@ fn fields_become_settings() {
             "instance_group [ { count: 2 kind: KIND_CPU }, { kind: KIND_CPU } ]",
             "batch = false\ninstances = 3\nengine = 'onnxruntime'",
         ),
-        ("response_cache { enable: true }", "batch = false\ncache = '64 MiB'"),
         (&migraphx, "batch = false\nprecision = 'fp16'\nexhaustive_tune = true"),
     ] {
         let entry = read(&format!("{TENSORS} {fields}"));
@@ -105,6 +104,56 @@ fn fields_become_settings() {
     }
     let int8 = accelerator(r#"parameters { key: "precision_mode" value: "INT8" }"#);
     assert_says(&read(&int8).listing.refusals, &["INT8 needs quantising"]);
+}
+
+#[test]
+fn a_response_cache_takes_the_word_of_both_the_model_and_the_server() {
+    for (enable, config, bytes, warnings) in [
+        (true, "", None, &["`response_cache` is off"][..]),
+        (false, "response_cache = '1 MiB'", None, &[]),
+        (true, "response_cache = '1 MiB'", Some(1 << 20), &[]),
+        (true, "models.m.cache = '2 MiB'", Some(2 << 20), &[]),
+    ] {
+        let entry = read(&format!("name: 'm' response_cache {{ enable: {enable} }}"));
+        let (settings, listing) = entry.settings(&Config::parse(config).unwrap());
+        assert_eq!(settings.cache.map(|size| size.0), bytes, "{config}");
+        assert_says(&listing.warnings, warnings);
+    }
+}
+
+#[test]
+fn a_configuration_under_another_name_is_never_passed_over_in_silence() {
+    let read = |name, others: &[&str]| {
+        read_folder((name, ""), &[others, &["1/model.onnx"]].concat()).remove(0).listing
+    };
+    for name in [
+        "Config.pbtxt",
+        "CONFIG.PBTXT",
+        "config.pbtxt.txt",
+        "config.pbtxt ",
+        "config (1).pbtxt",
+        "config.pbtx",
+        "confg.pbtxt",
+        "config.txt",
+        "config.prototxt",
+        "config",
+        "config.toml.txt",
+        "model_config.pbtxt",
+        "1/config.pbtxt",
+    ] {
+        assert_says(&read(name, &[]).refusals, &[&format!("{name:?} is not read")]);
+    }
+    assert_says(&read("config.pbtxt/inner", &[]).refusals, &["\"config.pbtxt\" is not read"]);
+    for (name, others, warnings) in [
+        ("config.pbtxt", &["config.pbtxt.txt"][..], &["config.pbtxt.txt"][..]),
+        ("resnet.pbtxt", &[], &["resnet.pbtxt"]),
+        ("config.pbtxt", &["labels.pbtxt"], &[]),
+        ("config.json", &["config.py", "configs/a.pbtxt", "1/config.txt"], &[]),
+    ] {
+        let listing = read(name, others);
+        assert_says(&listing.warnings, warnings);
+        assert_says(&listing.refusals, &[]);
+    }
 }
 
 #[test]

@@ -8,13 +8,11 @@ use crate::config::LONGEST_WAIT;
 use crate::proto::instance_group::Kind;
 use crate::proto::{ModelConfig, Plugin};
 
-/// Triton sets it for the whole server.
-const CACHE_SIZE: &str = "64 MiB";
 /// Clients read it from the configuration, and no backend does.
 const FOR_CLIENTS: &str = "metadata";
 
 pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
-    let (config, mut table) = (listing.config.clone(), cache(&listing.config));
+    let (config, mut table) = (listing.config.clone(), Table::new());
     batching(&config, &mut table, listing);
     let count: i64 = config.instance_group.iter().map(|group| i64::from(group.count.max(1))).sum();
     // One instance is Triton's for each GPU, which is our default too.
@@ -53,11 +51,6 @@ pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
         }
     }
     table
-}
-
-pub(super) fn cache(config: &ModelConfig) -> Table {
-    let is_on = config.response_cache.is_some_and(|cache| cache.enable);
-    is_on.then(|| ("cache".into(), CACHE_SIZE.into())).into_iter().collect()
 }
 
 fn batching(config: &ModelConfig, table: &mut Table, listing: &mut Listing) {

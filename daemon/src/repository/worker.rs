@@ -1,12 +1,14 @@
 //! AMD Inference Server's workers, which a client loads with parameters.
 
 use std::collections::BTreeMap;
-use std::path::{self, Path, PathBuf};
+use std::fs::File;
+use std::path::{self, Component, Path, PathBuf};
 
-use pillion_protocol::{Result, error, fail};
+use pillion_protocol::{Error, Result, error, fail};
 use serde::{Deserialize, Serialize};
 
 use super::{Dialect, Entry, Listing};
+use crate::access::{Credentials, Mode, open_as};
 
 const MIGRAPHX: &str = "migraphx";
 pub(super) const DEFAULT_BATCH: i64 = 64;
@@ -20,7 +22,7 @@ const LACKING: [(&str, &str); 5] = [
     ("rocal", "rocAL"),
 ];
 
-/// Loads that agree in all but `instances` share an endpoint.
+/// Loads that agree in all but `instances` and `folders` share an endpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Worker {
     model: PathBuf,
@@ -29,6 +31,8 @@ pub struct Worker {
     /// We always fill a short batch up, so it only tells endpoints apart.
     pads: bool,
     pub instances: usize,
+    /// The real paths that all of its files must lie below.
+    folders: Vec<PathBuf>,
 }
 
 /// Of a load's parameter.
@@ -41,8 +45,12 @@ pub enum Value {
 }
 
 impl Worker {
-    /// With whether it may share an instance with an earlier load.
-    pub fn new(name: &str, parameters: &BTreeMap<String, Value>) -> Result<(Self, bool)> {
+    /// With whether it may share an instance with an earlier load. It must be in one of `folders`.
+    pub fn new(
+        name: &str,
+        parameters: &BTreeMap<String, Value>,
+        folders: &[PathBuf],
+    ) -> Result<(Self, bool)> {
         if !name.eq_ignore_ascii_case(MIGRAPHX) {
             fail!(InvalidRequest, "{}", lacking(&name.to_lowercase()));
         }
@@ -69,11 +77,30 @@ impl Worker {
         let model = model.ok_or_else(|| {
             error!(InvalidRequest, "the worker needs `model`, a path on the server")
         })?;
-        Ok((Self { model, batch, wait_ms, pads, instances: 1 }, shares))
+        let real: Vec<_> = folders.iter().filter_map(|it| it.canonicalize().ok()).collect();
+        let named = folders.iter().filter_map(|it| path::absolute(it).ok());
+        // By its name alone, so that a refusal tells nothing of what exists elsewhere.
+        let holds = |folder: PathBuf| {
+            let below = model.parent().and_then(|parent| parent.strip_prefix(folder).ok());
+            below.is_some_and(|below| below.components().all(|it| it != Component::ParentDir))
+        };
+        if model.file_name().is_none() || !named.chain(real.clone()).any(holds) {
+            return Err(out_of_bounds(&model));
+        }
+        Ok((Self { model, batch, wait_ms, pads, instances: 1, folders: real }, shares))
+    }
+
+    /// One of its files, if that lies in its folders once all links are followed.
+    pub fn open(&self, path: &Path) -> Result<File> {
+        let is_inside = |real: &PathBuf| self.folders.iter().any(|it| real.starts_with(it));
+        let real = path.canonicalize().ok().filter(is_inside);
+        // This follows no link that has been made since, and root's rights leave only the daemon's.
+        let root = Credentials::default();
+        real.and_then(|real| open_as(&root, &real, Mode::Read)).ok_or_else(|| out_of_bounds(path))
     }
 
     pub fn is_like(&self, other: &Self) -> bool {
-        *self == Self { instances: self.instances, ..other.clone() }
+        *self == Self { instances: self.instances, folders: self.folders.clone(), ..other.clone() }
     }
 
     /// In the order in which they are given out.
@@ -98,6 +125,14 @@ impl Worker {
         listing.config.platform = MIGRAPHX.into();
         listing.entry(path, table)
     }
+}
+
+fn out_of_bounds(path: &Path) -> Error {
+    error!(
+        PermissionDenied,
+        "a worker reads only files that lie in a repository or in `worker_folders` under \
+         [gateway], and {path:?} is no such file"
+    )
 }
 
 /// The program that AMD's server saved for this batch size, or else the ONNX file.

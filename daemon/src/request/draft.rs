@@ -28,6 +28,7 @@ pub struct Draft<'a> {
     places: SmallVec<[Option<u16>; 16]>,
     sources: Vec<(usize, Span)>,
     outputs: Vec<Asked>,
+    pub parameters: Option<Arc<str>>,
     private_bytes: usize,
     private_budget: usize,
 }
@@ -52,6 +53,7 @@ impl<'a> Draft<'a> {
             places,
             sources,
             outputs,
+            parameters: None,
             private_bytes: 0,
             private_budget,
         }
@@ -102,7 +104,15 @@ impl<'a> Draft<'a> {
         berth: Option<&Arc<Berth>>,
     ) -> Result<Shared> {
         let Self {
-            signature, spare, mut inputs, places, sources, mut outputs, private_bytes, ..
+            signature,
+            spare,
+            mut inputs,
+            places,
+            sources,
+            mut outputs,
+            parameters,
+            private_bytes,
+            ..
         } = self;
         if let Some(missing) = places.iter().position(Option::is_none) {
             fail!(InvalidRequest, "input {} is missing", signature.inputs[missing].spec());
@@ -127,6 +137,7 @@ impl<'a> Draft<'a> {
                 sources,
                 checked,
                 outputs,
+                parameters: None,
                 inline_limit,
                 signature: signature.clone(),
                 caller: caller.clone(),
@@ -141,6 +152,7 @@ impl<'a> Draft<'a> {
         }
         (request.inputs, request.sources, request.outputs) = (inputs, sources, outputs);
         (request.checked, request.inline_limit) = (checked, inline_limit.min(room));
+        request.parameters = parameters;
         request.begin(Ticket { private_bytes, ..ticket }, urgency, berth)?;
         Ok(Shared::new(owner))
     }

@@ -45,6 +45,8 @@ pub struct Request {
     sources: Vec<(usize, Span)>,
     checked: OnceLock<values::Checked>,
     pub outputs: Vec<Asked>,
+    /// A JSON object, which only providers read.
+    pub parameters: Option<Arc<str>>,
     inline_limit: usize,
     pub signature: Arc<Signature>,
     caller: Arc<dyn Caller>,

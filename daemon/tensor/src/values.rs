@@ -27,6 +27,17 @@ pub fn range(dtype: DType) -> Option<RangeInclusive<i128>> {
     }
 }
 
+/// Whether a finite number would become infinite in this type of floats.
+pub fn overflows(dtype: DType, value: f64) -> bool {
+    let becomes_infinite = match dtype {
+        DType::Float32 => (value as f32).is_infinite(),
+        DType::Float16 => f16::from_f64(value).is_infinite(),
+        DType::BFloat16 => bf16::from_f64(value).is_infinite(),
+        _ => false,
+    };
+    becomes_infinite && value.is_finite()
+}
+
 /// The largest magnitude among elements of an integer type.
 pub fn largest_integer(dtype: DType, bytes: &[u8]) -> u64 {
     fn largest<const SIZE: usize>(bytes: &[u8], magnitude: impl Fn([u8; SIZE]) -> u64) -> u64 {

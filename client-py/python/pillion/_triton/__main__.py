@@ -48,8 +48,10 @@ def main() -> int:
             _report(pipe, {"error": log.describe(error)[:_LONGEST_ERROR]})
             return 1
         try:
-            serve = serve_streams if signature.is_decoupled else serve_batches
-            serve(instance, signature, config, offers)
+            if signature.is_decoupled:
+                serve_streams(instance, signature, config, offers)
+            else:
+                serve_batches(instance, signature, config, offers, task["cache_bytes"])
         except Error as error:
             log.Logger.log_error(f"it cannot be served: {error}")
             return 1
@@ -100,9 +102,6 @@ def _is_pipe(descriptor: int) -> bool:
 
 
 if __name__ == "__main__":
-    # `-m` puts it there, and the daemon's folder is none of the model's business.
-    if sys.path[0] == os.getcwd():
-        del sys.path[0]
     # The model's own exceptions are logged here, and an error response is no event.
     logging.getLogger("pillion.provider").disabled = True
     # The daemon may have to kill it, and what the model has printed is in the log by then.

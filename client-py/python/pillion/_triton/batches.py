@@ -14,9 +14,12 @@ from .datatypes import Array
 from .instance import Instance
 from .mailbox import Mailbox, Outputs
 from .offers import Offers
+from .request import arrived_parameters
 from .signature import Signature
 
 Inputs = Mapping[str, Array]
+# With its parameters, as JSON.
+Request = tuple[Inputs, str]
 Outcome = Union[Outputs, Error]
 
 _LARGEST_BATCH = 65_536
@@ -26,11 +29,15 @@ _TIME_TO_CLAIM = 1
 
 
 def serve_batches(
-    instance: Instance, signature: Signature, config: Mapping[str, Any], offers: Offers
+    instance: Instance,
+    signature: Signature,
+    config: Mapping[str, Any],
+    offers: Offers,
+    cache_bytes: int,
 ) -> None:
     batches, settings = _Batches(instance, signature), {}
-    if config.get("response_cache", {}).get("enable"):
-        settings["cache"] = "64 MiB"
+    if cache_bytes and config.get("response_cache", {}).get("enable"):
+        settings["cache"] = f"{cache_bytes} B"
 
     def answer_one(**inputs: Array) -> Outputs:
         return batches.answer(inputs, [])
@@ -61,12 +68,13 @@ class _Batches:
 
     def answer(self, inputs: Inputs, rows: list[int]) -> Outputs:
         if len(rows) < 2:
-            return self._answer_alone(inputs)
+            return self._answer_alone((inputs, arrived_parameters(1)[0]))
         self._unclaimed.keep([], [])
-        requests = [
+        pieces = (
             {name: array[end - count : end] for name, array in inputs.items()}
             for count, end in zip(rows, itertools.accumulate(rows))
-        ]
+        )
+        requests: list[Request] = list(zip(pieces, arrived_parameters(len(rows))))
         outcomes, went_well = self._execute(requests)
         joined = _join(outcomes, rows)
         if joined is not None:
@@ -76,44 +84,44 @@ class _Batches:
         self._unclaimed.keep([requests[at] for at in kept], [outcomes[at] for at in kept])
         raise ModelError("the requests of this batch must be answered one by one")
 
-    def _answer_alone(self, inputs: Inputs) -> Outputs:
-        self._signature.check_rows(inputs)
-        outcome = self._unclaimed.claim(inputs)
+    def _answer_alone(self, request: Request) -> Outputs:
+        self._signature.check_rows(request[0])
+        outcome = self._unclaimed.claim(request)
         if outcome is None:
-            [outcome], _ = self._execute([inputs])
+            [outcome], _ = self._execute([request])
         if isinstance(outcome, Error):
             raise outcome
         return outcome
 
-    def _execute(self, requests: list[Any]) -> tuple[list[Outcome], bool]:
+    def _execute(self, requests: list[Request]) -> tuple[list[Outcome], bool]:
         signature, jobs = self._signature, []
-        for inputs in requests:
+        for inputs, parameters in requests:
             # The model may keep them or write to them.
             copies = {name: array.copy() for name, array in inputs.items()}
-            jobs.append((signature.to_model(copies), Mailbox()))
+            jobs.append((signature.to_model(copies), parameters, Mailbox()))
         went_well = self._instance.execute(jobs, signature.from_model)
-        return [_outcome_of(mailbox) for _, mailbox in jobs], went_well
+        return [_outcome_of(mailbox) for _, _, mailbox in jobs], went_well
 
 
 class _Unclaimed:
     """The outcomes of a batch that could not be answered as one, so that none is computed twice.
 
-    The daemon asks for each again, and only its inputs tell which it is. Each is given out once.
+    The daemon asks for each again, and only its contents tell which it is. Each is given out once.
     """
 
     def __init__(self) -> None:
         self._waiting: list[tuple[object, Outcome]] = []
         self._last_use = 0.0
 
-    def keep(self, requests: list[Any], outcomes: list[Outcome]) -> None:
+    def keep(self, requests: list[Request], outcomes: list[Outcome]) -> None:
         self._waiting = list(zip(map(_contents, requests), outcomes))
         self._last_use = time.monotonic()
 
-    def claim(self, inputs: Inputs) -> Outcome | None:
+    def claim(self, request: Request) -> Outcome | None:
         if not self._waiting or time.monotonic() > self._last_use + _TIME_TO_CLAIM:
             self._waiting = []
             return None
-        contents = _contents(inputs)
+        contents = _contents(request)
         for at, (known, outcome) in enumerate(self._waiting):
             if known == contents:
                 # Those before it were cancelled, or went to another instance.
@@ -123,8 +131,9 @@ class _Unclaimed:
         return None
 
 
-def _contents(inputs: Inputs) -> object:
-    return [
+def _contents(request: Request) -> object:
+    inputs, parameters = request
+    return parameters, [
         (array.shape, array.tolist() if array.dtype == object else array.tobytes())
         for array in inputs.values()
     ]

@@ -19,6 +19,9 @@ from .signature import Signature
 from .tasks import Tasks
 from .tensor import Tensor
 
+# A request's inputs, its parameters as JSON, and where its outcome goes.
+Job = tuple[list[Tensor], str, Mailbox]
+
 
 def import_model(file: str) -> Any:
     path = Path(file)
@@ -40,14 +43,17 @@ class Instance:
             self._model.initialize(arguments)
         process.is_initialized = True
 
-    def execute(self, requests: list[tuple[list[Tensor], Mailbox]], export: Export) -> bool:
+    def execute(self, requests: list[Job], export: Export) -> bool:
         """Gives whether it went well. Either way the outcomes go to the mailboxes, now or later."""
         is_decoupled, outputs = self._signature.is_decoupled, self._signature.outputs
-        mailboxes = [mailbox for _, mailbox in requests]
+        mailboxes = [mailbox for _, _, mailbox in requests]
         senders = [InferenceResponseSender(mailbox, export, is_decoupled) for mailbox in mailboxes]
         try:
             returned = self._model.execute(
-                [incoming(inputs, outputs, it) for (inputs, _), it in zip(requests, senders)]
+                [
+                    incoming(inputs, parameters, outputs, it)
+                    for (inputs, parameters, _), it in zip(requests, senders)
+                ]
             )
             if asyncio.iscoroutine(returned):
                 if is_decoupled:

@@ -7,7 +7,8 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from . import log, process
+from .._native import request_parameters
+from . import process
 from .calls import Call, ResponseIterator
 from .datatypes import to_text
 from .errors import TritonModelException
@@ -16,6 +17,7 @@ from .sender import InferenceResponseSender
 from .tensor import Tensor, tensor_list
 
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
+NO_PARAMETERS = "{}"
 
 
 @dataclass
@@ -75,8 +77,6 @@ class InferenceRequest:
         return self._timeout
 
     def parameters(self) -> str:
-        if self._sender is not None:
-            log.warn_once("it reads a request's parameters, but pillion passes none to a model.py")
         return json.dumps(self._parameters)
 
     def trace(self) -> InferenceTrace:
@@ -102,7 +102,7 @@ class InferenceRequest:
                 "a model cannot call another until `initialize` has returned"
             )
         if self._parameters:
-            raise TritonModelException("pillion passes no parameters to a model; use an input")
+            raise TritonModelException("a call to another model takes no parameters; use an input")
         call = Call(self._model, self._version, self._inputs, self._outputs, self._timeout)
         return ResponseIterator(call) if decoupled else call.infer()
 
@@ -113,8 +113,17 @@ class InferenceRequest:
 
 
 def incoming(
-    inputs: Iterable[Tensor], outputs: Iterable[str], sender: InferenceResponseSender
+    inputs: Iterable[Tensor],
+    parameters: str,
+    outputs: Iterable[str],
+    sender: InferenceResponseSender,
 ) -> InferenceRequest:
-    request = InferenceRequest(inputs=inputs, requested_output_names=outputs)
+    own = None if parameters == NO_PARAMETERS else json.loads(parameters)
+    request = InferenceRequest(inputs=inputs, requested_output_names=outputs, parameters=own)
     request._sender = sender
     return request
+
+
+def arrived_parameters(requests: int) -> list[str]:
+    """As JSON, for each request of the batch that this thread has been given."""
+    return request_parameters() or [NO_PARAMETERS] * requests

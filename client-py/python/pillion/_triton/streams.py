@@ -9,11 +9,11 @@ from typing import Any
 
 from .._offer import Offer
 from .datatypes import Array
-from .instance import Instance
+from .instance import Instance, Job
 from .mailbox import Mailbox, Outputs
 from .offers import Offers
+from .request import arrived_parameters
 from .signature import Signature
-from .tensor import Tensor
 
 # An offer's thread waits for one stream's next part, so the name is offered so many times.
 _MOST_OFFERS = 32
@@ -26,7 +26,7 @@ def serve_streams(
     instance: Instance, signature: Signature, config: Mapping[str, Any], offers: Offers
 ) -> None:
     # At most one for each offer, whose thread then waits for the first part. None ends the loop.
-    arrivals: queue.SimpleQueue[tuple[list[Tensor], Mailbox] | None] = queue.SimpleQueue()
+    arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
     unfinished: set[Mailbox] = set()
     errors: list[BaseException] = []
 
@@ -37,7 +37,7 @@ def serve_streams(
         try:
             if offers.stopped.is_set():
                 mailbox.cancel("the model is stopping")
-            arrivals.put((signature.to_model(inputs), mailbox))
+            arrivals.put((signature.to_model(inputs), arrived_parameters(1)[0], mailbox))
             yield from mailbox
         finally:
             unfinished.discard(mailbox)
@@ -62,7 +62,7 @@ def serve_streams(
     for thread in threads:
         thread.start()
     while (arrival := arrivals.get()) is not None:
-        if not arrival[1].is_cancelled:
+        if not arrival[2].is_cancelled:
             instance.execute([arrival], signature.from_model)
     for thread in threads:
         thread.join(_TIME_TO_WITHDRAW / len(threads))

@@ -14,6 +14,7 @@ from .datatypes import NAMES, Array, deserialize_bytes_tensor
 from .instance import Instance
 from .mailbox import Mailbox
 from .process import Refusal
+from .request import NO_PARAMETERS
 from .signature import Port, Signature
 
 _LARGEST_SAMPLE = 1 << 30
@@ -49,9 +50,9 @@ def _run(instance: Instance, signature: Signature, sample: Mapping[str, Any], fo
             raise ValueError(f"input {name!r}: {error}") from None
     for _ in range(max(1, sample.get("count", 1))):
         copies = ({name: array.copy() for name, array in inputs.items()} for _ in range(size))
-        requests = [(signature.to_model(copy), Mailbox()) for copy in copies]
+        requests = [(signature.to_model(copy), NO_PARAMETERS, Mailbox()) for copy in copies]
         instance.execute(requests, lambda _: None)
-        for _, mailbox in requests:
+        for _, _, mailbox in requests:
             list(mailbox)
 
 

@@ -227,9 +227,13 @@ impl<'a> Child<'a> {
 
     /// Applies all that can change while the daemon runs.
     fn configure(&self, mut config: Config) -> anyhow::Result<()> {
-        let (Arguments { engine, slice, allow_client_shm, .. }, server) =
+        let (Arguments { engine, slice, allow_client_shm, token_file, worker_folder, .. }, server) =
             (self.arguments, &self.server);
         config.gateway.allow_client_shm |= allow_client_shm;
+        config.gateway.token_file = token_file.clone().or(config.gateway.token_file);
+        if !worker_folder.is_empty() {
+            config.gateway.worker_folders.clone_from(worker_folder);
+        }
         let (mut rules, config) = (config.rules(), &Arc::new(config));
         if let Some(gateway) = &self.gateway {
             rules.users.insert(Some(GATEWAY_USER), gateway.configure(config)?);

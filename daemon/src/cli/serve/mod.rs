@@ -27,7 +27,7 @@ pub struct Arguments {
     /// A model file (.onnx, .mxr), a folder of them, a Triton or AMD repository, builtin:identity or builtin:noop
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// The configuration [default: ./pillion.toml, if it exists]
+    /// The configuration [default: ./pillion.toml, which must be yours or root's]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The engine for models that name none [default: auto]
@@ -52,6 +52,12 @@ pub struct Arguments {
     /// Let those callers register shared memory, which lets them name any that the daemon can open
     #[arg(long)]
     allow_client_shm: bool,
+    /// Take only those callers who send the word in this file as a bearer token [default: take all]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Let those callers load AMD's workers from here, as from a repository. Repeat it for more
+    #[arg(long, value_name = "FOLDER")]
+    worker_folder: Vec<PathBuf>,
     /// Serve /metrics, /ready and /live here, such as 127.0.0.1:9464 [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -83,16 +89,18 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     if let Some(toml) = paths.iter().find(|path| has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
     }
-    let reading = read(config.as_deref(), &paths)?;
+    let is_named = config.is_some();
+    // A file that has gone missing since must not read as a configuration with nothing in it.
+    let config = config.or(Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| path.exists()));
+    let reading = read(config.as_deref(), is_named, &paths)?;
     start_log(log_format.or(reading.config.log_format).unwrap_or_default());
     // Each client takes a descriptor, and the usual soft limit is 1,024.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
-    // A file that has gone missing must not read as a configuration with nothing in it.
-    let config = reading.path.clone();
     let read_again = move || {
-        let reading = read(config.as_deref(), &paths)?;
+        let found = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
+        let reading = read(config.as_deref().or(found), is_named, &paths)?;
         let files = reading.listed.values().filter(|origin| origin.listing.is_none());
         for path in files.map(Origin::path).filter(|path| !is_builtin(path)) {
             path.metadata().with_context(|| format!("cannot read {path:?}"))?;
@@ -114,9 +122,9 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
     supervise::run(setup, reading)
 }
 
-fn read(config: Option<&Path>, paths: &[PathBuf]) -> anyhow::Result<Reading> {
-    let path = config.or(Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists()));
-    let config = path.map(Config::read).transpose()?.unwrap_or_default();
+fn read(path: Option<&Path>, is_named: bool, paths: &[PathBuf]) -> anyhow::Result<Reading> {
+    let read = if is_named { Config::read } else { Config::read_if_own };
+    let config = path.map(read).transpose()?.unwrap_or_default();
     let origin = |(name, Listed { path, settings, listing })| {
         (name, Origin { listing, ..Origin::new(&path, &settings.text) })
     };

@@ -1,11 +1,13 @@
 //! A tensor's elements in typed fields, which are all that AMD's client reads.
 
+use std::fmt::Display;
+
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
 use pillion_tensor::values;
 
 use crate::gateway::call::each_string;
-use crate::gateway::fault::{Result, fault};
+use crate::gateway::fault::{Fault, Result, fault};
 use crate::proto::Contents;
 use crate::repository::ports::kserve_name;
 
@@ -17,7 +19,7 @@ pub fn read(contents: Contents, dtype: DType, takes_halves: bool) -> Result<Vec<
         let mut bytes = Vec::with_capacity(all.len() * size);
         for value in all.into_iter().map(Into::into) {
             if !range.contains(&value) {
-                return Err(fault!(InvalidArgument, "{value} is no {}", kserve_name(Some(dtype))));
+                return Err(out_of_range(value, dtype));
             }
             bytes.extend_from_slice(&value.to_le_bytes()[..size]);
         }
@@ -37,15 +39,22 @@ pub fn read(contents: Contents, dtype: DType, takes_halves: bool) -> Result<Vec<
             strings.iter().try_for_each(|string| strings::push(&mut bytes, string))?;
             Ok(bytes)
         }
-        _ if takes_halves => {
-            Ok(floats.into_iter().flat_map(|it| values::encode(dtype, it.into())).collect())
-        }
+        _ if takes_halves => match floats.iter().find(|&&it| values::overflows(dtype, it.into())) {
+            Some(value) => Err(out_of_range(value, dtype)),
+            None => {
+                Ok(floats.into_iter().flat_map(|it| values::encode(dtype, it.into())).collect())
+            }
+        },
         _ => Err(fault!(
             InvalidArgument,
             "{} has no typed field; use `raw_input_contents`",
             kserve_name(Some(dtype))
         )),
     }
+}
+
+fn out_of_range(value: impl Display, dtype: DType) -> Fault {
+    fault!(InvalidArgument, "{value} is out of the range of {}", kserve_name(Some(dtype)))
 }
 
 pub fn write(dtype: DType, bytes: &Bytes) -> Contents {
@@ -69,4 +78,21 @@ pub fn write(dtype: DType, bytes: &Bytes) -> Contents {
         _ => contents.floats = numbers().map(|it| it as f32).collect(),
     }
     contents
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_that_its_type_cannot_hold_is_refused() {
+        let halves = |value| {
+            read(Contents { floats: vec![value], ..Contents::default() }, DType::Float16, true)
+        };
+        assert_eq!(halves(65504.0).unwrap(), [0xff, 0x7b]);
+        assert_eq!(halves(f32::INFINITY).unwrap(), [0x00, 0x7c]);
+        assert_eq!(halves(70000.0).unwrap_err().message, "70000 is out of the range of FP16");
+        let wide = read(Contents { ints: vec![128], ..Contents::default() }, DType::Int8, false);
+        assert_eq!(wide.unwrap_err().message, "128 is out of the range of INT8");
+    }
 }

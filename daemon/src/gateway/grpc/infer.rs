@@ -12,6 +12,7 @@ use super::codec::{Outgoing, decode};
 use super::contents;
 use crate::gateway::call::{self, Call, Content, Given, Input, Output, Pending, model_name};
 use crate::gateway::fault::{Result, fault};
+use crate::gateway::parameters::{for_the_model, is_for_the_model};
 use crate::gateway::regions::Extent;
 use crate::gateway::visitor::Visitor;
 use crate::proto::parameter::Value;
@@ -83,7 +84,25 @@ pub fn call_of(card: &Card, request: InferRequest) -> Result<Call> {
         false => outputs.into_iter().map(output).collect::<Result<_>>()?,
     };
     let (priority, timeout) = (number(&parameters, "priority")?, number(&parameters, "timeout")?);
-    Ok(Call { inputs, outputs, priority: priority.unwrap_or(0), timeout_us: timeout.unwrap_or(0) })
+    let (priority, timeout_us) = (priority.unwrap_or(0), timeout.unwrap_or(0));
+    let own = parameters.into_iter().filter(|(key, _)| is_for_the_model(key)).map(to_json);
+    let parameters = for_the_model(own.collect::<Result<_>>()?)?;
+    Ok(Call { inputs, outputs, priority, timeout_us, parameters })
+}
+
+fn to_json((key, parameter): (String, Parameter)) -> Result<(String, serde_json::Value)> {
+    let value = match parameter.value {
+        None => serde_json::Value::Null,
+        Some(Value::BoolParam(flag)) => flag.into(),
+        Some(Value::StringParam(text)) => text.into(),
+        Some(Value::Int64Param(number)) => number.into(),
+        Some(Value::Uint64Param(number)) => number.into(),
+        Some(Value::DoubleParam(number)) if number.is_finite() => number.into(),
+        Some(Value::DoubleParam(number)) => {
+            return Err(fault!(InvalidArgument, "parameter {key:?} must be finite, got {number}"));
+        }
+    };
+    Ok((key, value))
 }
 
 fn decode_input(

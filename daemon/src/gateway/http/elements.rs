@@ -149,8 +149,13 @@ impl Reader<'_> {
                 self.push(&value.to_le_bytes()[..size])
             }
             _ if values::is_float(self.dtype) => self.visit_f64(value as f64),
-            _ => Err(E::invalid_value(sent, &self)),
+            Some(_) => Err(self.out_of_range(format_args!("{value}"))),
+            None => Err(E::invalid_value(sent, &self)),
         }
+    }
+
+    fn out_of_range<E: de::Error>(&self, number: fmt::Arguments<'_>) -> E {
+        E::custom(format!("{number} is out of the range of {}", kserve_name(Some(self.dtype))))
     }
 }
 
@@ -191,7 +196,13 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> std::result::Result<(), E> {
+        // An integer of more than 64 bits comes as a float.
+        let is_too_wide =
+            values::range(self.dtype).is_some_and(|it| !it.contains(&(value as i128)));
         match self.dtype {
+            dtype if values::overflows(dtype, value) || is_too_wide => {
+                Err(self.out_of_range(format_args!("{value:e}")))
+            }
             DType::Float32 => self.push(&(value as f32).to_le_bytes()),
             dtype if values::is_float(dtype) => self.push(&values::encode(dtype, value)),
             _ => Err(E::invalid_type(Unexpected::Float(value), &self)),

@@ -14,10 +14,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::body::{self, Coding, Pieces};
-use super::{bad_json, elements};
+use super::{bad_json, elements, without_mark};
 use crate::gateway::call::{self, Call, Content, Given, Input, Output, Pending, model_name};
 use crate::gateway::control::aside;
 use crate::gateway::fault::{Result, fault};
+use crate::gateway::parameters::{check_size, for_the_model};
 use crate::gateway::policy::Policy;
 use crate::gateway::regions::Extent;
 use crate::gateway::visitor::Visitor;
@@ -32,7 +33,8 @@ const QUICK_BYTES: usize = 64 << 10;
 #[serde(expecting = "an object with `inputs`")]
 struct Request<'a> {
     id: Option<String>,
-    parameters: Option<Parameters>,
+    #[serde(borrow)]
+    parameters: Option<&'a RawValue>,
     #[serde(borrow)]
     inputs: Vec<Sent<'a>>,
     outputs: Option<Vec<Asked>>,
@@ -57,13 +59,20 @@ struct Asked {
     parameters: Option<Parameters>,
 }
 
-/// Of a request, an input or an output.
 #[derive(Default, Deserialize)]
-#[serde(default)]
-struct Parameters {
+#[serde(default, expecting = "an object as `parameters`")]
+struct RequestParameters {
     priority: u64,
     timeout: u64,
     binary_data_output: bool,
+    #[serde(flatten)]
+    others: serde_json::Map<String, serde_json::Value>,
+}
+
+/// Of an input or an output.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Parameters {
     binary_data_size: Option<usize>,
     binary_data: Option<bool>,
     classification: usize,
@@ -116,6 +125,7 @@ pub async fn answer(
 
 /// With the request's id.
 pub fn decode(card: &Card, json: &[u8], mut binary: Bytes) -> Result<(Call, Option<String>)> {
+    let json = &*without_mark(json)?;
     let Request { id, parameters, inputs, outputs } = match serde_json::from_slice(json) {
         Ok(request) => request,
         Err(cause) => {
@@ -126,8 +136,9 @@ pub fn decode(card: &Card, json: &[u8], mut binary: Bytes) -> Result<(Call, Opti
             );
         }
     };
-    let (Parameters { priority, timeout, binary_data_output, .. }, outputs) =
-        (parameters.unwrap_or_default(), outputs.unwrap_or_default());
+    let RequestParameters { priority, timeout, binary_data_output, others } =
+        parameters.map(RequestParameters::read).transpose()?.unwrap_or_default();
+    let (parameters, outputs) = (for_the_model(others)?, outputs.unwrap_or_default());
     if inputs.len().max(outputs.len()) > limits::TENSORS {
         return Err(fault!(
             InvalidArgument,
@@ -162,7 +173,15 @@ pub fn decode(card: &Card, json: &[u8], mut binary: Bytes) -> Result<(Call, Opti
         true => Output::all(card, binary_data_output),
         false => outputs.into_iter().map(output).collect::<Result<_>>()?,
     };
-    Ok((Call { inputs, outputs, priority, timeout_us: timeout }, id))
+    Ok((Call { inputs, outputs, priority, timeout_us: timeout, parameters }, id))
+}
+
+impl RequestParameters {
+    fn read(json: &RawValue) -> Result<Self> {
+        check_size(json.get().len())?;
+        serde_json::from_str(json.get())
+            .map_err(|cause| fault!(InvalidArgument, "the request's `parameters`: {cause}"))
+    }
 }
 
 impl Parameters {

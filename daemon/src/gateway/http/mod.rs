@@ -25,6 +25,7 @@ use super::describe::has_hardware;
 use super::fault::{Fault, Result, fault};
 use super::regions::{Description, Kind};
 use super::visitor::Visitor;
+use crate::config::diagnose;
 use crate::proto::{self, DeviceRegistration, Hardware, ModelName, SystemRegion};
 
 /// For all routes but `infer`.
@@ -46,8 +47,9 @@ async fn route(visitor: &Arc<Visitor>, head: &Parts, body: Incoming) -> Result<R
         .map(|it| percent_decode_str(it).decode_utf8_lossy())
         .collect();
     let words: SmallVec<[&str; 8]> = words.iter().map(|word| &**word).collect();
-    let ["v2", path @ ..] = &words[..] else { return Err(no_route(head)) };
     let policy = visitor.gateway.policy();
+    policy.check_host(&head.headers)?;
+    let ["v2", path @ ..] = &words[..] else { return Err(no_route(head)) };
     // A probe has no token.
     if path.first() != Some(&"health") {
         policy.check_token(&head.headers)?;
@@ -218,8 +220,22 @@ async fn post(
 
 /// No body, and `null`, give the default.
 fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
+    let body = &*without_mark(body)?;
     let parsed = if body.is_empty() { Ok(None) } else { serde_json::from_slice(body) };
     parsed.map(Option::unwrap_or_default).map_err(bad_json)
+}
+
+/// Windows tools put a byte order mark before UTF-8, and before UTF-16.
+fn without_mark(json: &[u8]) -> Result<Cow<'_, [u8]>> {
+    match json {
+        [0xef, 0xbb, 0xbf, rest @ ..] => Ok(rest.into()),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            diagnose::decode(json).map(|text| text.into_bytes().into()).map_err(|_| {
+                fault!(InvalidArgument, "the request's JSON is damaged UTF-16; send UTF-8")
+            })
+        }
+        _ => Ok(json.into()),
+    }
 }
 
 fn bad_json(cause: serde_json::Error) -> Fault {

@@ -14,7 +14,13 @@ spec:
   containers:
     - name: kserve-container
       image: pillion
-      args: [serve, /mnt/models, --http=0.0.0.0:8080, --grpc=0.0.0.0:9000, --metrics=0.0.0.0:9464]
+      args:
+        - serve
+        - /mnt/models
+        - --http=0.0.0.0:8080
+        - --grpc=0.0.0.0:9000
+        - --metrics=0.0.0.0:9464
+        - --token-file=/etc/pillion-token/token
       readinessProbe: { httpGet: { port: 8080, path: /v2/health/ready }, periodSeconds: 2 }
       resources:
         requests: { cpu: "1", memory: 1Gi }
@@ -28,7 +34,9 @@ spec:
         - { name: socket, mountPath: /run/pillion }
         - { name: cache, mountPath: /var/cache/pillion }
         - { name: tmp, mountPath: /tmp }
+        - { name: token, mountPath: /etc/pillion-token, readOnly: true }
   volumes:
     - { name: socket, emptyDir: {} }
     - { name: cache, emptyDir: {} }
     - { name: tmp, emptyDir: {} }
+    - { name: token, secret: { secretName: pillion-token } }

@@ -16,7 +16,13 @@ spec:
       containers:
         - name: pillion
           image: pillion
-          args: [serve, /models, --http=0.0.0.0:8000, --grpc=0.0.0.0:8001, --metrics=0.0.0.0:9464]
+          args:
+            - serve
+            - /models
+            - --http=0.0.0.0:8000
+            - --grpc=0.0.0.0:8001
+            - --metrics=0.0.0.0:9464
+            - --token-file=/etc/pillion-token/token
           ports:
             - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
@@ -38,8 +44,10 @@ spec:
             - { name: models, mountPath: /models, readOnly: true }
             - { name: cache, mountPath: /var/cache/pillion }
             - { name: tmp, mountPath: /tmp }
+            - { name: token, mountPath: /etc/pillion-token, readOnly: true }
       volumes:
         - { name: socket, emptyDir: {} }
         - { name: models, persistentVolumeClaim: { claimName: pillion-models, readOnly: true } }
         - { name: cache, persistentVolumeClaim: { claimName: pillion-cache } }
         - { name: tmp, emptyDir: {} }
+        - { name: token, secret: { secretName: pillion-token } }
