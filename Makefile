@@ -38,7 +38,7 @@ TORCH := $(if $(filter $(INSTALLED_TORCH),$(TORCH_PYTHON)),.cache/torch/.install
 TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
 .PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
-.PHONY: debug-build test-inputs test-dali test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
+.PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv.
@@ -92,12 +92,15 @@ test-python: setup debug-build test-inputs
 	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest
 
 # `make test` runs a sample of these.
-test-operators: setup .venv/.tests
-	.venv/bin/pytest tests/python/test_operators.py --all-operators -s
+test-operators: setup debug-build .cache/fixtures/.made
+	.venv/bin/pytest tests/python/test_operators.py tests/python/test_row_proof.py --all-operators -s
 
-# These two take several GB, so CI leaves them out.
+# These three take several GB, so CI leaves them out.
 test-dali: setup .cache/fixtures/.made .cache/resnet/.made .cache/dali/.installed
 	.venv/bin/pytest tests/python/test_pipeline_examples.py -k dali
+
+test-exports: setup debug-build .cache/fixtures/.made .cache/exports/.made
+	.venv/bin/pytest tests/python/test_row_proof.py -k exporters
 
 test-torch: setup .cache/fixtures/.made $(TORCH)
 	$(TEST_TORCH)
@@ -171,6 +174,12 @@ $(UNPACKED_MIGRAPHX): scripts/unpack-migraphx
 .cache/dali/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
 		python=3.11 numpy nvidia-dali-python=1.53.0
+	touch $@
+
+.cache/exports/.made: tests/fixtures/export_models.py $(TORCH)
+	$(TORCH_PYTHON) -m pip install --quiet transformers==5.27.1 onnxscript==0.7.2
+	$(TORCH_PYTHON) -m pip install --quiet --no-deps magika==1.0.3 nudenet==3.4.2
+	$(TORCH_PYTHON) $< $(@D)
 	touch $@
 
 .cache/torch/.installed:

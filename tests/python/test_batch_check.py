@@ -1,10 +1,13 @@
 """Which models may be batched and padded, as `pillion check` and every load decide it."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from harness import FIXTURES, assert_fails, pillion, save, succeeded
 from make_models import build
+from test_row_proof import MASKED
 
 CONSTANTS = {
     "odd": np.ones((37, 1), np.float32),
@@ -13,29 +16,40 @@ CONSTANTS = {
     "thousand": np.float32(1000),
     "slight": np.float32(1e-5),
     "nothing": np.float32(0),
+    "every": np.ones(4, bool),
+    "one_huge": np.array([0, 0, 0, 1e12], np.float32),
 }
 ROWS = "(float[N,4] x) => (float[N,4] y)"
-# The probe must find these by itself: the transpose hides the batch axis from the graph check.
 ACROSS = "t = Transpose(x)  m = ReduceMean<axes=[1]>(t)  mean = Transpose(m)"
+# The proof has no rule for Compress, which here changes nothing.
+UNPROVEN = "(float[N,4] given) => (float[N,4] y) { x = Compress<axis=1>(given, every)"
+LAGGED = """(float[N, 1] x) => (float[N, 1] y) {
+  p = Constant<value = int64[4] {7, 0, 0, 0}>()  s = Constant<value = int64[1] {0}>()
+  e = Constant<value = int64[1] {-7}>()  a = Pad(x, p)  b = Slice(a, s, e, s)  y = Sub(x, b) }"""
+FOLDED = """(float[1, T, 1] x) => (float[1, T, 1] y) {
+  fold = Constant<value = int64[3] {-1, 16, 1}>()  back = Constant<value = int64[3] {1, -1, 1}>()
+  w = Reshape(x, fold)  s = Softmax<axis = 1>(w)  y = Reshape(s, back) }"""
 
+# With the user's word in place of the proof, the probe must find these by itself.
+PROBED = {
+    "centred": f"{ACROSS}  y = Sub(x, mean)",
+    "slightly mixed": f"{ACROSS}  s = Mul(mean, slight)  y = Add(x, s)",
+    "mixed only by NaN": f"{ACROSS}  s = Mul(mean, nothing)  y = Add(x, s)",
+    "mixed beside a huge value": f"{ACROSS}  s = Add(x, mean)  y = Add(s, one_huge)",
+    "divided by the batch size": "s = Shape<end=1>(x)  n = Cast<to=1>(s)  y = Div(x, n)",
+}
 UNBATCHED = {
-    "centred": (f"{ROWS} {{ {ACROSS}  y = Sub(x, mean) }}", "changes with the other rows"),
-    "slightly mixed": (
-        f"{ROWS} {{ {ACROSS}  s = Mul(mean, slight)  y = Add(x, s) }}",
-        "changes with the other rows",
-    ),
-    "mixed only by NaN": (
-        f"{ROWS} {{ {ACROSS}  s = Mul(mean, nothing)  y = Add(x, s) }}",
-        "changes with the other rows",
-    ),
+    "centred": (f"{ROWS} {{ {ACROSS}  y = Sub(x, mean) }}", "ReduceMean works across the rows"),
+    "mixed with a far row": (LAGGED, "Pad works across the rows"),
     "divided by the batch size": (
         f"{ROWS} {{ s = Shape<end=1>(x)  n = Cast<to=1>(s)  y = Div(x, n) }}",
-        "changes with the other rows",
+        "depends on the number of rows",
     ),
     "mixed only by values that the probe lacks": (
         f"{ROWS} {{ m = ReduceMax(x)  c = Max(m, thousand)  y = Div(x, c) }}",
-        "ReduceMax works across the first axis",
+        "ReduceMax works across the rows",
     ),
+    "with no rule": (f"{UNPROVEN}  y = Neg(x) }}", "no rule for the operator Compress"),
     "softmax over rows": (f"{ROWS} {{ r = Relu(x)  y = Softmax<axis=0>(r) }}", "Softmax works"),
     "running sum": (f"{ROWS} {{ y = CumSum(x, first) }}", "CumSum works"),
     "random": (f"{ROWS} {{ y = RandomUniformLike(x) }}", "random"),
@@ -46,7 +60,7 @@ UNBATCHED = {
     "rows last": ("(float[N,4] x) => (float[A,B] y) { y = Transpose(x) }", "no batch axis"),
     "rows by rows": (
         "(float[N,4] x) => (float[N,N] y) { t = Transpose(x)  y = MatMul(x, t) }",
-        "for one row",
+        "MatMul works across the rows",
     ),
     "fixed batch": ("(float[2,4] x) => (float[2,4] y) { y = Relu(x) }", "free batch axis"),
     "one row in only one input": (
@@ -65,6 +79,12 @@ UNBATCHED = {
 }
 MEAN = "(float[N,L] x) => (float[N,1] y) { y = ReduceMean<axes=[1]>(x) }"
 LARGEST = "(float[N,L] x) => (float[N,1] y) { y = ReduceMax<axes=[1]>(x) }"
+# Padding changes it only from the 17th place on.
+LATE_MEAN = """(float[N,L] x) => (float[N,L] y) {
+    from = Constant<value_ints = [16]>()  to = Constant<value_ints = [99]>()
+    zeros = Mul(x, nothing)  ones = Exp(zeros)  late = Slice(ones, from, to, one)
+    count = ReduceSum(late, one)  y = Add(x, count)
+}"""
 OUTER = """(float[N,L] x) => (float[N,L,L] y) {
     column = Unsqueeze(x, two)  row = Unsqueeze(x, one)  y = Mul(column, row)
 }"""
@@ -84,6 +104,70 @@ def test_a_model_whose_rows_may_affect_each_other_is_not_batched(tmp_path, name)
     text, reason = UNBATCHED[name]
     report = succeeded(check(tmp_path, text))
     assert "not batched: " in report and reason in report and "batches of" not in report
+
+
+@pytest.mark.parametrize("name", PROBED)
+def test_the_probe_stands_behind_the_users_word_and_gives_the_size_of_a_difference(tmp_path, name):
+    report = succeeded(check(tmp_path, f"{UNPROVEN}  {PROBED[name]} }}", "--batch", "true"))
+    assert re.search(r'not batched: output "y" changes .*, by (\d|NaN)', report), report
+
+
+def test_the_users_word_stands_in_for_a_missing_proof_but_not_against_the_graph(tmp_path):
+    assert "batches of" in succeeded(
+        check(tmp_path, f"{UNPROVEN}  y = Neg(x) }}", "--batch", "true")
+    )
+    for text in [LAGGED, FOLDED]:
+        assert "batches of" not in succeeded(check(tmp_path, text, "--batch", "true"))
+
+
+def test_a_request_is_split_and_an_axis_freed_only_with_a_proof(client, tmp_path):
+    lagged = client.load(save(tmp_path / "lagged.onnx", LAGGED))
+    assert lagged.infer({"x": np.ones((40, 1), np.float32)})["y"].sum() == 7
+    folded = client.load(save(tmp_path / "folded.onnx", FOLDED))
+    y = folded.infer({"x": np.zeros((1, 64, 1), np.float32)})["y"]
+    np.testing.assert_array_equal(y, np.full((1, 64, 1), 1 / 16, np.float32), strict=True)
+
+
+def test_a_request_that_breaks_what_the_proof_assumes_runs_alone(client, tmp_path):
+    model = client.load(save(tmp_path / "masked.onnx", MASKED), max_batch=2)
+    x = np.ones((4, 3), np.float32)
+    assert model.infer({"x": x, "mask": x}).stats.batch_size == 2
+    assert model.infer({"x": x, "mask": np.ones((4, 5), np.float32)}).stats.batch_size == 4
+
+
+FIXED = "(float[4,2] x) => (float[4,2] y) {{ {} }}"
+KEPT_APART = "to = Constant<value_ints = [4, -1]>()  a = Reshape(x, to)  y = Neg(a)"
+NO_RULE = "every = Constant<value = bool[2] {1, 1}>()  a = Compress<axis=1>(x, every)"
+LARGEST_ROW = "m = ReduceMax<axes=[0]>({0})  n = Neg(m)  y = Min({0}, n)"
+
+
+@pytest.mark.parametrize(
+    ("body", "config", "settings", "is_shared"),
+    [
+        (KEPT_APART, "", "", True),
+        (KEPT_APART, "dynamic_batching {}", "batch = false", False),
+        (LARGEST_ROW.format("x"), "dynamic_batching {}", "", False),
+        (f"{NO_RULE}  y = Neg(a)", "", "", False),
+        (f"{NO_RULE}  y = Neg(a)", "dynamic_batching {}", "", True),
+        (f"{NO_RULE}  {LARGEST_ROW.format('a')}", "dynamic_batching {}", "", False),
+    ],
+)
+def test_a_fixed_batch_is_filled_with_others_rows_only_if_it_passes(
+    start, tmp_path, body, config, settings, is_shared
+):
+    (tmp_path / "models/m/1").mkdir(parents=True)
+    save(tmp_path / "models/m/1/model.onnx", FIXED.format(body))
+    (tmp_path / "models/m/config.pbtxt").write_text(
+        f'backend: "onnxruntime" max_batch_size: 4 {config}'
+    )
+    (tmp_path / "pillion.toml").write_text(f"[models.m]\nmax_wait = '60s'\n{settings}")
+    daemon = start(tmp_path / "models")
+    rows = [np.full((2, 2), value, np.float32) for value in (1, 5)]
+    for x, (outputs, stats) in zip(
+        rows, daemon.infer_at_once("m", [{"x": x} for x in rows]), strict=True
+    ):
+        np.testing.assert_array_equal(outputs["y"], -x, strict=True)
+        assert stats["batch_size"] == (4 if is_shared else 2)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +194,7 @@ def test_a_model_that_works_row_by_row_is_batched(tmp_path, text):
         (MEAN, "padding changes output"),
         (LARGEST, "another `fill`"),
         ("(int32[N,L] x) => (int32[N,1] y) { y = ReduceMax<axes=[1]>(x) }", "another `fill`"),
+        (LATE_MEAN, "in the bucket 32"),
         ("(float[N,L] x) => (float[N,M] y) { y = Concat<axis=1>(x, x) }", "cannot be trimmed"),
     ],
 )

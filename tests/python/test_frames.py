@@ -109,7 +109,7 @@ def test_check_warns_of_fractions_and_still_sees_rows_that_mix(tmp_path):
     path = save(tmp_path / "m.onnx", PLANES.replace("Neg", "Softmax<axis=0>"))
     setting = "{ mean = 0.5, std = 0.25, swap_rb = true }"
     report = succeeded(run("check", path, "--preprocess", setting))
-    assert "multiply both by 255" in report and "Softmax works across the first axis" in report
+    assert "multiply both by 255" in report and "Softmax works across the rows" in report
 
 
 def test_a_graph_that_cannot_be_rewritten_is_refused(tmp_path):

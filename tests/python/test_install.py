@@ -18,7 +18,8 @@ BUILDING = {
     "CARGO_PROFILE_DEV_DEBUG": "false",
 }
 CRATES = ["pillion", "pillion-daemon", "pillion-memory", "pillion-protocol"]
-CRATES += ["pillion-hip-sys", "pillion-migraphx-sys"]
+CRATES += ["pillion-hip-sys", "pillion-migraphx-sys", "pillion-gpu", "pillion-tensor"]
+CRATES += ["pillion-onnx", "pillion-engine", "pillion-engine-ort", "pillion-engine-migraphx"]
 OURS = ("VIRTUAL_ENV", "PYTHONPATH", "ORT_DYLIB_PATH")
 
 

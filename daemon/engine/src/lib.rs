@@ -22,7 +22,7 @@ use pillion_tensor::signature::Signature;
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 pub use self::builtin::{Builtin, Passthrough};
-pub use self::compare::{agrees, looks_the_same};
+pub use self::compare::{difference, looks_the_same};
 pub use self::file::{ModelFile, WEIGHTS_BYTES, has_extension};
 pub use self::onnx_model::OnnxModel;
 pub use self::room::{HEADROOM, check_room, no_room};

@@ -1,6 +1,6 @@
 //! Rewrites a model that was exported for one row, so that it may take several.
 //!
-//! The result is only a guess: the trial decides whether it is the same model.
+//! The result is only a guess: `rows::prove` decides whether it is the same model.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,6 +17,8 @@ use super::wire::{self, Fields, damaged};
 use super::{Graph, SHAPE_ONLY, compose, dtype_of, is_among, proto};
 
 pub const AXIS_NAME: &str = "pillion_rows";
+/// Of the targets that it gives to reshapes.
+pub(crate) const TARGET_PREFIX: &str = "pillion_target_";
 
 pub fn is_fixed_at_one(signature: &Signature) -> bool {
     let has_one_row = |port: &Port| matches!(port.shape.as_deref(), Some([Axis::Fixed(1), ..]));
@@ -95,7 +97,7 @@ fn new_target(graph: &Graph<'_>, node: &proto::Node) -> Option<Vec<i64>> {
 
 /// The Reshape behind a constant of its own, as other nodes may share the old one.
 fn retarget(reshape: &Bytes, place: usize, target: &[i64]) -> Result<Fields> {
-    let (name, mut slots) = (format!("pillion_target_{place}"), 0..);
+    let (name, mut slots) = (format!("{TARGET_PREFIX}{place}"), 0..);
     let reshape = wire::edit(reshape, |tag, body| match (tag, body) {
         (NODE_INPUT, _) => Ok((slots.next() == Some(1)).then(|| Fields::nested(tag, name.clone()))),
         (NODE_ATTRIBUTE, Some(attribute)) => {

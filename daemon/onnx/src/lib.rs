@@ -7,7 +7,7 @@ pub mod frames;
 pub mod integers;
 pub mod labels;
 pub mod proto;
-mod rows;
+pub mod rows;
 mod steering;
 mod tags;
 mod weights;
@@ -24,8 +24,6 @@ pub use self::weights::ExternalData;
 
 pub struct Facts {
     pub signature: Signature,
-    /// Why one row's answer can depend on the others, where the graph alone shows it.
-    pub mixes_rows: Option<String>,
     pub operators: HashSet<String>,
     /// Whether a convolution has float16 weights.
     pub has_half_convolutions: bool,
@@ -53,7 +51,6 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
     let is_passed = |&at: &usize| !graph.producers.contains_key(&*signature.outputs[at].name);
     let passed_through = (0..signature.outputs.len()).filter(is_passed).collect();
     Ok(Facts {
-        mixes_rows: rows::mixing(&graph, &signature),
         signature,
         passed_through,
         operators: graph.nodes.iter().map(|node| node.op.clone()).collect(),

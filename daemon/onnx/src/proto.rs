@@ -10,8 +10,18 @@ use super::dtype_of;
 pub struct Model {
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
+    #[prost(message, repeated, tag = "8")]
+    pub opsets: Vec<Opset>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
+}
+
+#[derive(Message)]
+pub struct Opset {
+    #[prost(string, tag = "1")]
+    pub domain: String,
+    #[prost(int64, tag = "2")]
+    pub version: i64,
 }
 
 #[derive(Message)]
@@ -38,8 +48,12 @@ pub struct Function {
     pub outputs: Vec<String>,
     #[prost(message, repeated, tag = "7")]
     pub nodes: Vec<Node>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
     #[prost(message, repeated, tag = "11")]
     pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Message)]
@@ -54,24 +68,35 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 #[derive(Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(float, tag = "2")]
+    pub float: f32,
     #[prost(int64, tag = "3")]
     pub int: i64,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub text: Bytes,
     #[prost(message, optional, tag = "5")]
     pub tensor: Option<Tensor>,
     #[prost(message, optional, tag = "6")]
     pub graph: Option<Graph>,
+    #[prost(float, repeated, tag = "7")]
+    pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
     #[prost(message, repeated, tag = "10")]
     pub tensors: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]
     pub graphs: Vec<Graph>,
+    /// In a function, the name of the attribute of its caller that this one stands for.
+    #[prost(string, tag = "21")]
+    pub reference: String,
     #[prost(message, optional, tag = "22")]
     pub sparse_tensor: Option<SparseTensor>,
 }
@@ -82,6 +107,8 @@ pub struct Tensor {
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,
+    #[prost(float, repeated, tag = "4")]
+    pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
     #[prost(int64, repeated, tag = "7")]
@@ -172,14 +199,26 @@ impl Node {
 }
 
 impl Tensor {
-    /// Of an `int32` or `int64` tensor.
-    pub fn as_int64(&self) -> Vec<i64> {
-        let is_int32 = dtype_of(self.data_type) == Some(DType::Int32);
+    /// Of a `float32` tensor.
+    pub fn as_float32(&self) -> Vec<f32> {
         match &self.raw_data {
+            Some(raw) => raw.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+            None => self.float_data.clone(),
+        }
+    }
+
+    /// Of a `bool`, `int32` or `int64` tensor.
+    pub fn as_int64(&self) -> Vec<i64> {
+        let dtype = dtype_of(self.data_type);
+        let is_int32 = dtype == Some(DType::Int32);
+        match &self.raw_data {
+            Some(raw) if dtype == Some(DType::Bool) => raw.iter().map(|&it| it.into()).collect(),
             Some(raw) if is_int32 => {
                 raw.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect()
             }
-            None if is_int32 => self.int32_data.iter().map(|&it| it.into()).collect(),
+            None if is_int32 || dtype == Some(DType::Bool) => {
+                self.int32_data.iter().map(|&it| it.into()).collect()
+            }
             Some(raw) => raw.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
             None => self.int64_data.clone(),
         }

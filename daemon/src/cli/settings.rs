@@ -11,7 +11,7 @@ pub struct SettingFlags {
     /// The engine [default: the daemon's]
     #[arg(long)]
     engine: Option<Choice>,
-    /// With false, every request runs alone and whole [default: true]
+    /// With false, requests run alone; with true, they share batches without a proof too [default: with a proof]
     #[arg(long, value_name = "BOOL")]
     batch: Option<bool>,
     /// The most rows in one batch [default: 32]

@@ -23,7 +23,8 @@ pub struct Settings {
     pub path: Option<PathBuf>,
     pub engine: Option<Choice>,
     /// False keeps every request alone and whole, whatever the check at load finds.
-    pub batch: bool,
+    /// True is the user's word that no row affects another.
+    pub batch: Option<bool>,
     pub max_batch: Count<65_536>,
     /// Setting it, even to 0, keeps batching from tuning itself.
     #[serde(deserialize_with = "wait")]
@@ -70,7 +71,7 @@ impl Default for Settings {
         Self {
             path: None,
             engine: None,
-            batch: true,
+            batch: None,
             max_batch: Count(32),
             max_wait: None,
             latency_target: None,

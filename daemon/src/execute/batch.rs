@@ -205,6 +205,11 @@ impl Worker for Executor {
             let fetch = Fetch::start(parts, &mut self.workspace.copier);
             fetch.check(parts, &self.workspace.copier.finish());
         }
+        if let [part @ Part { rows: None, .. }] = &mut parts[..]
+            && self.plan.has_fixed_rows
+        {
+            part.rows = self.plan.own_rows(&part.request);
+        }
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
         let occasion = Occasion { reason, fallback: None, on_cpu };

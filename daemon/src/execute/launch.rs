@@ -34,6 +34,7 @@ pub struct Batch<'a> {
     pub report: Report,
 }
 
+#[allow(clippy::large_enum_variant)]
 pub enum Launched {
     /// With a run to capture, once nobody waits for that.
     Chain(Chain, Option<Candidate>),

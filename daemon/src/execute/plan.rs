@@ -1,5 +1,7 @@
+use std::ops::Range;
 use std::sync::Arc;
 
+use pillion_onnx::rows::Conditions;
 use pillion_protocol::DType;
 use pillion_tensor::signature::{Port, Signature};
 use pillion_tensor::{Layout, Padding};
@@ -15,8 +17,10 @@ const STRING_BYTES: usize = 64;
 /// How a model's requests may be combined, as decided at its load.
 pub struct Plan {
     pub signature: Arc<Signature>,
-    /// `None` if requests are neither batched nor split.
+    /// `None` if the engine gets each request as it is.
     pub max_batch: Option<usize>,
+    /// What a request must meet to share a batch or be split. `None` if none may.
+    pub conditions: Option<Conditions>,
     /// Whether a request's rows may go in several batches.
     pub splits: bool,
     /// The engine takes just `max_batch` rows, so every batch is filled up.
@@ -34,6 +38,9 @@ impl Plan {
     }
 
     fn rows(&self, request: &Request, fills_bucket: bool) -> Option<Work> {
+        let length = |&(input, axis): &(usize, usize)| request.inputs[input].layout.shape.get(axis);
+        let is_equal = |axes: &Vec<_>| axes.iter().all(|axis| length(axis) == length(&axes[0]));
+        self.conditions.as_ref().filter(|it| it.equal_axes.iter().all(is_equal))?;
         let count = self.max_batch.and(request.rows())?;
         let bucket = self
             .padding
@@ -59,6 +66,13 @@ impl Plan {
         }
         // Rows of nothing cost their sender nothing, so there could be billions to split.
         (bytes_each > 0).then_some(Work::Rows { count, bytes_each, class })
+    }
+
+    /// Those of a request that runs alone on a model with fixed rows, and is filled up with its own.
+    pub(super) fn own_rows(&self, request: &Request) -> Option<Range<usize>> {
+        let count = request.rows().filter(|&count| Some(count) <= self.max_batch)?;
+        let fits = |layout: &Layout| layout.rows() == Some(count) && layout.dtype != DType::Bytes;
+        request.inputs.iter().all(|input| fits(&input.layout)).then_some(0..count)
     }
 
     /// The rows of the program that a batch of `rows` runs on.

@@ -48,7 +48,11 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
     let run = |size, fallback, program| Ok(Route::Run(Way { size, fallback, program }));
     let on_cpu = || run(Size::least(plan, parts), Some(Fallback::Cpu), None);
     if plan.has_fixed_rows && parts[0].rows.is_none() {
-        fail!(InvalidRequest, "all inputs must have the same number of rows, and hold no strings");
+        let most = plan.fewest_rows();
+        fail!(
+            InvalidRequest,
+            "all inputs must have the same number of rows, at most {most}, and hold no strings"
+        );
     }
     if let Some(why) = parts[0].request.too_large() {
         if reserves.cpu.is_none() {

@@ -1,7 +1,7 @@
 //! Made-up ONNX graphs. Their values share a few names, so their nodes are connected.
 
 use pillion_onnx::proto::{
-    Attribute, Dim, Entry, Function, Graph, Kind, Model, Node, Shape, SparseTensor, Tensor,
+    Attribute, Dim, Entry, Function, Graph, Kind, Model, Node, Opset, Shape, SparseTensor, Tensor,
     TensorKind, Value,
 };
 use pillion_protocol::fuzzing::Choices;
@@ -24,8 +24,11 @@ pub fn model(choices: &mut Choices<'_>) -> Model {
         outputs: choices.list(2, name),
         nodes: choices.list(2, |choices| node(choices, DEEPEST)),
         defaults: choices.list(1, |choices| attribute(choices, DEEPEST)),
+        domain: "other".into(),
+        ..Function::default()
     };
-    Model { graph: Some(graph(choices, 0)), functions: choices.list(1, function) }
+    let opsets = vec![Opset { domain: String::new(), version: 17 }];
+    Model { graph: Some(graph(choices, 0)), functions: choices.list(1, function), opsets }
 }
 
 fn graph(choices: &mut Choices<'_>, depth: usize) -> Graph {
@@ -48,6 +51,7 @@ fn node(choices: &mut Choices<'_>, depth: usize) -> Node {
         outputs: choices.list(2, optional),
         attributes: choices.list(2, |choices| attribute(choices, depth)),
         domain: rarely(choices, |_| "other".into()).unwrap_or_default(),
+        ..Node::default()
     }
 }
 

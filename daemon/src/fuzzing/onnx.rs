@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Component, Path};
 
 use bytes::Bytes;
-use pillion_onnx::{self, Facts, first_axis, frames, integers, labels};
+use pillion_onnx::{self, Facts, first_axis, frames, integers, labels, rows};
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::{DType, limits};
 use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
@@ -35,6 +35,15 @@ fn file(input: &[u8]) -> bool {
     // The rewriter also reads `value_info`, so it may refuse what the reader takes.
     freed.into_iter().for_each(|freed| check_freed(&facts, freed));
     check_frames(&facts, &bytes);
+    // The check of a request relies on these.
+    let equal_axes = rows::prove(bytes.clone(), &facts.signature).unwrap_or_default().equal_axes;
+    assert!(equal_axes.iter().all(|axes| axes.len() > 1));
+    assert!(
+        equal_axes
+            .concat()
+            .iter()
+            .all(|&(input, axis)| facts.signature.inputs[input].is_free(axis))
+    );
     check_ports(&facts.signature.inputs);
     check_ports(&facts.signature.outputs);
     check_indexes(&facts.signature);

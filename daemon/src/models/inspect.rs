@@ -6,12 +6,12 @@ use pillion_engine::{Model, Passthrough};
 use pillion_memory::device::Gpu;
 use pillion_onnx::{first_axis, labels};
 use pillion_protocol::{Error, ModelInfo, Result, printable};
-use pillion_tensor::signature::{Axis, Port, Signature};
+use pillion_tensor::signature::{Port, Signature};
 use pillion_tensor::{Padding, about};
 
 use super::Decision;
-use super::probe::EXPORT_AGAIN;
-use super::trial::{self, Findings, Form};
+use super::probe::{EXPORT_AGAIN, free_fixed_rows};
+use super::trial::{self, Batching, Findings, Form};
 use crate::backends::{Kind, Source};
 use crate::config::Settings;
 use crate::execute::Plan;
@@ -36,22 +36,24 @@ impl Inspected {
         let declared = decision.source.facts().map_or(&no_free_axes, |facts| &facts.signature);
         let padding = settings.pad.as_ref().map(|pad| pad.resolve(declared)).transpose()?;
         let has_one_row = first_axis::is_fixed_at_one(declared);
-        let mut findings = trial::run(&decision, Form::AsExported, padding.clone(), progress);
+        let batching = batching(settings, listing.as_deref());
+        let mut findings =
+            trial::run(&decision, Form::AsExported, batching, padding.clone(), progress);
         if let (Err(refusal), true) = (&findings, decision.is_open) {
             decision = decision.onto_cpu(refusal.message());
             let refusal = Some(refusal.message().to_owned());
-            findings = trial::run(&decision, Form::AsExported, padding.clone(), progress)
+            findings = trial::run(&decision, Form::AsExported, batching, padding.clone(), progress)
                 .map(|findings| Findings { refusal, ..findings });
         }
         // The notes say how it came to this engine.
         let mut findings = findings.map_err(|error| {
             decision.notes.iter().rfold(error, |error, note| about(note, error))
         })?;
-        if !settings.batch {
+        if settings.batch == Some(false) {
             findings.batching = Err("the setting `batch` is false".into());
         }
         let mut inspected = Self { decision, settings: settings.clone(), listing, findings };
-        if has_one_row && settings.batch && settings.max_batch.0 > 1 {
+        if has_one_row && settings.batch != Some(false) && settings.max_batch.0 > 1 {
             progress("freeing its first axis");
             if let Err(reason) = inspected.free_first_axis(padding, progress) {
                 inspected.findings.batching = Err(format!(
@@ -70,8 +72,10 @@ impl Inspected {
         progress: &mut dyn FnMut(&str),
     ) -> Result<(), String> {
         let reason = |error: Error| error.message().to_owned();
+        let batching = batching(&self.settings, self.listing.as_deref());
         let findings =
-            trial::run(&self.decision, Form::FirstAxisFreed, padding, progress).map_err(reason)?;
+            trial::run(&self.decision, Form::FirstAxisFreed, batching, padding, progress)
+                .map_err(reason)?;
         findings.batching.clone()?;
         if self.findings.runs_on_cpu && !findings.runs_on_cpu {
             return Err("ONNX Runtime would no longer open it".into());
@@ -126,13 +130,13 @@ impl Inspected {
         }
         let listing = self.listing.as_deref();
         listing.map(|listing| ports::narrow(&listing.config, &mut signature)).transpose()?;
-        let has_rows =
-            listing.is_some_and(|it| it.dialect == Dialect::Amd || it.config.max_batch_size > 0);
-        let fixed_rows = has_rows.then(|| free_fixed_rows(&mut signature)).flatten();
+        let fills_rows = batching(&self.settings, listing).fills_fixed_rows;
+        let fixed_rows = fills_rows.then(|| free_fixed_rows(&mut signature)).flatten();
         let max_batch =
             fixed_rows.or(self.findings.batching.is_ok().then_some(self.settings.max_batch.0));
         Ok(Plan {
             has_fixed_rows: fixed_rows.is_some(),
+            conditions: self.findings.batching.clone().ok(),
             signature: Arc::new(signature),
             max_batch,
             padding: self.padding().cloned(),
@@ -150,13 +154,7 @@ impl Inspected {
         }
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.doubt()?.into())));
         notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
-        notes.extend(
-            batching
-                .as_ref()
-                .err()
-                .filter(|_| !plan.has_fixed_rows)
-                .map(|reason| format!("not batched: {reason}")),
-        );
+        notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
         let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
         notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));
         if self.decision.is_to_compile() && plan.programs().is_empty() {
@@ -185,14 +183,7 @@ impl Inspected {
     }
 }
 
-/// For a model whose every tensor has the same number of rows above 1. That they do not affect each
-/// other is its repository's word, on which Triton and AMD Inference Server would join them too.
-fn free_fixed_rows(signature: &mut Signature) -> Option<usize> {
-    let ports = signature.inputs.iter_mut().chain(&mut signature.outputs);
-    let firsts: Vec<_> =
-        ports.map(|port| port.shape.as_mut()?.first_mut()).collect::<Option<_>>()?;
-    let &&mut Axis::Fixed(rows @ 2..) = firsts.first()? else { return None };
-    firsts.iter().all(|axis| **axis == Axis::Fixed(rows)).then_some(())?;
-    firsts.into_iter().for_each(|axis| *axis = Axis::Free(None));
-    Some(rows)
+fn batching(settings: &Settings, listing: Option<&Listing>) -> Batching {
+    let has_rows = |it: &Listing| it.dialect == Dialect::Amd || it.config.max_batch_size > 0;
+    Batching { setting: settings.batch, fills_fixed_rows: listing.is_some_and(has_rows) }
 }

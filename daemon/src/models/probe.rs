@@ -1,7 +1,8 @@
-//! Finds out by running a model whether batching or padding would change its answers.
+//! Finds out by running a model whether batching or padding would change its answers. For batching
+//! it is the second line, behind the proof.
 
 use pillion_engine::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
-use pillion_engine::{Context, agrees, looks_the_same};
+use pillion_engine::{Context, difference, looks_the_same};
 use pillion_protocol::{DType, Error};
 use pillion_tensor::signature::{Axis, Port, Signature};
 use pillion_tensor::{Layout, Padding, Tensor, memory_error};
@@ -12,9 +13,17 @@ type Verdict<T> = Result<T, String>;
 pub const EXPORT_AGAIN: &str = "export the model with a free batch axis, as `dynamic_shapes` or \
     `dynamic_axes` does in PyTorch's torch.onnx.export";
 
+/// The rows of each batch that it tries.
+const ROWS: usize = 4;
+/// A batch of another size gets other kernels, whose rounding some graphs magnify: Magika's, which
+/// takes a variance as a difference of two sums, by over 100 times.
+const SLACK_WITH_A_PROOF: f64 = 500.0;
+
 pub struct Probe<'a> {
     engine: &'a mut (dyn Context + 'static),
     signature: &'a Signature,
+    /// Present if the engine takes just so many rows, though `signature` leaves them free.
+    pub fixed_rows: Option<usize>,
     random: fastrand::Rng,
 }
 
@@ -49,11 +58,11 @@ pub fn obstacle(signature: &Signature) -> Option<String> {
 
 impl<'a> Probe<'a> {
     pub fn new(engine: &'a mut (dyn Context + 'static), signature: &'a Signature) -> Self {
-        Self { engine, signature, random: fastrand::Rng::with_seed(1) }
+        Self { engine, signature, fixed_rows: None, random: fastrand::Rng::with_seed(1) }
     }
 
-    /// Runs very different rows alone, and then together in two orders.
-    pub fn batching(&mut self) -> Verdict<()> {
+    /// Runs very different rows alone, together, and at the same places among other neighbours.
+    pub fn batching(&mut self, is_proven: bool) -> Verdict<()> {
         let (layouts, rows) = self.rows_that_run(|layouts| layouts)?;
         for (index, port) in self.signature.outputs.iter().enumerate() {
             let name = &port.name;
@@ -61,14 +70,25 @@ impl<'a> Probe<'a> {
                 return Err(format!("output {name:?} has no batch axis"));
             }
         }
-        let forwards: Vec<&Row> = rows.iter().collect();
-        self.compare_batch(&forwards, &[])?;
-        self.compare_batch(&[&rows[1], &rows[0]], &[])?;
         // Multiplying by zero hides a neighbour's numbers, but not its NaNs.
-        let poison = samples::make(self.signature, &layouts, NOT_A_NUMBER, &mut self.random)
-            .map_err(cannot_tell)?;
-        if self.run(&poison).is_ok() {
-            self.compare_batch(&forwards[..2], &poison)?;
+        let poison = self.row(&layouts, NOT_A_NUMBER).ok();
+        let count = self.fixed_rows.unwrap_or(ROWS).min(ROWS);
+        let first: Vec<_> = rows.iter().cycle().take(count).collect();
+        let answers = self.run_together(&first)?;
+        for kept in [0, 1] {
+            let other = |at: usize| match &poison {
+                Some(poison) if at == 1 => poison,
+                _ => &rows[(at + (rows.len() - 2).max(1)) % rows.len()],
+            };
+            let pick = |at: usize| if at % 2 == kept { first[at] } else { other(at) };
+            let changed = self.run_together(&(0..count).map(pick).collect::<Vec<_>>())?;
+            for (before, after) in answers.iter().zip(&changed).skip(kept).step_by(2) {
+                self.compare(before, after, 1.0, "changes with the other rows of its batch")?;
+            }
+        }
+        let slack = if is_proven { SLACK_WITH_A_PROOF } else { 1.0 };
+        for (row, answer) in first.iter().zip(&answers) {
+            self.compare(&row.outputs, answer, slack, "changes when its row joins a batch")?;
         }
         for (index, Port { name, .. }) in self.signature.outputs.iter().enumerate() {
             if rows.iter().all(|row| looks_the_same(&row.outputs[index], &rows[0].outputs[index])) {
@@ -85,45 +105,52 @@ impl<'a> Probe<'a> {
             let outputs = self
                 .run(&row.inputs)
                 .map_err(|error| format!("the model fails on one row: {}", error.message()))?;
-            let answers = row.outputs.iter().zip(&outputs);
-            for (Port { name, .. }, (expected, actual)) in
-                self.signature.outputs.iter().zip(answers)
-            {
-                if expected.layout != actual.layout || !agrees(expected, actual) {
-                    return Err(format!("output {name:?} is no longer the original's"));
-                }
-            }
+            self.compare(
+                &row.outputs,
+                &outputs,
+                SLACK_WITH_A_PROOF,
+                "is no longer the original's",
+            )?;
         }
         Ok(())
     }
 
-    /// Runs rows as they are and padded to a bucket, and finds the outputs' axes to trim.
+    /// Runs rows as they are and padded to each bucket, and finds the outputs' axes to trim.
     pub fn padding(&mut self, mut padding: Padding) -> Verdict<Padding> {
-        let buckets = &padding.buckets;
-        let bucket = buckets
-            .iter()
-            .copied()
-            .find(|&bucket| bucket >= 8)
-            .unwrap_or(buckets[buckets.len() - 1]);
         let mut trimmed: Option<Vec<Vec<usize>>> = None;
-        let mut failure = format!("no length is shorter than the bucket {bucket}");
-        for length in [bucket / 2, bucket - 1].into_iter().filter(|&length| length > 0) {
-            let shorten = |layouts: Vec<Layout>| {
-                layouts
-                    .iter()
-                    .enumerate()
-                    .map(|(at, layout)| padding.lengthen(at, layout, length))
-                    .collect()
-            };
-            let rows = self.rows_that_run(shorten).map(|(_, rows)| rows);
-            for row in rows.map_err(|reason| failure = reason).unwrap_or_default() {
-                let axes = self.compare_padded(&row, &padding, length, bucket)?;
-                if *trimmed.get_or_insert_with(|| axes.clone()) != axes {
-                    return Err("the outputs' shapes do not follow the padded axis".into());
+        let shortest = std::iter::once(1).chain(padding.buckets.iter().map(|bucket| bucket + 1));
+        for (shortest, &bucket) in shortest.zip(&padding.buckets).filter(|(a, b)| a < b) {
+            let mut lengths = vec![(shortest - 1 + bucket) / 2, bucket - 1, shortest];
+            lengths.dedup();
+            // The first bucket gets two lengths, to show that the axes to trim are always the same.
+            let (mut wanted, mut outcome) =
+                (if trimmed.is_none() { 2 } else { 1 }, Err(String::new()));
+            for length in lengths.into_iter().filter(|&length| length >= shortest) {
+                let shorten = |layouts: Vec<Layout>| {
+                    let each = |(at, layout)| padding.lengthen(at, layout, length);
+                    layouts.iter().enumerate().map(each).collect()
+                };
+                let rows = match self.rows_that_run(shorten) {
+                    Ok((_, rows)) => rows,
+                    Err(reason) => {
+                        outcome = outcome.map_err(|_| format!("in the bucket {bucket}, {reason}"));
+                        continue;
+                    }
+                };
+                for row in rows {
+                    let axes = self.compare_padded(&row, &padding, length, bucket)?;
+                    if *trimmed.get_or_insert_with(|| axes.clone()) != axes {
+                        return Err("the outputs' shapes do not follow the padded axis".into());
+                    }
+                }
+                (wanted, outcome) = (wanted - 1, Ok(()));
+                if wanted == 0 {
+                    break;
                 }
             }
+            outcome?;
         }
-        padding.trimmed = trimmed.ok_or(failure)?;
+        padding.trimmed = trimmed.ok_or("no length is shorter than its bucket")?;
         Ok(padding)
     }
 
@@ -153,39 +180,57 @@ impl<'a> Probe<'a> {
 
     fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let outputs: Vec<_> = (0..self.signature.outputs.len()).collect();
-        self.engine.run_from_host(inputs, &outputs)
+        let (Some(all), Some(own)) = (self.fixed_rows, inputs[0].layout.rows()) else {
+            return self.engine.run_from_host(inputs, &outputs);
+        };
+        let filled = |input: &Tensor| {
+            stack((0..all).map(|at| input.rows(at % own..at % own + 1)).collect::<Result<_, _>>()?)
+        };
+        let inputs: Vec<_> = inputs.iter().map(filled).collect::<Result<_, _>>()?;
+        self.engine.run_from_host(&inputs, &outputs)?.iter().map(|it| it.rows(0..own)).collect()
     }
 
-    /// `extra`, unless empty, is a last row whose answer does not matter.
-    fn compare_batch(&mut self, rows: &[&Row], extra: &[Tensor]) -> Verdict<()> {
-        let count = rows.len() + usize::from(!extra.is_empty());
-        let stack = |index: usize| {
-            let block = Tensor::zeros(rows[0].inputs[index].layout.with_axis(0, count))?;
-            let sources = rows.iter().map(|row| &row.inputs[index]).chain(extra.get(index));
-            for (at, source) in sources.enumerate() {
-                block.rows(at..at + 1)?.copy_from(source)?;
-            }
-            Ok(block)
-        };
-        let inputs: Result<Vec<_>, Error> = (0..self.signature.inputs.len()).map(stack).collect();
+    /// Gives each row's outputs.
+    fn run_together(&mut self, rows: &[&Row]) -> Verdict<Vec<Vec<Tensor>>> {
+        let count = rows.len();
+        let input =
+            |index: usize| stack(rows.iter().map(|row| row.inputs[index].clone()).collect());
+        let inputs: Result<Vec<_>, Error> = (0..self.signature.inputs.len()).map(input).collect();
         let outputs = inputs.and_then(|inputs| self.run(&inputs));
         let outputs = outputs
             .map_err(|error| format!("the model fails on {count} rows: {}", error.message()))?;
-        for (index, (port, together)) in self.signature.outputs.iter().zip(&outputs).enumerate() {
-            let name = &port.name;
-            for (at, row) in rows.iter().enumerate() {
-                let alone = &row.outputs[index];
-                if together.layout != alone.layout.with_axis(0, count) {
-                    return Err(format!(
-                        "output {name:?} is {} for one row and {} for {count}",
-                        alone.layout, together.layout
-                    ));
-                }
-                if !agrees(alone, &together.rows(at..at + 1).map_err(cannot_tell)?) {
-                    return Err(format!(
-                        "a row of output {name:?} changes with the other rows of its batch"
-                    ));
-                }
+        for ((port, together), alone) in
+            self.signature.outputs.iter().zip(&outputs).zip(&rows[0].outputs)
+        {
+            if together.layout != alone.layout.with_axis(0, count) {
+                let (name, alone, together) = (&port.name, &alone.layout, &together.layout);
+                return Err(format!(
+                    "output {name:?} is {alone} for one row and {together} for {count}"
+                ));
+            }
+        }
+        let of_row = |at| outputs.iter().map(|output| output.rows(at..at + 1)).collect();
+        (0..count).map(of_row).collect::<Result<_, _>>().map_err(cannot_tell)
+    }
+
+    /// `fault` is what a difference means.
+    fn compare(
+        &self,
+        expected: &[Tensor],
+        actual: &[Tensor],
+        slack: f64,
+        fault: &str,
+    ) -> Verdict<()> {
+        for (Port { name, .. }, (expected, actual)) in
+            self.signature.outputs.iter().zip(expected.iter().zip(actual))
+        {
+            if expected.layout != actual.layout {
+                return Err(format!(
+                    "output {name:?} {fault}, from {} to {}",
+                    expected.layout, actual.layout
+                ));
+            } else if let Some(difference) = difference(expected, actual, slack) {
+                return Err(format!("output {name:?} {fault}, {difference}"));
             }
         }
         Ok(())
@@ -226,15 +271,36 @@ impl<'a> Probe<'a> {
             }
             let cut = Tensor::zeros(plain.layout.clone())
                 .and_then(|cut| cut.copy_from(padded).map(|_| cut));
-            if !agrees(plain, &cut.map_err(cannot_tell)?) {
+            if let Some(difference) = difference(plain, &cut.map_err(cannot_tell)?, 1.0) {
                 return Err(format!(
-                    "padding changes output {name:?}; the model may need another `fill`, or a mask"
+                    "padding changes output {name:?} {difference}, in the bucket {bucket}; the model \
+                     may need another `fill`, or a mask"
                 ));
             }
             trimmed.push(axes);
         }
         Ok(trimmed)
     }
+}
+
+/// Of single rows.
+fn stack(rows: Vec<Tensor>) -> Result<Tensor, Error> {
+    let block = Tensor::zeros(rows[0].layout.with_axis(0, rows.len()))?;
+    for (at, row) in rows.iter().enumerate() {
+        block.rows(at..at + 1)?.copy_from(row)?;
+    }
+    Ok(block)
+}
+
+/// For a model whose every tensor has the same number of rows above 1. Gives that number.
+pub fn free_fixed_rows(signature: &mut Signature) -> Option<usize> {
+    let ports = signature.inputs.iter_mut().chain(&mut signature.outputs);
+    let firsts: Vec<_> =
+        ports.map(|port| port.shape.as_mut()?.first_mut()).collect::<Option<_>>()?;
+    let &&mut Axis::Fixed(rows @ 2..) = firsts.first()? else { return None };
+    firsts.iter().all(|axis| **axis == Axis::Fixed(rows)).then_some(())?;
+    firsts.into_iter().for_each(|axis| *axis = Axis::Free(None));
+    Some(rows)
 }
 
 pub fn cannot_tell(error: Error) -> String {

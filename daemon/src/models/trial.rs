@@ -4,9 +4,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use pillion_engine::Context;
-use pillion_engine::{Options, SessionOptions, samples};
+use pillion_engine::{Context, Options, SessionOptions, samples};
 use pillion_onnx::frames::FrameSteps;
+use pillion_onnx::rows::{self, Conditions, Doubt};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
 use pillion_tensor::signature::{Port, Signature};
@@ -25,7 +25,7 @@ const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
 /// Each is allowed, or else has the reason why not.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Findings {
-    pub batching: Result<(), String>,
+    pub batching: Result<Conditions, String>,
     /// `None` if none was asked for.
     pub padding: Option<Result<Padding, String>>,
     /// Whether ONNX Runtime could open it on the CPU.
@@ -53,6 +53,15 @@ impl Form {
     }
 }
 
+/// What the user has said of a model's batches.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Batching {
+    /// The setting `batch`. If it is true, that stands in for a proof that cannot be had.
+    pub setting: Option<bool>,
+    /// A fixed number of rows is filled up, as for a repository's model.
+    pub fills_fixed_rows: bool,
+}
+
 /// The child's argument. Its standard input is the model file.
 #[derive(Serialize, Deserialize)]
 struct Brief {
@@ -63,6 +72,7 @@ struct Brief {
     steps: Option<FrameSteps>,
     session: SessionOptions,
     form: Form,
+    batching: Batching,
 }
 
 /// A line of the child's standard output.
@@ -71,7 +81,7 @@ enum Report {
     Refused(String),
     Opened,
     RunsOnCpu(bool),
-    Batching(Result<(), String>),
+    Batching(Result<Conditions, String>),
     Padding(Result<Padding, String>),
     Sample(Option<usize>),
 }
@@ -79,13 +89,14 @@ enum Report {
 pub fn run(
     decision: &Decision,
     form: Form,
+    batching: Batching,
     padding: Option<Padding>,
     progress: &mut dyn FnMut(&str),
 ) -> Result<Findings> {
     let Some(file) = decision.source.file() else {
         // Each row of a built-in model's answer is that row of its input.
         return Ok(Findings {
-            batching: Ok(()),
+            batching: Ok(Conditions::default()),
             padding: None,
             runs_on_cpu: false,
             sample: None,
@@ -97,7 +108,9 @@ pub fn run(
     let (steps, session) = (decision.source.steps().cloned(), decision.session.clone());
     // The `ref` target knows the same operators, and compiles in seconds.
     let brief = match decision.is_to_compile() {
-        true => Brief { kind: Kind::MigraphxRef, pci: None, padding, steps, session, form },
+        true => {
+            Brief { kind: Kind::MigraphxRef, pci: None, padding, steps, session, form, batching }
+        }
         false => Brief {
             kind,
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
@@ -105,6 +118,7 @@ pub fn run(
             steps,
             session,
             form,
+            batching,
         },
     };
     progress(&format!("opening it with {}", kind.name()));
@@ -145,7 +159,7 @@ pub fn run(
 
 /// The child's side.
 pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
-    let (file, Brief { kind, pci, padding, steps, session, form }) =
+    let (file, Brief { kind, pci, padding, steps, session, form, batching: asked }) =
         (child::begin()?, serde_json::from_str(brief)?);
     // A variant must not cost the model its engine, which might compile it for one row only.
     let rows = if form == Form::AsExported { 1 } else { 2 };
@@ -169,14 +183,31 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     if let Some((quicker, _)) = quicker.flatten() {
         (engine, kind, pci) = (quicker, Kind::Onnxruntime, None);
     }
-    let obstacle =
-        probe::obstacle(&signature).or(source.facts().and_then(|facts| facts.mixes_rows.clone()));
-    let mut probe = Probe::new(&mut *engine, &signature);
-    let mut batching = obstacle.map_or_else(|| probe.batching(), Err);
+    let mut with_free_rows = signature.clone();
+    let fixed_rows =
+        asked.fills_fixed_rows.then(|| probe::free_fixed_rows(&mut with_free_rows)).flatten();
+    let mut probe = Probe::new(&mut *engine, &with_free_rows);
+    probe.fixed_rows = fixed_rows;
+    let mut batching = match (asked.setting, probe::obstacle(&with_free_rows)) {
+        (Some(false), _) => Err("the setting `batch` is false".into()),
+        (_, Some(obstacle)) => Err(obstacle),
+        // Nobody can vouch for a variant that they have never seen.
+        (setting, None) => match (prove(&source), setting.is_some() && form == Form::AsExported) {
+            (Ok(conditions), _) => probe.batching(true).map(|()| conditions),
+            (Err(Doubt::Unproven(_)), true) => {
+                probe.batching(false).map(|()| Conditions::default())
+            }
+            (Err(Doubt::Unproven(why)), _) if form == Form::AsExported => {
+                Err(format!("{why}; if no row affects another, say so with `batch = true`"))
+            }
+            (Err(Doubt::Mixes(why) | Doubt::Unproven(why)), _) => Err(why),
+        },
+    };
     if batching.is_ok() && form != Form::AsExported {
         batching = open(kind, &original, &session, pci, 1)
             .map_err(probe::cannot_tell)
-            .and_then(|(mut original, _)| probe.answers_as(&mut *original));
+            .and_then(|(mut original, _)| probe.answers_as(&mut *original))
+            .and(batching);
     }
     child::report(&Report::Batching(batching))?;
     if let Some(padding) = padding {
@@ -186,6 +217,15 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     let mut samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
     let sample = samples.position(|sample| engine.run_from_host(&sample, &outputs).is_ok());
     Ok(child::report(&Report::Sample(sample))?)
+}
+
+fn prove(source: &Source) -> Result<Conditions, Doubt> {
+    match source {
+        Source::Onnx(model) | Source::Mxr { twin: Some(model), .. } => {
+            rows::prove(model.file.bytes.clone(), &model.facts.signature)
+        }
+        _ => Err(Doubt::Unproven("there is no ONNX file in which to follow its rows".into())),
+    }
 }
 
 /// Fails if the engine can take no input of any size that we try, with `rows` on a free first axis.

@@ -68,6 +68,7 @@ impl Crew {
             max_batch,
             splits,
             has_fixed_rows: false,
+            conditions: Some(Default::default()),
             padding: None,
             is_provided: true,
         });

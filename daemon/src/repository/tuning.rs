@@ -60,6 +60,7 @@ fn batching(config: &ModelConfig, table: &mut Table, listing: &mut Listing) {
         table.insert("batch".into(), false.into());
     }
     let Some(batching) = config.batching() else { return };
+    table.entry("batch").or_insert(true.into());
     // Triton's batches leave as soon as they reach it.
     let preferred = batching.preferred_batch_size.iter().copied().max();
     table.extend(preferred.map(|rows| ("max_batch".into(), rows.into())));

@@ -66,6 +66,8 @@ enum State {
     Refused(Replay),
 }
 
+// It only passes between two functions, and a box would cost each plain run an allocation.
+#[allow(clippy::large_enum_variant)]
 pub enum Choice {
     Replay(Arc<Captured>),
     /// The graph has yet to match a plain run on real inputs.

@@ -9,7 +9,7 @@ use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 use super::{Borrowed, Captured, Key, Setback, captured};
 use crate::samples::{self, Flavour, HARMLESS};
-use crate::{Context, Model, agrees, looks_the_same};
+use crate::{Context, Model, difference, looks_the_same};
 
 pub struct Prover<'a> {
     context: &'a mut dyn Context,
@@ -96,7 +96,7 @@ impl<'a> Prover<'a> {
         let outputs = self.context.run(&mut job)?;
         let on_host = self.fetch(&outputs)?;
         let differs = |(plain, replayed): (&Tensor, &Tensor)| {
-            plain.layout != replayed.layout || !agrees(plain, replayed)
+            plain.layout != replayed.layout || difference(plain, replayed, 1.0).is_some()
         };
         let differing = on_host.iter().zip(&replayed).position(differs);
         Ok(Comparison { outputs, on_host, differing: differing.map(|at| job.outputs[at].index) })

@@ -10,7 +10,7 @@ use crate::*;
 fn settle(model: &Model, length: usize) -> Option<Replay> {
     let replay = || call_double(model, 1, length).unwrap().replay;
     eventually("it is decided", || replay() != Some(Replay::Pending));
-    (0..3).map(|_| replay()).last().flatten()
+    [(); 3].map(|()| replay())[2]
 }
 
 #[test]

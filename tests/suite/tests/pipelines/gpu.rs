@@ -1,7 +1,7 @@
 //! Tensors that stay on a GPU between steps.
 
 use pillion::LoadOptions;
-use pillion_suite::{OnDevice, Rig, on_each_gpu};
+use pillion_suite::{OnDevice, Rig, eventually, on_each_gpu};
 
 use crate::*;
 
@@ -46,8 +46,11 @@ fn any_gpu_passes_a_tensor_between_two_steps_with_no_copy_to_the_host() {
         assert_eq!((copies, y.read()), (vec![], vec![4., 8., 12.]));
 
         // From the host: the two inputs go up, and the answer comes down.
-        let copies = host_copies(rig, || assert_eq!(call(&model, &[3., 2., 1.]), [12., 8., 4.]));
-        assert!(rig.stand_ins().is_none() || copies == [12; 3], "{copies:?}");
+        eventually("no graph is being proven", || {
+            let copies =
+                host_copies(rig, || assert_eq!(call(&model, &[3., 2., 1.]), [12., 8., 4.]));
+            rig.stand_ins().is_none() || copies == [12; 3]
+        });
     });
 }
 

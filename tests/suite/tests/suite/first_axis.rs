@@ -59,9 +59,9 @@ fn clients_see_the_model_as_it_was_exported() {
 fn a_model_that_freeing_would_break_is_served_as_it_is_and_says_how_to_export() {
     let daemon = Daemon::start(&[]);
     for (name, reason, x, expected) in [
-        ("one_row_folded", "fails on 6 rows", [1., 2., 3., 4.], [1., 3., 2., 4.]),
-        ("one_row_mixing", "changes with the other rows", [1., 0., 0., 1.], [2., 0., 0., 2.]),
-        ("one_row_changed", "no longer the original's", [0.; 4], [0.25; 4]),
+        ("one_row_folded", "through Reshape", [1., 2., 3., 4.], [1., 3., 2., 4.]),
+        ("one_row_mixing", "MatMul works across the rows", [1., 0., 0., 1.], [2., 0., 0., 2.]),
+        ("one_row_changed", "another shape than the file", [0.; 4], [0.25; 4]),
     ] {
         let (_client, model) = daemon.load(name, LoadOptions::new());
         assert_eq!(model.info().max_batch, None);

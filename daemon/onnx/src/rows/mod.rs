@@ -1,0 +1,117 @@
+//! Proves that a graph keeps the rows of a batch apart: each row's answer is that of a run of it alone.
+//!
+//! It follows the rows through the graph with a rule for each operator. Lengths are polynomials, so
+//! the proof holds for inputs of any size. It takes a length that the graph computes to be a length,
+//! and never the 0 or -1 to which `Reshape` gives another meaning.
+
+mod batched;
+mod call;
+mod control;
+mod elementwise;
+mod expr;
+mod images;
+mod indexing;
+mod pieces;
+mod products;
+mod reductions;
+mod rules;
+mod shapes;
+mod value;
+mod walk;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use pillion_tensor::signature::{Axis, Port, Signature};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use self::expr::{Expr, Kind};
+use self::value::{Stop, Value};
+use self::walk::{Walk, worst};
+use crate::proto;
+
+const RANDOM: Stop =
+    Stop::Mixes("gives random numbers, which depend on a row's place in its batch");
+
+/// Why there is no proof, for people.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Doubt {
+    /// The graph shows how one row can affect another.
+    Mixes(String),
+    Unproven(String),
+}
+
+/// What a request must be like for the proof to hold.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    /// Each group has axes of equal length, as an input's place and that of the axis.
+    pub equal_axes: Vec<Vec<(usize, usize)>>,
+}
+
+/// Every input's first axis is taken for the rows, even if the file fixes their number.
+pub fn prove(bytes: Bytes, signature: &Signature) -> Result<Conditions, Doubt> {
+    let model = proto::Model::decode(bytes).map_err(|cause| Doubt::Unproven(cause.to_string()))?;
+    let mut named = BTreeMap::<_, Vec<_>>::new();
+    for (input, port) in signature.inputs.iter().enumerate() {
+        for (at, axis) in port.shape.iter().flatten().enumerate().skip(1) {
+            if let Axis::Free(Some(name)) = axis {
+                named.entry(name).or_default().push((input, at));
+            }
+        }
+    }
+    // No engine holds a request to the names of its axes, so they are trusted only if need be.
+    let equal_axes: Vec<_> = named.into_values().filter(|group| group.len() > 1).collect();
+    match follow(&model, signature, &[]) {
+        Err(_) if !equal_axes.is_empty() => {
+            follow(&model, signature, &equal_axes).map(|()| Conditions { equal_axes })
+        }
+        outcome => outcome.map(|()| Conditions::default()),
+    }
+}
+
+fn follow(
+    model: &proto::Model,
+    signature: &Signature,
+    equal_axes: &[Vec<(usize, usize)>],
+) -> Result<(), Doubt> {
+    let graph = model.graph.as_ref().ok_or_else(|| Doubt::Unproven("it has no graph".into()))?;
+    let mut inputs = Vec::new();
+    for (input, Port { name, shape, .. }) in signature.inputs.iter().enumerate() {
+        let length = |(at, axis): (usize, &Axis)| match axis {
+            _ if at == 0 => Expr::rows(),
+            Axis::Fixed(length) => (*length as i64).into(),
+            Axis::Free(_) => {
+                let group = equal_axes.iter().find(|group| group.contains(&(input, at)));
+                Expr::opaque(Kind::Length, group.map_or((input, at), |group| group[0]), &[])
+            }
+        };
+        let shape = shape.as_ref().filter(|shape| !shape.is_empty());
+        let value = shape
+            .and_then(|shape| Value::filled(shape.iter().enumerate().map(length).collect()).ok());
+        let value =
+            value.ok_or_else(|| Doubt::Unproven(format!("input {name:?} has no batch axis")))?;
+        inputs.push((&**name, Ok(value)));
+    }
+    let fixed_rows =
+        signature.inputs.first().and_then(|port| match port.shape.as_ref()?.first()? {
+            Axis::Fixed(rows) => Some(*rows as i64),
+            Axis::Free(_) => None,
+        });
+    let walk = Walk::new(model, fixed_rows);
+    let outputs = walk.run(graph, inputs);
+    for (proto::Value { name, .. }, output) in graph.outputs.iter().zip(&outputs) {
+        match output {
+            Ok(value) if !value.is_plain() => {
+                return Err(Doubt::Mixes(format!(
+                    "output {name:?} depends on the number of rows, or on a row's place"
+                )));
+            }
+            Ok(value) if value.length(0) != Ok(&Expr::rows()) => {
+                return Err(Doubt::Mixes(format!("output {name:?} has no batch axis in front")));
+            }
+            _ => {}
+        }
+    }
+    worst(&outputs).or(walk.first_doubt.into_inner()).map_or(Ok(()), |doubt| Err((*doubt).clone()))
+}

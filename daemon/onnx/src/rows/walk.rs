@@ -1,0 +1,189 @@
+//! Takes values through a graph, and through the functions that it calls.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::call::{Bindings, Call, resolve};
+use super::value::{Stop, Value};
+use super::{Doubt, control, rules};
+use crate::proto::{Function, Graph, Model, Node};
+
+/// Nested functions and loops multiply the nodes to visit.
+const MOST_VISITS: usize = 2_000_000;
+const DEEPEST: usize = 48;
+
+pub type Known = Result<Value, Rc<Doubt>>;
+
+pub struct Walk<'a> {
+    functions: HashMap<[&'a str; 3], &'a Function>,
+    opset: i64,
+    fixed_rows: Option<i64>,
+    visits: Cell<usize>,
+    /// Even a node that reaches no output is run, and might fail for a row alone.
+    pub first_doubt: OnceCell<Rc<Doubt>>,
+}
+
+pub struct Scope<'a> {
+    walk: &'a Walk<'a>,
+    values: HashMap<&'a str, Known>,
+    outer: Option<&'a Scope<'a>>,
+    bindings: &'a Bindings<'a>,
+    depth: usize,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(model: &'a Model, fixed_rows: Option<i64>) -> Self {
+        let is_standard = |domain: &str| matches!(domain, "" | "ai.onnx");
+        let opset =
+            model.opsets.iter().find(|it| is_standard(&it.domain)).map_or(0, |it| it.version);
+        // An engine would prefer its own operator of such a name.
+        let is_own = |it: &&Function| {
+            !is_standard(&it.domain)
+                && !["ai.onnx.", "com.microsoft"].iter().any(|start| it.domain.starts_with(start))
+        };
+        let functions = model.functions.iter().filter(is_own);
+        let functions = functions.map(|it| ([&*it.domain, &it.name, &it.overload], it)).collect();
+        Self { functions, opset, fixed_rows, visits: Cell::new(0), first_doubt: OnceCell::new() }
+    }
+
+    pub fn run(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
+        let (values, bindings) = (HashMap::new(), &Bindings::new());
+        Scope { walk: self, values, outer: None, bindings, depth: 0 }.enter(graph, inputs)
+    }
+}
+
+impl<'a> Scope<'a> {
+    /// For a subgraph, whose inputs are given in their order.
+    pub fn call(&self, graph: &Graph, inputs: Vec<Known>) -> Vec<Known> {
+        self.enter(graph, graph.inputs.iter().map(|input| &*input.name).zip(inputs).collect())
+    }
+
+    fn enter(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
+        let stored = graph.initializers.iter().map(|it| (&*it.name, Ok(Value::stored(it))));
+        let sparse = graph.sparse_initializers.iter().flat_map(|it| &it.values);
+        let values = stored
+            .chain(sparse.map(|it| (&*it.name, Ok(Value::default()))))
+            .chain(inputs)
+            .collect();
+        self.walk.visits.set(self.walk.visits.get() + graph.initializers.len());
+        let scope = Scope { values, outer: Some(self), depth: self.depth + 1, ..*self };
+        scope.finish(&graph.nodes, graph.outputs.iter().map(|output| &*output.name))
+    }
+
+    fn finish<'n>(
+        mut self,
+        nodes: &'a [Node],
+        outputs: impl Iterator<Item = &'n str>,
+    ) -> Vec<Known> {
+        // ONNX Runtime takes nodes in any order.
+        let mut waiting: Vec<_> = nodes.iter().collect();
+        loop {
+            let before = waiting.len();
+            waiting.retain(|node| self.has_room() && !self.visit(node));
+            if waiting.len() == before {
+                break;
+            }
+        }
+        let missing = || {
+            Err(Rc::new(Doubt::Unproven("its graph is too large or too tangled to follow".into())))
+        };
+        outputs.map(|name| self.find(name).cloned().unwrap_or_else(missing)).collect()
+    }
+
+    fn has_room(&self) -> bool {
+        self.depth <= DEEPEST && self.walk.visits.replace(self.walk.visits.get() + 1) < MOST_VISITS
+    }
+
+    fn find(&self, name: &str) -> Option<&Known> {
+        self.values.get(name).or_else(|| self.outer?.find(name))
+    }
+
+    /// False if an input is not there yet.
+    fn visit(&mut self, node: &'a Node) -> bool {
+        let input = |slot| node.input(slot).map_or(Some(None), |name| self.find(name).map(Some));
+        let Some(inputs) = (0..node.inputs.len()).map(input).collect::<Option<Vec<_>>>() else {
+            return false;
+        };
+        let outputs = self.evaluate(node, &inputs);
+        let doubt_of_node = outputs.as_ref().map_or_else(|doubt| Some(doubt.clone()), worst);
+        doubt_of_node.into_iter().for_each(|doubt| _ = self.walk.first_doubt.set(doubt));
+        let output = |at: usize| match &outputs {
+            Ok(outputs) => {
+                outputs.get(at).cloned().unwrap_or_else(|| Err(doubt(node, Stop::Unclear)))
+            }
+            Err(doubt) => Err(doubt.clone()),
+        };
+        let named = node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty());
+        self.values.extend(named.map(|(at, name)| (&**name, output(at))));
+        true
+    }
+
+    fn evaluate(&self, node: &Node, inputs: &[Option<&Known>]) -> Result<Vec<Known>, Rc<Doubt>> {
+        if let Some(function) = self.walk.functions.get(&[&*node.domain, &node.op, &node.overload])
+        {
+            return Ok(self.inline(function, node, inputs));
+        }
+        let is_shared = inputs.iter().flatten().all(|it| it.as_ref().is_ok_and(Value::is_shared));
+        if let Some(stop) =
+            rules::mixes_any_rows(&node.op).filter(|_| !is_shared || rules::is_random(&node.op))
+        {
+            return Err(doubt(node, stop));
+        }
+        if let Some(inherited) = worst(inputs.iter().copied().flatten()) {
+            return Err(inherited);
+        }
+        let inputs = inputs.iter().map(|&input| input?.as_ref().ok()).collect();
+        let Walk { opset, fixed_rows, .. } = *self.walk;
+        let call = Call { node, inputs, bindings: self.bindings, opset, fixed_rows };
+        // A subgraph can read any value of the graph around it, and one may come by reference.
+        let has_subgraph = node.attributes.iter().any(|it| {
+            resolve(it, self.bindings).is_some_and(|it| it.graph.is_some() || !it.graphs.is_empty())
+        });
+        let outputs = match has_subgraph {
+            true => control::apply(&call, self),
+            false => rules::apply(&call).map(|all| all.into_iter().map(Ok).collect()),
+        };
+        let check = |output: Known| output?.checked().map_err(|stop| doubt(node, stop));
+        match outputs {
+            Ok(outputs) => Ok(outputs.into_iter().map(check).collect()),
+            // No row reaches it, so its results are the same for all, whatever they are.
+            Err(Stop::NoRule | Stop::Unclear)
+                if is_shared && !has_subgraph && node.is_standard() && node.op != "Dropout" =>
+            {
+                Ok(vec![Ok(Value::default()); node.outputs.len()])
+            }
+            Err(stop) => Err(doubt(node, stop)),
+        }
+    }
+
+    fn inline(&self, function: &Function, node: &Node, inputs: &[Option<&Known>]) -> Vec<Known> {
+        let given =
+            node.attributes.iter().filter_map(|it| Some((&*it.name, resolve(it, self.bindings)?)));
+        let bindings = &function.defaults.iter().map(|it| (&*it.name, it)).chain(given).collect();
+        let inputs = function.inputs.iter().zip(inputs);
+        let values = inputs.filter_map(|(name, &input)| Some((&**name, input?.clone()))).collect();
+        let scope = Scope { walk: self.walk, values, outer: None, bindings, depth: self.depth + 1 };
+        scope.finish(&function.nodes, function.outputs.iter().map(String::as_str))
+    }
+}
+
+/// Known mixing goes before what is only unproven.
+pub fn worst<'a>(values: impl IntoIterator<Item = &'a Known>) -> Option<Rc<Doubt>> {
+    let doubts = values.into_iter().filter_map(|value| value.as_ref().err());
+    doubts.min_by_key(|doubt| matches!(***doubt, Doubt::Unproven(_))).cloned()
+}
+
+pub fn doubt(node: &Node, stop: Stop) -> Rc<Doubt> {
+    let op =
+        if node.is_standard() { node.op.clone() } else { format!("{}.{}", node.domain, node.op) };
+    let source =
+        node.outputs.first().map(|name| format!(" (which gives {name:?})")).unwrap_or_default();
+    Rc::new(match stop {
+        Stop::Mixes(how) => Doubt::Mixes(format!("{op} {how}{source}")),
+        Stop::Unclear => {
+            Doubt::Unproven(format!("the rows cannot be followed through {op}{source}"))
+        }
+        Stop::NoRule => Doubt::Unproven(format!("there is no rule for the operator {op}")),
+    })
+}

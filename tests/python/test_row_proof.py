@@ -1,0 +1,244 @@
+"""The proof that rows are kept apart, against running each row alone."""
+
+import os
+import random
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from harness import FIXTURES, ROOT, pillion, succeeded
+from onnx import helper
+from onnx.backend.test.case.node import collect_testcases
+from random_graphs import Graph
+from test_operators import as_array
+
+PROVER = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/examples/prove_rows")
+EXPORTS = ROOT / ".cache/exports"
+GRAPHS = int(os.environ.get("PILLION_RANDOM_GRAPHS", 1500))
+
+
+def verdicts_on_files(paths):
+    names = "".join(f"{path}\n" for path in paths)
+    done = subprocess.run([PROVER], input=names, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def verdicts(folder, models):
+    paths = [folder / f"{at}.onnx" for at in range(len(models))]
+    for model, path in zip(models, paths, strict=True):
+        onnx.save(model, path)
+    return verdicts_on_files(paths)
+
+
+def rows_are_kept_apart(model, feeds):
+    """None if ONNX Runtime cannot run the batch."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        together = session.run(None, feeds)
+    except Exception:
+        return None
+    rows = len(next(iter(feeds.values())))
+    try:
+        alone = [
+            session.run(None, {k: v[at : at + 1] for k, v in feeds.items()}) for at in range(rows)
+        ]
+    except Exception:
+        return False
+    for output, *pieces in zip(together, *alone, strict=True):
+        if output.shape[:1] != (rows,) or any(it.shape != (1, *output.shape[1:]) for it in pieces):
+            return False
+        tolerance = 1e-2 if output.dtype == np.float16 else 1e-4
+        is_close = np.allclose(
+            output.astype(float), np.concatenate(pieces).astype(float), tolerance, tolerance, True
+        )
+        if not is_close:
+            return False
+    return True
+
+
+def test_no_random_graph_that_mixes_its_rows_is_proven_and_most_others_are(tmp_path):
+    draw, numbers, cases = random.Random(1), np.random.default_rng(1), []
+    for _ in range(GRAPHS):
+        # Equal lengths let a step take one axis for another.
+        sample = numbers.normal(size=(draw.choice([2, 3, 4]), draw.choice([2, 3, 4]), 4))
+        graph = Graph(draw, sample)
+        for _ in range(draw.randrange(2, 9)):
+            graph.grow()
+        axes = [at for at, length in enumerate(graph.values[-1][1]) if length == len(sample)]
+        cases += [(graph.model(axis), sample) for axis in axes]
+
+    proven = missed = refused = 0
+    found = verdicts(tmp_path, [model for model, _ in cases])
+    for at, ((model, sample), verdict) in enumerate(zip(cases, found, strict=True)):
+        is_proven = verdict.startswith("proven")
+        if not is_proven and at % 4:
+            continue
+        samples = [sample, numbers.normal(size=(9, 1, 4)), numbers.normal(size=(6, 5, 4))]
+        truths = [rows_are_kept_apart(model, {"x": x.astype(np.float32)}) for x in samples]
+        assert not (is_proven and False in truths), onnx.printer.to_text(model)
+        proven += is_proven and True in truths
+        missed += 4 * (not is_proven and all(truths))
+        refused += 4 * (False in truths)
+    print(f"of {len(cases)}: {proven} proven, about {missed} missed and {refused} rightly refused")
+    assert proven > GRAPHS / 5 and refused > GRAPHS / 5 and missed < proven / 4
+
+
+def with_rows(case, feeds, batched, axis, output, output_axis):
+    """The case with its rows on that axis of those inputs, and the other inputs as weights."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    graph, nodes, new_feeds = model.graph, list(case.model.graph.node), {}
+    del graph.input[:], graph.output[:], graph.node[:], graph.value_info[:]
+    for name, array in feeds.items():
+        if name not in batched:
+            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            continue
+        rows = np.ascontiguousarray(np.swapaxes(array, 0, axis))
+        # Most cases have one or two rows, so those are repeated, and floats changed.
+        others = rows[::-1] * 0.7 if array.dtype.kind == "f" else rows[::-1]
+        new_feeds[f"{name}_rows"] = [rows, np.concatenate([others.astype(array.dtype), rows])]
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(
+            helper.make_tensor_value_info(f"{name}_rows", kind, ["N", *rows.shape[1:]])
+        )
+        graph.node.append(swap(f"{name}_rows", name, array.ndim, axis))
+    name, rank = output
+    graph.node.extend([*nodes, swap(name, "answer_rows", rank, output_axis)])
+    graph.output.add(name="answer_rows")
+    return model, [{name: both[at] for name, both in new_feeds.items()} for at in range(2)]
+
+
+def swap(source, result, rank, axis):
+    order = list(range(rank))
+    order[0], order[axis] = axis, 0
+    return helper.make_node("Transpose", [source], [result], perm=order)
+
+
+def variants(case):
+    graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
+    feeds = {port.name: as_array(value) for port, value in zip(graph.input, inputs, strict=False)}
+    arrays = [*feeds.values(), *map(as_array, outputs)]
+    if not feeds or any(
+        it is None or it.dtype.kind in "OU" or not 0 < it.size < 1e5 for it in arrays
+    ):
+        return
+    first = next(iter(feeds.values()))
+    for axis, rows in enumerate(first.shape):
+        alike = [name for name, array in feeds.items() if array.shape[axis : axis + 1] == (rows,)]
+        for batched in sorted({tuple(alike[:count]) for count in (1, 2, len(alike))}):
+            for port, array in zip(graph.output, arrays[len(feeds) :], strict=False):
+                for output_axis in range(array.ndim):
+                    yield with_rows(
+                        case, feeds, batched, axis, (port.name, array.ndim), output_axis
+                    )
+
+
+def test_no_operator_case_that_mixes_its_rows_is_proven(tmp_path, request):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = sorted(collect_testcases(None), key=lambda case: case.name)
+    if not request.config.getoption("--all-operators"):
+        random.Random(1).shuffle(cases)
+        first_of_each = {tuple(node.op_type for node in it.model.graph.node): it for it in cases}
+        cases = [case for ops, case in first_of_each.items() if len(ops) < 20]
+    tried = [(case.name, *variant) for case in cases for variant in variants(case)]
+    found = verdicts(tmp_path, [model for _, model, _ in tried])
+    operators, wrong = set(), []
+    for (name, model, batches), verdict in zip(tried, found, strict=True):
+        if verdict.startswith("proven"):
+            truths = [rows_are_kept_apart(model, feeds) for feeds in batches]
+            wrong += [f"{name}: {onnx.printer.to_text(model.graph)[:600]}"] * (False in truths)
+            operators |= {node.op_type for node in model.graph.node if True in truths}
+    print(f"{len(operators)} operators are proven and right, in {len(tried)} variants")
+    assert not wrong, "\n".join(wrong)
+    assert len(operators) > 100
+
+
+def text_model(text, opsets='"": 17, "com.microsoft": 1, "ai.onnx.ml": 1, "own": 1'):
+    return onnx.parser.parse_model(f"<ir_version: 8, opset_import: [{opsets}]> g {text}")
+
+
+ROWS = "(float[N,L,4] x) => (float[N,?,?] y)"
+FUNCTION = """<domain: "own", opset_import: ["": 17]>
+    Shares<over>(a) => (b) { b = Softmax<axis: int = @over>(a) }"""
+ONES = "<float[4] w = {1, 2, 3, 4}>"
+SCAN = """{{ zero = ReduceMean<axes=[1], keepdims=0>(x)
+    last, y = Scan(zero, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1], body =
+        step (float[?,4] old, float[?,4] it) => (float[?,4] new, float[?,4] each) {{
+            each = Add(old, it)  new = Softmax<axis={}>(each) }}> }}"""
+MASKED = """(float[N,L] x, float[N,L] mask) => (float[N,L] y)
+    <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
+    shape = Shape(x)  n = Gather(shape, zero)  l = Gather(shape, one)  stride = Shape<start=1>(mask)
+    rows = Range(zero, n, one)  places = Range(zero, l, one)  column = Unsqueeze(rows, last)
+    starts = Mul(column, stride)  flat_places = Add(starts, places)
+    all = Constant<value_ints = [-1]>()  flat = Reshape(mask, all)
+    picked = Gather(flat, flat_places)  y = Mul(x, picked) }"""
+COORDINATES = """(float[N,4] x) => (float[N,1] y)
+    <int64 zero = {{0}}, int64 one = {{1}}, int64[2] axes = {{1, 2}}> {{
+    shape = Shape(x)  n = Gather(shape, zero)  rows = Range(zero, n, one)
+    own = Unsqueeze(rows, axes)
+    best = ArgMin<axis=1>(x)  wide = Constant<value_ints = [2]>()  place = Unsqueeze(best, wide)
+    points = Concat<axis=-1>({})  y = GatherND(x, points) }}"""
+TEXTS = {
+    "function": (f"{ROWS} {{ y = own.Shares<over=2>(x) }} {FUNCTION}", "proven []"),
+    "function over rows": (f"{ROWS} {{ y = own.Shares<over=0>(x) }} {FUNCTION}", "mixes Softmax"),
+    "scan": (ROWS + SCAN.format(1), "proven []"),
+    "scan over rows": (ROWS + SCAN.format(0), "mixes Softmax"),
+    "contrib": (
+        f"{ROWS} {ONES} {{ a = com.microsoft.BiasGelu(x, w)"
+        "  y = com.microsoft.SkipLayerNormalization(a, x, w) }",
+        "proven []",
+    ),
+    "contrib over rows": (
+        f"{ROWS} {{ a = Transpose<perm=[1, 0, 2]>(x)"
+        "  b = com.microsoft.MultiHeadAttention<num_heads=2>(a, a, a)"
+        "  y = Transpose<perm=[1, 0, 2]>(b) }",
+        "mixes com.microsoft.MultiHeadAttention",
+    ),
+    "attention": (
+        f"{ROWS} {{ y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x) }}",
+        "proven []",
+    ),
+    "classic": (
+        "(float[N,4] x) => (float[N,1] y) { y = ai.onnx.ml.LinearRegressor"
+        "<coefficients=[1.0, 2.0, 3.0, 4.0], intercepts=[0.0]>(x) }",
+        "proven []",
+    ),
+    "out of order": (f"{ROWS} {{ y = Relu(a)  a = Neg(x) }}", "proven []"),
+    "lengths that must be equal": (MASKED, "proven [[(0, 1), (1, 1)]]"),
+    "own coordinates": (COORDINATES.format("own, place"), "proven []"),
+    "others' coordinates": (COORDINATES.format("place, own"), "mixes Concat"),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_functions_subgraphs_and_other_domains(tmp_path, name):
+    model, expected = text_model(TEXTS[name][0]), TEXTS[name][1]
+    assert verdicts(tmp_path, [model])[0].startswith(expected)
+    numbers = np.random.default_rng(1)
+    shapes = {
+        it.name: [axis.dim_value or 4 for axis in it.type.tensor_type.shape.dim]
+        for it in model.graph.input
+    }
+    feeds = {name: numbers.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    assert rows_are_kept_apart(model, feeds) is expected.startswith("proven")
+
+
+def test_the_trained_models_are_proven():
+    paths = [FIXTURES / f"{name}.onnx" for name in ["minilm", "ocr_cls", "ocr_det", "ocr_rec"]]
+    assert verdicts_on_files(paths) == ["proven []"] * len(paths)
+
+
+@pytest.mark.skipif(not EXPORTS.exists(), reason="needs PyTorch: `make test-exports`")
+def test_what_exporters_write_is_batched():
+    reports = {path.stem: succeeded(pillion("check", path)) for path in EXPORTS.glob("*.onnx")}
+    assert {"magika", "yolo", "detr_script", "detr_dynamo"} <= set(reports)
+    assert not {name: report for name, report in reports.items() if "batches of" not in report}
