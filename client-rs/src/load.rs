@@ -115,8 +115,9 @@ impl ModelSource {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
-    /// `is_repeat`: a model that has its name by now may be newer, and stays.
-    pub fn encode(&self, builder: &mut Builder, is_repeat: bool) -> Body {
+    /// A repeat gives the fingerprint that its first load had, since the file may have changed. A
+    /// model that has its name by now may be newer, and stays.
+    pub fn encode(&self, builder: &mut Builder, repeat_of: Option<u64>) -> Body {
         body!(
             builder,
             Load,
@@ -124,7 +125,8 @@ impl ModelSource {
                 path: Some(builder.create_string(&self.path)),
                 name: self.name.as_ref().map(|name| builder.create_string(name)),
                 settings: Some(builder.create_string(&self.settings)),
-                if_absent: is_repeat && self.name.is_some(),
+                if_absent: repeat_of.is_some() && self.name.is_some(),
+                fingerprint: repeat_of.unwrap_or(0),
             }
         )
     }

@@ -27,6 +27,13 @@ pub(crate) struct Message<'a> {
     pub may_move: bool,
 }
 
+/// What the inventory knows of a message's model when it is sent.
+#[derive(Default)]
+pub(crate) struct Address<'a> {
+    pub name: &'a str,
+    pub last_seen: &'a [u64],
+}
+
 /// An input or output as the message describes it.
 #[derive(Clone)]
 pub(crate) struct Placed<'a> {
@@ -61,7 +68,7 @@ impl Message<'_> {
     pub fn encode(
         &self,
         builder: &mut Builder,
-        model: &str,
+        model: Address<'_>,
         deadline: Option<Instant>,
         translate: impl Fn(Extent) -> Extent,
     ) -> Body {
@@ -75,11 +82,12 @@ impl Message<'_> {
             .iter()
             .map(|output| output.encode_output(builder, output.extent.map(&translate)))
             .collect();
+        let follows_swaps = self.fingerprint == 0;
         body!(
             builder,
             Infer,
             InferArgs {
-                model: Some(builder.create_string(model)),
+                model: Some(builder.create_string(model.name)),
                 inputs: Some(builder.create_vector(&inputs)),
                 outputs: (!outputs.is_empty()).then(|| builder.create_vector(&outputs)),
                 timeout_us: timeout_us(deadline),
@@ -87,6 +95,8 @@ impl Message<'_> {
                 priority: self.priority,
                 inline_limit: self.inline_limit,
                 fingerprint: self.fingerprint,
+                last_seen: follows_swaps.then(|| builder.create_vector(model.last_seen)),
+                handle: if follows_swaps { self.model } else { 0 },
                 window: self.window,
                 may_move: self.may_move,
                 latest_only: self.latest_of.is_some(),

@@ -8,8 +8,8 @@ use crate::gpu::OutputSizes;
 use crate::link::{Claim, Link, Reply, ServedModel};
 use crate::load::ModelSource;
 
-/// A model that the daemon serves. Requests go to whichever model has its name at the time, unless
-/// it was loaded with no name: then they go to that very model, or fail with `NotFound`.
+/// A model that the daemon serves. Requests go to that very model or fail, whatever crashes or
+/// restarts. It follows a deliberate swap of its name, unless it was loaded with no name.
 #[derive(Clone)]
 pub struct Model {
     pub(crate) link: Arc<Link>,
@@ -29,7 +29,7 @@ impl Model {
         let Reply::Model(info, connection) = reply else { return reply.unexpected() };
         let link = link.clone();
         let is_pinned = source.as_ref().is_some_and(|source| source.name.is_none());
-        let served = ServedModel::new(&info.name, is_pinned.then_some(info.fingerprint), source);
+        let served = ServedModel::new(&info, is_pinned, source);
         let id = link.outbox.lock().add_model(link.new_id(), served, connection);
         let (claim, sizes) = (Arc::new(link.claim(id)), Arc::default());
         Ok(Self { claim, link, info: info.into(), is_pinned, sizes })

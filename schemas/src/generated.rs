@@ -756,10 +756,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 29;
+pub const ENUM_MAX_BODY: u8 = 30;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 30] = [
+pub const ENUM_VALUES_BODY: [Body; 31] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -790,6 +790,7 @@ pub const ENUM_VALUES_BODY: [Body; 30] = [
   Body::Task,
   Body::NeedRoom,
   Body::Keep,
+  Body::Swapped,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -827,9 +828,10 @@ impl Body {
   pub const Task: Self = Self(27);
   pub const NeedRoom: Self = Self(28);
   pub const Keep: Self = Self(29);
+  pub const Swapped: Self = Self(30);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 29;
+  pub const ENUM_MAX: u8 = 30;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -861,6 +863,7 @@ impl Body {
     Self::Task,
     Self::NeedRoom,
     Self::Keep,
+    Self::Swapped,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -895,6 +898,7 @@ impl Body {
       Self::Task => Some("Task"),
       Self::NeedRoom => Some("NeedRoom"),
       Self::Keep => Some("Keep"),
+      Self::Swapped => Some("Swapped"),
       _ => None,
     }
   }
@@ -1811,6 +1815,7 @@ impl<'a> Load<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
   pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 8;
   pub const VT_IF_ABSENT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1822,6 +1827,7 @@ impl<'a> Load<'a> {
     args: &'args LoadArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Load<'bldr>> {
     let mut builder = LoadBuilder::new(_fbb);
+    builder.add_fingerprint(args.fingerprint);
     if let Some(x) = args.settings { builder.add_settings(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.path { builder.add_path(x); }
@@ -1862,6 +1868,14 @@ impl<'a> Load<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Load::VT_IF_ABSENT, Some(false)).unwrap()}
   }
+  /// Unless 0, the load gets `NotFound` if the model's files now have another.
+  #[inline]
+  pub fn fingerprint(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Load::VT_FINGERPRINT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Load<'_> {
@@ -1874,6 +1888,7 @@ impl ::flatbuffers::Verifiable for Load<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("settings", Self::VT_SETTINGS, false)?
      .visit_field::<bool>("if_absent", Self::VT_IF_ABSENT, false)?
+     .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .finish();
     Ok(())
   }
@@ -1883,6 +1898,7 @@ pub struct LoadArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub settings: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub if_absent: bool,
+    pub fingerprint: u64,
 }
 impl<'a> Default for LoadArgs<'a> {
   #[inline]
@@ -1892,6 +1908,7 @@ impl<'a> Default for LoadArgs<'a> {
       name: None,
       settings: None,
       if_absent: false,
+      fingerprint: 0,
     }
   }
 }
@@ -1918,6 +1935,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LoadBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Load::VT_IF_ABSENT, if_absent, false);
   }
   #[inline]
+  pub fn add_fingerprint(&mut self, fingerprint: u64) {
+    self.fbb_.push_slot::<u64>(Load::VT_FINGERPRINT, fingerprint, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LoadBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     LoadBuilder {
@@ -1940,6 +1961,7 @@ impl ::core::fmt::Debug for Load<'_> {
       ds.field("name", &self.name());
       ds.field("settings", &self.settings());
       ds.field("if_absent", &self.if_absent());
+      ds.field("fingerprint", &self.fingerprint());
       ds.finish()
   }
 }
@@ -3341,6 +3363,8 @@ impl<'a> Infer<'a> {
   pub const VT_KEEP_AS: ::flatbuffers::VOffsetT = 22;
   pub const VT_WINDOW: ::flatbuffers::VOffsetT = 24;
   pub const VT_MAY_MOVE: ::flatbuffers::VOffsetT = 26;
+  pub const VT_LAST_SEEN: ::flatbuffers::VOffsetT = 28;
+  pub const VT_HANDLE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3352,9 +3376,11 @@ impl<'a> Infer<'a> {
     args: &'args InferArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Infer<'bldr>> {
     let mut builder = InferBuilder::new(_fbb);
+    builder.add_handle(args.handle);
     builder.add_keep_as(args.keep_as);
     builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
+    if let Some(x) = args.last_seen { builder.add_last_seen(x); }
     builder.add_window(args.window);
     if let Some(x) = args.stream_key { builder.add_stream_key(x); }
     builder.add_inline_limit(args.inline_limit);
@@ -3463,6 +3489,23 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Infer::VT_MAY_MOVE, Some(false)).unwrap()}
   }
+  /// The `fingerprint` and then the `steps` that the client last heard for this name. If the model
+  /// differs, the request gets `NotFound`, unless that is a deliberate swap: then `Swapped` comes first.
+  #[inline]
+  pub fn last_seen(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Infer::VT_LAST_SEEN, None)}
+  }
+  /// Chosen by the client, and repeated in `Swapped`.
+  #[inline]
+  pub fn handle(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Infer::VT_HANDLE, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3483,6 +3526,8 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<u64>("keep_as", Self::VT_KEEP_AS, false)?
      .visit_field::<u32>("window", Self::VT_WINDOW, false)?
      .visit_field::<bool>("may_move", Self::VT_MAY_MOVE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("last_seen", Self::VT_LAST_SEEN, false)?
+     .visit_field::<u64>("handle", Self::VT_HANDLE, false)?
      .finish();
     Ok(())
   }
@@ -3500,6 +3545,8 @@ pub struct InferArgs<'a> {
     pub keep_as: u64,
     pub window: u32,
     pub may_move: bool,
+    pub last_seen: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub handle: u64,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3517,6 +3564,8 @@ impl<'a> Default for InferArgs<'a> {
       keep_as: 0,
       window: 0,
       may_move: false,
+      last_seen: None,
+      handle: 0,
     }
   }
 }
@@ -3575,6 +3624,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Infer::VT_MAY_MOVE, may_move, false);
   }
   #[inline]
+  pub fn add_last_seen(&mut self, last_seen: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Infer::VT_LAST_SEEN, last_seen);
+  }
+  #[inline]
+  pub fn add_handle(&mut self, handle: u64) {
+    self.fbb_.push_slot::<u64>(Infer::VT_HANDLE, handle, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3605,6 +3662,8 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("keep_as", &self.keep_as());
       ds.field("window", &self.window());
       ds.field("may_move", &self.may_move());
+      ds.field("last_seen", &self.last_seen());
+      ds.field("handle", &self.handle());
       ds.finish()
   }
 }
@@ -4880,6 +4939,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_METADATA: ::flatbuffers::VOffsetT = 18;
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 20;
   pub const VT_STREAMS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_STEPS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4892,6 +4952,7 @@ impl<'a> ModelInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
     builder.add_fingerprint(args.fingerprint);
+    if let Some(x) = args.steps { builder.add_steps(x); }
     if let Some(x) = args.metadata { builder.add_metadata(x); }
     if let Some(x) = args.properties { builder.add_properties(x); }
     if let Some(x) = args.notes { builder.add_notes(x); }
@@ -4982,6 +5043,14 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ModelInfo::VT_STREAMS, Some(false)).unwrap()}
   }
+  /// For a pipeline: a hash of the name and fingerprint of each model that it reaches.
+  #[inline]
+  pub fn steps(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(ModelInfo::VT_STEPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -5000,6 +5069,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("metadata", Self::VT_METADATA, false)?
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .visit_field::<bool>("streams", Self::VT_STREAMS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("steps", Self::VT_STEPS, false)?
      .finish();
     Ok(())
   }
@@ -5015,6 +5085,7 @@ pub struct ModelInfoArgs<'a> {
     pub metadata: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
     pub fingerprint: u64,
     pub streams: bool,
+    pub steps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -5030,6 +5101,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       metadata: None,
       fingerprint: 0,
       streams: false,
+      steps: None,
     }
   }
 }
@@ -5080,6 +5152,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(ModelInfo::VT_STREAMS, streams, false);
   }
   #[inline]
+  pub fn add_steps(&mut self, steps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_STEPS, steps);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -5108,6 +5184,122 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("metadata", &self.metadata());
       ds.field("fingerprint", &self.fingerprint());
       ds.field("streams", &self.streams());
+      ds.field("steps", &self.steps());
+      ds.finish()
+  }
+}
+pub enum SwappedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An `Infer` has gone to a model that was swapped in since its `last_seen`.
+pub struct Swapped<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Swapped<'a> {
+  type Inner = Swapped<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Swapped<'a> {
+  pub const VT_HANDLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEEN: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Swapped { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SwappedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Swapped<'bldr>> {
+    let mut builder = SwappedBuilder::new(_fbb);
+    builder.add_handle(args.handle);
+    if let Some(x) = args.seen { builder.add_seen(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn handle(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Swapped::VT_HANDLE, Some(0)).unwrap()}
+  }
+  /// What to send as `last_seen` from now on.
+  #[inline]
+  pub fn seen(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Swapped::VT_SEEN, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Swapped<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("handle", Self::VT_HANDLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("seen", Self::VT_SEEN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SwappedArgs<'a> {
+    pub handle: u64,
+    pub seen: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for SwappedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SwappedArgs {
+      handle: 0,
+      seen: None,
+    }
+  }
+}
+
+pub struct SwappedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SwappedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_handle(&mut self, handle: u64) {
+    self.fbb_.push_slot::<u64>(Swapped::VT_HANDLE, handle, 0);
+  }
+  #[inline]
+  pub fn add_seen(&mut self, seen: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Swapped::VT_SEEN, seen);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SwappedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SwappedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Swapped<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Swapped<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Swapped");
+      ds.field("handle", &self.handle());
+      ds.field("seen", &self.seen());
       ds.finish()
   }
 }
@@ -6993,6 +7185,21 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_swapped(&self) -> Option<Swapped<'a>> {
+    if self.body_type() == Body::Swapped {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Swapped::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -7033,6 +7240,7 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Task => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Task>>("Body::Task", pos),
           Body::NeedRoom => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NeedRoom>>("Body::NeedRoom", pos),
           Body::Keep => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keep>>("Body::Keep", pos),
+          Body::Swapped => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Swapped>>("Body::Swapped", pos),
           _ => Ok(()),
         }
      })?
@@ -7306,6 +7514,13 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::Keep => {
           if let Some(x) = self.body_as_keep() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Swapped => {
+          if let Some(x) = self.body_as_swapped() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

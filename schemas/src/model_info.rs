@@ -38,6 +38,17 @@ pub struct ModelInfo {
     pub fingerprint: u64,
     /// Whether a request gives any number of parts in place of one answer.
     pub streams: bool,
+    /// For a pipeline: a hash of the name and fingerprint of each model that it reaches.
+    #[doc(hidden)]
+    pub steps: Vec<u64>,
+}
+
+impl ModelInfo {
+    /// What a client that has heard this sends as `last_seen`.
+    #[doc(hidden)]
+    pub fn seen(&self) -> impl Iterator<Item = u64> {
+        std::iter::once(self.fingerprint).chain(self.steps.iter().copied())
+    }
 }
 
 impl fmt::Display for TensorSpec {
@@ -104,6 +115,7 @@ impl wire::ModelInfo<'_> {
                 metadata: Some(encode_entries(builder, &info.metadata)),
                 fingerprint: info.fingerprint,
                 streams: info.streams,
+                steps: (!info.steps.is_empty()).then(|| builder.create_vector(&info.steps)),
             }
         )
     }
@@ -120,6 +132,7 @@ impl wire::ModelInfo<'_> {
             metadata: decode_entries(self.metadata()),
             fingerprint: self.fingerprint(),
             streams: self.streams(),
+            steps: self.steps().iter().flatten().collect(),
         }
     }
 }

@@ -114,7 +114,13 @@ impl Inbox {
             match (message.id(), message.body_as_failure()) {
                 // A failure that answers no call says why the daemon is hanging up.
                 (0 | HELLO, Some(failure)) => return Err(failure.decode()),
-                (0, _) => self.granted.update(frame, link, connection.number)?,
+                (0, _) => match message.body_as_swapped() {
+                    Some(swap) => {
+                        let seen = swap.seen().iter().flatten().collect();
+                        link.outbox.lock().note_swap(swap.handle(), seen);
+                    }
+                    None => self.granted.update(frame, link, connection.number)?,
+                },
                 (HELLO, _) if message.more() => {}
                 (HELLO, _) => {
                     self.is_greeted = true;

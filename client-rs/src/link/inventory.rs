@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use litemap::LiteMap;
-use pillion_protocol::{Error, Result, error};
+use pillion_protocol::{Error, ModelInfo, Result, error};
 
 use super::outgoing::get_model;
 use super::writer::Writer;
 use crate::load::ModelSource;
 use crate::memory::{Memory, SharedMemory};
+use crate::message::Address;
 
 #[derive(Default)]
 pub(crate) struct Inventory {
@@ -31,29 +32,43 @@ pub(super) enum Missing {
 pub(crate) struct ServedModel {
     /// Its name in the present daemon.
     name: String,
-    /// Of one that was loaded with no name, and so is known by its content.
-    fingerprint: Option<u64>,
-    /// If this client loaded it, and has not unloaded it.
+    /// Its fingerprint, and then its steps', as a daemon last told them.
+    seen: Vec<u64>,
+    /// It was loaded with no name, and so follows no swap.
+    is_pinned: bool,
+    /// If this client loaded it, and it has not been unloaded or swapped since.
     source: Option<Arc<ModelSource>>,
     claims: usize,
 }
 
 impl ServedModel {
-    pub fn new(name: &str, fingerprint: Option<u64>, source: Option<Arc<ModelSource>>) -> Self {
-        Self { name: name.to_owned(), fingerprint, source, claims: 1 }
+    pub fn new(info: &ModelInfo, is_pinned: bool, source: Option<Arc<ModelSource>>) -> Self {
+        Self { name: info.name.clone(), seen: info.seen().collect(), is_pinned, source, claims: 1 }
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        self.seen.first().copied()
     }
 
     /// What was loaded under a name is kept unclaimed, since `Client::model` can claim it again.
     fn is_needed(&self) -> bool {
-        self.claims > 0 || self.source.is_some() && self.fingerprint.is_none()
+        self.claims > 0 || self.source.is_some() && !self.is_pinned
     }
 }
 
 impl Inventory {
     /// Gives the id that it is counted under: `id`, unless it was here already.
     pub(super) fn add_model(&mut self, id: u64, model: ServedModel) -> u64 {
+        let is_namesake =
+            |known: &ServedModel| known.name == model.name && known.is_pinned == model.is_pinned;
+        if model.source.is_some() && !model.is_pinned {
+            let swapped = self.models.iter().filter(|(_, known)| is_namesake(known));
+            for id in swapped.map(|(&id, _)| id).collect::<Vec<_>>() {
+                self.note_swap(id, model.seen.clone());
+            }
+        }
         for (&known_id, known) in &mut self.models {
-            if (&known.name, known.fingerprint) == (&model.name, model.fingerprint) {
+            if is_namesake(known) && known.seen == model.seen {
                 known.claims += 1;
                 known.source = model.source.or(known.source.take());
                 return known_id;
@@ -61,6 +76,16 @@ impl Inventory {
         }
         self.models.insert(id, model);
         id
+    }
+
+    pub(super) fn note_swap(&mut self, id: u64, seen: Vec<u64>) {
+        let Some(model) = self.models.get_mut(&id) else { return };
+        let before = model.fingerprint();
+        model.seen = seen;
+        // No later daemon should get the model that was swapped out.
+        if model.fingerprint() != before {
+            self.forget_source(id);
+        }
     }
 
     pub(super) fn drop_claim_to_model(&mut self, id: u64) {
@@ -91,8 +116,9 @@ impl Inventory {
         }
     }
 
-    pub(super) fn model_name(&self, id: u64) -> &str {
-        self.models.get(&id).map_or("", |model| &model.name)
+    pub(super) fn address(&self, id: u64) -> Address<'_> {
+        let model = self.models.get(&id);
+        model.map(|model| Address { name: &model.name, last_seen: &model.seen }).unwrap_or_default()
     }
 
     pub(super) fn rename(&mut self, id: u64, name: &str) {
@@ -102,7 +128,7 @@ impl Inventory {
     /// The load by which this client gave the daemon a model of that name.
     pub(super) fn loaded_as(&self, name: &str) -> Option<u64> {
         let loads = self.loads().filter(|(_, model)| model.name == name);
-        loads.min_by_key(|(_, model)| model.fingerprint.is_some()).map(|(&id, _)| id)
+        loads.min_by_key(|(_, model)| model.is_pinned).map(|(&id, _)| id)
     }
 
     /// If model `id` is missing, what to ask for next: a load that may bring it, or else itself.
@@ -128,7 +154,7 @@ impl Inventory {
         let mut wanted = Vec::new();
         // Those with a name go first, or one without could take it.
         for has_name in [true, false] {
-            let loads = self.loads().filter(|(_, model)| model.fingerprint.is_none() == has_name);
+            let loads = self.loads().filter(|(_, model)| model.is_pinned != has_name);
             wanted.extend(loads.filter(|(_, model)| model.claims > 0).map(|(&id, _)| id));
         }
         wanted.extend(self.regions.iter().filter(|(_, it)| it.is_eager).map(|(&id, _)| id));
@@ -150,10 +176,11 @@ impl Inventory {
             (Some(region), _) => {
                 writer.send(id, region.descriptor(), |builder, _| region.encode(builder, id))?
             }
-            (_, Some(ServedModel { source: Some(source), .. })) => {
-                writer.send(id, source.descriptor(), |builder, _| source.encode(builder, true))?
+            (_, Some(model @ ServedModel { source: Some(source), .. })) => {
+                let loaded = model.fingerprint();
+                writer.send(id, source.descriptor(), |builder, _| source.encode(builder, loaded))?
             }
-            _ => writer.send(id, None, |builder, _| get_model(builder, self.model_name(id)))?,
+            _ => writer.send(id, None, |builder, _| get_model(builder, self.address(id).name))?,
         }
         self.missing.insert(id, Missing::Asked { last_call });
         Ok(())

@@ -76,7 +76,7 @@ impl Outbox {
                 }
             }
             Outgoing::Infer(message, deadline) => {
-                writer.infer(id, message, *deadline, || inventory.model_name(message.model))
+                writer.infer(id, message, *deadline, || inventory.address(message.model))
             }
             Outgoing::Control(control) => {
                 writer.send(id, control.descriptor(), |builder, _| control.encode(builder))
@@ -212,6 +212,12 @@ impl Outbox {
             self.note_whether_known(id, Some(known_to));
         }
         counted_under
+    }
+
+    pub(super) fn note_swap(&mut self, model: u64, seen: Vec<u64>) {
+        self.inventory.note_swap(model, seen);
+        // The daemon's copies of prepared calls still say what was seen before.
+        self.writer.iter_mut().for_each(|writer| writer.kept.clear());
     }
 
     fn note_whether_known(&mut self, id: u64, known_to: Option<u64>) {

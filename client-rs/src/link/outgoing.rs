@@ -76,7 +76,7 @@ impl Control {
     pub(super) fn encode(&self, builder: &mut Builder) -> Body {
         match self {
             Self::GetModel(name) => get_model(builder, name),
-            Self::Load(source) => source.encode(builder, false),
+            Self::Load(source) => source.encode(builder, None),
             Self::Unload(name) => {
                 body!(builder, Unload, UnloadArgs { name: Some(builder.create_string(name)) })
             }

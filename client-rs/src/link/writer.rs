@@ -14,7 +14,7 @@ use super::Connection;
 use super::bells::Bells;
 use crate::buffer::Returns;
 use crate::errors::broken;
-use crate::message::{Message, timeout_us};
+use crate::message::{Address, Message, timeout_us};
 
 const RETURNS_PER_MESSAGE: usize = 4096;
 /// A connection that makes fewer calls is not worth a pair of rings.
@@ -111,7 +111,7 @@ impl Writer {
         id: u64,
         message: &Message<'_>,
         deadline: Option<Instant>,
-        model: impl FnOnce() -> &'a str,
+        model: impl FnOnce() -> Address<'a>,
     ) -> Result<()> {
         self.calls = self.calls.saturating_add(1);
         if self.calls == CALLS_BEFORE_RINGS {

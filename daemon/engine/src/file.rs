@@ -58,6 +58,11 @@ impl ModelFile {
         self.path.parent().unwrap_or(Path::new("/"))
     }
 
+    /// Whether another file has been renamed over it.
+    pub(super) fn is_replaced(&self) -> bool {
+        self.path.exists() && self.file.metadata().is_ok_and(|ours| ours.nlink() == 0)
+    }
+
     /// Whether the daemon finds this very file at its path.
     pub(super) fn is_at_its_path(&self) -> bool {
         let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
@@ -73,6 +78,11 @@ impl Read for FromStart<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
     }
+}
+
+/// Of what it holds now, wherever its position is.
+pub fn hash_file(file: &File) -> io::Result<blake3::Hash> {
+    Ok(blake3::Hasher::new().update_reader(FromStart(file, 0))?.finalize())
 }
 
 pub(super) fn open(path: &Path) -> Result<File> {

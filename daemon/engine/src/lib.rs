@@ -23,7 +23,7 @@ use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 pub use self::builtin::{Builtin, Passthrough};
 pub use self::compare::{difference, looks_the_same};
-pub use self::file::{ModelFile, WEIGHTS_BYTES, has_extension};
+pub use self::file::{ModelFile, WEIGHTS_BYTES, has_extension, hash_file};
 pub use self::onnx_model::OnnxModel;
 pub use self::room::{HEADROOM, check_room, no_room};
 pub use self::session_options::{Optimization, SessionOptions};

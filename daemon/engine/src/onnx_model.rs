@@ -10,7 +10,7 @@ use pillion_onnx::{Facts, first_axis};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::Signature;
 
-use crate::file::{ModelFile, WEIGHTS_BYTES, file_error, open, regular_len};
+use crate::file::{ModelFile, WEIGHTS_BYTES, file_error, hash_file, open, regular_len};
 
 /// The host decides what runs next.
 const CONTROL_FLOW: [&str; 3] = ["If", "Loop", "Scan"];
@@ -84,9 +84,7 @@ impl OnnxModel {
         let mut hasher = self.hasher();
         for file in self.external_files() {
             let (path, file) = file?;
-            let mut part = blake3::Hasher::new();
-            part.update_reader(file).map_err(|cause| file_error(&path, &cause))?;
-            hasher.update(part.finalize().as_bytes());
+            hasher.update(hash_file(&file).map_err(|cause| file_error(&path, &cause))?.as_bytes());
         }
         Ok(hasher.finalize())
     }
@@ -121,9 +119,18 @@ impl OnnxModel {
         self.external_files().map(|file| file.and_then(read)).collect()
     }
 
-    fn external_files(&self) -> impl Iterator<Item = Result<(PathBuf, File)>> {
+    /// Opens them, in the order of `facts.external.files`.
+    pub fn external_files(&self) -> impl Iterator<Item = Result<(PathBuf, File)>> {
         self.facts.external.files.iter().map(|(name, &needed)| {
             if !self.file.is_at_its_path() {
+                if self.file.is_replaced() {
+                    fail!(
+                        NotFound,
+                        "{:?} has changed on disk, so {name:?} may hold another model's weights; \
+                         load it again",
+                        self.file.path
+                    );
+                }
                 fail!(
                     NotFound,
                     "the model keeps weights in {name:?}, but the daemon does not see its folder \

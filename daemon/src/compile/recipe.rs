@@ -67,7 +67,7 @@ impl Recipe {
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Mxr, child::Setback> {
         let compiled = child::run(&self.file, inputs, self.options, gpu, is_wanted)?;
-        // The child has read external weights from their files.
+        // The child has read external weights from their files, which `pillion compile` does not copy.
         let is_self_contained =
             self.source.facts().is_none_or(|facts| facts.external.files.is_empty());
         if !is_self_contained && self.source.digest().ok() != Some(self.digest) {

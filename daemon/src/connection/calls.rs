@@ -27,6 +27,8 @@ struct Kept {
     frame: Box<[u8]>,
     model: String,
     fingerprint: u64,
+    handle: u64,
+    last_seen: Box<[u64]>,
     terms: Terms,
     berth: Arc<Berth>,
     _claim: Claim,
@@ -55,6 +57,11 @@ impl Calls {
         let Self { peer, regions, berth, .. } = self;
         let rights = peer.rights();
         models.with(infer.model(), infer.fingerprint(), &rights, |model| {
+            if let Some(seen) = infer.last_seen()
+                && let Some(successor) = model.successor_of(seen.iter())?
+            {
+                peer.report_swap(infer.handle(), successor);
+            }
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
             let signature = model.signature();
             let draft = infer::draft(infer, signature, berth.take(), &regions.lock(), peer)?;
@@ -75,11 +82,16 @@ impl Calls {
         noted: Noted<'_>,
     ) -> Result<()> {
         let (Self { peer, regions, kept, .. }, arrived) = (&*self, Instant::now());
-        let Some(Kept { frame, model, fingerprint, terms, berth, .. }) = kept.get(&call) else {
+        let Some(Kept { frame, model, fingerprint, handle, last_seen, terms, berth, .. }) =
+            kept.get(&call)
+        else {
             fail!(InvalidRequest, "no call is kept as {call} on this connection");
         };
         let rights = peer.rights();
         models.with(model, *fingerprint, &rights, |model| {
+            if let Some(successor) = model.successor_of(last_seen.iter().copied())? {
+                peer.report_swap(*handle, successor);
+            }
             let urgency = terms.urgency(&rights, arrived, timeout_us);
             let signature = model.signature();
             let request = match berth.take().filter(|spare| spare.is_for(signature)) {
@@ -126,6 +138,8 @@ impl Calls {
             frame: frame.into(),
             model: infer.model().to_owned(),
             fingerprint: infer.fingerprint(),
+            handle: infer.handle(),
+            last_seen: infer.last_seen().iter().flatten().collect(),
             terms,
             berth: Berth::for_repeats(),
         };

@@ -174,7 +174,8 @@ impl Dispatcher {
         } else if let Some(request) = message.body_as_get_model() {
             find_model(id, request.name(), server, peer)?;
         } else if let Some(request) = message.body_as_load() {
-            match request.name().filter(|name| request.if_absent() && server.models.has(name)) {
+            let stays = |name: &&str| server.models.has_precedence(name, request.fingerprint());
+            match request.name().filter(|_| request.if_absent()).filter(stays) {
                 Some(name) => find_model(id, name, server, peer)?,
                 None => server.models.load(order(id, request, descriptor, peer)?)?,
             }
@@ -260,6 +261,8 @@ fn order(
             file,
             loader,
             is_unnamed: request.name().is_none(),
+            is_swap: request.name().is_some() && !request.if_absent(),
+            fingerprint: Some(request.fingerprint()).filter(|&it| it != 0),
             ..Origin::new(&path, settings)
         },
         cause,

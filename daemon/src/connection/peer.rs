@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 use pillion_memory::{Arena, Block, Span, ring};
 use pillion_protocol::{
-    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, Result, Sender, Stamped, body, error,
-    fail, limits, wire,
+    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, ModelInfo, Result, Sender, Stamped, body,
+    error, fail, limits, wire,
 };
 use pillion_tensor::memory_error;
 use rustix::net::Shutdown;
@@ -249,6 +249,17 @@ impl Peer {
         let envelope = Envelope { more: true, ..Envelope::new(id) };
         let _ = self.send(&mut self.state.lock(), envelope, |builder| {
             body!(builder, Progress, ProgressArgs { text: Some(builder.create_string(text)) })
+        });
+    }
+
+    pub fn report_swap(&self, handle: u64, model: &ModelInfo) {
+        let seen: Vec<_> = model.seen().collect();
+        let _ = self.send(&mut self.state.lock(), Envelope::default(), |builder| {
+            body!(
+                builder,
+                Swapped,
+                SwappedArgs { handle, seen: Some(builder.create_vector(&seen)) }
+            )
         });
     }
 

@@ -25,7 +25,7 @@ pub(super) fn make_room(entries: &Entries, coming: usize, devices: &Devices) -> 
             return false;
         };
         let name = sleeper.info().name.clone();
-        let served = table.by_name.get_mut(&name).and_then(|entry| entry.model.as_mut());
+        let served = table.served_mut(&name);
         let old = served.map(|it| std::mem::replace(&mut it.body, Body::Engine(Box::new(sleeper))));
         drop(table);
         drop(old);

@@ -4,12 +4,15 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
 use pillion_protocol::{ModelInfo, Result, error, fail};
+use pillion_tensor::about;
 
+use super::files::{FirstReading, PrivateFolder};
 use super::loader::{Loader, report, return_freed_memory};
 use super::model::{Identity, Start};
 use super::origin::Known;
 use super::served::{Body, Served};
-use super::{Cause, Inspected, Model, Order, Origin, budget, decide, rehearsal};
+use super::table::Entry;
+use super::{Cause, Change, Inspected, Model, Order, Origin, budget, decide, rehearsal};
 use crate::backends::Source;
 use crate::compile::Readiness;
 use crate::config::Settings;
@@ -138,20 +141,32 @@ impl Loader {
         report(&self.entries, order, "reading the file");
         let listing = order.origin.listing.clone();
         let settings = Settings::parse(&order.origin.settings)?;
-        let (source, folder) = order.origin.read(&self.around.scratch)?;
+        let explain = |error| match order.origin.fingerprint {
+            Some(_) => about("its files are no longer as they were loaded", error),
+            None => error,
+        };
+        let (source, folder) = order.origin.read(&self.around.scratch).map_err(explain)?;
         let engine = settings.engine.unwrap_or_else(|| self.entries.0.read().engine);
-        let decision = decide(engine, source, &settings)?;
+        let mut decision = decide(engine, source.clone(), &settings)?;
         let identity = Identity::new(&decision, &settings, listing.clone())?;
+        order.origin.check_content(identity.fingerprint())?;
         if let Some(reason) = self.around.access.verdicts().on_model(identity.fingerprint()) {
             fail!(ModelError, "{reason}");
         }
+        let origin = order.origin.holding(&decision.source);
         if let Some(installed) = self.find_same(order, &identity)? {
+            self.adopt(order, origin, &installed);
             return Ok(installed);
         }
         let name = order.name.clone().map_or_else(|| self.reserve_name(order), Ok)?;
         self.take_name(&name, order)?;
 
         tracing::info!(model = name, engine = decision.kind.name(), "loading: {}", decision.why);
+        let first_reading = FirstReading::new(source, identity.digest.into());
+        let folder = match folder {
+            None => PrivateFolder::if_needed(&mut decision, &self.around.scratch)?,
+            strangers => strangers,
+        };
         let known = order
             .origin
             .known
@@ -179,14 +194,11 @@ impl Loader {
             kind: identity.kind,
             findings: inspected.findings.clone(),
         };
-        // The open file is this very version, whatever is saved under its name later.
-        let source = &inspected.decision.source;
-        let is_whole = source.facts().is_some_and(|facts| facts.external.files.is_empty());
-        let read = source.file().filter(|file| is_whole && file.path == order.origin.path());
-        let file = order.origin.file.clone().or(read.map(|file| file.file.clone()));
-        let origin = Origin { file, known: Some(known), ..order.origin.clone() };
+        let fingerprint = Some(identity.fingerprint());
+        let origin = Origin { fingerprint, known: Some(known), ..origin };
         let start = Start { name, origin, identity, folder, on_change: self.on_change.clone() };
         let model = Model::start(start, &inspected, &self.around)?;
+        first_reading.confirm(&inspected.decision.source)?;
         self.warming.push(Warming { model, started, orders: Vec::new(), progress: None });
         Ok(Installed::Warming(self.warming.len() - 1))
     }
@@ -202,8 +214,10 @@ impl Loader {
         };
         let is_waking = matches!(order.cause, Cause::Wake);
         let table = self.entries.0.read();
-        let served = table
-            .models()
+        // One that cannot wake is of no use, whatever it once was.
+        let usable = table.by_name.values().filter(|entry| entry.lost().is_none());
+        let served = usable
+            .filter_map(Entry::engine)
             .find(|model| !is_waking && is_same(model))
             .map(|model| model.info().clone());
         drop(table);
@@ -222,14 +236,31 @@ impl Loader {
         }
         if order.name.is_some() {
             self.abandon_pipeline(&info.name, "it was loaded again");
-            let mut table = self.entries.0.write();
-            table
-                .by_name
-                .get_mut(&info.name)
-                .and_then(|entry| entry.model.as_mut())
-                .map(Served::renew);
+            self.entries.0.write().served_mut(&info.name).map(Served::renew);
         }
         Ok(Some(Installed::Already(info)))
+    }
+
+    /// A swap for the same content keeps the engines, but is a swap to handles and after a crash.
+    fn adopt(&mut self, order: &Order, origin: Origin, installed: &Installed) {
+        let is_swap = origin.is_swap && origin.fingerprint.is_none();
+        let Some(name) = order.name.as_ref().filter(|_| is_swap) else { return };
+        if self.take_name(name, order).is_err() {
+            return;
+        } else if let &Installed::Warming(at) = installed {
+            return self.warming[at].model.adopt(origin);
+        }
+        let mut table = self.entries.0.write();
+        let Some(Entry { model: Some(served), tenure, .. }) = table.by_name.get_mut(name) else {
+            return;
+        };
+        let Body::Engine(model) = &mut served.body else { return };
+        served.is_swap = true;
+        tenure.iter_mut().for_each(|tenure| tenure.pass_to(&origin));
+        model.adopt(origin);
+        let (origin, engine) = (model.origin.clone(), model.engine);
+        drop(table);
+        Change::report_serving(name, &origin, Some(engine));
     }
 
     /// For an order that has none.

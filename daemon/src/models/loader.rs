@@ -1,7 +1,6 @@
 //! The thread that loads and unloads, so that no request waits for either.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -140,25 +139,23 @@ impl Loader {
     /// Puts it in the place of whatever has its name.
     pub fn serve(&self, mut served: Served, origin: &Origin, engine: Option<Kind>) -> ModelInfo {
         served.set_listing(origin.listing.clone());
+        served.is_swap = origin.is_swap;
         let info = served.info().clone();
-        uplink::report(
-            &Change::Serving { name: info.name.clone(), origin: Box::new(origin.clone()), engine },
-            origin.file.as_ref().map(AsFd::as_fd),
-        );
+        Change::report_serving(&info.name, origin, engine);
         let hold = later::hold();
         let mut table = self.entries.0.write();
         if table.is_closed {
             table.close_unless_a_step(&served);
         }
         let entry = table.by_name.entry(info.name.clone()).or_default();
-        let loader = origin.loader.as_ref().map(|loader| loader.uid);
-        if let Some(tenure) = &mut entry.tenure {
-            (tenure.loader, tenure.is_by_default) = (loader, origin.is_unnamed);
-        }
+        entry.tenure.iter_mut().for_each(|tenure| tenure.pass_to(origin));
         let (replaced, hosted) = (entry.model.replace(served), entry.hosted.take());
-        (entry.awaited, entry.failure) = (None, None);
+        (entry.awaited, entry.failure, entry.failed_fingerprint) = (None, None, None);
         let sleeper = replaced.as_ref().and_then(Served::engine).filter(|old| old.is_asleep());
         sleeper.zip(entry.engine()).into_iter().for_each(|(old, new)| old.hand_over(new));
+        if replaced.as_ref().is_some_and(|old| old.info().fingerprint != info.fingerprint) {
+            table.renew_step_hashes();
+        }
         drop(table);
         drop(hold);
         // Outside the lock: this waits for the requests that the old model has accepted.
@@ -197,6 +194,7 @@ impl Loader {
             entry.progress = None;
             if failure.is_none() || (order.rights().is_none() && !was_abandoned) {
                 entry.failure = failure.cloned();
+                entry.failed_fingerprint = failure.and(order.origin.fingerprint);
             }
             if let Some((error, model)) =
                 failure.zip(entry.engine()).filter(|_| matches!(order.cause, Cause::Wake))

@@ -4,6 +4,8 @@ mod budget;
 mod change;
 mod decision;
 mod engines;
+mod files;
+mod handles;
 mod hosted;
 mod inspect;
 mod loader;
@@ -22,7 +24,7 @@ pub mod trial;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
-use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail};
+use pillion_protocol::{Error, ModelInfo, Result, error, fail};
 
 pub use self::change::Change;
 pub use self::decision::{Decision, decide, gpus_for};
@@ -106,7 +108,7 @@ impl Models {
             Ok(served) if [0, served.info().fingerprint].contains(&fingerprint) => {
                 self.lend(Found { served, table: &table }, action)
             }
-            Err(error) if fingerprint == 0 || error.kind() != ErrorKind::NotFound => Err(error),
+            Err(error) if fingerprint == 0 || table.entry(name).is_some() => Err(error),
             _ => Err(replaced(name)),
         }
     }
@@ -119,11 +121,12 @@ impl Models {
         Ok(outcome)
     }
 
-    /// Whether a model has been given this name, or is loading under it.
-    pub fn has(&self, name: &str) -> bool {
-        let table = self.entries.0.read();
-        table.by_name.get(name).is_some_and(|entry| {
-            (entry.model.is_some() || entry.is_coming()) && !entry.is_unnamed()
+    /// Whether a client's repeat of the load that gave `fingerprint` has to yield: a model has been
+    /// given this name, is loading under it, or had it when a crash lost it.
+    pub fn has_precedence(&self, name: &str, fingerprint: u64) -> bool {
+        self.entries.0.read().by_name.get(name).is_some_and(|entry| {
+            let has_lost_another = entry.lost().is_some_and(|lost| lost != fingerprint);
+            (entry.model.is_some() || entry.is_coming() || has_lost_another) && !entry.is_unnamed()
         })
     }
 

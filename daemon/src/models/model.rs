@@ -7,8 +7,8 @@ use pillion_engine::samples;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result};
 use pillion_tensor::signature::{Port, Signature, fingerprint};
-use tempfile::TempDir;
 
+use super::files::PrivateFolder;
 use super::reshape::Reshaping;
 use super::{Decision, Inspected, Origin, Surroundings, replaced};
 use crate::backends::Kind;
@@ -25,7 +25,7 @@ pub struct Model {
     pub runner: Runner,
     reshaping: Option<Arc<Reshaping>>,
     builder: Option<Builder>,
-    _folder: Option<TempDir>,
+    _folder: Option<PrivateFolder>,
     pub(super) identity: Identity,
     pub(super) origin: Origin,
     /// Not that of its identity, if that one refused it.
@@ -58,7 +58,7 @@ pub(super) struct Start {
     pub origin: Origin,
     pub identity: Identity,
     /// Holds its files.
-    pub folder: Option<TempDir>,
+    pub folder: Option<PrivateFolder>,
     /// Called when its programs have changed.
     pub on_change: Arc<dyn Fn() + Send + Sync>,
 }
@@ -206,6 +206,13 @@ impl Model {
             weights: Weights::default(),
             sleep: Some(AtomicBool::new(false)),
         })
+    }
+
+    /// From now on it is loaded again from `origin`, which has the same content.
+    pub(super) fn adopt(&mut self, origin: Origin) {
+        self.status.path = Some(origin.path.to_string_lossy().into_owned());
+        let (fingerprint, known) = (self.origin.fingerprint, self.origin.known.take());
+        self.origin = Origin { fingerprint, known, ..origin };
     }
 
     pub(super) fn is_asleep(&self) -> bool {

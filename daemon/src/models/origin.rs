@@ -1,19 +1,17 @@
 //! Where a model came from, which is all that it takes to load it again.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
+use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pillion_engine::{ModelFile, WEIGHTS_BYTES};
-use pillion_protocol::{Error, PIPELINE, Result, error};
-use pillion_tensor::signature::fingerprint;
+use pillion_engine::ModelFile;
+use pillion_protocol::{Error, PIPELINE, Result, error, fail};
 use serde::{Deserialize, Serialize};
-use tempfile::TempDir;
 
+use super::files::PrivateFolder;
 use super::trial::Findings;
 use crate::access::{Credentials, Mode, open_as};
 use crate::backends::{Kind, Source};
@@ -32,6 +30,11 @@ pub struct Origin {
     pub loader: Option<Credentials>,
     /// Its loader gave no name, so the one that it has says nothing of what it is.
     pub is_unnamed: bool,
+    /// Someone asked for it to take its name, as a `load` or `SIGHUP` does and a start does not.
+    /// Only then do handles to another model of that name follow.
+    pub is_swap: bool,
+    /// Present if it has been served before: its files must still have this content.
+    pub fingerprint: Option<u64>,
     pub known: Option<Known>,
     /// Present for a model of a repository, or a worker.
     pub listing: Option<Arc<Listing>>,
@@ -53,6 +56,8 @@ impl Origin {
             settings: settings.into(),
             loader: None,
             is_unnamed: false,
+            is_swap: true,
+            fingerprint: None,
             known: None,
             listing: None,
         }
@@ -71,13 +76,28 @@ impl Origin {
         self.path == PIPELINE
     }
 
-    /// Present once it has been served.
-    pub fn fingerprint(&self) -> Option<u64> {
-        self.known.as_ref().map(|known| fingerprint(&known.digest))
+    /// Fails unless `found` is the fingerprint that it had.
+    pub(super) fn check_content(&self, found: u64) -> Result<()> {
+        if self.fingerprint.is_some_and(|loaded| loaded != found) {
+            fail!(
+                NotFound,
+                "{:?} or its weights have changed on disk since it was loaded; load it again to \
+                 serve the new content",
+                self.path()
+            );
+        }
+        Ok(())
+    }
+
+    /// With the open file of `source`, which is this very version whatever is renamed over it later.
+    pub(super) fn holding(&self, source: &Source) -> Self {
+        let is_whole = source.facts().is_none_or(|facts| facts.external.files.is_empty());
+        let read = source.file().filter(|file| is_whole && file.path == self.path());
+        Self { file: self.file.clone().or(read.map(|file| file.file.clone())), ..self.clone() }
     }
 
     /// With the folder that must live as long as the source, if there is one. It is made in `scratch`.
-    pub(super) fn read(&self, scratch: &Path) -> Result<(Source, Option<TempDir>)> {
+    pub(super) fn read(&self, scratch: &Path) -> Result<(Source, Option<PrivateFolder>)> {
         let file = self.file.as_deref().map(File::try_clone).transpose();
         let file =
             file.map_err(|cause| error!(Overloaded, "cannot keep the model's file: {cause}"))?;
@@ -99,7 +119,7 @@ fn read_for(
     path: &Path,
     file: Option<File>,
     scratch: &Path,
-) -> Result<(Source, Option<TempDir>)> {
+) -> Result<(Source, Option<PrivateFolder>)> {
     let open = |path: &Path| open_as(stranger, &path.canonicalize().ok()?, Mode::Read);
     let file = file
         .or_else(|| stranger.shares_mounts.then(|| open(path))?)
@@ -123,7 +143,7 @@ fn read_for_worker(
     path: &Path,
     file: Option<File>,
     scratch: &Path,
-) -> Result<(Source, Option<TempDir>)> {
+) -> Result<(Source, Option<PrivateFolder>)> {
     let beside = |relative: &Path| worker.open(&path.with_file_name(relative));
     let read = |path: &Path, file: Option<File>| {
         read_apart(path, file.map_or_else(|| worker.open(path), Ok)?, scratch, &beside)
@@ -147,7 +167,7 @@ fn read_apart(
     file: File,
     scratch: &Path,
     open: &dyn Fn(&Path) -> Result<File>,
-) -> Result<(Source, Option<TempDir>)> {
+) -> Result<(Source, Option<PrivateFolder>)> {
     let name = path.file_name().ok_or_else(|| error!(InvalidRequest, "{path:?} names no file"))?;
     // No such folder can exist.
     let model = ModelFile::read(&Path::new("/dev/null").join(name), file)?;
@@ -160,17 +180,11 @@ fn read_apart(
         return Ok((Source::of(model)?, None));
     }
 
-    let private = private_folder(scratch).map_err(no_copy)?;
+    let private = PrivateFolder::new(scratch)?;
     for relative in weights.into_keys() {
-        let (source, copy) = (open(&relative)?, private.path().join(relative));
-        fs::create_dir_all(copy.parent().unwrap_or(private.path())).map_err(no_copy)?;
-        File::create(copy)
-            .and_then(|mut copy| io::copy(&mut source.take(WEIGHTS_BYTES), &mut copy))
-            .map_err(no_copy)?;
+        private.add(&relative, open(&relative)?)?;
     }
-    let copy = private.path().join(name);
-    fs::write(&copy, &model.bytes).map_err(no_copy)?;
-    Ok((Source::read(&copy, None)?, Some(private)))
+    Ok((private.add_model(&model)?, Some(private)))
 }
 
 /// The folder's real path, if the very file that the stranger sent lies there: then both see it.
@@ -181,15 +195,6 @@ fn shared_folder(stranger: &Credentials, path: &Path, file: &File) -> Option<Pat
     (identity(&there)? == identity(file)?).then_some(real)
 }
 
-fn private_folder(scratch: &Path) -> io::Result<TempDir> {
-    let _ = DirBuilder::new().mode(0o700).create(scratch);
-    let found = fs::symlink_metadata(scratch)?;
-    if !found.is_dir() || found.uid() != rustix::process::geteuid().as_raw() {
-        return Err(io::Error::other(format!("{scratch:?} is not the daemon's")));
-    }
-    TempDir::new_in(scratch)
-}
-
 fn refusal(stranger: &Credentials, path: &Path) -> Error {
     error!(
         PermissionDenied,
@@ -197,8 +202,4 @@ fn refusal(stranger: &Credentials, path: &Path) -> Error {
          another container it must lie in the model's folder, which is mounted at the same path",
         stranger.uid
     )
-}
-
-fn no_copy(cause: io::Error) -> Error {
-    error!(Overloaded, "cannot copy the model's weights: {cause}; give the daemon room in TMPDIR")
 }

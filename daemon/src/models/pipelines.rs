@@ -75,6 +75,7 @@ impl Loader {
     pub fn review_pipelines(&mut self) {
         // One may be another's step.
         while self.serve_waiting() | self.bind_again() {}
+        self.entries.0.write().renew_step_hashes();
     }
 
     /// Gives whether any has been served or has failed.
@@ -157,6 +158,7 @@ impl Loader {
                 let mut table = self.entries.0.write();
                 let slot = &mut table.by_name.entry(name).or_default().model;
                 served.set_listing(slot.as_ref().and_then(Served::listing).cloned());
+                served.is_swap = slot.as_ref().is_some_and(|old| old.is_swap);
                 *slot = Some(served);
                 has_changed = true;
             }
@@ -167,7 +169,12 @@ impl Loader {
     fn pipeline(&self, name: &str, definition: Arc<Definition>, graph: Graph) -> Served {
         let (devices, cache) = (&self.around.devices, definition.cache);
         let pipeline = Pipeline::new(name, definition, graph, self.models.clone(), devices);
-        Served::new(Body::Pipeline(Box::new(pipeline)), cache, devices)
+        let mut served = Served::new(Body::Pipeline(Box::new(pipeline)), cache, devices);
+        let steps = self.entries.0.read().step_hashes(&served);
+        if let Body::Pipeline(pipeline) = &mut served.body {
+            pipeline.info.steps = steps;
+        }
+        served
     }
 
     fn note_failure(&self, name: &str, failure: Option<Error>) {

@@ -20,6 +20,8 @@ use crate::request::{Request, Shared};
 
 pub(super) struct Served {
     pub body: Body,
+    /// As in its origin. A provider has none, and its offer is always a swap.
+    pub is_swap: bool,
     cache: Option<Arc<Cache>>,
     version: u64,
     listing: Option<Arc<Listing>>,
@@ -45,7 +47,7 @@ struct Uncached<'a>(Found<'a>);
 impl Served {
     pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
         let (cache, card) = (Cache::new(cache, devices), OnceLock::new());
-        let mut served = Self { body, cache, version: 0, listing: None, card };
+        let mut served = Self { body, is_swap: true, cache, version: 0, listing: None, card };
         served.renew();
         served
     }

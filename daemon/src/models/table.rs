@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use parking_lot::RwLock;
-use pillion_protocol::{Error, Result, error, fail, limits};
+use pillion_protocol::{Error, ErrorKind, Result, error, fail, limits};
 
 use super::hosted::Hosted;
 use super::served::Served;
-use super::{Cause, Model, Order, Waiter};
+use super::{Cause, Model, Order, Origin, Waiter};
 use crate::access::{Claim, Rights};
 use crate::config::{Choice, split_version};
 
@@ -45,6 +45,8 @@ pub(super) struct Entry {
     pub progress: Option<String>,
     /// Why a model is not there, where no client has been told.
     pub failure: Option<Error>,
+    /// The fingerprint that the load behind `failure` had to give.
+    pub failed_fingerprint: Option<u64>,
     pub waiters: Vec<Waiter>,
     pub tenure: Option<Tenure>,
     /// Present if its providers run a repository's `model.py`.
@@ -58,6 +60,13 @@ pub(super) struct Tenure {
     pub is_by_default: bool,
     /// It is counted against whoever took the name first.
     pub _claim: Option<Claim>,
+}
+
+impl Tenure {
+    pub fn pass_to(&mut self, origin: &Origin) {
+        self.loader = origin.loader.as_ref().map(|loader| loader.uid);
+        self.is_by_default = origin.is_unnamed;
+    }
 }
 
 impl Entry {
@@ -82,10 +91,19 @@ impl Entry {
         self.model.as_ref()?.engine()
     }
 
+    /// The fingerprint of a model that was served, and could not be loaded again.
+    pub fn lost(&self) -> Option<u64> {
+        self.failed_fingerprint.filter(|_| self.failure.is_some())
+    }
+
     /// For a lookup, whether it waited for the load or came after. The error of a client's load
     /// is for that client alone.
     pub fn absence(&self, name: &str) -> Error {
         match &self.failure {
+            // A client that has the content can load it again.
+            Some(cause) if self.lost().is_some() && cause.kind() == ErrorKind::NotFound => {
+                error!(NotFound, "model {name:?} is gone: {}", cause.message())
+            }
             Some(cause) => error!(ModelError, "model {name:?} failed to load: {}", cause.message()),
             None => error!(NotFound, "no model is called {name:?}; its load failed or was ended"),
         }
@@ -95,6 +113,10 @@ impl Entry {
 impl Table {
     pub fn served(&self) -> impl Iterator<Item = &Served> {
         self.by_name.values().filter_map(|entry| entry.model.as_ref())
+    }
+
+    pub fn served_mut(&mut self, name: &str) -> Option<&mut Served> {
+        self.by_name.get_mut(name)?.model.as_mut()
     }
 
     pub fn models(&self) -> impl Iterator<Item = &Model> {

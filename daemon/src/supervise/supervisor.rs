@@ -137,13 +137,16 @@ impl Supervisor {
             grpc = address(Port::Grpc),
             "listening"
         );
+        let mut models = reading.listed.clone();
+        // Clients may hold handles from the last daemon, which a start must not redirect.
+        models.values_mut().for_each(|origin| origin.is_swap = false);
         Ok(Self {
             listener: Some(listener),
             ports,
             trace,
             scratch: std::env::temp_dir()
                 .join(format!("pillion-weights-{:032x}", fastrand::u128(..))),
-            models: reading.listed.clone(),
+            models,
             engines: BTreeMap::new(),
             offered: BTreeMap::new(),
             blame: Blame::default(),
@@ -412,7 +415,7 @@ impl Supervisor {
             if self
                 .models
                 .get(name)
-                .is_none_or(|kept| kept.fingerprint().is_none() && !kept.is_pipeline())
+                .is_none_or(|kept| kept.fingerprint.is_none() && !kept.is_pipeline())
                 || child.is_none()
             {
                 self.models.insert(name.clone(), origin.clone());
@@ -430,7 +433,7 @@ impl Supervisor {
         let is_held = |verdicts: &Verdicts, name: &str| {
             verdicts.quarantined().any(|entry| entry.uid.is_none() && entry.model == name)
         };
-        let freed = self.models.iter().filter(|(name, origin)| match origin.fingerprint() {
+        let freed = self.models.iter().filter(|(name, origin)| match origin.fingerprint {
             Some(fingerprint) => {
                 before.on_model(fingerprint).is_some() && after.on_model(fingerprint).is_none()
             }

@@ -46,10 +46,11 @@ class SharedModel:
 
     def _find_again(self, client: Client) -> Model:
         # After a fork the daemon has it still, and need not read the file.
-        with contextlib.suppress(Error):
-            found = Model(client, client._native.model(self.model.name, True))
-            if found._native.fingerprint == self.model._native.fingerprint:
-                return found
+        if self.model._client is not client:
+            with contextlib.suppress(Error):
+                found = Model(client, client._native.model(self.model.name, True))
+                if found._native.fingerprint == self.model._native.fingerprint:
+                    return found
         loaded = self._load(client)
         if loaded._native.fingerprint != self.model._native.fingerprint:
             raise changed()

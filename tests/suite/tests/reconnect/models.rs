@@ -66,7 +66,7 @@ fn a_model_with_no_name_is_followed_to_its_new_one_unless_its_content_has_change
     service.restart(&[]);
     service.client().load(fixture("echo"), &LoadOptions::new().name("double")).unwrap();
     assert_eq!(floats(request(&model, &[1.]).infer()), [2.]);
-    assert_fails(request(&changed, &[1.]).infer(), NotFound, &["replaced"]);
+    assert_fails(request(&changed, &[1.]).infer(), NotFound, &["changed on disk"]);
     assert_fails(request(&damaged, &[1.]).infer(), ModelError, &["cannot load", "again"]);
 }
 

@@ -157,7 +157,7 @@ fn a_load_if_absent_yields_only_to_a_model_that_was_given_its_name() {
         let load = frame(5, |builder| {
             let [path, name] =
                 [path.to_str().unwrap(), &name].map(|text| Some(builder.create_string(text)));
-            body!(builder, Load, LoadArgs { path, name, if_absent: true, settings: None })
+            body!(builder, Load, LoadArgs { path, name, if_absent: true, ..Default::default() })
         });
         raw.send(&load, &[]);
         while raw.receive(|reply| reply.more()).unwrap() {}

@@ -112,8 +112,33 @@ fn a_model_that_cannot_wake_fails_its_requests_and_can_still_be_replaced() {
     fs::write(&path, "no model").unwrap();
     assert_fails(answer(&by_name), ModelError, &[]);
     fs::write(&path, fs::read(fixture("echo")).unwrap()).unwrap();
+    for model in [&pinned, &by_name] {
+        assert_fails(answer(model), NotFound, &["m.onnx", "changed on disk"]);
+    }
+    assert_eq!(answer(&client.load(fixture("double"), &LoadOptions::new()).unwrap()), Ok(2.));
+    client.load(&path, &LoadOptions::new().name("m")).unwrap();
     assert_fails(answer(&pinned), NotFound, &["replaced"]);
     assert_eq!(answer(&by_name), Ok(1.));
+}
+
+#[test]
+fn a_file_that_changes_during_its_load_is_not_served() {
+    for changed in ["external.onnx", "external.weights"] {
+        let (daemon, mut spy) = Spy::start_daemon();
+        for name in ["external.onnx", "external.weights"] {
+            fs::copy(fixture("external").with_file_name(name), daemon.folder().join(name)).unwrap();
+        }
+        let [model, changed] = ["external.onnx", changed].map(|name| daemon.folder().join(name));
+        spy.hold_runs();
+        std::thread::scope(|scope| {
+            let loading = scope.spawn(|| daemon.client().load(&model, &LoadOptions::new()));
+            let probe = spy.next_run();
+            fs::write(changed, [0; 24]).unwrap();
+            spy.stop_holding();
+            drop(probe);
+            assert_fails(loading.join().unwrap(), ModelError, &["during the load"]);
+        });
+    }
 }
 
 #[test]
