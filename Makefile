@@ -179,7 +179,7 @@ $(UNPACKED_MIGRAPHX): scripts/unpack-migraphx
 .cache/exports/.made: tests/fixtures/export_models.py $(TORCH)
 	$(TORCH_PYTHON) -m pip install --quiet transformers==5.27.1 onnxscript==0.7.2
 	$(TORCH_PYTHON) -m pip install --quiet --no-deps magika==1.0.3 nudenet==3.4.2
-	$(TORCH_PYTHON) $< $(@D)
+	$(TORCH_PYTHON) -I $< $(@D)
 	touch $@
 
 .cache/torch/.installed:
