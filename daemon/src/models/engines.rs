@@ -25,6 +25,7 @@ pub(super) struct Warming {
     progress: Option<String>,
 }
 
+#[allow(clippy::large_enum_variant)]
 enum Installed {
     Already(ModelInfo),
     /// By its place in `warming`.
