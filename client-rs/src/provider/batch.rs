@@ -193,6 +193,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Zeros, in the channel's memory unless too much of that is kept.
+    #[cfg_attr(not(feature = "raw"), allow(dead_code))]
     pub(crate) fn room(
         &self,
         dtype: DType,
