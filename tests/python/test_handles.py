@@ -33,6 +33,8 @@ def assert_refused(model, words):
 
 def crash(daemon):
     (pid,) = daemon.serving()
+    # A ring that is still marked as polled would take the next call, and lose it.
+    eventually(lambda: set(thread_states(pid)) == {"S"})
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not thread_states(pid))
 

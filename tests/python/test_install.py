@@ -40,7 +40,7 @@ def test_the_readmes_python_example_runs(tmp_path, source):
         assert "-cp39-abi3-" in client.name
         daemon = daemon.as_uri()
     else:
-        client, daemon = f"git+file://{ROOT}", f"git+file://{ROOT}#subdirectory=daemon"
+        client, daemon = f"git+file://{ROOT}", f"git+file://localhost{ROOT}#subdirectory=daemon"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python, pillion = (tmp_path / "venv/bin" / name for name in ("python", "pillion"))
     run(python, "-m", "pip", "install", client)

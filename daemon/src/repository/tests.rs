@@ -89,7 +89,7 @@ fn fields_become_settings() {
         ("max_batch_size: 8 instance_group { count: 1 }", "max_batch = 8"),
         (
             "max_batch_size: 8 dynamic_batching { preferred_batch_size: 4 max_queue_delay_microseconds: 100 }",
-            "max_batch = 4\nmax_wait = '100us'",
+            "batch = true\nmax_batch = 4\nmax_wait = '100us'",
         ),
         (
             "instance_group [ { count: 2 kind: KIND_CPU }, { kind: KIND_CPU } ]",

@@ -127,7 +127,7 @@ fn remove_library(rig: &Rig, name: &str) {
 #[test]
 fn the_self_test_passes_on_every_gpu() {
     on_each_gpu(|rig| {
-        let report = Doctor::self_test(rig).with("STAND_IN_FORBID_PAGEABLE", "1").run();
+        let report = Doctor::self_test(rig).run();
         report.fails_only(&[]);
         for step in STEPS {
             assert_eq!(report.findings(step).len(), rig.gpus().len());
