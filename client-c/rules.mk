@@ -11,7 +11,7 @@ C_HEADERS := client-c/include/pillion.h client-c/include/pillion.hpp
 C_WARNINGS := -Wall -Wextra -Werror -pedantic
 CBINDGEN := .cache/cbindgen/bin/cbindgen
 # Keeps libpillion under 1 MiB. Cargo.toml cannot say this, as the daemon has these crates too.
-FOR_SIZE := $(foreach crate,cudarc flatbuffers libloading pillion-hip-sys pillion-memory pillion-protocol,\
+FOR_SIZE := $(foreach crate,cudarc flatbuffers libloading pillion pillion-hip-sys pillion-memory pillion-protocol,\
 	--config 'profile.release.package.$(crate).opt-level="s"')
 
 # Make, not cargo, decides what is stale, so `sudo make install` after `make build` needs no Rust.
