@@ -14,15 +14,6 @@ use crate::file::{ModelFile, WEIGHTS_BYTES, file_error, hash_file, open, regular
 
 /// The host decides what runs next.
 const CONTROL_FLOW: [&str; 3] = ["If", "Loop", "Scan"];
-/// The host advances their seed.
-const RANDOM: [&str; 6] = [
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-];
 
 pub struct OnnxModel {
     pub file: ModelFile,
@@ -72,11 +63,13 @@ impl OnnxModel {
 
     /// What in its graph rules out a replay on any engine.
     pub fn obstacle_to_capture(&self) -> Option<String> {
-        let find = |ops: &[&'static str]| {
-            ops.iter().copied().find(|&op| self.facts.operators.contains(op))
-        };
-        let flow = find(&CONTROL_FLOW).map(|op| format!("it has control flow ({op})"));
-        flow.or_else(|| Some(format!("a replay would repeat the same draws of {}", find(&RANDOM)?)))
+        let operators = &self.facts.operators;
+        if let Some(op) = CONTROL_FLOW.into_iter().find(|&op| operators.contains(op)) {
+            return Some(format!("it has control flow ({op})"));
+        }
+        // The host advances their seed.
+        let op = operators.iter().filter(|op| pillion_onnx::is_random(op)).min()?;
+        Some(format!("a replay would repeat the same draws of {op}"))
     }
 
     /// Equal for equal content, external weights included. A variant has its original's.

@@ -12,7 +12,10 @@ pub(crate) fn kind(graph: &Graph) -> Option<&'static str> {
 fn draws(node: &proto::Node) -> bool {
     // Without its input `training_mode`, a dropout passes everything on.
     let may_train = node.inputs.iter().skip(2).any(|input| !input.is_empty());
-    node.op.starts_with("Random")
-        || is_among(&node.op, "Bernoulli Multinomial")
-        || (node.op.ends_with("Dropout") && may_train)
+    is_random(&node.op) || (node.op.ends_with("Dropout") && may_train)
+}
+
+/// Whether the operator draws in every run.
+pub fn is_random(op: &str) -> bool {
+    op.starts_with("Random") || is_among(op, "Bernoulli Multinomial")
 }

@@ -103,7 +103,7 @@ pub fn prepend(bytes: &Bytes, steps: &FrameSteps) -> Result<Bytes> {
 
 fn check_opset(bytes: &Bytes) -> Result<()> {
     let Imports { opsets } = Message::decode(bytes.clone()).map_err(damaged)?;
-    let standard = opsets.iter().filter(|opset| matches!(&*opset.domain, "" | "ai.onnx"));
+    let standard = opsets.iter().filter(|opset| proto::is_standard(&opset.domain));
     match standard.map(|opset| opset.version).min() {
         Some(OLDEST_OPSET..) => Ok(()),
         Some(version) => fail!(

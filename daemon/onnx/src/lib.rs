@@ -20,6 +20,7 @@ use pillion_protocol::{DType, Result, fail, limits};
 use pillion_tensor::signature::{Axis, Port, Signature};
 use prost::Message;
 
+pub use self::draws::is_random;
 pub use self::weights::ExternalData;
 
 pub struct Facts {
@@ -47,9 +48,9 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
         inputs: ports(inputs, "input")?,
         outputs: ports(main.outputs.iter(), "output")?,
     };
-    steering::mark(&graph, &mut signature);
     let is_passed = |&at: &usize| !graph.producers.contains_key(&*signature.outputs[at].name);
     let passed_through = (0..signature.outputs.len()).filter(is_passed).collect();
+    steering::mark(&graph, &mut signature, &passed_through);
     Ok(Facts {
         signature,
         passed_through,

@@ -175,9 +175,13 @@ pub struct Dim {
     pub name: Option<String>,
 }
 
+pub fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
 impl Node {
     pub fn is_standard(&self) -> bool {
-        matches!(self.domain.as_str(), "" | "ai.onnx")
+        is_standard(&self.domain)
     }
 
     /// `None` for an optional input that is left out.

@@ -43,7 +43,7 @@ fn steers_as_integer(node: &Node, slot: usize) -> bool {
     }
 }
 
-pub(super) fn mark(graph: &Graph<'_>, signature: &mut Signature) {
+pub(super) fn mark(graph: &Graph<'_>, signature: &mut Signature, passed_through: &HashSet<usize>) {
     let shares_memory =
         |node: &Node| is_among(&node.op, REARRANGING) || is_among(&node.op, REMOVABLE);
     let in_any_type = sources(graph, steers_in_any_type, shares_memory);
@@ -53,8 +53,8 @@ pub(super) fn mark(graph: &Graph<'_>, signature: &mut Signature) {
             || (port.dtype.is_none_or(is_index) && as_integer.contains(&*port.name));
     }
     // ONNX Runtime does not write an output that no node computes into the memory given for it.
-    for port in &mut signature.outputs {
-        port.private |= !graph.producers.contains_key(&*port.name);
+    for &output in passed_through {
+        signature.outputs[output].private = true;
     }
     for node in &graph.main.nodes {
         if let Some((input, axis)) = indexing(graph, signature, node) {

@@ -2,7 +2,7 @@
 
 use super::call::Call;
 use super::expr::{Expr, Kind};
-use super::value::{Content, Outcome, Stop, Value, place};
+use super::value::{Content, Outcome, Stop, Value};
 use super::walk::{Known, Scope, doubt, worst};
 use crate::proto::Graph;
 
@@ -102,11 +102,7 @@ fn iterate(
 }
 
 fn stacked(value: &Value, axis: i64, length: Expr) -> Outcome {
-    let Ok(rank) = value.rank() else { return Ok(Value::default()) };
-    let axis = place(axis, rank + 1)?;
-    value
-        .with_axes((0..axis).map(Some).chain([None]).chain((axis..rank).map(Some)))?
-        .resized(axis, length)
+    if value.shape.is_none() { Ok(Value::default()) } else { value.with_new_axis(axis, length) }
 }
 
 fn repeat(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {

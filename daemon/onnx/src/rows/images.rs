@@ -59,7 +59,7 @@ fn windows(call: &Call<'_>, kernel: &[Expr]) -> Outcome {
 }
 
 /// For an operator whose every axis from that one on gets a length that we do not work out.
-pub fn with_new_lengths(input: Value, first: usize) -> Outcome {
+fn with_new_lengths(input: Value, first: usize) -> Outcome {
     (first..input.rank()?)
         .try_fold(input, |value, axis| value.resized(axis, Expr::fresh(Kind::Length)))
 }

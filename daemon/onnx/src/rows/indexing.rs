@@ -113,9 +113,6 @@ pub fn scatter_nd(call: &Call<'_>) -> Outcome {
 
 pub fn one_hot(call: &Call<'_>) -> Outcome {
     let indices = call.only(0)?;
-    let (rank, depth) = (indices.rank()?, call.lengths(1)?.pop());
-    let axis = place(call.int("axis", -1), rank + 1)?;
-    let result =
-        indices.with_axes((0..axis).map(Some).chain([None]).chain((axis..rank).map(Some)))?;
-    result.resized(axis, depth.unwrap_or_else(|| Expr::fresh(Kind::Length)))
+    let depth = call.lengths(1)?.pop().unwrap_or_else(|| Expr::fresh(Kind::Length));
+    indices.with_new_axis(call.int("axis", -1), depth)
 }

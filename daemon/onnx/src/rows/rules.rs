@@ -4,7 +4,7 @@ use super::call::Call;
 use super::expr::{Expr, Kind};
 use super::value::{Outcome, Stop, Value};
 use super::{RANDOM, batched, elementwise, images, indexing, pieces, products, reductions, shapes};
-use crate::is_among;
+use crate::{is_among, is_random};
 
 /// Before it, operators broadcast by other rules.
 const OLDEST_OPSET: i64 = 7;
@@ -28,10 +28,6 @@ pub fn mixes_any_rows(op: &str) -> Option<Stop> {
     } else {
         is_random(op).then_some(RANDOM)
     }
-}
-
-pub fn is_random(op: &str) -> bool {
-    op.starts_with("Random") || is_among(op, "Bernoulli Multinomial")
 }
 
 fn standard(call: &Call<'_>) -> Outcome<Vec<Value>> {
@@ -151,13 +147,7 @@ fn machine_learning(call: &Call<'_>) -> Outcome<Vec<Value>> {
         "ArrayFeatureExtractor" if call.raw(0)?.rank()? == 2 => {
             Ok(vec![call.only(0)?.resized(1, Expr::fresh(Kind::Length))?])
         }
-        "OneHotEncoder" => {
-            let (input, rank) = (call.only(0)?, call.raw(0)?.rank()?);
-            Ok(vec![images::with_new_lengths(
-                input.with_axes((0..rank).map(Some).chain([None]))?,
-                rank,
-            )?])
-        }
+        "OneHotEncoder" => Ok(vec![call.only(0)?.with_new_axis(-1, Expr::fresh(Kind::Length))?]),
         "LinearClassifier" | "SVMClassifier" | "TreeEnsembleClassifier" => {
             batched::row_by_row(call, &[1, 2])
         }

@@ -244,6 +244,14 @@ impl Value {
         Ok(Self { shape, rows: self.rows.as_ref().map(moved).transpose()?, content: Content::Data })
     }
 
+    /// Its outline with one more axis, which is the result's `axis`.
+    pub fn with_new_axis(&self, axis: i64, length: Expr) -> Outcome {
+        let rank = self.rank()?;
+        let axis = place(axis, rank + 1)?;
+        self.with_axes((0..axis).map(Some).chain([None]).chain((axis..rank).map(Some)))?
+            .resized(axis, length)
+    }
+
     pub fn without(&self, axes: &[usize]) -> Outcome {
         self.with_axes((0..self.rank()?).filter(|axis| !axes.contains(axis)).map(Some))
     }

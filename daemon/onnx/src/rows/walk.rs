@@ -7,7 +7,8 @@ use std::rc::Rc;
 use super::call::{Bindings, Call, resolve};
 use super::value::{Stop, Value};
 use super::{Doubt, control, rules};
-use crate::proto::{Function, Graph, Model, Node};
+use crate::is_random;
+use crate::proto::{Function, Graph, Model, Node, is_standard};
 
 /// Nested functions and loops multiply the nodes to visit.
 const MOST_VISITS: usize = 2_000_000;
@@ -34,7 +35,6 @@ pub struct Scope<'a> {
 
 impl<'a> Walk<'a> {
     pub fn new(model: &'a Model, fixed_rows: Option<i64>) -> Self {
-        let is_standard = |domain: &str| matches!(domain, "" | "ai.onnx");
         let opset =
             model.opsets.iter().find(|it| is_standard(&it.domain)).map_or(0, |it| it.version);
         // An engine would prefer its own operator of such a name.
@@ -126,7 +126,7 @@ impl<'a> Scope<'a> {
         }
         let is_shared = inputs.iter().flatten().all(|it| it.as_ref().is_ok_and(Value::is_shared));
         if let Some(stop) =
-            rules::mixes_any_rows(&node.op).filter(|_| !is_shared || rules::is_random(&node.op))
+            rules::mixes_any_rows(&node.op).filter(|_| !is_shared || is_random(&node.op))
         {
             return Err(doubt(node, stop));
         }
