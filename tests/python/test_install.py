@@ -1,5 +1,6 @@
 """The packages as users get them, outside the checkout. Git URLs give the last commit."""
 
+import json
 import os
 import re
 import shutil
@@ -17,9 +18,6 @@ BUILDING = {
     "MATURIN_PEP517_ARGS": "--profile dev",
     "CARGO_PROFILE_DEV_DEBUG": "false",
 }
-CRATES = ["pillion", "pillion-daemon", "pillion-memory", "pillion-protocol"]
-CRATES += ["pillion-hip-sys", "pillion-migraphx-sys", "pillion-gpu", "pillion-tensor"]
-CRATES += ["pillion-onnx", "pillion-engine", "pillion-engine-ort", "pillion-engine-migraphx"]
 OURS = ("VIRTUAL_ENV", "PYTHONPATH", "ORT_DYLIB_PATH")
 
 
@@ -118,5 +116,8 @@ def test_the_rust_example_builds_on_the_git_url(daemon, tmp_path):
 
 
 def test_the_crates_pass_cargo_package():
-    packages = [word for name in CRATES for word in ("--package", name)]
+    workspace = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))
+    # `publish = false` is an empty list of registries.
+    packages = [f"--package={it['name']}" for it in workspace["packages"] if it["publish"] != []]
+    assert {"--package=pillion", "--package=pillion-daemon"} <= set(packages)
     run("cargo", "package", "--locked", "--allow-dirty", *packages, cwd=ROOT)
