@@ -20,7 +20,6 @@
 
 #[cfg(feature = "ndarray")]
 mod array;
-mod bell;
 mod buffer;
 mod call;
 mod client;
@@ -28,6 +27,7 @@ mod connect;
 mod device;
 mod element;
 mod errors;
+mod event_fd;
 mod gpu;
 mod input;
 mod ledger;

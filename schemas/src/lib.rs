@@ -13,6 +13,7 @@ pub mod fuzzing;
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn, warnings)]
 #[rustfmt::skip]
 mod generated;
+mod frame_template;
 pub mod limits;
 mod model_info;
 mod receiver;
@@ -20,17 +21,16 @@ mod sender;
 pub mod shape;
 pub mod socket_path;
 mod stats;
-mod stencil;
 pub mod strings;
 
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, printable};
+pub use frame_template::FixedFrame;
 pub use generated::wire;
 pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation, verify};
 pub use sender::{Body, Builder, Envelope, Sender};
 pub use stats::{BatchReason, Fallback, Replay, Stats, StepStats};
-pub use stencil::Stamped;
 
 /// The newest protocol version. Every version from 1 up to it is spoken.
 pub const VERSION: u32 = 1;

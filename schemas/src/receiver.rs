@@ -11,7 +11,7 @@ use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
-use crate::{limits, stencil, wire};
+use crate::{frame_template, limits, wire};
 
 const PREFIX: usize = 4;
 /// The size prefix, the root offset and the file identifier.
@@ -203,7 +203,7 @@ impl Receiver {
 }
 
 pub fn verify(frame: &[u8]) -> Result<wire::Message<'_>, Violation> {
-    if stencil::is_stamped(frame) {
+    if frame_template::matches_template(frame) {
         // SAFETY: it is a frame from our own builder, but for the values of some scalars.
         return Ok(unsafe { wire::size_prefixed_root_as_message_unchecked(frame) });
     } else if frame.len() < HEADER {

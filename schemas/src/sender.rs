@@ -10,7 +10,7 @@ use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use crate::{Stamped, limits, wire};
+use crate::{FixedFrame, limits, wire};
 
 pub type Builder = FlatBufferBuilder<'static>;
 
@@ -106,7 +106,7 @@ impl Sender {
     }
 
     /// An error ends the stream.
-    pub fn send_stamped(&mut self, socket: BorrowedFd<'_>, frame: &Stamped) -> io::Result<()> {
+    pub fn send_fixed(&mut self, socket: BorrowedFd<'_>, frame: &FixedFrame) -> io::Result<()> {
         self.outlet.send(socket, frame.bytes(), None)
     }
 
@@ -148,7 +148,7 @@ impl Outlet {
         // From here on the reader counts as awake, so one wake-up serves all that follow.
         match (is_pushed, ring.must_wake()) {
             (true, false) => Ok(()),
-            (true, true) => self.send_by_socket(socket, Stamped::nothing().bytes(), None),
+            (true, true) => self.send_by_socket(socket, FixedFrame::nothing().bytes(), None),
             (false, _) => self.send_by_socket(socket, frame, descriptor),
         }
     }

@@ -106,7 +106,7 @@ impl Inbox {
         };
         let fill = fill.map_err(broken)?;
         // An event loop is asleep on the socket, whatever other threads do.
-        if link.bells.poller.get().is_some() {
+        if link.notifier.poller.get().is_some() {
             self.receiver.ring().into_iter().for_each(ring::Reader::park);
         }
         while let Some(frame) = self.receiver.next_frame().map_err(broken)? {

@@ -1,15 +1,15 @@
 //! A client's way to the daemon, over one connection after another. It is shared by any number of
 //! threads, and driven by whichever of them waits.
 //!
-//! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, and last `returns`, the bells and
+//! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, and last `returns`, the notifier and
 //! the ledger. Dropping a loan or a [`Claim`] can take `outbox`.
 
-mod bells;
 mod calls;
 mod dialer;
 mod granted;
 mod inbox;
 mod inventory;
+mod notifier;
 mod outbox;
 mod outgoing;
 mod pace;
@@ -28,12 +28,12 @@ use pillion_memory::Arena;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, Result, error, fail, limits};
 
-use self::bells::Bells;
 pub(crate) use self::calls::{Calls, Event};
 pub(crate) use self::dialer::Dialer;
 pub(crate) use self::granted::Granted;
 use self::inbox::Inbox;
 pub(crate) use self::inventory::ServedModel;
+use self::notifier::Notifier;
 use self::outbox::Outbox;
 pub(crate) use self::outgoing::{Control, Outgoing};
 pub(crate) use self::poller::Poller;
@@ -65,7 +65,7 @@ pub(crate) struct Link {
     arena: Mutex<Arena>,
     pub outbox: Mutex<Outbox>,
     pub returns: Returns,
-    bells: Arc<Bells>,
+    notifier: Arc<Notifier>,
     pub pool: Pool,
     #[cfg(feature = "raw")]
     pub directory: crate::raw::Directory,
@@ -88,7 +88,7 @@ pub(crate) struct Claim {
 impl Link {
     /// It connects when it has a call to send.
     pub fn new(dialer: Dialer) -> Result<Arc<Self>> {
-        let (returns, bells) = (Returns::default(), Arc::new(Bells::new()?));
+        let (returns, notifier) = (Returns::default(), Arc::new(Notifier::new()?));
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             birth: Birth::now(),
@@ -100,9 +100,9 @@ impl Link {
             calls: Mutex::default(),
             changed: Condvar::new(),
             arena: Mutex::new(Arena::new(limits::REGION_BYTES)),
-            outbox: Mutex::new(Outbox::new(bells.clone())),
+            outbox: Mutex::new(Outbox::new(notifier.clone())),
             returns,
-            bells,
+            notifier,
             pool: Pool::default(),
             #[cfg(feature = "tokio")]
             runtimes: Mutex::default(),
@@ -116,7 +116,7 @@ impl Link {
 
     pub fn poller(&self) -> Result<&Arc<Poller>> {
         self.check_own()?;
-        self.bells.make_poller()
+        self.notifier.make_poller()
     }
 
     /// Must come before any lock is taken.
@@ -143,7 +143,7 @@ impl Link {
         calls.close(closed());
         let unsent = self.outbox.lock().close();
         unsent.into_iter().for_each(|id| calls.release(id));
-        self.bells.ring();
+        self.notifier.wake();
         self.announce(calls);
         *self.arena.lock() = Arena::new(0);
         self.inbox.try_lock().into_iter().for_each(|mut inbox| inbox.forget_connection());
@@ -209,7 +209,7 @@ impl Link {
         let mut calls = self.calls.lock();
         if !calls.post(id) {
             // Someone may be waiting for its memory.
-            self.bells.ring();
+            self.notifier.wake();
             return false;
         }
         // Taken first, so that whoever ends the connection finds the call either written or held.
@@ -241,7 +241,7 @@ impl Link {
         let mut calls = self.calls.lock();
         calls.settle(id, Err(error));
         calls.release(id);
-        self.bells.ring();
+        self.notifier.wake();
         self.announce(calls);
     }
 
@@ -250,7 +250,7 @@ impl Link {
         let was_held = self.outbox.lock().withdraw(id);
         if was_held {
             calls.release(id);
-            self.bells.ring();
+            self.notifier.wake();
         }
     }
 
@@ -258,7 +258,7 @@ impl Link {
     fn settle_unsent(&self, calls: &mut Calls) {
         let outcomes = std::mem::take(&mut self.outbox.lock().outcomes);
         if !outcomes.is_empty() {
-            self.bells.ring();
+            self.notifier.wake();
         }
         for (id, outcome) in outcomes {
             calls.settle(id, outcome.map(|()| Reply::Done));
@@ -276,7 +276,7 @@ impl Drop for Link {
         if !self.birth.is_inherited() {
             // A child of ours may hold the socket too. A task that watches the poller wakes up.
             self.outbox.lock().close();
-            self.bells.ring();
+            self.notifier.wake();
         }
     }
 }

@@ -7,8 +7,8 @@ use pillion_protocol::{Error, Result, body, error};
 use rustix::net::Shutdown;
 
 use super::Outgoing;
-use super::bells::Bells;
 use super::inventory::{Inventory, Missing, ServedModel};
+use super::notifier::Notifier;
 use super::writer::Writer;
 use crate::memory::SharedMemory;
 
@@ -23,7 +23,7 @@ pub(crate) struct Outbox {
     held: LiteMap<u64, Held>,
     /// Of calls that will never be sent.
     pub(super) outcomes: Vec<(u64, Result<()>)>,
-    bells: Arc<Bells>,
+    notifier: Arc<Notifier>,
 }
 
 struct Held {
@@ -32,14 +32,14 @@ struct Held {
 }
 
 impl Outbox {
-    pub(super) fn new(bells: Arc<Bells>) -> Self {
+    pub(super) fn new(notifier: Arc<Notifier>) -> Self {
         Self {
             writer: None,
             is_greeted: false,
             inventory: Inventory::default(),
             held: LiteMap::new(),
             outcomes: Vec::new(),
-            bells,
+            notifier,
         }
     }
 
@@ -57,7 +57,7 @@ impl Outbox {
         }
         self.held.insert(id, Held { outgoing: outgoing.into_owned(), connections_lost: 0 });
         if self.writer.is_none() {
-            self.bells.ring();
+            self.notifier.wake();
         }
         false
     }

@@ -10,14 +10,14 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use crate::bell::Bell;
+use crate::event_fd::EventFd;
 
 /// Readable when a socket has bytes, or room that a backlog waits for; when a deadline has
 /// passed; or when another thread has read replies.
 pub(crate) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
-    bell: Bell,
+    event: EventFd,
 }
 
 // The calls whose results are ignored have no way left to fail.
@@ -25,11 +25,11 @@ impl Poller {
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let bell = Bell::new()?;
-        for source in [timer.as_fd(), bell.as_fd()] {
+        let event = EventFd::new()?;
+        for source in [timer.as_fd(), event.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(0), EventFlags::IN)?;
         }
-        Ok(Self { epoll, timer, bell })
+        Ok(Self { epoll, timer, event })
     }
 
     pub fn watch(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
@@ -54,12 +54,12 @@ impl Poller {
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
     }
 
-    pub fn ring(&self) {
-        self.bell.ring();
+    pub fn wake(&self) {
+        self.event.signal();
     }
 
-    pub fn silence(&self) {
-        self.bell.silence();
+    pub fn reset(&self) {
+        self.event.reset();
     }
 }
 

@@ -38,7 +38,7 @@ impl Link {
         let Some(connection) = inbox.connection.take() else { return };
         // A daemon that is still there sees us leave, and closes its side once it has let go.
         let _ = net::shutdown(&connection.socket, Shutdown::Write);
-        if let Some(poller) = self.bells.poller.get() {
+        if let Some(poller) = self.notifier.poller.get() {
             poller.watch_for_room(connection.socket.as_fd(), false);
         }
         let error = error!(Unavailable, "{}; the next call reconnects", cause.message());
@@ -55,7 +55,7 @@ impl Link {
         inbox.forget_connection();
         sent.into_iter().for_each(|id| calls.interrupt(id, connection.number, &error));
         inbox.ending.push(connection);
-        self.bells.ring();
+        self.notifier.wake();
     }
 
     /// Only the end of its stream shows that a daemon no longer touches what it was lent.
@@ -66,8 +66,8 @@ impl Link {
                 return true;
             }
             lent.into_iter().for_each(|id| calls.release(id));
-            self.bells.unwatch(connection);
-            self.bells.ring();
+            self.notifier.unwatch(connection);
+            self.notifier.wake();
             false
         });
     }
@@ -89,8 +89,9 @@ impl Link {
     fn dial(&self, inbox: &mut Inbox) -> Result<Option<Writer>> {
         let Some(socket) = inbox.dialer.dial()? else { return Ok(None) };
         let connection = Arc::new(Connection { socket, number: self.new_id() });
-        self.bells.watch(&connection)?;
-        let mut writer = Writer::new(connection.clone(), self.returns.clone(), self.bells.clone());
+        self.notifier.watch(&connection)?;
+        let mut writer =
+            Writer::new(connection.clone(), self.returns.clone(), self.notifier.clone());
         // A daemon that has hung up already says why, which the next read finds.
         let said = writer.send(HELLO, None, |builder, _| inbox.dialer.hello(builder));
         writer.failure = said.err();

@@ -76,14 +76,14 @@ impl Link {
     /// Does all that can be done without blocking.
     pub fn progress(&self) -> Result<()> {
         self.check_own()?;
-        if let Some(poller) = self.bells.poller.get() {
-            poller.silence();
+        if let Some(poller) = self.notifier.poller.get() {
+            poller.reset();
         }
         let calls = self.read_without_waiting(self.calls.lock(), false);
         let closed = calls.closed.clone();
         self.announce(calls);
         // The descriptor stays readable for every event loop.
-        closed.inspect(|_| self.bells.ring()).map_or(Ok(()), Err)
+        closed.inspect(|_| self.notifier.wake()).map_or(Ok(()), Err)
     }
 
     /// Takes the next step towards sending the calls that are held.
@@ -114,7 +114,7 @@ impl Link {
                 let ending = inbox.ending.iter().map(|connection| (&**connection, PollFlags::IN));
                 let until = [until, inbox.dialer.alarm, inbox.spins_at].into_iter().flatten().min();
                 // A blocking read would also be woken when the daemon takes the request.
-                self.bells.sleep(current.chain(ending), until);
+                self.notifier.sleep(current.chain(ending), until);
                 inbox.read(self, Way::Socket).map(drop)
             }
             Err(failure) => self.drain(&mut inbox).and(Err(failure)),
@@ -164,8 +164,8 @@ impl Link {
         drop(inbox);
         calls.has_news = true;
         let turned_away = std::mem::take(&mut calls.poller_was_turned_away);
-        if let Some(poller) = self.bells.poller.get().filter(|_| turned_away || for_others) {
-            poller.ring();
+        if let Some(poller) = self.notifier.poller.get().filter(|_| turned_away || for_others) {
+            poller.wake();
         }
         calls
     }
@@ -177,14 +177,14 @@ impl Link {
             self.withdraw(&mut calls, id);
             expired = true;
         }
-        if let Some(poller) = self.bells.poller.get() {
+        if let Some(poller) = self.notifier.poller.get() {
             let next = calls.next_deadline().into_iter().chain(calls.alarm).min();
             if calls.timer != next {
                 calls.timer = next;
                 poller.set_deadline(next);
             }
             if expired {
-                poller.ring();
+                poller.wake();
             }
         }
         if std::mem::take(&mut calls.has_news) && calls.sleepers > 0 {

@@ -8,10 +8,10 @@ use std::time::Instant;
 use litemap::LiteMap;
 use pillion_memory::{Region, ring};
 use pillion_protocol::wire::Extent;
-use pillion_protocol::{Body, Builder, Envelope, Error, Result, Sender, Stamped, body, error};
+use pillion_protocol::{Body, Builder, Envelope, Error, FixedFrame, Result, Sender, body, error};
 
 use super::Connection;
-use super::bells::Bells;
+use super::notifier::Notifier;
 use crate::buffer::Returns;
 use crate::errors::broken;
 use crate::message::{Address, Message, timeout_us};
@@ -31,7 +31,7 @@ pub(crate) struct Writer {
     calls: u8,
     /// Waits here for the thread that reads.
     ring: Option<ring::Reader>,
-    bells: Arc<Bells>,
+    notifier: Arc<Notifier>,
     has_backlog: bool,
     is_watching_for_room: bool,
     /// Why nothing more can be written.
@@ -52,7 +52,7 @@ impl Grants {
 }
 
 impl Writer {
-    pub fn new(connection: Arc<Connection>, returns: Returns, bells: Arc<Bells>) -> Self {
+    pub fn new(connection: Arc<Connection>, returns: Returns, notifier: Arc<Notifier>) -> Self {
         Self {
             connection,
             sender: Sender::default(),
@@ -62,7 +62,7 @@ impl Writer {
             kept: LiteMap::new(),
             calls: 0,
             ring: None,
-            bells,
+            notifier,
             has_backlog: false,
             is_watching_for_room: false,
             failure: None,
@@ -138,8 +138,8 @@ impl Writer {
             });
         }
         self.check()?;
-        let frame = Stamped::repeat(id, call, timeout_us);
-        let sent = self.sender.send_stamped(self.connection.socket.as_fd(), &frame);
+        let frame = FixedFrame::repeat(id, call, timeout_us);
+        let sent = self.sender.send_fixed(self.connection.socket.as_fd(), &frame);
         self.after_writing(sent)
     }
 
@@ -185,11 +185,11 @@ impl Writer {
     fn after_writing(&mut self, result: io::Result<()>) -> Result<()> {
         let has_backlog = self.sender.backlog_bytes() > 0;
         if has_backlog && !self.has_backlog {
-            self.bells.ring_reader();
+            self.notifier.wake_reader();
         }
         self.has_backlog = has_backlog;
         if has_backlog != self.is_watching_for_room
-            && let Some(poller) = self.bells.poller.get()
+            && let Some(poller) = self.notifier.poller.get()
         {
             poller.watch_for_room(self.connection.socket.as_fd(), has_backlog);
             self.is_watching_for_room = has_backlog;
@@ -198,7 +198,7 @@ impl Writer {
             if cause.kind() == io::ErrorKind::InvalidInput {
                 return error!(InvalidRequest, "{cause}");
             }
-            self.bells.ring();
+            self.notifier.wake();
             self.failure.insert(broken(cause)).clone()
         })
     }

@@ -14,8 +14,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::BatchTensor;
 use super::keeping::{InputLoans, OutputRoom};
-use crate::bell::Bell;
 use crate::errors::{broken, device_error, out_of_memory};
+use crate::event_fd::EventFd;
 
 /// The id of every `NeedRoom`.
 const ROOM: u64 = 1;
@@ -56,9 +56,9 @@ impl Channel {
         Self { socket, sender, receiver, gpu, rooms, loans, outputs, stream, closed }
     }
 
-    /// `None` after any other message, or once `bell` has rung.
-    pub fn next_task(&mut self, bell: &Bell) -> Result<Option<Task>> {
-        let News::Task(task) = self.receive(Some(bell))? else { return Ok(None) };
+    /// `None` after any other message, or once `stop` is signalled.
+    pub fn next_task(&mut self, stop: &EventFd) -> Result<Option<Task>> {
+        let News::Task(task) = self.receive(Some(stop))? else { return Ok(None) };
         // A further task shows that the daemon is done with the last one's outputs.
         let spent: Vec<_> = self.outputs.iter_mut().flat_map(OutputRoom::reset).collect();
         for region in spent {
@@ -153,16 +153,16 @@ impl Channel {
         work(stream).and(stream.wait()).map_err(device_error)
     }
 
-    fn receive(&mut self, bell: Option<&Bell>) -> Result<News> {
+    fn receive(&mut self, stop: Option<&EventFd>) -> Result<News> {
         loop {
             if let Some(frame) = self.receiver.next_frame().map_err(broken)? {
                 return understand(frame, &mut self.rooms, &mut self.closed, self.gpu);
             }
             let socket = self.socket.as_fd();
-            let mut sources = [socket, bell.map_or(socket, Bell::as_fd)]
+            let mut sources = [socket, stop.map_or(socket, EventFd::as_fd)]
                 .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
             let _ = rustix::event::poll(&mut sources, None);
-            if bell.is_some() && !sources[1].revents().is_empty() {
+            if stop.is_some() && !sources[1].revents().is_empty() {
                 return Ok(News::Other);
             }
             if self.receiver.fill(socket).map_err(broken)? == Fill::Closed {

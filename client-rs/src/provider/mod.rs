@@ -17,8 +17,8 @@ pub use self::batch::{Batch, BatchTensor};
 use self::channel::{Channel, Task};
 pub use self::offer::Offer;
 use crate::Client;
-use crate::bell::Bell;
 use crate::errors::{cannot_poll, device_error};
+use crate::event_fd::EventFd;
 use crate::link::{Control, Reply};
 
 /// What a provider's function gives. Its error goes to the caller: as `InvalidRequest` if it is an
@@ -34,7 +34,7 @@ pub struct Provider {
     /// `None` once it has been withdrawn or lost.
     channel: Mutex<Option<Channel>>,
     is_stopped: AtomicBool,
-    bell: Bell,
+    stop: EventFd,
 }
 
 /// What the loop of a provider calls.
@@ -56,10 +56,10 @@ struct Streams<Open, Next> {
 impl Client {
     /// Offers to run a model called `name`. Requests wait until the provider serves.
     pub fn provide(&self, name: &str, offer: &Offer) -> Result<Provider> {
-        let bell = Bell::new().map_err(cannot_poll)?;
+        let stop = EventFd::new().map_err(cannot_poll)?;
         let (channel, is_stopped) = Default::default();
         let (client, name, offer) = (self.clone(), name.to_owned(), offer.clone());
-        let provider = Provider { client, name, offer, channel, is_stopped, bell };
+        let provider = Provider { client, name, offer, channel, is_stopped, stop };
         *provider.channel.lock() = Some(provider.open_channel()?);
         Ok(provider)
     }
@@ -91,7 +91,7 @@ impl Provider {
     pub fn stop(&self) {
         self.is_stopped.store(true, Relaxed);
         if !self.client.link.birth.is_inherited() {
-            self.bell.ring();
+            self.stop.signal();
         }
     }
 
@@ -131,7 +131,7 @@ impl Provider {
     }
 
     fn take_turn(&self, channel: &mut Channel, work: &mut dyn Work) -> Result<()> {
-        let task = channel.next_task(&self.bell)?;
+        let task = channel.next_task(&self.stop)?;
         let outcome = task.map_or(Ok(()), |task| answer(channel, task, work));
         channel.closed.drain(..).for_each(|stream| close(work, Some(stream)));
         outcome

@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 use pillion_memory::{Arena, Block, Span, ring};
 use pillion_protocol::{
-    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, ModelInfo, Result, Sender, Stamped, body,
-    error, fail, limits, wire,
+    Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, FixedFrame, ModelInfo, Result, Sender,
+    body, error, fail, limits, wire,
 };
 use pillion_tensor::memory_error;
 use rustix::net::Shutdown;
@@ -475,8 +475,8 @@ impl Caller for Peer {
             return self.shut(state);
         }
         if outcome.as_ref().is_ok_and(|answer| !infer::lists_outputs(ticket, answer)) {
-            let reply = Stamped::bare_reply(ticket.id, &receipt.stats);
-            let sent = state.sender.send_stamped(self.socket.as_fd(), &reply);
+            let reply = FixedFrame::bare_reply(ticket.id, &receipt.stats);
+            let sent = state.sender.send_fixed(self.socket.as_fd(), &reply);
             let _ = self.after_sending(state, sent);
             return;
         }

@@ -30,7 +30,7 @@ pub trait Feed: Send + Sync {
 pub struct Watchlist {
     epoll: OwnedFd,
     /// Both are edge-triggered and never read.
-    bell: OwnedFd,
+    event_fd: OwnedFd,
     timer: Timer,
     /// By descriptor.
     feeds: Mutex<BTreeMap<u64, Weak<dyn Feed>>>,
@@ -56,13 +56,13 @@ impl Watchlist {
 
     pub fn new() -> io::Result<Arc<Self>> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let event_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let timer = Timer::new()?;
-        for source in [bell.as_fd(), timer.as_fd()] {
+        for source in [event_fd.as_fd(), timer.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
         }
         let (feeds, sleepers, spinner) = Default::default();
-        Ok(Arc::new(Self { epoll, bell, timer, feeds, sleepers, spinner }))
+        Ok(Arc::new(Self { epoll, event_fd, timer, feeds, sleepers, spinner }))
     }
 
     pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
@@ -120,7 +120,7 @@ impl Watchlist {
         let is_heard = spinner.load(Ordering::Acquire) != 0
             && spinner.compare_exchange(AWAKE, RUNG, Ordering::AcqRel, Ordering::Acquire) != Err(0);
         if !is_heard && self.sleepers.load(Ordering::SeqCst) > 0 {
-            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.event_fd, &1_u64.to_ne_bytes());
         }
     }
 
@@ -137,7 +137,7 @@ impl Watchlist {
         }
     }
 
-    /// Gives whether the bell or the timer went off.
+    /// Gives whether the eventfd or the timer went off.
     fn read_feeds(&self, timeout: Option<&Timespec>, on_waking: impl FnOnce()) -> bool {
         let mut space = [MaybeUninit::uninit(); EVENTS_AT_ONCE];
         let woken = epoll::wait(&self.epoll, &mut space, timeout);

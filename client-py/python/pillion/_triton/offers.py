@@ -44,8 +44,8 @@ class Offers:
 
 def _on_sigterm(action: Callable[[], None]) -> None:
     """A handler would run only on the main thread, which may be waiting in compiled code."""
-    numbers, bell = os.pipe()
-    os.set_blocking(bell, False)
+    numbers, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
 
     def watch() -> None:
         while signal.SIGTERM not in os.read(numbers, 64):
@@ -57,7 +57,7 @@ def _on_sigterm(action: Callable[[], None]) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    signal.set_wakeup_fd(bell)
+    signal.set_wakeup_fd(wakeup)
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=leave_to_the_child)
     threading.Thread(target=watch, name="signals", daemon=True).start()

@@ -11,33 +11,33 @@ use smallvec::SmallVec;
 
 use super::Connection;
 use super::poller::{Poller, timespec};
-use crate::bell::Bell;
 use crate::errors::cannot_poll;
+use crate::event_fd::EventFd;
 
-pub(crate) struct Bells {
+pub(crate) struct Notifier {
     /// For news that comes through no socket.
-    reader: Bell,
+    reader: EventFd,
     pub poller: OnceLock<Arc<Poller>>,
     /// What the poller watches, or will once there is one.
     watched: Mutex<Vec<Arc<Connection>>>,
 }
 
-impl Bells {
+impl Notifier {
     pub fn new() -> Result<Self> {
-        let reader = Bell::new().map_err(cannot_poll)?;
+        let reader = EventFd::new().map_err(cannot_poll)?;
         Ok(Self { reader, poller: OnceLock::new(), watched: Mutex::default() })
     }
 
-    pub fn ring(&self) {
-        self.ring_reader();
-        self.poller.get().into_iter().for_each(|poller| poller.ring());
+    pub fn wake(&self) {
+        self.wake_reader();
+        self.poller.get().into_iter().for_each(|poller| poller.wake());
     }
 
-    pub fn ring_reader(&self) {
-        self.reader.ring();
+    pub fn wake_reader(&self) {
+        self.reader.signal();
     }
 
-    /// Returns after a ring, an event on a socket, a signal, or the deadline.
+    /// Returns after a wake-up, an event on a socket, a signal, or the deadline.
     pub fn sleep<'a>(
         &'a self,
         sockets: impl Iterator<Item = (&'a Connection, PollFlags)>,
@@ -49,7 +49,7 @@ impl Bells {
         let left = deadline.map(|deadline| timespec(deadline.duration_since(Instant::now())));
         let _ = rustix::event::poll(&mut sources, left.as_ref());
         if !sources[0].revents().is_empty() {
-            self.reader.silence();
+            self.reader.reset();
         }
     }
 
@@ -63,7 +63,7 @@ impl Bells {
         }
         let poller = self.poller.get_or_init(|| Arc::new(poller));
         // The `progress` that this causes tells the poller of earlier deadlines and backlogs.
-        poller.ring();
+        poller.wake();
         Ok(poller)
     }
 

@@ -7,48 +7,48 @@ use crate::sender::{Body, Builder, Envelope, finish};
 use crate::{Stats, body, wire};
 
 const WORDS: usize = 17;
-/// The most that a stencil has.
+/// The most that a template has.
 const NUMBERS: usize = 9;
 
-/// Writes a stencil's body from the first of these numbers.
-type Draft = fn(&mut Builder, [u64; NUMBERS]) -> Body;
+/// Writes a template's body from the first of these numbers.
+type BodyWriter = fn(&mut Builder, [u64; NUMBERS]) -> Body;
 
-struct Stencils {
-    nothing: Stencil<1>,
-    repeat: Stencil<3>,
-    bare_reply: Stencil<9>,
+struct Templates {
+    nothing: FrameTemplate<1>,
+    repeat: FrameTemplate<3>,
+    bare_reply: FrameTemplate<9>,
 }
 
 /// A whole frame.
 #[derive(Clone, Copy)]
-pub struct Stamped {
+pub struct FixedFrame {
     words: [[u8; 8]; WORDS],
     len: usize,
 }
 
 /// The first of its `N` numbers is the message's id.
-struct Stencil<const N: usize> {
-    blank: Stamped,
+struct FrameTemplate<const N: usize> {
+    blank: FixedFrame,
     /// For each word, the bits that belong to numbers.
     holes: [u64; WORDS],
     /// For each number, its word and its bits there.
     places: [(usize, u64); N],
 }
 
-impl Stamped {
+impl FixedFrame {
     /// An empty `Return`.
     pub(crate) fn nothing() -> Self {
-        stencils().nothing.fill([0])
+        templates().nothing.fill([0])
     }
 
     pub fn repeat(id: u64, call: u64, timeout_us: u64) -> Self {
-        stencils().repeat.fill([id, call, timeout_us])
+        templates().repeat.fill([id, call, timeout_us])
     }
 
     /// An `InferReply` that lists no outputs.
     pub fn bare_reply(id: u64, stats: &Stats) -> Self {
         let stats = stats.arguments();
-        stencils().bare_reply.fill([
+        templates().bare_reply.fill([
             id,
             stats.batch_size.into(),
             stats.batch_reason.0.into(),
@@ -71,20 +71,20 @@ impl Stamped {
 }
 
 /// If so, it is a valid message.
-pub fn is_stamped(frame: &[u8]) -> bool {
-    stencils().repeat.matches(frame) || stencils().bare_reply.matches(frame)
+pub fn matches_template(frame: &[u8]) -> bool {
+    templates().repeat.matches(frame) || templates().bare_reply.matches(frame)
 }
 
-fn stencils() -> &'static Stencils {
+fn templates() -> &'static Templates {
     // It has no lock that a child of `fork` could find taken.
-    static ALL: OnceBox<Stencils> = OnceBox::new();
+    static ALL: OnceBox<Templates> = OnceBox::new();
     ALL.get_or_init(|| {
-        Box::new(Stencils {
-            nothing: Stencil::new(|builder, _| body!(builder, Return, ReturnArgs {})),
-            repeat: Stencil::new(|builder, [_, call, timeout_us, ..]| {
+        Box::new(Templates {
+            nothing: FrameTemplate::new(|builder, _| body!(builder, Return, ReturnArgs {})),
+            repeat: FrameTemplate::new(|builder, [_, call, timeout_us, ..]| {
                 body!(builder, Repeat, RepeatArgs { call, timeout_us })
             }),
-            bare_reply: Stencil::new(bare_reply),
+            bare_reply: FrameTemplate::new(bare_reply),
         })
     })
 }
@@ -108,14 +108,14 @@ fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
 /// Fills in the place of each number, and gives the blank frame and its holes.
 #[cold]
 #[inline(never)]
-fn cut(body: Draft, places: &mut [(usize, u64)]) -> (Stamped, [u64; WORDS]) {
+fn find_fields(body: BodyWriter, places: &mut [(usize, u64)]) -> (FixedFrame, [u64; WORDS]) {
     let build = |numbers: [u64; NUMBERS]| {
         let mut builder = Builder::new();
         let body = body(&mut builder, numbers);
         finish(&mut builder, &Envelope::new(numbers[0]), body);
         let (frame, mut words) = (builder.finished_data(), [[0; 8]; WORDS]);
         words.as_flattened_mut()[..frame.len()].copy_from_slice(frame);
-        Stamped { words, len: frame.len() }
+        FixedFrame { words, len: frame.len() }
     };
     // Neither 1 nor its complement is any field's default, which would be left out.
     let (mut blank, mut holes) = (build([1; NUMBERS]), [0; WORDS]);
@@ -131,14 +131,14 @@ fn cut(body: Draft, places: &mut [(usize, u64)]) -> (Stamped, [u64; WORDS]) {
     (blank, holes)
 }
 
-impl<const N: usize> Stencil<N> {
-    fn new(body: Draft) -> Self {
+impl<const N: usize> FrameTemplate<N> {
+    fn new(body: BodyWriter) -> Self {
         let mut places = [(0, 0); N];
-        let (blank, holes) = cut(body, &mut places);
+        let (blank, holes) = find_fields(body, &mut places);
         Self { blank, holes, places }
     }
 
-    fn fill(&self, numbers: [u64; N]) -> Stamped {
+    fn fill(&self, numbers: [u64; N]) -> FixedFrame {
         let mut frame = self.blank;
         for (&(at, bits), number) in self.places.iter().zip(numbers) {
             frame.words[at] =
@@ -166,12 +166,12 @@ mod tests {
     }
 
     #[test]
-    fn a_stamped_frame_is_an_ordinary_message() {
+    fn a_filled_template_is_an_ordinary_message() {
         for number in [0, 1, 0x0102_0304_0506_0708, u64::MAX] {
-            let frame = Stamped::repeat(number, !number, number / 3);
+            let frame = FixedFrame::repeat(number, !number, number / 3);
             let message = fully_verified(frame.bytes());
             let repeat = message.body_as_repeat().unwrap();
-            assert!(is_stamped(frame.bytes()) && !message.more());
+            assert!(matches_template(frame.bytes()) && !message.more());
             assert_eq!(
                 [message.id(), repeat.call(), repeat.timeout_us()],
                 [number, !number, number / 3]
@@ -191,24 +191,24 @@ mod tests {
         let replays = [Replayed, Pending, Limit, Unsupported, Mismatch, Off, Other];
         let on_a_gpu = replays.map(|replay| Stats { replay: Some(replay), ..busy });
         for stats in [Stats::default(), busy].into_iter().chain(on_a_gpu) {
-            let frame = Stamped::bare_reply(9, &stats);
+            let frame = FixedFrame::bare_reply(9, &stats);
             let reply = fully_verified(frame.bytes()).body_as_infer_reply().unwrap();
-            assert!(is_stamped(frame.bytes()) && reply.outputs().is_none());
+            assert!(matches_template(frame.bytes()) && reply.outputs().is_none());
             assert_eq!(reply.stats().unwrap().decode(), stats);
         }
     }
 
     #[test]
     fn only_the_bytes_of_its_numbers_may_differ() {
-        let frames = [Stamped::repeat(1, 2, 3), Stamped::bare_reply(1, &Stats::default())];
+        let frames = [FixedFrame::repeat(1, 2, 3), FixedFrame::bare_reply(1, &Stats::default())];
         for (frame, bytes_of_numbers) in frames.iter().zip([24, 43]) {
             let still_matches = |&bit: &usize| {
                 let mut changed = frame.bytes().to_vec();
                 changed[bit / 8] ^= 1 << (bit % 8);
-                is_stamped(&changed) && fully_verified(&changed).returned().is_none()
+                matches_template(&changed) && fully_verified(&changed).returned().is_none()
             };
             assert_eq!((0..8 * frame.len).filter(still_matches).count(), 8 * bytes_of_numbers);
-            assert!(!is_stamped(&frame.bytes()[..frame.len - 8]));
+            assert!(!matches_template(&frame.bytes()[..frame.len - 8]));
         }
     }
 }
