@@ -8,6 +8,7 @@ pub mod device;
 mod mapping;
 mod pages;
 mod private;
+mod quota_guard;
 mod region;
 pub mod ring;
 mod runs;
@@ -15,17 +16,16 @@ mod sigbus;
 mod snapshot;
 mod span;
 pub mod spin;
-mod sponsor;
 pub mod sync;
 
 pub use arena::{Arena, Block, Growth};
 pub use bump::Bump;
 pub use pages::WORTH_MAPPING;
+pub use quota_guard::QuotaGuard;
 pub use region::Region;
 pub use runs::Runs;
 pub use snapshot::Snapshot;
 pub use span::{Backing, Span};
-pub use sponsor::Sponsor;
 
 /// Blocks and private memory start at a multiple of this, which GPU kernels' vector loads need.
 pub const ALIGNMENT: usize = 256;

@@ -5,12 +5,11 @@ use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
+use pillion_config::{Config, Settings, has_extension, is_builtin};
+use pillion_models::backends::Source;
+use pillion_models::pipeline;
 use pillion_protocol::PIPELINE;
-
-use crate::backends::Source;
-use crate::config::{Config, Settings, has_extension, is_builtin};
-use crate::pipeline;
-use crate::repository::{self, Listing, Scope};
+use pillion_repository::{self as repository, Listing, Scope};
 
 pub struct Listed {
     pub path: PathBuf,

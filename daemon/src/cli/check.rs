@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
+use pillion_config::{Config, Settings, has_extension};
+use pillion_models::backends::Source;
+use pillion_models::gpus;
+use pillion_models::pipeline::{self, draw};
+use pillion_models::{Inspected, decide};
 use pillion_protocol::printable;
+use pillion_runtime::pipeline::{Graph, Interface};
 
 use super::catalog::{self, Listed};
 use super::progress::for_each_model;
 use super::settings::SettingFlags;
-use crate::backends::Source;
-use crate::config::{Config, Settings, has_extension};
-use crate::gpus;
-use crate::models::{Inspected, decide};
-use crate::pipeline::{self, Graph, Interface, draw};
 
 #[derive(clap::Args)]
 #[group(id = "models")]

@@ -5,15 +5,16 @@ use std::path::{self, Path};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use pillion_config::{Config, Definition, versioned, without_version};
+use pillion_models::pipeline;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
+use pillion_repository::{self as repository, Entry, Listing, Scope, ports};
+use pillion_runtime::pipeline::{Graph, Interface};
 use pillion_tensor::signature::{Port, Signature};
 
 use super::catalog::Listed;
 use super::check::{self, Drawing};
 use super::{progress, say};
-use crate::config::{Config, Definition, versioned, without_version};
-use crate::pipeline::{self, Graph, Interface};
-use crate::repository::{self, Entry, Listing, Scope, ports};
 
 #[derive(Default)]
 struct Checker {

@@ -1,15 +1,16 @@
 use std::io;
 
+use pillion_models::compile::{Cache, Recipe};
+use pillion_models::{Inspected, gpus_for};
 use pillion_protocol::{Result, error, fail};
+use pillion_runtime::execute::Plan;
+use pillion_runtime::programs::show;
 use pillion_tensor::Layout;
 
 use super::check;
 use super::place::PlaceFlags;
 use super::progress::for_each_model;
 use super::shapes::{self, NamedShape};
-use crate::compile::{Cache, Recipe, show};
-use crate::execute::Plan;
-use crate::models::{Inspected, gpus_for};
 
 #[derive(clap::Args)]
 pub struct Arguments {

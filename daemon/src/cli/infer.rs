@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::bail;
 use pillion::{AnyTensor, Fallback, Replay, Response, Stats, StepStats};
+use pillion_config::has_extension;
 use pillion_tensor::values;
 use serde_json::json;
 
 use super::inputs::{self, Inputs};
 use super::{Socket, npy, say};
-use crate::config::has_extension;
 
 const VALUES_SHOWN: usize = 8;
 const PREFETCH: usize = 4;

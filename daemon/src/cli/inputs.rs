@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::bail;
 use pillion::{AnyTensor, Client, DType, Device, DeviceBuffer, Model, ModelInfo, Request, View};
+use pillion_config::has_extension;
 
 use super::npy::{self, Array};
-use crate::config::has_extension;
 
 pub const HELP: &str = "NAME=FILE.npy, FILE.npz with arrays named as the inputs, or FILE.npy for the \
     model's only input or the one named as the file";

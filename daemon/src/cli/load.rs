@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 use pillion::LoadOptions;
+use pillion_models::backends::Source;
 
 use super::progress::for_each_model;
 use super::settings::SettingFlags;
 use super::{Socket, catalog};
-use crate::backends::Source;
 
 #[derive(clap::Args)]
 pub struct Arguments {

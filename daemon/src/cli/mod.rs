@@ -107,8 +107,8 @@ pub fn run() -> i32 {
         Command::Doctor(arguments) => doctor::run(&arguments, &socket),
         Command::Manual { share } => manual::write(Cli::command(), &share),
         Command::Errand { brief, path } => doctor::run_errand(&brief, &path),
-        Command::Build { brief, path } => crate::compile::child::serve(&brief, &path),
-        Command::Trial { brief, path } => crate::models::trial::serve(&brief, &path),
+        Command::Build { brief, path } => pillion_models::compile::child::serve(&brief, &path),
+        Command::Trial { brief, path } => pillion_models::sandbox_load::serve(&brief, &path),
     };
     let Err(error) = outcome else { return 0 };
     let reader_left = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::compile::Cache;
-use crate::config::{Config, Selector};
-use crate::gpus;
+use pillion_config::{Config, Selector};
+use pillion_models::compile::Cache;
+use pillion_models::gpus;
 
 #[derive(clap::Args)]
 pub struct PlaceFlags {

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
-
-use crate::config::{Choice, Precision, parse_time};
+use pillion_config::{Choice, Precision, parse_time};
 
 #[derive(clap::Args)]
 pub struct SettingFlags {

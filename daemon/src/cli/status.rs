@@ -1,11 +1,11 @@
 use indicatif::HumanBytes;
 use pillion_protocol::Replay;
 use pillion_protocol::printable;
-
-use super::{Socket, say};
-use crate::observe::{
+use pillion_runtime::observe::{
     ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, Status,
 };
+
+use super::{Socket, say};
 
 #[derive(clap::Args)]
 pub struct Arguments {

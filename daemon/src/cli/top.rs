@@ -4,15 +4,15 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
+use pillion_config::parse_time;
 use pillion_protocol::printable;
+use pillion_runtime::observe::{ModelStatus, Status, Tally};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Text};
 
 use super::status::table;
 use super::{Socket, say};
-use crate::config::parse_time;
-use crate::observe::{ModelStatus, Status, Tally};
 
 const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "QUEUE", "COMPUTE", "BATCH", "COPIED/S"];
 const NAME_WIDTH: usize = 28;

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use pillion_config::Selector;
 use pillion_memory::device::parse_pci;
 use pillion_protocol::fuzzing::{Parser, texts};
 use pillion_protocol::{DType, ModelInfo, wire};
 
 use crate::cli::inputs::{Argument, understand};
 use crate::cli::{bench, compile, shapes};
-use crate::config::Selector;
 
 pub const SHAPES: Parser =
     Parser { check: shapes, seeds: || texts(&["1,3,224,224", "2x3", "a=1,8 a=b=4", "a=4096"]) };

@@ -3,12 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
+use pillion_config::{Config, Definition, Preprocess, Settings, diagnose, is_builtin, parse_time};
+use pillion_models::pipeline::{self, draw};
 use pillion_protocol::DType;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
-
-use crate::config::{Config, Definition, Preprocess, Settings, diagnose, is_builtin, parse_time};
-use crate::pipeline::{self, draw};
 
 pub const FILE: Parser = Parser { check: file, seeds: file_seeds };
 pub const SETTINGS: Parser = Parser {

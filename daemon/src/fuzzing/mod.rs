@@ -12,10 +12,10 @@ mod requests;
 mod tests;
 
 use pillion::raw::fuzzing as client;
+use pillion_kserve::fuzzing as gateway;
 use pillion_protocol::fuzzing::{self as protocol, Target};
 
 use crate::cli::doctor::fuzzing as doctor;
-use crate::gateway::fuzzing as gateway;
 use crate::supervise::fuzzing as supervisor;
 
 pub const MESSAGES: Target = Target(&[
@@ -24,7 +24,7 @@ pub const MESSAGES: Target = Target(&[
     protocol::BYTE_STRINGS,
     client::REPLY,
     supervisor::CHANNEL,
-    supervisor::BLACK_BOX,
+    supervisor::CRASH_RECORD,
 ]);
 pub const RING: Target = Target(&[protocol::RING]);
 pub const REQUEST: Target = Target(&[requests::DRAFT]);

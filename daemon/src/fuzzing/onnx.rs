@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::{Component, Path};
 
 use bytes::Bytes;
+use pillion_config::Settings;
 use pillion_onnx::{self, Facts, first_axis, frames, integers, labels, rows};
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::{DType, limits};
@@ -12,7 +13,6 @@ use pillion_tensor::values::is_index;
 use prost::Message;
 
 use super::graphs;
-use crate::config::Settings;
 
 pub const FILE: Parser = Parser { check: file, seeds: small_fixtures };
 pub const GRAPH: Parser = Parser { check: graph, seeds: graph_seeds };

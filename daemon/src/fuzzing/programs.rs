@@ -8,10 +8,9 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use pillion_engine::ModelFile;
 use pillion_engine_migraphx::mxr::{Mxr, runs_on};
+use pillion_models::compile::Cache;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
 use serde_json::json;
-
-use crate::compile::Cache;
 
 pub const MXR: Parser = Parser { check: mxr, seeds: mxr_seeds };
 pub const ARCHITECTURE: Parser =

@@ -1,11 +1,10 @@
 //! The configurations in Triton's and AMD's repositories.
 
+use pillion_config::{Config, Definition};
+use pillion_models::pipeline;
 use pillion_protocol::ModelInfo;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
-
-use crate::config::{Config, Definition};
-use crate::pipeline;
-use crate::repository::{self, Card, Listing, Scope, ports};
+use pillion_repository::{self as repository, Card, Listing, Scope, ports};
 
 macro_rules! samples {
     ($($path:literal),*) => {

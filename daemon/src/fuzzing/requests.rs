@@ -8,13 +8,14 @@ use pillion_memory::Span;
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Result, fail, strings, wire};
+use pillion_runtime::observe::Receipt;
+use pillion_runtime::quota::Account;
+use pillion_runtime::request::{
+    Answer, Data, Home, Request, RequestBuilder, RequestPool, ResponseSink, Room, Steered, Ticket,
+};
+use pillion_scheduler::{Owner, Urgency};
 use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
 use pillion_tensor::{Layout, Tensor, values};
-
-use crate::access::Account;
-use crate::observe::Receipt;
-use crate::request::{Answer, Berth, Caller, Data, Draft, Home, Request, Room, Steered, Ticket};
-use crate::schedule::{Owner, Urgency};
 
 pub const DRAFT: Parser = Parser { check: request, seeds };
 
@@ -25,7 +26,7 @@ const REGION_BYTES: usize = 1024;
 #[derive(Default)]
 struct Creditor(AtomicUsize);
 
-impl Caller for Creditor {
+impl ResponseSink for Creditor {
     fn admit(&self, _: Ticket) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         Ok(())
@@ -53,7 +54,7 @@ fn request(input: &[u8]) -> bool {
     let owner = Owner { path: [0, 1, 2, 3], user_weight: 1.0, weight: 1.0, is_suspect: false };
     let urgency =
         Urgency { owner, priority: 0, arrived: Instant::now(), deadline: None, stream: None };
-    let berth = Berth::for_repeats();
+    let berth = RequestPool::for_repeats();
     let mut request = accepted(
         draft(choices, &signature, budget, &region)
             .and_then(|draft| draft.finish(&caller, Ticket::default(), urgency, 64, Some(&berth))),
@@ -163,8 +164,8 @@ fn draft<'a>(
     signature: &'a Arc<Signature>,
     budget: usize,
     region: &Span,
-) -> Result<Draft<'a>> {
-    let mut draft = Draft::new(signature, budget, None);
+) -> Result<RequestBuilder<'a>> {
+    let mut draft = RequestBuilder::new(signature, budget, None);
     let ports = signature.inputs.iter().cycle().skip(choices.below(3));
     for port in ports.take(mostly(choices, signature.inputs.len(), |choices| choices.below(5))) {
         let layout = layout(choices, port);

@@ -9,10 +9,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use pillion_runtime::observe::Status;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::{Status, metrics};
+use super::metrics;
 
 const CONNECTIONS: usize = 64;
 const TIME_FOR_EACH: Duration = Duration::from_secs(10);

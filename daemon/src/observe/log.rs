@@ -1,4 +1,4 @@
-use crate::config::LogFormat;
+use pillion_config::LogFormat;
 
 pub fn start_log(format: LogFormat) {
     let log = tracing_subscriber::fmt()

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use pillion_runtime::observe::{Histogram, ModelStatus, NameStatus, Status};
 use prometheus::TextEncoder;
 use prometheus::proto::{self, Metric, MetricFamily, MetricType};
-
-use super::meter::Histogram;
-use super::{ModelStatus, NameStatus, Status};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 

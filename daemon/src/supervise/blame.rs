@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::access::{Quarantine, Verdicts};
-use crate::uplink::Sender;
-use crate::uplink::black_box::Run;
+use pillion_access::QuarantineList;
+use pillion_runtime::crash_record::{Run, Sender};
+use pillion_runtime::observe::Quarantine;
 
 /// How long a crash is remembered, and how long a quarantine lasts.
 const TERM: Duration = Duration::from_secs(10 * 60);
@@ -73,7 +73,7 @@ impl Blame {
         Some(crashes.chain(self.sentences.iter().map(|sentence| sentence.since)).min()? + TERM)
     }
 
-    pub fn verdicts(&self) -> Verdicts {
+    pub fn verdicts(&self) -> QuarantineList {
         let senders = self.crashes.iter().flat_map(|(_, runs)| runs).flat_map(|run| &run.senders);
         let mut suspects: Vec<_> = senders.map(|sender| sender.key).collect();
         suspects.sort_unstable();
@@ -82,7 +82,7 @@ impl Blame {
         let entry = |sentence: &Sentence| {
             (sentence.process.unwrap_or(sentence.fingerprint), sentence.quarantine.clone())
         };
-        Verdicts { suspects, quarantined: self.sentences.iter().map(entry).collect() }
+        QuarantineList { suspects, quarantined: self.sentences.iter().map(entry).collect() }
     }
 
     fn count(&self, matches: impl Fn(&Run) -> bool) -> usize {
@@ -147,7 +147,7 @@ mod tests {
                 start + at * minutes_apart * Duration::from_secs(60),
             );
         }
-        let Verdicts { suspects, quarantined } = blame.verdicts();
+        let QuarantineList { suspects, quarantined } = blame.verdicts();
         (suspects, quarantined.into_iter().map(|(key, _)| key).collect())
     }
 

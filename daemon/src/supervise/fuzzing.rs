@@ -5,14 +5,14 @@ use std::io::Write;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
+use pillion_models::Change;
+use pillion_models::supervisor_link::{Stage, channel};
 use pillion_protocol::fuzzing::Parser;
+use pillion_runtime::crash_record::{self, SENDERS, SLOT_BYTES};
 
 use super::messages::Report;
-use crate::models::Change;
-use crate::uplink::black_box::{self, SENDERS, SLOT_BYTES};
-use crate::uplink::{Stage, channel};
 
-pub const BLACK_BOX: Parser = Parser { check: slot, seeds: slot_seeds };
+pub const CRASH_RECORD: Parser = Parser { check: slot, seeds: slot_seeds };
 pub const CHANNEL: Parser = Parser { check: report, seeds: report_seeds };
 
 /// Less than a socket holds, so that a write never blocks.
@@ -21,7 +21,7 @@ const LONGEST_REPORT: usize = 16 << 10;
 fn slot(input: &[u8]) -> bool {
     let (mut slot, len) = ([0; SLOT_BYTES], input.len().min(SLOT_BYTES));
     slot[..len].copy_from_slice(&input[..len]);
-    let Some(run) = black_box::run_in(&slot) else { return false };
+    let Some(run) = crash_record::run_in(&slot) else { return false };
     let word = |at: usize| u64::from_le_bytes(slot.as_chunks().0[at]);
     assert!(run.senders.len() <= SENDERS && run.model.chars().count() as u64 <= word(2));
     assert_eq!((run.senders.len() as u64 + 1, run.fingerprint), (word(0), word(1)));

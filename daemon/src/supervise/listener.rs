@@ -8,14 +8,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use pillion_config::Config;
 use pillion_protocol::{Envelope, Error, Sender, socket_path, wire};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
 use tokio::net::UnixListener;
-
-use crate::config::Config;
 
 /// For locks and sockets that are about to be let go of.
 const GLANCE: Duration = Duration::from_millis(10);

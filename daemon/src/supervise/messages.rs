@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 
+use pillion_access::QuarantineList;
+use pillion_config::Port;
+use pillion_models::backends::Kind;
+use pillion_models::supervisor_link::Stage;
+use pillion_models::{Change, Origin};
 use serde::{Deserialize, Serialize};
-
-use crate::access::Verdicts;
-use crate::backends::Kind;
-use crate::config::Port;
-use crate::models::{Change, Origin};
-use crate::uplink::Stage;
 
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
@@ -16,7 +15,7 @@ pub enum Instruction {
     Brief(Briefing),
     /// Each of these comes with its descriptor, before the first `Go`.
     Listener,
-    BlackBox,
+    CrashRecord,
     Port(Port),
     Trace,
     /// May come with the model's file.
@@ -26,7 +25,7 @@ pub enum Instruction {
     Unload(String),
     /// The configuration's new text.
     Configure(String),
-    Verdicts(Verdicts),
+    QuarantineList(QuarantineList),
     Stop,
 }
 
@@ -34,7 +33,7 @@ pub enum Instruction {
 pub struct Briefing {
     /// The file, and its last good text.
     pub config: (OsString, String),
-    pub verdicts: Verdicts,
+    pub verdicts: QuarantineList,
     pub restarts: u64,
     pub last_crash: Option<String>,
     /// Those that were in use. Without their GPUs, the daemon would serve from the CPU from then on.
@@ -48,7 +47,7 @@ pub struct Briefing {
     pub gateway_is_on_loopback: Option<bool>,
 }
 
-/// The child sends either kind bare, through `uplink::report`.
+/// The child sends either kind bare, through `supervisor_link::report`.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Report {

@@ -7,17 +7,18 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Instant;
 
+use pillion_models::child::self_command;
+use pillion_models::supervisor_link::{CHILD_VARIABLE, channel};
+use pillion_runtime::crash_record;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::messages::{Instruction, Report};
-use crate::child::self_command;
-use crate::uplink::{CHILD_VARIABLE, black_box, channel};
 
 pub struct Process {
     pid: Pid,
     pub started: Instant,
-    pub black_box: Arc<File>,
+    pub crash_record: Arc<File>,
     pub reports: UnboundedReceiver<(Report, Option<OwnedFd>)>,
     /// Threads do the writing and reading, so that a child that is stuck cannot hold us up.
     instructions: mpsc::Sender<(Instruction, Option<Arc<File>>)>,
@@ -27,7 +28,7 @@ impl Process {
     /// It gets this process's arguments.
     pub fn start() -> anyhow::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (black_box, writer) = (Arc::new(black_box::create()?), ours.try_clone()?);
+        let (crash_record, writer) = (Arc::new(crash_record::create()?), ours.try_clone()?);
         let ((report, reports), (instructions, unsent)) = (unbounded_channel(), mpsc::channel());
         thread::Builder::new().spawn(move || {
             std::iter::from_fn(|| channel::receive(&ours).ok())
@@ -46,7 +47,7 @@ impl Process {
             .env(CHILD_VARIABLE, "1")
             .stdin(OwnedFd::from(theirs));
         let pid = Pid::from_child(&command.spawn()?);
-        Ok(Self { pid, started: Instant::now(), black_box, reports, instructions })
+        Ok(Self { pid, started: Instant::now(), crash_record, reports, instructions })
     }
 
     pub fn tell(&self, instruction: Instruction, file: Option<Arc<File>>) {

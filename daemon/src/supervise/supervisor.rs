@@ -9,7 +9,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use pillion_access::QuarantineList;
+use pillion_config::{Config, Port};
+use pillion_models::backends::Kind;
+use pillion_models::supervisor_link::Stage;
+use pillion_models::{Change, Origin};
 use pillion_protocol::{error, printable};
+use pillion_runtime::crash_record;
+use pillion_runtime::observe::{Status, trace};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, sleep_until};
 
@@ -18,12 +25,7 @@ use super::listener::Listener;
 use super::messages::{Briefing, Instruction, Report};
 use super::process::{Process, memory_kills};
 use super::systemd;
-use crate::access::Verdicts;
-use crate::backends::Kind;
-use crate::config::{Config, Port};
-use crate::models::{Change, Origin};
-use crate::observe::{Status, http, trace};
-use crate::uplink::{Stage, black_box};
+use crate::observe::http;
 
 /// A little more than the child gives itself.
 const TIME_TO_DRAIN: Duration = Duration::from_secs(35);
@@ -232,7 +234,7 @@ impl Supervisor {
         child.tell(Instruction::Brief(briefing), None);
         let files = [
             (Instruction::Listener, listener),
-            (Instruction::BlackBox, Some(child.black_box.clone())),
+            (Instruction::CrashRecord, Some(child.crash_record.clone())),
             (Instruction::Trace, self.trace.clone()),
         ];
         files
@@ -257,7 +259,7 @@ impl Supervisor {
                 _ = signals.terminate.recv() => self.stop(child, &mut life),
                 _ = signals.interrupt.recv() => self.stop(child, &mut life),
                 _ = signals.hangup.recv() => self.reload(Some(child)),
-                () = at(self.blame.next_expiry()) => self.change_verdicts(Some(child), |blame| blame.expire(Instant::now())),
+                () = at(self.blame.next_expiry()) => self.change_quarantine(Some(child), |blame| blame.expire(Instant::now())),
                 () = at(life.limit) => {
                     if std::mem::replace(&mut life.was_killed, true) {
                         break;
@@ -341,7 +343,7 @@ impl Supervisor {
         let is_own_fault = life.last_words.is_some() || !was_killed || ran_out_of_memory;
         if is_own_fault {
             let culprit = life.last_words.as_ref().and_then(|&(_, fingerprint)| fingerprint);
-            let mut runs = black_box::read(&child.black_box);
+            let mut runs = crash_record::read(&child.crash_record);
             runs.retain(|run| culprit.is_none_or(|culprit| culprit == run.fingerprint));
             self.blame.record(runs, &cause, Instant::now());
         }
@@ -409,7 +411,7 @@ impl Supervisor {
             self.forget(&name);
             tell(Instruction::Unload(name));
         }
-        self.change_verdicts(child, |blame| *blame = Blame::default());
+        self.change_quarantine(child, |blame| *blame = Blame::default());
         for (name, origin) in &self.reading.listed {
             // What is being served is kept until its successor is.
             if self
@@ -424,13 +426,13 @@ impl Supervisor {
         child.into_iter().for_each(|child| load(child, &self.reading.listed));
     }
 
-    fn change_verdicts(&mut self, child: Option<&Process>, change: impl FnOnce(&mut Blame)) {
+    fn change_quarantine(&mut self, child: Option<&Process>, change: impl FnOnce(&mut Blame)) {
         let before = self.blame.verdicts();
         change(&mut self.blame);
         let after = self.blame.verdicts();
         let Some(child) = child.filter(|_| after != before) else { return };
-        child.tell(Instruction::Verdicts(after.clone()), None);
-        let is_held = |verdicts: &Verdicts, name: &str| {
+        child.tell(Instruction::QuarantineList(after.clone()), None);
+        let is_held = |verdicts: &QuarantineList, name: &str| {
             verdicts.quarantined().any(|entry| entry.uid.is_none() && entry.model == name)
         };
         let freed = self.models.iter().filter(|(name, origin)| match origin.fingerprint {

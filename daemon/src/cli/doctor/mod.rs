@@ -20,6 +20,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use pillion_models::child::{self, Child};
+use pillion_models::compile::Cache;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -28,8 +30,6 @@ use self::host::Host;
 use self::probe::{Library, Probed};
 use self::report::Report;
 use super::Socket;
-use crate::child::{self, Child};
-use crate::compile::Cache;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use pillion_engine_migraphx as migraphx;
 use pillion_memory::device::{Api, Gpu};
+use pillion_models::backends::Kind;
 use serde::{Deserialize, Serialize};
 
 use super::{Errand, loaded};
-use crate::backends::Kind;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

@@ -4,10 +4,10 @@ use std::io;
 use std::path::Path;
 
 use indicatif::HumanBytes;
+use pillion_models::compile::Cache;
 
 use super::finding::{Finding, Subject};
 use super::host::Host;
-use crate::compile::Cache;
 
 /// Docker's default of 64 MiB holds ten frames of 1080p.
 const LITTLE_ROOM: u64 = 256 << 20;

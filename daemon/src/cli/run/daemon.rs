@@ -12,10 +12,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use pillion::{ConnectOptions, ErrorKind};
+use pillion_models::child::self_command;
 use pillion_protocol::{Envelope, Sender, VERSION, body, socket_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use crate::child::self_command;
 
 const CLIENT_NAME: &str = "pillion run";
 const IDLE_EXIT: &str = "30s";

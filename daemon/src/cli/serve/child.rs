@@ -8,26 +8,29 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
+use pillion_access::{Access, GATEWAY_USER};
+use pillion_config::{Choice, Config, Port};
+use pillion_ipc::{History, Server};
+use pillion_kserve::Gateway;
 use pillion_memory::device::{Failure, Service};
+use pillion_models::backends::Kind;
+use pillion_models::gpus;
+use pillion_models::provider::Launcher;
+use pillion_models::supervisor_link::{self, Stage, SupervisorLink};
+use pillion_models::{Cause, LINGER, Models, Order, Surroundings, gpus_for};
 use pillion_protocol::{error, printable};
+use pillion_runtime::crash_record::Recorder;
+use pillion_runtime::execute::Devices;
+use pillion_runtime::fatal;
+use pillion_runtime::observe::trace;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Arguments;
-use crate::access::{Access, GATEWAY_USER};
-use crate::backends::Kind;
 use crate::cli::catalog;
-use crate::config::{Choice, Config, Port};
-use crate::connection::{History, Server};
-use crate::execute::Devices;
-use crate::gateway::Gateway;
-use crate::gpus;
-use crate::models::{Cause, LINGER, Models, Order, Surroundings, gpus_for};
-use crate::observe::{http, start_log, trace};
-use crate::provider::Launcher;
+use crate::observe::{http, start_log};
 use crate::supervise::{Briefing, Instruction};
-use crate::uplink::{self, Downlink, Recorder, Stage};
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
@@ -45,8 +48,8 @@ struct Child<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
-    let downlink = Downlink::open()?;
-    let (Instruction::Brief(briefing), _) = downlink.next()? else {
+    let link = SupervisorLink::open()?;
+    let (Instruction::Brief(briefing), _) = link.next()? else {
         bail!("the supervisor sent no briefing")
     };
     let is_first = briefing.last_crash.is_none();
@@ -56,7 +59,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
         for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
             drop(signal(kind)?);
         }
-        match Child::new(arguments, briefing, downlink) {
+        match Child::new(arguments, briefing, link) {
             Ok(child) => {
                 let launcher = child.server.models.launcher.clone();
                 let outcome = child.serve(is_first).await;
@@ -64,7 +67,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
                 outcome
             }
             Err(cause) if is_first => Err(cause),
-            Err(cause) => uplink::die(&format!("{cause:#}"), None),
+            Err(cause) => fatal::die(&format!("{cause:#}"), None),
         }
     });
     trace::flush();
@@ -77,7 +80,7 @@ impl<'a> Child<'a> {
     fn new(
         arguments: &'a Arguments,
         briefing: Briefing,
-        downlink: Downlink,
+        link: SupervisorLink,
     ) -> anyhow::Result<Self> {
         let Briefing {
             config: (path, text),
@@ -111,7 +114,7 @@ impl<'a> Child<'a> {
         }
 
         let (devices, access) = (Devices::start(SLICE)?, Arc::new(Access::default()));
-        access.set_verdicts(verdicts);
+        access.set_quarantine(verdicts);
         let models = Models::new(Surroundings {
             devices: devices.clone(),
             access: access.clone(),
@@ -121,18 +124,24 @@ impl<'a> Child<'a> {
         })?;
         let server = Server::new(models, access, devices, History { restarts, last_crash });
         let dying = server.clone();
-        uplink::before_dying(move |reason| {
+        fatal::add_hook(move |reason, _| {
             dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
         });
 
         let (sender, instructions) = unbounded_channel();
-        std::thread::Builder::new().name("downlink".into()).spawn(move || {
-            std::iter::from_fn(|| downlink.next().ok()).try_for_each(|next| sender.send(next).ok())
+        std::thread::Builder::new().name("link".into()).spawn(move || {
+            std::iter::from_fn(|| link.next().ok()).try_for_each(|next| sender.send(next).ok())
         })?;
         let gateway = gateway_is_on_loopback.map(|is_on_loopback| {
             let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
             let repositories = repositories.filter_map(|path| std::path::absolute(path).ok());
-            Gateway::new(&server, repositories.collect(), is_on_loopback)
+            let Server { models, access, devices, .. } = &*server;
+            let (models, access, devices) = (models.clone(), access.clone(), devices.clone());
+            let gateway =
+                Gateway::new(models, access, devices, repositories.collect(), is_on_loopback);
+            let own = Arc::downgrade(&gateway);
+            server.gateway_status.get_or_init(|| Box::new(move || Some(own.upgrade()?.status())));
+            gateway
         });
         let child = Self { arguments, config_path, server, gateway, instructions };
         child.configure(config)?;
@@ -154,7 +163,7 @@ impl<'a> Child<'a> {
                     metrics = Some(TcpListener::from_std(socket.into())?)
                 }
                 (Instruction::Port(port), Some(socket)) => ports.push((port, socket.into())),
-                (Instruction::BlackBox, Some(file)) => Recorder::install(file.as_fd())?,
+                (Instruction::CrashRecord, Some(file)) => Recorder::install(file.as_fd())?,
                 (Instruction::Trace, Some(file)) => trace::start(file.into())?,
                 (Instruction::Load(name, origin), file) => {
                     orders.push(Order::unasked(name, origin.with_file(file), Cause::Start))
@@ -171,7 +180,7 @@ impl<'a> Child<'a> {
         });
         let gateway = self.gateway.clone();
         gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
-        uplink::report(&Stage::Started, None);
+        supervisor_link::report(&Stage::Started, None);
         tokio::spawn(report_readiness(server.clone()));
         let idle_time =
             self.arguments.idle_exit.filter(|_| gateway.is_none()).unwrap_or(Duration::MAX);
@@ -181,7 +190,7 @@ impl<'a> Child<'a> {
             () = self.obey_until_stopped() => {}
             () = server.until_idle_for(idle_time) => {
                 tracing::info!("no client has come for the time of --idle-exit");
-                uplink::report(&Stage::Stopping, None);
+                supervisor_link::report(&Stage::Stopping, None);
             }
         }
         drop(listener);
@@ -216,8 +225,8 @@ impl<'a> Child<'a> {
                         Err(cause) => tracing::error!("{}", printable(&format!("{cause:#}"))),
                     }
                 }
-                Instruction::Verdicts(verdicts) => {
-                    self.server.access.set_verdicts(verdicts);
+                Instruction::QuarantineList(verdicts) => {
+                    self.server.access.set_quarantine(verdicts);
                     self.server.review_rights();
                 }
                 _ => return,
@@ -266,10 +275,10 @@ async fn report_readiness(server: Arc<Server>) {
     while server.models.unreadiness(|_| false).is_some() {
         tokio::time::sleep(READINESS_GLANCE).await;
     }
-    uplink::report(&Stage::Ready, None);
+    supervisor_link::report(&Stage::Ready, None);
 }
 
 /// After a fault every call to the driver fails, and only a new process can use the GPU again.
 fn end_after_fault(failure: &Failure) {
-    uplink::die(&format!("a GPU fault: {failure}"), None)
+    fatal::die(&format!("a GPU fault: {failure}"), None)
 }

@@ -7,18 +7,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use pillion_config::{
+    Address, Choice, Config, LogFormat, Port, Settings, has_extension, is_builtin, parse_time,
+};
+use pillion_models::Origin;
+use pillion_models::supervisor_link;
 use pillion_protocol::{PIPELINE, socket_path};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::catalog::{self, Listed};
 use super::place::PlaceFlags;
-use crate::config::{
-    Address, Choice, Config, LogFormat, Port, Settings, has_extension, is_builtin, parse_time,
-};
-use crate::models::Origin;
 use crate::observe::start_log;
 use crate::supervise::{self, Reading, Setup};
-use crate::uplink;
 
 const DEFAULT_CONFIG: &str = "pillion.toml";
 
@@ -81,7 +81,7 @@ fn parse_idle_time(text: &str) -> anyhow::Result<Duration> {
 
 /// Gives the exit status.
 pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32> {
-    if uplink::is_child() {
+    if supervisor_link::is_child() {
         return child::run(&arguments);
     }
     let activated = supervise::take_socket().context("socket activation")?;

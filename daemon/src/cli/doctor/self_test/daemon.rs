@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use pillion_models::child::self_command;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 use super::{Brief, SOCKET_FILE};
-use crate::child::self_command;
 
 const LOG_LINES: usize = 12;
 

@@ -13,6 +13,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use pillion_models::child::Child;
 use serde::{Deserialize, Serialize};
 
 use self::daemon::Daemon;
@@ -22,7 +23,6 @@ use super::finding::{Finding, Level, Subject};
 use super::probe::SeenGpu;
 use super::report::Report;
 use super::{Errand, GpuEngine};
-use crate::child::Child;
 
 const MODEL_FILE: &str = "model.onnx";
 const SOCKET_FILE: &str = "socket";

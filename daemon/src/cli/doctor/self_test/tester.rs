@@ -7,6 +7,8 @@ use std::{fmt, io};
 use anyhow::{Context, Result, bail, ensure};
 use pillion::{Client, ConnectOptions, DType, Device, Input, LoadOptions, Model, Stats};
 use pillion_memory::device::{Api, Gpu, Stream};
+use pillion_models::child;
+use pillion_runtime::observe::Status;
 use rustix::process::{Resource, getrlimit};
 
 use super::super::GpuEngine;
@@ -16,8 +18,6 @@ use super::model::{self, INPUT, OUTPUT, ROW_BYTES, WIDTH};
 use super::slot::{Kind, Slot, pinned};
 use super::step::Step;
 use super::{Brief, Loss, MODEL_FILE, Outcome, SOCKET_FILE};
-use crate::child;
-use crate::observe::Status;
 
 const TIME_TO_PIN: Duration = Duration::from_secs(3);
 const TIME_TO_FILL_A_BATCH: Duration = Duration::from_secs(10);

@@ -1,0 +1,284 @@
+//! What each message from a client means.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use pillion_config::{Settings, is_builtin};
+use pillion_memory::{Region, ring};
+use pillion_models::provider::Offer;
+use pillion_models::{Cause, Event, Order, Origin};
+use pillion_protocol::{
+    Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
+};
+use pillion_runtime::execute::PollGroup;
+use pillion_runtime::observe::trace;
+use pillion_runtime::quota::Resource;
+
+use super::Server;
+use super::calls::Calls;
+use super::importer::Importer;
+use super::peer::Peer;
+use super::regions::Regions;
+
+/// Moving a connection to another engine's thread costs as much as a few requests do.
+const CALLS_TO_SWITCH: u32 = 8;
+
+pub struct Dispatcher {
+    server: Arc<Server>,
+    peer: Arc<Peer>,
+    regions: Arc<Mutex<Regions>>,
+    importer: Importer,
+    calls: Calls,
+    is_greeted: bool,
+    has_rings: bool,
+    new_ring: Option<ring::Reader>,
+    favourite: Favourite,
+}
+
+/// The engine that a client calls most.
+#[derive(Default)]
+struct Favourite {
+    engine: Weak<PollGroup>,
+    /// Calls in a row that went elsewhere.
+    misses: u32,
+    is_new: bool,
+}
+
+impl Favourite {
+    fn note_call(&mut self, engine: &Arc<PollGroup>) {
+        let is_same = self.engine.as_ptr() == Arc::as_ptr(engine);
+        self.misses = if is_same { 0 } else { self.misses + 1 };
+        if self.misses >= CALLS_TO_SWITCH {
+            *self = Self { engine: Arc::downgrade(engine), misses: 0, is_new: true };
+        }
+    }
+}
+
+impl Dispatcher {
+    pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Self {
+        let regions = Arc::default();
+        Self {
+            importer: Importer::new(&regions, &peer),
+            calls: Calls::new(&peer, &regions),
+            server,
+            peer,
+            regions,
+            is_greeted: false,
+            has_rings: false,
+            new_ring: None,
+            favourite: Favourite::default(),
+        }
+    }
+
+    pub fn is_greeted(&self) -> bool {
+        self.is_greeted
+    }
+
+    /// The engine whose thread should now watch this connection, if that has changed.
+    pub fn take_new_favourite(&mut self) -> Option<Arc<PollGroup>> {
+        std::mem::take(&mut self.favourite.is_new).then(|| self.favourite.engine.upgrade())?
+    }
+
+    pub fn take_new_ring(&mut self) -> Option<ring::Reader> {
+        self.new_ring.take()
+    }
+
+    /// An error ends the connection. A request's own faults go in its reply.
+    pub fn handle(&mut self, frame: Frame<'_>) -> Result<()> {
+        let (message, id) = (frame.message, frame.message.id());
+        if !self.is_greeted {
+            return self.greet(id, message.body_as_hello());
+        }
+        if let Some(returned) = message.returned() {
+            self.peer.take_back(returned.iter());
+        }
+        if let Err(error) = self.dispatch(frame) {
+            self.peer.reply_done(id, Err(error));
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, id: u64, hello: Option<wire::Hello<'_>>) -> Result<()> {
+        let Some(hello) = hello.filter(|hello| hello.version() > 0 && id != 0) else {
+            fail!(
+                InvalidRequest,
+                "expected a Hello first, with an id, and a version from 1 to {VERSION}"
+            );
+        };
+        let name = hello.name().unwrap_or_default();
+        let name = printable(name);
+        let name = &name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)];
+        self.peer.introduce(name, hello.container(), hello.process(), &self.server.access)?;
+        self.server.clients.lock().names.arrive(self.peer.uid, name);
+        trace::client(self.peer.id, name);
+        self.is_greeted = true;
+        let welcome = |builder: &mut Builder| {
+            let daemon_version = Some(builder.create_string(env!("CARGO_PKG_VERSION")));
+            body!(
+                builder,
+                Welcome,
+                WelcomeArgs { version: hello.version().min(VERSION), daemon_version }
+            )
+        };
+        self.peer.reply(id, Ok(welcome));
+        Ok(())
+    }
+
+    /// A refusal needs no reply: the client goes on using the socket.
+    fn take_up_rings(&mut self, file: Option<OwnedFd>) -> Option<()> {
+        let is_welcome = self.server.takes_rings.load(Ordering::Relaxed) && !self.has_rings;
+        let file = file.filter(|_| is_welcome)?;
+        let region = Region::map_sealed(file.as_fd(), 0, ring::RINGS_BYTES).ok()?;
+        let (writer, reader) = ring::of_daemon(&region).ok()?;
+        self.peer.attach(writer);
+        (self.has_rings, self.new_ring) = (true, Some(reader));
+        self.peer.description.lock().0.fast_lane = true;
+        Some(())
+    }
+
+    /// After an error, the caller replies.
+    fn dispatch(&mut self, Frame { message, descriptor, bytes }: Frame<'_>) -> Result<()> {
+        let Self { server, peer, regions, importer, calls, favourite, .. } = self;
+        let (id, noted) = (message.id(), &mut |desk: &Arc<PollGroup>| favourite.note_call(desk));
+        if let Some(again) = message.body_as_repeat().filter(|_| id != 0) {
+            (calls.repeat(id, again.call(), again.timeout_us(), &server.models, noted))
+                .inspect_err(|_| peer.count_refusal())?;
+        } else if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
+            (calls.infer(id, request, bytes, &server.models, noted))
+                .inspect_err(|_| peer.count_refusal())?;
+        } else if let Some(request) = message.body_as_forget() {
+            calls.forget(request.call());
+        } else if message.body_as_offer_rings().is_some() {
+            self.take_up_rings(descriptor);
+        } else if let Some(request) = message.body_as_register_region() {
+            match request.memory_type() {
+                wire::Memory::IpcMemory | wire::Memory::VirtualMemory => {
+                    importer.register(id, request, descriptor)?
+                }
+                _ => peer.reply_done(id, regions.lock().register(request, descriptor, peer)),
+            }
+        } else if let Some(request) = message.body_as_allocate_region().filter(|_| id != 0) {
+            importer.allocate(id, request)?;
+        } else if let Some(request) = message.body_as_release_region() {
+            calls.check_again();
+            peer.reply_done(id, regions.lock().release(request.region(), peer));
+        } else if let Some(cancel) = message.body_as_cancel() {
+            peer.cancel(Some(cancel.request()), &server.devices);
+        } else if let Some(credit) = message.body_as_credit() {
+            peer.credit(credit.request(), credit.parts() as usize);
+        } else if message.body_as_return().is_some() || id == 0 {
+            // What follows is only of use with its reply.
+        } else if let Some(request) = message.body_as_get_model() {
+            find_model(id, request.name(), server, peer)?;
+        } else if let Some(request) = message.body_as_load() {
+            let stays = |name: &&str| server.models.has_precedence(name, request.fingerprint());
+            match request.name().filter(|_| request.if_absent()).filter(stays) {
+                Some(name) => find_model(id, name, server, peer)?,
+                None => server.models.load(order(id, request, descriptor, peer)?)?,
+            }
+        } else if let Some(request) = message.body_as_provide() {
+            provide(id, request, server, peer)?;
+        } else if let Some(request) = message.body_as_unload() {
+            let (claim, asker) = (peer.account().claim(Resource::Loads, 1)?, Arc::downgrade(peer));
+            server.models.unload(request.name(), Some(peer.rights()), move |outcome| {
+                drop(claim);
+                _ = asker.upgrade().map(|peer| peer.reply_done(id, outcome))
+            })?;
+        } else if message.body_as_get_status().is_some() {
+            server.send_status(id, peer)?;
+        } else {
+            fail!(
+                InvalidRequest,
+                "this daemon takes no message of kind {:?} here",
+                message.body_type()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn find_model(id: u64, name: &str, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+    let (claim, asker) = (peer.account().claim(Resource::Requests, 1)?, Arc::downgrade(peer));
+    let waiter = Box::new(move |info: Result<&ModelInfo>| {
+        drop(claim);
+        reply_with_model(&asker, id, info)
+    });
+    server.models.when_loaded(name, &peer.rights(), waiter);
+    Ok(())
+}
+
+fn provide(id: u64, request: wire::Provide<'_>, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+    let rights = peer.rights();
+    rights.check_load().and(rights.check_use(request.name()))?;
+    let (offer, account) = (Offer::decode(request)?, peer.account());
+    let claim = account.claim(Resource::Loads, 1)?;
+    let (models, credentials, asker) =
+        (server.models.clone(), peer.credentials(), Arc::downgrade(peer));
+    // Finding its GPU may load a driver.
+    peer.runtime.spawn_blocking(move || {
+        let outcome = models.provide(offer, &credentials, &account);
+        drop(claim);
+        let Some(peer) = asker.upgrade() else { return };
+        match outcome {
+            Ok(socket) => peer.reply_with(id, Some(socket.as_fd()), |builder| {
+                body!(builder, Channel, ChannelArgs {})
+            }),
+            Err(error) => peer.reply_done(id, Err(error)),
+        }
+    });
+    Ok(())
+}
+
+fn order(
+    id: u64,
+    request: wire::Load<'_>,
+    descriptor: Option<OwnedFd>,
+    peer: &Arc<Peer>,
+) -> Result<Order> {
+    let (path, rights) = (PathBuf::from(request.path()), peer.rights());
+    rights.check_load()?;
+    if !(path.is_absolute() || is_builtin(&path)) || request.path().len() > libc::PATH_MAX as usize
+    {
+        fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
+    }
+    let settings = request.settings().unwrap_or_default();
+    match request.path() {
+        PIPELINE if request.name().is_none() => fail!(InvalidRequest, "a pipeline needs a name"),
+        // It can be long, so the loader reads it.
+        PIPELINE => {}
+        _ => drop(Settings::parse(settings)?),
+    }
+    let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
+    let cause =
+        Cause::Client { rights, _place_among_its_loads: peer.account().claim(Resource::Loads, 1)? };
+    let peer = Arc::downgrade(peer);
+    Ok(Order {
+        name: request.name().map(str::to_owned),
+        origin: Origin {
+            file,
+            loader,
+            is_unnamed: request.name().is_none(),
+            is_swap: request.name().is_some() && !request.if_absent(),
+            fingerprint: Some(request.fingerprint()).filter(|&it| it != 0),
+            ..Origin::new(&path, settings)
+        },
+        cause,
+        listener: Box::new(move |event| match event {
+            Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
+            Event::Done(info) => reply_with_model(&peer, id, info),
+        }),
+    })
+}
+
+/// The reference is weak so that a slow load keeps nothing of a client that has left.
+fn reply_with_model(peer: &Weak<Peer>, id: u64, info: Result<&ModelInfo>) {
+    if let Some(peer) = peer.upgrade() {
+        peer.reply(
+            id,
+            info.map(|info| |builder: &mut Builder| wire::ModelInfo::encode(builder, info)),
+        );
+    }
+}

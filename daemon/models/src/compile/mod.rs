@@ -1,0 +1,12 @@
+//! Gets the programs that a model's table asks for: its [`Builder`] thread takes each from the
+//! [`Cache`], or has a child process compile it.
+
+mod builder;
+mod cache;
+pub mod child;
+mod permit;
+mod recipe;
+
+pub use self::builder::{Builder, Target};
+pub use self::cache::Cache;
+pub use self::recipe::Recipe;

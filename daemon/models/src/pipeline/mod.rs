@@ -1,0 +1,10 @@
+//! Checks a pipeline's definition against its models, and makes the graph that the runtime runs.
+
+mod bind;
+pub mod draw;
+mod outline;
+#[cfg(test)]
+mod tests;
+
+pub use self::bind::bind;
+pub use self::outline::check_nesting;

@@ -1,0 +1,150 @@
+//! Shows a model to its callers with the shapes that its repository's `reshape` hides.
+
+use std::sync::{Arc, Weak};
+
+use pillion_memory::Span;
+use pillion_protocol::{Error, Result, fail};
+use pillion_repository::ports::{self, Stated};
+use pillion_repository::proto::ModelConfig;
+use pillion_runtime::execute::{Devices, PollGroup, Runner};
+use pillion_runtime::observe::Receipt;
+use pillion_runtime::quota::Account;
+use pillion_runtime::request::{
+    Answer, Data, Home, RequestBuilder, ResponseSink, Room, Shared, Steered, Ticket,
+};
+use pillion_tensor::signature::{Axis, Port, Signature};
+use pillion_tensor::{Few, Layout, Tensor};
+
+pub struct Reshaping {
+    pub outer: Arc<Signature>,
+    /// By the model's inputs, and by its outputs.
+    inputs: Vec<Option<Stated>>,
+    outputs: Vec<Option<Stated>>,
+    devices: Arc<Devices>,
+}
+
+/// The caller of the model's own request. No byte is copied on the way in or out.
+struct Relay {
+    reshaping: Arc<Reshaping>,
+    request: Shared,
+}
+
+impl Reshaping {
+    /// `None` if nothing is reshaped.
+    pub fn new(
+        config: &ModelConfig,
+        model: &Signature,
+        devices: &Arc<Devices>,
+    ) -> Result<Option<Arc<Self>>> {
+        let pair = |ports: &[Port], mut stated: Vec<Stated>| -> (Vec<_>, Vec<_>) {
+            stated.retain(|it| it.outer != it.inner);
+            let pair = |port: &Port| {
+                let own = stated
+                    .iter()
+                    .position(|it| it.outer.name == port.name)
+                    .map(|at| stated.swap_remove(at));
+                let shape = own.as_ref().map_or(port, |it| &it.outer).shape.clone();
+                (Port { dtype: port.dtype, shape, ..Port::named(&port.name) }, own)
+            };
+            ports.iter().map(pair).unzip()
+        };
+        let (takes, inputs) = pair(&model.inputs, ports::inputs(config)?);
+        let (gives, outputs) = pair(&model.outputs, ports::outputs(config)?);
+        let is_needed = inputs.iter().chain(&outputs).any(Option::is_some);
+        let outer = Arc::new(Signature { inputs: takes, outputs: gives });
+        Ok(is_needed.then(|| Arc::new(Self { outer, inputs, outputs, devices: devices.clone() })))
+    }
+
+    pub fn submit<'a>(self: &Arc<Self>, request: Shared, runner: &'a Runner) -> &'a Arc<PollGroup> {
+        let relay = Arc::new(Relay { reshaping: self.clone(), request });
+        let reins: Weak<Relay> = Arc::downgrade(&relay);
+        relay.request.be_steered_by(reins);
+        match relay.inner_request(&runner.plan().signature) {
+            Ok(request) => return runner.submit(request),
+            Err(error) => relay.request.fail(error),
+        }
+        runner.desk()
+    }
+}
+
+/// Each free axis keeps its length.
+fn reshape(layout: &Layout, from: &Port, to: &Port) -> Result<Layout> {
+    if !from.accepts(layout) {
+        fail!(ModelError, "config.pbtxt reshapes {}, but the tensor is {layout}", from.spec());
+    }
+    let axes = from.shape.iter().flatten().zip(&layout.shape);
+    let mut free = axes.filter(|(axis, _)| matches!(axis, Axis::Free(_))).map(|(_, &it)| it);
+    let length = |axis: &Axis| if let &Axis::Fixed(it) = axis { Some(it) } else { free.next() };
+    Ok(Layout {
+        dtype: layout.dtype,
+        shape: to.shape.iter().flatten().filter_map(length).collect(),
+    })
+}
+
+impl Relay {
+    fn inner_request(self: &Arc<Self>, model: &Arc<Signature>) -> Result<Shared> {
+        let (Self { reshaping, request }, mut draft) = (&**self, RequestBuilder::derived(model));
+        for ((port, stated), Tensor { layout, data }) in
+            model.inputs.iter().zip(&reshaping.inputs).zip(&request.inputs)
+        {
+            let reshaped =
+                stated.as_ref().map(|it| reshape(layout, &it.outer, &it.inner)).transpose()?;
+            draft.input(
+                &port.name,
+                reshaped.unwrap_or_else(|| layout.clone()),
+                Data::Shared(data.clone()),
+            )?;
+        }
+        for asked in &request.outputs {
+            draft.output(&model.outputs[asked.index].name, None, None)?;
+        }
+        let ticket = Ticket { is_pinned: true, ..request.ticket.derive(0) };
+        draft.finish(self, ticket, request.urgency, 0, None)
+    }
+
+    fn outer_layout(&self, at: usize, layout: &Layout) -> Result<Layout> {
+        let stated = self.reshaping.outputs[self.request.outputs[at].index].as_ref();
+        stated.map_or_else(|| Ok(layout.clone()), |it| reshape(layout, &it.inner, &it.outer))
+    }
+
+    fn deliver(&self, mut answer: Answer<'_>, receipt: &Receipt) -> Result<()> {
+        let output = |(at, it): (usize, Tensor)| {
+            Ok(Tensor { layout: self.outer_layout(at, &it.layout)?, ..it })
+        };
+        let outputs: Few<_> =
+            answer.take_tensors().enumerate().map(output).collect::<Result<_>>()?;
+        answer.stats.bytes_copied += self.request.deliver_all(&outputs)? as u64;
+        self.request.record_whole(answer.stats, receipt.own_compute_us, Vec::new());
+        Ok(())
+    }
+}
+
+impl ResponseSink for Relay {
+    fn account(&self) -> Arc<Account> {
+        self.request.account()
+    }
+
+    fn forewarn(&self, _: Ticket, error: &Error) {
+        self.request.clone().fail_at_once(error.clone());
+    }
+
+    fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
+        let layout = &self.outer_layout(room.at, room.layout)?;
+        Ok((self.request.place(Room { layout, ..room })?.data, Home::Given))
+    }
+
+    /// An engine keeps no request outside its queue.
+    fn take_reins(&self, _: Ticket, _: Weak<dyn Steered>) {}
+
+    fn answer(&self, _: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
+        let delivered = outcome.and_then(|answer| self.deliver(answer, receipt));
+        delivered.unwrap_or_else(|error| self.request.fail(error));
+    }
+}
+
+impl Steered for Relay {
+    fn cancel(self: Arc<Self>, _: Error) {
+        let connection = self.request.urgency.owner.connection();
+        self.reshaping.devices.cancel(connection, |request| request.is_from(&*self));
+    }
+}

@@ -1,0 +1,177 @@
+//! Where an idle thread sleeps: on the sockets that its next request is likely to come from.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::Timespec;
+
+use super::timer::Timer;
+
+const ALARM: u64 = u64::MAX;
+const EVENTS_AT_ONCE: usize = 32;
+/// Beside 0, the states of the thread that waits without sleeping.
+const AWAKE: u8 = 1;
+const RUNG: u8 = 2;
+
+/// A source of requests that any thread can read.
+pub trait Feed: Send + Sync {
+    /// Reads some of what has come, without blocking. There may be nothing.
+    fn read(&self);
+}
+
+pub struct Poller {
+    epoll: OwnedFd,
+    /// Both are edge-triggered and never read.
+    event_fd: OwnedFd,
+    timer: Timer,
+    /// By descriptor.
+    feeds: Mutex<BTreeMap<u64, Weak<dyn Feed>>>,
+    sleepers: AtomicUsize,
+    spinner: AtomicU8,
+}
+
+/// While it lives, [`Poller::ring`] makes no system call. Its owner must then look for work.
+pub struct Awake<'a>(&'a AtomicU8);
+
+impl Poller {
+    /// Starts a thread that does nothing but read, and gives its list.
+    pub fn start(thread: &str) -> io::Result<Arc<Self>> {
+        let list = Self::new()?;
+        let watched = list.clone();
+        std::thread::Builder::new().name(thread.into()).spawn(move || {
+            loop {
+                watched.sleep(());
+            }
+        })?;
+        Ok(list)
+    }
+
+    pub fn new() -> io::Result<Arc<Self>> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let event_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let timer = Timer::new()?;
+        for source in [event_fd.as_fd(), timer.as_fd()] {
+            epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
+        }
+        let (feeds, sleepers, spinner) = Default::default();
+        Ok(Arc::new(Self { epoll, event_fd, timer, feeds, sleepers, spinner }))
+    }
+
+    pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
+        self.add_for(EventFlags::IN, source, feed)
+    }
+
+    /// Its feed is read once, when the other end of the socket has closed.
+    pub fn await_hang_up(&self, socket: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
+        self.add_for(EventFlags::RDHUP | EventFlags::ONESHOT, socket, feed)
+    }
+
+    fn add_for(
+        &self,
+        events: EventFlags,
+        source: BorrowedFd<'_>,
+        feed: Weak<dyn Feed>,
+    ) -> io::Result<()> {
+        let mut feeds = self.feeds.lock();
+        epoll::add(&self.epoll, source, EventData::new_u64(key(source)), events)?;
+        feeds.insert(key(source), feed);
+        Ok(())
+    }
+
+    pub fn remove(&self, source: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, source);
+        self.feeds.lock().remove(&key(source));
+    }
+
+    /// Stops or resumes watching a source that has been added.
+    pub fn set_paused(&self, source: BorrowedFd<'_>, is_paused: bool) {
+        let events = if is_paused { EventFlags::empty() } else { EventFlags::IN };
+        // Changing an entry that exists cannot fail.
+        let _ = epoll::modify(&self.epoll, source, EventData::new_u64(key(source)), events);
+    }
+
+    /// Sleeps until something happens, and reads the feeds that have news. `guard` is released
+    /// once [`Poller::ring`] would wake this thread.
+    pub fn sleep<Guard>(&self, guard: Guard) {
+        self.sleepers.fetch_add(1, Ordering::SeqCst);
+        drop(guard);
+        self.read_feeds(None, || _ = self.sleepers.fetch_sub(1, Ordering::SeqCst));
+    }
+
+    /// For one thread at a time, in place of [`Poller::sleep`].
+    pub fn stay_awake<Guard>(&self, guard: Guard) -> Awake<'_> {
+        self.spinner.store(AWAKE, Ordering::Release);
+        drop(guard);
+        Awake(&self.spinner)
+    }
+
+    /// Wakes one waiting thread, if there is one. What it is to find must be under the lock that
+    /// it waits with.
+    pub fn wake(&self) {
+        let spinner = &self.spinner;
+        let is_heard = spinner.load(Ordering::Acquire) != 0
+            && spinner.compare_exchange(AWAKE, RUNG, Ordering::AcqRel, Ordering::Acquire) != Err(0);
+        if !is_heard && self.sleepers.load(Ordering::SeqCst) > 0 {
+            let _ = rustix::io::write(&self.event_fd, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// Wakes one sleeper after `delay`, in place of any earlier such order.
+    pub fn wake_after(&self, delay: Duration) {
+        self.timer.set(delay);
+    }
+
+    /// For a thread that is not one of the list's own: reads the feeds that have news now.
+    pub fn read_waiting(&self) {
+        if self.read_feeds(Some(&Timespec::default()), || ()) {
+            // The alarm was for one of them.
+            self.wake();
+        }
+    }
+
+    /// Gives whether the eventfd or the timer went off.
+    fn read_feeds(&self, timeout: Option<&Timespec>, on_waking: impl FnOnce()) -> bool {
+        let mut space = [MaybeUninit::uninit(); EVENTS_AT_ONCE];
+        let woken = epoll::wait(&self.epoll, &mut space, timeout);
+        on_waking();
+        // Only a signal makes the wait fail.
+        let Ok((events, _)) = woken else { return false };
+        for event in &*events {
+            let feed = self.feeds.lock().get(&event.data.u64()).and_then(Weak::upgrade);
+            if let Some(feed) = feed {
+                feed.read();
+            }
+        }
+        events.iter().any(|event| event.data.u64() == ALARM)
+    }
+}
+
+impl Awake<'_> {
+    pub fn was_rung(&self) -> bool {
+        self.0.load(Ordering::Acquire) == RUNG
+    }
+}
+
+impl Drop for Awake<'_> {
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Release);
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+fn key(source: BorrowedFd<'_>) -> u64 {
+    source.as_raw_fd() as u64
+}

@@ -1,0 +1,119 @@
+//! What runs a batch when its model's own engine cannot do so as planned.
+
+use pillion_memory::device::Gpu;
+use pillion_protocol::{Fallback, Result, fail};
+use pillion_tensor::Layout;
+
+use super::geometry::{Geometry, Size, count_rows};
+use super::{Part, Plan, Reserves};
+use crate::programs::{Lease, ProgramTable};
+
+pub enum Route {
+    Run(Way),
+    /// The best program at hand takes only this many rows at a time.
+    Split(usize),
+}
+
+pub struct Way {
+    pub size: Size,
+    pub fallback: Option<Fallback>,
+    pub program: Option<Lease>,
+}
+
+/// The way of a batch that needs no fallback. It leaves no wish for a missing program.
+pub fn direct(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Gpu) -> Option<Way> {
+    let is_regular = |part: &Part| part.request.too_large().is_none() && !part.request.has_failed();
+    if !parts.iter().all(is_regular) || (plan.has_fixed_rows && parts[0].rows.is_none()) {
+        return None;
+    }
+    let Some(shelf) = &reserves.shelf else {
+        return Some(Way { size: size_on(Some(gpu), plan, parts), fallback: None, program: None });
+    };
+    let size = Size::bucket(plan, parts);
+    let program = shelf.find(&Geometry::new(plan, parts, size).layouts(parts))?;
+    Some(Way { size, fallback: None, program: Some(program) })
+}
+
+/// For an engine that takes any shape. A GPU goes by buckets all the same, since each shape needs
+/// its own graph and its convolutions' plans, unless that would cost a lone call its zero copies.
+fn size_on(gpu: Option<Gpu>, plan: &Plan, parts: &[Part]) -> Size {
+    match parts {
+        _ if gpu.is_none() || plan.is_provided => Size::least(plan, parts),
+        [lone] if lone.request.gpu() == gpu => Size::least(plan, parts),
+        _ => Size::bucket(plan, parts),
+    }
+}
+
+pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>) -> Result<Route> {
+    let run = |size, fallback, program| Ok(Route::Run(Way { size, fallback, program }));
+    let on_cpu = || run(Size::least(plan, parts), Some(Fallback::Cpu), None);
+    if plan.has_fixed_rows && parts[0].rows.is_none() {
+        let most = plan.fewest_rows();
+        fail!(
+            InvalidRequest,
+            "all inputs must have the same number of rows, at most {most}, and hold no strings"
+        );
+    }
+    if let Some(why) = parts[0].request.too_large() {
+        if reserves.cpu.is_none() {
+            fail!(
+                InvalidRequest,
+                "{why}; set exact_integers = false to accept rounding, or run it on the CPU"
+            );
+        }
+        return on_cpu();
+    }
+    let Some(shelf) = &reserves.shelf else { return run(size_on(gpu, plan, parts), None, None) };
+    let bucket = Size::bucket(plan, parts);
+    let missing = match shelf.take(&Geometry::new(plan, parts, bucket).layouts(parts)) {
+        Ok(program) => return run(bucket, None, Some(program)),
+        Err(missing) => missing,
+    };
+    match other_bucket(plan, shelf, parts).filter(|_| shelf.needs.may_fall_back) {
+        Some((size, _)) if runs(parts, size) > 1 => Ok(Route::Split(size.rows)),
+        Some((size, program)) => run(size, Some(Fallback::Bucket), Some(program)),
+        None if reserves.cpu.is_some() => on_cpu(),
+        None => Err(missing),
+    }
+}
+
+/// The program that needs the fewest runs, and of those the smallest.
+fn other_bucket(plan: &Plan, shelf: &ProgramTable, parts: &[Part]) -> Option<(Size, Lease)> {
+    let least = Size::least(plan, parts);
+    let size_of = |inputs: &[Layout]| {
+        let length =
+            least.length.and(plan.padding.as_ref()).and_then(|padding| padding.length_in(inputs));
+        let size = Size { rows: inputs.first()?.rows().unwrap_or(1), length };
+        (length >= least.length && Geometry::new(plan, parts, size).layouts(parts)[..] == *inputs)
+            .then_some(size)
+    };
+    let cost = |inputs: &[Layout]| {
+        Some((runs(parts, size_of(inputs)?), inputs.iter().map(Layout::elements).sum::<usize>()))
+    };
+    let program = shelf.cheapest(cost)?;
+    Some((size_of(&program.inputs)?, program))
+}
+
+fn runs(parts: &[Part], size: Size) -> usize {
+    if parts[0].rows.is_some() { count_rows(parts).div_ceil(size.rows).max(1) } else { 1 }
+}
+
+/// The same rows, in batches of at most `most`.
+pub fn split(parts: Vec<Part>, most: usize) -> Vec<Vec<Part>> {
+    let (mut batches, mut room) = (Vec::new(), 0);
+    for Part { request, rows } in parts {
+        let mut rows = rows.unwrap_or_default();
+        while !rows.is_empty() {
+            if room == 0 {
+                batches.push(Vec::new());
+                room = most;
+            }
+            let piece = rows.start..rows.end.min(rows.start + room);
+            (rows.start, room) = (piece.end, room - piece.len());
+            batches.last_mut().into_iter().for_each(|batch| {
+                batch.push(Part { request: request.clone(), rows: Some(piece.clone()) })
+            });
+        }
+    }
+    batches
+}

@@ -1,0 +1,80 @@
+//! Graphs of models behind one name. Each step is a request like any client's, so it knows nothing
+//! of what runs it. docs/pipelines.md gives the rules.
+
+pub mod flow;
+pub mod graph;
+mod run;
+mod tally;
+mod tensors;
+pub mod types;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use pillion_protocol::ModelInfo;
+
+pub use self::graph::{Graph, Interface, in_step};
+use self::run::Run;
+use self::tensors::Scratch;
+use crate::cache::Cache;
+use crate::endpoint::Directory;
+use crate::execute::Devices;
+use crate::observe::Meter;
+use crate::request::Shared;
+
+pub struct Pipeline {
+    pub info: ModelInfo,
+    pub meter: Arc<Meter>,
+    bound: Arc<Bound>,
+}
+
+/// What its requests in flight share, and keep if it is replaced.
+struct Bound {
+    graph: Arc<Graph>,
+    directory: Arc<dyn Directory>,
+    devices: Arc<Devices>,
+    /// By step.
+    caches: Vec<Option<Arc<Cache>>>,
+    /// By step: what sets its `latest_only` requests apart from others to the same model.
+    salts: Vec<u64>,
+    scratch: Scratch,
+}
+
+impl Pipeline {
+    /// Its fingerprint is made from `identity`.
+    pub fn new(
+        name: &str,
+        identity: &str,
+        graph: Graph,
+        directory: Arc<dyn Directory>,
+        devices: &Arc<Devices>,
+    ) -> Self {
+        let mut info = graph.signature.describe(name, "pipeline", identity);
+        info.streams = graph.streamed.is_some();
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let bound = Bound {
+            caches: graph.steps.iter().map(|step| Cache::new(step.cache, devices)).collect(),
+            salts: graph.steps.iter().map(|step| hasher.hash_one((name, &step.name))).collect(),
+            graph: Arc::new(graph),
+            directory,
+            devices: devices.clone(),
+            scratch: Scratch::default(),
+        };
+        let meter = Meter::new(name, info.engine.clone());
+        Self { info, meter, bound: Arc::new(bound) }
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.bound.graph
+    }
+
+    /// What its steps' caches hold.
+    pub fn cached_bytes(&self) -> usize {
+        self.bound.caches.iter().flatten().map(|cache| cache.bytes()).sum()
+    }
+
+    pub fn submit(&self, request: Shared) {
+        request.count_in(&self.meter);
+        Run::start(&self.bound, request);
+    }
+}

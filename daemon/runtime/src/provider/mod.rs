@@ -1,0 +1,105 @@
+//! Models that clients run. The daemon queues and batches for them as for any other.
+
+mod channel;
+mod no_rows;
+mod pool;
+mod relay;
+mod streams;
+mod terms;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pillion_memory::device::Gpu;
+use pillion_protocol::{ModelInfo, Result};
+use pillion_tensor::signature::Port;
+
+use self::channel::Channel;
+pub use self::channel::Loss;
+use self::pool::ProviderPool;
+pub use self::terms::{Settings, Terms};
+use crate::execute::{Devices, PollGroup};
+use crate::observe::Counts;
+use crate::quota::Account;
+use crate::request::Shared;
+
+/// Is told the process id of a provider that has gone, and how it went. It must not block.
+pub type OnLoss = Box<dyn Fn(u32, &Loss) + Send + Sync>;
+
+/// Dropping it ends its streams, and its providers' offers once its queue is empty.
+pub struct Provided {
+    pub info: ModelInfo,
+    pub terms: Terms,
+    crew: Arc<ProviderPool>,
+}
+
+impl Provided {
+    /// It has no provider yet.
+    pub fn new(
+        name: &str,
+        terms: &Terms,
+        gpu: Option<Gpu>,
+        devices: &Arc<Devices>,
+        on_loss: OnLoss,
+    ) -> Result<Self> {
+        let info = terms.describe(name);
+        let crew = ProviderPool::new(&info, terms, gpu, devices, on_loss)?;
+        Ok(Self { info, terms: terms.clone(), crew })
+    }
+
+    /// Gives the new provider's end of its channel.
+    pub fn join(&self, pid: u32, account: &Arc<Account>) -> Result<OwnedFd> {
+        let run_timeout = self.terms.settings.run_timeout;
+        let (channel, socket) =
+            Channel::open(&self.terms.signature, self.crew.gpu, run_timeout, pid, account)?;
+        self.crew.add(channel).map(|()| socket)
+    }
+
+    /// `stated` gives the outputs of a model whose configuration says that it has rows.
+    pub fn submit(&self, request: Shared, stated: Option<impl FnOnce() -> Result<Vec<Port>>>) {
+        request.count_in(&self.crew.meter);
+        let takes_rows = self.terms.settings.max_batch.is_some() || stated.is_some();
+        if self.terms.streams {
+            streams::open(&self.crew, request);
+        } else if takes_rows && no_rows::is_empty(&request) {
+            let stated = stated.map_or(Ok(Vec::new()), |stated| stated());
+            stated
+                .and_then(|stated| no_rows::answer(&request, &stated))
+                .unwrap_or_else(|error| request.fail(error));
+        } else {
+            self.crew.booth.submit(request);
+        }
+    }
+
+    pub fn desk(&self) -> Option<&Arc<PollGroup>> {
+        (!self.terms.streams).then(|| self.crew.booth.desk())
+    }
+
+    pub fn providers(&self) -> usize {
+        self.crew.members().len()
+    }
+
+    /// `None` while it has a provider.
+    pub fn vacant_for(&self) -> Option<Duration> {
+        self.crew.vacant_for()
+    }
+
+    pub fn counts(&self) -> Counts {
+        let members = self.crew.members();
+        let queues = members.iter().filter_map(|member| member.booth.as_ref());
+        let queued = queues.chain([&self.crew.booth]).map(|booth| booth.queued()).sum();
+        Counts { queued, ..self.crew.meter.counts() }
+    }
+
+    /// Takes no more requests, and runs those that it has without waiting for fuller batches.
+    pub fn close(&self) {
+        self.crew.booth.close();
+    }
+}
+
+impl Drop for Provided {
+    fn drop(&mut self) {
+        self.crew.disband();
+    }
+}

@@ -1,0 +1,133 @@
+//! Where requests come from, and where their answers go.
+
+use std::sync::{Arc, Weak};
+
+use pillion_memory::device::Gpu;
+use pillion_memory::{Block, Span};
+use pillion_protocol::{Error, Result, Stats};
+use pillion_tensor::signature::Port;
+use pillion_tensor::{Layout, Tensor};
+
+use super::Asked;
+use crate::observe::Receipt;
+use crate::quota::Account;
+
+/// A client, or something in the daemon that works for one.
+pub trait ResponseSink: Send + Sync {
+    /// After success, the caller is owed an answer.
+    fn admit(&self, _ticket: Ticket) -> Result<()> {
+        Ok(())
+    }
+
+    fn account(&self) -> Arc<Account>;
+
+    /// The request has failed, but an engine still has its memory. [`ResponseSink::answer`] follows.
+    fn forewarn(&self, _ticket: Ticket, _error: &Error) {}
+
+    /// Memory that the caller can read, for an output that it named no place for.
+    fn make_room(&self, ticket: Ticket, room: Room<'_>) -> Result<(Span, Home)>;
+
+    /// Until the answer, this is how the caller reaches the request.
+    fn take_reins(&self, ticket: Ticket, task: Weak<dyn Steered>);
+
+    /// Only for a ticket with a window.
+    fn take_part(&self, _ticket: Ticket, _part: Answer<'_>) {}
+
+    /// Called once for each request, after which the request's memory is never touched.
+    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt);
+}
+
+/// Work on a request that outlasts one turn in a queue. It is called with no lock of its caller's.
+pub trait Steered: Send + Sync {
+    /// The caller has taken so many parts of its stream.
+    fn credit(self: Arc<Self>, _parts: usize) {}
+
+    fn cancel(self: Arc<Self>, reason: Error);
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ticket {
+    /// Its sender's number for it.
+    pub id: u64,
+    pub uid: u32,
+    pub pid: u32,
+    /// Only this very model may answer, and none that replaces it.
+    pub is_pinned: bool,
+    /// Its caller can repeat it, and needs no list of outputs that all had places and layouts.
+    pub is_kept: bool,
+    /// An output that is too large for its place goes where one with no place would.
+    pub may_move: bool,
+    /// The size of the copies that it holds.
+    pub private_bytes: usize,
+    /// How many parts of a stream its caller has room for. 0 if it takes one answer only.
+    pub window: usize,
+    /// For a step, higher if its pipeline was called later. Else 0.
+    pub sequence: u64,
+}
+
+pub struct Room<'a> {
+    /// Into the outputs that were asked for.
+    pub at: usize,
+    pub layout: &'a Layout,
+    pub size: usize,
+    /// Where the output is made.
+    pub gpu: Option<Gpu>,
+    /// False for a guess at the layout.
+    pub is_real: bool,
+}
+
+pub struct Answer<'a> {
+    pub(super) ports: &'a [Port],
+    pub asked: &'a [Asked],
+    pub(super) placed: &'a mut Vec<Option<(Placed, bool)>>,
+    pub stats: Stats,
+    pub steps: &'a [StepTally],
+    /// It ends a stream, and has no outputs.
+    pub is_end: bool,
+}
+
+/// What one step of a pipeline did for a request.
+#[derive(Clone)]
+pub struct StepTally {
+    pub name: Arc<str>,
+    pub runs: u32,
+    pub stats: Stats,
+}
+
+/// An output, in the place where the caller will find it.
+pub struct Placed {
+    pub tensor: Tensor,
+    pub home: Home,
+}
+
+pub enum Home {
+    /// The caller chose the place.
+    Given,
+    Lent(Block),
+    /// It goes inside the reply.
+    Inline,
+}
+
+impl Ticket {
+    /// That of a request which the daemon makes on behalf of this one.
+    pub fn derive(self, id: u64) -> Self {
+        Self { id, uid: self.uid, pid: self.pid, sequence: self.sequence, ..Self::default() }
+    }
+}
+
+impl Answer<'_> {
+    pub fn outputs(&self) -> impl Iterator<Item = (&Port, &Placed)> {
+        let placed = self.placed.iter().flatten().map(|(placed, _)| placed);
+        self.asked.iter().map(|asked| &self.ports[asked.index]).zip(placed)
+    }
+
+    pub fn take_tensors(&mut self) -> impl Iterator<Item = Tensor> {
+        self.placed.drain(..).flatten().map(|(placed, _)| placed.tensor)
+    }
+
+    /// Those that the caller lent for outputs.
+    pub fn take_blocks(&mut self) -> impl Iterator<Item = Block> {
+        let homes = self.placed.drain(..).flatten().map(|(placed, _)| placed.home);
+        homes.filter_map(|home| if let Home::Lent(block) = home { Some(block) } else { None })
+    }
+}

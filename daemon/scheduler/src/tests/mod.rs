@@ -1,0 +1,33 @@
+mod batching;
+mod deadlines;
+mod lone_engine;
+mod sharing;
+mod sizing;
+mod tuning;
+mod world;
+
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+const MS: Duration = Duration::from_millis(1);
+const SLICE: Duration = Duration::from_millis(10);
+
+/// By its user, and its numbers among that user's containers, processes and connections.
+fn owner([user, container, process, connection]: [u64; 4]) -> Owner {
+    let path = [
+        user << 48,
+        user << 48 | container << 32,
+        user << 48 | container << 32 | process << 16,
+        connection,
+    ];
+    Owner { path, user_weight: 1.0, weight: 1.0, is_suspect: false }
+}
+
+fn rows(count: usize, class: usize) -> Work {
+    Work::Rows { count, bytes_each: 4, class: [class].into_iter().collect() }
+}
+
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
