@@ -60,8 +60,23 @@ impl Daemon {
     /// Ends the process that serves, and waits until it has gone.
     pub fn crash(&self, signal: Signal) {
         let pid = self.pid();
-        rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
+        send(pid, signal);
         eventually("it has gone", || self.pid() != pid);
+    }
+
+    /// Nothing is read or answered until [`Daemon::thaw`].
+    pub fn freeze(&self) {
+        let pid = self.pid();
+        send(pid, Signal::STOP);
+        let threads = || fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).unwrap_or_default().contains(") T ")
+        };
+        eventually("the daemon stops", || threads().all(is_stopped));
+    }
+
+    pub fn thaw(&self) {
+        send(self.pid(), Signal::CONT);
     }
 
     /// Writes `pillion.toml`, has it read, and gives whether it was taken.
@@ -148,13 +163,17 @@ impl Daemon {
     }
 
     pub fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+        send(self.child.id(), signal);
     }
 
     pub fn await_exit(&mut self) -> ExitStatus {
         eventually("the daemon exits", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap()
     }
+}
+
+fn send(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
 }
 
 /// Gives a daemon that is about to start its `pillion.toml`.

@@ -1,11 +1,13 @@
 //! The Rust client: threads, tasks, event loops, timeouts and ownership.
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pillion::ErrorKind::{Cancelled, DeadlineExceeded, Overloaded, Unavailable};
 use pillion::{ConnectOptions, ErrorKind, Input, LoadOptions, Model};
+use pillion_suite::raw::{Infer, Raw};
 use pillion_suite::{Daemon, Spy, assert_fails, eventually, fixture, run_event_loop};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use crate::{floats, full_batches, submit_row};
 
@@ -78,28 +80,15 @@ async fn many_tasks_have_requests_in_flight() {
 fn a_timeout_holds_even_if_the_daemon_is_frozen() {
     let daemon = Daemon::start(&[]);
     let (client, model) = daemon.load("double", LoadOptions::new());
-    freeze(&daemon);
+    daemon.freeze();
     assert_fails(impatient(&model).infer(), DeadlineExceeded, &[]);
     let pending = impatient(&model).submit().unwrap();
     run_event_loop(&client, || pending.is_done());
     assert_fails(pending.wait(), DeadlineExceeded, &[]);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     assert_fails(runtime.block_on(impatient(&model).infer_async()), DeadlineExceeded, &[]);
-    signal_serving(&daemon, Signal::CONT);
+    daemon.thaw();
     assert_eq!(floats(&submit_row(&model, &[4.]).wait().unwrap(), "y"), [8.]);
-}
-
-fn signal_serving(daemon: &Daemon, signal: Signal) {
-    kill_process(Pid::from_raw(daemon.pid().cast_signed()).unwrap(), signal).unwrap();
-}
-
-fn freeze(daemon: &Daemon) {
-    signal_serving(daemon, Signal::STOP);
-    let threads = || std::fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten();
-    let is_stopped = |thread: std::fs::DirEntry| {
-        std::fs::read_to_string(thread.path().join("stat")).unwrap_or_default().contains(") T ")
-    };
-    eventually("the daemon stops", || threads().all(is_stopped));
 }
 
 #[test]
@@ -107,10 +96,10 @@ fn submitting_never_blocks_on_a_full_socket() {
     let daemon = Daemon::start(&[]);
     let (client, model) = daemon.load("double", LoadOptions::new());
     for with_event_loop in [false, true] {
-        freeze(&daemon);
+        daemon.freeze();
         let all: Vec<_> = (0..4096).map(|value| submit_row(&model, &[value as f32; 200])).collect();
         assert_fails(impatient(&model).submit(), Overloaded, &["4096"]);
-        signal_serving(&daemon, Signal::CONT);
+        daemon.thaw();
         if with_event_loop {
             run_event_loop(&client, || all.iter().rev().all(pillion::Pending::is_done));
         }
@@ -159,15 +148,14 @@ fn cancelled_dropped_and_expired_requests_never_run() {
     drop(dropped);
     daemon.await_queued("double", 0);
 
-    // Nobody waits on this connection, so only the daemon can notice the deadline.
-    let (_other, others_model) = daemon.open("double");
-    let expired = impatient(&others_model).submit().unwrap();
-    daemon.await_queued("double", 1);
-    std::thread::sleep(SOON);
+    // The Rust client watches its own deadlines. With this one, only the daemon can notice.
+    let hurried =
+        Infer { shape: &[1, 1], data: Some(&[0; 4]), timeout_us: 20_000, ..Infer::default() };
+    let expired = Raw::greeted(&daemon).call(&hurried.frame(), &[]);
+    assert_fails(expired, DeadlineExceeded, &["in the queue"]);
     run.finish();
     running.wait().unwrap();
     daemon.await_queued("double", 0);
-    assert_fails(expired.wait(), DeadlineExceeded, &["in the queue"]);
     assert_eq!(daemon.model_status("double")["batches"], 1);
 }
 
@@ -186,6 +174,8 @@ fn a_dead_daemon_fails_what_waits_and_what_follows() {
     assert_fails(runtime.block_on(task).unwrap(), Unavailable, &[]);
     let later = model.request().input("x", Input::slice(&[1, 1], &[1_f32]));
     assert_fails(later.infer(), Unavailable, &[]);
+    // A dying process may close its listener after its connections.
+    eventually("nothing listens", || UnixStream::connect(daemon.socket()).is_err());
     assert_fails(
         ConnectOptions::new().socket(daemon.socket()).connect(),
         Unavailable,

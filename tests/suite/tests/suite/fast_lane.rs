@@ -1,11 +1,14 @@
 //! The rings beside a socket. Whether a frame goes through one depends on timing, so the tests of
 //! the rules write to them by hand.
 
+use std::fs::File;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use pillion::{Input, LoadOptions, Model};
 use pillion_memory::Region;
+use pillion_memory::ring::RINGS_BYTES;
 use pillion_protocol::{body, wire};
 use pillion_suite::raw::{self, Infer, Raw, SENT_WITH_RINGS as SENT};
 use pillion_suite::{Daemon, eventually, process};
@@ -23,6 +26,76 @@ fn failure(raw: &mut Raw) -> String {
 
 fn echo(model: &Model, values: &[u32]) -> pillion::Pending {
     model.request().input("input", Input::slice(&[1, values.len()], values)).submit().unwrap()
+}
+
+/// One ring of the daemon's only client, read as docs/protocol.md lays it out.
+struct Ring(Vec<u64>);
+
+impl Ring {
+    /// The ring to the daemon and the ring from it, as they are now in this process's memory.
+    fn both(daemon: &Daemon) -> Option<[Self; 2]> {
+        let size = RINGS_BYTES.next_multiple_of(rustix::param::page_size());
+        let (_, first) =
+            process::shared_mappings(daemon.pid()).into_iter().find(|it| it.0.len() == size)?;
+        let (own, _) =
+            process::shared_mappings(std::process::id()).into_iter().find(|it| it.1 == first)?;
+        let mut bytes = vec![0; RINGS_BYTES];
+        File::open("/proc/self/mem").unwrap().read_exact_at(&mut bytes, own.start as u64).unwrap();
+        let halves = <[_; 2]>::from(bytes.split_at(RINGS_BYTES / 2));
+        Some(
+            halves.map(|it| {
+                Self(it.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it)).collect())
+            }),
+        )
+    }
+
+    fn has_reader(&self) -> bool {
+        self.0[0] != 0
+    }
+
+    /// An empty frame only points to the socket, and does not count.
+    fn frames_since(&self, earlier: &Self) -> usize {
+        let headers = self.0.iter().zip(&earlier.0).skip(32).step_by(8);
+        headers.filter(|&(&now, &then)| now != then && now as u16 != 0).count()
+    }
+}
+
+/// A reader that sleeps is woken through the socket, and what follows goes by ring. Each side
+/// reads nothing here while the other writes, so only the first frame each way depends on timing.
+#[test]
+fn a_real_clients_calls_and_their_answers_go_by_ring() {
+    const CALLS: u32 = 8;
+    let daemon = Daemon::start(&["builtin:identity"]);
+    let (_client, model) = daemon.open("identity");
+    let prepare = |value: u32| {
+        let mut call =
+            model.request().input("input", Input::slice(&[1, 1], &[value])).prepare().unwrap();
+        call.run().unwrap();
+        call
+    };
+    let mut prepared: Vec<_> = (0..CALLS).map(prepare).collect();
+    eventually("both sides read a ring", || {
+        echo(&model, &[0]).wait().unwrap();
+        Ring::both(&daemon).is_some_and(|rings| rings.iter().all(Ring::has_reader))
+    });
+
+    for is_prepared in [false, true] {
+        daemon.freeze();
+        let before = Ring::both(&daemon).unwrap();
+        let by_ring = |way: usize| Ring::both(&daemon).unwrap()[way].frames_since(&before[way]);
+        let submit = |value: u32| match is_prepared {
+            true => prepared[value as usize].submit().unwrap(),
+            false => echo(&model, &[value]),
+        };
+        let calls: Vec<_> = (0..CALLS).map(submit).collect();
+        let requests = by_ring(0);
+        daemon.thaw();
+        assert!(requests >= calls.len() - 1, "{requests} requests went by ring");
+        eventually("the answers come by ring", || by_ring(1) >= calls.len() - 1);
+        for (value, pending) in (0..).zip(calls) {
+            assert_eq!(pending.wait().unwrap().get::<u32>("output").unwrap()[..], [value]);
+        }
+    }
 }
 
 #[test]

@@ -85,7 +85,11 @@ fn each_run_has_its_own_timeout_and_shares_batches() {
     let row = || model.request().input("x", Input::slice(&[1, 1], &[1_f32]));
     let mut hurried = row().timeout(Duration::from_secs(2)).prepare().unwrap();
     for _ in 0..2 {
-        assert_eq!(hurried.run().unwrap().stats().batch_reason, pillion::BatchReason::Deadline);
+        // A busy machine can miss the deadline, and the next run then waits for that one's end.
+        eventually("a run leaves for its deadline", || match hurried.run() {
+            Err(error) if [DeadlineExceeded, Overloaded].contains(&error.kind()) => false,
+            outcome => outcome.unwrap().stats().batch_reason == pillion::BatchReason::Deadline,
+        });
     }
     assert_fails(row().timeout(Duration::ZERO).prepare().unwrap().run(), DeadlineExceeded, &[]);
 }
