@@ -74,13 +74,13 @@ impl Answer {
         };
         let steps = response.steps().iter().map(step).collect();
         let (mut outputs, on_device) = (Vec::new(), raw::take_device_outputs(&mut response));
-        for (index, (name, tensor)) in raw::outputs(response).into_iter().enumerate() {
+        for (index, (name, tensor)) in raw::outputs(&response).iter().enumerate() {
             let tensor = match on_device.iter().find(|(at, _)| *at == index) {
                 Some((_, tensor)) => Some(Tensor::on_device(tensor.clone())),
-                None => tensor.map(Tensor::own).or_else(|| sent.places.get(index)?.clone()),
+                None => tensor.clone().map(Tensor::own).or_else(|| sent.places.get(index)?.clone()),
             };
             let lost = || error!(Unavailable, "output {name:?} came with no memory");
-            outputs.push((c_string(&name), tensor.ok_or_else(lost)?));
+            outputs.push((c_string(name), tensor.ok_or_else(lost)?));
         }
         Ok(Self { outputs, stats, reasons: OnceLock::new(), steps })
     }

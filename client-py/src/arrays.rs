@@ -65,6 +65,24 @@ pub fn placement<'a>(array: &'a Bound<'_, PyUntypedArray>) -> Option<Placement<'
     is_plain.then(|| Placement { device: None, pointer, dtype, shape: array.shape() })
 }
 
+pub fn is_writable(array: &Bound<'_, PyUntypedArray>) -> bool {
+    // SAFETY: the array is live.
+    unsafe {
+        (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags & NPY_ARRAY_WRITEABLE != 0
+    }
+}
+
+/// A tensor of numbers, in NumPy's own memory.
+pub fn copy_of<'py>(py: Python<'py>, tensor: &AnyTensor) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: the new array is dense, and has the tensor's type and shape.
+    unsafe {
+        let array = new(py, ptr::null_mut(), tensor.dtype(), tensor.shape(), 0)?;
+        let data = (*npyffi::_PyArray_GET_ITEM_DATA(array.as_ptr().cast())).data;
+        ptr::copy_nonoverlapping(raw::pointer(tensor), data.cast(), raw::byte_len(tensor));
+        Ok(array)
+    }
+}
+
 /// Over the tensor's own memory, but for byte strings.
 pub fn over(py: Python<'_>, tensor: AnyTensor) -> PyResult<Bound<'_, PyAny>> {
     if tensor.dtype() == DType::Bytes {
@@ -96,9 +114,29 @@ pub unsafe fn at<'py>(
     is_writable: bool,
     owner: Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let py = owner.py();
+    // SAFETY: the caller's promise, and the base keeps the memory. It takes over the reference.
+    unsafe {
+        let array = new(py, data, dtype, shape, if is_writable { NPY_ARRAY_WRITEABLE } else { 0 })?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) < 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}
+
+/// # Safety
+/// `data` must hold a tensor of this type and shape for as long as the array lives, or be null to
+/// have NumPy allocate one.
+unsafe fn new<'py>(
+    py: Python<'py>,
+    data: *mut u8,
+    dtype: DType,
+    shape: &[usize],
+    flags: c_int,
+) -> PyResult<Bound<'py, PyAny>> {
     static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; DTYPES.len()] =
         [const { PyOnceLock::new() }; DTYPES.len()];
-    let py = owner.py();
     let find = || {
         PyResult::Ok(
             py.import("pillion._dtypes")?
@@ -109,8 +147,8 @@ pub unsafe fn at<'py>(
     };
     let descriptor = DESCRIPTORS[dtype as usize].get_or_try_init(py, find)?.clone_ref(py);
     let (axes, rank) = (shape.as_ptr().cast::<npy_intp>().cast_mut(), shape.len() as c_int);
-    // SAFETY: the shape's lengths fit an `npy_intp` and are only read, the memory has the size that
-    // they give, and the base keeps it. Each call takes over the reference that it is given.
+    // SAFETY: the shape's lengths fit an `npy_intp` and are only read, and the rest is the caller's
+    // promise. The call takes over the descriptor's reference.
     unsafe {
         let kind = npyffi::get_type_object(py, npyffi::NpyTypes::PyArray_Type);
         let (descriptor, data) = (descriptor.into_ptr().cast(), data.cast());
@@ -122,13 +160,9 @@ pub unsafe fn at<'py>(
             axes,
             ptr::null_mut(),
             data,
-            if is_writable { NPY_ARRAY_WRITEABLE } else { 0 },
+            flags,
             ptr::null_mut(),
         );
-        let array = Bound::from_owned_ptr_or_err(py, array)?;
-        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) < 0 {
-            return Err(PyErr::fetch(py));
-        }
-        Ok(array)
+        Bound::from_owned_ptr_or_err(py, array)
     }
 }

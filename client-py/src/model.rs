@@ -8,70 +8,47 @@ use pillion::{Client, Destination, Device, Input, ModelInfo, Request, TensorSpec
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyList, PyString};
+use smallvec::SmallVec;
 
+use crate::answer::{self, Places};
 use crate::arrays::{self, Strings};
-use crate::calls::{Pending, Prepared, Stream, answer};
+use crate::calls::{Pending, Prepared, Stream};
 use crate::errors::{OrRaise, duration};
 use crate::memory::Placed;
 
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Model {
-    model: pillion::Model,
-    client: Client,
+    pub model: pillion::Model,
+    pub client: Client,
 }
 
-/// Each output's name, and its place or its GPU if it has one.
-type Outputs<'py> = Vec<(PyBackedStr, Option<Bound<'py, PyAny>>)>;
-/// A GPU, and the address of one of its streams.
-type GpuStream = (PyBackedStr, usize);
+/// What to do with a request. They give a `Result`, a `Pending`, a `Prepared` and a `Stream`.
+#[pyclass(frozen, from_py_object, module = "pillion._native")]
+#[derive(Clone, Copy)]
+pub enum Mode {
+    Infer,
+    Submit,
+    Prepare,
+    Stream,
+}
+
+type Entries<'py> = SmallVec<[(PyBackedStr, Bound<'py, PyAny>); 2]>;
+
+/// `None` unless it is a dict with strings for keys.
+fn entries<'py>(dict: &Bound<'py, PyAny>) -> Option<Entries<'py>> {
+    let dict = dict.cast::<PyDict>().ok()?;
+    dict.iter().map(|(name, value)| Some((name.extract().ok()?, value))).collect()
+}
+
+/// `None` unless it is a list of one or more strings.
+fn names(list: &Bound<'_, PyAny>) -> Option<Vec<PyBackedStr>> {
+    list.cast::<PyList>().ok().filter(|list| !list.is_empty())?.extract().ok()
+}
 
 impl Model {
     pub fn new(model: pillion::Model) -> Self {
         Self { client: raw::client_of(&model), model }
-    }
-
-    /// Builds a request for `start`. Gives `None` if an input needs converting.
-    #[expect(clippy::too_many_arguments, reason = "they are those of `call`")]
-    fn send<T>(
-        &self,
-        inputs: &Bound<'_, PyAny>,
-        outputs: Option<Outputs<'_>>,
-        timeout: Option<f64>,
-        priority: i32,
-        latest_of: Option<&str>,
-        after: Option<GpuStream>,
-        start: impl FnOnce(Request<'_>) -> PyResult<T>,
-    ) -> PyResult<Option<T>> {
-        let (py, Ok(inputs)) = (inputs.py(), inputs.cast::<PyDict>()) else { return Ok(None) };
-        let named =
-            inputs.iter().map(|(name, value)| Some((name.extract::<PyBackedStr>().ok()?, value)));
-        let Some(inputs) = named.collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let mut request = self.model.request().priority(priority);
-        request = latest_of.into_iter().fold(request, Request::latest_only);
-        for (name, value) in &inputs {
-            let Some(input) = self.input(name, value)? else { return Ok(None) };
-            request = request.input(name, input);
-        }
-        for (name, place) in outputs.iter().flatten() {
-            request = match place {
-                Some(place) => request.output_into(name, self.place(place)?),
-                None => request.output(name),
-            };
-        }
-        request = timeout
-            .map(duration)
-            .transpose()
-            .or_raise(py)?
-            .into_iter()
-            .fold(request, Request::timeout);
-        if let Some((device, stream)) = after {
-            let device = Device::open(&device).or_raise(py)?;
-            // SAFETY: the Python side passes the default stream, or one that the user vouches for.
-            request =
-                unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
-        }
-        start(request).map(Some)
     }
 
     /// `None` if the value needs converting.
@@ -82,26 +59,25 @@ impl Model {
                 Err(_) => value.cast().ok().map(|placed| self.on_device(placed)).transpose()?,
             });
         };
-        let wanted = self
-            .model
-            .info()
-            .inputs
-            .iter()
-            .find(|spec| spec.name == name)
-            .and_then(|spec| spec.dtype);
+        let spec = self.model.info().inputs.iter().find(|spec| spec.name == name);
+        let wanted = spec.and_then(|spec| spec.dtype);
         let fits = |placement: &Placement<'_>| wanted.is_none_or(|dtype| dtype == placement.dtype);
-        let Some(placement @ Placement { pointer, dtype, shape, .. }) =
-            arrays::placement(array).filter(fits)
-        else {
-            return Ok(None);
-        };
-        if let Some(view) = raw::locate(&self.client, placement).or_raise(value.py())? {
-            return Ok(Some((&view).into()));
+        // SAFETY: `value` keeps the array.
+        let input = arrays::placement(array).filter(fits).map(|it| unsafe { self.input_at(it) });
+        input.transpose().or_raise(value.py())
+    }
+
+    /// # Safety
+    /// `placement` must be that of an array which lives for `'a`.
+    pub unsafe fn input_at<'a>(&self, placement: Placement<'a>) -> pillion::Result<Input<'a>> {
+        if let Some(view) = raw::locate(&self.client, placement)? {
+            return Ok((&view).into());
         }
-        let size = raw::size_of(dtype, shape).or_raise(value.py())?;
-        // SAFETY: the array has so many bytes, and `value` keeps it. They are only copied.
+        let Placement { pointer, dtype, shape, .. } = placement;
+        let size = raw::size_of(dtype, shape)?;
+        // SAFETY: the caller's promise. The bytes are only copied.
         let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(pointer, size) } };
-        Ok(Some(Input::bytes(dtype, shape, bytes)))
+        Ok(Input::bytes(dtype, shape, bytes))
     }
 
     fn on_device(&self, tensor: &Bound<'_, Placed>) -> PyResult<Input<'static>> {
@@ -123,20 +99,53 @@ impl Model {
         Ok(view.map(|view| raw::keep(view, tensor.owner.clone())))
     }
 
-    fn place(&self, place: &Bound<'_, PyAny>) -> PyResult<Destination> {
-        if let Ok(device) = place.cast::<PyString>() {
-            return Ok((&Device::open(&device.to_cow()?).or_raise(place.py())?).into());
-        }
-        let view = match place.cast::<PyUntypedArray>() {
-            Ok(array) => arrays::placement(array)
-                .map_or(Ok(None), |placement| raw::locate(&self.client, placement)),
-            Err(_) => Ok(self.locate(place.cast()?)?),
+    /// Asks for the outputs in `names`, else for all, and then for any others in `out`. Gives `None`
+    /// if a place needs converting. One on a GPU does unless the request `follows_a_stream`.
+    fn ask<'a>(
+        &'a self,
+        mut request: Request<'a>,
+        names: Option<&'a [PyBackedStr]>,
+        out: &'a Entries<'_>,
+        follows_a_stream: bool,
+    ) -> PyResult<Option<(Request<'a>, Places)>> {
+        let mut names: SmallVec<[&str; 4]> = match names {
+            Some(names) => names.iter().map(|name| &**name).collect(),
+            None if out.is_empty() => return Ok(Some((request, Places::new()))),
+            None => self.model.info().outputs.iter().map(|spec| &*spec.name).collect(),
         };
-        view.and_then(|view| {
-            let view = view.as_ref().map(Destination::from);
-            view.ok_or_else(|| error!(InvalidRequest, "an output's place is not shared"))
-        })
-        .or_raise(place.py())
+        for (name, _) in out {
+            if !names.contains(&&**name) {
+                names.push(name);
+            }
+        }
+        let mut places = Places::new();
+        for (index, name) in names.into_iter().enumerate() {
+            let destination = match out.iter().find(|(known, _)| known == name) {
+                None => None,
+                Some((_, place)) => match place.cast::<PyUntypedArray>() {
+                    Ok(array) if arrays::is_writable(array) => {
+                        places.push((index, array.clone().unbind()));
+                        let view = arrays::placement(array).map(|it| raw::locate(&self.client, it));
+                        view.transpose().or_raise(place.py())?.flatten().as_ref().map(Into::into)
+                    }
+                    Err(_) if follows_a_stream => self.place_on_device(place)?,
+                    _ => return Ok(None),
+                },
+            };
+            request = match destination {
+                Some(destination) => request.output_into(name, destination),
+                None => request.output(name),
+            };
+        }
+        Ok(Some((request, places)))
+    }
+
+    /// For a GPU's name or a `Placed`. `None` for an empty tensor.
+    fn place_on_device(&self, place: &Bound<'_, PyAny>) -> PyResult<Option<Destination>> {
+        if let Ok(device) = place.cast::<PyString>() {
+            return Ok(Some((&Device::open(&device.to_cow()?).or_raise(place.py())?).into()));
+        }
+        Ok(self.locate(place.cast()?)?.as_ref().map(Into::into))
     }
 }
 
@@ -175,43 +184,66 @@ impl Model {
             .into_bound_py_any(py)
     }
 
-    /// Gives the answer, a `Pending`, or a `Prepared` if `waits` is `None`. Gives `None` if an input
-    /// needs converting, and nothing was sent.
+    /// Gives `None` if an argument needs converting, and nothing was sent. `after` is a GPU, and
+    /// the address of one of its streams.
     #[expect(clippy::too_many_arguments, reason = "a tuple would cost each call an allocation")]
+    #[pyo3(signature = (mode, inputs, outputs, out, timeout, priority, latest_of, after = None, prefetch = 0))]
     fn call<'py>(
         &self,
+        mode: Mode,
         inputs: &Bound<'py, PyAny>,
-        outputs: Option<Outputs<'py>>,
+        outputs: Option<&Bound<'py, PyAny>>,
+        out: Option<&Bound<'py, PyAny>>,
         timeout: Option<f64>,
         priority: i32,
         latest_of: Option<&str>,
-        after: Option<GpuStream>,
-        waits: Option<bool>,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let py = inputs.py();
-        self.send(inputs, outputs, timeout, priority, latest_of, after, |request| match waits {
-            Some(true) => answer(py, py.detach(|| request.infer()).or_raise(py)?),
-            Some(false) => Pending::wrap(py, py.detach(|| request.submit())),
-            None => Prepared(request.prepare().or_raise(py)?).into_bound_py_any(py),
-        })
-    }
-
-    /// Gives `None` if an input needs converting.
-    fn stream(
-        &self,
-        inputs: &Bound<'_, PyAny>,
-        outputs: Option<Outputs<'_>>,
-        timeout: Option<f64>,
-        priority: i32,
-        after: Option<GpuStream>,
+        after: Option<(PyBackedStr, usize)>,
         prefetch: i64,
-    ) -> PyResult<Option<Stream>> {
-        let py = inputs.py();
-        let prefetch = usize::try_from(prefetch)
-            .map_err(|_| error!(InvalidRequest, "`prefetch` is 1 or more, got {prefetch}"))
-            .or_raise(py)?;
-        self.send(inputs, outputs, timeout, priority, None, after, |request| {
-            py.detach(|| request.stream(prefetch)).map(Stream).or_raise(py)
-        })
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (py, named) = (inputs.py(), entries(inputs));
+        let inputs: SmallVec<[(&str, _); 4]> = match (&named, &self.model.info().inputs[..]) {
+            (Some(named), _) => named.iter().map(|(name, value)| (&**name, value)).collect(),
+            (None, [only]) => [(&*only.name, inputs)].into_iter().collect(),
+            (None, _) => return Ok(None),
+        };
+        let outputs = outputs.map_or(Some(None), |outputs| names(outputs).map(Some));
+        let (Some(outputs), Some(out)) = (outputs, out.map_or(Some(Entries::new()), entries))
+        else {
+            return Ok(None);
+        };
+
+        let mut request = self.model.request().priority(priority);
+        for (name, value) in inputs {
+            let Some(input) = self.input(name, value)? else { return Ok(None) };
+            request = request.input(name, input);
+        }
+        let asked = self.ask(request, outputs.as_deref(), &out, after.is_some())?;
+        let Some((mut request, places)) = asked else { return Ok(None) };
+        if let Some(stream_key) = latest_of {
+            request = request.latest_only(stream_key);
+        }
+        if let Some(timeout) = timeout {
+            request = request.timeout(duration(timeout).or_raise(py)?);
+        }
+        if let Some((device, stream)) = after {
+            let device = Device::open(&device).or_raise(py)?;
+            // SAFETY: the Python side passes the default stream, or one that the user vouches for.
+            request =
+                unsafe { request.after_stream(&device, ptr::with_exposed_provenance_mut(stream)) };
+        }
+        let made = match mode {
+            Mode::Infer => answer::result(py, py.detach(|| request.infer()).or_raise(py)?, &places),
+            Mode::Submit => Pending::wrap(py, py.detach(|| request.submit()), places),
+            Mode::Prepare => {
+                Prepared(request.prepare().or_raise(py)?, places).into_bound_py_any(py)
+            }
+            Mode::Stream => {
+                let prefetch = usize::try_from(prefetch)
+                    .map_err(|_| error!(InvalidRequest, "`prefetch` is 1 or more, got {prefetch}"));
+                let stream = py.detach(|| request.stream(prefetch?));
+                Stream(stream.or_raise(py)?).into_bound_py_any(py)
+            }
+        };
+        made.map(Some)
     }
 }

@@ -72,13 +72,8 @@ impl Response {
         &self.steps
     }
 
-    fn all(&self) -> &Outputs {
+    pub(crate) fn all(&self) -> &Outputs {
         self.bound.as_deref().unwrap_or(&self.own)
-    }
-
-    #[cfg(feature = "raw")]
-    pub(crate) fn into_outputs(self) -> Outputs {
-        self.bound.map_or(self.own, Arc::unwrap_or_clone)
     }
 
     pub(crate) fn decode(

@@ -183,13 +183,22 @@ def test_shared_arrays_their_slices_and_earlier_outputs_are_never_copied(client,
 def test_an_output_can_land_in_any_array_of_its_type_and_shape(client):
     pair = client.load(FIXTURES / "pair.onnx")
     feeds = {name: np.ones((2, 3), np.float32) for name in "ab"}
-    for place in (np.zeros((2, 3), ">f4"), client.empty((3, 2)).T, client.empty((2, 3))):
-        result = pair.infer(feeds, out={"sum": place})
-        assert list(result) == ["sum", "mixed"] and result["sum"] is place and (place == 2).all()
+    private = np.zeros((2, 3), "f4"), np.zeros((2, 3), ">f4"), client.empty((3, 2)).T
+    copied = pair.infer(feeds).stats.bytes_copied
+    for call in (pair.infer, lambda *given, **named: pair.submit(*given, **named).result()):
+        for place in (*private, client.empty((2, 3))):
+            place[...] = 0
+            result = call(feeds, out={"sum": place})
+            assert list(result) == ["sum", "mixed"] and result["sum"] is place
+            # A shared place spares the daemon its copy into the reply.
+            more = place.nbytes if any(place is it for it in private) else -place.nbytes
+            assert (place == 2).all() and result.stats.bytes_copied == copied + more
+    assert list(pair.infer(feeds, outputs=["mixed"], out={"sum": private[0]})) == ["mixed", "sum"]
     assert list(pair.infer(feeds, outputs=["mixed"])) == ["mixed"]
 
     wrong = [np.zeros((2, 3)), np.zeros(6, "f4"), client.empty((2, 2)), read_only(feeds["a"]), [0]]
     for options in [{"out": {"sum": place}} for place in wrong] + [
+        {"out": {"sum": None}},
         {"outputs": ["total"]},
         {"outputs": []},
     ]:

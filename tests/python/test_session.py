@@ -1,5 +1,6 @@
 """`pillion.InferenceSession`, beside onnxruntime's."""
 
+import contextlib
 import multiprocessing
 import os
 import queue
@@ -84,6 +85,76 @@ def test_outputs_come_in_the_order_asked(open_session):
     first, second = ours.run(output_names=["sum", "sum"], input_feed=PAIR, run_options=None)
     first += 1
     np.testing.assert_array_equal(first, second + 1)
+
+
+def test_runs_that_repeat_read_new_values_and_give_arrays_of_their_own(open_session):
+    path = FIXTURES / "pair.onnx"
+    ours, theirs = open_session(path), onnxruntime.InferenceSession(path)
+    random, kept = np.random.default_rng(3), []
+    for rows in (2, 3, 2, 0, 400, 2):
+        for names in (None, ["mixed"], ("mixed", "sum")):
+            for _ in range(10):
+                feeds = {name: random.random((rows, 3), np.float32) for name in "ba"}
+                kept.append((ours.run(names, feeds), theirs.run(names, feeds)))
+    for outputs, expected in kept:
+        assert_same(outputs, expected)
+        assert all(output.flags.writeable for output in outputs)
+
+
+def test_they_read_their_inputs_where_the_daemon_sees_them(open_session, client):
+    session = open_session(FIXTURES / "double.onnx")
+    assert_scales(session, 2)
+    assert sum(peer["regions"] for peer in client.status()["clients"]) == 0
+    for _ in range(10):
+        assert_scales(session, 2)
+    assert sum(peer["regions"] for peer in client.status()["clients"]) == 1
+
+
+@pytest.mark.parametrize(("axis", "may_run_twice"), [("found", False), ("N", True)])
+def test_their_outputs_may_change_shape_whatever_the_model_declares(
+    open_session, daemon, axis, may_run_twice
+):
+    session = open_session(onnx_bytes(f"(float[N] x) => (int64[1,{axis}] y) {{ y = NonZero(x) }}"))
+    counts = [3] * 10 + [2] * 20 + [3, 0, 1]
+    for count in counts:
+        (found,) = session.run(None, {"x": (np.arange(3) < count).astype(np.float32)})
+        assert found.tolist() == [list(range(count))]
+    (model,) = daemon.models().values()
+    assert may_run_twice or model["requests"] == len(counts)
+
+
+def test_a_mistake_among_them_fails_alone(open_session):
+    session = open_session(FIXTURES / "lookup.onnx")
+    for _ in range(3):
+        for row in range(20):
+            assert session.run(None, {"ids": np.array([[row]])})[0][0, 0, 0] == 4 * row
+        with pytest.raises(pillion.InvalidRequest, match="expected indices"):
+            session.run(None, {"ids": np.array([[100]])})
+        with pytest.raises(pillion.InvalidRequest, match="other"):
+            session.run(None, {"ids": np.array([[1]]), "other": X})
+
+
+def test_they_outlast_threads_forks_unloads_and_restarts(open_session, daemon, client, start):
+    session = open_session(FIXTURES / "double.onnx")
+
+    def work(first=0):
+        for x in np.arange(first, first + 200, dtype=np.float32).reshape(-1, 1, 1):
+            assert session.run(None, {"x": x})[0] == 2 * x
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(0, 4000, 1000)))
+    child = multiprocessing.get_context("fork").Process(target=work, args=[500])
+    child.start()
+    work()
+    child.join(PATIENCE)
+    assert child.exitcode == 0
+    client.unload(*daemon.models())
+    work()
+    daemon.stop()
+    start()
+    with contextlib.suppress(pillion.Unavailable):
+        work()
+    work()
 
 
 def test_it_takes_lists_ort_values_and_text(open_session):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import InvalidRequest
+from ._native import Mode
 from ._pending import Pending
 from ._pipeline import add_step
 from ._placeholder import Placeholder, Step
@@ -16,6 +17,8 @@ from ._stream import Stream
 
 if TYPE_CHECKING:
     from ._client import Client
+
+_INFER = Mode.Infer
 
 
 @dataclass(frozen=True)
@@ -96,18 +99,13 @@ class Model:
             device: a GPU such as "cuda:0", on which outputs with no place stay, as `DeviceTensor`s.
         """
         key = _latest_of(latest_only, stream_key) if latest_only or stream_key else None
-        if out is None and outputs is None and stream is None and device is None:
-            answer = self._call(inputs, None, timeout, priority, key, None, True)
-            if answer is not None:
-                result = Result(answer[0])
-                result._stats = answer[1]
-                return result
-        request = Request(self, inputs, out, outputs, stream, device)
-        return request.finish(
-            *self._call(
-                request.inputs, request.outputs, timeout, priority, key, request.after, True
-            )
-        )
+        result: Result | None = None
+        if stream is None and device is None:
+            result = self._call(_INFER, inputs, outputs, out, timeout, priority, key)
+        if result is None:
+            request = Request(self, inputs, out, outputs, stream, device)
+            result = request.finish(request.send(_INFER, timeout, priority, key))
+        return result
 
     def submit(
         self,
@@ -127,11 +125,12 @@ class Model:
         Until it is done, leave alone its places and the inputs that are read where they lie.
         """
         key = _latest_of(latest_only, stream_key)
+        if stream is None and device is None:
+            native = self._call(Mode.Submit, inputs, outputs, out, timeout, priority, key)
+            if native is not None:
+                return Pending(native, None, self._client._watcher)
         request = Request(self, inputs, out, outputs, stream, device)
-        native = self._call(
-            request.inputs, request.outputs, timeout, priority, key, request.after, False
-        )
-        request.forget_inputs()
+        native = request.send(Mode.Submit, timeout, priority, key)
         return Pending(native, request, self._client._watcher)
 
     async def infer_async(
@@ -178,9 +177,7 @@ class Model:
         """
         key = _latest_of(latest_only, stream_key)
         request = Request(self, inputs, out, outputs, stream, may_copy=False)
-        native = self._call(
-            request.inputs, request.outputs, timeout, priority, key, request.after, None
-        )
+        native = request.send(Mode.Prepare, timeout, priority, key)
         if native is None:
             raise InvalidRequest("a prepared call's arrays must be dense, and of native byte order")
         return Prepared(native, request, self._client._watcher)
@@ -202,10 +199,7 @@ class Model:
         `timeout` is for the whole stream.
         """
         request = Request(self, inputs, None, outputs, stream, device)
-        native = self._native.stream(
-            request.inputs, request.outputs, timeout, priority, request.after, prefetch
-        )
-        request.forget_inputs()
+        native = request.send(Mode.Stream, timeout, priority, None, prefetch)
         return Stream(native, request, self._client._watcher)
 
     def __call__(

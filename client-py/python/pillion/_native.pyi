@@ -4,6 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ._result import Result
+
 VERSION: str
 
 _Spec = tuple[str, str | None, list[int] | None, list[str]]
@@ -48,26 +50,31 @@ class Model:
     ) -> tuple[str, str, list[_Spec], list[_Spec], int | None, list[str], _Entries, _Entries]: ...
     def call(
         self,
+        mode: Mode,
         inputs: object,
-        outputs: list[tuple[str, object]] | None,
+        outputs: object,
+        out: object,
         timeout: float | None,
         priority: int,
         latest_of: str | None,
-        after: tuple[str, int] | None,
-        waits: bool | None,
-    ) -> Any: ...
-    def stream(
-        self,
-        inputs: object,
-        outputs: list[tuple[str, object]] | None,
-        timeout: float | None,
-        priority: int,
-        after: tuple[str, int] | None,
-        prefetch: int,
+        after: tuple[str, int] | None = None,
+        prefetch: int = 0,
     ) -> Any: ...
 
+class Mode:
+    Infer: Mode
+    Submit: Mode
+    Prepare: Mode
+    Stream: Mode
+
+class Session:
+    def __init__(self, model: Model) -> None: ...
+    def run(
+        self, names: object, feed: object, on_cpu: Callable[[Result], None] | None
+    ) -> list[Any] | None: ...
+
 class Stream:
-    def next(self) -> tuple[dict[str, Any], tuple[Any, ...]] | None: ...
+    def next(self) -> Result | None: ...
     def is_done(self) -> bool: ...
     def cancel(self) -> None: ...
 
@@ -95,14 +102,14 @@ class BatchMemory:
     def read(self, len: int) -> bytes: ...
 
 class Prepared:
-    def run(self) -> tuple[dict[str, Any], tuple[Any, ...]]: ...
+    def run(self) -> Result: ...
     def submit(self) -> Pending: ...
 
 class Pending:
     def wait(self, timeout: float | None) -> bool: ...
     def is_done(self) -> bool: ...
     def cancel(self) -> None: ...
-    def answer(self) -> tuple[dict[str, Any], tuple[Any, ...]]: ...
+    def answer(self) -> Result: ...
 
 class Strings:
     def __init__(self, shape: Sequence[int], values: list[bytes]) -> None: ...

@@ -12,7 +12,7 @@ from ._watcher import Watcher
 class Pending:
     """A request in flight, from `Model.submit`. It can be awaited, and dropping it cancels it."""
 
-    def __init__(self, native: _native.Pending, request: Request, watcher: Watcher) -> None:
+    def __init__(self, native: _native.Pending, request: Request | None, watcher: Watcher) -> None:
         self._native, self._request, self._watcher = native, request, watcher
         self._result: Result | None = None
 
@@ -24,7 +24,8 @@ class Pending:
         if self._result is None:
             if not self._native.wait(timeout):
                 raise TimeoutError(f"no answer came within {timeout} s; the request goes on")
-            self._result = self._request.finish(*self._native.answer())
+            answer = self._native.answer()
+            self._result = answer if self._request is None else self._request.finish(answer)
         return self._result
 
     def done(self) -> bool:

@@ -21,9 +21,9 @@ class Prepared:
         """Runs the model, and waits for its answer."""
         if self._request.producers:
             self._request.follow_producers()
-        outputs, stats = self._run()
-        result = Result(outputs, **self._given)
-        result._stats = stats
+        result = self._run()
+        if self._given:
+            result.update(self._given)
         return result
 
     def submit(self) -> Pending:

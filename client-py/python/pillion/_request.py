@@ -1,4 +1,4 @@
-"""A request whose inputs need converting, or whose outputs have places."""
+"""A request whose arguments the compiled half does not take as they are."""
 
 from __future__ import annotations
 
@@ -33,17 +33,15 @@ class Request:
         may_copy: bool = True,
     ) -> None:
         self._may_copy = may_copy
-        self._client, self._stream = model._client._native, stream
+        self._call, self._client, self._stream = model._call, model._client._native, stream
         self._devices: set[str] = set()
         self._copied = 0
         self._default_device = device
         self._wanted = dict(out or {})
-        # A device's name is no place.
-        self.given = {name: it for name, it in self._wanted.items() if not isinstance(it, str)}
+        # The places in `out` that are not NumPy's. The compiled half sees only their memory.
+        self.given: dict[str, Any] = {}
         # Each makes a stream wait for another library's work on one of the tensors.
         self.producers: list[Callable[[int], object]] = []
-        # The places that the daemon cannot write, which get a copy of their output.
-        self._private: dict[str, NDArray[Any]] = {}
 
         if not isinstance(inputs, Mapping):
             if len(model.inputs) != 1:
@@ -53,12 +51,13 @@ class Request:
                 )
             inputs = {model.inputs[0].name: inputs}
         dtypes = {spec.name: spec.dtype for spec in model.inputs}
-        self.inputs: dict[str, object] = {
+        self._inputs: dict[str, object] = {
             name: self._about("input", name, self._input, value, dtypes.get(name))
             for name, value in inputs.items()
         }
 
-        self.outputs: list[tuple[str, object]] | None = None
+        self._outputs: list[str] | None = None
+        self._places: dict[str, object] = {}
         if outputs is not None or self._wanted or device is not None:
             names = (
                 [spec.name for spec in model.outputs]
@@ -70,37 +69,37 @@ class Request:
             names += [name for name in self._wanted if name not in names]
             if not names:
                 raise InvalidRequest("`outputs` is empty; leave it out to get them all")
-            self.outputs = [
-                (name, self._about("output", name, self._place, name)) for name in names
-            ]
+            places = ((name, self._about("output", name, self._place, name)) for name in names)
+            self._places = {name: place for name, place in places if place is not None}
+            self._outputs = names
 
         if len(self._devices) > 1:
             raise InvalidRequest(f"expected tensors on one GPU, got {sorted(self._devices)}")
-        self.after = (self._devices.pop(), stream or 0) if self._devices else None
+
+    def send(
+        self,
+        mode: _native.Mode,
+        timeout: float | None,
+        priority: int,
+        latest_of: str | None,
+        prefetch: int = 0,
+    ) -> Any:
+        after = (self._devices.pop(), self._stream or 0) if self._devices else None
+        tensors = self._inputs, self._outputs, self._places
+        if mode is not _native.Mode.Prepare:
+            # They need to live only until the daemon is done with them.
+            self._inputs, self.producers = {}, []
+        return self._call(mode, *tensors, timeout, priority, latest_of, after, prefetch)
 
     def follow_producers(self) -> None:
         """For each further run."""
         for follow in self.producers:
             follow(self._stream or 0)
 
-    def forget_inputs(self) -> None:
-        """Once it is sent, they need to live only until the daemon is done with them."""
-        self.inputs, self.producers = {}, []
-
-    def finish(self, outputs: dict[str, Any], stats: tuple[Any, ...]) -> Result:
-        copied = self._copied
-        for name, place in self._private.items():
-            output = outputs[name]
-            if output.shape != place.shape or output.dtype != place.dtype.newbyteorder("="):
-                raise InvalidRequest(
-                    f"output {name!r}: the model gives {output.dtype} {output.shape}, "
-                    f"but its place is {place.dtype} {place.shape}"
-                )
-            place[...] = output
-            copied += output.nbytes
-        result = Result(outputs)
+    def finish(self, result: Result) -> Result:
         result.update(self.given)
-        result._stats = (*stats[:2], stats[2] + copied, *stats[3:])
+        stats = result._stats
+        result._stats = (*stats[:2], stats[2] + self._copied, *stats[3:])
         return result
 
     @staticmethod
@@ -160,9 +159,12 @@ class Request:
         return value
 
     def _place(self, name: str) -> object:
-        if name not in self.given:
-            return self._anywhere_on(self._wanted.get(name, self._default_device))
-        place = adopt(self.given[name], self._stream, is_written=True, is_dense=False)
+        given = self._wanted.get(name, self._default_device)
+        if name not in self._wanted or isinstance(given, str):
+            return self._anywhere_on(given)
+        if not isinstance(given, np.ndarray):
+            self.given[name] = given
+        place = adopt(given, self._stream, is_written=True, is_dense=False)
         if isinstance(place, DeviceTensor):
             return self._on_device(place) if 0 not in place.shape else None
         if not isinstance(place, np.ndarray):
@@ -171,9 +173,15 @@ class Request:
             )
         if not place.flags.writeable:
             raise InvalidRequest("it is read-only")
-        if self._client.shares(place):
-            return place
-        if not self._may_copy:
-            self._in_place(place, None)
-        self._private[name] = place
-        return None
+        return place if self._may_copy else self._in_place(place, None)
+
+
+def fill(name: str, place: NDArray[Any], output: NDArray[Any]) -> int:
+    """Copies an output to a place of any strides and byte order, and gives its size."""
+    if output.shape != place.shape or output.dtype != place.dtype.newbyteorder("="):
+        raise InvalidRequest(
+            f"output {name!r}: the model gives {output.dtype} {output.shape}, "
+            f"but its place is {place.dtype} {place.shape}"
+        )
+    place[...] = output
+    return output.nbytes

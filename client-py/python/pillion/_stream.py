@@ -63,4 +63,4 @@ class Stream:
             if not self._is_closed:
                 raise
             return None
-        return None if answer is None else self._request.finish(*answer)
+        return None if answer is None else self._request.finish(answer)

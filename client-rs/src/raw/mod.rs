@@ -69,8 +69,8 @@ pub fn view(client: &Client, tensor: &AnyTensor) -> Option<View> {
 }
 
 /// Every output in order, with `None` for those that went to a view.
-pub fn outputs(response: Response) -> Vec<(String, Option<AnyTensor>)> {
-    response.into_outputs()
+pub fn outputs(response: &Response) -> &[(String, Option<AnyTensor>)] {
+    response.all()
 }
 
 /// Takes those that stayed on a GPU, each with its index among the [`outputs`].

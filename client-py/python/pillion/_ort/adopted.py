@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import onnxruntime
@@ -59,18 +59,10 @@ class InferenceSession(session.InferenceSession):
             reason = str(refusal)
         self._stay_in_process(self._model_path or self._model_bytes, reason)
 
-    def _run_shared(
-        self,
-        names: Sequence[str] | None,
-        feed: Mapping[str, Any],
-        run_options: Any,
-        places: Mapping[str, Any] | None = None,
-    ) -> list[Any]:
-        try:
-            return super()._run_shared(names, feed, run_options, places)
-        except (InvalidRequest, ModelError) as error:
-            kind = InvalidArgument if isinstance(error, InvalidRequest) else Fail
-            raise kind(str(error)) from None
+    def _error_for(self, error: Error) -> Error:
+        if isinstance(error, InvalidRequest):
+            return InvalidArgument(str(error))
+        return Fail(str(error)) if isinstance(error, ModelError) else error
 
     def _real_for(self, feed: Mapping[str, Any], run_options: Any) -> Any:
         # More than its inputs may be initializers to override.

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._device import DeviceTensor
-from .._errors import Cancelled, InvalidRequest, ModelError
+from .._errors import Cancelled, Error, InvalidRequest, ModelError
 from .._result import Result
 from . import description, gpu, options, values, watch
 from .asked import SessionRequest, run_obstacle
@@ -86,6 +86,14 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """Gives the outputs in the order asked, or all of them for `None`."""
+        if run_options is None and self._is_shared and not self._draws:
+            on_cpu = self._check_device if self._expects_gpu else None
+            try:
+                outputs = self._shared_model.run(output_names, input_feed, on_cpu)
+            except Error as error:
+                raise self._error_for(error) from None
+            if outputs is not None:
+                return outputs
         return self._run_model(output_names, input_feed, run_options)
 
     def run_async(
@@ -284,6 +292,10 @@ class InferenceSession:
         message = f"pillion: {self._model_path or 'a model'} {what}"
         warnings.warn(message, RuntimeWarning, stacklevel=level)
 
+    def _error_for(self, error: Error) -> Error:
+        """What a run raises in place of `error`."""
+        return error
+
     def _run_model(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any
     ) -> list[Any]:
@@ -315,12 +327,17 @@ class InferenceSession:
         wanted = list(names or every)
         # A request that names no outputs takes the client's shortest path.
         named = None if wanted == every else list(dict.fromkeys(wanted))
-        if isinstance(feed, Mapping) and any(type(it) is not np.ndarray for it in feed.values()):
-            feed = {name: values.unwrap(value) for name, value in feed.items()}
-        result = self._shared_model.infer(feed, named, places, self._gpu_request.stream)
-        if self._expects_gpu:
-            self._check_device(result)
-        arrays = {name: _with_text(name, array) for name, array in result.items()}
+        try:
+            if isinstance(feed, Mapping) and any(
+                type(it) is not np.ndarray for it in feed.values()
+            ):
+                feed = {name: values.unwrap(value) for name, value in feed.items()}
+            result = self._shared_model.infer(feed, named, places, self._gpu_request.stream)
+            if self._expects_gpu:
+                self._check_device(result)
+            arrays = {name: _with_text(name, array) for name, array in result.items()}
+        except Error as error:
+            raise self._error_for(error) from None
         if len(arrays) == len(wanted):
             return [arrays[name] for name in wanted]
         return [arrays[name].copy() for name in wanted]

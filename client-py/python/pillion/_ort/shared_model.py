@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _native
 from .._client import Client
 from .._errors import Error, NotFound
 from .._model import Model
@@ -21,7 +22,7 @@ class SharedModel:
         self, source: ModelBytes | ModelFile, settings: Mapping[str, Any], socket: str | None
     ) -> None:
         self.source, self._settings, self._socket = source, settings, socket
-        self.model = self._load(current_client(socket))
+        self._use(self._load(current_client(socket)))
 
     def infer(
         self,
@@ -35,8 +36,12 @@ class SharedModel:
         if model._client is client:
             with contextlib.suppress(NotFound):
                 return model.infer(inputs, outputs=outputs, out=out, stream=stream)
-        model = self.model = self._find_again(client)
+        model = self._find_again(client)
+        self._use(model)
         return model.infer(inputs, outputs=outputs, out=out, stream=stream)
+
+    def _use(self, model: Model) -> None:
+        self.model, self.run = model, _native.Session(model._native).run
 
     def _load(self, client: Client) -> Model:
         model = client.load(self.source.original(), **self._settings)
