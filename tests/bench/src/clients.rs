@@ -1,10 +1,11 @@
-//! Each language's no-op round trip, against Rust's.
+//! Each language's no-op round trip, against Rust's, and the calls that Python programs make.
 //!
 //! A contender is a child process. It connects to `PILLION_SOCKET`, finds the model `noop`, and
 //! makes `input`, a float32 [1, 4] in shared memory. For each line of its stdin, which holds a
 //! count, it makes that many blocking calls, and then prints one line with each call's nanoseconds,
 //! separated by spaces. A call's time includes freeing its result. It exits when stdin ends.
-//! With the argument `prepared`, it prepares the call.
+//! With the argument `prepared`, it prepares the call. Those of the `python` case call a tiny ONNX
+//! model instead.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
@@ -13,10 +14,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use pillion::Client;
-use pillion_suite::Daemon;
+use pillion_suite::{Daemon, fixture};
 
 use crate::compare::{median, percentile};
 use crate::round_trip::Noop;
+use crate::verdict;
 
 pub const RUST_CLIENT: &str = "--rust-client";
 /// Where a process lands in memory moves its speed, so the race is run with several of each.
@@ -25,23 +27,32 @@ const ROUNDS: usize = 30;
 const WARM_UP_CALLS: usize = 1000;
 const TIMED_CALLS: usize = 3000;
 
-/// A name, how to start it, and the most microseconds that it should add to the first.
-type Entry = (&'static str, Command, Option<f64>);
+/// A name, how to start it, and the most that it should take beside the first.
+type Entry = (&'static str, Command, Option<Target>);
+
+#[derive(Clone, Copy)]
+enum Target {
+    MicrosecondsMore(f64),
+    Ratio(f64),
+}
 
 fn entries(is_prepared: bool) -> Result<Vec<Entry>> {
     let this = std::env::current_exe()?;
     let built = |name| command(this.with_file_name("../c").join(name), None, is_prepared);
     Ok(vec![
         ("Rust", command(this.clone(), Some(RUST_CLIENT), is_prepared), None),
-        ("C", built("noop-c"), Some(1.0)),
-        ("C++", built("noop-cpp"), Some(1.0)),
-        ("Python", python(is_prepared), Some(10.0)),
+        ("C", built("noop-c"), Some(Target::MicrosecondsMore(1.0))),
+        ("C++", built("noop-cpp"), Some(Target::MicrosecondsMore(1.0))),
+        ("Python", python(is_prepared), Some(Target::MicrosecondsMore(10.0))),
     ])
 }
 
 pub fn python(is_prepared: bool) -> Command {
-    let python = pillion_suite::repository().join(".venv/bin/python");
-    command(python, Some("tests/bench/clients/noop.py"), is_prepared)
+    command(interpreter(), Some("tests/bench/clients/noop.py"), is_prepared)
+}
+
+fn interpreter() -> PathBuf {
+    pillion_suite::repository().join(".venv/bin/python")
 }
 
 fn command(program: PathBuf, argument: Option<&str>, is_prepared: bool) -> Command {
@@ -93,6 +104,24 @@ pub fn run() -> Result<()> {
     race("The same, prepared", entries(true)?)
 }
 
+pub fn python_calls() -> Result<()> {
+    let entry = |name, way, target| {
+        let mut command = command(interpreter(), Some("tests/bench/clients/calls.py"), false);
+        command.arg(way).arg(fixture("double"));
+        (name, command, target)
+    };
+    let level = Some(Target::Ratio(1.0));
+    let sessions =
+        vec![entry("onnxruntime", "onnxruntime", None), entry("pillion", "pillion", level)];
+    race("InferenceSession.run of one Add", sessions)?;
+    let places = vec![
+        entry("no `out`", "none", None),
+        entry("`out` in shared memory", "shared", level),
+        entry("`out` in private memory", "private", level),
+    ];
+    race("Model.infer of the same", places)
+}
+
 fn race(title: &str, mut entries: Vec<Entry>) -> Result<()> {
     let daemon = Daemon::start(&["builtin:noop"]);
     let mut turns = vec![Vec::new(); entries.len()];
@@ -106,14 +135,20 @@ fn race(title: &str, mut entries: Vec<Entry>) -> Result<()> {
         }
     }
 
-    println!("\n{title:<50}{:>10}{:>10}{:>10}", "p50 µs", "p99 µs", "added");
+    println!("\n{title:<50}{:>10}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "added", "ratio");
     for ((name, _, target), own) in entries.iter().zip(&turns) {
         let [p50, p99] = [50, 99].map(|percent| percentile(own.iter().flatten().copied(), percent));
-        let added = own.iter().zip(&turns[0]).map(|(own, rust)| median(own) - median(rust));
-        let added = percentile(added, 50);
-        let judge = |target| format!("  at most {target} µs: {}", crate::verdict(added <= target));
-        let verdict = target.map(judge).unwrap_or_default();
-        println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{verdict}");
+        let medians = || own.iter().zip(&turns[0]).map(|(own, first)| (median(own), median(first)));
+        let added = percentile(medians().map(|(own, first)| own - first), 50);
+        let ratio = percentile(medians().map(|(own, first)| own / first), 50);
+        let verdict = match *target {
+            Some(Target::MicrosecondsMore(most)) => {
+                format!("  at most {most} µs: {}", verdict(added <= most))
+            }
+            Some(Target::Ratio(most)) => format!("  at most {most}x: {}", verdict(ratio <= most)),
+            None => String::new(),
+        };
+        println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{ratio:>7.3}x{verdict}");
     }
     Ok(())
 }

@@ -21,12 +21,13 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 18] = [
+const CASES: [Case; 19] = [
     ("noop", round_trip::run),
     ("triton", triton::run),
     ("pipeline", pipeline::run),
     ("many", processes::many),
     ("clients", clients::run),
+    ("python", clients::python_calls),
     ("minilm", in_process::minilm),
     ("resnet", in_process::resnet),
     ("sum", in_process::sum),
