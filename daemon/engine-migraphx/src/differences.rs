@@ -40,8 +40,7 @@ pub fn check_any_target(model: &OnnxModel) -> Result<(), String> {
 
 pub fn check_gpu_model(model: &OnnxModel, rounding: Rounding) -> Result<Limits, String> {
     check_any_target(model)?;
-    let Arithmetic { limits, has_float64 } =
-        integers::analyse(model.file.bytes.clone(), model.file.folder());
+    let Arithmetic { limits, has_float64 } = integers::analyse(&model.facts, model.file.folder());
     if has_float64 && !rounding.of_float64 {
         return Err(FLOAT64.into());
     }

@@ -47,7 +47,7 @@ impl OnnxModel {
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.
     pub fn behind(&self, steps: FrameSteps) -> Result<Arc<Self>> {
-        let model = self.rewritten(|bytes| frames::prepend(bytes, &steps))?;
+        let model = self.rewritten(|facts| frames::prepend(facts, &steps))?;
         Ok(Arc::new(Self { steps: Some(steps), ..model }))
     }
 
@@ -82,12 +82,12 @@ impl OnnxModel {
         Ok(hasher.finalize())
     }
 
-    fn rewritten(&self, rewrite: impl FnOnce(&Bytes) -> Result<Bytes>) -> Result<Self> {
+    fn rewritten(&self, rewrite: impl FnOnce(&Facts) -> Result<Bytes>) -> Result<Self> {
         // ONNX Runtime opens such a model by its path, so it would run the original.
         if self.facts.external.has_nested_tensors {
             fail!(ModelError, "its nodes or subgraphs keep tensors in external files");
         }
-        let bytes = rewrite(&self.file.bytes)?;
+        let bytes = rewrite(&self.facts)?;
         Ok(Self {
             facts: pillion_onnx::read(bytes.clone())?,
             file: ModelFile { bytes, ..self.file.clone() },

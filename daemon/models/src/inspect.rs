@@ -166,7 +166,7 @@ impl Inspected {
             Source::Mxr { twin, .. } => twin.as_ref(),
             Source::Builtin(_) => None,
         };
-        let labels = onnx.map(|model| labels::read(model.file.bytes.clone())).unwrap_or_default();
+        let labels = onnx.map(|model| labels::read(&model.facts)).unwrap_or_default();
         if !labels.left_out.is_empty() {
             notes.push(format!("metadata left out, as it is too large: {:?}", labels.left_out));
         }

@@ -221,9 +221,7 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
 
 fn prove(source: &Source) -> Result<Conditions, Doubt> {
     match source {
-        Source::Onnx(model) | Source::Mxr { twin: Some(model), .. } => {
-            rows::prove(model.file.bytes.clone(), &model.facts.signature)
-        }
+        Source::Onnx(model) | Source::Mxr { twin: Some(model), .. } => rows::prove(&model.facts),
         _ => Err(Doubt::Unproven("there is no ONNX file in which to follow its rows".into())),
     }
 }

@@ -3,13 +3,11 @@
 use std::error::Error;
 use std::{fs, io};
 
-use bytes::Bytes;
 use pillion_onnx::rows::{self, Doubt};
 
 fn main() -> Result<(), Box<dyn Error>> {
     for path in io::stdin().lines() {
-        let bytes = Bytes::from(fs::read(path?)?);
-        match pillion_onnx::read(bytes.clone()).map(|facts| rows::prove(bytes, &facts.signature)) {
+        match pillion_onnx::read(fs::read(path?)?.into()).map(|facts| rows::prove(&facts)) {
             Ok(Ok(conditions)) => println!("proven {:?}", conditions.equal_axes),
             Ok(Err(Doubt::Mixes(why))) => println!("mixes {why}"),
             Ok(Err(Doubt::Unproven(why))) => println!("unproven {why}"),

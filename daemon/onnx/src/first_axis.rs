@@ -5,16 +5,15 @@
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
-use pillion_protocol::{DType, Result, fail, limits};
+use pillion_protocol::{DType, Result, limits};
 use pillion_tensor::signature::{Axis, Port, Signature};
-use prost::Message;
 
-use super::tags::{
-    DIM_LENGTH, DIM_NAME, GRAPH_INPUT, GRAPH_NODE, GRAPH_OUTPUT, GRAPH_VALUE_INFO, MODEL_GRAPH,
-    NODE_ATTRIBUTE, NODE_INPUT, SHAPE_DIM, TENSOR_SHAPE, TYPE_TENSOR, VALUE_TYPE,
-};
-use super::wire::{self, Fields, damaged};
-use super::{Graph, SHAPE_ONLY, compose, dtype_of, is_among, proto};
+use crate::compose;
+use crate::facts::Facts;
+use crate::graph::Graph;
+use crate::operators::{SHAPE_ONLY, is_among};
+use crate::proto::{self, tags::*};
+use crate::wire::{self, Fields};
 
 pub const AXIS_NAME: &str = "pillion_rows";
 /// Of the targets that it gives to reshapes.
@@ -25,23 +24,21 @@ pub fn is_fixed_at_one(signature: &Signature) -> bool {
     !signature.inputs.is_empty() && signature.inputs.iter().all(has_one_row)
 }
 
-pub fn free(bytes: &Bytes) -> Result<Bytes> {
-    let model = proto::Model::decode(bytes.clone()).map_err(damaged)?;
-    let Some(main) = &model.graph else { fail!(ModelError, "not an ONNX file: it has no graph") };
-    let graph = Graph::new(main, &model.functions);
+pub fn free(facts: &Facts) -> Result<Bytes> {
+    let (bytes, graph) = (&facts.bytes, facts.graph());
     let (targets, mut places) = (new_targets(&graph), 0..);
     let mut rewrite = |tag, body: Option<Bytes>| match (tag, body) {
-        (GRAPH_NODE, Some(node)) => {
+        (GRAPH_NODES, Some(node)) => {
             let target = places.next().and_then(|at| targets.get_key_value(&at));
             target.map(|(at, target)| retarget(&node, *at, target)).transpose()
         }
-        (GRAPH_INPUT | GRAPH_OUTPUT, Some(value)) => {
+        (GRAPH_INPUTS | GRAPH_OUTPUTS, Some(value)) => {
             Ok(free_port(&graph, &value)?.map(|value| Fields::nested(tag, value)))
         }
         // An optimiser would fold these shapes into constants. The types may be needed.
         (GRAPH_VALUE_INFO, Some(value)) => {
-            let mut forget = |tensor: &Bytes| wire::without(tensor, TENSOR_SHAPE);
-            let value = wire::edit_at(&value, &[VALUE_TYPE, TYPE_TENSOR], &mut forget)?;
+            let mut forget = |tensor: &Bytes| wire::without(tensor, TENSORKIND_SHAPE);
+            let value = wire::edit_at(&value, &[VALUE_KIND, KIND_TENSOR], &mut forget)?;
             Ok(Some(Fields::nested(tag, value)))
         }
         _ => Ok(None),
@@ -51,9 +48,9 @@ pub fn free(bytes: &Bytes) -> Result<Bytes> {
 
 /// `None` if it stays as it is.
 fn free_port(graph: &Graph<'_>, value: &Bytes) -> Result<Option<Fields>> {
-    let proto::Value { name, kind } = Message::decode(value.clone()).map_err(damaged)?;
-    let rows = kind.and_then(|kind| kind.tensor?.shape?.dims.first()?.length);
-    if rows != Some(1) || graph.is_initializer(&name) {
+    let port: proto::Value = wire::decode(value.clone())?;
+    let rows = port.dims().and_then(|dims| dims.first()?.length);
+    if rows != Some(1) || graph.is_initializer(&port.name) {
         return Ok(None);
     }
     let mut axes = 0..;
@@ -61,14 +58,13 @@ fn free_port(graph: &Graph<'_>, value: &Bytes) -> Result<Option<Fields>> {
         Some(0) => Ok(wire::without(dim, DIM_LENGTH)?.then(Fields::nested(DIM_NAME, AXIS_NAME))),
         _ => Ok(dim.clone().into()),
     };
-    let path = [VALUE_TYPE, TYPE_TENSOR, TENSOR_SHAPE, SHAPE_DIM];
+    let path = [VALUE_KIND, KIND_TENSOR, TENSORKIND_SHAPE, SHAPE_DIMS];
     wire::edit_at(value, &path, &mut free_first).map(Some)
 }
 
 /// By their place in the graph, the Reshapes that should keep their input's rows.
 fn new_targets(graph: &Graph<'_>) -> HashMap<usize, Vec<i64>> {
-    let inputs = graph.main.inputs.iter().map(|input| &*input.name);
-    let mut from_values: HashSet<_> = inputs.filter(|name| !graph.is_initializer(name)).collect();
+    let mut from_values: HashSet<_> = graph.inputs().map(|input| &*input.name).collect();
     let mut targets = HashMap::new();
     for (at, node) in graph.main.nodes.iter().enumerate() {
         // The leading 1 of a reshaped weight is there to broadcast.
@@ -87,7 +83,7 @@ fn new_targets(graph: &Graph<'_>) -> HashMap<usize, Vec<i64>> {
 fn new_target(graph: &Graph<'_>, node: &proto::Node) -> Option<Vec<i64>> {
     let name = node.input(1).filter(|_| node.op == "Reshape" && node.is_standard())?;
     let old = match graph.constant(name) {
-        Some(tensor) if dtype_of(tensor.data_type) == Some(DType::Int64) => tensor.as_int64(),
+        Some(tensor) if tensor.dtype() == Some(DType::Int64) => tensor.as_int64(),
         _ => graph.producers.get(name)?.attribute("value_ints")?.ints.clone(),
     };
     let [1, others @ ..] = &old[..] else { return None };
@@ -99,12 +95,14 @@ fn new_target(graph: &Graph<'_>, node: &proto::Node) -> Option<Vec<i64>> {
 fn retarget(reshape: &Bytes, place: usize, target: &[i64]) -> Result<Fields> {
     let (name, mut slots) = (format!("{TARGET_PREFIX}{place}"), 0..);
     let reshape = wire::edit(reshape, |tag, body| match (tag, body) {
-        (NODE_INPUT, _) => Ok((slots.next() == Some(1)).then(|| Fields::nested(tag, name.clone()))),
-        (NODE_ATTRIBUTE, Some(attribute)) => {
-            let attribute = proto::Attribute::decode(attribute).map_err(damaged)?;
+        (NODE_INPUTS, _) => {
+            Ok((slots.next() == Some(1)).then(|| Fields::nested(tag, name.clone())))
+        }
+        (NODE_ATTRIBUTES, Some(attribute)) => {
+            let attribute: proto::Attribute = wire::decode(attribute)?;
             Ok((attribute.name == "allowzero").then(Fields::default))
         }
         _ => Ok(None),
     })?;
-    Ok(compose::integers(name, target).then(Fields::nested(GRAPH_NODE, reshape)))
+    Ok(compose::integers(&name, target).then(Fields::nested(GRAPH_NODES, reshape)))
 }

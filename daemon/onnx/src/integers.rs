@@ -6,12 +6,13 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use bytes::Bytes;
 use pillion_protocol::DType;
-use prost::Message;
 
-use super::proto::{self, Node};
-use super::{Graph, SHAPE_ONLY, dtype_of, is_among, weights};
+use crate::facts::Facts;
+use crate::graph::Graph;
+use crate::operators::{SHAPE_ONLY, is_among};
+use crate::proto::{self, Node};
+use crate::weights;
 
 /// Every integer up to this is a float32.
 pub const EXACT: f64 = (1 << 24) as f64;
@@ -53,31 +54,22 @@ struct Analysis<'a> {
     varying: HashSet<&'a str>,
 }
 
-pub fn is_wide(dtype: DType) -> bool {
+fn is_wide(dtype: DType) -> bool {
     matches!(dtype, DType::Int64 | DType::UInt64 | DType::UInt32)
 }
 
-/// `bytes` must have passed [`super::read`].
-pub fn analyse(bytes: Bytes, folder: &Path) -> Arithmetic {
-    let model = proto::Model::decode(bytes).unwrap_or_default();
-    let main = model.graph.unwrap_or_default();
-    let graph = Graph::new(&main, &model.functions);
-    let dtype = |value: &proto::Value| dtype_of(value.kind.as_ref()?.tensor.as_ref()?.data_type);
-    let inputs = || main.inputs.iter().filter(|input| !graph.is_initializer(&input.name));
-    let analysis = Analysis::new(&graph, inputs().map(|input| &*input.name).collect(), folder);
-
+/// `folder` has the model's external weights.
+pub fn analyse(facts: &Facts, folder: &Path) -> Arithmetic {
+    let graph = facts.graph();
+    let analysis = Analysis::new(&graph, folder);
+    let matters = |name: &str| analysis.live.contains(name) && analysis.varying.contains(name);
     let casts_to_float64 = |node: &&Node| {
-        cast_type(node) == Some(DType::Float64)
-            && node
-                .outputs
-                .iter()
-                .any(|name| analysis.live.contains(&**name) && analysis.varying.contains(&**name))
+        node.cast_type() == Some(DType::Float64) && node.outputs.iter().any(|name| matters(name))
     };
-    let has_float64 =
-        inputs().chain(&main.outputs).any(|value| dtype(value) == Some(DType::Float64))
-            || analysis.nodes.iter().any(casts_to_float64);
-    let ranges =
-        inputs().filter_map(|input| Some((&*input.name, Integers::of_type(dtype(input)?)?)));
+    let mut ports = graph.inputs().chain(&graph.main.outputs);
+    let has_float64 = ports.any(|port| port.dtype() == Some(DType::Float64))
+        || analysis.nodes.iter().any(casts_to_float64);
+    let ranges = graph.inputs().filter_map(|it| Some((&*it.name, Integers::of_type(it.dtype()?)?)));
     Arithmetic { limits: analysis.limits(ranges.collect()), has_float64 }
 }
 
@@ -95,48 +87,40 @@ impl Integers {
         Some(Self::new(2_f64.powi(bits), is_wide(dtype)))
     }
 
+    fn stored(tensor: &proto::Tensor, folder: &Path) -> Option<Self> {
+        let range = Self::of_type(tensor.dtype()?)?;
+        let dtype = tensor.dtype().filter(|dtype| dtype.size() >= Some(4));
+        let largest = dtype.and_then(|dtype| weights::largest_integer(tensor, dtype, folder));
+        Some(Self { largest: largest.unwrap_or(range.largest), ..range })
+    }
+
+    fn of_attribute(attribute: &proto::Attribute, folder: &Path) -> Option<Self> {
+        match &*attribute.name {
+            "value" => Self::stored(attribute.tensor.as_ref()?, folder),
+            "value_int" | "value_ints" => {
+                let sizes = attribute.ints.iter().chain(&attribute.int).map(|it| it.unsigned_abs());
+                Some(Self::new(sizes.max().unwrap_or(0) as f64, true))
+            }
+            _ => None,
+        }
+    }
+
     fn loses_bits(self) -> bool {
         self.is_wide && !self.are_floats && self.largest > EXACT
     }
 }
 
 impl<'a> Analysis<'a> {
-    fn new(graph: &Graph<'a>, inputs: HashSet<&'a str>, folder: &Path) -> Self {
+    fn new(graph: &Graph<'a>, folder: &Path) -> Self {
         let mut nodes = Vec::new();
         flatten(&graph.main.nodes, &mut nodes);
-        let stored = |tensor: &proto::Tensor| {
-            let dtype = dtype_of(tensor.data_type)?;
-            let range = Integers::of_type(dtype)?;
-            let is_read = dtype.size() >= Some(4);
-            Some(Integers {
-                largest: is_read
-                    .then(|| weights::largest_integer(tensor, dtype, folder))
-                    .flatten()
-                    .unwrap_or(range.largest),
-                ..range
-            })
-        };
         let initializers = graph.graphs.iter().flat_map(|graph| &graph.initializers);
-        let mut constants: HashMap<_, _> =
-            initializers.filter_map(|tensor| Some((&*tensor.name, stored(tensor)?))).collect();
+        let mut constants: HashMap<_, _> = initializers
+            .filter_map(|it| Some((&*it.name, Integers::stored(it, folder)?)))
+            .collect();
         for node in nodes.iter().filter(|node| is_among(&node.op, "Constant ConstantOfShape")) {
-            let value = |attribute: &proto::Attribute| match &*attribute.name {
-                "value" => stored(attribute.tensor.as_ref()?),
-                "value_int" | "value_ints" => {
-                    let numbers = attribute.ints.iter().chain([&attribute.int]);
-                    Some(Integers::new(
-                        numbers.map(|&number| (number as f64).abs()).fold(0.0, f64::max),
-                        true,
-                    ))
-                }
-                _ => None,
-            };
-            constants.extend(
-                node.outputs
-                    .first()
-                    .map(String::as_str)
-                    .zip(node.attributes.iter().find_map(value)),
-            );
+            let value = node.attributes.iter().find_map(|it| Integers::of_attribute(it, folder));
+            constants.extend(node.outputs.first().map(String::as_str).zip(value));
         }
 
         let outputs = graph.graphs.iter().flat_map(|graph| &graph.outputs);
@@ -146,14 +130,11 @@ impl<'a> Analysis<'a> {
                 live.extend(operands(node));
             }
         }
-        let mut varying = inputs;
-        varying.extend(
-            graph.graphs.iter().skip(1).flat_map(|graph| &graph.inputs).map(|input| &*input.name),
-        );
+        let inner_inputs = graph.graphs.iter().skip(1).flat_map(|graph| &graph.inputs);
+        let mut varying: HashSet<_> =
+            graph.inputs().chain(inner_inputs).map(|it| &*it.name).collect();
         for node in &nodes {
-            if node.subgraphs().next().is_some()
-                || operands(node).any(|name| varying.contains(name))
-            {
+            if node.subgraphs().next().is_some() || operands(node).any(|it| varying.contains(it)) {
                 varying.extend(node.outputs.iter().map(String::as_str));
             }
         }
@@ -184,11 +165,8 @@ impl<'a> Analysis<'a> {
     fn check(&self, inputs: &[(&'a str, Integers)]) -> Result<(), String> {
         let mut known = self.constants.clone();
         known.extend(inputs.iter().copied());
-        for node in self
-            .nodes
-            .iter()
-            .filter(|node| node.outputs.iter().any(|name| self.live.contains(&**name)))
-        {
+        let is_live = |node: &&&Node| node.outputs.iter().any(|name| self.live.contains(&**name));
+        for node in self.nodes.iter().filter(is_live) {
             let results: Vec<_> =
                 (0..node.outputs.len()).map(|slot| self.result(node, slot, &known)).collect();
             let mut used =
@@ -198,12 +176,8 @@ impl<'a> Analysis<'a> {
             {
                 return Err(node.op.clone());
             }
-            known.extend(
-                node.outputs
-                    .iter()
-                    .zip(results)
-                    .filter_map(|(name, result)| Some((&**name, result?))),
-            );
+            let results = node.outputs.iter().zip(results);
+            known.extend(results.filter_map(|(name, result)| Some((&**name, result?))));
         }
         Ok(())
     }
@@ -231,7 +205,7 @@ impl<'a> Analysis<'a> {
             return Some(Integers::new(LENGTH, true));
         }
         if is_among(op, "Cast CastLike") {
-            let to = if op == "Cast" { Integers::of_type(cast_type(node)?)? } else { input(1)? };
+            let to = if op == "Cast" { Integers::of_type(node.cast_type()?)? } else { input(1)? };
             let from_floats = Integers {
                 largest: if is_varying { f64::INFINITY } else { LENGTH },
                 is_wide: true,
@@ -249,16 +223,14 @@ impl<'a> Analysis<'a> {
             return None;
         }
         if let Some(body) = node.subgraphs().next() {
+            let from_end = node.outputs.len() - 1 - slot;
+            let declared = body.outputs.iter().nth_back(from_end)?;
             // An integer that a loop carries could grow without bound.
-            let kind = body.outputs.iter().rev().nth(node.outputs.len() - 1 - slot)?;
-            let given = node.subgraphs().filter_map(|graph| {
-                known
-                    .get(&*graph.outputs.iter().rev().nth(node.outputs.len() - 1 - slot)?.name)
-                    .copied()
-            });
-            let declared =
-                || Integers::of_type(dtype_of(kind.kind.as_ref()?.tensor.as_ref()?.data_type)?);
-            return if op == "If" { widest(&mut { given }) } else { declared() };
+            if op != "If" {
+                return Integers::of_type(declared.dtype()?);
+            }
+            let given = node.subgraphs().filter_map(|it| it.outputs.iter().nth_back(from_end));
+            return widest(&mut given.filter_map(|output| known.get(&*output.name).copied()));
         }
         if is_among(op, PICKING) || op == "TopK" {
             return input(0);
@@ -301,10 +273,6 @@ fn operands(node: &Node) -> impl Iterator<Item = &str> {
     (0..count).filter(move |&slot| !is_setting(slot)).filter_map(|slot| node.input(slot))
 }
 
-fn cast_type(node: &Node) -> Option<DType> {
-    dtype_of(node.int("to").filter(|_| node.op == "Cast")?.try_into().ok()?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -312,7 +280,8 @@ mod tests {
     fn limits(name: &str) -> Result<Vec<(String, f64)>, String> {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.cache/fixtures");
         let path = fixtures.join(name).with_extension("onnx");
-        let limits = analyse(std::fs::read(&path).unwrap().into(), path.parent().unwrap()).limits?;
+        let facts = crate::read(std::fs::read(&path).unwrap().into()).unwrap();
+        let limits = analyse(&facts, &fixtures).limits?;
         Ok(std::collections::BTreeMap::from_iter(limits).into_iter().collect())
     }
 

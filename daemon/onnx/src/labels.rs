@@ -1,8 +1,8 @@
 //! What an ONNX file says about itself in words. Text that is not UTF-8 never fails a load.
 
-use bytes::Bytes;
 use pillion_protocol::limits;
-use prost::Message;
+
+use crate::facts::Facts;
 
 /// Reckoned for each entry beside its text, for what a message adds.
 const ENTRY_BYTES: usize = 32;
@@ -15,51 +15,16 @@ pub struct Labels {
     pub left_out: Vec<String>,
 }
 
-#[derive(Message)]
-struct Model {
-    #[prost(bytes = "bytes", tag = "2")]
-    producer_name: Bytes,
-    #[prost(bytes = "bytes", tag = "4")]
-    domain: Bytes,
-    #[prost(int64, optional, tag = "5")]
-    version: Option<i64>,
-    #[prost(bytes = "bytes", tag = "6")]
-    description: Bytes,
-    #[prost(message, optional, tag = "7")]
-    graph: Option<Graph>,
-    #[prost(message, repeated, tag = "14")]
-    metadata: Vec<Entry>,
-}
-
-#[derive(Message)]
-struct Graph {
-    #[prost(bytes = "bytes", tag = "2")]
-    name: Bytes,
-    #[prost(bytes = "bytes", tag = "10")]
-    description: Bytes,
-}
-
-#[derive(Message)]
-struct Entry {
-    #[prost(bytes = "bytes", tag = "1")]
-    key: Bytes,
-    #[prost(bytes = "bytes", tag = "2")]
-    value: Bytes,
-}
-
-pub fn read(bytes: Bytes) -> Labels {
-    let model = Model::decode(bytes).unwrap_or_default();
-    let (graph, text) = (model.graph.unwrap_or_default(), |bytes: &[u8]| {
-        String::from_utf8_lossy(bytes).into_owned()
-    });
+pub fn read(Facts { model, main, .. }: &Facts) -> Labels {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let properties = [
-        ("producer_name", model.producer_name),
-        ("graph_name", graph.name),
-        ("graph_description", graph.description),
-        ("domain", model.domain),
-        ("description", model.description),
+        ("producer_name", &model.producer_name),
+        ("graph_name", &main.name),
+        ("graph_description", &main.description),
+        ("domain", &model.domain),
+        ("description", &model.description),
     ];
-    let properties = properties.into_iter().map(|(key, value)| (key.to_owned(), text(&value)));
+    let properties = properties.into_iter().map(|(key, value)| (key.to_owned(), text(value)));
     let properties =
         properties.chain(model.version.map(|version| ("version".into(), version.to_string())));
     let metadata = model.metadata.iter().map(|entry| (text(&entry.key), text(&entry.value)));

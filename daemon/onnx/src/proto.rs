@@ -1,185 +1,75 @@
-//! The fields of the ONNX file format that we read. The decoder skips all others.
+//! The messages of `onnx.proto`.
 
-use bytes::Bytes;
 use pillion_protocol::DType;
-use prost::Message;
 
-use super::dtype_of;
+include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
 
-#[derive(Message)]
-pub struct Model {
-    #[prost(message, optional, tag = "7")]
-    pub graph: Option<Graph>,
-    #[prost(message, repeated, tag = "8")]
-    pub opsets: Vec<Opset>,
-    #[prost(message, repeated, tag = "25")]
-    pub functions: Vec<Function>,
+/// Each is named `MESSAGE_FIELD`.
+#[allow(dead_code, reason = "rewrites go by only some of them")]
+pub(crate) mod tags {
+    include!(concat!(env!("OUT_DIR"), "/tags.rs"));
 }
 
-#[derive(Message)]
-pub struct Opset {
-    #[prost(string, tag = "1")]
-    pub domain: String,
-    #[prost(int64, tag = "2")]
-    pub version: i64,
+/// ONNX's numbers for the types that we serve, which ONNX Runtime's API shares.
+const TYPE_CODES: [(i32, DType); 14] = [
+    (1, DType::Float32),
+    (2, DType::UInt8),
+    (3, DType::Int8),
+    (4, DType::UInt16),
+    (5, DType::Int16),
+    (6, DType::Int32),
+    (7, DType::Int64),
+    (8, DType::Bytes),
+    (9, DType::Bool),
+    (10, DType::Float16),
+    (11, DType::Float64),
+    (12, DType::UInt32),
+    (13, DType::UInt64),
+    (16, DType::BFloat16),
+];
+
+pub fn dtype_of(code: i32) -> Option<DType> {
+    TYPE_CODES.iter().find(|(known, _)| *known == code).map(|&(_, dtype)| dtype)
 }
 
-#[derive(Message)]
-pub struct Graph {
-    #[prost(message, repeated, tag = "1")]
-    pub nodes: Vec<Node>,
-    #[prost(message, repeated, tag = "5")]
-    pub initializers: Vec<Tensor>,
-    #[prost(message, repeated, tag = "11")]
-    pub inputs: Vec<Value>,
-    #[prost(message, repeated, tag = "12")]
-    pub outputs: Vec<Value>,
-    #[prost(message, repeated, tag = "15")]
-    pub sparse_initializers: Vec<SparseTensor>,
-}
-
-#[derive(Message)]
-pub struct Function {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(string, repeated, tag = "4")]
-    pub inputs: Vec<String>,
-    #[prost(string, repeated, tag = "5")]
-    pub outputs: Vec<String>,
-    #[prost(message, repeated, tag = "7")]
-    pub nodes: Vec<Node>,
-    #[prost(string, tag = "10")]
-    pub domain: String,
-    #[prost(message, repeated, tag = "11")]
-    pub defaults: Vec<Attribute>,
-    #[prost(string, tag = "13")]
-    pub overload: String,
-}
-
-#[derive(Message)]
-pub struct Node {
-    #[prost(string, repeated, tag = "1")]
-    pub inputs: Vec<String>,
-    #[prost(string, repeated, tag = "2")]
-    pub outputs: Vec<String>,
-    #[prost(string, tag = "4")]
-    pub op: String,
-    #[prost(message, repeated, tag = "5")]
-    pub attributes: Vec<Attribute>,
-    #[prost(string, tag = "7")]
-    pub domain: String,
-    #[prost(string, tag = "8")]
-    pub overload: String,
-}
-
-#[derive(Message)]
-pub struct Attribute {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(float, tag = "2")]
-    pub float: f32,
-    #[prost(int64, tag = "3")]
-    pub int: i64,
-    #[prost(bytes = "bytes", tag = "4")]
-    pub text: Bytes,
-    #[prost(message, optional, tag = "5")]
-    pub tensor: Option<Tensor>,
-    #[prost(message, optional, tag = "6")]
-    pub graph: Option<Graph>,
-    #[prost(float, repeated, tag = "7")]
-    pub floats: Vec<f32>,
-    #[prost(int64, repeated, tag = "8")]
-    pub ints: Vec<i64>,
-    #[prost(message, repeated, tag = "10")]
-    pub tensors: Vec<Tensor>,
-    #[prost(message, repeated, tag = "11")]
-    pub graphs: Vec<Graph>,
-    /// In a function, the name of the attribute of its caller that this one stands for.
-    #[prost(string, tag = "21")]
-    pub reference: String,
-    #[prost(message, optional, tag = "22")]
-    pub sparse_tensor: Option<SparseTensor>,
-}
-
-#[derive(Message)]
-pub struct Tensor {
-    #[prost(int64, repeated, tag = "1")]
-    pub dims: Vec<i64>,
-    #[prost(int32, tag = "2")]
-    pub data_type: i32,
-    #[prost(float, repeated, tag = "4")]
-    pub float_data: Vec<f32>,
-    #[prost(int32, repeated, tag = "5")]
-    pub int32_data: Vec<i32>,
-    #[prost(int64, repeated, tag = "7")]
-    pub int64_data: Vec<i64>,
-    #[prost(string, tag = "8")]
-    pub name: String,
-    #[prost(bytes = "bytes", optional, tag = "9")]
-    pub raw_data: Option<Bytes>,
-    #[prost(uint64, repeated, tag = "11")]
-    pub uint64_data: Vec<u64>,
-    #[prost(message, repeated, tag = "13")]
-    pub external_data: Vec<Entry>,
-}
-
-#[derive(Message)]
-pub struct SparseTensor {
-    #[prost(message, optional, tag = "1")]
-    pub values: Option<Tensor>,
-    #[prost(message, optional, tag = "2")]
-    pub indices: Option<Tensor>,
-}
-
-#[derive(Message)]
-pub struct Entry {
-    #[prost(string, tag = "1")]
-    pub key: String,
-    #[prost(string, tag = "2")]
-    pub value: String,
-}
-
-#[derive(Message)]
-pub struct Value {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(message, optional, tag = "2")]
-    pub kind: Option<Kind>,
-}
-
-#[derive(Message)]
-pub struct Kind {
-    #[prost(message, optional, tag = "1")]
-    pub tensor: Option<TensorKind>,
-}
-
-#[derive(Message)]
-pub struct TensorKind {
-    #[prost(int32, tag = "1")]
-    pub data_type: i32,
-    #[prost(message, optional, tag = "2")]
-    pub shape: Option<Shape>,
-}
-
-#[derive(Message)]
-pub struct Shape {
-    #[prost(message, repeated, tag = "1")]
-    pub dims: Vec<Dim>,
-}
-
-#[derive(Message)]
-pub struct Dim {
-    #[prost(int64, optional, tag = "1")]
-    pub length: Option<i64>,
-    #[prost(string, optional, tag = "2")]
-    pub name: Option<String>,
+pub fn code_of(dtype: DType) -> Option<i32> {
+    TYPE_CODES.iter().find(|(_, known)| *known == dtype).map(|&(code, _)| code)
 }
 
 pub fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+impl Graph {
+    pub fn sparse_values(&self) -> impl Iterator<Item = &Tensor> {
+        self.sparse_initializers.iter().flat_map(|sparse| &sparse.values)
+    }
+}
+
+impl Value {
+    pub fn of_tensor(name: &str, dtype: DType, dims: Vec<Dim>) -> Self {
+        let (data_type, shape) = (code_of(dtype).unwrap_or(0), Some(Shape { dims }));
+        Self {
+            name: name.into(),
+            kind: Some(Kind { tensor: Some(TensorKind { data_type, shape }) }),
+        }
+    }
+
+    pub fn dtype(&self) -> Option<DType> {
+        dtype_of(self.kind.as_ref()?.tensor.as_ref()?.data_type)
+    }
+
+    pub fn dims(&self) -> Option<&[Dim]> {
+        Some(&self.kind.as_ref()?.tensor.as_ref()?.shape.as_ref()?.dims)
+    }
+}
+
 impl Node {
+    pub fn new(op: &str, inputs: &[&str], output: &str) -> Self {
+        let inputs = inputs.iter().map(|&name| name.into()).collect();
+        Self { op: op.into(), inputs, outputs: vec![output.into()], ..Self::default() }
+    }
+
     pub fn is_standard(&self) -> bool {
         is_standard(&self.domain)
     }
@@ -194,15 +84,29 @@ impl Node {
     }
 
     pub fn int(&self, name: &str) -> Option<i64> {
-        self.attribute(name).map(|attribute| attribute.int)
+        self.attribute(name).map(Attribute::int)
+    }
+
+    /// `None` unless it is a `Cast` to a type that we serve.
+    pub fn cast_type(&self) -> Option<DType> {
+        dtype_of(self.int("to").filter(|_| self.op == "Cast")?.try_into().ok()?)
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        self.attributes.iter().flat_map(|attribute| attribute.graph.iter().chain(&attribute.graphs))
+        self.attributes.iter().flat_map(|it| it.graph.as_deref().into_iter().chain(&it.graphs))
     }
 }
 
 impl Tensor {
+    pub fn new(dtype: DType, dims: Vec<i64>, raw: impl IntoIterator<Item = u8>) -> Self {
+        let (data_type, raw_data) = (code_of(dtype).unwrap_or(0), Some(raw.into_iter().collect()));
+        Self { dims, data_type, raw_data, ..Self::default() }
+    }
+
+    pub fn dtype(&self) -> Option<DType> {
+        dtype_of(self.data_type)
+    }
+
     /// Of a `float32` tensor.
     pub fn as_float32(&self) -> Vec<f32> {
         match &self.raw_data {
@@ -213,18 +117,14 @@ impl Tensor {
 
     /// Of a `bool`, `int32` or `int64` tensor.
     pub fn as_int64(&self) -> Vec<i64> {
-        let dtype = dtype_of(self.data_type);
-        let is_int32 = dtype == Some(DType::Int32);
-        match &self.raw_data {
-            Some(raw) if dtype == Some(DType::Bool) => raw.iter().map(|&it| it.into()).collect(),
-            Some(raw) if is_int32 => {
+        match (&self.raw_data, self.dtype()) {
+            (Some(raw), Some(DType::Bool)) => raw.iter().map(|&it| it.into()).collect(),
+            (Some(raw), Some(DType::Int32)) => {
                 raw.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect()
             }
-            None if is_int32 || dtype == Some(DType::Bool) => {
-                self.int32_data.iter().map(|&it| it.into()).collect()
-            }
-            Some(raw) => raw.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
-            None => self.int64_data.clone(),
+            (Some(raw), _) => raw.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
+            (None, Some(DType::Int64)) => self.int64_data.clone(),
+            (None, _) => self.int32_data.iter().map(|&it| it.into()).collect(),
         }
     }
 }

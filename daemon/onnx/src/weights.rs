@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
+use std::slice;
 
 use pillion_protocol::{DType, Result, error, fail};
 use pillion_tensor::{about, values};
 
-use super::{Graph, dtype_of, proto};
+use crate::graph::Graph;
+use crate::proto;
+
+/// No analysis follows the values of a larger tensor.
+pub const MOST_ELEMENTS: usize = 256;
 
 /// Weights in files beside the model.
 #[derive(Default)]
@@ -21,7 +26,25 @@ pub struct ExternalData {
     pub has_nested_tensors: bool,
 }
 
-pub(super) fn check(graph: &Graph<'_>) -> Result<ExternalData> {
+/// Decoding copies weights that are stored as a list, unlike raw ones, so they would be held twice.
+/// Only wide integers are read again, by [`largest_integer`].
+pub fn drop_long_lists(tensors: &mut [proto::Tensor], nodes: &mut [proto::Node]) {
+    for tensor in tensors {
+        let is_long = tensor.float_data.len() + tensor.int32_data.len() > MOST_ELEMENTS;
+        if is_long && tensor.dtype() != Some(DType::Int32) {
+            (tensor.float_data, tensor.int32_data) = Default::default();
+        }
+    }
+    for attribute in nodes.iter_mut().flat_map(|node| &mut node.attributes) {
+        attribute.tensor.iter_mut().for_each(|it| drop_long_lists(slice::from_mut(it), &mut []));
+        attribute
+            .graph
+            .iter_mut()
+            .for_each(|it| drop_long_lists(&mut it.initializers, &mut it.nodes));
+    }
+}
+
+pub fn check(graph: &Graph<'_>) -> Result<ExternalData> {
     let mut tensors: Vec<&proto::Tensor> = Vec::new();
     for graph in &graph.graphs {
         tensors.extend(&graph.initializers);
@@ -29,8 +52,8 @@ pub(super) fn check(graph: &Graph<'_>) -> Result<ExternalData> {
     }
     let defaults = graph.functions.iter().flat_map(|function| &function.defaults);
     for attribute in graph.nodes.iter().flat_map(|node| &node.attributes).chain(defaults) {
-        tensors.extend(attribute.tensor.iter().chain(&attribute.tensors));
-        tensors.extend(attribute.sparse_tensor.iter().flat_map(proto::SparseTensor::parts));
+        tensors.extend(attribute.tensor.as_deref().into_iter().chain(&attribute.tensors));
+        tensors.extend(attribute.sparse_tensor.iter().flat_map(|sparse| sparse.parts()));
     }
 
     // The main graph's initializers come first.
@@ -49,7 +72,7 @@ fn check_tensor(tensor: &proto::Tensor, external: &mut ExternalData) -> Result<(
         count.checked_mul(u64::try_from(length).ok()?).filter(|&count| count < 1 << 48)
     });
     let Some(elements) = elements else { fail!(ModelError, "impossible shape {:?}", tensor.dims) };
-    let element = dtype_of(tensor.data_type).and_then(|dtype| dtype.size());
+    let element = tensor.dtype().and_then(|dtype| dtype.size());
     let size = element.map(|element| element as u64 * elements);
 
     let stored = if tensor.external_data.is_empty() {
@@ -101,7 +124,7 @@ fn note_external(
 }
 
 /// The largest magnitude in a tensor that has passed [`check`]. `None` if it cannot be read.
-pub(super) fn largest_integer(tensor: &proto::Tensor, dtype: DType, folder: &Path) -> Option<f64> {
+pub fn largest_integer(tensor: &proto::Tensor, dtype: DType, folder: &Path) -> Option<f64> {
     let entry = |key| Some(&tensor.external_data.iter().find(|entry| entry.key == key)?.value);
     if let Some(location) = entry("location") {
         let len = tensor.dims.iter().product::<i64>() as usize * dtype.size()?;
@@ -115,4 +138,23 @@ pub(super) fn largest_integer(tensor: &proto::Tensor, dtype: DType, folder: &Pat
     let listed = listed.chain(tensor.int64_data.iter().map(|number| number.unsigned_abs()));
     let raw = tensor.raw_data.as_ref().map(|raw| values::largest_integer(dtype, raw));
     Some(listed.chain(tensor.uint64_data.iter().copied()).chain(raw).max().unwrap_or(0) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+
+    #[test]
+    fn a_decoded_model_holds_no_second_copy_of_its_weights() {
+        let raw = proto::Tensor::new(DType::Float32, vec![1000], [0; 4000]);
+        let listed = proto::Tensor { raw_data: None, float_data: vec![0.; 1000], ..raw.clone() };
+        let graph = Some(proto::Graph { initializers: vec![raw, listed], ..Default::default() });
+        let file = proto::Model { graph, ..Default::default() }.encode_to_vec();
+        let in_file = file.as_ptr_range();
+        let facts = crate::read(file.into()).unwrap();
+        assert!(in_file.contains(&facts.main.initializers[0].raw_data.as_ref().unwrap().as_ptr()));
+        assert_eq!(facts.main.initializers[1].float_data.capacity(), 0);
+    }
 }

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use pillion_protocol::{Error, Result, error};
-use prost::DecodeError;
 use prost::encoding::{self, DecodeContext, WireType};
+use prost::{DecodeError, Message};
 
 /// Encoded fields. They refer to the old message, so its weights are copied only once.
 #[derive(Default)]
@@ -79,7 +79,11 @@ pub fn without(message: &Bytes, unwanted: u32) -> Result<Fields> {
     edit(message, |tag, _| Ok((tag == unwanted).then(Fields::default)))
 }
 
-pub fn damaged(cause: DecodeError) -> Error {
+pub fn decode<T: Message + Default>(message: Bytes) -> Result<T> {
+    T::decode(message).map_err(damaged)
+}
+
+fn damaged(cause: DecodeError) -> Error {
     error!(ModelError, "not an ONNX file, or a damaged one: {cause}")
 }
 

@@ -28,7 +28,8 @@ pub fn model(choices: &mut Choices<'_>) -> Model {
         ..Function::default()
     };
     let opsets = vec![Opset { domain: String::new(), version: 17 }];
-    Model { graph: Some(graph(choices, 0)), functions: choices.list(1, function), opsets }
+    let (graph, functions) = (Some(graph(choices, 0)), choices.list(1, function));
+    Model { graph, functions, opsets, ..Model::default() }
 }
 
 fn graph(choices: &mut Choices<'_>, depth: usize) -> Graph {
@@ -40,6 +41,7 @@ fn graph(choices: &mut Choices<'_>, depth: usize) -> Graph {
         initializers: choices.list(2, tensor),
         nodes: choices.list(8, |choices| node(choices, depth)),
         sparse_initializers: rarely(choices, sparse).into_iter().collect(),
+        ..Graph::default()
     }
 }
 
@@ -58,10 +60,11 @@ fn node(choices: &mut Choices<'_>, depth: usize) -> Node {
 fn attribute(choices: &mut Choices<'_>, depth: usize) -> Attribute {
     let name = word(choices, ATTRIBUTES);
     Attribute {
-        int: if name == "to" { choices.pick(&TYPES).into() } else { choices.number() },
+        int: Some(if name == "to" { choices.pick(&TYPES).into() } else { choices.number() }),
         ints: choices.list(2, Choices::number),
-        tensor: (name == "value").then(|| tensor(choices)),
-        graph: rarely(choices, |it| (depth < DEEPEST).then(|| graph(it, depth + 1))).flatten(),
+        tensor: (name == "value").then(|| tensor(choices).into()),
+        graph: rarely(choices, |it| (depth < DEEPEST).then(|| graph(it, depth + 1).into()))
+            .flatten(),
         name,
         ..Attribute::default()
     }

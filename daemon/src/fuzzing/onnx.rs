@@ -24,19 +24,18 @@ fn graph(input: &[u8]) -> bool {
 }
 
 fn file(input: &[u8]) -> bool {
-    let bytes = Bytes::copy_from_slice(input);
-    let labels = labels::read(bytes.clone());
+    let read = pillion_onnx::read(Bytes::copy_from_slice(input));
+    let Some(facts) = accepted(read) else { return false };
+    let labels = labels::read(&facts);
     let entries = labels.properties.iter().chain(&labels.metadata);
     let size: usize = entries.map(|(key, value)| key.len() + value.len()).sum();
     assert!(size <= limits::METADATA_BYTES);
 
-    let freed = accepted(first_axis::free(&bytes));
-    let Some(facts) = accepted(pillion_onnx::read(bytes.clone())) else { return false };
     // The rewriter also reads `value_info`, so it may refuse what the reader takes.
-    freed.into_iter().for_each(|freed| check_freed(&facts, freed));
-    check_frames(&facts, &bytes);
+    accepted(first_axis::free(&facts)).into_iter().for_each(|freed| check_freed(&facts, freed));
+    check_frames(&facts);
     // The check of a request relies on these.
-    let equal_axes = rows::prove(bytes.clone(), &facts.signature).unwrap_or_default().equal_axes;
+    let equal_axes = rows::prove(&facts).unwrap_or_default().equal_axes;
     assert!(equal_axes.iter().all(|axes| axes.len() > 1));
     assert!(
         equal_axes
@@ -53,7 +52,7 @@ fn file(input: &[u8]) -> bool {
     }
 
     // Nothing lies under /dev/null, so no external file is opened.
-    match integers::analyse(bytes, Path::new("/dev/null")).limits {
+    match integers::analyse(&facts, Path::new("/dev/null")).limits {
         Err(operator) => assert!(facts.operators.contains(&operator)),
         Ok(limits) => {
             for (name, limit) in limits {
@@ -83,10 +82,10 @@ fn check_freed(original: &Facts, freed: Bytes) {
 }
 
 /// Only the one input changes, and it keeps its place among the others.
-fn check_frames(original: &Facts, bytes: &Bytes) {
+fn check_frames(original: &Facts) {
     let preprocess = Settings::parse("preprocess = { mean = 1, std = 2 }").unwrap().preprocess;
     let Some(steps) = accepted(preprocess.unwrap().resolve(&original.signature)) else { return };
-    let Some(rewritten) = accepted(frames::prepend(bytes, &steps)) else { return };
+    let Some(rewritten) = accepted(frames::prepend(original, &steps)) else { return };
     let Facts { signature, external, .. } = pillion_onnx::read(rewritten).unwrap();
     assert_eq!(external.files, original.external.files);
     let mut expected = original.signature.clone();

@@ -28,7 +28,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn int(&self, name: &str, default: i64) -> i64 {
-        self.attribute(name).map_or(default, |attribute| attribute.int)
+        self.attribute(name).map_or(default, Attribute::int)
     }
 
     pub fn ints(&self, name: &str) -> Option<&'a [i64]> {

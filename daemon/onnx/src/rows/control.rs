@@ -1,27 +1,30 @@
 //! `If`, `Loop` and `Scan`.
 
 use super::call::Call;
+use super::doubt::{Known, doubt, worst};
 use super::expr::{Expr, Kind};
 use super::value::{Content, Outcome, Stop, Value};
-use super::walk::{Known, Scope, doubt, worst};
 use crate::proto::Graph;
 
 const DECIDES: Stop = Stop::Mixes("decides once for a whole batch, from its values");
 /// Each round forgets something of the values that a loop carries.
 const MOST_ROUNDS: usize = 8;
 
-pub fn apply(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
+/// Takes inputs through a subgraph, and gives its outputs.
+type Enter<'a> = &'a dyn Fn(&Graph, Vec<Known>) -> Vec<Known>;
+
+pub fn apply(call: &Call<'_>, enter: Enter<'_>) -> Outcome<Vec<Known>> {
     match call.op() {
         _ if !call.node.is_standard() => Err(Stop::NoRule),
-        "If" => branch(call, scope),
-        "Loop" => repeat(call, scope),
-        "Scan" if call.opset >= 9 => scan(call, scope),
+        "If" => branch(call, enter),
+        "Loop" => repeat(call, enter),
+        "Scan" if call.opset >= 9 => scan(call, enter),
         _ => Err(Stop::NoRule),
     }
 }
 
 fn subgraph<'a>(call: &Call<'a>, name: &str) -> Outcome<&'a Graph> {
-    call.node.attribute(name).and_then(|it| it.graph.as_ref()).ok_or(Stop::Unclear)
+    call.node.attribute(name).and_then(|it| it.graph.as_deref()).ok_or(Stop::Unclear)
 }
 
 /// A loop over the rows may well keep them apart, but we do not follow it.
@@ -32,9 +35,9 @@ fn check_condition(condition: &Value) -> Outcome<()> {
     }
 }
 
-fn branch(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
+fn branch(call: &Call<'_>, enter: Enter<'_>) -> Outcome<Vec<Known>> {
     check_condition(call.raw(0)?)?;
-    let take = |name| Ok(scope.call(subgraph(call, name)?, Vec::new()));
+    let take = |name| Ok(enter(subgraph(call, name)?, Vec::new()));
     match call.constants(0, "").ok().flatten().as_deref() {
         Some([0]) => take("else_branch"),
         Some([_]) => take("then_branch"),
@@ -105,7 +108,7 @@ fn stacked(value: &Value, axis: i64, length: Expr) -> Outcome {
     if value.shape.is_none() { Ok(Value::default()) } else { value.with_new_axis(axis, length) }
 }
 
-fn repeat(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
+fn repeat(call: &Call<'_>, enter: Enter<'_>) -> Outcome<Vec<Known>> {
     call.inputs.iter().take(2).flatten().try_for_each(|it| check_condition(it))?;
     let (body, scalar) = (subgraph(call, "body")?, Value::filled(Vec::new())?);
     let carried =
@@ -113,7 +116,7 @@ fn repeat(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
     let step = |carried: &[Value]| {
         let inputs =
             [&scalar, &Value::default()].into_iter().chain(carried).cloned().map(Ok).collect();
-        let outputs = scope.call(body, inputs);
+        let outputs = enter(body, inputs);
         match outputs.split_first().ok_or(Stop::Unclear)? {
             (Ok(condition), others) => check_condition(condition).map(|()| others.to_vec()),
             (Err(doubt), others) => Ok(vec![Err(doubt.clone()); others.len()]),
@@ -123,7 +126,7 @@ fn repeat(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
     iterate(call, carried, step, |_, value| stacked(value, 0, iterations.clone()))
 }
 
-fn scan(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
+fn scan(call: &Call<'_>, enter: Enter<'_>) -> Outcome<Vec<Known>> {
     let scanned = usize::try_from(call.int("num_scan_inputs", 0)).map_err(|_| Stop::Unclear)?;
     let first = call.inputs.len().checked_sub(scanned).ok_or(Stop::Unclear)?;
     let axis = |name, at: usize| call.ints(name).and_then(|all| all.get(at).copied()).unwrap_or(0);
@@ -137,7 +140,7 @@ fn scan(call: &Call<'_>, scope: &Scope<'_>) -> Outcome<Vec<Known>> {
         (subgraph(call, "body")?, (0..first).map(|slot| call.data(slot)).collect::<Outcome<_>>()?);
     let iterations = call.raw(first)?.length(call.raw(first)?.axis(axis("scan_input_axes", 0))?)?;
     let step = |carried: &[Value]| {
-        Ok(scope.call(body, carried.iter().chain(&slices).cloned().map(Ok).collect()))
+        Ok(enter(body, carried.iter().chain(&slices).cloned().map(Ok).collect()))
     };
     iterate(call, carried, step, |at, value| {
         stacked(value, axis("scan_output_axes", at), iterations.clone())

@@ -4,14 +4,8 @@ use pillion_protocol::DType;
 
 use super::call::Call;
 use super::expr::{Expr, Kind};
-use super::value::{Content, Outcome, Stop, Value, coordinates, offset};
-use crate::dtype_of;
-
-pub const OPERATORS: &str = "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd \
-    BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu \
-    Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean \
-    Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh \
-    Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor";
+use super::value::{Content, Outcome, RANDOM, Stop, Value, coordinates, offset};
+use crate::proto::dtype_of;
 
 pub fn any(call: &Call<'_>) -> Outcome {
     let inputs: Vec<_> = call.inputs.iter().copied().flatten().collect();
@@ -38,7 +32,7 @@ pub fn cast_like(call: &Call<'_>) -> Outcome {
 pub fn dropout(call: &Call<'_>) -> Outcome<Vec<Value>> {
     match call.constants(2, "")?.as_deref() {
         None | Some([0]) => Ok(vec![call.only(0)?; 2]),
-        Some(_) => Err(super::RANDOM),
+        Some(_) => Err(RANDOM),
     }
 }
 

@@ -7,6 +7,7 @@
 mod batched;
 mod call;
 mod control;
+mod doubt;
 mod elementwise;
 mod expr;
 mod images;
@@ -21,26 +22,16 @@ mod walk;
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use pillion_tensor::signature::{Axis, Port, Signature};
-use prost::Message;
+use pillion_tensor::signature::{Axis, Port};
 use serde::{Deserialize, Serialize};
 
+pub use self::doubt::Doubt;
+use self::doubt::worst;
 use self::expr::{Expr, Kind};
-use self::value::{Stop, Value};
-use self::walk::{Walk, worst};
+use self::value::Value;
+use self::walk::Walk;
+use crate::facts::Facts;
 use crate::proto;
-
-const RANDOM: Stop =
-    Stop::Mixes("gives random numbers, which depend on a row's place in its batch");
-
-/// Why there is no proof, for people.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Doubt {
-    /// The graph shows how one row can affect another.
-    Mixes(String),
-    Unproven(String),
-}
 
 /// What a request must be like for the proof to hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,10 +41,9 @@ pub struct Conditions {
 }
 
 /// Every input's first axis is taken for the rows, even if the file fixes their number.
-pub fn prove(bytes: Bytes, signature: &Signature) -> Result<Conditions, Doubt> {
-    let model = proto::Model::decode(bytes).map_err(|cause| Doubt::Unproven(cause.to_string()))?;
+pub fn prove(facts: &Facts) -> Result<Conditions, Doubt> {
     let mut named = BTreeMap::<_, Vec<_>>::new();
-    for (input, port) in signature.inputs.iter().enumerate() {
+    for (input, port) in facts.signature.inputs.iter().enumerate() {
         for (at, axis) in port.shape.iter().flatten().enumerate().skip(1) {
             if let Axis::Free(Some(name)) = axis {
                 named.entry(name).or_default().push((input, at));
@@ -62,20 +52,16 @@ pub fn prove(bytes: Bytes, signature: &Signature) -> Result<Conditions, Doubt> {
     }
     // No engine holds a request to the names of its axes, so they are trusted only if need be.
     let equal_axes: Vec<_> = named.into_values().filter(|group| group.len() > 1).collect();
-    match follow(&model, signature, &[]) {
+    match follow(facts, &[]) {
         Err(_) if !equal_axes.is_empty() => {
-            follow(&model, signature, &equal_axes).map(|()| Conditions { equal_axes })
+            follow(facts, &equal_axes).map(|()| Conditions { equal_axes })
         }
         outcome => outcome.map(|()| Conditions::default()),
     }
 }
 
-fn follow(
-    model: &proto::Model,
-    signature: &Signature,
-    equal_axes: &[Vec<(usize, usize)>],
-) -> Result<(), Doubt> {
-    let graph = model.graph.as_ref().ok_or_else(|| Doubt::Unproven("it has no graph".into()))?;
+fn follow(facts: &Facts, equal_axes: &[Vec<(usize, usize)>]) -> Result<(), Doubt> {
+    let Facts { signature, model, main: graph, .. } = facts;
     let mut inputs = Vec::new();
     for (input, Port { name, shape, .. }) in signature.inputs.iter().enumerate() {
         let length = |(at, axis): (usize, &Axis)| match axis {

@@ -2,9 +2,9 @@
 
 use super::call::Call;
 use super::expr::{Expr, Kind};
-use super::value::{Outcome, Stop, Value};
-use super::{RANDOM, batched, elementwise, images, indexing, pieces, products, reductions, shapes};
-use crate::{is_among, is_random};
+use super::value::{Outcome, RANDOM, Stop, Value};
+use super::{batched, elementwise, images, indexing, pieces, products, reductions, shapes};
+use crate::operators::{ELEMENTWISE, is_among, is_random};
 
 /// Before it, operators broadcast by other rules.
 const OLDEST_OPSET: i64 = 7;
@@ -101,7 +101,7 @@ fn standard(call: &Call<'_>) -> Outcome<Vec<Value>> {
         "ReverseSequence" => batched::reverse_sequence(call),
         "RotaryEmbedding" => batched::rotary_embedding(call),
 
-        op if is_among(op, elementwise::OPERATORS) => elementwise::any(call),
+        op if is_among(op, ELEMENTWISE) => elementwise::any(call),
         op if is_among(op, reductions::REDUCTIONS) => reductions::reduce(call),
         _ => Err(Stop::NoRule),
     };

@@ -12,7 +12,7 @@ pub fn constant(call: &Call<'_>) -> Outcome {
     let float = |it: &f32| Expr::of_float((*it).into());
     Ok(match name.as_str() {
         "value" => Value::stored(value.tensor.as_ref().ok_or(Stop::Unclear)?),
-        "value_int" => Value::small(&[], vec![value.int.into()], false),
+        "value_int" => Value::small(&[], vec![value.int().into()], false),
         "value_ints" => list(value.ints.iter().map(|&it| it.into()).collect(), false),
         "value_float" => Value::small(&[], vec![float(&value.float)], true),
         "value_floats" => list(value.floats.iter().map(float).collect(), true),
@@ -34,7 +34,7 @@ pub fn size(call: &Call<'_>) -> Outcome {
 }
 
 pub fn constant_of_shape(call: &Call<'_>) -> Outcome {
-    let fill = call.attribute("value").and_then(|it| it.tensor.as_ref());
+    let fill = call.attribute("value").and_then(|it| it.tensor.as_deref());
     let fill = fill.map_or_else(|| Value::small(&[], vec![0.into()], true), Value::stored);
     moved(Value::filled(call.lengths(0)?)?, &fill, |_| Some(Vec::new()))
 }

@@ -3,10 +3,8 @@
 use pillion_protocol::{DType, limits};
 
 use super::expr::{Expr, Kind};
-use crate::{dtype_of, proto};
-
-/// The values of larger tensors are not followed.
-const MOST_ELEMENTS: usize = 256;
+use crate::proto;
+use crate::weights::MOST_ELEMENTS;
 
 /// Why an operator's rule gives no result.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +17,8 @@ pub enum Stop {
 
 pub const ACROSS: Stop = Stop::Mixes("works across the rows of a batch");
 pub const COUNTS: Stop = Stop::Mixes("uses the number of rows, or a row's place, as a value");
+pub const RANDOM: Stop =
+    Stop::Mixes("gives random numbers, which depend on a row's place in its batch");
 
 pub type Outcome<T = Value> = Result<T, Stop>;
 
@@ -90,7 +90,7 @@ impl Value {
         let Some(shape) = value.small_shape().filter(|_| tensor.external_data.is_empty()) else {
             return value;
         };
-        let (all, is_float): (Vec<_>, _) = match dtype_of(tensor.data_type) {
+        let (all, is_float): (Vec<_>, _) = match tensor.dtype() {
             Some(DType::Int32 | DType::Int64 | DType::Bool) => {
                 (tensor.as_int64().into_iter().map(Expr::from).collect(), false)
             }

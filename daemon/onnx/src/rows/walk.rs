@@ -5,16 +5,15 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::call::{Bindings, Call, resolve};
+use super::doubt::{Doubt, Known, doubt, worst};
 use super::value::{Stop, Value};
-use super::{Doubt, control, rules};
-use crate::is_random;
+use super::{control, rules};
+use crate::operators::is_random;
 use crate::proto::{Function, Graph, Model, Node, is_standard};
 
 /// Nested functions and loops multiply the nodes to visit.
 const MOST_VISITS: usize = 2_000_000;
 const DEEPEST: usize = 48;
-
-pub type Known = Result<Value, Rc<Doubt>>;
 
 pub struct Walk<'a> {
     functions: HashMap<[&'a str; 3], &'a Function>,
@@ -25,7 +24,7 @@ pub struct Walk<'a> {
     pub first_doubt: OnceCell<Rc<Doubt>>,
 }
 
-pub struct Scope<'a> {
+struct Scope<'a> {
     walk: &'a Walk<'a>,
     values: HashMap<&'a str, Known>,
     outer: Option<&'a Scope<'a>>,
@@ -55,17 +54,14 @@ impl<'a> Walk<'a> {
 
 impl<'a> Scope<'a> {
     /// For a subgraph, whose inputs are given in their order.
-    pub fn call(&self, graph: &Graph, inputs: Vec<Known>) -> Vec<Known> {
+    fn call(&self, graph: &Graph, inputs: Vec<Known>) -> Vec<Known> {
         self.enter(graph, graph.inputs.iter().map(|input| &*input.name).zip(inputs).collect())
     }
 
     fn enter(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
         let stored = graph.initializers.iter().map(|it| (&*it.name, Ok(Value::stored(it))));
-        let sparse = graph.sparse_initializers.iter().flat_map(|it| &it.values);
-        let values = stored
-            .chain(sparse.map(|it| (&*it.name, Ok(Value::default()))))
-            .chain(inputs)
-            .collect();
+        let sparse = graph.sparse_values().map(|it| (&*it.name, Ok(Value::default())));
+        let values = stored.chain(sparse).chain(inputs).collect();
         self.walk.visits.set(self.walk.visits.get() + graph.initializers.len());
         let scope = Scope { values, outer: Some(self), depth: self.depth + 1, ..*self };
         scope.finish(&graph.nodes, graph.outputs.iter().map(|output| &*output.name))
@@ -141,7 +137,7 @@ impl<'a> Scope<'a> {
             resolve(it, self.bindings).is_some_and(|it| it.graph.is_some() || !it.graphs.is_empty())
         });
         let outputs = match has_subgraph {
-            true => control::apply(&call, self),
+            true => control::apply(&call, &|graph, inputs| self.call(graph, inputs)),
             false => rules::apply(&call).map(|all| all.into_iter().map(Ok).collect()),
         };
         let check = |output: Known| output?.checked().map_err(|stop| doubt(node, stop));
@@ -166,24 +162,4 @@ impl<'a> Scope<'a> {
         let scope = Scope { walk: self.walk, values, outer: None, bindings, depth: self.depth + 1 };
         scope.finish(&function.nodes, function.outputs.iter().map(String::as_str))
     }
-}
-
-/// Known mixing goes before what is only unproven.
-pub fn worst<'a>(values: impl IntoIterator<Item = &'a Known>) -> Option<Rc<Doubt>> {
-    let doubts = values.into_iter().filter_map(|value| value.as_ref().err());
-    doubts.min_by_key(|doubt| matches!(***doubt, Doubt::Unproven(_))).cloned()
-}
-
-pub fn doubt(node: &Node, stop: Stop) -> Rc<Doubt> {
-    let op =
-        if node.is_standard() { node.op.clone() } else { format!("{}.{}", node.domain, node.op) };
-    let source =
-        node.outputs.first().map(|name| format!(" (which gives {name:?})")).unwrap_or_default();
-    Rc::new(match stop {
-        Stop::Mixes(how) => Doubt::Mixes(format!("{op} {how}{source}")),
-        Stop::Unclear => {
-            Doubt::Unproven(format!("the rows cannot be followed through {op}{source}"))
-        }
-        Stop::NoRule => Doubt::Unproven(format!("there is no rule for the operator {op}")),
-    })
 }

@@ -1,4 +1,4 @@
-//! Finds the tensors whose values steer an engine's memory accesses.
+//! Finds the tensors whose values control an engine's memory accesses.
 //!
 //! An engine checks such a value once or not at all, so a client must not be able to change it
 //! during a run.
@@ -8,21 +8,23 @@ use std::collections::{HashMap, HashSet};
 use pillion_tensor::signature::{IndexedAxis, Signature};
 use pillion_tensor::values::is_index;
 
-use super::proto::Node;
-use super::{ELEMENTWISE, Graph, SHAPE_ONLY, dtype_of, is_among};
+use crate::graph::Graph;
+use crate::operators::{ELEMENTWISE, SHAPE_ONLY, is_among};
+use crate::proto::Node;
 
 /// Their result holds all of their first input's values, and no others.
 const REARRANGING: &str = "Flatten Identity Reshape Squeeze Transpose Unsqueeze";
 /// An optimiser removes these where they change nothing.
 const REMOVABLE: &str = "Add Cast CastLike Concat Div Dropout Expand Mul Pad Slice Sub";
 /// Every input is only computed with.
-const ARITHMETIC: &str = "Concat Conv ConvTranspose Einsum Gemm LayerNormalization MatMul";
+const ARITHMETIC: &str =
+    "CastLike Concat Conv ConvTranspose Dropout Einsum Gemm LayerNormalization MatMul";
 /// The first input of any other standard operator is only computed with.
-const STEERED_BY_FIRST: &str = "BlackmanWindow ConstantOfShape HammingWindow HannWindow Loop \
+const CONTROLLED_BY_FIRST: &str = "BlackmanWindow ConstantOfShape HammingWindow HannWindow Loop \
     MelWeightMatrix TfIdfVectorizer";
 
-/// Whether values of any type steer here: they are sorted, counted, or used as coordinates.
-fn steers_in_any_type(node: &Node, slot: usize) -> bool {
+/// Whether values of any type control accesses here: they are sorted, counted, or used as coordinates.
+fn controls_in_any_type(node: &Node, slot: usize) -> bool {
     match node.op.as_str() {
         "NonMaxSuppression" | "NonZero" | "OneHot" | "Range" | "TopK" | "Unique" => true,
         "Compress" | "CropAndResize" | "GridSample" | "MaxRoiPool" | "Resize" | "RoiAlign"
@@ -32,22 +34,22 @@ fn steers_in_any_type(node: &Node, slot: usize) -> bool {
     }
 }
 
-/// Whether integers may steer here. What we do not know is assumed to.
-fn steers_as_integer(node: &Node, slot: usize) -> bool {
+/// Whether integers may control accesses here. What we do not know is assumed to.
+fn controls_as_integer(node: &Node, slot: usize) -> bool {
     let op = node.op.as_str();
     match slot {
-        _ if !node.is_standard() || steers_in_any_type(node, slot) => true,
-        0 => is_among(op, STEERED_BY_FIRST),
+        _ if !node.is_standard() || controls_in_any_type(node, slot) => true,
+        0 => is_among(op, CONTROLLED_BY_FIRST),
         // Dividing by a zero that was not there when it was checked is fatal too.
         _ => is_among(op, "Div Mod") || !(is_among(op, ELEMENTWISE) || is_among(op, ARITHMETIC)),
     }
 }
 
-pub(super) fn mark(graph: &Graph<'_>, signature: &mut Signature, passed_through: &HashSet<usize>) {
+pub fn mark(graph: &Graph<'_>, signature: &mut Signature, passed_through: &HashSet<usize>) {
     let shares_memory =
         |node: &Node| is_among(&node.op, REARRANGING) || is_among(&node.op, REMOVABLE);
-    let in_any_type = sources(graph, steers_in_any_type, shares_memory);
-    let as_integer = sources(graph, steers_as_integer, |node| !is_among(&node.op, SHAPE_ONLY));
+    let in_any_type = sources(graph, controls_in_any_type, shares_memory);
+    let as_integer = sources(graph, controls_as_integer, |node| !is_among(&node.op, SHAPE_ONLY));
     for port in signature.inputs.iter_mut().chain(&mut signature.outputs) {
         port.private = in_any_type.contains(&*port.name)
             || (port.dtype.is_none_or(is_index) && as_integer.contains(&*port.name));
@@ -63,11 +65,11 @@ pub(super) fn mark(graph: &Graph<'_>, signature: &mut Signature, passed_through:
     }
 }
 
-/// Every value that `steers`, and what each comes from through the nodes that `passes` lets by.
+/// Every value that `controls`, and what each comes from through the nodes that `passes` lets by.
 /// Names from different scopes may collide, which only makes more tensors private.
 fn sources<'a>(
     graph: &Graph<'a>,
-    steers: impl Fn(&Node, usize) -> bool,
+    controls: impl Fn(&Node, usize) -> bool,
     passes: impl Fn(&Node) -> bool,
 ) -> HashSet<&'a str> {
     let functions: HashMap<_, _> = graph.functions.iter().map(|f| (&*f.name, f)).collect();
@@ -77,7 +79,7 @@ fn sources<'a>(
     };
     let mut pending: Vec<&str> = Vec::new();
     for &node in &graph.nodes {
-        let slots = (0..node.inputs.len()).filter(|&slot| steers(node, slot));
+        let slots = (0..node.inputs.len()).filter(|&slot| controls(node, slot));
         pending.extend(slots.filter_map(|slot| node.input(slot)));
         // Later outputs lead to the first, so a node's links number its inputs plus its outputs.
         if let Some((first, others)) = node.outputs.split_first().filter(|_| passes(node)) {
@@ -118,10 +120,8 @@ fn indexing(graph: &Graph<'_>, signature: &Signature, node: &Node) -> Option<(us
         return None;
     }
     let input_named = |name: &str| signature.inputs.iter().position(|port| port.name == name);
-    let keeps_values = |node: &&&Node| {
-        let widened = || dtype_of(node.int("to")?.try_into().ok()?).map(is_index);
-        is_among(&node.op, REARRANGING) || (node.op == "Cast" && widened() == Some(true))
-    };
+    let keeps_values =
+        |node: &&&Node| is_among(&node.op, REARRANGING) || node.cast_type().is_some_and(is_index);
     let earlier = |name: &&str| graph.producers.get(name).filter(keeps_values)?.input(0);
     // A damaged graph can have a cycle.
     let origin = std::iter::successors(node.input(1), earlier).take(64).last()?;
