@@ -1,115 +1,148 @@
-//! One thread's runs of a session.
+//! One thread's runs of a session. One that repeats the shapes and addresses of an earlier run
+//! makes no value and allocates nothing.
 
 use std::ffi::c_char;
 use std::ptr;
 use std::sync::Arc;
 
 use ort::AsPointer;
-use pillion_engine::{Context, Job, Wanted, can_bind};
+use ort::session::RunOptions;
+use ort::sys::OrtValue;
+use pillion_engine::{Context, Job, can_bind};
 use pillion_gpu::Stream;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{DType, Result};
 use pillion_tensor::{Few, Layout, Pool, Tensor, memory_error};
 
-use crate::cuda::{DeviceValues, NoWait};
+use crate::session::Session;
 use crate::shapes::OutputShapes;
-use crate::value::{Memory, Value};
-use crate::{Session, check};
+use crate::status::{call, ort_error};
+use crate::value::{Value, ValueCache};
 
-pub struct Runs {
-    host: Memory,
-    device: Option<(DeviceValues, NoWait)>,
+/// On the CPU, a larger output is left to ONNX Runtime's allocator, which `keeps_memory` governs.
+const POOLED_BYTES: usize = 64 << 10;
+
+pub struct OrtContext {
+    values: ValueCache,
+    arguments: Arguments,
+    waiting: RunOptions,
+    /// With these, a run returns once its work is in the stream.
+    not_waiting: RunOptions,
     pool: Pool,
     shapes: OutputShapes,
     session: Arc<Session>,
 }
 
-impl Runs {
-    pub(crate) fn new(session: Arc<Session>) -> Result<Self> {
-        let on_gpu = |gpu| Ok((DeviceValues::new(gpu)?, NoWait::new()?));
-        let (device, (pool, shapes)) = (session.gpu().map(on_gpu).transpose()?, Default::default());
-        Ok(Self { host: Memory::host()?, device, pool, shapes, session })
+/// The arrays that `Run` takes, kept for their capacity.
+#[derive(Default)]
+struct Arguments {
+    input_names: Vec<*const c_char>,
+    inputs: Vec<*const OrtValue>,
+    output_names: Vec<*const c_char>,
+    /// Null for one that the run is to make.
+    outputs: Vec<*mut OrtValue>,
+}
+
+impl OrtContext {
+    pub fn new(session: Arc<Session>) -> Result<Self> {
+        let waiting = RunOptions::new().map_err(ort_error)?;
+        let mut not_waiting = RunOptions::new().map_err(ort_error)?;
+        not_waiting.disable_device_sync().map_err(ort_error)?;
+        let input_names = session.input_names.iter().map(|name| name.as_ptr()).collect();
+        let arguments = Arguments { input_names, ..Arguments::default() };
+        let (values, (pool, shapes)) = (ValueCache::new(session.gpu())?, Default::default());
+        Ok(Self { values, arguments, waiting, not_waiting, pool, shapes, session })
     }
 
-    /// An output that is given no place is copied to the host, and the run waits for that.
-    fn offer_device_memory(&mut self, job: &mut Job) -> Result<()> {
+    /// An output that is given no place is allocated by the run. On a GPU it is also copied to the
+    /// host, and the run waits for that, so there even a guess at its layout pays.
+    fn offer_own_memory(&mut self, job: &mut Job) -> Result<()> {
+        let gpu = self.session.gpu();
+        let sizes = 1..=if gpu.is_some() { usize::MAX } else { POOLED_BYTES };
         for wanted in job.outputs.iter_mut().filter(|wanted| wanted.offer.is_none()) {
-            let layout = self.predict(&job.inputs, wanted.index);
-            if let Some(layout) = layout.filter(|layout| layout.size().is_ok_and(|size| size > 0)) {
-                wanted.offer = Some(self.pool.tensor(self.session.gpu(), layout)?);
+            if gpu.is_none() && self.shapes.seen(&job.inputs, wanted.index).is_none() {
+                continue;
             }
+            let fits = |layout: &Layout| layout.size().is_ok_and(|size| sizes.contains(&size));
+            let layout = self.predict(&job.inputs, wanted.index).filter(fits);
+            wanted.offer = layout.map(|layout| self.pool.tensor(gpu, layout)).transpose()?;
         }
         Ok(())
     }
 
-    /// After a failure on a GPU, nothing is still running.
-    fn attempt(&mut self, job: &Job) -> Result<Few<Tensor>> {
-        let outputs = self.run(job);
+    /// After a failure, `results` is as it was, and nothing is still running.
+    fn attempt(&mut self, job: &Job, results: &mut Vec<Tensor>) -> Result<()> {
+        let earlier = results.len();
+        let outcome = self.run(job).and_then(|()| self.collect(job, results));
+        self.values.trim();
+        match outcome {
+            Ok(()) => self.shapes.learn(job, &results[earlier..]),
+            Err(_) => results.truncate(earlier),
+        }
         if let Some(stream) = &self.session.stream {
-            let offers = job.outputs.iter().filter_map(|wanted| wanted.offer.as_ref());
-            stream.hold(job.inputs.iter().chain(offers).map(|tensor| &tensor.data));
+            stream.hold(tensors(job).map(|tensor| &tensor.data));
             // A fault comes back as an ordinary failure. The driver tells which this is.
-            if outputs.is_err() && !stream.is_capturing() {
+            if outcome.is_err() && !stream.is_capturing() {
                 stream.wait().map_err(memory_error)?;
             }
         }
-        outputs
+        outcome
     }
 
-    fn run(&mut self, job: &Job) -> Result<Few<Tensor>> {
-        let Self { host, device, session, .. } = self;
-        let mut on_host = Few::<Value>::new();
-        device.iter_mut().for_each(|(values, _)| values.trim());
-        let mut bind =
-            |tensor: &Tensor| match device.as_mut().filter(|_| tensor.data.gpu().is_some()) {
-                Some((values, _)) => values.get(tensor),
-                None => {
-                    let value = Value::of(tensor, host)?;
-                    let raw = value.as_ptr();
-                    on_host.push(value);
-                    Ok(raw)
-                }
-            };
-        let inputs: Few<_> = job.inputs.iter().map(&mut bind).collect::<Result<_>>()?;
-        let offer = |wanted: &Wanted| wanted.offer.as_ref().map_or(Ok(ptr::null_mut()), &mut bind);
-        let mut outputs: Few<_> = job.outputs.iter().map(offer).collect::<Result<_>>()?;
-
-        let input_names: Few<*const c_char> =
-            session.input_names.iter().map(|name| name.as_ptr()).collect();
-        let output_names: Few<*const c_char> =
-            job.outputs.iter().map(|wanted| session.output_names[wanted.index].as_ptr()).collect();
-        let is_all_on_device = on_host.is_empty() && !outputs.contains(&ptr::null_mut());
-        let no_wait = device.as_ref().filter(|_| is_all_on_device);
+    fn run(&mut self, job: &Job) -> Result<()> {
+        let Arguments { input_names, inputs, output_names, outputs } = &mut self.arguments;
+        inputs.clear();
+        output_names.clear();
+        outputs.clear();
+        for input in &job.inputs {
+            inputs.push(self.values.get(input)?);
+        }
+        for wanted in &job.outputs {
+            output_names.push(self.session.output_names[wanted.index].as_ptr());
+            let value = wanted.offer.as_ref().map(|offer| self.values.get(offer));
+            outputs.push(value.unwrap_or(Ok(ptr::null_mut()))?);
+        }
+        let is_all_on_device = self.session.stream.is_some()
+            && tensors(job).all(|tensor| tensor.data.gpu().is_some())
+            && !outputs.contains(&ptr::null_mut());
+        let options = if is_all_on_device { &self.not_waiting } else { &self.waiting };
         // SAFETY: each array has the length given and outlives the call. So does the memory under
         // each value, and the stream goes on to hold any that the run has not finished with. A
         // session may run on several threads at once.
-        check(unsafe {
-            (ort::api().Run)(
-                session.raw.ptr().cast_mut(),
-                no_wait.map_or(ptr::null(), |(_, options)| options.as_ptr()),
+        unsafe {
+            call!(Run(
+                self.session.raw.ptr().cast_mut(),
+                options.ptr(),
                 input_names.as_ptr(),
-                inputs.as_ptr().cast(),
+                inputs.as_ptr(),
                 inputs.len().min(input_names.len()),
                 output_names.as_ptr(),
                 output_names.len(),
-                outputs.as_mut_ptr(),
-            )
-        })?;
+                outputs.as_mut_ptr()
+            ))
+        }
+    }
 
-        // SAFETY: the run succeeded, so it put a new value wherever it found a null.
-        let adopt = |value| unsafe { Value::adopt(value, &job.inputs, session.clone()) };
-        let made = job.outputs.iter().zip(outputs);
-        let made: Few<_> =
-            made.map(|(wanted, value)| wanted.offer.is_none().then(|| adopt(value))).collect();
-        let result = |(wanted, made): (&Wanted, Option<Value>)| match made {
-            Some(value) => Some(value.into_tensor()),
-            None => wanted.offer.clone().map(Ok),
-        };
-        job.outputs.iter().zip(made).filter_map(result).collect()
+    /// Must follow each run that succeeds, once.
+    fn collect(&self, job: &Job, results: &mut Vec<Tensor>) -> Result<()> {
+        let outputs = job.outputs.iter().zip(&self.arguments.outputs);
+        let unbound = outputs.filter(|(wanted, _)| wanted.offer.is_none());
+        // SAFETY: the run has put a new value wherever it found a null.
+        let made: Few<_> = unbound.map(|(_, &raw)| unsafe { Value::from_raw(raw) }).collect();
+        let mut made = made.into_iter().map(|value| value.into_tensor(&job.inputs, &self.session));
+        for wanted in &job.outputs {
+            results.extend(wanted.offer.clone().map(Ok).or_else(|| made.next()).transpose()?);
+        }
+        Ok(())
     }
 }
 
-impl Context for Runs {
+/// All that a job is bound to.
+fn tensors(job: &Job) -> impl Iterator<Item = &Tensor> {
+    job.inputs.iter().chain(job.outputs.iter().filter_map(|wanted| wanted.offer.as_ref()))
+}
+
+impl Context for OrtContext {
     fn stream(&self) -> Option<&Arc<Stream>> {
         self.session.stream.as_ref()
     }
@@ -129,21 +162,16 @@ impl Context for Runs {
     }
 
     fn enqueue(&mut self, job: &mut Job, results: &mut Vec<Tensor>) -> Result<()> {
-        if self.device.is_some() {
-            self.offer_device_memory(job)?;
-        }
-        let mut outputs = self.attempt(job);
+        self.offer_own_memory(job)?;
+        let outcome = self.attempt(job, results);
         // An offer of the wrong shape fails the whole run.
-        if outputs.is_err()
+        if outcome.is_err()
             && job.outputs.iter().any(|wanted| wanted.offer.is_some())
             && !self.stream().is_some_and(|stream| stream.is_capturing())
         {
             job.outputs.iter_mut().for_each(|wanted| wanted.offer = None);
-            outputs = self.attempt(job);
+            return self.attempt(job, results);
         }
-        let outputs = outputs?;
-        self.shapes.learn(job, &outputs);
-        results.extend(outputs);
-        Ok(())
+        outcome
     }
 }

@@ -1,9 +1,9 @@
 //! Guesses outputs' shapes before a run. ONNX Runtime tells them only afterwards, and can write
 //! in place only if it is told first. A wrong guess costs a second run, never a wrong answer.
 
-use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::{HashMap, HashSet};
 use pillion_engine::Job;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, Tensor};
@@ -28,7 +28,7 @@ impl OutputShapes {
         if self.unpredictable.contains(&output) {
             return None;
         }
-        if let Some(layout) = self.seen.get(&(self.key(inputs), output)) {
+        if let Some(layout) = self.seen(inputs, output) {
             return Some(layout.clone());
         }
         signature.outputs[output].layout(|axis, name| {
@@ -39,6 +39,11 @@ impl OutputShapes {
                 None => None,
             }
         })
+    }
+
+    /// What the first run on such inputs gave.
+    pub fn seen(&self, inputs: &[Tensor], output: usize) -> Option<&Layout> {
+        self.seen.get(&(self.key(inputs), output))
     }
 
     pub fn learn(&mut self, job: &Job, outputs: &[Tensor]) {

@@ -4,124 +4,118 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use ort::sys::{self, ONNXTensorElementDataType as ElementType};
+use foldhash::HashMap;
+use ort::AsPointer;
+use ort::memory::{AllocationDevice, AllocatorType, MemoryInfo, MemoryType};
+use ort::sys::{ONNXTensorElementDataType as ElementType, OrtValue};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Backing, Span};
-use pillion_protocol::shape::Shape;
 use pillion_protocol::{DType, Result, error, fail, strings};
-use pillion_tensor::{Layout, Tensor};
+use pillion_tensor::{Few, Layout, Tensor};
 use smallvec::SmallVec;
 
-use super::{Session, check};
+use crate::session::Session;
+use crate::status::{call, ort_error};
 
-/// `call!(Function(arguments))` calls the API and checks its status.
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        check((ort::api().$function)($($argument),*))
-    };
+const KEPT_VALUES: usize = 256;
+
+/// The values that runs have been bound to. Each is only an address and a layout, so it keeps no
+/// memory alive, and serves whichever tensor lies there next.
+pub struct ValueCache {
+    host: MemoryInfo<'static>,
+    device: Option<MemoryInfo<'static>>,
+    /// By address, whether that is on the GPU, and layout.
+    known: HashMap<(usize, bool, Layout), Value>,
+    /// Copies of byte strings, which serve one run.
+    strings: Vec<Value>,
 }
 
-pub(super) use call;
-
-/// Says where a tensor lies.
-pub struct Memory(*mut sys::OrtMemoryInfo);
-
-impl Memory {
-    const ALLOCATOR: sys::OrtAllocatorType = sys::OrtAllocatorType::OrtDeviceAllocator;
-    const KIND: sys::OrtMemType = sys::OrtMemType::OrtMemTypeDefault;
-
-    pub fn host() -> Result<Self> {
-        let mut info = ptr::null_mut();
-        // SAFETY: `info` is a valid place for the result.
-        unsafe { call!(CreateCpuMemoryInfo(Self::ALLOCATOR, Self::KIND, &mut info)) }?;
-        Ok(Self(info))
-    }
-
-    pub fn cuda(gpu: Gpu) -> Result<Self> {
-        let (mut info, ordinal) = (ptr::null_mut(), gpu.description().ordinal as i32);
-        // SAFETY: the name is static, and `info` is a valid place for the result.
-        unsafe {
-            call!(CreateMemoryInfo(
-                c"Cuda".as_ptr(),
-                Self::ALLOCATOR,
-                ordinal,
-                Self::KIND,
-                &mut info
-            ))
-        }?;
-        Ok(Self(info))
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: we made it, and values keep their own copies.
-        unsafe { (ort::api().ReleaseMemoryInfo)(self.0) }
-    }
-}
-
-pub struct Value {
-    raw: *mut sys::OrtValue,
-    /// Memory of ours that the value may point into.
-    _borrowed: SmallVec<[Span; 3]>,
-    /// Whose weights or allocator it may point into.
-    _session: Option<Arc<Session>>,
-}
+pub struct Value(*mut OrtValue);
 
 // SAFETY: a value has no tie to a thread.
 unsafe impl Send for Value {}
-// SAFETY: once shared as a `Backing`, it is only dropped.
+// SAFETY: once shared in an `Output`, it is only dropped.
 unsafe impl Sync for Value {}
 
-impl Backing for Value {}
+/// A value that a run has made, with all else that it may point into.
+struct Output {
+    _value: Value,
+    _inputs: Few<Span>,
+    _session: Arc<Session>,
+}
+
+impl Backing for Output {}
+
+impl ValueCache {
+    pub fn new(gpu: Option<Gpu>) -> Result<Self> {
+        let memory = |device, ordinal: usize| {
+            MemoryInfo::new(device, ordinal as i32, AllocatorType::Device, MemoryType::Default)
+                .map_err(ort_error)
+        };
+        let host = memory(AllocationDevice::CPU, 0)?;
+        let device = gpu.map(|gpu| memory(AllocationDevice::CUDA, gpu.description().ordinal));
+        Ok(Self { host, device: device.transpose()?, known: HashMap::default(), strings: vec![] })
+    }
+
+    /// It lives until the next [`ValueCache::trim`].
+    pub fn get(&mut self, tensor: &Tensor) -> Result<*mut OrtValue> {
+        if tensor.layout.dtype == DType::Bytes {
+            let value = Value::of(tensor, &self.host)?;
+            let raw = value.0;
+            self.strings.push(value);
+            return Ok(raw);
+        }
+        let device = self.device.as_ref().filter(|_| tensor.data.gpu().is_some());
+        let key = (tensor.data.as_ptr().addr(), device.is_some(), tensor.layout.clone());
+        if let Some(value) = self.known.get(&key) {
+            return Ok(value.0);
+        }
+        let value = Value::of(tensor, device.unwrap_or(&self.host))?;
+        Ok(self.known.entry(key).or_insert(value).0)
+    }
+
+    pub fn trim(&mut self) {
+        self.strings.clear();
+        if self.known.len() > KEPT_VALUES {
+            self.known.clear();
+        }
+    }
+}
 
 impl Value {
     /// Over the tensor's own memory, which must be there whenever the value is used. Byte strings
     /// are copied.
-    pub fn of(tensor: &Tensor, memory: &Memory) -> Result<Self> {
-        let Tensor { layout, data } = tensor;
+    fn of(Tensor { layout, data }: &Tensor, memory: &MemoryInfo<'_>) -> Result<Self> {
         let shape: SmallVec<[i64; 6]> = layout.shape.iter().map(|&length| length as i64).collect();
         let (axes, rank, element) = (shape.as_ptr(), shape.len(), element_type(layout.dtype)?);
-        let mut value = Self { raw: ptr::null_mut(), _borrowed: SmallVec::new(), _session: None };
+        let mut value = Self(ptr::null_mut());
         if layout.dtype == DType::Bytes {
             let mut allocator = ptr::null_mut();
             // SAFETY: `axes` has `rank` entries, and the default allocator lives for ever.
             unsafe {
                 call!(GetAllocatorWithDefaultOptions(&mut allocator))?;
-                call!(CreateTensorAsOrtValue(allocator, axes, rank, element, &mut value.raw))?;
+                call!(CreateTensorAsOrtValue(allocator, axes, rank, element, &mut value.0))?;
             }
             value.write_strings(&strings::split(&data.to_vec(), layout.elements())?)?;
         } else {
-            let (start, len, raw) = (data.as_ptr().cast(), data.len(), &mut value.raw);
+            let (memory, start, len) = (memory.ptr(), data.as_ptr().cast(), data.len());
+            let raw = &mut value.0;
             // SAFETY: `axes` has `rank` entries, and the call only notes the address.
             unsafe {
-                call!(CreateTensorWithDataAsOrtValue(
-                    memory.0, start, len, axes, rank, element, raw
-                ))
+                call!(CreateTensorWithDataAsOrtValue(memory, start, len, axes, rank, element, raw))
             }?;
         }
         Ok(value)
     }
 
     /// # Safety
-    /// `raw` must be an output of `session` for these `inputs`, which nothing else will release.
-    pub(crate) unsafe fn adopt(
-        raw: *mut sys::OrtValue,
-        inputs: &[Tensor],
-        session: Arc<Session>,
-    ) -> Self {
-        Self {
-            raw,
-            _borrowed: inputs.iter().map(|input| input.data.clone()).collect(),
-            _session: Some(session),
-        }
+    /// `raw` must be null, or a value that nothing else will release.
+    pub unsafe fn from_raw(raw: *mut OrtValue) -> Self {
+        Self(raw)
     }
 
-    pub fn as_ptr(&self) -> *mut sys::OrtValue {
-        self.raw
-    }
-
-    pub fn into_tensor(self) -> Result<Tensor> {
+    /// For an output on the host, which `session` has made of these `inputs`.
+    pub fn into_tensor(self, inputs: &[Tensor], session: &Arc<Session>) -> Result<Tensor> {
         let layout = self.layout()?;
         if layout.dtype == DType::Bytes {
             let encoded = self.read_strings(layout.elements())?;
@@ -129,18 +123,18 @@ impl Value {
         }
         let (mut start, len) = (ptr::null_mut(), layout.size()?);
         // SAFETY: the value is a tensor, as it has a layout.
-        unsafe { call!(GetTensorMutableData(self.raw, &mut start)) }?;
-        match NonNull::new(start.cast()) {
-            Some(start) => {
-                // SAFETY: a tensor of this layout has `len` bytes there while the value lives.
-                Ok(Tensor { layout, data: unsafe { Span::from_raw(start, len, Arc::new(self)) } })
-            }
-            None => Tensor::from_bytes(layout, &[]),
-        }
+        unsafe { call!(GetTensorMutableData(self.0, &mut start)) }?;
+        let Some(start) = NonNull::new(start.cast()) else {
+            return Tensor::from_bytes(layout, &[]);
+        };
+        let _inputs = inputs.iter().map(|input| input.data.clone()).collect();
+        let output = Arc::new(Output { _value: self, _inputs, _session: session.clone() });
+        // SAFETY: a tensor of this layout has `len` bytes there while `output` lives.
+        Ok(Tensor { layout, data: unsafe { Span::from_raw(start, len, output) } })
     }
 
     fn layout(&self) -> Result<Layout> {
-        if self.raw.is_null() {
+        if self.0.is_null() {
             fail!(ModelError, "ONNX Runtime left an output empty");
         }
         let (mut info, mut code, mut rank) = (ptr::null_mut(), 0_i32, 0);
@@ -149,7 +143,7 @@ impl Value {
         // `rank` entries, and the element type is an `i32`, read as one since a newer library
         // has values that the enum lacks.
         unsafe {
-            call!(GetTensorTypeAndShape(self.raw, &mut info))?;
+            call!(GetTensorTypeAndShape(self.0, &mut info))?;
             let read = call!(GetTensorElementType(info, (&raw mut code).cast()))
                 .and_then(|()| call!(GetDimensionsCount(info, &mut rank)))
                 .and_then(|()| {
@@ -162,21 +156,16 @@ impl Value {
         let dtype = pillion_onnx::dtype_of(code).ok_or_else(|| {
             error!(ModelError, "an output has ONNX type {code}, which is not served")
         })?;
-        Ok(Layout { dtype, shape: axes.iter().map(|&length| length as usize).collect::<Shape>() })
+        Ok(Layout { dtype, shape: axes.iter().map(|&length| length as usize).collect() })
     }
 
     fn write_strings(&self, strings: &[&[u8]]) -> Result<()> {
         for (index, string) in strings.iter().enumerate() {
-            let mut buffer = ptr::null_mut();
+            let (mut buffer, len) = (ptr::null_mut(), string.len());
             // SAFETY: the call checks `index`, and gives a buffer of the length asked for.
             unsafe {
-                call!(GetResizedStringTensorElementBuffer(
-                    self.raw,
-                    index,
-                    string.len(),
-                    &mut buffer
-                ))?;
-                ptr::copy_nonoverlapping(string.as_ptr(), buffer.cast(), string.len());
+                call!(GetResizedStringTensorElementBuffer(self.0, index, len, &mut buffer))?;
+                ptr::copy_nonoverlapping(string.as_ptr(), buffer.cast(), len);
             }
         }
         Ok(())
@@ -188,9 +177,9 @@ impl Value {
             let mut len = 0;
             // SAFETY: the calls check `index`, and `string` has room for `len` bytes.
             unsafe {
-                call!(GetStringTensorElementLength(self.raw, index, &mut len))?;
+                call!(GetStringTensorElementLength(self.0, index, &mut len))?;
                 string.resize(len, 0);
-                call!(GetStringTensorElement(self.raw, len, index, string.as_mut_ptr().cast()))?;
+                call!(GetStringTensorElement(self.0, len, index, string.as_mut_ptr().cast()))?;
             }
             strings::push(&mut encoded, &string)?;
         }
@@ -201,26 +190,14 @@ impl Value {
 impl Drop for Value {
     fn drop(&mut self) {
         // SAFETY: we own the value, and releasing null does nothing.
-        unsafe { (ort::api().ReleaseValue)(self.raw) }
+        unsafe { (ort::api().ReleaseValue)(self.0) }
     }
 }
 
 fn element_type(dtype: DType) -> Result<ElementType> {
-    Ok(match dtype {
-        DType::Bool => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,
-        DType::UInt8 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
-        DType::UInt16 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
-        DType::UInt32 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,
-        DType::UInt64 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,
-        DType::Int8 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
-        DType::Int16 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,
-        DType::Int32 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
-        DType::Int64 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
-        DType::Float16 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-        DType::BFloat16 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
-        DType::Float32 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
-        DType::Float64 => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
-        DType::Bytes => ElementType::ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING,
-        _ => fail!(InvalidRequest, "ONNX Runtime takes no {dtype}"),
-    })
+    let Some(code) = pillion_onnx::code_of(dtype) else {
+        fail!(InvalidRequest, "ONNX Runtime takes no {dtype}")
+    };
+    // SAFETY: the enum is an `i32` with ONNX's numbers, and has every type that we serve.
+    Ok(unsafe { std::mem::transmute::<i32, ElementType>(code) })
 }

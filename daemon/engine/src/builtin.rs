@@ -50,13 +50,13 @@ impl Model for Passthrough {
     }
 
     fn context(self: Arc<Self>) -> Result<Box<dyn Context>> {
-        Ok(Box::new(Copying))
+        Ok(Box::new(PassthroughContext))
     }
 }
 
-struct Copying;
+struct PassthroughContext;
 
-impl Context for Copying {
+impl Context for PassthroughContext {
     fn can_bind(&self, _: &Tensor) -> bool {
         true
     }
@@ -66,16 +66,15 @@ impl Context for Copying {
     }
 
     fn enqueue(&mut self, job: &mut Job, outputs: &mut Vec<Tensor>) -> Result<()> {
-        for wanted in &mut job.outputs {
+        for wanted in &job.outputs {
             let input = &job.inputs[wanted.index];
             let is_on_host = |tensor: &Tensor| tensor.data.gpu().is_none();
-            let fits = |offer: &Tensor| {
+            let fits = |offer: &&Tensor| {
                 offer.layout == input.layout && is_on_host(offer) && is_on_host(input)
             };
-            outputs.push(match wanted.offer.take().filter(fits) {
-                Some(offer) => offer.copy_from(input).map(|_| offer)?,
-                None => input.clone(),
-            });
+            let offer = wanted.offer.as_ref().filter(fits);
+            offer.map(|offer| offer.copy_from(input)).transpose()?;
+            outputs.push(offer.unwrap_or(input).clone());
         }
         Ok(())
     }

@@ -176,7 +176,7 @@ impl Copier {
 
     fn enqueue(&mut self, gpu: Gpu, to: &Tensor, from: &Tensor) -> Result<usize> {
         let stream = self.stream(gpu)?;
-        each_run(to, from, &mut |runs| stream.copy(&to.data, &from.data, runs))
+        each_run(to, from, |runs| stream.copy(&to.data, &from.data, runs))
     }
 
     fn stream(&mut self, gpu: Gpu) -> Result<&Stream> {

@@ -5,17 +5,17 @@ use pillion_protocol::{Result, fail};
 
 use super::{Tensor, memory_error};
 
-type CopyRuns<'a> = &'a mut dyn FnMut(Runs) -> Result<(), pillion_memory::Error>;
+type Copied<T> = Result<T, pillion_memory::Error>;
 
-/// A sub-tensor: what is left once some leading indices are fixed.
+/// What is left once some leading indices are fixed.
 #[derive(Clone, Copy)]
-struct Corner<'a> {
+struct SubTensor<'a> {
     offset: usize,
     len: usize,
     shape: &'a [usize],
 }
 
-impl<'a> Corner<'a> {
+impl<'a> SubTensor<'a> {
     fn of(tensor: &'a Tensor) -> Self {
         Self { offset: 0, len: tensor.data.len(), shape: &tensor.layout.shape }
     }
@@ -26,21 +26,37 @@ impl<'a> Corner<'a> {
     }
 }
 
+impl Tensor {
+    /// Copies the elements whose indices exist in both tensors, which pads or trims as needed.
+    /// Gives the number of bytes copied. Both must lie on the host.
+    pub fn copy_from(&self, source: &Tensor) -> Result<usize> {
+        each_run(self, source, |runs| self.data.copy_from(&source.data, runs))
+    }
+}
+
 /// Gives `copy` the elements whose indices exist in both tensors, in as few calls as it can, and
 /// gives their size.
-pub fn each_run(to: &Tensor, from: &Tensor, copy: CopyRuns<'_>) -> Result<usize> {
+pub(crate) fn each_run(
+    to: &Tensor,
+    from: &Tensor,
+    copy: impl Fn(Runs) -> Copied<()>,
+) -> Result<usize> {
     let (ours, theirs) = (&to.layout, &from.layout);
+    if ours == theirs {
+        let runs = Runs::one(0, 0, to.data.len().min(from.data.len()));
+        return copy(runs).map(|()| runs.bytes()).map_err(memory_error);
+    }
     if ours.dtype != theirs.dtype || ours.shape.len() != theirs.shape.len() {
         fail!(ModelError, "cannot copy {theirs} into {ours}");
     }
-    copy_box(Corner::of(to), Corner::of(from), copy).map_err(memory_error)
+    copy_box(SubTensor::of(to), SubTensor::of(from), &copy).map_err(memory_error)
 }
 
 fn copy_box(
-    to: Corner<'_>,
-    from: Corner<'_>,
-    copy: CopyRuns<'_>,
-) -> Result<usize, pillion_memory::Error> {
+    to: SubTensor<'_>,
+    from: SubTensor<'_>,
+    copy: &dyn Fn(Runs) -> Copied<()>,
+) -> Copied<usize> {
     let mut differing = (1..to.shape.len()).filter(|&axis| to.shape[axis] != from.shape[axis]);
     let first = differing.next().filter(|_| to.len > 0 && from.len > 0);
     let rows = || to.shape[0].min(from.shape[0]);

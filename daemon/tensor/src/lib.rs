@@ -1,5 +1,6 @@
-//! Tensors inside the daemon: a checked type and shape over memory of that size. It knows nothing
-//! of engines or requests.
+//! Tensors inside the daemon: a checked type and shape over memory of that size, and copies of them.
+//!
+//! It may touch spans and a GPU's streams. It knows nothing of engines or requests.
 
 mod copier;
 pub mod copy;
@@ -104,12 +105,6 @@ impl Tensor {
             self.data.read(at, &mut length).map_err(memory_error)?;
             Ok(at + length.len() + u32::from_le_bytes(length) as usize)
         })
-    }
-
-    /// Copies the elements whose indices exist in both tensors, which pads or trims as needed.
-    /// Gives the number of bytes copied. Both must lie on the host.
-    pub fn copy_from(&self, source: &Tensor) -> Result<usize> {
-        copy::each_run(self, source, &mut |runs| self.data.copy_from(&source.data, runs))
     }
 }
 

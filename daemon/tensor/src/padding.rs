@@ -12,7 +12,7 @@ pub struct Padding {
     pub buckets: Vec<usize>,
     /// For each input, the bytes of the element that it is padded with, if it is padded.
     pub fills: Vec<Option<Vec<u8>>>,
-    /// For each output, the axes whose length follows the padded one. The probe finds them.
+    /// For each output, the axes whose length follows the padded one. The batch check finds them.
     pub trimmed: Vec<Vec<usize>>,
 }
 

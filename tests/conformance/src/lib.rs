@@ -40,7 +40,7 @@ impl Eager {
     }
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     let built_in = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let repository = std::env::var_os("PILLION_REPOSITORY").map_or_else(built_in, PathBuf::from);
     let path = repository.join(format!(".cache/fixtures/{name}.onnx"));
