@@ -181,7 +181,7 @@ impl Port {
 
     /// Triton's shape for an output that came. Triton does not check it, and the daemon's model may
     /// have been replaced since it was loaded.
-    pub fn admit<'a>(&self, dtype: DType, shape: &'a [usize]) -> Result<&'a [usize]> {
+    pub fn check_output<'a>(&self, dtype: DType, shape: &'a [usize]) -> Result<&'a [usize]> {
         let shape = if self.is_scalar && shape.is_empty() { &[1] } else { shape };
         let agrees = |(&expected, &got): (&i64, &usize)| expected == FREE || expected == got as i64;
         if dtype != self.dtype

@@ -59,7 +59,9 @@ impl<'a> Job<'a> {
             let place = parts.first().map_or(Place::Host, Bytes::place);
             let value = if let Some(mut staged) = stage(port, &shape, place) {
                 preferred = place;
-                copier.fill(staged.buffer.room(staged.size), &parts).map(|()| Value::Staged(staged))
+                copier
+                    .fill(staged.buffer.bytes_mut(staged.size), &parts)
+                    .map(|()| Value::Staged(staged))
             } else if dtype.size().is_some() && total_size(&parts) > SMALL_BYTES {
                 copier.share(client, dtype, &shape, &parts).map(Value::Shared)
             } else {
@@ -124,9 +126,9 @@ impl<'a> Job<'a> {
                     (tensor.dtype(), tensor.shape(), Bytes::of(tensor.as_bytes()))
                 }
             };
-            let shape = port.admit(dtype, shape)?;
-            let room = response.output(&port.name, dtype, shape, bytes.size(), bytes.place())?;
-            copier.fill(room, &[bytes])?;
+            let shape = port.check_output(dtype, shape)?;
+            let target = response.output(&port.name, dtype, shape, bytes.size(), bytes.place())?;
+            copier.fill(target, &[bytes])?;
         }
         response.set_parameter(c"pillion_batch_size", answer.stats().batch_size.into())
     }

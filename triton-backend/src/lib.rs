@@ -1,6 +1,7 @@
 //! A backend for Triton Inference Server that forwards requests to the pillion daemon.
 //!
-//! `triton` wraps Triton's C interface and `memory` its buffers. The rest is safe code.
+//! It may touch Triton's C interface and the daemon's client library, and nothing inside the daemon.
+//! `triton` wraps that interface and `memory` its buffers. The rest is safe code.
 #![deny(unsafe_code)]
 
 mod config;

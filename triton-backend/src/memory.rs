@@ -29,11 +29,11 @@ pub struct Bytes<'a> {
     start: *const u8,
     size: usize,
     place: Place,
-    lender: PhantomData<&'a [u8]>,
+    lifetime: PhantomData<&'a [u8]>,
 }
 
 /// Memory to write.
-pub struct Room<'a>(Bytes<'a>);
+pub struct BytesMut<'a>(Bytes<'a>);
 
 /// Memory on a GPU that the daemon sees too.
 pub struct SharedBuffer {
@@ -51,11 +51,11 @@ impl<'a> Bytes<'a> {
     /// # Safety
     /// Unless `start` is null, the bytes must be readable in `place` for `'a`.
     pub unsafe fn from_raw(start: *const u8, size: usize, place: Place) -> Self {
-        Self { start, size, place, lender: PhantomData }
+        Self { start, size, place, lifetime: PhantomData }
     }
 
     pub fn of(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), size: bytes.len(), place: Place::Host, lender: PhantomData }
+        Self { start: bytes.as_ptr(), size: bytes.len(), place: Place::Host, lifetime: PhantomData }
     }
 
     pub fn size(&self) -> usize {
@@ -67,7 +67,7 @@ impl<'a> Bytes<'a> {
     }
 
     /// # Safety
-    /// The span must not be used after `'a`, nor written unless this is a [`Room`].
+    /// The span must not be used after `'a`, nor written unless this is a [`BytesMut`].
     unsafe fn span(&self) -> Result<Span> {
         let start = NonNull::new(self.start.cast_mut())
             .ok_or_else(|| error!(Overloaded, "Triton gave no buffer for {} bytes", self.size))?;
@@ -80,11 +80,11 @@ impl<'a> Bytes<'a> {
     }
 }
 
-impl Room<'_> {
+impl BytesMut<'_> {
     /// # Safety
     /// Unless `start` is null, the bytes must be writable in `place` for as long as this lives.
     pub unsafe fn from_raw(start: *mut u8, size: usize, place: Place) -> Self {
-        Self(Bytes { start, size, place, lender: PhantomData })
+        Self(Bytes { start, size, place, lifetime: PhantomData })
     }
 }
 
@@ -111,21 +111,21 @@ impl SharedBuffer {
     }
 
     /// Its first `size` bytes.
-    pub fn room(&mut self, size: usize) -> Room<'_> {
-        Room(self.bytes(size))
+    pub fn bytes_mut(&mut self, size: usize) -> BytesMut<'_> {
+        BytesMut(self.bytes(size))
     }
 }
 
 impl Copier {
-    /// Fills `room` with the parts, one after another.
-    pub fn fill(&mut self, room: Room<'_>, parts: &[Bytes<'_>]) -> Result<()> {
-        let (expected, got) = (room.0.size, total_size(parts));
+    /// Fills `target` with the parts, one after another.
+    pub fn fill(&mut self, target: BytesMut<'_>, parts: &[Bytes<'_>]) -> Result<()> {
+        let (expected, got) = (target.0.size, total_size(parts));
         if expected != got {
             fail!(InvalidRequest, "expected {expected} bytes, got {got}");
         }
         let mut offset = 0;
         for part in parts.iter().filter(|part| part.size > 0) {
-            self.copy(&room, offset, part)?;
+            self.copy(&target, offset, part)?;
             offset += part.size;
         }
         Ok(())
@@ -133,9 +133,9 @@ impl Copier {
 
     pub fn join(&mut self, parts: &[Bytes<'_>]) -> Result<Vec<u8>> {
         let mut joined = vec![0; total_size(parts)];
-        // SAFETY: the vector is left alone until the room is gone.
-        let room = unsafe { Room::from_raw(joined.as_mut_ptr(), joined.len(), Place::Host) };
-        self.fill(room, parts).map(|()| joined)
+        // SAFETY: the vector is left alone until the target is gone.
+        let target = unsafe { BytesMut::from_raw(joined.as_mut_ptr(), joined.len(), Place::Host) };
+        self.fill(target, parts).map(|()| joined)
     }
 
     /// Joins the parts in memory that the daemon reads where it lies.
@@ -147,23 +147,24 @@ impl Copier {
         parts: &[Bytes<'_>],
     ) -> Result<AnyTensor> {
         let tensor = raw::allocate(client, dtype, shape)?;
-        // SAFETY: the tensor is new, so nothing else uses it until the room is gone.
-        let room =
-            unsafe { Room::from_raw(raw::pointer(&tensor), raw::byte_len(&tensor), Place::Host) };
-        self.fill(room, parts).map(|()| tensor)
+        // SAFETY: the tensor is new, so nothing else uses it until the target is gone.
+        let target = unsafe {
+            BytesMut::from_raw(raw::pointer(&tensor), raw::byte_len(&tensor), Place::Host)
+        };
+        self.fill(target, parts).map(|()| tensor)
     }
 
-    fn copy(&mut self, room: &Room<'_>, offset: usize, part: &Bytes<'_>) -> Result<()> {
-        let ordinal = match (room.0.place, part.place) {
+    fn copy(&mut self, target: &BytesMut<'_>, offset: usize, part: &Bytes<'_>) -> Result<()> {
+        let ordinal = match (target.0.place, part.place) {
             (Place::Gpu(to), Place::Gpu(from)) if to != from => {
                 let on_host = self.join(std::slice::from_ref(part))?;
-                return self.copy(room, offset, &Bytes::of(&on_host));
+                return self.copy(target, offset, &Bytes::of(&on_host));
             }
             (Place::Gpu(ordinal), _) | (_, Place::Gpu(ordinal)) => Some(ordinal),
             (Place::Host, Place::Host) => None,
         };
-        // SAFETY: only the room is written, and waiting makes the stream let go of both.
-        let (to, from) = unsafe { (room.0.span()?, part.span()?) };
+        // SAFETY: only the target is written, and waiting makes the stream let go of both.
+        let (to, from) = unsafe { (target.0.span()?, part.span()?) };
         let runs = Runs::one(offset, 0, part.size);
         let copied = match ordinal {
             None => to.copy_from(&from, runs),

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use pillion::Result;
 use pillion::raw::{error, fail};
 
-use super::{Model, Request, Statistics, check, status_of, sys, warn_of};
+use super::{Model, Request, Statistics, status_of, sys, warn_of};
 use crate::instance::Instance;
 use crate::model::Served;
 
@@ -26,7 +26,7 @@ extern "C" fn TRITONBACKEND_Initialize(_backend: *mut sys::Backend) -> sys::Stat
     entered(|| {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: it writes the two numbers.
-        unsafe { check(sys::TRITONBACKEND_ApiVersion(&mut major, &mut minor)) }?;
+        unsafe { sys::ApiVersion(&mut major, &mut minor) }?;
         if major != sys::API_MAJOR {
             fail!(Unavailable, "needs backend API {}, got {major}.{minor}", sys::API_MAJOR);
         }
@@ -39,7 +39,7 @@ unsafe extern "C" fn TRITONBACKEND_ModelInitialize(model: *mut sys::Model) -> sy
     entered(|| {
         let state = Box::into_raw(Box::new(Arc::new(Served::open(&Model(model))?)));
         // SAFETY: the model is live.
-        unsafe { check(sys::TRITONBACKEND_ModelSetState(model, state.cast())) }
+        unsafe { sys::ModelSetState(model, state.cast()) }
     })
 }
 
@@ -56,9 +56,9 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceInitialize(
     // SAFETY: only a model that was initialized gets instances, and it outlives them.
     entered(|| unsafe {
         let mut model = ptr::null_mut();
-        check(sys::TRITONBACKEND_ModelInstanceModel(instance, &mut model))?;
+        sys::ModelInstanceModel(instance, &mut model)?;
         let state = Box::into_raw(Box::new(Instance::new(Arc::clone(&*model_state(model)?))));
-        check(sys::TRITONBACKEND_ModelInstanceSetState(instance, state.cast()))
+        sys::ModelInstanceSetState(instance, state.cast())
     })
 }
 
@@ -95,7 +95,7 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceExecute(
 unsafe fn model_state(model: *mut sys::Model) -> Result<*mut Arc<Served>> {
     let mut state = ptr::null_mut();
     // SAFETY: the caller's promise.
-    unsafe { check(sys::TRITONBACKEND_ModelState(model, &mut state)) }.map(|()| state.cast())
+    unsafe { sys::ModelState(model, &mut state) }.map(|()| state.cast())
 }
 
 /// # Safety
@@ -103,8 +103,7 @@ unsafe fn model_state(model: *mut sys::Model) -> Result<*mut Arc<Served>> {
 unsafe fn instance_state(instance: *mut sys::Instance) -> Result<*mut Instance> {
     let mut state = ptr::null_mut();
     // SAFETY: the caller's promise.
-    unsafe { check(sys::TRITONBACKEND_ModelInstanceState(instance, &mut state)) }
-        .map(|()| state.cast())
+    unsafe { sys::ModelInstanceState(instance, &mut state) }.map(|()| state.cast())
 }
 
 /// # Safety

@@ -7,10 +7,9 @@ mod request;
 mod statistics;
 mod sys;
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::CString;
 use std::ptr;
 
-use pillion::raw::error;
 use pillion::{Error, ErrorKind, Result};
 
 pub use self::model::Model;
@@ -28,9 +27,7 @@ pub fn warn(message: &str) {
 fn log(level: u32, message: &str) {
     let message = c_string(message);
     // SAFETY: both strings outlive the call.
-    _ = unsafe {
-        check(sys::TRITONSERVER_LogMessage(level, c"pillion".as_ptr(), 0, message.as_ptr()))
-    };
+    _ = unsafe { sys::LogMessage(level, c"pillion".as_ptr(), 0, message.as_ptr()) };
 }
 
 /// For a failure that no caller can be told of.
@@ -42,32 +39,6 @@ fn warn_of(outcome: Result<()>) {
 
 fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
-}
-
-/// # Safety
-/// `text` must be a C string.
-unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-}
-
-/// # Safety
-/// `status` must be what a function of Triton's has just returned. This frees it.
-unsafe fn check(status: sys::Status) -> Result<()> {
-    if status.is_null() {
-        return Ok(());
-    }
-    // SAFETY: the error is ours, and its message is copied before it is deleted.
-    unsafe {
-        let message = string(sys::TRITONSERVER_ErrorMessage(status));
-        let code = sys::TRITONSERVER_ErrorCode(status);
-        sys::TRITONSERVER_ErrorDelete(status);
-        Err(match code {
-            sys::ERROR_INVALID_ARG => error!(InvalidRequest, "{message}"),
-            sys::ERROR_UNAVAILABLE => error!(Unavailable, "{message}"),
-            _ => error!(ModelError, "{message}"),
-        })
-    }
 }
 
 /// The caller owns what this gives.

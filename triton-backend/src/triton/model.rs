@@ -7,7 +7,7 @@ use pillion::Result;
 use pillion::raw::error;
 use serde_json::Value;
 
-use super::{check, string, sys};
+use super::sys;
 
 /// It lives only during `TRITONBACKEND_ModelInitialize`.
 pub struct Model(pub(super) *mut sys::Model);
@@ -16,16 +16,16 @@ impl Model {
     pub fn name(&self) -> Result<String> {
         let mut name = ptr::null();
         // SAFETY: the model is live, and owns the string.
-        unsafe { check(sys::TRITONBACKEND_ModelName(self.0, &mut name)).map(|()| string(name)) }
+        unsafe { sys::ModelName(self.0, &mut name).map(|()| sys::string(name)) }
     }
 
     pub fn version_folder(&self) -> Result<PathBuf> {
         let (mut artifact_type, mut location, mut version) = (0, ptr::null(), 0);
         // SAFETY: the model is live, and owns the string.
         unsafe {
-            check(sys::TRITONBACKEND_ModelRepository(self.0, &mut artifact_type, &mut location))?;
-            check(sys::TRITONBACKEND_ModelVersion(self.0, &mut version))?;
-            Ok(PathBuf::from(string(location)).join(version.to_string()))
+            sys::ModelRepository(self.0, &mut artifact_type, &mut location)?;
+            sys::ModelVersion(self.0, &mut version)?;
+            Ok(PathBuf::from(sys::string(location)).join(version.to_string()))
         }
     }
 
@@ -34,8 +34,8 @@ impl Model {
         let (mut backend, mut message) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the backend outlives its models, and owns the message.
         unsafe {
-            check(sys::TRITONBACKEND_ModelBackend(self.0, &mut backend))?;
-            check(sys::TRITONBACKEND_BackendConfig(backend, &mut message))?;
+            sys::ModelBackend(self.0, &mut backend)?;
+            sys::BackendConfig(backend, &mut message)?;
             parse(message)
         }
     }
@@ -44,16 +44,16 @@ impl Model {
         let mut message = ptr::null_mut();
         // SAFETY: the model is live, and the message is ours to delete.
         unsafe {
-            check(sys::TRITONBACKEND_ModelConfig(self.0, sys::CONFIG_VERSION, &mut message))?;
+            sys::ModelConfig(self.0, sys::CONFIG_VERSION, &mut message)?;
             let config = parse(message);
-            check(sys::TRITONSERVER_MessageDelete(message)).and(config)
+            sys::MessageDelete(message).and(config)
         }
     }
 
     pub fn may_complete_config(&self) -> Result<bool> {
         let mut is_on = false;
         // SAFETY: the model is live.
-        unsafe { check(sys::TRITONBACKEND_ModelAutoCompleteConfig(self.0, &mut is_on)) }?;
+        unsafe { sys::ModelAutoCompleteConfig(self.0, &mut is_on) }?;
         Ok(is_on)
     }
 
@@ -62,10 +62,9 @@ impl Model {
         let (start, size) = (json.as_ptr().cast(), json.len());
         // SAFETY: the model is live, the text outlives the message, and that is ours to delete.
         unsafe {
-            check(sys::TRITONSERVER_MessageNewFromSerializedJson(&mut message, start, size))?;
-            let set =
-                check(sys::TRITONBACKEND_ModelSetConfig(self.0, sys::CONFIG_VERSION, message));
-            check(sys::TRITONSERVER_MessageDelete(message)).and(set)
+            sys::MessageNewFromSerializedJson(&mut message, start, size)?;
+            let set = sys::ModelSetConfig(self.0, sys::CONFIG_VERSION, message);
+            sys::MessageDelete(message).and(set)
         }
     }
 }
@@ -76,7 +75,7 @@ unsafe fn parse(message: *mut sys::Message) -> Result<Value> {
     let (mut start, mut size) = (ptr::null(), 0);
     // SAFETY: the message owns its text.
     let json = unsafe {
-        check(sys::TRITONSERVER_MessageSerializeToJson(message, &mut start, &mut size))?;
+        sys::MessageSerializeToJson(message, &mut start, &mut size)?;
         slice::from_raw_parts(start.cast(), size)
     };
     serde_json::from_slice(json)

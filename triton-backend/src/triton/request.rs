@@ -7,8 +7,8 @@ use std::{ptr, slice};
 use pillion::raw::error;
 use pillion::{DType, Error, Result};
 
-use super::{c_string, check, datatype, status_of, string, sys, warn_of};
-use crate::memory::{Bytes, Place, Room};
+use super::{c_string, datatype, status_of, sys, warn_of};
+use crate::memory::{Bytes, BytesMut, Place};
 
 /// One that we own. Dropping it gives it back to Triton, with an error if it lacks a last answer.
 pub struct Request {
@@ -37,24 +37,21 @@ impl Request {
     pub fn timeout(&self) -> Result<Option<Duration>> {
         let mut micros = 0;
         // SAFETY: the request is ours.
-        unsafe {
-            check(sys::TRITONBACKEND_InferenceRequestTimeoutMicroseconds(self.raw, &mut micros))
-        }?;
+        unsafe { sys::InferenceRequestTimeoutMicroseconds(self.raw, &mut micros) }?;
         Ok((micros > 0).then(|| Duration::from_micros(micros)))
     }
 
     pub fn is_cancelled(&self) -> bool {
         let mut is_cancelled = false;
         // SAFETY: the request is ours.
-        let asked =
-            unsafe { check(sys::TRITONBACKEND_RequestIsCancelled(self.raw, &mut is_cancelled)) };
+        let asked = unsafe { sys::RequestIsCancelled(self.raw, &mut is_cancelled) };
         asked.is_ok() && is_cancelled
     }
 
     pub fn inputs(&self) -> Result<Vec<Input<'_>>> {
         let mut count = 0;
         // SAFETY: the request is ours.
-        unsafe { check(sys::TRITONBACKEND_RequestInputCount(self.raw, &mut count)) }?;
+        unsafe { sys::RequestInputCount(self.raw, &mut count) }?;
         (0..count).map(|index| self.input(index)).collect()
     }
 
@@ -63,28 +60,19 @@ impl Request {
         let (mut number, mut rank, mut size, mut count) = (0, 0, 0, 0);
         // SAFETY: the request is ours, and owns the input, its name and its shape.
         let (name, shape) = unsafe {
-            check(sys::TRITONBACKEND_RequestInputByIndex(self.raw, index, &mut input))?;
-            check(sys::TRITONBACKEND_InputProperties(
-                input,
-                &mut name,
-                &mut number,
-                &mut shape,
-                &mut rank,
-                &mut size,
-                &mut count,
-            ))?;
-            (
-                string(name),
-                if rank == 0 { &[] } else { slice::from_raw_parts(shape, rank as usize) },
-            )
+            sys::RequestInputByIndex(self.raw, index, &mut input)?;
+            let (number, count) = (&mut number, &mut count);
+            sys::InputProperties(
+                input, &mut name, number, &mut shape, &mut rank, &mut size, count,
+            )?;
+            let shape = if rank == 0 { &[] } else { slice::from_raw_parts(shape, rank as usize) };
+            (sys::string(name), shape)
         };
         let part = |index| {
             let (mut start, mut size, mut kind, mut id) = (ptr::null(), 0, sys::MEMORY_CPU, 0);
             // SAFETY: the buffer lives until the request is released.
             unsafe {
-                check(sys::TRITONBACKEND_InputBuffer(
-                    input, index, &mut start, &mut size, &mut kind, &mut id,
-                ))?;
+                sys::InputBuffer(input, index, &mut start, &mut size, &mut kind, &mut id)?;
                 Ok(Bytes::from_raw(start.cast(), size as usize, decode_place(kind, id)))
             }
         };
@@ -104,13 +92,12 @@ impl Request {
     pub fn output_names(&self) -> Result<Vec<String>> {
         let mut count = 0;
         // SAFETY: the request is ours.
-        unsafe { check(sys::TRITONBACKEND_RequestOutputCount(self.raw, &mut count)) }?;
+        unsafe { sys::RequestOutputCount(self.raw, &mut count) }?;
         let name = |index| {
             let mut name = ptr::null();
             // SAFETY: the request is ours, and owns the string.
             unsafe {
-                check(sys::TRITONBACKEND_RequestOutputName(self.raw, index, &mut name))
-                    .map(|()| string(name))
+                sys::RequestOutputName(self.raw, index, &mut name).map(|()| sys::string(name))
             }
         };
         (0..count).map(name).collect()
@@ -119,16 +106,10 @@ impl Request {
     /// Where Triton expects to put this output, if we would like it in `preferred`.
     pub fn output_place(&self, name: &str, preferred: Place) -> Place {
         let (name, (mut kind, mut id)) = (c_string(name), encode_place(preferred));
+        let (name, size) = (name.as_ptr(), ptr::null_mut());
         // SAFETY: the request is ours, and the size may be null.
-        let asked = unsafe {
-            check(sys::TRITONBACKEND_RequestOutputBufferProperties(
-                self.raw,
-                name.as_ptr(),
-                ptr::null_mut(),
-                &mut kind,
-                &mut id,
-            ))
-        };
+        let asked =
+            unsafe { sys::RequestOutputBufferProperties(self.raw, name, size, &mut kind, &mut id) };
         // Not every caller of Triton can tell.
         asked.map_or(preferred, |()| decode_place(kind, id))
     }
@@ -141,14 +122,14 @@ impl Request {
     ) -> Result<()> {
         let mut response = Response(ptr::null_mut());
         // SAFETY: the request is ours.
-        unsafe { check(sys::TRITONBACKEND_ResponseNew(&mut response.0, self.raw)) }?;
+        unsafe { sys::ResponseNew(&mut response.0, self.raw) }?;
         let filled = fill(&mut response);
         self.is_answered = is_last || filled.is_err();
         let flags = if self.is_answered { sys::RESPONSE_FINAL } else { 0 };
         let status = status_of(filled.as_ref().copied());
         // SAFETY: sending takes the response, and leaves the error to us.
         unsafe {
-            let sent = check(sys::TRITONBACKEND_ResponseSend(response.0, flags, status));
+            let sent = sys::ResponseSend(response.0, flags, status);
             if !status.is_null() {
                 sys::TRITONSERVER_ErrorDelete(status);
             }
@@ -168,11 +149,10 @@ impl Request {
         let mut factory = ptr::null_mut();
         // SAFETY: the request is ours, and so is the factory.
         unsafe {
-            check(sys::TRITONBACKEND_ResponseFactoryNew(&mut factory, self.raw))?;
+            sys::ResponseFactoryNew(&mut factory, self.raw)?;
             self.is_answered = true;
-            let sent =
-                check(sys::TRITONBACKEND_ResponseFactorySendFlags(factory, sys::RESPONSE_FINAL));
-            check(sys::TRITONBACKEND_ResponseFactoryDelete(factory)).and(sent)
+            let sent = sys::ResponseFactorySendFlags(factory, sys::RESPONSE_FINAL);
+            sys::ResponseFactoryDelete(factory).and(sent)
         }
     }
 }
@@ -183,7 +163,7 @@ impl Drop for Request {
             self.fail(error!(ModelError, "the backend failed; Triton's log has the cause"));
         }
         // SAFETY: the request is ours, and is not used again.
-        warn_of(unsafe { check(sys::TRITONBACKEND_RequestRelease(self.raw, sys::RELEASE_ALL)) });
+        warn_of(unsafe { sys::RequestRelease(self.raw, sys::RELEASE_ALL) });
     }
 }
 
@@ -196,35 +176,22 @@ impl Response {
         shape: &[usize],
         size: usize,
         preferred: Place,
-    ) -> Result<Room<'_>> {
+    ) -> Result<BytesMut<'_>> {
         let shape: Vec<_> = shape.iter().map(|&length| length as i64).collect();
         let (name, number, rank) = (c_string(name), datatype::number(dtype), shape.len() as u32);
         let (mut output, mut start) = (ptr::null_mut(), ptr::null_mut());
         let (mut kind, mut id) = encode_place(preferred);
         // SAFETY: the response is ours, and its buffer is ours to write until it is sent.
         unsafe {
-            check(sys::TRITONBACKEND_ResponseOutput(
-                self.0,
-                &mut output,
-                name.as_ptr(),
-                number,
-                shape.as_ptr(),
-                rank,
-            ))?;
-            check(sys::TRITONBACKEND_OutputBuffer(
-                output,
-                &mut start,
-                size as u64,
-                &mut kind,
-                &mut id,
-            ))?;
-            Ok(Room::from_raw(start.cast(), size, decode_place(kind, id)))
+            sys::ResponseOutput(self.0, &mut output, name.as_ptr(), number, shape.as_ptr(), rank)?;
+            sys::OutputBuffer(output, &mut start, size as u64, &mut kind, &mut id)?;
+            Ok(BytesMut::from_raw(start.cast(), size, decode_place(kind, id)))
         }
     }
 
     pub fn set_parameter(&mut self, name: &CStr, value: i64) -> Result<()> {
         // SAFETY: the response is ours, and copies the name.
-        unsafe { check(sys::TRITONBACKEND_ResponseSetIntParameter(self.0, name.as_ptr(), value)) }
+        unsafe { sys::ResponseSetIntParameter(self.0, name.as_ptr(), value) }
     }
 }
 

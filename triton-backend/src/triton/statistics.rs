@@ -2,7 +2,7 @@
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Request, check, sys, warn_of};
+use super::{Request, sys, warn_of};
 
 /// Those of the instance that is executing.
 pub struct Statistics(pub(super) *mut sys::Instance);
@@ -27,7 +27,7 @@ impl Statistics {
         let Times { started, submitted, answered } = times;
         // SAFETY: the instance is executing, and the request is ours.
         warn_of(unsafe {
-            check(sys::TRITONBACKEND_ModelInstanceReportStatistics(
+            sys::ModelInstanceReportStatistics(
                 self.0,
                 request.raw,
                 has_succeeded,
@@ -35,7 +35,7 @@ impl Statistics {
                 submitted,
                 answered,
                 now(),
-            ))
+            )
         });
     }
 
@@ -44,14 +44,14 @@ impl Statistics {
         let Times { started, submitted, answered } = times;
         // SAFETY: the instance is executing.
         warn_of(unsafe {
-            check(sys::TRITONBACKEND_ModelInstanceReportBatchStatistics(
+            sys::ModelInstanceReportBatchStatistics(
                 self.0,
                 rows as u64,
                 started,
                 submitted,
                 answered,
                 now(),
-            ))
+            )
         });
     }
 }
