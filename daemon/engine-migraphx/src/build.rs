@@ -16,8 +16,8 @@ use pillion_tensor::memory_error;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use super::Mxr;
 use super::library::{Library, Owned, call, check, make};
+use super::mxr::Mxr;
 use super::program::{Bindings, Program};
 
 /// What a program computes floats in.
@@ -92,7 +92,7 @@ pub fn compile_to_file(
     gpu.map_or(Ok(()), |gpu| warm_up(&Program::new(program)?, gpu))
 }
 
-/// Runs it on zeros. rocBLAS looks for its kernels only then, and aborts if it has none for the GPU.
+/// MigraphxContext it on zeros. rocBLAS looks for its kernels only then, and aborts if it has none for the GPU.
 fn warm_up(program: &Program, gpu: Gpu) -> Result<()> {
     let (_current, stream) =
         (gpu.enter().map_err(memory_error)?, Stream::new(gpu).map_err(memory_error)?);

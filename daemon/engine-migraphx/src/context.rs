@@ -10,18 +10,18 @@ use pillion_protocol::{Result, fail};
 use pillion_tensor::copy::pack;
 use pillion_tensor::{Copier, Few, Layout, Pool, Tensor, memory_error};
 
-use crate::Instance;
+use crate::instance::Instance;
 use crate::library::Strided;
 use crate::loaded::{Loaded, Role};
 
-pub struct Runs {
+pub struct MigraphxContext {
     pool: Pool,
     copier: Copier,
     instance: Arc<Instance>,
 }
 
-impl Runs {
-    pub(crate) fn new(instance: Arc<Instance>) -> Self {
+impl MigraphxContext {
+    pub fn new(instance: Arc<Instance>) -> Self {
         let mut copier = Copier::default();
         copier.share(instance.stream.as_ref());
         Self { pool: Pool::default(), copier, instance }
@@ -42,7 +42,7 @@ impl Runs {
                 }
                 Role::Input(_) => fail!(ModelError, "an input does not lie where the program runs"),
                 Role::Output(index) => offer(index),
-                Role::Room => None,
+                Role::Indirect => None,
             };
             buffers.push(given.map_or_else(|| self.pool.take(memory, parameter.bytes), Ok)?);
         }
@@ -101,7 +101,7 @@ impl Runs {
     }
 }
 
-impl Context for Runs {
+impl Context for MigraphxContext {
     fn stream(&self) -> Option<&Arc<Stream>> {
         self.instance.stream.as_ref()
     }

@@ -6,7 +6,7 @@ use pillion_engine::OnnxModel;
 use pillion_onnx::integers::{self, Arithmetic};
 use pillion_protocol::DType;
 
-use super::Mxr;
+use super::mxr::{Mxr, pads};
 
 /// By input, the largest integers that are computed with exactly.
 type Limits = HashMap<String, f64>;
@@ -63,8 +63,4 @@ pub fn check_gpu_program(mxr: &Mxr, rounding: Rounding) -> Result<Limits, String
     let is_wide = |kind: &str| matches!(kind, "int64_type" | "uint64_type" | "uint32_type");
     let limited = mxr.inputs.iter().filter(|(_, kind)| !rounding.of_integers && is_wide(kind));
     Ok(limited.map(|(name, _)| (name.clone(), integers::EXACT)).collect())
-}
-
-pub(super) fn pads(op: &str) -> String {
-    format!("MIGraphX pads the result of {op} with zeros, which changes the answer")
 }

@@ -26,7 +26,7 @@ pub enum Role {
     /// It is exactly this output, dense and row-major.
     Output(usize),
     /// Outputs lie in it in some other way.
-    Room,
+    Indirect,
 }
 
 impl Loaded {
@@ -58,7 +58,7 @@ impl Loaded {
                     shape.is_row_major() && shape.bytes == parameter.bytes
                 };
                 let is_whole = program.outputs.get(index).filter(is_dense).is_some();
-                Ok(if is_whole { Role::Output(index) } else { Role::Room })
+                Ok(if is_whole { Role::Output(index) } else { Role::Indirect })
             }
             None => input_role(parameter, signature, inputs),
         };

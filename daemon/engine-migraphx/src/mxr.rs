@@ -10,7 +10,6 @@ use pillion_tensor::values::is_index;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::differences;
 use super::library::Strided;
 use super::program::Program;
 
@@ -116,8 +115,7 @@ impl Mxr {
         if self.format < FORMAT {
             fail!(ModelError, "the .mxr file has format {}, from before ROCm 6.0", self.format);
         }
-        self.padded_operator
-            .map_or(Ok(()), |op| Err(error!(ModelError, "{}", differences::pads(op))))
+        self.padded_operator.map_or(Ok(()), |op| Err(error!(ModelError, "{}", pads(op))))
     }
 
     /// Those of `gpus` that its kernels were compiled for. At least one.
@@ -145,6 +143,10 @@ impl Mxr {
         }
         Ok(fitting)
     }
+}
+
+pub(super) fn pads(op: &str) -> String {
+    format!("MIGraphX pads the result of {op} with zeros, which changes the answer")
 }
 
 /// Code that names no setting of a feature, such as `xnack-`, runs under either.

@@ -28,11 +28,8 @@ impl ModelFile {
     }
 
     pub fn read(path: &Path, file: File) -> Result<Self> {
-        Self::read_at_most(
-            path,
-            file,
-            if has_extension(path, "mxr") { WEIGHTS_BYTES } else { ONNX_BYTES },
-        )
+        let limit = if has_extension(path, "mxr") { WEIGHTS_BYTES } else { ONNX_BYTES };
+        Self::read_at_most(path, file, limit)
     }
 
     pub fn is_mxr(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What every back end implements: a [`Backend`] loads a [`Model`], whose [`Context`]s run it.
 //!
-//! It knows nothing of any one back end, or of clients, sockets and batching.
+//! It also has what they share: model files, made-up inputs and graph replay. It may touch those
+//! files, tensors and streams, and knows nothing of any one back end, or of clients and batching.
 
 mod builtin;
 mod compare;
@@ -159,7 +160,8 @@ pub trait Context {
 
     /// Binds the job's memory, unless it has before, and starts the run. Adds the outputs in the
     /// order wanted, wherever they lie. They are complete once its stream, which holds the job's
-    /// memory, has come this far. After an error, nothing is still running.
+    /// memory, has come this far. After an error, nothing is still running. It may add offers to
+    /// the job, or withdraw them all.
     fn enqueue(&mut self, job: &mut Job, outputs: &mut Vec<Tensor>) -> Result<()>;
 
     /// Follows each job once its outputs have been delivered, or it has failed. Gives whose

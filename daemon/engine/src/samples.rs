@@ -29,7 +29,7 @@ pub const FLAVOURS: [Flavour; 6] = [
 ];
 
 /// Their integers are 0 or 1, which no unchecked index or shape turns into a GPU's fault.
-pub const HARMLESS: [Flavour; 4] = [
+pub(crate) const SAFE_ON_GPU: [Flavour; 4] = [
     FLAVOURS[0],
     Flavour { floats: (0.0, 4.0), integers: (0, 1) },
     Flavour { floats: (0.0, 255.0), integers: (0, 1) },
@@ -54,13 +54,8 @@ pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
 
 /// One row, of the shapes at this place in [`one_row_layouts`]. Its values are always the same.
 pub fn nth(signature: &Signature, at: usize) -> Option<Vec<Tensor>> {
-    make(
-        signature,
-        one_row_layouts(signature).get(at)?,
-        FLAVOURS[0],
-        &mut fastrand::Rng::with_seed(1),
-    )
-    .ok()
+    let mut random = fastrand::Rng::with_seed(1);
+    make(signature, one_row_layouts(signature).get(at)?, FLAVOURS[0], &mut random).ok()
 }
 
 pub fn make(

@@ -1,10 +1,6 @@
 //! The calls that HIP and CUDA have in common.
 
-use pillion_memory::Error;
-use pillion_memory::device::{self, Api, Gpu, Outcome, Raw};
-
-use crate::cuda::Cuda;
-use crate::hip::Hip;
+use pillion_memory::device::{Outcome, Raw};
 
 /// Every call needs its GPU to be current.
 ///
@@ -34,22 +30,6 @@ pub trait Driver {
     unsafe fn destroy_graph(&self, graph: Raw) -> Outcome;
     unsafe fn launch(&self, executable: Raw, stream: Raw) -> Outcome;
     unsafe fn destroy_executable(&self, executable: Raw) -> Outcome;
-}
-
-pub fn with<T>(gpu: Gpu, call: impl FnOnce(&dyn Driver) -> Outcome<T>) -> Result<T, Error> {
-    match gpu.description().api {
-        Api::Cuda => gpu.call(|| call(&Cuda(gpu))),
-        Api::Hip => {
-            let runtime = device::hip::runtime();
-            let hip = Hip(runtime.map_err(|reason| Error::NoGpu { maker: "AMD", reason })?);
-            gpu.call(|| call(&hip))
-        }
-    }
-}
-
-/// Gives something back to the driver, where no request waits for that.
-pub fn release(gpu: Gpu, call: impl FnOnce(&dyn Driver) -> Outcome + Send + 'static) {
-    device::release(move || drop(with(gpu, call)));
 }
 
 /// `list` has the form of `cuGraphGetNodes`: it takes room for handles, or null, and their number.

@@ -6,7 +6,8 @@ use parking_lot::{Mutex, RwLock};
 use pillion_memory::device::{Cause, Dependent, Dependents, Failure, Gpu, Raw};
 use pillion_memory::{Error, Span};
 
-use crate::{Stream, driver};
+use crate::dispatch::{release, with_driver};
+use crate::stream::Stream;
 
 /// About what the driver keeps for each node.
 const NODE_BYTES: usize = 8 << 10;
@@ -59,7 +60,7 @@ impl Stream {
         let alone = CAPTURES.try_write().ok_or(CaptureError::Busy)?;
         let mut state = self.state.lock();
         // SAFETY: the stream is ours.
-        driver::with(self.gpu, |driver| unsafe { driver.begin_capture(self.raw) })?;
+        with_driver(self.gpu, |driver| unsafe { driver.begin_capture(self.raw) })?;
         state.is_capturing = true;
         drop(state);
         let capture = Capture(self);
@@ -91,7 +92,7 @@ impl Stream {
         let name = || "memory that has been freed".into();
         let gone = || Failure { call: "a graph's launch", name: name(), cause: Cause::Other };
         // SAFETY: both handles are live, and so is the graph's memory while it has its handle.
-        driver::with(self.gpu, |driver| unsafe {
+        with_driver(self.gpu, |driver| unsafe {
             driver.launch(executable.ok_or_else(gone)?, self.raw)
         })
     }
@@ -100,7 +101,7 @@ impl Stream {
         let mut state = self.state.lock();
         state.is_capturing = false;
         // SAFETY: the stream is ours, and so is the empty graph.
-        driver::with(self.gpu, |driver| unsafe {
+        with_driver(self.gpu, |driver| unsafe {
             driver.end_capture(self.raw).inspect_err(|_| {
                 // Up to ROCm 7.2, the stream would refuse all work until a capture has succeeded.
                 // If a failed run has left the old one open, asking ends that.
@@ -115,7 +116,7 @@ impl Stream {
     /// Gives the executable graph, and its number of nodes.
     fn instantiate(&self, captured: Raw) -> Result<(Raw, usize), CaptureError> {
         // SAFETY: the graph is live, and so are its nodes.
-        let made = driver::with(self.gpu, |driver| unsafe {
+        let made = with_driver(self.gpu, |driver| unsafe {
             let nodes = driver.nodes(captured)?;
             for &node in &nodes {
                 if driver.needs_host(node)? {
@@ -129,7 +130,7 @@ impl Stream {
 
     fn destroy(&self, captured: Raw) {
         // SAFETY: the graph is ours, and an executable one does not need it.
-        let _ = driver::with(self.gpu, |driver| unsafe { driver.destroy_graph(captured) });
+        let _ = with_driver(self.gpu, |driver| unsafe { driver.destroy_graph(captured) });
     }
 }
 
@@ -157,9 +158,7 @@ impl Dependent for Graph {
     fn invalidate(&self) {
         if let Some(executable) = self.executable.lock().take() {
             // SAFETY: the handle is ours, and is not used again.
-            driver::release(self.gpu, move |driver| unsafe {
-                driver.destroy_executable(executable)
-            });
+            release(self.gpu, move |driver| unsafe { driver.destroy_executable(executable) });
         }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use pillion_memory::{Error, Span};
 
-use crate::{Stream, driver};
+use crate::dispatch::with_driver;
+use crate::stream::Stream;
 
 /// A point in a stream's work.
 #[derive(Clone)]
@@ -36,7 +37,7 @@ impl Stream {
         if let Some(word) = self.word.get() {
             let word = word.as_ptr().expose_provenance();
             // SAFETY: the stream is ours, and the signal keeps it and its word until the write.
-            let _ = driver::with(self.gpu, |driver| unsafe {
+            let _ = with_driver(self.gpu, |driver| unsafe {
                 driver.write_word(self.raw, word, number)
             });
         }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use pillion_memory::device::{self, Gpu, Raw};
 use pillion_memory::{Error, Runs, Span};
 
-use crate::driver;
+use crate::dispatch::{release, with_driver};
 
 /// It holds the memory that its work uses, until a wait, a signal or a graph takes that over.
 pub struct Stream {
@@ -34,7 +34,7 @@ impl Stream {
 
     /// Its kernels go before those of other streams that are waiting too.
     pub fn with_high_priority(gpu: Gpu) -> Result<Arc<Self>, Error> {
-        let raw = driver::with(gpu, |driver| driver.create_high_priority_stream())?;
+        let raw = with_driver(gpu, |driver| driver.create_high_priority_stream())?;
         // SAFETY: it has just been made on this GPU.
         Ok(Self::of(unsafe { device::Stream::from_raw(gpu, raw) }))
     }
@@ -90,7 +90,7 @@ impl Stream {
     /// waits only if the driver refuses to do so.
     pub fn follow(&self, other: &Self) -> Result<(), Error> {
         let mut state = other.state.lock();
-        let ordered = driver::with(self.gpu, |driver| {
+        let ordered = with_driver(self.gpu, |driver| {
             let event = state.event.map_or_else(|| driver.create_event(), Ok)?;
             state.event = Some(event);
             // SAFETY: the streams and the event are live.
@@ -107,7 +107,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if let Some(event) = self.state.get_mut().event {
             // SAFETY: the event is ours, and is not used again.
-            driver::release(self.gpu, move |driver| unsafe { driver.destroy_event(event) });
+            release(self.gpu, move |driver| unsafe { driver.destroy_event(event) });
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Thin bindings to the HIP runtime of ROCm 6.2 to 7.2, under its own names. The library is
 //! opened at run time, so building needs no ROCm.
+//! It may touch nothing else, and checks no status.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};

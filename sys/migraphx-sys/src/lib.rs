@@ -1,5 +1,5 @@
 //! Thin bindings to the C API of AMD MIGraphX. The library is opened at run time, so building
-//! needs no ROCm.
+//! needs no ROCm. It may touch nothing else, and checks no status.
 
 use std::ffi::{OsStr, c_char, c_uint, c_void};
 

@@ -8,7 +8,7 @@ use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::{Few, Layout, Tensor, memory_error};
 
-use super::{Borrowed, Key, Setback};
+use super::{Borrowed, CaptureFailure, Key};
 use crate::{Context, Job, Model, Wanted};
 
 /// It holds nothing of a client's, so that memory which the client frees comes back.
@@ -64,7 +64,7 @@ impl Captured {
         key: &Key,
         buffers: Few<Option<Tensor>>,
         borrowed: &Borrowed,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, CaptureFailure> {
         let spans: Vec<_> = borrowed.iter().flatten().map(|tensor| tensor.data.clone()).collect();
         let (mut job, mut outputs, mut ran) = (key.job(&buffers, borrowed), Vec::new(), Ok(()));
         let graph = stream.capture(&spans, || ran = context.enqueue(&mut job, &mut outputs))?;
@@ -77,7 +77,7 @@ impl Captured {
             let is_in_place = place.is_some_and(|place| place.data.is_at(&output.data));
             let is_view = spans.iter().any(|span| span.overlaps(&output.data));
             if output.data.gpu().is_none() || (is_view && !is_in_place) {
-                return Err(Setback::Impossible("an output is not made by a kernel".into()));
+                return Err(CaptureFailure::Impossible("an output is not made by a kernel".into()));
             }
             results.push((!is_in_place).then(|| output.clone()));
         }

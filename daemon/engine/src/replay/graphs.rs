@@ -10,7 +10,7 @@ use pillion_tensor::{Few, Layout, Tensor, memory_error};
 
 use super::proof::Prover;
 use super::scratch::ScratchHistory;
-use super::{Borrowed, Candidate, Captured, Key, Replaying, Setback, Shapes, captured};
+use super::{Borrowed, Candidate, CaptureFailure, Captured, Key, Replaying, Shapes, captured};
 use crate::{Context, Model};
 
 const MOST_GRAPHS: usize = 256;
@@ -21,11 +21,11 @@ const RUNS_TO_CAPTURE: u32 = 2;
 /// Another thread can spoil a capture, so it is tried again.
 const ATTEMPTS: u32 = 3;
 /// After this many failures and no success, no further shapes are tried.
-const HOPELESS: u32 = 8;
+const MOST_FAILURES: u32 = 8;
 /// A graph that has served this recently keeps its place, so that two never take turns in one.
 const IN_USE: Duration = Duration::from_secs(10);
 /// The instance serves for this many times as long as a capture took, before the next.
-const REST: u32 = 3;
+const BACKOFF: u32 = 3;
 /// Inputs of this size are worth copying in while the batch before them computes.
 const WORTH_OVERLAPPING: usize = 256 << 10;
 
@@ -35,12 +35,12 @@ pub struct Graphs {
     model: Arc<dyn Model>,
     most_bytes: usize,
     /// Present once nothing is replayed.
-    verdict: Option<Replay>,
-    /// Of the verdict, or else of the last setback.
+    disabled: Option<Replay>,
+    /// Why it is disabled, or else why the last capture failed.
     reason: Option<String>,
     /// `None` after a success.
     failures: Option<u32>,
-    rests_until: Instant,
+    next_capture: Instant,
     /// Present for an engine that moves its scratch memory.
     history: Option<ScratchHistory>,
     /// The end of the last batch.
@@ -86,17 +86,17 @@ pub struct Summary {
 impl Graphs {
     /// `most_bytes` is `None` if nothing is to be replayed.
     pub fn new(model: Arc<dyn Model>, most_bytes: Option<usize>) -> Self {
-        let (verdict, reason) = match (most_bytes, model.obstacle_to_capture()) {
+        let (disabled, reason) = match (most_bytes, model.obstacle_to_capture()) {
             (None, _) => (Some(Replay::Off), Some("the setting `replay` is false".into())),
             (_, obstacle) => (obstacle.as_ref().map(|_| Replay::Unsupported), obstacle),
         };
         Self {
             entries: HashMap::default(),
             most_bytes: most_bytes.unwrap_or(0),
-            verdict,
+            disabled,
             reason,
             failures: Some(0),
-            rests_until: Instant::now(),
+            next_capture: Instant::now(),
             history: model.moves_scratch_memory().then(ScratchHistory::default),
             last: None,
             model,
@@ -112,8 +112,8 @@ impl Graphs {
     ) -> Choice {
         let is_for_host = |layout: &Layout| layout.dtype == DType::Bytes || layout.elements() == 0;
         let obstacle = shapes.inputs.iter().any(is_for_host).then_some(Replay::Unsupported);
-        if let Some(verdict) = self.verdict.or(obstacle) {
-            return Choice::Plain(verdict, None);
+        if let Some(why) = self.disabled.or(obstacle) {
+            return Choice::Plain(why, None);
         }
         let key = Key { shapes, addresses: Few::new(), is_spare: false };
         let own = self.look_up(key, Borrowed::new(), now);
@@ -132,7 +132,7 @@ impl Graphs {
             return own;
         }
         match self.look_up(Key { is_spare: true, ..captured.key.clone() }, Borrowed::new(), now) {
-            Choice::Plain(_, candidate) if candidate.is_none() || now < self.rests_until => own,
+            Choice::Plain(_, candidate) if candidate.is_none() || now < self.next_capture => own,
             spare => spare,
         }
     }
@@ -163,13 +163,13 @@ impl Graphs {
         let outcome = run(&mut context);
         // Even if it failed early, the next batch follows only this one.
         let outcome = context.follow().and(outcome);
-        match context.comparison.map(|comparison| comparison.verdict(self.model.signature())) {
+        match context.comparison.map(|comparison| comparison.check(self.model.signature())) {
             Some(Ok(())) => {
                 if let Some(State::Captured { is_proven, .. }) = self.state(&captured.key) {
                     *is_proven = true;
                 }
             }
-            Some(Err(setback)) => self.note_setback(&captured.key, setback),
+            Some(Err(failure)) => self.note_failure(&captured.key, failure),
             None => {}
         }
         outcome
@@ -213,7 +213,7 @@ impl Graphs {
         };
         *runs = runs.saturating_add(1);
         candidate.results = outputs.map(|it| it.data.gpu().map(|_| it.layout.clone())).collect();
-        (*runs >= RUNS_TO_CAPTURE && now >= self.rests_until).then_some(candidate)
+        (*runs >= RUNS_TO_CAPTURE && now >= self.next_capture).then_some(candidate)
     }
 
     /// It waits for the GPU, so no request should.
@@ -234,9 +234,9 @@ impl Graphs {
                 self.failures = None;
                 self.entries.insert(key.clone(), Entry { state, attempts: 0, last_used: started });
             }
-            Err(setback) => self.note_setback(key, setback),
+            Err(failure) => self.note_failure(key, failure),
         }
-        self.rests_until = Instant::now() + REST * started.elapsed();
+        self.next_capture = Instant::now() + BACKOFF * started.elapsed();
     }
 
     pub fn summary(&self) -> Summary {
@@ -249,8 +249,9 @@ impl Graphs {
         context: &mut dyn Context,
         stream: &Arc<Stream>,
         Candidate { key, borrowed, results }: &Candidate,
-    ) -> Result<Captured, Setback> {
-        let on_host = || Setback::Impossible("the host has to finish one of its outputs".into());
+    ) -> Result<Captured, CaptureFailure> {
+        let on_host =
+            || CaptureFailure::Impossible("the host has to finish one of its outputs".into());
         let results = results.as_ref().ok_or_else(on_host)?;
         let layouts = key.shapes.inputs.iter().chain(results);
         let own = layouts
@@ -276,9 +277,8 @@ impl Graphs {
             *last_used = now;
             match state {
                 State::Captured { captured, is_proven, .. } if captured.is_valid() => {
-                    return if *is_proven { Choice::Replay } else { Choice::Check }(
-                        captured.clone(),
-                    );
+                    let choice = if *is_proven { Choice::Replay } else { Choice::Check };
+                    return choice(captured.clone());
                 }
                 State::NoRoom(since) if now < *since + IN_USE => {
                     return Choice::Plain(Replay::Limit, None);
@@ -292,9 +292,9 @@ impl Graphs {
     }
 
     /// For one more graph, by dropping those that have been idle longest.
-    fn make_room(&mut self, needed: usize) -> Result<(), Setback> {
-        let is_dead = |entry: &Entry| matches!(&entry.state, State::Captured { captured, .. } if !captured.is_valid());
-        self.entries.retain(|_, entry| !is_dead(entry));
+    fn make_room(&mut self, needed: usize) -> Result<(), CaptureFailure> {
+        let is_invalid = |entry: &Entry| matches!(&entry.state, State::Captured { captured, .. } if !captured.is_valid());
+        self.entries.retain(|_, entry| !is_invalid(entry));
         loop {
             let Summary { graphs, bytes, .. } = self.summary();
             if graphs < MOST_GRAPHS && bytes + needed <= self.most_bytes {
@@ -304,16 +304,16 @@ impl Graphs {
                 |entry: &&mut Entry| entry.bytes().is_some() && entry.last_used.elapsed() > IN_USE;
             let idle =
                 self.entries.values_mut().filter(is_idle).min_by_key(|entry| entry.last_used);
-            idle.filter(|_| needed <= self.most_bytes).ok_or(Setback::NoRoom)?.state =
+            idle.filter(|_| needed <= self.most_bytes).ok_or(CaptureFailure::NoRoom)?.state =
                 State::Seen(0);
         }
     }
 
-    fn note_setback(&mut self, key: &Key, setback: Setback) {
+    fn note_failure(&mut self, key: &Key, failure: CaptureFailure) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        let (reason, attempts) = match setback {
-            Setback::Busy => return,
-            Setback::NoRoom => {
+        let (reason, attempts) = match failure {
+            CaptureFailure::Busy => return,
+            CaptureFailure::NoRoom => {
                 entry.state = State::NoRoom(Instant::now());
                 let reason = format!(
                     "a further graph would pass `graph_memory`, the GPU's memory or the limit of {MOST_GRAPHS}"
@@ -321,14 +321,14 @@ impl Graphs {
                 return self.reason = Some(reason);
             }
             // Its client may have written the tensors in between, which must cost no other client.
-            Setback::Mismatch(reason) if !key.addresses.is_empty() => {
+            CaptureFailure::Mismatch(reason) if !key.addresses.is_empty() => {
                 entry.state = State::Refused(Replay::Mismatch);
                 return self.reason = Some(format!("on one client's own tensors, {reason}"));
             }
             // What went wrong for these shapes may go unseen for others.
-            Setback::Mismatch(reason) => return self.give_up(Replay::Mismatch, reason),
-            Setback::Failed(reason) => (reason, 1),
-            Setback::Impossible(reason) => (reason, ATTEMPTS),
+            CaptureFailure::Mismatch(reason) => return self.disable(Replay::Mismatch, reason),
+            CaptureFailure::Failed(reason) => (reason, 1),
+            CaptureFailure::Impossible(reason) => (reason, ATTEMPTS),
         };
         entry.attempts += attempts;
         if entry.attempts >= ATTEMPTS {
@@ -336,13 +336,13 @@ impl Graphs {
         }
         self.failures = self.failures.map(|failures| failures + 1);
         match self.failures {
-            Some(HOPELESS..) => self.give_up(Replay::Unsupported, reason),
+            Some(MOST_FAILURES..) => self.disable(Replay::Unsupported, reason),
             _ => self.reason = Some(reason),
         }
     }
 
-    fn give_up(&mut self, verdict: Replay, reason: String) {
-        (self.verdict, self.reason) = (Some(verdict), Some(reason));
+    fn disable(&mut self, why: Replay, reason: String) {
+        (self.disabled, self.reason) = (Some(why), Some(reason));
         self.entries.clear();
     }
 

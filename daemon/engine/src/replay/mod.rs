@@ -49,7 +49,7 @@ struct Key {
 }
 
 /// Why a run got no graph.
-pub enum Setback {
+pub enum CaptureFailure {
     /// Nothing was tried.
     Busy,
     NoRoom,
@@ -59,7 +59,7 @@ pub enum Setback {
     Mismatch(String),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for CaptureFailure {
     fn from(error: Error) -> Self {
         match error.kind() {
             ErrorKind::Overloaded => Self::NoRoom,
@@ -68,7 +68,7 @@ impl From<Error> for Setback {
     }
 }
 
-impl From<CaptureError> for Setback {
+impl From<CaptureError> for CaptureFailure {
     fn from(error: CaptureError) -> Self {
         match error {
             CaptureError::Busy => Self::Busy,

@@ -7,8 +7,8 @@ use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
-use super::{Borrowed, Captured, Key, Setback, captured};
-use crate::samples::{self, Flavour, HARMLESS};
+use super::{Borrowed, CaptureFailure, Captured, Key, captured};
+use crate::samples::{self, Flavour, SAFE_ON_GPU};
 use crate::{Context, Model, difference, looks_the_same};
 
 pub struct Prover<'a> {
@@ -27,10 +27,12 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    pub fn verdict(&self, signature: &Signature) -> Result<(), Setback> {
+    pub fn check(&self, signature: &Signature) -> Result<(), CaptureFailure> {
         self.differing.map_or(Ok(()), |index| {
             let name = &signature.outputs[index].name;
-            Err(Setback::Mismatch(format!("a replay gave another {name:?} than a plain run")))
+            Err(CaptureFailure::Mismatch(format!(
+                "a replay gave another {name:?} than a plain run"
+            )))
         })
     }
 }
@@ -51,30 +53,30 @@ impl<'a> Prover<'a> {
         key: &Key,
         results: &[Layout],
         other_shapes: Option<&[Layout]>,
-    ) -> Result<Captured, Setback> {
+    ) -> Result<Captured, CaptureFailure> {
         let (signature, none) = (model.signature(), Borrowed::new());
         let layouts = key.shapes.inputs.iter().chain(results);
         let buffers = captured::allocate(self.stream.gpu(), layouts, &none)?;
         let mut job = key.job(&buffers, &none);
-        self.make_up(signature, &job.inputs, HARMLESS[0])?;
+        self.fill_with_samples(signature, &job.inputs, SAFE_ON_GPU[0])?;
         let first = self.context.run(&mut job)?;
         let first = self.fetch(&first)?;
 
         let captured = Captured::new(model, (self.context, &self.stream), key, buffers, &none)?;
         if let Some(layouts) = other_shapes {
-            let inputs = samples::make(signature, layouts, HARMLESS[0], &mut self.random)?;
+            let inputs = samples::make(signature, layouts, SAFE_ON_GPU[0], &mut self.random)?;
             self.context.run_from_host(&inputs, &key.shapes.outputs)?;
         }
-        for &flavour in &HARMLESS[1..] {
-            self.make_up(signature, &job.inputs, flavour)?;
+        for &flavour in &SAFE_ON_GPU[1..] {
+            self.fill_with_samples(signature, &job.inputs, flavour)?;
             let comparison = self.compare(&captured, &none)?;
-            comparison.verdict(signature)?;
+            comparison.check(signature)?;
             if first.iter().zip(&comparison.on_host).any(|(a, b)| !looks_the_same(a, b)) {
                 return Ok(captured);
             }
         }
         let reason = "no made-up input changed its answer, so a stale replay would not show";
-        Err(Setback::Impossible(reason.into()))
+        Err(CaptureFailure::Impossible(reason.into()))
     }
 
     /// On the values that the inputs now hold. The replay goes first, so that it cannot pass on
@@ -102,7 +104,7 @@ impl<'a> Prover<'a> {
         Ok(Comparison { outputs, on_host, differing: differing.map(|at| job.outputs[at].index) })
     }
 
-    fn make_up(
+    fn fill_with_samples(
         &mut self,
         signature: &Signature,
         inputs: &[Tensor],
