@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use libloading::os::unix::Library;
-use ort::ep::{CUDA, ExecutionProvider};
+use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider};
 use ort::session::builder::SessionBuilder;
 use pillion_gpu::Stream;
 use pillion_protocol::{Result, error, fail};
@@ -36,7 +36,8 @@ pub fn check_provider() -> Result<()> {
 pub fn add_provider(builder: &mut SessionBuilder, stream: &Stream, uses_tf32: bool) -> Result<()> {
     load_nvidia_wheels(&library::find());
     let ordinal = stream.gpu().description().ordinal as i32;
-    let provider = CUDA::default().with_device_id(ordinal).with_tf32(uses_tf32);
+    let provider = CUDA::default().with_device_id(ordinal);
+    let provider = provider.with_arbitrary_config("use_tf32", u8::from(uses_tf32));
     // SAFETY: a session drops its stream after itself.
     let provider = unsafe { provider.with_compute_stream(stream.as_ptr().cast()) };
     provider.register(builder).map_err(|cause| {
