@@ -1,13 +1,15 @@
 //! One connection's calls to models: those sent whole, and those that it has had kept to repeat.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use pillion_models::Models;
 use pillion_protocol::{Result, error, fail, limits, verify, wire};
-use pillion_runtime::endpoint::{Endpoint, Noted};
+use pillion_runtime::completions::Completions;
+use pillion_runtime::endpoint::Endpoint;
+use pillion_runtime::execute::PollGroup;
 use pillion_runtime::quota::{Claim, Resource};
 use pillion_runtime::request::{RENEWED_BYTES, RequestPool};
 
@@ -15,29 +17,64 @@ use super::infer::{self, Terms};
 use super::peer::Peer;
 use super::regions::Regions;
 
+/// Moving a connection to another poll group costs as much as a few requests do.
+const CALLS_TO_SWITCH: u32 = 8;
+
 pub struct Calls {
     peer: Arc<Peer>,
     regions: Arc<Mutex<Regions>>,
-    berth: Arc<RequestPool>,
+    pool: Arc<RequestPool>,
     kept: BTreeMap<u64, Kept>,
+    affinity: Affinity,
+    done: Completions,
+}
+
+/// The poll group of the model that a client calls most.
+#[derive(Default)]
+struct Affinity {
+    poll_group: Weak<PollGroup>,
+    /// Calls in a row that went elsewhere.
+    misses: u32,
+    is_new: bool,
 }
 
 struct Kept {
-    /// Read again whenever `berth` has nothing that is still good.
+    /// Read again whenever `pool` has nothing that is still good.
     frame: Box<[u8]>,
     model: String,
     fingerprint: u64,
     handle: u64,
     last_seen: Box<[u64]>,
     terms: Terms,
-    berth: Arc<RequestPool>,
+    pool: Arc<RequestPool>,
     _claim: Claim,
+}
+
+impl Affinity {
+    fn note_call(&mut self, poll_group: &Arc<PollGroup>) {
+        let is_same = self.poll_group.as_ptr() == Arc::as_ptr(poll_group);
+        self.misses = if is_same { 0 } else { self.misses + 1 };
+        if self.misses >= CALLS_TO_SWITCH {
+            *self = Self { poll_group: Arc::downgrade(poll_group), misses: 0, is_new: true };
+        }
+    }
 }
 
 impl Calls {
     pub fn new(peer: &Arc<Peer>, regions: &Arc<Mutex<Regions>>) -> Self {
         let (peer, regions) = (peer.clone(), regions.clone());
-        Self { peer, regions, berth: RequestPool::for_any(), kept: BTreeMap::new() }
+        let (kept, affinity, done) = Default::default();
+        Self { peer, regions, pool: RequestPool::for_any(), kept, affinity, done }
+    }
+
+    /// After each call, once the table of models is no longer locked.
+    pub fn deliver(&mut self) {
+        self.done.deliver();
+    }
+
+    /// The poll group that should now watch this connection, if that has changed.
+    pub fn take_new_poll_group(&mut self) -> Option<Arc<PollGroup>> {
+        std::mem::take(&mut self.affinity.is_new).then(|| self.affinity.poll_group.upgrade())?
     }
 
     /// `frame` is the one that holds `infer`. After an error, the caller replies.
@@ -47,14 +84,13 @@ impl Calls {
         infer: wire::Infer<'_>,
         frame: &[u8],
         models: &Models,
-        noted: Noted<'_>,
     ) -> Result<()> {
         let (terms, arrived) = (Terms::of(infer)?, Instant::now());
         if infer.keep_as() != 0 {
             self.keep(infer, terms, frame)?;
-            return self.repeat(id, infer.keep_as(), infer.timeout_us(), models, noted);
+            return self.repeat(id, infer.keep_as(), infer.timeout_us(), models);
         }
-        let Self { peer, regions, berth, .. } = self;
+        let Self { peer, regions, pool, affinity, done, .. } = self;
         let rights = peer.rights();
         models.with(infer.model(), infer.fingerprint(), &rights, |model| {
             if let Some(seen) = infer.last_seen()
@@ -64,25 +100,18 @@ impl Calls {
             }
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
             let signature = model.signature();
-            let draft = infer::draft(infer, signature, berth.take(), &regions.lock(), peer)?;
+            let builder = infer::builder(infer, signature, pool.take(), &regions.lock(), peer)?;
             let (ticket, inline_limit) = (infer::ticket(id, infer, peer), infer.inline_limit());
             let request =
-                draft.finish(peer, ticket, urgency, inline_limit as usize, Some(berth))?;
-            model.submit(request, noted);
+                builder.finish(peer, ticket, urgency, inline_limit as usize, Some(pool))?;
+            model.submit(request, done).inspect(|group| affinity.note_call(group));
             Ok(())
         })
     }
 
-    pub fn repeat(
-        &mut self,
-        id: u64,
-        call: u64,
-        timeout_us: u64,
-        models: &Models,
-        noted: Noted<'_>,
-    ) -> Result<()> {
-        let (Self { peer, regions, kept, .. }, arrived) = (&*self, Instant::now());
-        let Some(Kept { frame, model, fingerprint, handle, last_seen, terms, berth, .. }) =
+    pub fn repeat(&mut self, id: u64, call: u64, timeout_us: u64, models: &Models) -> Result<()> {
+        let (Self { peer, regions, kept, affinity, done, .. }, arrived) = (self, Instant::now());
+        let Some(Kept { frame, model, fingerprint, handle, last_seen, terms, pool, .. }) =
             kept.get(&call)
         else {
             fail!(InvalidRequest, "no call is kept as {call} on this connection");
@@ -94,23 +123,23 @@ impl Calls {
             }
             let urgency = terms.urgency(&rights, arrived, timeout_us);
             let signature = model.signature();
-            let request = match berth.take().filter(|spare| spare.is_for(signature)) {
-                Some(spare) => spare.renew(id, urgency, berth)?,
+            let request = match pool.take().filter(|spare| spare.is_for(signature)) {
+                Some(spare) => spare.renew(id, urgency, pool)?,
                 None => {
                     let infer = verify(frame).ok().and_then(|message| message.body_as_infer());
                     let infer = infer.ok_or_else(|| error!(Unavailable, "the call was lost"))?;
-                    let draft = infer::draft(infer, signature, None, &regions.lock(), peer)?;
+                    let builder = infer::builder(infer, signature, None, &regions.lock(), peer)?;
                     let ticket = infer::ticket(id, infer, peer);
-                    draft.finish(
+                    builder.finish(
                         peer,
                         ticket,
                         urgency,
                         infer.inline_limit() as usize,
-                        Some(berth),
+                        Some(pool),
                     )?
                 }
             };
-            model.submit(request, noted);
+            model.submit(request, done).inspect(|group| affinity.note_call(group));
             Ok(())
         })
     }
@@ -121,7 +150,7 @@ impl Calls {
 
     /// After a region is released, which no kept request may go on holding.
     pub fn check_again(&mut self) {
-        self.kept.values_mut().for_each(|kept| kept.berth = RequestPool::for_repeats());
+        self.kept.values_mut().for_each(|kept| kept.pool = RequestPool::for_repeats());
     }
 
     fn keep(&mut self, infer: wire::Infer<'_>, terms: Terms, frame: &[u8]) -> Result<()> {
@@ -141,7 +170,7 @@ impl Calls {
             handle: infer.handle(),
             last_seen: infer.last_seen().iter().flatten().collect(),
             terms,
-            berth: RequestPool::for_repeats(),
+            pool: RequestPool::for_repeats(),
         };
         self.kept.insert(infer.keep_as(), kept);
         Ok(())

@@ -13,7 +13,6 @@ use pillion_models::{Cause, Event, Order, Origin};
 use pillion_protocol::{
     Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
 };
-use pillion_runtime::execute::PollGroup;
 use pillion_runtime::observe::trace;
 use pillion_runtime::quota::Resource;
 
@@ -23,38 +22,15 @@ use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
 
-/// Moving a connection to another engine's thread costs as much as a few requests do.
-const CALLS_TO_SWITCH: u32 = 8;
-
 pub struct Dispatcher {
     server: Arc<Server>,
     peer: Arc<Peer>,
     regions: Arc<Mutex<Regions>>,
     importer: Importer,
-    calls: Calls,
+    pub calls: Calls,
     is_greeted: bool,
     has_rings: bool,
     new_ring: Option<ring::Reader>,
-    favourite: Favourite,
-}
-
-/// The engine that a client calls most.
-#[derive(Default)]
-struct Favourite {
-    engine: Weak<PollGroup>,
-    /// Calls in a row that went elsewhere.
-    misses: u32,
-    is_new: bool,
-}
-
-impl Favourite {
-    fn note_call(&mut self, engine: &Arc<PollGroup>) {
-        let is_same = self.engine.as_ptr() == Arc::as_ptr(engine);
-        self.misses = if is_same { 0 } else { self.misses + 1 };
-        if self.misses >= CALLS_TO_SWITCH {
-            *self = Self { engine: Arc::downgrade(engine), misses: 0, is_new: true };
-        }
-    }
 }
 
 impl Dispatcher {
@@ -69,17 +45,11 @@ impl Dispatcher {
             is_greeted: false,
             has_rings: false,
             new_ring: None,
-            favourite: Favourite::default(),
         }
     }
 
     pub fn is_greeted(&self) -> bool {
         self.is_greeted
-    }
-
-    /// The engine whose thread should now watch this connection, if that has changed.
-    pub fn take_new_favourite(&mut self) -> Option<Arc<PollGroup>> {
-        std::mem::take(&mut self.favourite.is_new).then(|| self.favourite.engine.upgrade())?
     }
 
     pub fn take_new_ring(&mut self) -> Option<ring::Reader> {
@@ -98,6 +68,7 @@ impl Dispatcher {
         if let Err(error) = self.dispatch(frame) {
             self.peer.reply_done(id, Err(error));
         }
+        self.calls.deliver();
         Ok(())
     }
 
@@ -141,13 +112,13 @@ impl Dispatcher {
 
     /// After an error, the caller replies.
     fn dispatch(&mut self, Frame { message, descriptor, bytes }: Frame<'_>) -> Result<()> {
-        let Self { server, peer, regions, importer, calls, favourite, .. } = self;
-        let (id, noted) = (message.id(), &mut |desk: &Arc<PollGroup>| favourite.note_call(desk));
+        let Self { server, peer, regions, importer, calls, .. } = self;
+        let id = message.id();
         if let Some(again) = message.body_as_repeat().filter(|_| id != 0) {
-            (calls.repeat(id, again.call(), again.timeout_us(), &server.models, noted))
+            (calls.repeat(id, again.call(), again.timeout_us(), &server.models))
                 .inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
-            (calls.infer(id, request, bytes, &server.models, noted))
+            (calls.infer(id, request, bytes, &server.models))
                 .inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_forget() {
             calls.forget(request.call());

@@ -46,19 +46,19 @@ pub fn ticket(id: u64, infer: wire::Infer<'_>, peer: &Peer) -> Ticket {
     Ticket { id, uid, pid, is_pinned, is_kept, may_move, window, ..Ticket::default() }
 }
 
-pub fn draft<'a>(
+pub fn builder<'a>(
     infer: wire::Infer<'_>,
     signature: &'a Arc<Signature>,
     spare: Option<Spare>,
     regions: &Regions,
     peer: &Peer,
 ) -> Result<RequestBuilder<'a>> {
-    let mut draft = RequestBuilder::new(signature, peer.room_for_copies(), spare);
+    let mut builder = RequestBuilder::new(signature, peer.room_for_copies(), spare);
     for input in infer.inputs().iter().flatten() {
         let name = input.name();
         let (layout, data) = decode_input(input, regions, peer)
             .map_err(|error| about(format_args!("input {name:?}"), error))?;
-        draft.input(name, layout, data)?;
+        builder.input(name, layout, data)?;
     }
     for output in infer.outputs().iter().flatten() {
         let name = output.name();
@@ -70,9 +70,9 @@ pub fn draft<'a>(
             .map_err(context)?;
         let expected =
             (output.dtype() != wire::DType::Any).then(|| layout(output.dtype(), output.shape()));
-        draft.output(name, place, expected.transpose().map_err(context)?)?;
+        builder.output(name, place, expected.transpose().map_err(context)?)?;
     }
-    Ok(draft)
+    Ok(builder)
 }
 
 fn decode_input<'a>(

@@ -12,10 +12,11 @@ use pillion_protocol::{
     Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, FixedFrame, ModelInfo, Result, Sender,
     body, error, fail, limits, wire,
 };
+use pillion_runtime::completions::Completions;
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::{ClientStatus, Receipt, Tally};
 use pillion_runtime::quota::{Account, Claim, Resource};
-use pillion_runtime::request::{Answer, Home, ResponseSink, Room, Steered, Ticket};
+use pillion_runtime::request::{Answer, Control, Home, ResponseSink, Room, Ticket};
 use pillion_tensor::memory_error;
 use rustix::net::Shutdown;
 use tokio::io::Interest;
@@ -58,13 +59,13 @@ struct State {
     /// Blocks that the client has and has not returned, by region and offset.
     lent: BTreeMap<(u64, u64), Block>,
     /// The requests in flight that no queue can reach, by id.
-    reins: BTreeMap<u64, Reins>,
+    controls: BTreeMap<u64, Controlled>,
     in_flight: usize,
     private_bytes: usize,
 }
 
-struct Reins {
-    task: Weak<dyn Steered>,
+struct Controlled {
+    task: Weak<dyn Control>,
     /// Parts that have been sent and not credited. `None` unless the client takes a stream.
     unread: Option<usize>,
 }
@@ -86,7 +87,7 @@ impl Peer {
             arena: Arena::new(limits::GRANTED_BYTES),
             next_region: FIRST_GRANTED_REGION,
             lent: BTreeMap::new(),
-            reins: BTreeMap::new(),
+            controls: BTreeMap::new(),
             in_flight: 0,
             private_bytes: 0,
         };
@@ -156,30 +157,42 @@ impl Peer {
     /// No more than it has been sent counts, so a stream never gets ahead of its window.
     pub fn credit(&self, id: u64, parts: usize) -> Option<()> {
         let mut state = self.state.lock();
-        let Reins { task, unread: Some(unread) } = state.reins.get_mut(&id)? else { return None };
+        let Controlled { task, unread: Some(unread) } = state.controls.get_mut(&id)? else {
+            return None;
+        };
         let (task, parts) = (task.clone(), parts.min(*unread));
         *unread -= parts;
         drop(state);
-        task.upgrade().map(|task| task.credit(parts))
+        task.upgrade().map(|task| Completions::scope(|done| task.credit(parts, done)))
     }
 
     /// Fails a request, or all of them, unless an engine has it already.
     pub fn cancel(&self, id: Option<u64>, devices: &Devices) {
         let matches = |other| id.is_none_or(|id| id == other);
-        self.pull_reins(|id, _| matches(id), &error!(Cancelled, "the request was cancelled"));
-        devices.cancel(self.id, |request| request.is_from(self) && matches(request.ticket.id));
+        Completions::scope(|done| {
+            let reason = error!(Cancelled, "the request was cancelled");
+            self.cancel_controlled(|id, _| matches(id), &reason, done);
+            devices.cancel(self.id, |it| it.is_from(self) && matches(it.ticket.id), done);
+        });
     }
 
     pub fn end_streams(&self, reason: &Error) {
-        self.pull_reins(|_, reins| reins.unread.is_some(), reason);
+        Completions::scope(|done| {
+            self.cancel_controlled(|_, it| it.unread.is_some(), reason, done)
+        });
     }
 
-    fn pull_reins(&self, matches: impl Fn(u64, &Reins) -> bool, reason: &Error) {
+    fn cancel_controlled(
+        &self,
+        matches: impl Fn(u64, &Controlled) -> bool,
+        reason: &Error,
+        done: &mut Completions,
+    ) {
         let state = self.state.lock();
-        let matching = state.reins.iter().filter(|&(&id, reins)| matches(id, reins));
-        let tasks: Vec<_> = matching.map(|(_, reins)| reins.task.clone()).collect();
+        let matching = state.controls.iter().filter(|&(&id, it)| matches(id, it));
+        let tasks: Vec<_> = matching.map(|(_, it)| it.task.clone()).collect();
         drop(state);
-        tasks.iter().filter_map(Weak::upgrade).for_each(|task| task.cancel(reason.clone()));
+        tasks.iter().filter_map(Weak::upgrade).for_each(|task| task.cancel(reason, done));
     }
 
     pub fn status(&self) -> ClientStatus {
@@ -368,11 +381,11 @@ impl State {
     }
 
     /// Those of another request with the same id stay.
-    fn drop_reins(&mut self, id: u64) {
-        if self.reins.get(&id).is_some_and(|reins| reins.task.strong_count() == 0) {
-            self.reins.remove(&id);
-        } else if self.reins.len() > 2 * self.in_flight + 16 {
-            self.reins.retain(|_, reins| reins.task.strong_count() > 0);
+    fn forget_control(&mut self, id: u64) {
+        if self.controls.get(&id).is_some_and(|it| it.task.strong_count() == 0) {
+            self.controls.remove(&id);
+        } else if self.controls.len() > 2 * self.in_flight + 16 {
+            self.controls.retain(|_, it| it.task.strong_count() > 0);
         }
     }
 
@@ -406,7 +419,7 @@ impl ResponseSink for Peer {
         Peer::account(self)
     }
 
-    fn forewarn(&self, ticket: Ticket, error: &Error) {
+    fn report_failure(&self, ticket: Ticket, error: &Error, _: &mut Completions) {
         let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
         let _ = self.send(&mut self.state.lock(), envelope, |builder| {
             wire::Failure::encode(builder, error)
@@ -444,33 +457,39 @@ impl ResponseSink for Peer {
         Ok((block.span().clone(), Home::Lent(block)))
     }
 
-    fn take_reins(&self, ticket: Ticket, task: Weak<dyn Steered>) {
-        let reins = Reins { task, unread: (ticket.window > 0).then_some(0) };
+    fn set_control(&self, ticket: Ticket, task: Weak<dyn Control>, done: &mut Completions) {
+        let controls = Controlled { task, unread: (ticket.window > 0).then_some(0) };
         // Against the protocol, a client may use an id twice. Neither may then be out of reach.
-        let displaced = self.state.lock().reins.insert(ticket.id, reins);
-        if let Some(task) = displaced.and_then(|reins| reins.task.upgrade()) {
-            task.cancel(error!(InvalidRequest, "a later request has the same id"));
+        let displaced = self.state.lock().controls.insert(ticket.id, controls);
+        if let Some(task) = displaced.and_then(|it| it.task.upgrade()) {
+            task.cancel(&error!(InvalidRequest, "a later request has the same id"), done);
         }
     }
 
-    fn take_part(&self, ticket: Ticket, mut part: Answer<'_>) {
+    fn take_part(&self, ticket: Ticket, mut part: Answer<'_>, _: &mut Completions) {
         let state = &mut *self.state.lock();
         let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
         if self.send(state, envelope, |builder| infer::encode_reply(builder, &part)).is_ok() {
             state.note_lent(&mut part);
-            let reins = state.reins.get_mut(&ticket.id);
-            reins.and_then(|reins| reins.unread.as_mut()).into_iter().for_each(|it| *it += 1);
+            let controls = state.controls.get_mut(&ticket.id);
+            controls.and_then(|it| it.unread.as_mut()).into_iter().for_each(|it| *it += 1);
         }
     }
 
-    fn answer(&self, ticket: Ticket, mut outcome: Result<Answer<'_>>, receipt: &Receipt) {
+    fn answer(
+        &self,
+        ticket: Ticket,
+        mut outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+        _: &mut Completions,
+    ) {
         let state = &mut *self.state.lock();
         state.in_flight -= 1;
         state.private_bytes -= ticket.private_bytes;
         state.account.release(ticket.private_bytes);
         state.tally.add(receipt);
-        if !state.reins.is_empty() {
-            state.drop_reins(ticket.id);
+        if !state.controls.is_empty() {
+            state.forget_control(ticket.id);
         }
         if state.is_closed {
             return self.shut(state);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_memory::ring::Reader;
 use pillion_protocol::{Error, Fill, Receiver, Result, Violation, error};
-use pillion_runtime::execute::{Feed, PollGroup, Polled, Poller, RingFeed, RingPoller};
+use pillion_runtime::execute::{EventSource, PollGroup, Polled, Poller, RingPoller, RingSource};
 use tokio::task::JoinHandle;
 
 use super::Server;
@@ -28,19 +28,19 @@ pub struct Session {
 struct Open {
     receiver: Receiver,
     dispatcher: Dispatcher,
-    /// Where this connection is watched, if not on the reader thread's own list.
-    desk: Option<Arc<PollGroup>>,
-    vigil: Standing,
+    /// Where this connection is watched, if not on the reader thread's own poller.
+    poll_group: Option<Arc<PollGroup>>,
+    ring: RingState,
     greeting_timer: Option<JoinHandle<()>>,
 }
 
-/// With the vigil of its desk.
+/// What the ring poller of its poll group does with its ring.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
-    Unknown,
-    Introduced,
+enum RingState {
+    Parked,
+    Registered,
     /// Its ring is polled, so the client need not use the socket.
-    Watched,
+    Polled,
 }
 
 impl Session {
@@ -49,8 +49,8 @@ impl Session {
             let open = Open {
                 receiver: Receiver::default(),
                 dispatcher: Dispatcher::new(server.clone(), peer.clone()),
-                desk: None,
-                vigil: Standing::Unknown,
+                poll_group: None,
+                ring: RingState::Parked,
                 greeting_timer: Some(tokio::spawn(end_if_silent(this.clone()))),
             };
             Self { peer, server, this: this.clone(), open: Mutex::new(Some(open)) }
@@ -65,7 +65,7 @@ impl Session {
     }
 
     /// Handles all that has come, after `fill`.
-    fn attend(
+    fn handle(
         &self,
         state: &mut Option<Open>,
         fill: impl FnOnce(&mut Receiver) -> Result<Fill, Violation>,
@@ -85,7 +85,7 @@ impl Session {
     }
 
     fn handle_frames(&self, open: &mut Open) -> Result<()> {
-        if open.vigil != Standing::Watched {
+        if open.ring != RingState::Polled {
             open.receiver.ring().into_iter().for_each(Reader::park);
         }
         while let Some(frame) = open.receiver.next_frame().map_err(violation)? {
@@ -95,30 +95,36 @@ impl Session {
             timer.abort();
         }
         let ring = open.dispatcher.take_new_ring();
-        let mut is_unheeded = ring.map(|ring| open.receiver.attach(ring)).is_some();
-        if let Some(desk) = open.dispatcher.take_new_favourite() {
+        let mut has_unread = ring.map(|ring| open.receiver.attach(ring)).is_some();
+        if let Some(poll_group) = open.dispatcher.calls.take_new_poll_group() {
             self.watcher(open).remove(self.peer.as_fd());
-            self.watch_from(&open.desk.insert(desk).poller)?;
-            is_unheeded |=
-                std::mem::replace(&mut open.vigil, Standing::Unknown) == Standing::Watched;
+            self.watch_from(&open.poll_group.insert(poll_group).poller)?;
+            has_unread |= std::mem::replace(&mut open.ring, RingState::Parked) == RingState::Polled;
         }
-        if is_unheeded { self.handle_frames(open) } else { Ok(()) }
+        if has_unread { self.handle_frames(open) } else { Ok(()) }
     }
 
-    fn introduce(&self, open: &mut Open) {
-        let is_new = open.vigil == Standing::Unknown && open.receiver.ring().is_some();
-        if is_new && open.desk.as_ref().is_some_and(|desk| desk.vigil.introduce(self.this.clone()))
+    fn register(&self, open: &mut Open) {
+        let is_new = open.ring == RingState::Parked && open.receiver.ring().is_some();
+        if is_new
+            && open
+                .poll_group
+                .as_ref()
+                .is_some_and(|poll_group| poll_group.rings.register(self.this.clone()))
         {
-            open.vigil = Standing::Introduced;
+            open.ring = RingState::Registered;
         }
     }
 
     fn watcher<'a>(&'a self, open: &'a Open) -> &'a Poller {
-        open.desk.as_ref().map_or(&self.server.devices.reader, |desk| &desk.poller)
+        open.poll_group
+            .as_ref()
+            .map_or(&self.server.devices.reader, |poll_group| &poll_group.poller)
     }
 
-    fn watch_from(&self, list: &Poller) -> Result<()> {
-        list.add(self.peer.as_fd(), self.this.clone())
+    fn watch_from(&self, poller: &Poller) -> Result<()> {
+        poller
+            .add(self.peer.as_fd(), self.this.clone())
             .map_err(|cause| error!(Overloaded, "cannot watch the connection: {cause}"))
     }
 
@@ -145,41 +151,41 @@ impl Session {
 }
 
 impl Open {
-    fn belongs_to(&self, vigil: &RingPoller) -> bool {
-        self.desk.as_ref().is_some_and(|desk| std::ptr::eq(&desk.vigil, vigil))
+    fn belongs_to(&self, rings: &RingPoller) -> bool {
+        self.poll_group.as_ref().is_some_and(|poll_group| std::ptr::eq(&poll_group.rings, rings))
     }
 }
 
-impl Feed for Session {
+impl EventSource for Session {
     fn read(&self) {
         let state = &mut *self.open.lock();
-        self.attend(state, |receiver| receiver.fill(self.peer.as_fd()));
-        state.iter_mut().for_each(|open| self.introduce(open));
+        self.handle(state, |receiver| receiver.fill(self.peer.as_fd()));
+        state.iter_mut().for_each(|open| self.register(open));
     }
 }
 
-impl RingFeed for Session {
-    fn poll(&self, vigil: &RingPoller) -> Polled {
+impl RingSource for Session {
+    fn poll(&self, rings: &RingPoller) -> Polled {
         let state = &mut *self.open.lock();
-        let Some(open) = state.as_mut().filter(|open| open.belongs_to(vigil)) else {
+        let Some(open) = state.as_mut().filter(|open| open.belongs_to(rings)) else {
             return Polled::Gone;
         };
-        if std::mem::replace(&mut open.vigil, Standing::Watched) != Standing::Watched {
+        if std::mem::replace(&mut open.ring, RingState::Polled) != RingState::Polled {
             open.receiver.ring().into_iter().for_each(Reader::watch);
         }
         if !open.receiver.ring_has_news() {
             return Polled::Nothing;
         }
-        self.attend(state, |receiver| receiver.fill_for_ring(self.peer.as_fd()));
+        self.handle(state, |receiver| receiver.fill_for_ring(self.peer.as_fd()));
         Polled::News
     }
 
-    fn release(&self, vigil: &RingPoller, is_expected_back: bool) {
+    fn release(&self, rings: &RingPoller, is_expected_back: bool) {
         let state = &mut *self.open.lock();
-        let Some(open) = state.as_mut().filter(|open| open.belongs_to(vigil)) else { return };
-        open.vigil = Standing::Unknown;
-        self.attend(state, |_| Ok(Fill::Drained));
-        state.iter_mut().filter(|_| is_expected_back).for_each(|open| self.introduce(open));
+        let Some(open) = state.as_mut().filter(|open| open.belongs_to(rings)) else { return };
+        open.ring = RingState::Parked;
+        self.handle(state, |_| Ok(Fill::Drained));
+        state.iter_mut().filter(|_| is_expected_back).for_each(|open| self.register(open));
     }
 }
 

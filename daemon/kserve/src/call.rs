@@ -11,8 +11,8 @@ use pillion_memory::Span;
 use pillion_models::Found;
 use pillion_protocol::{DType, ErrorKind, limits, shape};
 use pillion_repository::Card;
+use pillion_runtime::completions::Completions;
 use pillion_runtime::endpoint::Endpoint;
-use pillion_runtime::execute::submit_inline;
 use pillion_runtime::quota::Resource;
 use pillion_runtime::request::{Data, RequestBuilder, Ticket};
 use pillion_tensor::signature::find_port;
@@ -147,7 +147,7 @@ impl Visitor {
             (self.rights(), Instant::now(), Flight::new(self, uses_regions));
         let urgency = rights.urgency(own_priority(&card, priority), arrived, timeout_us);
         let ticket = Ticket { uid: GATEWAY_USER, window, ..Ticket::default() };
-        let submit = |found: Found<'_>| {
+        let submit = |found: Found<'_>, done: &mut Completions| {
             let mut draft = RequestBuilder::derived(found.signature());
             draft.parameters = parameters;
             for (input, data) in inputs.iter().zip(data) {
@@ -161,10 +161,11 @@ impl Visitor {
                 };
                 draft.output(&output.name, place.clone().filter(is_bound), None)?;
             }
-            found.submit(draft.finish(flight.exchange(), ticket, urgency, 0, None)?, &mut |_| ());
+            found.submit(draft.finish(flight.exchange(), ticket, urgency, 0, None)?, done);
             Ok(())
         };
-        submit_inline(|| self.gateway.models.with(model, 0, &rights, submit))?;
+        let models = &self.gateway.models;
+        Completions::scope_inline(|done| models.with(model, 0, &rights, |it| submit(it, done)))?;
         Ok(Pending { card, flight, outputs })
     }
 

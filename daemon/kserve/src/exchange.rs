@@ -8,9 +8,10 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, error};
+use pillion_runtime::completions::Completions;
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::{Account, Resource};
-use pillion_runtime::request::{Answer, Home, ResponseSink, Room, Steered, Ticket};
+use pillion_runtime::request::{Answer, Control, Home, ResponseSink, Room, Ticket};
 use pillion_tensor::{Tensor, memory_error};
 
 use super::visitor::Visitor;
@@ -35,7 +36,7 @@ struct State {
     /// A stream's window bounds them.
     events: VecDeque<Event>,
     waker: Option<Waker>,
-    reins: Option<Weak<dyn Steered>>,
+    reins: Option<Weak<dyn Control>>,
     is_in_flight: bool,
 }
 
@@ -76,10 +77,10 @@ impl Flight {
 
     /// One part has been passed on.
     pub fn credit(&self) {
-        self.task().into_iter().for_each(|task| task.credit(1));
+        Completions::scope(|done| self.task().map(|task| task.credit(1, done)));
     }
 
-    fn task(&self) -> Option<Arc<dyn Steered>> {
+    fn task(&self) -> Option<Arc<dyn Control>> {
         self.0.state.lock().reins.clone()?.upgrade()
     }
 }
@@ -88,10 +89,11 @@ impl Drop for Flight {
     fn drop(&mut self) {
         if self.0.state.lock().is_in_flight {
             let Visitor { gateway, id, .. } = &*self.0.visitor;
-            self.task()
-                .into_iter()
-                .for_each(|task| task.cancel(error!(Cancelled, "the caller has left")));
-            gateway.devices.cancel(*id, |request| request.is_from(&*self.0));
+            Completions::scope(|done| {
+                let reason = error!(Cancelled, "the caller has left");
+                self.task().into_iter().for_each(|task| task.cancel(&reason, done));
+                gateway.devices.cancel(*id, |request| request.is_from(&*self.0), done);
+            });
         }
     }
 }
@@ -118,7 +120,7 @@ impl ResponseSink for Exchange {
         self.visitor.account.clone()
     }
 
-    fn forewarn(&self, _: Ticket, error: &Error) {
+    fn report_failure(&self, _: Ticket, error: &Error, _: &mut Completions) {
         if !self.waits_for_release {
             self.leave(Event::Failed(error.clone()));
         }
@@ -129,15 +131,21 @@ impl ResponseSink for Exchange {
         Ok((Span::private(room.size).map_err(memory_error)?.guarded_by(holding), Home::Given))
     }
 
-    fn take_reins(&self, _: Ticket, task: Weak<dyn Steered>) {
+    fn set_control(&self, _: Ticket, task: Weak<dyn Control>, _: &mut Completions) {
         self.state.lock().reins = Some(task);
     }
 
-    fn take_part(&self, _: Ticket, mut part: Answer<'_>) {
+    fn take_part(&self, _: Ticket, mut part: Answer<'_>, _: &mut Completions) {
         self.leave(Event::Part(part.take_tensors().collect()));
     }
 
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
+    fn answer(
+        &self,
+        ticket: Ticket,
+        outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+        _: &mut Completions,
+    ) {
         self.visitor.account.release(ticket.private_bytes);
         self.state.lock().is_in_flight = false;
         let mut traffic = self.visitor.gateway.traffic.lock();

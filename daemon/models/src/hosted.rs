@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use pillion_protocol::{Result, error};
 use pillion_repository::proto::ModelConfig;
 use pillion_repository::{self as repository, Listing};
+use pillion_runtime::alarm;
 
 use super::loader::{Loader, Task, report};
 use super::served::Served;
@@ -99,7 +100,7 @@ impl Loader {
         drop(reports);
         let models = self.models.clone();
         let offer_due = Some(Instant::now() + TIME_TO_OFFER);
-        self.around.devices.after(TIME_TO_OFFER, move || _ = models.send(Task::Review));
+        alarm::after(TIME_TO_OFFER, move |_| _ = models.send(Task::Review));
         self.awaited.push(Awaited { id, order, processes: None, offer_due });
     }
 

@@ -42,7 +42,6 @@ use pillion_runtime::endpoint::{Directory, Endpoint};
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::ModelStatus;
 use pillion_runtime::quota::Resource;
-use pillion_runtime::request::later;
 
 pub use self::change::Change;
 pub use self::decision::{Decision, decide, gpus_for};
@@ -112,7 +111,6 @@ impl Models {
         action: impl FnOnce(Found<'_>) -> Result<T>,
     ) -> Result<T> {
         rights.check_use(name)?;
-        let _hold = later::hold();
         let table = self.entries.0.read();
         match table.model(name, Some(rights)) {
             Ok(_) if table.is_closed => fail!(Unavailable, "the daemon is stopping"),
@@ -275,7 +273,6 @@ impl Directory for Models {
         model: &str,
         action: &mut dyn FnMut(&dyn Endpoint) -> Result<()>,
     ) -> Result<()> {
-        let _hold = later::hold();
         let table = self.entries.0.read();
         self.lend(Found { served: table.model(model, None)?, table: &table }, |found| {
             action(&found)

@@ -7,7 +7,6 @@ use std::time::Duration;
 use pillion_access::Rights;
 use pillion_protocol::{ModelInfo, Result};
 use pillion_runtime::quota::Resource;
-use pillion_runtime::request::later;
 
 use super::engines::Warming;
 use super::hosted::{Awaited, Started};
@@ -143,7 +142,6 @@ impl Loader {
         served.is_swap = origin.is_swap;
         let info = served.info().clone();
         Change::report_serving(&info.name, origin, engine);
-        let hold = later::hold();
         let mut table = self.entries.0.write();
         if table.is_closed {
             table.close_unless_a_step(&served);
@@ -158,7 +156,6 @@ impl Loader {
             table.renew_step_hashes();
         }
         drop(table);
-        drop(hold);
         // Outside the lock: this waits for the requests that the old model has accepted.
         drop((replaced, hosted));
         return_freed_memory();
@@ -183,7 +180,6 @@ impl Loader {
         }
         let was_abandoned =
             failure.is_some_and(|error| error.kind() == pillion_protocol::ErrorKind::Cancelled);
-        let _hold = later::hold();
         let mut guard = self.entries.0.write();
         let table = &mut *guard;
         table.tasks -= 1;

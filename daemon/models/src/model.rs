@@ -8,6 +8,8 @@ use pillion_engine::samples;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result};
 use pillion_repository::Listing;
+use pillion_runtime::alarm;
+use pillion_runtime::completions::Completions;
 use pillion_runtime::crash_record::Recorder;
 use pillion_runtime::execute::{Devices, Instance, Label, PollGroup, Reserves, Runner};
 use pillion_runtime::gpu_load::Promise;
@@ -144,7 +146,7 @@ impl Model {
             };
             builder = Some(Builder::start(
                 target,
-                reserves.shelf.insert(ProgramTable::new(plan.programs(), needs)).clone(),
+                reserves.programs.insert(ProgramTable::new(plan.programs(), needs)).clone(),
             )?);
         }
         let status = ModelStatus {
@@ -174,8 +176,14 @@ impl Model {
             .and_then(|at| samples::nth(&plan.signature, at));
         let Settings { max_wait, latency_target, .. } = *settings;
         let run_timeout = settings.run_timeout.or(Some(RUN_TIMEOUT));
-        let label =
-            Label { name, fingerprint: info.fingerprint, max_wait, latency_target, run_timeout };
+        let label = Label {
+            name,
+            fingerprint: info.fingerprint,
+            max_wait,
+            latency_target,
+            run_timeout,
+            threads: pillion_engine_ort::threads(),
+        };
         let runner = Runner::start(&instances, &reserves, plan, label, sample, &around.devices)?;
         Ok(Self {
             runner,
@@ -229,7 +237,8 @@ impl Model {
     pub(super) fn fail_to_wake(&self, error: &Error) {
         if let Some(was_called) = &self.sleep {
             was_called.store(false, SeqCst);
-            self.runner.withdraw_all().iter().for_each(|request| request.fail(error.clone()));
+            let held = self.runner.withdraw_all().into_iter();
+            alarm::deliver_elsewhere(|done| held.for_each(|it| it.reject(error.clone(), done)));
         }
     }
 
@@ -237,12 +246,14 @@ impl Model {
     pub(super) fn hand_over(&self, successor: &Self) {
         let takes_the_same = self.runner.plan().signature == successor.runner.plan().signature;
         let is_the_same = self.info.fingerprint == successor.info.fingerprint;
-        for request in self.runner.withdraw_all() {
-            match takes_the_same && (is_the_same || !request.ticket.is_pinned) {
-                true => _ = successor.runner.submit(request),
-                false => request.fail(replaced(&self.info.name)),
+        alarm::deliver_elsewhere(|done| {
+            for request in self.runner.withdraw_all() {
+                match takes_the_same && (is_the_same || !request.ticket.is_pinned) {
+                    true => _ = successor.runner.submit(request, done),
+                    false => request.reject(replaced(&self.info.name), done),
+                }
             }
-        }
+        });
     }
 
     /// As its callers see it.
@@ -250,11 +261,11 @@ impl Model {
         self.reshaping.as_ref().map_or(&self.runner.plan().signature, |it| &it.outer)
     }
 
-    /// Gives the desk of the threads that will run it.
-    pub(super) fn submit(&self, request: Shared) -> &Arc<PollGroup> {
+    /// Gives the poll group of the threads that will run it.
+    pub(super) fn submit(&self, request: Shared, done: &mut Completions) -> &Arc<PollGroup> {
         match &self.reshaping {
-            Some(reshaping) => reshaping.submit(request, &self.runner),
-            None => self.runner.submit(request),
+            Some(reshaping) => reshaping.submit(request, &self.runner, done),
+            None => self.runner.submit(request, done),
         }
     }
 

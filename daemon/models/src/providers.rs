@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use pillion_access::Credentials;
 use pillion_config::{Config, START_TIMEOUT};
 use pillion_protocol::{Result, error, fail};
+use pillion_runtime::alarm;
 use pillion_runtime::provider::{Loss, OnLoss, Provided};
 use pillion_runtime::quota::{Account, Resource};
-use pillion_runtime::request::later;
 
 use super::loader::Task;
 use super::served::{Body, Served};
@@ -33,7 +33,6 @@ impl Models {
     ) -> Result<OwnedFd> {
         let gpu = offer.device.as_ref().map(gpus::find).transpose()?;
         let (name, uid) = (&offer.name, provider.uid);
-        let _hold = later::hold();
         let mut table = self.entries.0.write();
         table.check_room(name)?;
         if table.is_closed {
@@ -99,7 +98,7 @@ impl Models {
             entry.progress = Some("waiting for its provider".into());
             entry.tenure = Some(Tenure { loader: uid, is_by_default: false, _claim: None });
             let models = self.clone();
-            self.devices.after(time, move || models.give_up(&name, |it| it.awaited == Some(until)));
+            alarm::after(time, move |_| models.give_up(&name, |it| it.awaited == Some(until)));
         }
     }
 
@@ -112,7 +111,7 @@ impl Models {
             let (own, name, has_withdrawn) =
                 (models.clone(), name.clone(), *loss == Loss::Withdrew);
             // This thread may hold the table's lock.
-            models.devices.after(Duration::ZERO, move || own.linger(name, has_withdrawn));
+            alarm::after(Duration::ZERO, move |_| own.linger(name, has_withdrawn));
         })
     }
 
@@ -127,12 +126,11 @@ impl Models {
             vacancy.is_some_and(|vacancy| vacancy >= time)
         };
         let models = self.clone();
-        self.devices.after(time, move || models.give_up(&name, is_over));
+        alarm::after(time, move |_| models.give_up(&name, is_over));
     }
 
     /// Stops waiting for a provider, if `is_over` and none is there.
     fn give_up(&self, name: &str, is_over: impl Fn(&Entry) -> bool) {
-        let _hold = later::hold();
         let mut guard = self.entries.0.write();
         let table = &mut *guard;
         let time_to_start = table.time_to_start(name);

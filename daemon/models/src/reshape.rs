@@ -1,16 +1,17 @@
 //! Shows a model to its callers with the shapes that its repository's `reshape` hides.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, fail};
 use pillion_repository::ports::{self, Stated};
 use pillion_repository::proto::ModelConfig;
+use pillion_runtime::completions::Completions;
 use pillion_runtime::execute::{Devices, PollGroup, Runner};
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::Account;
 use pillion_runtime::request::{
-    Answer, Data, Home, RequestBuilder, ResponseSink, Room, Shared, Steered, Ticket,
+    Answer, Control, Home, RequestBuilder, ResponseSink, Room, Shared, Ticket,
 };
 use pillion_tensor::signature::{Axis, Port, Signature};
 use pillion_tensor::{Few, Layout, Tensor};
@@ -23,7 +24,7 @@ pub struct Reshaping {
     devices: Arc<Devices>,
 }
 
-/// The caller of the model's own request. No byte is copied on the way in or out.
+/// The sink of the model's own request. No byte is copied on the way in or out.
 struct Relay {
     reshaping: Arc<Reshaping>,
     request: Shared,
@@ -55,15 +56,18 @@ impl Reshaping {
         Ok(is_needed.then(|| Arc::new(Self { outer, inputs, outputs, devices: devices.clone() })))
     }
 
-    pub fn submit<'a>(self: &Arc<Self>, request: Shared, runner: &'a Runner) -> &'a Arc<PollGroup> {
+    pub fn submit<'a>(
+        self: &Arc<Self>,
+        request: Shared,
+        runner: &'a Runner,
+        done: &mut Completions,
+    ) -> &'a Arc<PollGroup> {
         let relay = Arc::new(Relay { reshaping: self.clone(), request });
-        let reins: Weak<Relay> = Arc::downgrade(&relay);
-        relay.request.be_steered_by(reins);
-        match relay.inner_request(&runner.plan().signature) {
-            Ok(request) => return runner.submit(request),
-            Err(error) => relay.request.fail(error),
-        }
-        runner.desk()
+        relay.request.set_control(Arc::<Relay>::downgrade(&relay), done);
+        let inner = relay.inner_request(&runner.plan().signature);
+        let inner = inner.map_err(|error| relay.request.fail(error));
+        relay.release(done);
+        inner.map_or(runner.poll_group(), |request| runner.submit(request, done))
     }
 }
 
@@ -83,23 +87,20 @@ fn reshape(layout: &Layout, from: &Port, to: &Port) -> Result<Layout> {
 
 impl Relay {
     fn inner_request(self: &Arc<Self>, model: &Arc<Signature>) -> Result<Shared> {
-        let (Self { reshaping, request }, mut draft) = (&**self, RequestBuilder::derived(model));
+        let (Self { reshaping, request }, mut builder) = (&**self, RequestBuilder::derived(model));
         for ((port, stated), Tensor { layout, data }) in
             model.inputs.iter().zip(&reshaping.inputs).zip(&request.inputs)
         {
             let reshaped =
                 stated.as_ref().map(|it| reshape(layout, &it.outer, &it.inner)).transpose()?;
-            draft.input(
-                &port.name,
-                reshaped.unwrap_or_else(|| layout.clone()),
-                Data::Shared(data.clone()),
-            )?;
+            let layout = reshaped.unwrap_or_else(|| layout.clone());
+            builder.tensor(&port.name, Tensor { layout, data: data.clone() })?;
         }
         for asked in &request.outputs {
-            draft.output(&model.outputs[asked.index].name, None, None)?;
+            builder.output(&model.outputs[asked.index].name, None, None)?;
         }
         let ticket = Ticket { is_pinned: true, ..request.ticket.derive(0) };
-        draft.finish(self, ticket, request.urgency, 0, None)
+        builder.finish(self, ticket, request.urgency, 0, None)
     }
 
     fn outer_layout(&self, at: usize, layout: &Layout) -> Result<Layout> {
@@ -113,8 +114,7 @@ impl Relay {
         };
         let outputs: Few<_> =
             answer.take_tensors().enumerate().map(output).collect::<Result<_>>()?;
-        answer.stats.bytes_copied += self.request.deliver_all(&outputs)? as u64;
-        self.request.record_whole(answer.stats, receipt.own_compute_us, Vec::new());
+        self.request.fill(&outputs, answer.stats, receipt.own_compute_us, Vec::new());
         Ok(())
     }
 }
@@ -124,8 +124,8 @@ impl ResponseSink for Relay {
         self.request.account()
     }
 
-    fn forewarn(&self, _: Ticket, error: &Error) {
-        self.request.clone().fail_at_once(error.clone());
+    fn report_failure(&self, _: Ticket, error: &Error, done: &mut Completions) {
+        self.request.clone().reject_at_once(error.clone(), done);
     }
 
     fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
@@ -133,18 +133,26 @@ impl ResponseSink for Relay {
         Ok((self.request.place(Room { layout, ..room })?.data, Home::Given))
     }
 
-    /// An engine keeps no request outside its queue.
-    fn take_reins(&self, _: Ticket, _: Weak<dyn Steered>) {}
-
-    fn answer(&self, _: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
+    fn answer(
+        &self,
+        _: Ticket,
+        outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+        _: &mut Completions,
+    ) {
         let delivered = outcome.and_then(|answer| self.deliver(answer, receipt));
         delivered.unwrap_or_else(|error| self.request.fail(error));
     }
+
+    fn release(self: Arc<Self>, done: &mut Completions) {
+        Arc::into_inner(self).into_iter().for_each(|relay| relay.request.finish(done));
+    }
 }
 
-impl Steered for Relay {
-    fn cancel(self: Arc<Self>, _: Error) {
+impl Control for Relay {
+    fn cancel(self: Arc<Self>, _: &Error, done: &mut Completions) {
         let connection = self.request.urgency.owner.connection();
-        self.reshaping.devices.cancel(connection, |request| request.is_from(&*self));
+        self.reshaping.devices.cancel(connection, |request| request.is_from(&*self), done);
+        self.release(done);
     }
 }

@@ -8,7 +8,8 @@ use pillion_config::Definition;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
 use pillion_repository::{Card, Listing, ports};
 use pillion_runtime::cache::Cache;
-use pillion_runtime::endpoint::{Endpoint, Noted};
+use pillion_runtime::completions::Completions;
+use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::execute::{Devices, PollGroup};
 use pillion_runtime::observe::{Activity, ModelStatus, why_not_batching};
 use pillion_runtime::pipeline::{Interface, Pipeline};
@@ -41,9 +42,6 @@ pub struct Found<'a> {
     pub(super) served: &'a Served,
     pub(super) table: &'a Table,
 }
-
-/// The same model, past its cache.
-struct Uncached<'a>(Found<'a>);
 
 impl Served {
     pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
@@ -170,7 +168,7 @@ impl Served {
     }
 }
 
-impl Found<'_> {
+impl<'a> Found<'a> {
     pub fn card(&self) -> &Arc<Card> {
         self.served.card()
     }
@@ -184,15 +182,11 @@ impl Found<'_> {
     }
 
     /// Where its requests start.
-    fn desk(&self, noted: Noted<'_>) {
-        let note = |desk: &Arc<PollGroup>| noted(desk);
+    fn poll_group(self) -> Option<&'a Arc<PollGroup>> {
         match &self.served.body {
-            Body::Engine(model) => [model.runner.desk()].into_iter().for_each(note),
-            Body::Provided(provided) => provided.desk().into_iter().for_each(note),
-            Body::Pipeline(_, _) => {
-                let first = self.served.steps().next().and_then(|name| self.step(name));
-                first.into_iter().for_each(|step| step.desk(noted));
-            }
+            Body::Engine(model) => Some(model.runner.poll_group()),
+            Body::Provided(provided) => provided.poll_group(),
+            Body::Pipeline(..) => self.step(self.served.steps().next()?)?.poll_group(),
         }
     }
 }
@@ -207,40 +201,28 @@ impl Endpoint for Found<'_> {
         steps.map(|step| step.version()).fold(self.served.version, u64::max)
     }
 
-    fn submit(&self, request: Shared, noted: Noted<'_>) {
+    fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>> {
         if self.served.info().streams
             && let Err(error) = self.served.check_stream(&request)
         {
-            return request.fail(error);
+            request.reject(error, done);
+            return None;
         }
-        match &self.served.cache {
-            Some(cache) => cache.submit(request, &Uncached(*self), noted),
-            None => Uncached(*self).submit(request, noted),
-        }
-    }
-}
-
-impl Endpoint for Uncached<'_> {
-    fn signature(&self) -> &Arc<Signature> {
-        self.0.signature()
-    }
-
-    fn version(&self) -> u64 {
-        self.0.version()
-    }
-
-    fn submit(&self, request: Shared, noted: Noted<'_>) {
-        match &self.0.served.body {
-            Body::Engine(model) => return noted(model.submit(request)),
+        let request = match &self.served.cache {
+            Some(cache) => cache.filter(request, self, done)?,
+            None => request,
+        };
+        match &self.served.body {
+            Body::Engine(model) => return Some(model.submit(request, done)),
             Body::Provided(provided) => {
-                let config = self.0.served.listing().map(|listing| &listing.config);
+                let config = self.served.listing().map(|listing| &listing.config);
                 let stated = config.filter(|it| it.max_batch_size > 0).map(|config| {
                     || Ok(ports::outputs(config)?.into_iter().map(|it| it.outer).collect())
                 });
-                provided.submit(request, stated)
+                provided.submit(request, stated, done)
             }
-            Body::Pipeline(pipeline, _) => pipeline.submit(request),
+            Body::Pipeline(pipeline, _) => pipeline.submit(request, done),
         }
-        self.0.desk(noted);
+        self.poll_group()
     }
 }

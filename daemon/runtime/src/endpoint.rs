@@ -5,11 +5,9 @@ use std::sync::Arc;
 use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 
+use crate::completions::Completions;
 use crate::execute::PollGroup;
 use crate::request::Shared;
-
-/// Is told the desk of the threads that will run a request first, if it has one.
-pub type Noted<'a> = &'a mut dyn FnMut(&Arc<PollGroup>);
 
 pub trait Endpoint {
     fn signature(&self) -> &Arc<Signature>;
@@ -17,8 +15,9 @@ pub trait Endpoint {
     /// It rises whenever the same inputs may get another answer.
     fn version(&self) -> u64;
 
-    /// The request must have been checked against [`Endpoint::signature`].
-    fn submit(&self, request: Shared, noted: Noted<'_>);
+    /// The request must have been checked against [`Endpoint::signature`]. Gives the poll group of
+    /// the threads that will run it first, if any will.
+    fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>>;
 }
 
 pub trait Directory: Send + Sync {

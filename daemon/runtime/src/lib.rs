@@ -4,7 +4,9 @@
 //! and no async runtime: a request comes in by [`endpoint::Endpoint::submit`], and its answer
 //! leaves by a [`request::ResponseSink`].
 
+pub mod alarm;
 pub mod cache;
+pub mod completions;
 pub mod crash_record;
 pub mod endpoint;
 pub mod execute;

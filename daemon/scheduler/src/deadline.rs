@@ -44,7 +44,7 @@ struct Sample {
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub max_batch: usize,
-    pub abreast: usize,
+    pub concurrency: usize,
 }
 
 impl Default for RecentBatches {
@@ -70,7 +70,7 @@ impl RecentBatches {
         &self,
         rows: usize,
         ahead: impl Iterator<Item = (usize, Option<Instant>)>,
-        Capacity { max_batch, abreast }: Capacity,
+        Capacity { max_batch, concurrency }: Capacity,
         now: Instant,
         left: Duration,
     ) -> Option<Refusal> {
@@ -82,8 +82,8 @@ impl RecentBatches {
         let full = self.least_time(max_batch);
         let refusal = |rows_ahead: usize| {
             // Other engines may still be running what was ahead.
-            let all = rows + rows_ahead.saturating_sub((abreast - 1) * max_batch);
-            let each = all.div_ceil(abreast);
+            let all = rows + rows_ahead.saturating_sub((concurrency - 1) * max_batch);
+            let each = all.div_ceil(concurrency);
             let seconds = (each / max_batch) as f64 * full + self.least_time(each % max_batch);
             let needed = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
             (seconds * MARGIN > left.as_secs_f64()).then_some(Refusal::TooLate {
@@ -94,7 +94,8 @@ impl RecentBatches {
         };
         // A request holds up those behind it only until its own deadline.
         let rows_by = |at: Instant| {
-            (at.duration_since(now).as_secs_f64() / full * (max_batch * abreast) as f64) as usize
+            (at.duration_since(now).as_secs_f64() / full * (max_batch * concurrency) as f64)
+                as usize
         };
         refusal(0).or_else(|| {
             refusal(ahead.fold(0, |before, (rows, deadline)| {

@@ -33,7 +33,7 @@ pub struct Policy {
     pub max_wait: Option<Duration>,
     pub latency_target: Option<Duration>,
     /// How many of its batches can compute side by side.
-    pub abreast: usize,
+    pub concurrency: usize,
     /// Whether a request's rows may go in several batches.
     pub splits: bool,
 }
@@ -83,7 +83,7 @@ pub struct Part<T> {
     pub rows: Option<Range<usize>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Batch {
     pub reason: BatchReason,
     /// Requests of other shapes were waiting too.

@@ -170,7 +170,7 @@ impl<T: Clone> Queue<T> {
     pub fn refusal(&self, work: &Work, urgency: &Urgency, since: Instant) -> Option<Refusal> {
         let now = urgency.arrived.max(since);
         let left = urgency.deadline?.checked_duration_since(now)?;
-        let Policy { max_batch, abreast, splits, .. } = self.policy;
+        let Policy { max_batch, concurrency, splits, .. } = self.policy;
         let (rows, bytes_each, class, max_batch) = match *work {
             Work::Whole { bytes } => (1, bytes, None, 1),
             Work::Rows { count: 0, .. } => return None,
@@ -178,7 +178,8 @@ impl<T: Clone> Queue<T> {
                 (count, bytes_each, Some(class), max_batch)
             }
         };
-        let (recent, capacity) = (self.costs.recent(bytes_each)?, Capacity { max_batch, abreast });
+        let (recent, capacity) =
+            (self.costs.recent(bytes_each)?, Capacity { max_batch, concurrency });
         let group = self.groups.iter().find(|group| group.class.as_ref() == class);
         if recent.is_ample(left, rows + group.map_or(0, |group| group.rows), capacity) {
             return None;
@@ -309,9 +310,10 @@ impl<T: Clone> Queue<T> {
             }
             (None, best) => (None, room.rows, best.unwrap_or(room.rows)),
         };
-        if is_tuned && self.policy.abreast > 1 {
+        if is_tuned && self.policy.concurrency > 1 {
             let coming = self.forecast.more_by(situation.now).map_or(0, |_| self.forecast.awaited);
-            let even_part = (group.rows + self.running_rows + coming).div_ceil(self.policy.abreast);
+            let even_part =
+                (group.rows + self.running_rows + coming).div_ceil(self.policy.concurrency);
             wanted = wanted.min(even_part.max(first.len()));
         }
         let is_enough = wanted < fits.min(group.rows);

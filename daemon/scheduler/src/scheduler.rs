@@ -111,8 +111,8 @@ impl<T: Clone> Scheduler<T> {
         }
     }
 
-    pub fn set_abreast(&mut self, id: QueueId, batches: usize) {
-        self.queues[id].policy.abreast = batches.max(1);
+    pub fn set_concurrency(&mut self, id: QueueId, batches: usize) {
+        self.queues[id].policy.concurrency = batches.max(1);
     }
 
     pub fn queued(&self, id: QueueId) -> usize {
@@ -242,6 +242,38 @@ impl<T: Clone> Scheduler<T> {
         let chosen = self.choose(id, &situation).ok()?;
         (chosen.estimate <= limit.as_secs_f64() && self.queues[id].costs.knows(chosen.bytes_each))
             .then(|| self.start(id, &chosen, &situation, parts))
+    }
+
+    /// Lets a free engine of this queue run a lone client's requests without queueing them, until
+    /// [`Scheduler::release`]. It counts as a running batch that only suspects wait for.
+    pub fn reserve(&mut self, id: QueueId, now: Instant) -> Option<RunId> {
+        let is_idle = self.waiting.is_empty() && self.running.is_empty();
+        let (connection, _) = self.recent[0].filter(|_| is_idle && !self.queues[id].is_closed)?;
+        self.situation(now).slice.is_none().then(|| {
+            let (overruns, clock, bytes_each, row_cost, requests, payers) = Default::default();
+            let [is_suspect, is_trial, has_failed] = [false; 3];
+            self.running.insert(Running {
+                queue: id,
+                started: now,
+                overruns,
+                clock,
+                bytes_each,
+                row_cost,
+                requests,
+                payers,
+                connection,
+                is_suspect,
+                is_trial,
+                has_failed,
+            })
+        })
+    }
+
+    /// Its requests took `busy`, which nobody else wanted and so is not owed.
+    pub fn release(&mut self, run: RunId, busy: Duration, now: Instant) {
+        let connection = self.running.remove(run).connection;
+        self.clock.busy += busy.as_secs_f64();
+        self.note_presence(connection, now);
     }
 
     /// The queues whose free engines should ask again, and when. Any change here can be a reason.

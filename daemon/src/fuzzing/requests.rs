@@ -1,17 +1,18 @@
 //! A request's tensors, against a model's signature. Both are made up.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use pillion_memory::Span;
 use pillion_protocol::fuzzing::{Choices, Parser, accepted};
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Result, fail, strings, wire};
+use pillion_runtime::completions::Completions;
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::Account;
 use pillion_runtime::request::{
-    Answer, Data, Home, Request, RequestBuilder, RequestPool, ResponseSink, Room, Steered, Ticket,
+    Answer, Data, Home, Request, RequestBuilder, RequestPool, ResponseSink, Room, Ticket,
 };
 use pillion_scheduler::{Owner, Urgency};
 use pillion_tensor::signature::{Axis, IndexedAxis, Port, Signature};
@@ -24,9 +25,9 @@ const REGION_BYTES: usize = 1024;
 
 /// Counts the answers that it is owed.
 #[derive(Default)]
-struct Creditor(AtomicUsize);
+struct CountingSink(AtomicUsize);
 
-impl ResponseSink for Creditor {
+impl ResponseSink for CountingSink {
     fn admit(&self, _: Ticket) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         Ok(())
@@ -36,13 +37,11 @@ impl ResponseSink for Creditor {
         unreachable!("no model gets the request")
     }
 
-    fn take_reins(&self, _: Ticket, _: Weak<dyn Steered>) {}
-
     fn make_room(&self, _: Ticket, _: Room<'_>) -> Result<(Span, Home)> {
         fail!(Overloaded, "there is nothing to lend")
     }
 
-    fn answer(&self, _: Ticket, _: Result<Answer<'_>>, _: &Receipt) {
+    fn answer(&self, _: Ticket, _: Result<Answer<'_>>, _: &Receipt, _: &mut Completions) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
@@ -50,30 +49,30 @@ impl ResponseSink for Creditor {
 fn request(input: &[u8]) -> bool {
     let choices = &mut Choices(input);
     let (signature, budget) = (Arc::new(signature(choices)), choices.pick(&[1 << 20, 64, 0]));
-    let (region, caller) = (Span::private(REGION_BYTES).unwrap(), Arc::new(Creditor::default()));
+    let (region, sink) = (Span::private(REGION_BYTES).unwrap(), Arc::new(CountingSink::default()));
     let owner = Owner { path: [0, 1, 2, 3], user_weight: 1.0, weight: 1.0, is_suspect: false };
     let urgency =
         Urgency { owner, priority: 0, arrived: Instant::now(), deadline: None, stream: None };
-    let berth = RequestPool::for_repeats();
-    let mut request = accepted(
-        draft(choices, &signature, budget, &region)
-            .and_then(|draft| draft.finish(&caller, Ticket::default(), urgency, 64, Some(&berth))),
-    );
+    let pool = RequestPool::for_repeats();
+    let mut request =
+        accepted(builder(choices, &signature, budget, &region).and_then(|builder| {
+            builder.finish(&sink, Ticket::default(), urgency, 64, Some(&pool))
+        }));
     let is_accepted = request.is_some();
-    assert_eq!(caller.0.load(Ordering::Relaxed), usize::from(is_accepted));
+    assert_eq!(sink.0.load(Ordering::Relaxed), usize::from(is_accepted));
     // Then once more, on other values.
     for next_value in [Some(choices.byte()), None] {
         let Some(checked) = request.take() else { break };
         assert!(checked.ticket.private_bytes <= budget);
         check_inputs(&checked, &signature, &region);
         check_outputs(&checked, &signature);
-        drop(checked);
-        if let Some((value, spare)) = next_value.zip(berth.take()) {
+        Completions::scope(|done| checked.finish(done));
+        if let Some((value, spare)) = next_value.zip(pool.take()) {
             region.fill(&[value, 0, 0, 0, 0, 0, 0, 0]).unwrap();
-            request = accepted(spare.renew(1, urgency, &berth));
+            request = accepted(spare.renew(1, urgency, &pool));
         }
     }
-    assert_eq!(caller.0.load(Ordering::Relaxed), 0);
+    assert_eq!(sink.0.load(Ordering::Relaxed), 0);
     is_accepted
 }
 
@@ -159,13 +158,13 @@ fn dtype(choices: &mut Choices<'_>) -> Option<DType> {
 }
 
 /// Each choice is mostly the one that the signature asks for.
-fn draft<'a>(
+fn builder<'a>(
     choices: &mut Choices<'_>,
     signature: &'a Arc<Signature>,
     budget: usize,
     region: &Span,
 ) -> Result<RequestBuilder<'a>> {
-    let mut draft = RequestBuilder::new(signature, budget, None);
+    let mut builder = RequestBuilder::new(signature, budget, None);
     let ports = signature.inputs.iter().cycle().skip(choices.below(3));
     for port in ports.take(mostly(choices, signature.inputs.len(), |choices| choices.below(5))) {
         let layout = layout(choices, port);
@@ -175,16 +174,16 @@ fn draft<'a>(
             Some(span) => span.write(0, &bytes).map(|()| Data::Shared(span)).unwrap(),
             None => Data::Inline(&bytes),
         };
-        draft.input(name, layout, data)?;
+        builder.input(name, layout, data)?;
     }
     for port in signature.outputs.iter().cycle().take(choices.below(4)) {
         let expected = choices.flag().then(|| layout(choices, port));
         let size = expected.as_ref().and_then(|layout| layout.size().ok()).unwrap_or(16);
         let size = mostly(choices, size, |choices| choices.byte().into());
         let name = mostly(choices, &*port.name, |choices| choices.pick(&NAMES));
-        draft.output(name, place(choices, region, size), expected)?;
+        builder.output(name, place(choices, region, size), expected)?;
     }
-    Ok(draft)
+    Ok(builder)
 }
 
 fn layout(choices: &mut Choices<'_>, port: &Port) -> Layout {

@@ -17,11 +17,13 @@ use pillion_tensor::{Copier, HostCopies, Pool, Tensor};
 
 use super::gather::Gather;
 use super::geometry::{Geometry, count_rows};
+use super::plan::Plan;
 use super::route::Way;
 use super::scatter::Scatter;
-use super::{Part, Plan};
+use super::worker::{Part, finish_all};
+use crate::completions::Completions;
 use crate::programs::Lease;
-use crate::request::{Served, Shared};
+use crate::request::Served;
 
 /// One thread's memory for batches. Its lists are empty between them, and kept for their room.
 #[derive(Default)]
@@ -166,11 +168,11 @@ impl Chain {
         self.host_copies.bytes()
     }
 
-    /// Its signal must be done. Its requests are answered when `served` drops them.
-    pub fn finish(mut self, now: Instant, served: &mut Vec<Shared>) {
+    /// Its signal must be done.
+    pub fn finish(mut self, now: Instant, done: &mut Completions) {
         let outcome = self.failure.take().map_or_else(|| self.host_copies.run(), Err);
         self.report.record(&self.parts, &self.copied, self.started, now - self.started, outcome);
-        served.extend(self.parts.drain(..).map(|part| part.request));
+        finish_all(&mut self.parts, done);
     }
 }
 

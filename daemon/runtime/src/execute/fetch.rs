@@ -3,7 +3,7 @@
 use pillion_protocol::Result;
 use pillion_tensor::{Copier, Tensor};
 
-use super::Part;
+use super::worker::Part;
 
 /// For each part that needs them, its inputs as they will be once the copies are done.
 pub struct Fetch(Vec<Option<Result<Vec<Tensor>>>>);

@@ -6,8 +6,9 @@ use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::{DType, Result};
 use pillion_tensor::{Copier, Few, Layout, Pool, Tensor};
 
-use super::geometry::{Geometry, share, whole};
-use super::{Part, Plan, SMALL_COPY};
+use super::geometry::{Geometry, SMALL_COPY, share, whole};
+use super::plan::Plan;
+use super::worker::Part;
 
 pub struct Gather<'a> {
     pub plan: &'a Plan,

@@ -5,7 +5,12 @@ use std::ops::Range;
 use pillion_protocol::Result;
 use pillion_tensor::{Few, Layout, Padding, Tensor};
 
-use super::{Part, Plan};
+use super::plan::Plan;
+use super::worker::Part;
+
+/// A batch's rows of up to this many bytes go to and from a GPU together, by way of the host,
+/// since starting a copy costs more than moving them does.
+pub const SMALL_COPY: usize = 32 << 10;
 
 /// What an engine is given room for.
 #[derive(Clone, Copy)]

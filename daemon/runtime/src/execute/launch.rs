@@ -14,8 +14,10 @@ use pillion_tensor::{Layout, Tensor, memory_error};
 use super::chain::{Chain, Report, Workspace};
 use super::gather::{asked_outputs, offer};
 use super::geometry::{Geometry, share};
+use super::instance::Instance;
+use super::plan::Plan;
 use super::route::Way;
-use super::{Instance, Part, Plan};
+use super::worker::Part;
 use crate::observe::ReplayStatus;
 
 /// Shared by the GPU's loop, which only replays, and the instance's own threads.

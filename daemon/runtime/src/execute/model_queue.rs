@@ -1,67 +1,108 @@
-//! A model's queue at one device, and the loop of each thread that serves it.
+//! A model's queue at one device.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::{BatchReason, Error, error};
-use pillion_scheduler::{Batch, Policy, QueueId, RunId, Step, Work};
+use pillion_protocol::{BatchReason, Result, error};
+use pillion_scheduler::{Batch, Policy, QueueId, RunId};
 
 use super::device::{Device, State};
+use super::direct::DirectCalls;
+use super::executor::Executor;
 use super::geometry::count_rows;
-use super::inline::{self, InlineExecutor};
-use super::poll_group::BRIEF;
-use super::ring_poller::CoresTaken;
-use super::{Label, Part, PollGroup, Worker};
+use super::instance::{Instance, Label, Reserves};
+use super::plan::Plan;
+use super::poll_group::{BRIEF, PollGroup};
+use super::worker::{Part, Worker, finish_all};
+use crate::alarm;
+use crate::completions::{Completions, InlineQueue, survive};
 use crate::crash_record::Recorder;
 use crate::gpu_load::Busy;
 use crate::observe::{Counts, Meter, Outline};
 use crate::request::{Request, Shared};
 
-/// A thread that goes from one brief batch to the next reads its sockets at least this often.
-const GLANCE: Duration = Duration::from_millis(1);
-/// The most batches of other models that a thread runs between two of its own.
-const VISITS: usize = 32;
-
 pub struct ModelQueue {
     pub device: Arc<Device>,
-    pub desk: Arc<PollGroup>,
-    pub queue: QueueId,
-    max_batch: usize,
-    label: Arc<Label>,
+    pub poll_group: Arc<PollGroup>,
+    pub id: QueueId,
+    pub plan: Arc<Plan>,
+    pub label: Arc<Label>,
     pub meter: Arc<Meter>,
-    /// Present if other models' threads may run its batches.
-    pub guest: Mutex<Option<InlineExecutor>>,
+    /// Each batch is padded to its whole bucket.
+    fills_buckets: bool,
+    /// Present if its one thread may take direct calls.
+    pub direct: Option<DirectCalls>,
+    /// Present if other threads may run its batches.
+    pub inline: Mutex<Option<InlineExecutor>>,
     /// How many of its threads are to go. It changes under the device's lock.
-    dismissed: AtomicUsize,
+    pub leaving: AtomicUsize,
 }
 
-pub struct Turn {
+/// A batch that the scheduler counts as running.
+pub struct Running {
     pub run: RunId,
     pub batch: Batch,
     outline: Outline,
     busy: Option<Busy>,
-    started: Instant,
+    pub started: Instant,
+}
+
+/// What a thread that is not the queue's own needs to run a batch.
+pub struct InlineExecutor {
+    executor: Executor,
+    parts: Vec<Part>,
+    /// Made at the first run.
+    recorder: Option<Recorder>,
+}
+
+// SAFETY: only its engine is tied to a thread, and `new` takes none that says that it is.
+unsafe impl Send for InlineExecutor {}
+
+impl InlineExecutor {
+    pub fn new(instance: &Instance, plan: &Arc<Plan>) -> Result<Self> {
+        assert!(instance.model.has_roaming_contexts());
+        let executor = Executor::of(instance, plan, &Reserves::default(), None)?;
+        Ok(Self { executor, parts: Vec::new(), recorder: None })
+    }
 }
 
 impl ModelQueue {
+    /// `concurrency` of its batches can compute side by side. With 0, it only holds its requests.
     pub fn new(
         device: Arc<Device>,
-        desk: Arc<PollGroup>,
-        policy: Policy,
-        label: &Arc<Label>,
+        poll_group: Arc<PollGroup>,
+        (plan, label): (&Arc<Plan>, &Arc<Label>),
         meter: Arc<Meter>,
-        has_engines: bool,
+        concurrency: usize,
+        fills_buckets: bool,
     ) -> Arc<Self> {
+        let policy = Policy {
+            max_batch: plan.max_batch.unwrap_or(1),
+            max_wait: label.max_wait,
+            latency_target: label.latency_target,
+            concurrency: concurrency.max(1),
+            splits: plan.splits || !plan.is_provided,
+        };
         let mut state = device.state.lock();
-        let queue = state.scheduler.add_queue(policy, has_engines);
-        state.posts.insert(queue, (desk.clone(), label.clone()));
+        let id = state.scheduler.add_queue(policy, concurrency > 0);
+        state.queues.insert(id, (poll_group.clone(), label.clone()));
         drop(state);
-        let (max_batch, label, (guest, dismissed)) =
-            (policy.max_batch, label.clone(), Default::default());
-        Arc::new(Self { device, desk, queue, max_batch, label, meter, guest, dismissed })
+        let direct = (concurrency == 1).then(|| DirectCalls::new(label.run_timeout?)).flatten();
+        let (plan, label, (inline, leaving)) = (plan.clone(), label.clone(), Default::default());
+        Arc::new(Self {
+            device,
+            poll_group,
+            id,
+            plan,
+            label,
+            meter,
+            fills_buckets,
+            direct,
+            inline,
+            leaving,
+        })
     }
 
     /// Lower is better for a request that could run anywhere: the batches ahead of it, of any
@@ -70,63 +111,86 @@ impl ModelQueue {
         let (queued, running) = (self.queued(), self.device.gpu.map_or(0, Busy::count));
         // At an idle GPU, the queue is a batch that waits for more rows.
         (
-            running + queued / self.max_batch,
+            running + queued / self.plan.max_batch.unwrap_or(1),
             if running == 0 { -(queued as isize) } else { queued as isize },
         )
     }
 
-    /// It takes the place of a request that came at `since`.
-    pub fn submit(self: &Arc<Self>, request: Shared, work: Work, since: Instant) {
-        let urgency = request.urgency;
+    /// It takes the place of a request that came at `since`, if that is given.
+    pub fn submit(
+        self: &Arc<Self>,
+        request: Shared,
+        since: Option<Instant>,
+        done: &mut Completions,
+    ) {
+        let left = match &self.direct {
+            Some(direct) => direct.offer(request),
+            None => Some(request),
+        };
+        if let Some(request) = left {
+            self.enqueue(request, since, done);
+        }
+    }
+
+    /// As [`ModelQueue::submit`], always by way of the scheduler.
+    pub fn enqueue(
+        self: &Arc<Self>,
+        request: Shared,
+        since: Option<Instant>,
+        done: &mut Completions,
+    ) {
+        let (urgency, work) = (request.urgency, self.plan.work(&request, self.fills_buckets));
+        let since = since.unwrap_or(urgency.arrived);
         let mut state = self.device.state.lock();
-        let pushed = state.scheduler.push(self.queue, request, work, &urgency, since);
+        let pushed = state.scheduler.push(self.id, request, work, &urgency, since);
         urgency.deadline.into_iter().for_each(|deadline| state.set_alarm(deadline));
+        self.direct.iter().for_each(DirectCalls::stop);
         drop(state);
         match pushed {
-            Ok(()) if inline::take_errand(self) => {}
-            Ok(()) => self.desk.poller.wake(),
-            Err((request, refusal)) => request.fail(refusal.into()),
+            Ok(()) => done.wake(self),
+            Err((request, refusal)) => request.reject(refusal.into(), done),
         }
     }
 
     /// Fails the queued request of the same stream as `newer`, and gives its place.
-    pub fn drop_stale(&self, newer: &Request) -> Option<Instant> {
+    pub fn drop_stale(&self, newer: &Request, done: &mut Completions) -> Option<Instant> {
         let (stream, connection) = (newer.urgency.stream?, newer.urgency.owner.connection());
         let is_older = |other: &Shared| other.ticket.sequence <= newer.ticket.sequence;
         let mut state = self.device.state.lock();
         let (request, since) =
-            state.scheduler.withdraw_stream(self.queue, connection, stream, is_older)?;
-        state.wake(Some(self.queue), Instant::now());
+            state.scheduler.withdraw_stream(self.id, connection, stream, is_older)?;
+        state.wake(Some(self.id), Instant::now());
         drop(state);
-        request.fail(error!(Cancelled, "a newer request of its stream took its place"));
+        request.reject(error!(Cancelled, "a newer request of its stream took its place"), done);
         Some(since)
     }
 
     pub fn withdraw_all(&self) -> Vec<Shared> {
-        self.device.state.lock().scheduler.withdraw_all(self.queue)
+        self.device.state.lock().scheduler.withdraw_all(self.id)
     }
 
     pub fn close(&self) {
-        self.device.state.lock().scheduler.close(self.queue);
-        self.desk.poller.wake();
+        self.device.state.lock().scheduler.close(self.id);
+        self.poll_group.poller.wake();
     }
 
-    pub fn dismiss(&self) {
+    /// Whichever thread is next free goes.
+    pub fn remove_thread(&self) {
         let state = self.device.state.lock();
-        self.dismissed.fetch_add(1, Relaxed);
+        self.leaving.fetch_add(1, Relaxed);
         drop(state);
-        self.desk.poller.wake();
+        self.poll_group.poller.wake();
     }
 
-    pub fn set_abreast(&self, batches: usize) {
-        self.device.state.lock().scheduler.set_abreast(self.queue, batches);
+    pub fn set_concurrency(&self, batches: usize) {
+        self.device.state.lock().scheduler.set_concurrency(self.id, batches);
     }
 
     /// When it last had work. `None` while it has some.
     pub fn idle_since(&self) -> Option<Instant> {
         let scheduler = &self.device.state.lock().scheduler;
-        let is_idle = scheduler.queued(self.queue) == 0
-            && scheduler.running().all(|(queue, _)| queue != self.queue);
+        let is_idle = scheduler.queued(self.id) == 0
+            && scheduler.running().all(|(queue, _)| queue != self.id);
         is_idle.then(|| self.meter.last_active())
     }
 
@@ -135,38 +199,12 @@ impl ModelQueue {
     }
 
     pub fn queued(&self) -> usize {
-        self.device.state.lock().scheduler.queued(self.queue)
+        self.device.state.lock().scheduler.queued(self.id)
     }
 
     /// One row of `bytes` took `time` in the warm-up.
     pub fn learn(&self, bytes: usize, time: Duration) {
-        self.device.state.lock().scheduler.learn(self.queue, bytes, time);
-    }
-
-    /// For a thread on the CPU or of a provider. A GPU has one loop for all of its queues.
-    pub fn serve(&self, worker: &mut impl Worker) {
-        let recorder = self.recorder();
-        let (mut absence, mut last_read) = (Duration::MAX, Instant::now());
-        let mut parts = Vec::new();
-        self.desk.arrive();
-        while let Some(turn) = self.next_turn(&mut parts) {
-            let started = turn.started;
-            self.desk.leave(started, absence);
-            let cores = (!PollGroup::is_brief(absence))
-                .then(|| CoresTaken::new(pillion_engine_ort::threads()));
-            let ended = self.take_turn(turn, worker, &mut parts, recorder.as_ref());
-            absence = ended - started;
-            drop(cores);
-            self.desk.arrive();
-            inline::answer(worker.served());
-            self.run_errands(&mut parts, ended);
-            self.desk.vigil.poll(ended);
-            if ended > last_read + GLANCE && PollGroup::is_brief(absence) {
-                self.desk.poller.read_waiting();
-                last_read = ended;
-            }
-        }
-        self.desk.leave(Instant::now(), Duration::MAX);
+        self.device.state.lock().scheduler.learn(self.id, bytes, time);
     }
 
     pub fn recorder(&self) -> Option<Recorder> {
@@ -174,106 +212,7 @@ impl ModelQueue {
         run_timeout.map(|_| Recorder::new(name, *fingerprint))
     }
 
-    /// Gives when the batch ended. The worker may be left with requests to answer.
-    fn take_turn(
-        &self,
-        turn: Turn,
-        worker: &mut impl Worker,
-        parts: &mut Vec<Part>,
-        recorder: Option<&Recorder>,
-    ) -> Instant {
-        recorder.inspect(|it| it.begin(parts.iter().map(|part| part.request.sender())));
-        self.run(turn.run, turn.batch.reason, worker, parts);
-        recorder.inspect(|it| it.end());
-        self.end(turn, worker.served(), inline::answer)
-    }
-
-    pub fn run(
-        &self,
-        run: RunId,
-        reason: BatchReason,
-        worker: &mut impl Worker,
-        parts: &mut Vec<Part>,
-    ) {
-        let on_cpu = || {
-            let mut state = self.device.state.lock();
-            let now = Instant::now();
-            state.scheduler.set_aside(run, now);
-            state.wake(None, now);
-        };
-        if survive(|| worker.run(parts, reason, &on_cpu)).is_none() {
-            worker.recover();
-            parts.clear();
-        }
-        if worker.take_failure() {
-            self.device.state.lock().scheduler.note_failure(run);
-        }
-    }
-
-    /// Gives the time. `served` may be left with requests to answer.
-    pub fn end(
-        &self,
-        Turn { run, batch, outline, busy, started }: Turn,
-        served: &mut Vec<Shared>,
-        answer: impl FnOnce(&mut Vec<Shared>),
-    ) -> Instant {
-        let ended = Instant::now();
-        // Among several clients, a reply could bring a request before the scheduler expects it.
-        if !batch.is_contested {
-            answer(served);
-        }
-        let mut state = self.device.state.lock();
-        let charged = state.finish(run, ended, served);
-        drop(state);
-        self.meter.note_batch(outline, started..ended, charged);
-        drop(busy);
-        ended
-    }
-
-    /// Sees to the steps that follow from this thread's answers.
-    fn run_errands(&self, parts: &mut Vec<Part>, now: Instant) {
-        let Some(first) = inline::next_errand() else { return };
-        self.desk.leave(now, BRIEF);
-        Self::visit_all(first, Some(self), parts);
-        self.desk.arrive();
-    }
-
-    /// `home` is that of the calling thread.
-    pub fn visit_all(first: Arc<Self>, home: Option<&Self>, parts: &mut Vec<Part>) {
-        let queues = std::iter::once(first).chain(std::iter::from_fn(inline::next_errand));
-        let mut visited = None;
-        for (visits, station) in queues.enumerate() {
-            let is_home = home.is_some_and(|home| std::ptr::eq(&*station, home));
-            if !is_home && visits < VISITS && station.visit(parts).is_some() {
-                visited = Some(station);
-            } else {
-                station.desk.poller.wake();
-            }
-        }
-        // Others may have waited for a visit. On its own device, this thread's next turn wakes them.
-        let is_away =
-            |it: &Arc<Self>| home.is_none_or(|home| !Arc::ptr_eq(&it.device, &home.device));
-        if let Some(station) = visited.filter(is_away) {
-            station.device.state.lock().wake(None, Instant::now());
-        }
-    }
-
-    /// Runs one batch on another model's thread, if it is fit for that.
-    fn visit(&self, parts: &mut Vec<Part>) -> Option<()> {
-        let mut guest = self.guest.try_lock()?;
-        let InlineExecutor { executor, recorder } = guest.as_mut()?;
-        let mut state = self.device.state.lock();
-        let now = Instant::now();
-        let (run, batch) = state.scheduler.next_if_brief(self.queue, BRIEF, now, parts)?;
-        state.wake(Some(self.queue), now);
-        let turn = self.begin(&mut state, run, batch, parts, now);
-        drop(state);
-        *recorder = recorder.take().or_else(|| self.recorder());
-        self.take_turn(turn, executor, parts, recorder.as_ref());
-        inline::answer(executor.served());
-        Some(())
-    }
-
+    /// For a batch that the scheduler has just started.
     pub fn begin(
         &self,
         state: &mut State,
@@ -281,68 +220,97 @@ impl ModelQueue {
         batch: Batch,
         parts: &[Part],
         now: Instant,
-    ) -> Turn {
+    ) -> Running {
         state.watch(run, parts);
         self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(now + limit));
-        if self.device.gpu.is_none() && state.scheduler.queued(self.queue) > 0 {
-            self.desk.poller.wake();
+        if self.device.gpu.is_none() && state.scheduler.queued(self.id) > 0 {
+            self.wake();
         }
         let outline = self.meter.outline(&batch, parts.len(), count_rows(parts));
-        Turn { run, batch, outline, busy: self.device.gpu.map(Busy::new), started: now }
+        Running { run, batch, outline, busy: self.device.gpu.map(Busy::new), started: now }
     }
 
-    /// Fills `parts`.
-    fn next_turn(&self, parts: &mut Vec<Part>) -> Option<Turn> {
-        let poller = &self.desk.poller;
-        loop {
+    /// Takes all of `parts`.
+    pub fn run(
+        &self,
+        (run, reason): (RunId, BatchReason),
+        worker: &mut impl Worker,
+        parts: &mut Vec<Part>,
+        recorder: Option<&Recorder>,
+        done: &mut Completions,
+    ) {
+        let on_cpu = || {
             let mut state = self.device.state.lock();
             let now = Instant::now();
-            let step = match self.dismissed.load(Relaxed) {
-                0 => state.scheduler.next(self.queue, now, parts),
-                dismissed => {
-                    self.dismissed.store(dismissed - 1, Relaxed);
-                    Step::Stop
-                }
-            };
-            state.wake(Some(self.queue), now);
-            match step {
-                Step::Run(run, batch) => {
-                    return Some(self.begin(&mut state, run, batch, parts, now));
-                }
-                Step::Expired(requests) => {
-                    drop(state);
-                    requests.into_iter().for_each(|request| request.expire("in the queue"));
-                }
-                Step::Wait(until) => {
-                    until.into_iter().for_each(|due| poller.wake_after(due - now));
-                    self.desk.vigil.wait(poller, state, now);
-                }
-                Step::Stop => {
-                    // Each thread that stops wakes the next.
-                    poller.wake();
-                    return None;
-                }
-            }
+            state.scheduler.set_aside(run, now);
+            state.wake(None, now);
+        };
+        recorder.inspect(|it| it.begin(parts.iter().map(|part| part.request.sender())));
+        if survive(|| worker.run(parts, reason, &on_cpu, done)).is_none() {
+            worker.recover();
+            finish_all(parts, done);
         }
+        recorder.inspect(|it| it.end());
+        if worker.take_failure() {
+            self.device.state.lock().scheduler.note_failure(run);
+        }
+    }
+
+    /// Gives the time. `done` may be left with completions to deliver.
+    pub fn end(
+        &self,
+        Running { run, batch, outline, busy, started }: Running,
+        done: &mut Completions,
+    ) -> Instant {
+        let ended = Instant::now();
+        // Among several clients, a reply could bring a request before the scheduler expects it.
+        if !batch.is_contested {
+            done.deliver_without_waking();
+        }
+        let charged = self.device.state.lock().finish(run, ended, done);
+        self.meter.note_batch(outline, started..ended, charged);
+        drop(busy);
+        ended
     }
 }
 
-/// `None` after a panic, which must not end a thread that others depend on.
-pub fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    outcome
-        .inspect_err(|_| tracing::error!("a batch was lost to a bug in pillion; please report it"))
-        .ok()
+impl InlineQueue for ModelQueue {
+    fn run_inline(&self, done: &mut Completions) -> bool {
+        let mut inline = self.inline.try_lock();
+        let Some(Some(InlineExecutor { executor, parts, recorder })) = inline.as_deref_mut() else {
+            return false;
+        };
+        let mut state = self.device.state.lock();
+        let now = Instant::now();
+        let Some((run, batch)) = state.scheduler.next_if_brief(self.id, BRIEF, now, parts) else {
+            return false;
+        };
+        state.wake(Some(self.id), now);
+        let running = self.begin(&mut state, run, batch, parts, now);
+        drop(state);
+        *recorder = recorder.take().or_else(|| self.recorder());
+        self.run((run, batch.reason), executor, parts, recorder.as_ref(), done);
+        drop(inline);
+        self.end(running, done);
+        done.deliver_without_waking();
+        true
+    }
+
+    fn wake(&self) {
+        self.poll_group.poller.wake();
+    }
+
+    fn wake_neighbours(&self) {
+        self.device.state.lock().wake(None, Instant::now());
+    }
 }
 
 impl Drop for ModelQueue {
     fn drop(&mut self) {
         let mut state = self.device.state.lock();
-        let (left, post) =
-            (state.scheduler.remove_queue(self.queue), state.posts.remove(&self.queue));
-        drop(state);
-        drop(post);
-        let gone: Error = error!(NotFound, "model {:?} has been unloaded", self.label.name);
-        left.iter().for_each(|request| request.fail(gone.clone()));
+        let (left, entry) = (state.scheduler.remove_queue(self.id), state.queues.remove(&self.id));
+        drop((state, entry));
+        let gone = || error!(NotFound, "model {:?} has been unloaded", self.label.name);
+        alarm::deliver_elsewhere(|done| left.into_iter().for_each(|it| it.reject(gone(), done)));
     }
 }

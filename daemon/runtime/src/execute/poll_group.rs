@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::poller::{EventSource, Poller};
+use super::ring_poller::RingPoller;
 use super::timer::Timer;
-use super::{Feed, Poller, RingPoller};
 
 /// After a batch this short, the next is expected to be over before a stand-in would be of use.
 pub(super) const BRIEF: Duration = Duration::from_micros(50);
@@ -20,7 +21,7 @@ const GRACE: Duration = Duration::from_millis(2);
 
 pub struct PollGroup {
     pub poller: Arc<Poller>,
-    pub vigil: RingPoller,
+    pub rings: RingPoller,
     reader: Arc<Poller>,
     /// Tells the reader thread to look whether it is needed.
     reminder: Timer,
@@ -37,17 +38,17 @@ impl PollGroup {
     /// It starts with no thread of its own, and is read by `reader` for as long as it has none.
     pub fn new(reader: &Arc<Poller>) -> io::Result<Arc<Self>> {
         let presence = Presence { free_threads: 0, has_stand_in: true, reminder_due: None };
-        let desk = Arc::new(Self {
+        let poll_group = Arc::new(Self {
             poller: Poller::new()?,
-            vigil: RingPoller::new(),
+            rings: RingPoller::new(),
             reader: reader.clone(),
             reminder: Timer::new()?,
             presence: Mutex::new(presence),
         });
-        let feed: Weak<Self> = Arc::downgrade(&desk);
-        reader.add(desk.poller.as_fd(), feed.clone())?;
-        reader.add(desk.reminder.as_fd(), feed)?;
-        Ok(desk)
+        let source: Weak<Self> = Arc::downgrade(&poll_group);
+        reader.add(poll_group.poller.as_fd(), source.clone())?;
+        reader.add(poll_group.reminder.as_fd(), source)?;
+        Ok(poll_group)
     }
 
     /// Whether nobody stands in for the next absence after one like this.
@@ -77,7 +78,7 @@ impl PollGroup {
             self.set_stand_in(&mut presence, true);
         }
         drop(presence);
-        self.vigil.end();
+        self.rings.end();
     }
 
     fn set_stand_in(&self, presence: &mut Presence, is_needed: bool) {
@@ -87,7 +88,7 @@ impl PollGroup {
     }
 }
 
-impl Feed for PollGroup {
+impl EventSource for PollGroup {
     fn read(&self) {
         let mut presence = self.presence.lock();
         self.reminder.acknowledge();
@@ -95,7 +96,7 @@ impl Feed for PollGroup {
         if presence.free_threads == 0 {
             self.set_stand_in(&mut presence, true);
             drop(presence);
-            self.vigil.end();
+            self.rings.end();
             self.poller.read_waiting();
         }
     }
@@ -119,7 +120,7 @@ mod tests {
     /// Reports the name of each thread that reads a byte from it.
     struct Probe(UnixStream, mpsc::Sender<String>);
 
-    impl Feed for Probe {
+    impl EventSource for Probe {
         fn read(&self) {
             if (&self.0).read(&mut [0]).is_ok() {
                 self.1.send(std::thread::current().name().unwrap().to_owned()).unwrap();
@@ -129,24 +130,24 @@ mod tests {
 
     #[test]
     fn a_free_thread_reads_its_clients_and_the_reader_stands_in_for_a_busy_one() {
-        let desk = PollGroup::new(&Poller::start("reader").unwrap()).unwrap();
+        let poll_group = PollGroup::new(&Poller::start("reader").unwrap()).unwrap();
         let ((mut client, socket), (report, readers)) =
             (UnixStream::pair().unwrap(), mpsc::channel());
         socket.set_nonblocking(true).unwrap();
         let probe = Arc::new(Probe(socket, report));
-        desk.poller.add(probe.0.as_fd(), Arc::<Probe>::downgrade(&probe)).unwrap();
+        poll_group.poller.add(probe.0.as_fd(), Arc::<Probe>::downgrade(&probe)).unwrap();
         let next_reader = || readers.recv_timeout(Duration::from_secs(60)).unwrap();
 
-        desk.arrive();
+        poll_group.arrive();
         client.write_all(&[0]).unwrap();
-        desk.poller.sleep(());
+        poll_group.poller.sleep(());
         assert_ne!(next_reader(), "reader");
         // Whether the absence was expected to be brief or not, and again after each kind.
         for last_absence in [Duration::ZERO, Duration::ZERO, Duration::MAX, Duration::ZERO] {
-            desk.leave(Instant::now(), last_absence);
+            poll_group.leave(Instant::now(), last_absence);
             client.write_all(&[0]).unwrap();
             assert_eq!(next_reader(), "reader");
-            desk.arrive();
+            poll_group.arrive();
         }
     }
 }

@@ -19,10 +19,10 @@ const ALARM: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 32;
 /// Beside 0, the states of the thread that waits without sleeping.
 const AWAKE: u8 = 1;
-const RUNG: u8 = 2;
+const WOKEN: u8 = 2;
 
 /// A source of requests that any thread can read.
-pub trait Feed: Send + Sync {
+pub trait EventSource: Send + Sync {
     /// Reads some of what has come, without blocking. There may be nothing.
     fn read(&self);
 }
@@ -33,25 +33,25 @@ pub struct Poller {
     event_fd: OwnedFd,
     timer: Timer,
     /// By descriptor.
-    feeds: Mutex<BTreeMap<u64, Weak<dyn Feed>>>,
+    sources: Mutex<BTreeMap<u64, Weak<dyn EventSource>>>,
     sleepers: AtomicUsize,
     spinner: AtomicU8,
 }
 
-/// While it lives, [`Poller::ring`] makes no system call. Its owner must then look for work.
+/// While it lives, [`Poller::wake`] makes no system call. Its owner must then look for work.
 pub struct Awake<'a>(&'a AtomicU8);
 
 impl Poller {
-    /// Starts a thread that does nothing but read, and gives its list.
+    /// Starts a thread that does nothing but read, and gives its poller.
     pub fn start(thread: &str) -> io::Result<Arc<Self>> {
-        let list = Self::new()?;
-        let watched = list.clone();
+        let poller = Self::new()?;
+        let watched = poller.clone();
         std::thread::Builder::new().name(thread.into()).spawn(move || {
             loop {
                 watched.sleep(());
             }
         })?;
-        Ok(list)
+        Ok(poller)
     }
 
     pub fn new() -> io::Result<Arc<Self>> {
@@ -61,49 +61,53 @@ impl Poller {
         for source in [event_fd.as_fd(), timer.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
         }
-        let (feeds, sleepers, spinner) = Default::default();
-        Ok(Arc::new(Self { epoll, event_fd, timer, feeds, sleepers, spinner }))
+        let (sources, sleepers, spinner) = Default::default();
+        Ok(Arc::new(Self { epoll, event_fd, timer, sources, sleepers, spinner }))
     }
 
-    pub fn add(&self, source: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
-        self.add_for(EventFlags::IN, source, feed)
+    pub fn add(&self, fd: BorrowedFd<'_>, source: Weak<dyn EventSource>) -> io::Result<()> {
+        self.add_for(EventFlags::IN, fd, source)
     }
 
-    /// Its feed is read once, when the other end of the socket has closed.
-    pub fn await_hang_up(&self, socket: BorrowedFd<'_>, feed: Weak<dyn Feed>) -> io::Result<()> {
-        self.add_for(EventFlags::RDHUP | EventFlags::ONESHOT, socket, feed)
+    /// Its source is read once, when the other end of the socket has closed.
+    pub fn await_hang_up(
+        &self,
+        socket: BorrowedFd<'_>,
+        source: Weak<dyn EventSource>,
+    ) -> io::Result<()> {
+        self.add_for(EventFlags::RDHUP | EventFlags::ONESHOT, socket, source)
     }
 
     fn add_for(
         &self,
         events: EventFlags,
-        source: BorrowedFd<'_>,
-        feed: Weak<dyn Feed>,
+        fd: BorrowedFd<'_>,
+        source: Weak<dyn EventSource>,
     ) -> io::Result<()> {
-        let mut feeds = self.feeds.lock();
-        epoll::add(&self.epoll, source, EventData::new_u64(key(source)), events)?;
-        feeds.insert(key(source), feed);
+        let mut sources = self.sources.lock();
+        epoll::add(&self.epoll, fd, EventData::new_u64(key(fd)), events)?;
+        sources.insert(key(fd), source);
         Ok(())
     }
 
-    pub fn remove(&self, source: BorrowedFd<'_>) {
-        let _ = epoll::delete(&self.epoll, source);
-        self.feeds.lock().remove(&key(source));
+    pub fn remove(&self, fd: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, fd);
+        self.sources.lock().remove(&key(fd));
     }
 
     /// Stops or resumes watching a source that has been added.
-    pub fn set_paused(&self, source: BorrowedFd<'_>, is_paused: bool) {
+    pub fn set_paused(&self, fd: BorrowedFd<'_>, is_paused: bool) {
         let events = if is_paused { EventFlags::empty() } else { EventFlags::IN };
         // Changing an entry that exists cannot fail.
-        let _ = epoll::modify(&self.epoll, source, EventData::new_u64(key(source)), events);
+        let _ = epoll::modify(&self.epoll, fd, EventData::new_u64(key(fd)), events);
     }
 
-    /// Sleeps until something happens, and reads the feeds that have news. `guard` is released
-    /// once [`Poller::ring`] would wake this thread.
+    /// Sleeps until something happens, and reads the sources that have news. `guard` is released
+    /// once [`Poller::wake`] would wake this thread.
     pub fn sleep<Guard>(&self, guard: Guard) {
         self.sleepers.fetch_add(1, Ordering::SeqCst);
         drop(guard);
-        self.read_feeds(None, || _ = self.sleepers.fetch_sub(1, Ordering::SeqCst));
+        self.read_sources(None, || _ = self.sleepers.fetch_sub(1, Ordering::SeqCst));
     }
 
     /// For one thread at a time, in place of [`Poller::sleep`].
@@ -118,7 +122,8 @@ impl Poller {
     pub fn wake(&self) {
         let spinner = &self.spinner;
         let is_heard = spinner.load(Ordering::Acquire) != 0
-            && spinner.compare_exchange(AWAKE, RUNG, Ordering::AcqRel, Ordering::Acquire) != Err(0);
+            && spinner.compare_exchange(AWAKE, WOKEN, Ordering::AcqRel, Ordering::Acquire)
+                != Err(0);
         if !is_heard && self.sleepers.load(Ordering::SeqCst) > 0 {
             let _ = rustix::io::write(&self.event_fd, &1_u64.to_ne_bytes());
         }
@@ -129,25 +134,25 @@ impl Poller {
         self.timer.set(delay);
     }
 
-    /// For a thread that is not one of the list's own: reads the feeds that have news now.
+    /// For a thread that is not one of the poller's own: reads the sources that have news now.
     pub fn read_waiting(&self) {
-        if self.read_feeds(Some(&Timespec::default()), || ()) {
+        if self.read_sources(Some(&Timespec::default()), || ()) {
             // The alarm was for one of them.
             self.wake();
         }
     }
 
     /// Gives whether the eventfd or the timer went off.
-    fn read_feeds(&self, timeout: Option<&Timespec>, on_waking: impl FnOnce()) -> bool {
+    fn read_sources(&self, timeout: Option<&Timespec>, on_waking: impl FnOnce()) -> bool {
         let mut space = [MaybeUninit::uninit(); EVENTS_AT_ONCE];
         let woken = epoll::wait(&self.epoll, &mut space, timeout);
         on_waking();
         // Only a signal makes the wait fail.
         let Ok((events, _)) = woken else { return false };
         for event in &*events {
-            let feed = self.feeds.lock().get(&event.data.u64()).and_then(Weak::upgrade);
-            if let Some(feed) = feed {
-                feed.read();
+            let source = self.sources.lock().get(&event.data.u64()).and_then(Weak::upgrade);
+            if let Some(source) = source {
+                source.read();
             }
         }
         events.iter().any(|event| event.data.u64() == ALARM)
@@ -155,8 +160,8 @@ impl Poller {
 }
 
 impl Awake<'_> {
-    pub fn was_rung(&self) -> bool {
-        self.0.load(Ordering::Acquire) == RUNG
+    pub fn was_woken(&self) -> bool {
+        self.0.load(Ordering::Acquire) == WOKEN
     }
 }
 
@@ -172,6 +177,6 @@ impl AsFd for Poller {
     }
 }
 
-fn key(source: BorrowedFd<'_>) -> u64 {
-    source.as_raw_fd() as u64
+fn key(fd: BorrowedFd<'_>) -> u64 {
+    fd.as_raw_fd() as u64
 }

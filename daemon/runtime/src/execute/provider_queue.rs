@@ -5,18 +5,22 @@ use std::thread;
 use std::time::Instant;
 
 use pillion_protocol::Result;
-use pillion_scheduler::Policy;
 
+use super::devices::Devices;
+use super::instance::Label;
 use super::model_queue::ModelQueue;
-use super::{Devices, Label, Plan, PollGroup, Worker, cannot_start};
+use super::plan::Plan;
+use super::poll_group::PollGroup;
+use super::serve::serve;
+use super::worker::{Worker, cannot_start};
+use crate::completions::Completions;
 use crate::observe::Meter;
 use crate::request::Shared;
 
 /// It shares its time among its callers, and takes none from any other model. So its work can
 /// wait for other models. Dropping it closes it.
 pub struct ProviderQueue {
-    station: Arc<ModelQueue>,
-    plan: Arc<Plan>,
+    queue: Arc<ModelQueue>,
 }
 
 impl ProviderQueue {
@@ -26,62 +30,52 @@ impl ProviderQueue {
         meter: &Arc<Meter>,
         devices: &Devices,
     ) -> Result<Self> {
-        let Label { max_wait, latency_target, .. } = **label;
-        let max_batch = plan.max_batch.unwrap_or(1);
-        let policy =
-            Policy { max_batch, max_wait, latency_target, abreast: 1, splits: plan.splits };
-        let device = devices.make_private().map_err(cannot_start)?;
-        let desk = PollGroup::new(&devices.reader).map_err(cannot_start)?;
-        let station = ModelQueue::new(device, desk, policy, label, meter.clone(), true);
-        Ok(Self { station, plan: plan.clone() })
+        let (device, meter) = (devices.make_private(), meter.clone());
+        let poll_group = PollGroup::new(&devices.reader).map_err(cannot_start)?;
+        Ok(Self { queue: ModelQueue::new(device, poll_group, (plan, label), meter, 1, false) })
     }
 
-    /// Adds a thread, which runs until it is dismissed, or the booth is closed and empty.
-    pub fn hire<W: Worker>(&self, worker: impl FnOnce() -> W + Send + 'static) -> Result<()> {
-        let station = self.station.clone();
+    /// Adds a thread, which runs until it is removed, or the queue is closed and empty.
+    pub fn add_thread<W: Worker>(&self, worker: impl FnOnce() -> W + Send + 'static) -> Result<()> {
+        let queue = self.queue.clone();
         let thread = thread::Builder::new().name("provider".into());
-        thread.spawn(move || station.serve(&mut worker())).map(drop).map_err(cannot_start)
+        thread.spawn(move || serve(&queue, &mut worker())).map(drop).map_err(cannot_start)
     }
 
     /// Whichever thread is next free goes.
-    pub fn dismiss(&self) {
-        self.station.dismiss();
+    pub fn remove_thread(&self) {
+        self.queue.remove_thread();
     }
 
-    pub fn set_abreast(&self, batches: usize) {
-        self.station.set_abreast(batches);
+    pub fn set_concurrency(&self, batches: usize) {
+        self.queue.set_concurrency(batches);
     }
 
-    pub fn submit(&self, request: Shared) {
-        let since = self.station.drop_stale(&request).unwrap_or(request.urgency.arrived);
-        self.submit_as_of(request, since);
+    pub fn submit(&self, request: Shared, done: &mut Completions) {
+        let stale = self.queue.drop_stale(&request, done);
+        self.queue.submit(request, stale, done);
     }
 
     /// For a stream's turn, which replaces no other request.
-    pub fn submit_again(&self, request: Shared) {
-        self.submit_as_of(request, Instant::now());
-    }
-
-    fn submit_as_of(&self, request: Shared, since: Instant) {
-        let work = self.plan.work(&request, false);
-        self.station.submit(request, work, since);
+    pub fn submit_again(&self, request: Shared, done: &mut Completions) {
+        self.queue.submit(request, Some(Instant::now()), done);
     }
 
     pub fn withdraw_all(&self) -> Vec<Shared> {
-        self.station.withdraw_all()
+        self.queue.withdraw_all()
     }
 
-    pub fn desk(&self) -> &Arc<PollGroup> {
-        &self.station.desk
+    pub fn poll_group(&self) -> &Arc<PollGroup> {
+        &self.queue.poll_group
     }
 
     pub fn queued(&self) -> usize {
-        self.station.queued()
+        self.queue.queued()
     }
 
     /// Takes no more requests.
     pub fn close(&self) {
-        self.station.close();
+        self.queue.close();
     }
 }
 

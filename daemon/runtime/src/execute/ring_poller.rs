@@ -1,4 +1,4 @@
-//! Polls the rings of a desk's clients in place of sleeping, while their calls come thick and fast.
+//! Polls the rings of a poll group's clients in place of sleeping, while their calls keep coming.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Weak};
@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_memory::spin::{Cores, Spinner};
 
-use super::Poller;
+use super::poller::Poller;
 
 /// Further clients use their sockets, so that a round of polls stays short.
-const WATCHED: usize = 64;
+const RINGS: usize = 64;
 /// A thread that spins reads its sockets this often.
-const GLANCE: Duration = Duration::from_micros(40);
+const SOCKET_INTERVAL: Duration = Duration::from_micros(40);
 /// A ring that has been empty for this long is no longer polled.
-const PATIENCE: Duration = Duration::from_millis(1);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(1);
 /// Between two offers of the core to others, while a GPU's work is about to end.
 const POLLS_PER_YIELD: usize = 64;
 
@@ -22,39 +22,39 @@ static CORES: LazyLock<Cores> = LazyLock::new(Cores::available);
 static CORES_TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// A source of requests that has a ring.
-pub trait RingFeed: Send + Sync {
+pub trait RingSource: Send + Sync {
     /// Reads what the ring has. From now on its client does not wake anyone.
-    fn poll(&self, vigil: &RingPoller) -> Polled;
+    fn poll(&self, rings: &RingPoller) -> Polled;
 
-    /// It will not be polled again, unless it introduces itself again.
-    fn release(&self, vigil: &RingPoller, is_expected_back: bool);
+    /// It will not be polled again, unless it registers again.
+    fn release(&self, rings: &RingPoller, is_expected_back: bool);
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Polled {
     Nothing,
     News,
-    /// It has closed, or moved to another desk.
+    /// It has closed, or moved to another poll group.
     Gone,
 }
 
 /// Whoever has polled must see to it that there is a further poll, or else [`RingPoller::end`].
 pub struct RingPoller {
-    introduced: Mutex<Vec<Weak<dyn RingFeed>>>,
-    has_introduced: AtomicBool,
-    is_watching: AtomicBool,
+    registered: Mutex<Vec<Weak<dyn RingSource>>>,
+    has_registered: AtomicBool,
+    is_polling: AtomicBool,
     state: Mutex<State>,
 }
 
 struct State {
     /// Each with whether it has had news lately.
-    watched: Vec<(Arc<dyn RingFeed>, bool)>,
-    /// Trades places with `introduced`.
-    spare: Vec<Weak<dyn RingFeed>>,
+    sources: Vec<(Arc<dyn RingSource>, bool)>,
+    /// Is swapped with `registered`.
+    spare: Vec<Weak<dyn RingSource>>,
     spinner: Spinner,
     /// Present while the thread spins from one brief batch to the next.
     core: Option<CoresTaken>,
-    glanced: Instant,
+    sockets_read: Instant,
     pruned: Instant,
 }
 
@@ -83,30 +83,30 @@ impl Drop for CoresTaken {
 impl RingPoller {
     pub(super) fn new() -> Self {
         let (now, spinner) = (Instant::now(), Spinner::new(*CORES));
-        let (introduced, has_introduced, is_watching, watched, spare) = Default::default();
-        let state = State { watched, spare, spinner, core: None, glanced: now, pruned: now };
-        Self { introduced, has_introduced, is_watching, state: Mutex::new(state) }
+        let (registered, has_registered, is_polling, sources, spare) = Default::default();
+        let state = State { sources, spare, spinner, core: None, sockets_read: now, pruned: now };
+        Self { registered, has_registered, is_polling, state: Mutex::new(state) }
     }
 
     /// Gives whether there is room for it.
-    pub fn introduce(&self, feed: Weak<dyn RingFeed>) -> bool {
-        let mut introduced = self.introduced.lock();
-        self.has_introduced.store(true, Relaxed);
-        introduced.len() < WATCHED && {
-            introduced.push(feed);
+    pub fn register(&self, source: Weak<dyn RingSource>) -> bool {
+        let mut registered = self.registered.lock();
+        self.has_registered.store(true, Relaxed);
+        registered.len() < RINGS && {
+            registered.push(source);
             true
         }
     }
 
     /// In place of [`Poller::sleep`], and with the same promises. It may return for no reason.
     pub fn wait<Guard>(&self, poller: &Poller, guard: Guard, now: Instant) {
-        let has_clients = self.is_watching.load(Relaxed) || self.has_introduced.load(Relaxed);
+        let has_clients = self.is_polling.load(Relaxed) || self.has_registered.load(Relaxed);
         let Some(mut state) = has_clients.then(|| self.state.try_lock()).flatten() else {
             return poller.sleep(guard);
         };
         if !(state.spinner.is_worthwhile() && state.has_a_core()) {
             state.core = None;
-            if state.watched.is_empty() {
+            if state.sources.is_empty() {
                 drop(state);
                 return poller.sleep(guard);
             }
@@ -114,17 +114,41 @@ impl RingPoller {
             return self.release_all(&mut state);
         }
         let awake = poller.stay_awake(guard);
-        self.review(&mut state, now);
-        let State { watched, spinner, glanced, .. } = &mut *state;
-        let mut glance = |now| glance(poller, glanced, now);
-        glance(now);
+        self.spin_with(&mut state, poller, now, || awake.was_woken());
+    }
+
+    /// Whether its clients have lately sent by ring.
+    pub fn is_polling(&self) -> bool {
+        self.is_polling.load(Relaxed)
+    }
+
+    /// Reads the rings until one has news or `is_done`, and gives whether that came. It never sleeps.
+    pub fn spin(&self, poller: &Poller, now: Instant, is_done: impl Fn() -> bool) -> bool {
+        self.state.try_lock().is_some_and(|mut state| {
+            state.spinner.is_worthwhile()
+                && state.has_a_core()
+                && self.spin_with(&mut state, poller, now, is_done)
+        })
+    }
+
+    fn spin_with(
+        &self,
+        state: &mut State,
+        poller: &Poller,
+        now: Instant,
+        is_done: impl Fn() -> bool,
+    ) -> bool {
+        self.review(state, now);
+        let State { sources, spinner, sockets_read, .. } = state;
+        read_sockets(poller, sockets_read, now);
         let has_news = spinner.spin(|now| {
-            now.into_iter().for_each(&mut glance);
-            self.poll_each(watched) | awake.was_rung()
+            now.into_iter().for_each(|now| read_sockets(poller, sockets_read, now));
+            self.poll_each(sources) | is_done()
         });
         if !has_news {
-            self.release_all(&mut state);
+            self.release_all(state);
         }
+        has_news
     }
 
     /// Whether there is a core to spin on until a GPU's work ends.
@@ -147,9 +171,9 @@ impl RingPoller {
         let state = &mut *self.state.lock();
         self.review(state, now);
         while now < end {
-            glance(poller, &mut state.glanced, now);
+            read_sockets(poller, &mut state.sockets_read, now);
             let mut has_news =
-                || is_done() || self.poll_each(&mut state.watched) || awake.was_rung();
+                || is_done() || self.poll_each(&mut state.sources) || awake.was_woken();
             if (0..POLLS_PER_YIELD).any(|_| has_news()) {
                 break;
             }
@@ -161,13 +185,13 @@ impl RingPoller {
 
     /// As [`RingPoller::wait`] with no spin, for clients who are waiting for their answers.
     pub fn sleep<Guard>(&self, poller: &Poller, guard: Guard) {
-        if !self.is_watching.load(Relaxed) {
+        if !self.is_polling.load(Relaxed) {
             self.state.try_lock().into_iter().for_each(|mut state| state.core = None);
             return poller.sleep(guard);
         }
         drop(guard);
         let state = &mut *self.state.lock();
-        state.watched.iter_mut().for_each(|(_, is_lively)| *is_lively = true);
+        state.sources.iter_mut().for_each(|(_, is_active)| *is_active = true);
         self.release_all(state);
     }
 
@@ -175,69 +199,69 @@ impl RingPoller {
     pub fn keep_up(&self, poller: &Poller, now: Instant) {
         self.poll(now);
         let mut state = self.state.lock();
-        if now > state.glanced + PATIENCE {
-            glance(poller, &mut state.glanced, now);
+        if now > state.sockets_read + IDLE_TIMEOUT {
+            read_sockets(poller, &mut state.sockets_read, now);
         }
     }
 
     /// For a thread that goes from one batch to the next.
     pub fn poll(&self, now: Instant) {
         if let Some(mut state) =
-            self.is_watching.load(Relaxed).then(|| self.state.try_lock()).flatten()
+            self.is_polling.load(Relaxed).then(|| self.state.try_lock()).flatten()
         {
             self.review(&mut state, now);
-            self.poll_each(&mut state.watched);
+            self.poll_each(&mut state.sources);
         }
     }
 
     /// Sends every client back to its socket.
     pub fn end(&self) {
-        if self.is_watching.load(Relaxed) {
+        if self.is_polling.load(Relaxed) {
             self.release_all(&mut self.state.lock());
         }
     }
 
-    fn poll_each(&self, watched: &mut Vec<(Arc<dyn RingFeed>, bool)>) -> bool {
+    fn poll_each(&self, sources: &mut Vec<(Arc<dyn RingSource>, bool)>) -> bool {
         let mut has_news = false;
-        watched.retain_mut(|(feed, is_lively)| {
-            let polled = feed.poll(self);
-            *is_lively |= polled == Polled::News;
+        sources.retain_mut(|(source, is_active)| {
+            let polled = source.poll(self);
+            *is_active |= polled == Polled::News;
             has_news |= polled == Polled::News;
             polled != Polled::Gone
         });
         has_news
     }
 
-    /// Takes in newcomers, and lets go of those who have fallen silent.
+    /// Adds the rings that have registered, and releases the idle ones.
     fn review(&self, state: &mut State, now: Instant) {
-        let State { watched, spare, pruned, .. } = state;
-        self.is_watching.store(true, Relaxed);
-        if now > *pruned + PATIENCE {
+        let State { sources, spare, pruned, .. } = state;
+        self.is_polling.store(true, Relaxed);
+        if now > *pruned + IDLE_TIMEOUT {
             *pruned = now;
-            let silent = watched.extract_if(.., |(_, is_lively)| !std::mem::take(is_lively));
-            silent.for_each(|(feed, _)| feed.release(self, false));
+            let silent = sources.extract_if(.., |(_, is_active)| !std::mem::take(is_active));
+            silent.for_each(|(source, _)| source.release(self, false));
         }
-        if self.has_introduced.load(Relaxed) {
-            self.has_introduced.store(false, Relaxed);
-            std::mem::swap(spare, &mut self.introduced.lock());
-            for feed in spare.drain(..).filter_map(|feed| feed.upgrade()) {
-                match watched.len() < WATCHED {
-                    true => watched.push((feed, false)),
-                    false => feed.release(self, false),
+        if self.has_registered.load(Relaxed) {
+            self.has_registered.store(false, Relaxed);
+            std::mem::swap(spare, &mut self.registered.lock());
+            for source in spare.drain(..).filter_map(|source| source.upgrade()) {
+                match sources.len() < RINGS {
+                    true => sources.push((source, false)),
+                    false => source.release(self, false),
                 }
             }
         }
     }
 
     fn release_all(&self, state: &mut State) {
-        state.watched.drain(..).for_each(|(feed, is_lively)| feed.release(self, is_lively));
+        state.sources.drain(..).for_each(|(source, is_active)| source.release(self, is_active));
         state.core = None;
-        self.is_watching.store(false, Relaxed);
+        self.is_polling.store(false, Relaxed);
     }
 }
 
-fn glance(poller: &Poller, last: &mut Instant, now: Instant) {
-    if now > *last + GLANCE {
+fn read_sockets(poller: &Poller, last: &mut Instant, now: Instant) {
+    if now > *last + SOCKET_INTERVAL {
         *last = now;
         poller.read_waiting();
     }

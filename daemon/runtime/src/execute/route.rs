@@ -5,7 +5,9 @@ use pillion_protocol::{Fallback, Result, fail};
 use pillion_tensor::Layout;
 
 use super::geometry::{Geometry, Size, count_rows};
-use super::{Part, Plan, Reserves};
+use super::instance::Reserves;
+use super::plan::Plan;
+use super::worker::Part;
 use crate::programs::{Lease, ProgramTable};
 
 pub enum Route {
@@ -20,17 +22,17 @@ pub struct Way {
     pub program: Option<Lease>,
 }
 
-/// The way of a batch that needs no fallback. It leaves no wish for a missing program.
-pub fn direct(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Gpu) -> Option<Way> {
+/// The way of a batch that needs no fallback. It has no missing program compiled.
+pub fn planned(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Gpu) -> Option<Way> {
     let is_regular = |part: &Part| part.request.too_large().is_none() && !part.request.has_failed();
     if !parts.iter().all(is_regular) || (plan.has_fixed_rows && parts[0].rows.is_none()) {
         return None;
     }
-    let Some(shelf) = &reserves.shelf else {
+    let Some(programs) = &reserves.programs else {
         return Some(Way { size: size_on(Some(gpu), plan, parts), fallback: None, program: None });
     };
     let size = Size::bucket(plan, parts);
-    let program = shelf.find(&Geometry::new(plan, parts, size).layouts(parts))?;
+    let program = programs.find(&Geometry::new(plan, parts, size).layouts(parts))?;
     Some(Way { size, fallback: None, program: Some(program) })
 }
 
@@ -63,13 +65,15 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
         }
         return on_cpu();
     }
-    let Some(shelf) = &reserves.shelf else { return run(size_on(gpu, plan, parts), None, None) };
+    let Some(programs) = &reserves.programs else {
+        return run(size_on(gpu, plan, parts), None, None);
+    };
     let bucket = Size::bucket(plan, parts);
-    let missing = match shelf.take(&Geometry::new(plan, parts, bucket).layouts(parts)) {
+    let missing = match programs.take(&Geometry::new(plan, parts, bucket).layouts(parts)) {
         Ok(program) => return run(bucket, None, Some(program)),
         Err(missing) => missing,
     };
-    match other_bucket(plan, shelf, parts).filter(|_| shelf.needs.may_fall_back) {
+    match other_bucket(plan, programs, parts).filter(|_| programs.needs.may_fall_back) {
         Some((size, _)) if runs(parts, size) > 1 => Ok(Route::Split(size.rows)),
         Some((size, program)) => run(size, Some(Fallback::Bucket), Some(program)),
         None if reserves.cpu.is_some() => on_cpu(),
@@ -78,7 +82,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
 }
 
 /// The program that needs the fewest runs, and of those the smallest.
-fn other_bucket(plan: &Plan, shelf: &ProgramTable, parts: &[Part]) -> Option<(Size, Lease)> {
+fn other_bucket(plan: &Plan, programs: &ProgramTable, parts: &[Part]) -> Option<(Size, Lease)> {
     let least = Size::least(plan, parts);
     let size_of = |inputs: &[Layout]| {
         let length =
@@ -90,7 +94,7 @@ fn other_bucket(plan: &Plan, shelf: &ProgramTable, parts: &[Part]) -> Option<(Si
     let cost = |inputs: &[Layout]| {
         Some((runs(parts, size_of(inputs)?), inputs.iter().map(Layout::elements).sum::<usize>()))
     };
-    let program = shelf.cheapest(cost)?;
+    let program = programs.cheapest(cost)?;
     Some((size_of(&program.inputs)?, program))
 }
 
@@ -99,10 +103,10 @@ fn runs(parts: &[Part], size: Size) -> usize {
 }
 
 /// The same rows, in batches of at most `most`.
-pub fn split(parts: Vec<Part>, most: usize) -> Vec<Vec<Part>> {
+pub fn split(parts: &[Part], most: usize) -> Vec<Vec<Part>> {
     let (mut batches, mut room) = (Vec::new(), 0);
     for Part { request, rows } in parts {
-        let mut rows = rows.unwrap_or_default();
+        let mut rows = rows.clone().unwrap_or_default();
         while !rows.is_empty() {
             if room == 0 {
                 batches.push(Vec::new());

@@ -6,8 +6,8 @@ use pillion_engine::Wanted;
 use pillion_protocol::{DType, Result};
 use pillion_tensor::{Copier, Tensor};
 
-use super::geometry::{Geometry, share, whole};
-use super::{Part, SMALL_COPY};
+use super::geometry::{Geometry, SMALL_COPY, share, whole};
+use super::worker::Part;
 
 pub struct Scatter<'a> {
     pub geometry: Geometry<'a>,

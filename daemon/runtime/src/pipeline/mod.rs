@@ -14,9 +14,10 @@ use std::sync::Arc;
 use pillion_protocol::ModelInfo;
 
 pub use self::graph::{Graph, Interface, in_step};
-use self::run::Run;
+use self::run::{Bound, Run};
 use self::tensors::Scratch;
 use crate::cache::Cache;
+use crate::completions::Completions;
 use crate::endpoint::Directory;
 use crate::execute::Devices;
 use crate::observe::Meter;
@@ -26,18 +27,6 @@ pub struct Pipeline {
     pub info: ModelInfo,
     pub meter: Arc<Meter>,
     bound: Arc<Bound>,
-}
-
-/// What its requests in flight share, and keep if it is replaced.
-struct Bound {
-    graph: Arc<Graph>,
-    directory: Arc<dyn Directory>,
-    devices: Arc<Devices>,
-    /// By step.
-    caches: Vec<Option<Arc<Cache>>>,
-    /// By step: what sets its `latest_only` requests apart from others to the same model.
-    salts: Vec<u64>,
-    scratch: Scratch,
 }
 
 impl Pipeline {
@@ -73,8 +62,8 @@ impl Pipeline {
         self.bound.caches.iter().flatten().map(|cache| cache.bytes()).sum()
     }
 
-    pub fn submit(&self, request: Shared) {
+    pub fn submit(&self, request: Shared, done: &mut Completions) {
         request.count_in(&self.meter);
-        Run::start(&self.bound, request);
+        Run::start(&self.bound, request, done);
     }
 }

@@ -1,5 +1,5 @@
-//! Carries out what one request's flow says. It is the caller of each step's request, and goes
-//! with the last of those, which answers its own.
+//! Carries out what one request's flow says. It is the sink of each step's request, and the last of
+//! those to let go of it finishes its own.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -12,17 +12,31 @@ use pillion_scheduler::Urgency;
 use pillion_tensor::{Copier, Few, Tensor};
 
 use super::flow::{Action, FAN_OUT, Flow, Place};
-use super::graph::{STEPS, StepId, ValueId, in_step};
+use super::graph::{Graph, STEPS, StepId, ValueId, in_step};
 use super::tally::Tally;
-use super::{Bound, tensors};
-use crate::endpoint::Endpoint;
+use super::tensors::{self, Scratch};
+use crate::cache::Cache;
+use crate::completions::{Completion, Completions};
+use crate::endpoint::{Directory, Endpoint};
+use crate::execute::Devices;
 use crate::observe::Receipt;
 use crate::quota::Account;
-use crate::request::{
-    Answer, Data, Home, RequestBuilder, ResponseSink, Room, Shared, Steered, Ticket, later,
-};
+use crate::request::{Answer, Control, Home, RequestBuilder, ResponseSink, Room, Shared, Ticket};
 
-pub struct Run {
+/// What a pipeline's requests in flight share, and keep if it is replaced.
+pub(super) struct Bound {
+    pub graph: Arc<Graph>,
+    pub directory: Arc<dyn Directory>,
+    pub devices: Arc<Devices>,
+    /// By step.
+    pub caches: Vec<Option<Arc<Cache>>>,
+    /// By step: what sets its `latest_only` requests apart from others to the same model.
+    pub salts: Vec<u64>,
+    pub scratch: Scratch,
+}
+
+/// Each strong reference to it must end in [`ResponseSink::release`].
+pub(super) struct Run {
     this: Weak<Self>,
     pipeline: Arc<Bound>,
     account: Arc<Account>,
@@ -39,15 +53,15 @@ struct State {
     is_driven: bool,
     failure: Option<Error>,
     /// Of the steps in flight that have any, by their tickets' ids.
-    reins: Vec<(u64, Weak<dyn Steered>)>,
+    controls: Vec<(u64, Weak<dyn Control>)>,
 }
 
 impl Run {
-    pub fn start(pipeline: &Arc<Bound>, request: Shared) {
+    pub fn start(pipeline: &Arc<Bound>, request: Shared, done: &mut Completions) {
         static SEQUENCE: AtomicU64 = AtomicU64::new(1);
         let (flow, tally) =
             (Flow::new(&pipeline.graph, tensors::is_true), Tally::new(&pipeline.graph));
-        let state = State { flow, tally, is_driven: false, failure: None, reins: Vec::new() };
+        let state = State { flow, tally, is_driven: false, failure: None, controls: Vec::new() };
         let run = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             pipeline: pipeline.clone(),
@@ -60,25 +74,26 @@ impl Run {
             state: Mutex::new(state),
             request,
         });
-        run.request.be_steered_by(run.this.clone());
-        run.tell(|state| state.flow.start(run.request.inputs.iter().cloned()));
+        run.request.set_control(run.this.clone(), done);
+        run.tell(done, |state| state.flow.start(run.request.inputs.iter().cloned()));
+        run.release(done);
     }
 
     /// Passes an event on to the flow, and has what follows from it done.
-    fn tell(&self, event: impl FnOnce(&mut State) -> Result<()>) {
+    fn tell(&self, done: &mut Completions, event: impl FnOnce(&mut State) -> Result<()>) {
         let mut state = self.state.lock();
         let outcome = if state.failure.is_none() { event(&mut state) } else { Ok(()) };
         let must_drive =
             !state.flow.actions.is_empty() && !std::mem::replace(&mut state.is_driven, true);
         drop(state);
-        match (outcome, self.this.upgrade()) {
-            (Err(error), _) => self.fail(error),
-            (Ok(()), Some(this)) if must_drive => later::run(move || this.drive()),
-            _ => {}
+        match outcome {
+            Err(error) => self.fail(error, done),
+            Ok(()) if must_drive => self.this.upgrade().into_iter().for_each(|it| done.push(it)),
+            Ok(()) => {}
         }
     }
 
-    fn drive(self: Arc<Self>) {
+    fn drive(self: &Arc<Self>, done: &mut Completions) {
         loop {
             let mut state = self.state.lock();
             let Some(action) = state.flow.actions.pop_front() else {
@@ -88,27 +103,32 @@ impl Run {
             drop(state);
             let outcome = match action {
                 Action::Run(place, inputs) => {
-                    self.launch(place, inputs).map_err(|it| self.blame(place, it))
+                    self.launch(place, inputs, done).map_err(|it| self.blame(place, it))
                 }
                 Action::Join(place, parts) => {
-                    self.join(place, parts).map_err(|it| self.blame(place, it))
+                    self.join(place, parts, done).map_err(|it| self.blame(place, it))
                 }
                 Action::Credit(source) => {
-                    self.credit_source(source, 1);
+                    self.credit_source(source, 1, done);
                     Ok(())
                 }
-                Action::Emit(outputs) => self.deliver(&outputs).map(|()| self.request.send_part()),
-                Action::Finish(Some(outputs)) => self.deliver(&outputs),
+                Action::Emit(outputs) => self.give(&outputs).map(|()| self.request.send_part(done)),
+                Action::Finish(Some(outputs)) => self.give(&outputs),
                 Action::Finish(None) => {
                     self.request.end_stream();
                     Ok(())
                 }
             };
-            outcome.unwrap_or_else(|error| self.fail(error));
+            outcome.unwrap_or_else(|error| self.fail(error, done));
         }
     }
 
-    fn launch(self: &Arc<Self>, place: Place, inputs: Few<Tensor>) -> Result<()> {
+    fn launch(
+        self: &Arc<Self>,
+        place: Place,
+        inputs: Few<Tensor>,
+        done: &mut Completions,
+    ) -> Result<()> {
         let Bound { graph, directory, caches, salts, .. } = &*self.pipeline;
         let step = &graph.steps[place.step];
         let window = match step.streams() {
@@ -123,27 +143,28 @@ impl Run {
         let urgency = Urgency { arrived: Instant::now(), stream, ..self.request.urgency };
         let mut inputs = inputs.into_iter();
         directory.with_step(step.model().unwrap_or_default(), &mut |model: &dyn Endpoint| {
-            let mut draft = RequestBuilder::derived(model.signature());
-            draft.parameters = self.request.parameters.clone();
-            for ((name, _), Tensor { layout, data }) in step.inputs.iter().zip(&mut inputs) {
-                draft.input(name, layout, Data::Shared(data))?;
+            let mut builder = RequestBuilder::derived(model.signature());
+            builder.parameters = self.request.parameters.clone();
+            for ((name, _), input) in step.inputs.iter().zip(&mut inputs) {
+                builder.tensor(name, input)?;
             }
-            step.outputs.iter().try_for_each(|(name, _)| draft.output(name, None, None))?;
-            let request = draft.finish(self, ticket, urgency, 0, None)?;
-            match &caches[place.step] {
-                Some(cache) => cache.submit(request, model, &mut |_| ()),
-                None => model.submit(request, &mut |_| ()),
-            }
+            step.outputs.iter().try_for_each(|(name, _)| builder.output(name, None, None))?;
+            let request = builder.finish(self, ticket, urgency, 0, None)?;
+            let request = match &caches[place.step] {
+                Some(cache) => cache.filter(request, model, done),
+                None => Some(request),
+            };
+            request.map(|request| model.submit(request, done));
             Ok(())
         })?;
         // Whoever failed the run meanwhile did not find this step.
         if self.state.lock().failure.is_some() {
-            self.stop_steps();
+            self.stop_steps(done);
         }
         Ok(())
     }
 
-    fn join(&self, place: Place, parts: Vec<Vec<Tensor>>) -> Result<()> {
+    fn join(&self, place: Place, parts: Vec<Vec<Tensor>>, done: &mut Completions) -> Result<()> {
         let (graph, started, mut stats) = (&self.pipeline.graph, Instant::now(), Stats::default());
         let join = |(&(_, value), parts): (&(String, ValueId), Vec<Tensor>)| {
             let layout = tensors::joined_layout(&graph.values[value].port, &parts)?;
@@ -158,7 +179,7 @@ impl Run {
         let outputs: Few<_> =
             graph.steps[place.step].outputs.iter().zip(parts).map(join).collect::<Result<_>>()?;
         stats.compute_us = started.elapsed().as_secs_f64() * 1e6;
-        self.tell(|state| {
+        self.tell(done, |state| {
             state.tally.add(place.step, &stats, 0.0);
             state.flow.done(place, outputs.into_iter())
         });
@@ -180,7 +201,7 @@ impl Run {
         }
     }
 
-    fn deliver(&self, outputs: &[Option<Tensor>]) -> Result<()> {
+    fn give(&self, outputs: &[Option<Tensor>]) -> Result<()> {
         let ports = &self.pipeline.graph.signature.outputs;
         let asked = self.request.outputs.iter().map(|asked| {
             outputs[asked.index].clone().map_or_else(|| tensors::empty(&ports[asked.index]), Ok)
@@ -192,12 +213,12 @@ impl Run {
         Ok(())
     }
 
-    fn credit_source(&self, source: StepId, parts: usize) {
+    fn credit_source(&self, source: StepId, parts: usize, done: &mut Completions) {
         let state = self.state.lock();
         let task =
-            state.reins.iter().find(|&&(id, _)| id == source as u64).map(|(_, it)| it.clone());
+            state.controls.iter().find(|&&(id, _)| id == source as u64).map(|(_, it)| it.clone());
         drop(state);
-        task.and_then(|task| task.upgrade()).into_iter().for_each(|task| task.credit(parts));
+        task.and_then(|task| task.upgrade()).into_iter().for_each(|task| task.credit(parts, done));
     }
 
     fn blame(&self, place: Place, error: Error) -> Error {
@@ -205,7 +226,7 @@ impl Run {
     }
 
     /// The first failure stands.
-    fn fail(&self, error: Error) {
+    fn fail(&self, error: Error, done: &mut Completions) {
         let mut state = self.state.lock();
         if state.failure.is_some() {
             return;
@@ -214,18 +235,18 @@ impl Run {
         state.flow.abandon();
         drop(state);
         self.request.fail(error);
-        self.this.upgrade().into_iter().for_each(|this| later::run(move || this.stop_steps()));
+        self.stop_steps(done);
     }
 
-    fn stop_steps(&self) {
-        let (reins, reason) =
-            (self.state.lock().reins.clone(), error!(Cancelled, "its pipeline has failed"));
-        reins
+    fn stop_steps(&self, done: &mut Completions) {
+        let (controls, reason) =
+            (self.state.lock().controls.clone(), error!(Cancelled, "its pipeline has failed"));
+        controls
             .iter()
             .filter_map(|(_, task)| task.upgrade())
-            .for_each(|task| task.cancel(reason.clone()));
+            .for_each(|task| task.cancel(&reason, done));
         let connection = self.request.urgency.owner.connection();
-        self.pipeline.devices.cancel(connection, |request| request.is_from(self));
+        self.pipeline.devices.cancel(connection, |request| request.is_from(self), done);
     }
 }
 
@@ -238,10 +259,10 @@ impl ResponseSink for Run {
         self.account.clone()
     }
 
-    fn forewarn(&self, ticket: Ticket, error: &Error) {
+    fn report_failure(&self, ticket: Ticket, error: &Error, done: &mut Completions) {
         let error = self.blame(place(ticket), error.clone());
-        self.request.clone().fail_at_once(error.clone());
-        self.fail(error);
+        self.request.clone().reject_at_once(error.clone(), done);
+        self.fail(error, done);
     }
 
     fn make_room(&self, ticket: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
@@ -250,23 +271,29 @@ impl ResponseSink for Run {
         Ok((self.room_for(value, room)?, Home::Given))
     }
 
-    fn take_reins(&self, ticket: Ticket, task: Weak<dyn Steered>) {
-        self.state.lock().reins.push((ticket.id, task));
+    fn set_control(&self, ticket: Ticket, task: Weak<dyn Control>, _: &mut Completions) {
+        self.state.lock().controls.push((ticket.id, task));
     }
 
-    fn take_part(&self, ticket: Ticket, mut part: Answer<'_>) {
+    fn take_part(&self, ticket: Ticket, mut part: Answer<'_>, done: &mut Completions) {
         let (source, stats) = (place(ticket).step, part.stats);
-        self.tell(|state| {
+        self.tell(done, |state| {
             state.tally.add(source, &stats, stats.compute_us);
             state.flow.part(source, part.take_tensors())
         });
     }
 
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt) {
+    fn answer(
+        &self,
+        ticket: Ticket,
+        outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+        done: &mut Completions,
+    ) {
         let place = place(ticket);
         let streams = self.pipeline.graph.steps[place.step].streams();
-        self.tell(|state| {
-            state.reins.retain(|&(id, _)| id != ticket.id);
+        self.tell(done, |state| {
+            state.controls.retain(|&(id, _)| id != ticket.id);
             let mut answer = outcome.map_err(|error| self.blame(place, error))?;
             if !answer.is_end {
                 state.tally.add(place.step, &answer.stats, receipt.own_compute_us);
@@ -280,26 +307,38 @@ impl ResponseSink for Run {
             }
         });
     }
-}
 
-impl Steered for Run {
-    fn credit(self: Arc<Self>, parts: usize) {
-        self.pipeline
-            .graph
-            .streamed
-            .into_iter()
-            .for_each(|source| self.credit_source(source, parts));
-    }
-
-    fn cancel(self: Arc<Self>, reason: Error) {
-        self.fail(reason);
-    }
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        if *self.has_used_a_gpu.get_mut() {
-            self.pipeline.scratch.trim();
+    fn release(self: Arc<Self>, done: &mut Completions) {
+        let Some(Self { pipeline, has_used_a_gpu, state, request, .. }) = Arc::into_inner(self)
+        else {
+            return;
+        };
+        drop(state);
+        if has_used_a_gpu.into_inner() {
+            pipeline.scratch.trim();
         }
+        request.finish(done);
+    }
+}
+
+/// Its flow has actions.
+impl Completion for Run {
+    fn deliver(self: Arc<Self>, done: &mut Completions) {
+        self.drive(done);
+        self.release(done);
+    }
+}
+
+impl Control for Run {
+    fn credit(self: Arc<Self>, parts: usize, done: &mut Completions) {
+        if let Some(source) = self.pipeline.graph.streamed {
+            self.credit_source(source, parts, done);
+        }
+        self.release(done);
+    }
+
+    fn cancel(self: Arc<Self>, reason: &Error, done: &mut Completions) {
+        self.fail(reason.clone(), done);
+        self.release(done);
     }
 }

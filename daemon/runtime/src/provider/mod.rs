@@ -19,6 +19,8 @@ use self::channel::Channel;
 pub use self::channel::Loss;
 use self::pool::ProviderPool;
 pub use self::terms::{Settings, Terms};
+use crate::alarm;
+use crate::completions::Completions;
 use crate::execute::{Devices, PollGroup};
 use crate::observe::Counts;
 use crate::quota::Account;
@@ -31,7 +33,7 @@ pub type OnLoss = Box<dyn Fn(u32, &Loss) + Send + Sync>;
 pub struct Provided {
     pub info: ModelInfo,
     pub terms: Terms,
-    crew: Arc<ProviderPool>,
+    pool: Arc<ProviderPool>,
 }
 
 impl Provided {
@@ -44,62 +46,68 @@ impl Provided {
         on_loss: OnLoss,
     ) -> Result<Self> {
         let info = terms.describe(name);
-        let crew = ProviderPool::new(&info, terms, gpu, devices, on_loss)?;
-        Ok(Self { info, terms: terms.clone(), crew })
+        let pool = ProviderPool::new(&info, terms, gpu, devices, on_loss)?;
+        Ok(Self { info, terms: terms.clone(), pool })
     }
 
     /// Gives the new provider's end of its channel.
     pub fn join(&self, pid: u32, account: &Arc<Account>) -> Result<OwnedFd> {
         let run_timeout = self.terms.settings.run_timeout;
         let (channel, socket) =
-            Channel::open(&self.terms.signature, self.crew.gpu, run_timeout, pid, account)?;
-        self.crew.add(channel).map(|()| socket)
+            Channel::open(&self.terms.signature, self.pool.gpu, run_timeout, pid, account)?;
+        alarm::deliver_elsewhere(|done| self.pool.add(channel, done)).map(|()| socket)
     }
 
     /// `stated` gives the outputs of a model whose configuration says that it has rows.
-    pub fn submit(&self, request: Shared, stated: Option<impl FnOnce() -> Result<Vec<Port>>>) {
-        request.count_in(&self.crew.meter);
+    pub fn submit(
+        &self,
+        request: Shared,
+        stated: Option<impl FnOnce() -> Result<Vec<Port>>>,
+        done: &mut Completions,
+    ) {
+        request.count_in(&self.pool.meter);
         let takes_rows = self.terms.settings.max_batch.is_some() || stated.is_some();
         if self.terms.streams {
-            streams::open(&self.crew, request);
+            streams::open(&self.pool, request, done);
         } else if takes_rows && no_rows::is_empty(&request) {
             let stated = stated.map_or(Ok(Vec::new()), |stated| stated());
             stated
                 .and_then(|stated| no_rows::answer(&request, &stated))
                 .unwrap_or_else(|error| request.fail(error));
+            request.finish(done);
         } else {
-            self.crew.booth.submit(request);
+            self.pool.queue.submit(request, done);
         }
     }
 
-    pub fn desk(&self) -> Option<&Arc<PollGroup>> {
-        (!self.terms.streams).then(|| self.crew.booth.desk())
+    pub fn poll_group(&self) -> Option<&Arc<PollGroup>> {
+        (!self.terms.streams).then(|| self.pool.queue.poll_group())
     }
 
     pub fn providers(&self) -> usize {
-        self.crew.members().len()
+        self.pool.members().len()
     }
 
     /// `None` while it has a provider.
     pub fn vacant_for(&self) -> Option<Duration> {
-        self.crew.vacant_for()
+        self.pool.vacant_for()
     }
 
     pub fn counts(&self) -> Counts {
-        let members = self.crew.members();
-        let queues = members.iter().filter_map(|member| member.booth.as_ref());
-        let queued = queues.chain([&self.crew.booth]).map(|booth| booth.queued()).sum();
-        Counts { queued, ..self.crew.meter.counts() }
+        let members = self.pool.members();
+        let queues = members.iter().filter_map(|member| member.queue.as_ref());
+        let queued = queues.chain([&self.pool.queue]).map(|queue| queue.queued()).sum();
+        Counts { queued, ..self.pool.meter.counts() }
     }
 
     /// Takes no more requests, and runs those that it has without waiting for fuller batches.
     pub fn close(&self) {
-        self.crew.booth.close();
+        self.pool.queue.close();
     }
 }
 
 impl Drop for Provided {
     fn drop(&mut self) {
-        self.crew.disband();
+        alarm::deliver_elsewhere(|done| self.pool.disband(done));
     }
 }

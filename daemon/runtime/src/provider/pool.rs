@@ -13,9 +13,11 @@ use super::channel::{Channel, Loss};
 use super::relay::Relay;
 use super::streams::{self, Roster, Turns};
 use super::{OnLoss, Terms};
-use crate::execute::{Devices, Executor, Feed, Label, Plan, ProviderQueue};
+use crate::alarm;
+use crate::completions::Completions;
+use crate::execute::{Devices, EventSource, Executor, Label, Plan, ProviderQueue};
 use crate::observe::Meter;
-use crate::request::{Shared, later};
+use crate::request::Shared;
 
 const MEMBERS: usize = 256;
 
@@ -23,7 +25,7 @@ const MEMBERS: usize = 256;
 /// that has its generator, so each of those has a queue of its own.
 pub(super) struct ProviderPool {
     /// Streams wait here only while there is no provider.
-    pub booth: ProviderQueue,
+    pub queue: ProviderQueue,
     pub meter: Arc<Meter>,
     pub gpu: Option<Gpu>,
     pub devices: Arc<Devices>,
@@ -47,9 +49,9 @@ struct State {
 pub(super) struct Member {
     pub channel: Channel,
     /// Present if it streams.
-    pub booth: Option<ProviderQueue>,
+    pub queue: Option<ProviderQueue>,
     pub roster: Roster,
-    crew: Weak<ProviderPool>,
+    pool: Weak<ProviderPool>,
     this: Weak<Self>,
 }
 
@@ -78,11 +80,12 @@ impl ProviderPool {
             max_wait: settings.max_wait,
             latency_target: settings.latency_target,
             run_timeout: None,
+            threads: 1,
         });
         let meter = Meter::new(&info.name, info.engine.clone());
         let (members, free) = Default::default();
         Ok(Arc::new(Self {
-            booth: ProviderQueue::new(&plan, &label, &meter, devices)?,
+            queue: ProviderQueue::new(&plan, &label, &meter, devices)?,
             meter,
             gpu,
             devices: devices.clone(),
@@ -100,13 +103,12 @@ impl ProviderPool {
         }))
     }
 
-    pub fn add(self: &Arc<Self>, channel: Channel) -> Result<()> {
+    pub fn add(self: &Arc<Self>, channel: Channel, done: &mut Completions) -> Result<()> {
         let own_queue = || ProviderQueue::new(&self.plan, &self.label, &self.meter, &self.devices);
-        let booth = self.streams.then(own_queue).transpose()?;
-        let (crew, roster) = (Arc::downgrade(self), Roster::default());
+        let queue = self.streams.then(own_queue).transpose()?;
+        let (pool, roster) = (Arc::downgrade(self), Roster::default());
         let member =
-            Arc::new_cyclic(|this| Member { channel, booth, roster, crew, this: this.clone() });
-        let _hold = later::hold();
+            Arc::new_cyclic(|this| Member { channel, queue, roster, pool, this: this.clone() });
         let mut state = self.state.lock();
         if state.members.len() >= MEMBERS {
             fail!(
@@ -117,44 +119,44 @@ impl ProviderPool {
         }
         (self.devices.reader.await_hang_up(member.channel.as_fd(), member.this.clone()))
             .map_err(|cause| error!(Overloaded, "cannot watch the channel: {cause}"))?;
-        let (crew, own) = (self.clone(), member.clone());
-        match &member.booth {
-            Some(booth) => booth.hire(|| Turns::new(crew, own))?,
+        let (pool, own) = (self.clone(), member.clone());
+        match &member.queue {
+            Some(queue) => queue.add_thread(|| Turns::new(pool, own))?,
             None => {
-                self.booth.hire(move || Executor::new(Box::new(Relay::new(&crew)), &crew.plan))?;
+                self.queue
+                    .add_thread(move || Executor::new(Box::new(Relay::new(&pool)), &pool.plan))?;
                 state.free.push(own);
             }
         }
         state.members.push(member);
-        self.booth.set_abreast(state.members.len());
+        self.queue.set_concurrency(state.members.len());
         self.changed.notify_one();
         drop(state);
         if self.streams {
-            self.booth.withdraw_all().into_iter().for_each(|request| self.assign(request));
+            self.queue.withdraw_all().into_iter().for_each(|request| self.assign(request, done));
         }
         Ok(())
     }
 
     /// Does nothing the second time.
     pub fn remove(&self, member: &Arc<Member>) {
-        let _hold = later::hold();
         let mut state = self.state.lock();
         let Some(at) = state.members.iter().position(|it| Arc::ptr_eq(it, member)) else { return };
         state.members.remove(at);
         state.free.retain(|other| !Arc::ptr_eq(other, member));
         state.last_loss = Instant::now();
-        self.booth.set_abreast(state.members.len());
+        self.queue.set_concurrency(state.members.len());
         self.changed.notify_all();
         drop(state);
         self.devices.reader.remove(member.channel.as_fd());
         let loss = member.channel.close();
-        match &member.booth {
+        match &member.queue {
             // Its thread passes on the streams that have not started.
-            Some(booth) => {
-                member.roster.fail_started(&streams::interrupted());
-                booth.close();
+            Some(queue) => {
+                alarm::deliver_elsewhere(|done| member.roster.fail_started(done));
+                queue.close();
             }
-            None => self.booth.dismiss(),
+            None => self.queue.remove_thread(),
         }
         let (model, pid) = (&self.label.name, member.channel.pid);
         match &loss {
@@ -190,8 +192,7 @@ impl ProviderPool {
     }
 
     /// Gives a stream that has not started to the provider that has the fewest.
-    pub fn assign(&self, request: Shared) {
-        let _hold = later::hold();
+    pub fn assign(&self, request: Shared, done: &mut Completions) {
         let state = self.state.lock();
         // One process may offer it many times over.
         let mut by_process = BTreeMap::<u32, usize>::new();
@@ -200,9 +201,9 @@ impl ProviderPool {
         }
         let load = |member: &&Arc<Member>| (member.roster.len(), by_process[&member.channel.pid]);
         match state.members.iter().min_by_key(load) {
-            _ if state.is_disbanded => request.fail(self.vacancy()),
-            Some(member) => streams::move_to(member, request),
-            None => self.booth.submit_again(request),
+            _ if state.is_disbanded => request.reject(self.vacancy(), done),
+            Some(member) => streams::move_to(member, request, done),
+            None => self.queue.submit_again(request, done),
         }
     }
 
@@ -215,20 +216,19 @@ impl ProviderPool {
         state.members.is_empty().then(|| state.last_loss.elapsed())
     }
 
-    pub fn disband(&self) {
-        let _hold = later::hold();
+    pub fn disband(&self, done: &mut Completions) {
         self.state.lock().is_disbanded = true;
         self.changed.notify_all();
-        self.booth.close();
+        self.queue.close();
         let members = self.members();
         if members.is_empty() {
-            self.booth.withdraw_all().iter().for_each(|request| request.fail(self.vacancy()));
+            self.queue.withdraw_all().into_iter().for_each(|it| it.reject(self.vacancy(), done));
         }
         for member in &members {
             member
                 .roster
-                .fail_all(&error!(NotFound, "model {:?} has been unloaded", self.label.name));
-            member.booth.iter().for_each(ProviderQueue::close);
+                .fail_all(&error!(NotFound, "model {:?} has been unloaded", self.label.name), done);
+            member.queue.iter().for_each(ProviderQueue::close);
         }
     }
 
@@ -237,10 +237,10 @@ impl ProviderPool {
     }
 }
 
-impl Feed for Member {
+impl EventSource for Member {
     fn read(&self) {
-        if let Some((crew, this)) = self.crew.upgrade().zip(self.this.upgrade()) {
-            crew.remove(&this);
+        if let Some((pool, this)) = self.pool.upgrade().zip(self.this.upgrade()) {
+            pool.remove(&this);
         }
     }
 }

@@ -15,26 +15,26 @@ use super::pool::{Member, ProviderPool};
 const PARAMETER_BYTES: usize = limits::FRAME_BYTES / 4;
 
 pub(super) struct Relay {
-    crew: Arc<ProviderPool>,
+    pool: Arc<ProviderPool>,
     /// Ours from a job's first input until its outputs have been copied.
     member: Option<Arc<Member>>,
     fault: Fault,
 }
 
 impl Relay {
-    pub fn new(crew: &Arc<ProviderPool>) -> Self {
-        Self { crew: crew.clone(), member: None, fault: Fault::Rows }
+    pub fn new(pool: &Arc<ProviderPool>) -> Self {
+        Self { pool: pool.clone(), member: None, fault: Fault::Rows }
     }
 
     fn member(&mut self) -> Result<&Member> {
-        let member = self.member.take().map_or_else(|| self.crew.take_member(), Ok);
+        let member = self.member.take().map_or_else(|| self.pool.take_member(), Ok);
         Ok(self.member.insert(member.inspect_err(|_| self.fault = Fault::Engine)?))
     }
 }
 
 impl Context for Relay {
     fn memory(&self) -> Option<Gpu> {
-        self.crew.gpu
+        self.pool.gpu
     }
 
     /// A provider may see nothing of a caller's region but the tensors sent to it.
@@ -71,9 +71,9 @@ impl Context for Relay {
         match self.member.take() {
             Some(member) if self.fault == Fault::Rows => {
                 member.channel.rest();
-                self.crew.give_back(member);
+                self.pool.give_back(member);
             }
-            Some(member) => self.crew.remove(&member),
+            Some(member) => self.pool.remove(&member),
             None => {}
         }
         std::mem::replace(&mut self.fault, Fault::Rows)

@@ -12,8 +12,10 @@ use pillion_tensor::{Copier, Tensor};
 
 use super::channel::{Reply, Turn};
 use super::pool::{Member, ProviderPool};
-use crate::execute::{Alarm, Part, Worker};
-use crate::request::{Shared, Steered};
+use crate::alarm::Alarm;
+use crate::completions::Completions;
+use crate::execute::{Part, Worker};
+use crate::request::{Control, Shared};
 
 /// It lives until its request is answered, and its generator with it.
 struct Stream {
@@ -38,12 +40,11 @@ pub(super) struct Roster(Mutex<BTreeMap<u64, Weak<Stream>>>);
 
 /// The work of one provider's thread.
 pub(super) struct Turns {
-    crew: Arc<ProviderPool>,
+    pool: Arc<ProviderPool>,
     member: Arc<Member>,
-    served: Vec<Shared>,
 }
 
-pub(super) fn open(crew: &ProviderPool, request: Shared) {
+pub(super) fn open(pool: &ProviderPool, request: Shared, done: &mut Completions) {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     let state = State {
         member: Weak::new(),
@@ -56,23 +57,23 @@ pub(super) fn open(crew: &ProviderPool, request: Shared) {
     let stream = Arc::new_cyclic(|this: &Weak<Stream>| Stream {
         id: NEXT_ID.fetch_add(1, Relaxed),
         state: Mutex::new(state),
-        _alarm: crew.devices.set_alarm(&request, this.clone()),
+        _alarm: request.set_alarm(this.clone()),
     });
-    request.be_steered_by(Arc::<Stream>::downgrade(&stream));
+    request.set_control(Arc::<Stream>::downgrade(&stream), done);
     request.set_note(stream);
-    crew.assign(request);
+    pool.assign(request, done);
 }
 
-pub(super) fn move_to(member: &Arc<Member>, request: Shared) {
-    let Some(stream) = request.note::<Stream>() else { return };
+pub(super) fn move_to(member: &Arc<Member>, request: Shared, done: &mut Completions) {
+    let Some(stream) = request.note::<Stream>() else { return request.finish(done) };
     stream.state.lock().member = Arc::downgrade(member);
     member.roster.0.lock().insert(stream.id, Arc::downgrade(&stream));
-    stream.go_on(request);
+    stream.go_on(request, done);
 }
 
 impl Stream {
     /// Queues its request for the next turn, or else parks or fails it.
-    fn go_on(&self, request: Shared) {
+    fn go_on(&self, request: Shared, done: &mut Completions) {
         let mut state = self.state.lock();
         if state.failure.is_none() && state.credit == 0 {
             state.parked = Some(request);
@@ -83,29 +84,29 @@ impl Stream {
         }
         let (failure, member) = (state.failure.clone(), state.member.upgrade());
         drop(state);
-        match (failure, member.as_ref().and_then(|member| member.booth.as_ref())) {
-            (Some(error), _) => request.fail(error),
-            (None, Some(booth)) => booth.submit_again(request),
-            (None, None) => request.fail(interrupted()),
+        match (failure, member.as_ref().and_then(|member| member.queue.as_ref())) {
+            (Some(error), _) => request.reject(error, done),
+            (None, Some(queue)) => queue.submit_again(request, done),
+            (None, None) => request.reject(interrupted(), done),
         }
     }
 
-    fn unpark(&self, change: impl FnOnce(&mut State)) {
+    fn unpark(&self, done: &mut Completions, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
         let parked = state.parked.take();
         drop(state);
-        parked.into_iter().for_each(|request| self.go_on(request));
+        parked.into_iter().for_each(|request| self.go_on(request, done));
     }
 }
 
-impl Steered for Stream {
-    fn credit(self: Arc<Self>, parts: usize) {
-        self.unpark(|state| state.credit += parts);
+impl Control for Stream {
+    fn credit(self: Arc<Self>, parts: usize, done: &mut Completions) {
+        self.unpark(done, |state| state.credit += parts);
     }
 
-    fn cancel(self: Arc<Self>, reason: Error) {
-        self.unpark(|state| _ = state.failure.get_or_insert(reason));
+    fn cancel(self: Arc<Self>, reason: &Error, done: &mut Completions) {
+        self.unpark(done, |state| _ = state.failure.get_or_insert_with(|| reason.clone()));
     }
 }
 
@@ -125,13 +126,13 @@ impl Roster {
         self.0.lock().len()
     }
 
-    pub fn fail_all(&self, error: &Error) {
-        self.streams().for_each(|stream| stream.cancel(error.clone()));
+    pub fn fail_all(&self, error: &Error, done: &mut Completions) {
+        self.streams().for_each(|stream| stream.cancel(error, done));
     }
 
-    pub fn fail_started(&self, error: &Error) {
+    pub fn fail_started(&self, done: &mut Completions) {
         let started = self.streams().filter(|stream| stream.state.lock().has_generator);
-        started.for_each(|stream| stream.cancel(error.clone()));
+        started.for_each(|stream| stream.cancel(&interrupted(), done));
     }
 
     fn streams(&self) -> impl Iterator<Item = Arc<Stream>> + use<> {
@@ -141,12 +142,12 @@ impl Roster {
 }
 
 impl Turns {
-    pub fn new(crew: Arc<ProviderPool>, member: Arc<Member>) -> Self {
-        Self { crew, member, served: Vec::new() }
+    pub fn new(pool: Arc<ProviderPool>, member: Arc<Member>) -> Self {
+        Self { pool, member }
     }
 
     /// Gives whether the request is done with.
-    fn take_turn(&self, stream: &Stream, request: &Shared) -> Result<bool> {
+    fn take_turn(&self, stream: &Stream, request: &Shared, done: &mut Completions) -> Result<bool> {
         let state = stream.state.lock();
         state.failure.clone().map_or(Ok(()), Err)?;
         let (resumes, queued) = (state.has_generator, state.queued);
@@ -161,7 +162,7 @@ impl Turns {
         (stats.batch_size, stats.batch_reason) = (1, BatchReason::Unbatched);
         stats.queue_us = (started - queued).as_secs_f64() * 1e6;
         stats.compute_us = started.elapsed().as_secs_f64() * 1e6;
-        stats.device = self.crew.gpu.map(|gpu| gpu.description().ordinal as u32);
+        stats.device = self.pool.gpu.map(|gpu| gpu.description().ordinal as u32);
         stream.state.lock().has_generator = matches!(reply, Reply::Outputs(_));
         let outputs = match reply {
             Reply::Outputs(outputs) => outputs,
@@ -171,15 +172,15 @@ impl Turns {
             }
             Reply::Failed(error) => return Err(error),
             Reply::Lost(error) => {
-                self.crew.remove(&self.member);
+                self.pool.remove(&self.member);
                 return Err(error);
             }
             Reply::NotStarted => {
-                self.crew.remove(&self.member);
+                self.pool.remove(&self.member);
                 if resumes {
                     return Err(interrupted());
                 }
-                self.crew.assign(request.clone());
+                self.pool.assign(request.clone(), done);
                 return Ok(true);
             }
         };
@@ -188,7 +189,7 @@ impl Turns {
         request.record_whole(stats, stats.compute_us, Vec::new());
         stream.state.lock().credit -= 1;
         if !request.has_failed() {
-            request.send_part();
+            request.send_part(done);
         }
         Ok(request.has_failed())
     }
@@ -198,7 +199,7 @@ impl Turns {
         let mut copied = 0;
         let inputs = Copier::with(|copier| {
             let bring = |input: &Tensor| {
-                let on_device = self.crew.gpu.is_some() && input.layout.dtype != DType::Bytes;
+                let on_device = self.pool.gpu.is_some() && input.layout.dtype != DType::Bytes;
                 let data = self.member.channel.make_room(on_device, input.data.len())?;
                 let copy = Tensor { layout: input.layout.clone(), data };
                 copied += copier.copy(&copy, input)?;
@@ -211,26 +212,20 @@ impl Turns {
 }
 
 impl Worker for Turns {
-    fn run(&mut self, parts: &mut Vec<Part>, _: BatchReason, _: &dyn Fn()) {
+    fn run(&mut self, parts: &mut Vec<Part>, _: BatchReason, _: &dyn Fn(), done: &mut Completions) {
         for Part { request, .. } in parts.drain(..) {
-            let Some(stream) = request.note::<Stream>() else { continue };
-            let outcome = self.take_turn(&stream, &request);
+            let stream = request.note::<Stream>().expect("each has been through `open`");
+            let outcome = self.take_turn(&stream, &request, done);
             self.member.channel.rest();
             match outcome {
-                Ok(false) => stream.go_on(request),
-                outcome => {
-                    outcome.err().into_iter().for_each(|error| request.fail(error));
-                    self.served.push(request);
-                }
+                Ok(false) => stream.go_on(request, done),
+                Ok(true) => request.finish(done),
+                Err(error) => request.reject(error, done),
             }
         }
     }
-
-    fn served(&mut self) -> &mut Vec<Shared> {
-        &mut self.served
-    }
 }
 
-pub(super) fn interrupted() -> Error {
+fn interrupted() -> Error {
     error!(Unavailable, "its provider ended in the middle of the stream")
 }

@@ -4,14 +4,16 @@ use std::mem::take;
 use std::sync::Arc;
 
 use pillion_memory::Span;
-use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, strings};
+use pillion_protocol::{DType, Result, fail, limits, shape, strings};
 use pillion_scheduler::Urgency;
 use pillion_tensor::signature::{Port, Signature, find_port};
 use pillion_tensor::{Layout, Tensor, about, memory_error};
 use smallvec::SmallVec;
 
-use super::values::Checked;
-use super::{Asked, Request, RequestPool, ResponseSink, Shared, Spare, Ticket};
+use super::checks::{Checked, check_alignment, shrunk};
+use super::shared::Shared;
+use super::sink::{Asked, ResponseSink, Ticket};
+use super::state::{Request, RequestPool, Spare};
 
 pub enum Data<'a> {
     Shared(Span),
@@ -64,6 +66,11 @@ impl<'a> RequestBuilder<'a> {
         Self::new(signature, limits::PRIVATE_BYTES, None)
     }
 
+    /// Adds an input that the daemon holds.
+    pub fn tensor(&mut self, name: &str, Tensor { layout, data }: Tensor) -> Result<()> {
+        self.input(name, layout, Data::Shared(data))
+    }
+
     pub fn input(&mut self, name: &str, layout: Layout, data: Data<'_>) -> Result<()> {
         let ports = &self.signature.inputs;
         let index = find_port(ports, "input", name, self.inputs.len())?;
@@ -94,14 +101,14 @@ impl<'a> RequestBuilder<'a> {
         Ok(())
     }
 
-    /// After success, `caller` is owed an answer, and then the request goes to any `berth`.
+    /// After success, `sink` is owed an answer, and then the request goes to any `pool`.
     pub fn finish(
         self,
-        caller: &Arc<impl ResponseSink + 'static>,
+        sink: &Arc<impl ResponseSink + 'static>,
         ticket: Ticket,
         urgency: Urgency,
         inline_limit: usize,
-        berth: Option<&Arc<RequestPool>>,
+        pool: Option<&Arc<RequestPool>>,
     ) -> Result<Shared> {
         let Self {
             signature,
@@ -128,24 +135,8 @@ impl<'a> RequestBuilder<'a> {
         let room =
             (limits::FRAME_BYTES / 4 / outputs.len().max(1)).min(limits::INLINE_TENSOR_BYTES);
 
-        let mut owner = spare.map(|Spare(spare)| spare).unwrap_or_else(|| {
-            let (inputs, sources, checked, outputs, state) = Default::default();
-            Arc::new(Request {
-                ticket,
-                urgency,
-                inputs,
-                sources,
-                checked,
-                outputs,
-                parameters: None,
-                inline_limit,
-                signature: signature.clone(),
-                caller: caller.clone(),
-                berth: None,
-                is_owed: false,
-                state,
-            })
-        });
+        let new = || Arc::new(Request::empty(signature, sink.clone(), urgency));
+        let mut owner = spare.map_or_else(new, |Spare(spare)| spare);
         let request = Arc::get_mut(&mut owner).expect("nothing else refers to a spare");
         if !Arc::ptr_eq(&request.signature, signature) {
             request.signature = signature.clone();
@@ -153,8 +144,8 @@ impl<'a> RequestBuilder<'a> {
         (request.inputs, request.sources, request.outputs) = (inputs, sources, outputs);
         (request.checked, request.inline_limit) = (checked, inline_limit.min(room));
         request.parameters = parameters;
-        request.begin(Ticket { private_bytes, ..ticket }, urgency, berth)?;
-        Ok(Shared::new(owner))
+        request.begin(Ticket { private_bytes, ..ticket }, urgency, pool)?;
+        Ok(Shared(owner))
     }
 
     fn admit(&mut self, index: usize, layout: Layout, data: Data<'_>) -> Result<Tensor> {
@@ -228,26 +219,6 @@ fn put_in_order<T>(items: &mut [T], place: impl Fn(usize) -> usize) {
         }
         items.swap(index, from);
     }
-}
-
-pub(super) fn shrunk() -> Error {
-    error!(
-        InvalidRequest,
-        "a region shrank after it was registered, or /dev/shm is full; register it again"
-    )
-}
-
-pub(super) fn check_alignment(span: &Span, dtype: DType) -> Result<()> {
-    let size = dtype.size().unwrap_or(1);
-    let excess = span.as_ptr().addr() % size;
-    if excess != 0 {
-        fail!(
-            InvalidRequest,
-            "{dtype} must be aligned to {size} bytes, but its offset in the memory is {excess} past \
-             a multiple of {size}"
-        );
-    }
-    Ok(())
 }
 
 fn check_output(port: &Port, asked: &Asked) -> Result<()> {

@@ -2,17 +2,12 @@
 
 use pillion_memory::Span;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Result, fail};
+use pillion_protocol::{Result, Stats, fail};
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
-use super::{Asked, Home, Placed, Request, Room, builder};
-
-/// Some rows of an output of byte strings.
-pub(super) struct Piece {
-    at: usize,
-    first_row: usize,
-    rows: Tensor,
-}
+use super::checks;
+use super::sink::{Asked, Home, Placed, Room, StepTally};
+use super::state::{Piece, Request};
 
 impl Request {
     /// The place of output `at`, if it turns out to have `layout`. It is made on `gpu`.
@@ -31,6 +26,23 @@ impl Request {
         self.place(Room { at, layout, size, gpu, is_real: true })
     }
 
+    /// Gives it all of its outputs, from work that was not a batch of its own, or else fails it.
+    pub fn fill<'a>(
+        &self,
+        outputs: impl IntoIterator<Item = &'a Tensor>,
+        mut stats: Stats,
+        compute_us: f64,
+        steps: Vec<StepTally>,
+    ) {
+        match self.deliver_all(outputs) {
+            Ok(copied) => {
+                stats.bytes_copied += copied as u64;
+                self.record_whole(stats, compute_us, steps);
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
     /// Puts each output that was asked for in its place, unless it lies there. Gives the bytes copied.
     pub fn deliver_all<'a>(&self, outputs: impl IntoIterator<Item = &'a Tensor>) -> Result<usize> {
         Copier::with(|copier| {
@@ -43,7 +55,7 @@ impl Request {
         })
     }
 
-    /// Likewise for some rows of byte strings, of an output that has `layout` in all.
+    /// Delivers some rows of byte strings, of an output that has `layout` in all.
     pub fn deliver_strings(
         &self,
         at: usize,
@@ -98,13 +110,13 @@ impl Request {
                 place.len()
             ),
             Some(place) => {
-                builder::check_alignment(place, layout.dtype)?;
+                checks::check_alignment(place, layout.dtype)?;
                 (place.slice(0, size).map_err(memory_error)?, Home::Given)
             }
             None if size <= self.inline_limit => {
                 (Span::private(size).map_err(memory_error)?, Home::Inline)
             }
-            None => self.caller.make_room(self.ticket, room)?,
+            None => self.sink.make_room(self.ticket, room)?,
         };
         let tensor = Tensor { layout: layout.clone(), data };
         *slot = Some((Placed { tensor: tensor.clone(), home }, is_real));

@@ -1,50 +1,45 @@
-//! Who owns a request, and where its memory waits for the next one.
+//! A hold on a request in flight.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use pillion_protocol::{Error, error};
+use pillion_memory::Runs;
+use pillion_protocol::{Error, Result, error};
+use pillion_scheduler::Urgency;
+use pillion_tensor::memory_error;
+use pillion_tensor::signature::Signature;
 
-use super::Request;
+use super::checks::{self, Checked};
+use super::sink::Ticket;
+use super::state::{Request, RequestPool, Spare};
+use crate::completions::Completions;
 
-const SPARES: usize = 64;
-/// A request with more inputs or outputs is not kept as a spare.
-const SPARE_TENSORS: usize = 32;
-
-/// A request in flight. It is answered when the last clone is dropped.
+/// Each clone must end in one of the methods that take it.
 #[derive(Clone)]
-pub struct Shared(Option<Arc<Request>>);
-
-/// Keeps answered requests, so that steady ones allocate nothing.
-pub struct RequestPool {
-    /// It keeps one request whole, for [`Spare::renew`], in place of many empty ones.
-    is_for_repeats: bool,
-    spares: Mutex<Vec<Spare>>,
-}
-
-/// An answered request, which nothing else refers to.
-pub struct Spare(pub(super) Arc<Request>);
+#[must_use]
+pub struct Shared(pub(super) Arc<Request>);
 
 impl Shared {
-    pub(super) fn new(request: Arc<Request>) -> Self {
-        Self(Some(request))
+    /// This holder will not touch its memory again.
+    pub fn finish(self, done: &mut Completions) {
+        done.push(self.0);
     }
 
-    /// Its deadline has passed, which its caller hears now even if an engine has it.
-    pub fn expire(self, place: &str) {
-        self.fail_at_once(error!(DeadlineExceeded, "the timeout passed {place}"));
+    pub fn reject(self, error: Error, done: &mut Completions) {
+        self.fail(error);
+        self.finish(done);
     }
 
-    pub fn fail_at_once(self, error: Error) {
-        let mut state = self.state.lock();
-        if state.failure.is_none() {
-            state.failure = Some(error.clone());
-            drop(state);
-            if self.0.as_ref().is_some_and(|request| Arc::strong_count(request) > 1) {
-                self.caller.forewarn(self.ticket, &error);
-            }
+    pub fn expire(self, place: &str, done: &mut Completions) {
+        self.reject_at_once(error!(DeadlineExceeded, "the timeout passed {place}"), done);
+    }
+
+    /// Its sink hears of it now, even if an engine still has it. Call it with no lock held.
+    pub fn reject_at_once(self, error: Error, done: &mut Completions) {
+        if self.fail_first(error.clone()) && Arc::strong_count(&self.0) > 1 {
+            self.sink.report_failure(self.ticket, &error, done);
         }
+        self.finish(done);
     }
 }
 
@@ -52,54 +47,27 @@ impl Deref for Shared {
     type Target = Request;
 
     fn deref(&self) -> &Request {
-        self.0.as_deref().expect("it is only taken in `drop`")
+        &self.0
     }
 }
 
-impl Drop for Shared {
-    /// If the last two owners go at once, neither gets here, and the request's own `drop` answers.
-    fn drop(&mut self) {
-        let Some(mut last) = self.0.take().filter(|all| Arc::strong_count(all) == 1) else {
-            return;
-        };
-        let Some(request) = Arc::get_mut(&mut last) else { return };
-        request.answer();
-        let berth = request.berth.take();
-        if let Some(berth) = berth.filter(|berth| berth.make_spare(request)) {
-            berth.put(Spare(last));
+impl Spare {
+    /// Whether it was checked against this very model.
+    pub fn is_for(&self, signature: &Arc<Signature>) -> bool {
+        Arc::ptr_eq(&self.0.signature, signature)
+    }
+
+    /// Runs one from a pool for repeats again, with no check repeated but that of its values.
+    /// After success, its sink is owed an answer.
+    pub fn renew(mut self, id: u64, urgency: Urgency, pool: &Arc<RequestPool>) -> Result<Shared> {
+        let request = Arc::get_mut(&mut self.0).expect("nothing else refers to a spare");
+        for (index, source) in &request.sources {
+            let copy = &request.inputs[*index].data;
+            copy.copy_from(source, Runs::one(0, 0, source.len())).map_err(memory_error)?;
+            source.is_intact().then_some(()).ok_or_else(checks::shrunk)?;
         }
-    }
-}
-
-impl RequestPool {
-    pub fn for_any() -> Arc<Self> {
-        Arc::new(Self { is_for_repeats: false, spares: Mutex::default() })
-    }
-
-    pub fn for_repeats() -> Arc<Self> {
-        Arc::new(Self { is_for_repeats: true, spares: Mutex::default() })
-    }
-
-    pub fn take(&self) -> Option<Spare> {
-        self.spares.lock().pop()
-    }
-
-    /// Gives whether it is worth keeping.
-    fn make_spare(&self, request: &mut Request) -> bool {
-        request.checked.take();
-        if self.is_for_repeats {
-            return request.is_renewable();
-        }
-        request.inputs.clear();
-        request.outputs.clear();
-        request.sources.clear();
-        request.inputs.capacity().max(request.outputs.capacity()) <= SPARE_TENSORS
-    }
-
-    fn put(&self, spare: Spare) {
-        let mut spares = self.spares.lock();
-        if spares.len() < if self.is_for_repeats { 1 } else { SPARES } {
-            spares.push(spare);
-        }
+        request.checked = Checked::unless_on_a_gpu(&request.signature, &request.inputs)?;
+        request.begin(Ticket { id, ..request.ticket }, urgency, Some(pool))?;
+        Ok(Shared(self.0))
     }
 }

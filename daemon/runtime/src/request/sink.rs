@@ -6,9 +6,9 @@ use pillion_memory::device::Gpu;
 use pillion_memory::{Block, Span};
 use pillion_protocol::{Error, Result, Stats};
 use pillion_tensor::signature::Port;
-use pillion_tensor::{Layout, Tensor};
+use pillion_tensor::{Layout, Tensor, memory_error};
 
-use super::Asked;
+use crate::completions::Completions;
 use crate::observe::Receipt;
 use crate::quota::Account;
 
@@ -21,28 +21,40 @@ pub trait ResponseSink: Send + Sync {
 
     fn account(&self) -> Arc<Account>;
 
-    /// The request has failed, but an engine still has its memory. [`ResponseSink::answer`] follows.
-    fn forewarn(&self, _ticket: Ticket, _error: &Error) {}
+    /// The request has failed, but an engine still has its memory. Its answer follows.
+    fn report_failure(&self, _ticket: Ticket, _error: &Error, _done: &mut Completions) {}
 
     /// Memory that the caller can read, for an output that it named no place for.
-    fn make_room(&self, ticket: Ticket, room: Room<'_>) -> Result<(Span, Home)>;
+    fn make_room(&self, _ticket: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
+        Ok((Span::private(room.size).map_err(memory_error)?, Home::Given))
+    }
 
     /// Until the answer, this is how the caller reaches the request.
-    fn take_reins(&self, ticket: Ticket, task: Weak<dyn Steered>);
+    fn set_control(&self, _ticket: Ticket, _control: Weak<dyn Control>, _done: &mut Completions) {}
 
     /// Only for a ticket with a window.
-    fn take_part(&self, _ticket: Ticket, _part: Answer<'_>) {}
+    fn take_part(&self, _ticket: Ticket, _part: Answer<'_>, _done: &mut Completions) {}
 
     /// Called once for each request, after which the request's memory is never touched.
-    fn answer(&self, ticket: Ticket, outcome: Result<Answer<'_>>, receipt: &Receipt);
+    fn answer(
+        &self,
+        ticket: Ticket,
+        outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+        done: &mut Completions,
+    );
+
+    /// An answered request lets go of it. One that works for another request finishes that here,
+    /// if this is its last reference.
+    fn release(self: Arc<Self>, _done: &mut Completions) {}
 }
 
-/// Work on a request that outlasts one turn in a queue. It is called with no lock of its caller's.
-pub trait Steered: Send + Sync {
+/// Work on a request that outlasts one turn in a queue. It is called with no lock of its sink's.
+pub trait Control: Send + Sync {
     /// The caller has taken so many parts of its stream.
-    fn credit(self: Arc<Self>, _parts: usize) {}
+    fn credit(self: Arc<Self>, _parts: usize, _done: &mut Completions) {}
 
-    fn cancel(self: Arc<Self>, reason: Error);
+    fn cancel(self: Arc<Self>, reason: &Error, done: &mut Completions);
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +75,14 @@ pub struct Ticket {
     pub window: usize,
     /// For a step, higher if its pipeline was called later. Else 0.
     pub sequence: u64,
+}
+
+/// An output that the caller asked for.
+pub struct Asked {
+    /// Into the signature's outputs.
+    pub index: usize,
+    pub place: Option<Span>,
+    pub expected: Option<Layout>,
 }
 
 pub struct Room<'a> {

@@ -21,7 +21,7 @@ impl Rig {
                 max_batch,
                 max_wait: Some(max_wait * MS),
                 latency_target: None,
-                abreast: 1,
+                concurrency: 1,
                 splits: true,
             },
             true,

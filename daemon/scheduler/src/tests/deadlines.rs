@@ -35,7 +35,7 @@ fn a_request_is_refused_if_its_own_batches_take_too_long() {
         // Nothing says that eight rows take longer than one.
         (policy, rows(8, 0), 21, None),
         (policy, rows(33, 0), 50, Some((100, 0))),
-        (Policy { abreast: 5, ..policy }, rows(33, 0), 21, None),
+        (Policy { concurrency: 5, ..policy }, rows(33, 0), 21, None),
         (Policy { splits: false, ..policy }, rows(33, 0), 21, None),
         (policy, Work::Whole { bytes: 4 }, 10, Some((20, 0))),
         (policy, Work::Whole { bytes: 400 }, 1, None),

@@ -23,7 +23,7 @@ impl LoneEngine {
     }
 
     pub fn policy(max_batch: usize) -> Policy {
-        Policy { max_batch, max_wait: None, latency_target: None, abreast: 1, splits: true }
+        Policy { max_batch, max_wait: None, latency_target: None, concurrency: 1, splits: true }
     }
 
     pub fn with(policy: Policy) -> Self {

@@ -189,7 +189,7 @@ fn a_light_client_beside_floods_is_below_its_share_and_floods_and_lone_clients_a
 fn on_a_gpu_a_run_that_overruns_holds_up_no_backlog_and_is_still_charged() {
     let (mut scheduler, start) = (Scheduler::new(SLICE, true), Instant::now());
     let policy =
-        Policy { max_batch: 1, max_wait: None, latency_target: None, abreast: 1, splits: true };
+        Policy { max_batch: 1, max_wait: None, latency_target: None, concurrency: 1, splits: true };
     let [endless, other] = [(); 2].map(|()| scheduler.add_queue(policy, true));
     for (queue, user) in [(endless, 1), (other, 2)] {
         scheduler.learn(queue, 4, MS);
@@ -253,7 +253,7 @@ fn a_suspect_runs_with_nobody_beside_it() {
 fn clients_that_have_left_are_forgotten() {
     let (mut scheduler, start) = (Scheduler::new(SLICE, false), Instant::now());
     let queue = scheduler.add_queue(
-        Policy { max_batch: 1, max_wait: None, latency_target: None, abreast: 1, splits: true },
+        Policy { max_batch: 1, max_wait: None, latency_target: None, concurrency: 1, splits: true },
         true,
     );
     for id in 1..5000 {

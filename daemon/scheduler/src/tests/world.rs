@@ -140,7 +140,8 @@ impl World {
         let (mut scheduler, start) = (Scheduler::new(SLICE, is_pipelined), Instant::now());
         for model in models {
             let &Model { max_batch, max_wait, latency_target, .. } = model;
-            let policy = Policy { max_batch, max_wait, latency_target, abreast: 1, splits: true };
+            let policy =
+                Policy { max_batch, max_wait, latency_target, concurrency: 1, splits: true };
             let queue = scheduler.add_queue(policy, true);
             scheduler.learn(queue, 4, MS.mul_f64(model.cost(1)));
         }

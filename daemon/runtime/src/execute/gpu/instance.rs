@@ -5,47 +5,32 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pillion_gpu::Signal;
-use pillion_protocol::BatchReason;
 use pillion_scheduler::RunId;
 
-use super::Message;
-use crate::execute::chain::Chain;
-use crate::execute::model_queue::{ModelQueue, survive};
-use crate::execute::{Executor, Part, Worker};
-
-/// The loop gets a [`Message::Launched`] for each.
-pub enum Task {
-    Run {
-        parts: Vec<Part>,
-        reason: BatchReason,
-        /// Follows the copies of a replay that failed.
-        after: Option<Signal>,
-    },
-    /// It is done, and has so much to copy that the loop would keep others waiting.
-    Finish(Vec<Chain>),
-}
+use super::messages::{Inbox, Message, Task};
+use crate::completions::{Completions, survive};
+use crate::execute::executor::Executor;
+use crate::execute::model_queue::ModelQueue;
 
 /// Whichever thread is free takes the next.
 pub type Tasks = Arc<Mutex<mpsc::Receiver<(RunId, Task)>>>;
 
 /// Returns once the loop has let the instance go.
-pub fn serve(station: &ModelQueue, executor: &mut Executor, tasks: &Tasks) {
-    let (recorder, next) = (station.recorder(), || tasks.lock().recv());
+pub fn serve(queue: &ModelQueue, executor: &mut Executor, tasks: &Tasks, inbox: &Inbox) {
+    let (recorder, next) = (queue.recorder(), || tasks.lock().recv());
     while let Ok((run, task)) = next() {
+        let mut done = Completions::default();
         match task {
             Task::Run { mut parts, reason, after } => {
                 drop(after);
-                station.run(run, reason, executor, &mut parts);
+                queue.run((run, reason), executor, &mut parts, None, &mut done);
             }
             Task::Finish(chains) => {
                 let now = Instant::now();
-                survive(|| chains.into_iter().for_each(|it| it.finish(now, executor.served())));
+                survive(|| chains.into_iter().for_each(|it| it.finish(now, &mut done)));
             }
         }
-        let (chains, served) =
-            (std::mem::take(&mut executor.chains), std::mem::take(executor.served()));
-        station.device.post(Message::Launched { run, chains, served });
+        inbox.post(Message::Launched { run, chains: std::mem::take(&mut executor.chains), done });
         if let Some(capture) = executor.take_capture() {
             recorder.as_ref().inspect(|it| it.begin(std::iter::empty()));
             survive(capture);

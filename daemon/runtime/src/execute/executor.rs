@@ -11,10 +11,13 @@ use pillion_tensor::Tensor;
 
 use super::chain::{Chain, Report, Workspace};
 use super::fetch::Fetch;
+use super::instance::{Instance, Reserves};
 use super::launch::{Batch, Launched, Launcher};
+use super::plan::Plan;
 use super::route::{self, Route, Way};
-use super::{Instance, Part, Plan, Reserves, Worker};
-use crate::request::{Request, Shared};
+use super::worker::{Part, Worker, finish_all};
+use crate::completions::Completions;
+use crate::request::Request;
 
 pub struct Executor {
     plan: Arc<Plan>,
@@ -23,8 +26,6 @@ pub struct Executor {
     gpu: Option<Gpu>,
     cpu: Option<Box<dyn Context>>,
     workspace: Workspace,
-    /// Those of the last run, which are answered when the next one starts.
-    served: Vec<Shared>,
     /// Present on a GPU.
     launcher: Option<Arc<Launcher>>,
     /// The runs that are still on the GPU when [`Worker::run`] returns.
@@ -43,7 +44,7 @@ struct Occasion<'a> {
 
 impl Executor {
     pub fn new(engine: Box<dyn Context>, plan: &Arc<Plan>) -> Self {
-        let (reserves, cpu, workspace, served, launcher, chains, to_capture) = Default::default();
+        let (reserves, cpu, workspace, launcher, chains, to_capture) = Default::default();
         let (plan, gpu) = (plan.clone(), engine.memory());
         Self {
             plan,
@@ -52,7 +53,6 @@ impl Executor {
             gpu,
             cpu,
             workspace,
-            served,
             launcher,
             chains,
             to_capture,
@@ -86,59 +86,56 @@ impl Executor {
         Some(move || launcher.capture(engine, &candidate))
     }
 
-    fn run_parts(&mut self, parts: &mut Vec<Part>, occasion: Occasion<'_>) {
-        let Occasion { reason, fallback, on_cpu } = occasion;
-        self.served.clear();
+    /// Takes all of `parts`.
+    fn run_parts(&mut self, parts: &mut Vec<Part>, occasion: Occasion<'_>, done: &mut Completions) {
         // An earlier piece of a split request may have failed.
-        self.has_failed |= parts.extract_if(.., |part| part.request.has_failed()).count() > 0;
+        for part in parts.extract_if(.., |part| part.request.has_failed()) {
+            self.has_failed = true;
+            part.request.finish(done);
+        }
+        // Neither those nor the answers of earlier pieces wait for this run.
+        done.deliver();
         if parts.is_empty() {
             return;
         }
-        let error = match route::choose(&self.plan, &self.reserves, parts, self.gpu) {
+        let (fault, error) = match route::choose(&self.plan, &self.reserves, parts, self.gpu) {
             Ok(Route::Split(rows)) => {
-                let pieces = route::split(std::mem::take(parts), rows).into_iter();
-                return pieces.for_each(|mut piece| {
-                    self.run_parts(
-                        &mut piece,
-                        Occasion { fallback: Some(Fallback::Bucket), ..occasion },
-                    )
-                });
+                let occasion = Occasion { fallback: Some(Fallback::Bucket), ..occasion };
+                let pieces = route::split(parts, rows);
+                finish_all(parts, done);
+                return pieces
+                    .into_iter()
+                    .for_each(|mut it| self.run_parts(&mut it, occasion, done));
             }
             Ok(Route::Run(way)) => {
                 if way.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
-                    on_cpu();
+                    (occasion.on_cpu)();
                 }
-                let way = Way { fallback: way.fallback.or(fallback), ..way };
-                let outcome = self.attempt(parts, way, reason);
+                let way = Way { fallback: way.fallback.or(occasion.fallback), ..way };
+                let outcome = self.attempt(parts, way, occasion.reason);
                 match (self.engine.conclude(), outcome) {
-                    (_, Ok(())) => {
-                        return self.served.extend(parts.drain(..).map(|part| part.request));
-                    }
-                    (Fault::Rows, Err(error)) => error,
-                    (Fault::Engine, Err(error)) => {
-                        self.has_failed = true;
-                        return parts.iter().for_each(|part| part.request.fail(error.clone()));
-                    }
-                    (Fault::Nobody, Err(_)) => return self.run_parts(parts, occasion),
+                    (_, Ok(())) => return finish_all(parts, done),
+                    (fault, Err(error)) => (fault, error),
                 }
             }
-            Err(error) => error,
+            Err(error) => (Fault::Rows, error),
         };
-        self.has_failed |= parts.len() == 1;
-        match &mut parts[..] {
-            [part] if self.may_make_up_a_row(part) => {
-                part.rows = Some(0..0);
-                self.run_parts(parts, occasion);
+        match (fault, &mut parts[..]) {
+            (Fault::Nobody, _) => {}
+            (Fault::Engine, all) => all.iter().for_each(|part| part.request.fail(error.clone())),
+            (_, [part]) if self.may_make_up_a_row(part) => {
+                (self.has_failed, part.rows) = (true, Some(0..0));
             }
-            [part] => part.request.fail(self.explain(&part.request, error)),
+            (_, [part]) => part.request.fail(self.explain(&part.request, error)),
             // Nothing tells whose values were at fault.
-            _ => parts.drain(..).for_each(|part| {
-                self.run_parts(
-                    &mut vec![part],
-                    Occasion { reason: BatchReason::Retried, ..occasion },
-                )
-            }),
+            _ => {
+                let occasion = Occasion { reason: BatchReason::Retried, ..occasion };
+                return parts
+                    .drain(..)
+                    .for_each(|it| self.run_parts(&mut vec![it], occasion, done));
+            }
         }
+        self.run_parts(parts, occasion, done);
     }
 
     /// An unbatched model gets zero rows as they are, and a made-up row only if it fails on them.
@@ -192,15 +189,23 @@ impl Executor {
                 workspace.finish(parts, Report { replay, ..report }, run);
             }
         }
-        if let Some((shelf, (fallback, requests))) = self.reserves.shelf.as_ref().zip(fallen_back) {
-            shelf.count(fallback, requests);
+        if let Some((programs, (fallback, requests))) =
+            self.reserves.programs.as_ref().zip(fallen_back)
+        {
+            programs.count(fallback, requests);
         }
         Ok(())
     }
 }
 
 impl Worker for Executor {
-    fn run(&mut self, parts: &mut Vec<Part>, reason: BatchReason, on_cpu: &dyn Fn()) {
+    fn run(
+        &mut self,
+        parts: &mut Vec<Part>,
+        reason: BatchReason,
+        on_cpu: &dyn Fn(),
+        done: &mut Completions,
+    ) {
         if Fetch::is_needed(parts) {
             let fetch = Fetch::start(parts, &mut self.workspace.copier);
             fetch.check(parts, &self.workspace.copier.finish());
@@ -213,13 +218,8 @@ impl Worker for Executor {
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
         let occasion = Occasion { reason, fallback: None, on_cpu };
-        self.run_parts(parts, occasion);
-        parts.clear();
-        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], occasion));
-    }
-
-    fn served(&mut self) -> &mut Vec<Shared> {
-        &mut self.served
+        self.run_parts(parts, occasion, done);
+        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], occasion, done));
     }
 
     fn take_failure(&mut self) -> bool {

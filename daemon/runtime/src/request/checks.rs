@@ -1,18 +1,17 @@
-//! Checks of the values in a request's inputs, for the few that need them.
+//! Checks of a request's memory, and of its inputs' values for the few that need them.
 
 use std::sync::OnceLock;
 
-use pillion_protocol::{DType, Result, fail};
+use pillion_memory::Span;
+use pillion_protocol::{DType, Error, Result, error, fail};
 use pillion_tensor::signature::{IndexedAxis, Port, Signature};
-use pillion_tensor::{Copier, Tensor, memory_error, values};
-
-use super::Request;
+use pillion_tensor::{Tensor, memory_error, values};
 
 pub(super) struct Checked {
     /// All inputs, with copies in place of the checked ones that lie on a GPU. Empty if none does.
-    fetched: Vec<Tensor>,
+    pub fetched: Vec<Tensor>,
     /// Why the model's own engine would round some of them.
-    too_large: Option<String>,
+    pub too_large: Option<String>,
 }
 
 impl Checked {
@@ -24,48 +23,11 @@ impl Checked {
     }
 }
 
-impl Request {
-    /// An input as an engine must see it.
-    pub fn input(&self, index: usize) -> &Tensor {
-        let fetched = self.checked.get().and_then(|checked| checked.fetched.get(index));
-        fetched.unwrap_or(&self.inputs[index])
-    }
-
-    pub fn too_large(&self) -> Option<&str> {
-        self.checked.get()?.too_large.as_deref()
-    }
-
-    pub fn is_checked(&self) -> bool {
-        self.checked.get().is_some()
-    }
-
-    /// Starts the copies that [`Request::check_fetched`] needs, once `copier` has finished them.
-    pub fn fetch(&self, copier: &mut Copier) -> Result<Vec<Tensor>> {
-        let fetch = |(port, input): (&Port, &Tensor)| {
-            if !needs_fetching((port, input)) {
-                return Ok(input.clone());
-            }
-            let copy = Tensor::zeros(input.layout.clone())?;
-            let copied = copier.copy(&copy, input)?;
-            self.state.lock().stats.bytes_copied += copied as u64;
-            Ok(copy)
-        };
-        self.signature.inputs.iter().zip(&self.inputs).map(fetch).collect()
-    }
-
-    pub fn check_fetched(&self, fetched: Vec<Tensor>) -> Result<()> {
-        let too_large = check(&self.signature, &fetched)?;
-        // Another piece of a split request may have been first.
-        let _ = self.checked.set(Checked { fetched, too_large });
-        Ok(())
-    }
-}
-
-fn needs_fetching((port, input): (&Port, &Tensor)) -> bool {
+pub(super) fn needs_fetching((port, input): (&Port, &Tensor)) -> bool {
     port.is_checked() && input.data.gpu().is_some()
 }
 
-fn check(signature: &Signature, inputs: &[Tensor]) -> Result<Option<String>> {
+pub(super) fn check(signature: &Signature, inputs: &[Tensor]) -> Result<Option<String>> {
     let mut too_large = None;
     for (port, input) in signature.inputs.iter().zip(inputs) {
         check_indices(port, input, inputs)?;
@@ -110,6 +72,26 @@ fn check_indices(port: &Port, input: &Tensor, inputs: &[Tensor]) -> Result<()> {
             port.name,
             -length,
             length - 1
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn shrunk() -> Error {
+    error!(
+        InvalidRequest,
+        "a region shrank after it was registered, or /dev/shm is full; register it again"
+    )
+}
+
+pub(super) fn check_alignment(span: &Span, dtype: DType) -> Result<()> {
+    let size = dtype.size().unwrap_or(1);
+    let excess = span.as_ptr().addr() % size;
+    if excess != 0 {
+        fail!(
+            InvalidRequest,
+            "{dtype} must be aligned to {size} bytes, but its offset in the memory is {excess} past \
+             a multiple of {size}"
         );
     }
     Ok(())

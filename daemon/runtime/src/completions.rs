@@ -1,0 +1,129 @@
+//! Answers that wait until their thread has let go of its locks.
+//!
+//! Whoever is through with a request adds it to the [`Completions`] of the loop that called it. That
+//! loop delivers them, which sends replies and starts the next steps of pipelines.
+
+use std::collections::VecDeque;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+
+pub trait Completion: Send + Sync {
+    /// What follows from it goes in `done`.
+    fn deliver(self: Arc<Self>, done: &mut Completions);
+}
+
+/// A queue whose batches any thread can run.
+pub trait InlineQueue: Send + Sync {
+    /// Gives whether a batch was ready and brief, and so has run.
+    fn run_inline(&self, done: &mut Completions) -> bool;
+
+    /// Has one of its own threads look for work.
+    fn wake(&self);
+
+    /// Wakes the queues of its device that waited for an inline run to end.
+    fn wake_neighbours(&self);
+}
+
+#[derive(Default)]
+pub struct Completions {
+    ready: VecDeque<Arc<dyn Completion>>,
+    defers_wakes: bool,
+    /// They have been given requests, and nobody has been woken for those.
+    deferred: Vec<Arc<dyn InlineQueue>>,
+}
+
+/// The most batches of other models that a thread runs before it sees to its own work again.
+const INLINE_RUNS: usize = 32;
+
+impl Completions {
+    /// For a caller that holds no lock, and has no loop of its own.
+    pub fn scope<T>(work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut done = Self::default();
+        let outcome = work(&mut done);
+        done.deliver();
+        outcome
+    }
+
+    /// As [`Completions::scope`], for a thread that would only wait for the answer. It runs what
+    /// `work` has queued if that is brief, since waking another thread would take longer.
+    pub fn scope_inline<T>(work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut done = Self { defers_wakes: true, ..Self::default() };
+        let outcome = work(&mut done);
+        done.deliver_without_waking();
+        done.run_deferred(None);
+        outcome
+    }
+
+    pub fn push(&mut self, completion: Arc<dyn Completion>) {
+        self.ready.push_back(completion);
+    }
+
+    pub fn append(&mut self, other: &mut Self) {
+        self.ready.append(&mut other.ready);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ready.is_empty()
+    }
+
+    #[inline]
+    pub fn deliver(&mut self) {
+        while let Some(completion) = self.ready.pop_front() {
+            survive(|| completion.deliver(self));
+        }
+    }
+
+    /// The steps that follow from one batch are all queued before any starts, and so can share a
+    /// batch again. [`Completions::run_deferred`] must follow.
+    pub(crate) fn deliver_without_waking(&mut self) {
+        self.defers_wakes = true;
+        self.deliver();
+        self.defers_wakes = false;
+    }
+
+    /// For a queue that has been given a request.
+    pub(crate) fn wake(&mut self, queue: &Arc<impl InlineQueue + 'static>) {
+        if !self.defers_wakes {
+            queue.wake();
+        } else if !self.deferred.iter().any(|known| is_same(&**known, &**queue)) {
+            self.deferred.push(queue.clone());
+        }
+    }
+
+    /// In place of [`Completions::run_deferred`], for a thread that must call no engine.
+    pub(crate) fn wake_deferred(&mut self) {
+        self.deferred.drain(..).for_each(|queue| queue.wake());
+    }
+
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    /// Runs one of the deferred queues, wakes the rest, and goes on with what follows. `home` is
+    /// the queue that this thread returns to.
+    pub(crate) fn run_deferred(&mut self, home: Option<&dyn InlineQueue>) {
+        let (mut runs, mut last) = (0, None);
+        while let Some(queue) = self.deferred.pop() {
+            self.wake_deferred();
+            let is_home = home.is_some_and(|home| is_same(home, &*queue));
+            if !is_home && runs < INLINE_RUNS && queue.run_inline(self) {
+                (runs, last) = (runs + 1, Some(queue));
+            } else {
+                queue.wake();
+            }
+        }
+        last.iter().for_each(|queue| queue.wake_neighbours());
+    }
+}
+
+fn is_same(one: &dyn InlineQueue, other: &dyn InlineQueue) -> bool {
+    std::ptr::addr_eq(one, other)
+}
+
+/// `None` after a panic, which must not end a thread that others depend on.
+pub(crate) fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    outcome
+        .inspect_err(|_| tracing::error!("a batch was lost to a bug in pillion; please report it"))
+        .ok()
+}

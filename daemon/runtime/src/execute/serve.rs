@@ -1,0 +1,181 @@
+//! The loop of a thread that serves a queue on the CPU, or a provider's. A GPU has one loop for all
+//! of its queues.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use pillion_scheduler::{Batch, RunId, Step};
+
+use super::direct::{DIRECT_CALLS, DirectCalls};
+use super::geometry::count_rows;
+use super::model_queue::{ModelQueue, Running};
+use super::poll_group::{BRIEF, PollGroup};
+use super::ring_poller::CoresTaken;
+use super::worker::{Part, Worker};
+use crate::completions::Completions;
+use crate::crash_record::Recorder;
+
+/// A thread that goes from one brief batch to the next reads its sockets at least this often.
+const SOCKET_INTERVAL: Duration = Duration::from_millis(1);
+/// After this long of direct calls, the scheduler is asked whether their client is still alone.
+const RESERVATION: Duration = Duration::from_micros(500);
+
+struct Thread<'a, W> {
+    queue: &'a Arc<ModelQueue>,
+    worker: &'a mut W,
+    recorder: Option<Recorder>,
+    parts: Vec<Part>,
+    done: Completions,
+    /// When its last batch ended, and what that took.
+    ended: Instant,
+    took: Duration,
+}
+
+/// Returns once the queue is closed and empty, or has a thread too many.
+pub fn serve(queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
+    let (group, (parts, done)) = (&queue.poll_group, Default::default());
+    let (recorder, mut last_read) = (queue.recorder(), Instant::now());
+    let mut thread =
+        Thread { queue, worker, recorder, parts, done, ended: last_read, took: Duration::MAX };
+    group.arrive();
+    while let Some(running) = thread.next_batch() {
+        let (batch, direct) = (running.batch, queue.direct.as_ref());
+        let direct =
+            direct.filter(|it| group.rings.is_polling() && it.learn(&batch, &thread.parts));
+        thread.run_batch(running);
+        let is_brief = PollGroup::is_brief(thread.took);
+        // What is queued runs first, so the rings wait for that or direct calls would never start.
+        match direct.filter(|_| is_brief && queue.queued() < DIRECT_CALLS) {
+            Some(direct) => thread.serve_directly(direct, batch),
+            None => group.rings.poll(thread.ended),
+        }
+        if thread.ended > last_read + SOCKET_INTERVAL && is_brief {
+            group.poller.read_waiting();
+            group.rings.poll(thread.ended);
+            last_read = thread.ended;
+        }
+    }
+    group.leave(Instant::now(), Duration::MAX);
+}
+
+impl<W: Worker> Thread<'_, W> {
+    /// Fills `parts`.
+    fn next_batch(&mut self) -> Option<Running> {
+        let ModelQueue { device, poll_group, id, leaving, .. } = &**self.queue;
+        let poller = &poll_group.poller;
+        loop {
+            let mut state = device.state.lock();
+            let now = Instant::now();
+            let step = match leaving.load(Relaxed) {
+                0 => state.scheduler.next(*id, now, &mut self.parts),
+                threads => {
+                    leaving.store(threads - 1, Relaxed);
+                    Step::Stop
+                }
+            };
+            state.wake(Some(*id), now);
+            match step {
+                Step::Run(run, batch) => {
+                    return Some(self.queue.begin(&mut state, run, batch, &self.parts, now));
+                }
+                Step::Expired(requests) => {
+                    drop(state);
+                    requests.into_iter().for_each(|it| it.expire("in the queue", &mut self.done));
+                    self.done.deliver();
+                }
+                Step::Wait(until) => {
+                    until.into_iter().for_each(|due| poller.wake_after(due - now));
+                    poll_group.rings.wait(poller, state, now);
+                }
+                Step::Stop => {
+                    // Each thread that stops wakes the next.
+                    poller.wake();
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn run_batch(&mut self, running: Running) {
+        let (queue, started) = (self.queue, running.started);
+        queue.poll_group.leave(started, self.took);
+        let is_long = !PollGroup::is_brief(self.took);
+        let cores = is_long.then(|| CoresTaken::new(queue.label.threads));
+        self.run_parts(running.run, running.batch);
+        self.ended = queue.end(running, &mut self.done);
+        self.took = self.ended - started;
+        drop(cores);
+        queue.poll_group.arrive();
+        self.done.deliver_without_waking();
+        if self.done.has_deferred() {
+            queue.poll_group.leave(self.ended, BRIEF);
+            self.done.run_deferred(Some(&**queue));
+            queue.poll_group.arrive();
+        }
+    }
+
+    fn run_parts(&mut self, run: RunId, batch: Batch) {
+        let Self { queue, worker, parts, recorder, done, .. } = self;
+        queue.run((run, batch.reason), *worker, parts, recorder.as_ref(), done);
+    }
+
+    /// Runs the repeats of `batch` for as long as they keep coming, and nothing else does.
+    fn serve_directly(&mut self, direct: &DirectCalls, batch: Batch) {
+        let ModelQueue { device, poll_group, id, label, .. } = &**self.queue;
+        let mut state = device.state.lock();
+        while let Some(run) = state.scheduler.reserve(*id, self.ended) {
+            label.run_timeout.into_iter().for_each(|limit| state.set_alarm(self.ended + limit));
+            direct.open();
+            drop(state);
+            poll_group.leave(self.ended, BRIEF);
+            let (end, mut busy) = (self.ended + RESERVATION, Duration::ZERO);
+            while self.ended < end
+                && PollGroup::is_brief(self.took)
+                && self.next_direct(direct, end)
+            {
+                self.run_direct(run, batch);
+                busy += self.took;
+            }
+            poll_group.arrive();
+            state = device.state.lock();
+            state.scheduler.release(run, busy, self.ended);
+            if self.ended < end || !PollGroup::is_brief(self.took) {
+                break;
+            }
+        }
+        drop(state);
+        direct.close().for_each(|request| self.queue.enqueue(request, None, &mut self.done));
+        self.done.deliver();
+    }
+
+    /// Gives whether a direct call came by `end`, and then it is in `parts`.
+    fn next_direct(&mut self, direct: &DirectCalls, end: Instant) -> bool {
+        let PollGroup { rings, poller, .. } = &*self.queue.poll_group;
+        let mut now = self.ended;
+        while direct.is_open() && now < end {
+            if let Some(part) = direct.take() {
+                self.parts.push(part);
+                return true;
+            }
+            if !rings.spin(poller, now, || direct.has_waiting() || !direct.is_open()) {
+                break;
+            }
+            if !direct.has_waiting() {
+                now = Instant::now();
+            }
+        }
+        false
+    }
+
+    fn run_direct(&mut self, run: RunId, batch: Batch) {
+        let (meter, started) = (&self.queue.meter, self.parts[0].request.urgency.arrived);
+        let (outline, started) =
+            (meter.outline(&batch, 1, count_rows(&self.parts)), started.max(self.ended));
+        self.run_parts(run, batch);
+        self.ended = Instant::now();
+        self.done.deliver();
+        self.took = self.ended - started;
+        meter.note_batch(outline, started..self.ended, self.took);
+    }
+}
