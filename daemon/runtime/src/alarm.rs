@@ -1,7 +1,7 @@
 //! The one thread that keeps deadlines, so that no client's message or engine's run makes one late.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -18,9 +18,13 @@ static IS_SOONER: Condvar = Condvar::new();
 /// Dropping it cancels its action, unless that has begun.
 pub struct Alarm(Key);
 
-/// Once in a process.
+/// Does nothing the second time.
 pub fn start() -> std::io::Result<()> {
-    std::thread::Builder::new().name("alarm".into()).spawn(run).map(drop)
+    static IS_STARTED: AtomicBool = AtomicBool::new(false);
+    if !IS_STARTED.swap(true, Relaxed) {
+        std::thread::Builder::new().name("alarm".into()).spawn(run)?;
+    }
+    Ok(())
 }
 
 /// `action` must not block.
@@ -98,8 +102,9 @@ mod tests {
             let sender = sender.clone();
             Alarm::at(now + Duration::from_millis(millis), move |_| sender.send(millis).unwrap())
         };
-        let _kept = [3_600_000, 3, 1].map(set);
-        drop(set(2));
+        let _kept = [3_600_000, 1, 3].map(set);
+        let cancelled = set(3_000_000).0;
+        assert!(!PENDING.lock().contains_key(&cancelled));
         start().unwrap();
         assert_eq!([fired.recv(), fired.recv()], [Ok(1), Ok(3)]);
         // The thread now sleeps until the last.

@@ -1,6 +1,7 @@
 //! `make bench`: each figure is a ratio to a floor or a peer in the same run.
 //! docs/performance.md gives the method.
 
+mod baseline;
 mod batching;
 mod clients;
 mod compare;
@@ -21,8 +22,9 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 19] = [
+const CASES: [Case; 20] = [
     ("noop", round_trip::run),
+    ("baseline", baseline::run),
     ("triton", triton::run),
     ("pipeline", pipeline::run),
     ("many", processes::many),

@@ -78,8 +78,8 @@ pub fn run() -> anyhow::Result<()> {
     )?;
     let contenders = [
         ("bare Unix socket ping-pong", None),
-        ("no-op by socket", Some(1.5)),
-        ("no-op by socket, prepared", Some(1.5)),
+        ("no-op by socket", Some(1.3)),
+        ("no-op by socket, prepared", Some(1.3)),
         ("no-op by ring", Some(0.15)),
         ("no-op by ring, prepared", Some(0.15)),
     ];

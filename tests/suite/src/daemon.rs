@@ -30,7 +30,7 @@ impl Daemon {
     }
 
     /// `command` starts the program, and has no arguments of the program's own yet.
-    pub(crate) fn launch(mut command: Command, adjust: impl FnOnce(&mut Command)) -> Self {
+    pub fn launch(mut command: Command, adjust: impl FnOnce(&mut Command)) -> Self {
         let folder = TempDir::new().unwrap();
         command.env("PILLION_CACHE_DIR", folder.path().join("cache"));
         command.arg("serve").arg("--socket").arg(folder.path().join("socket"));

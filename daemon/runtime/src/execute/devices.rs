@@ -29,7 +29,6 @@ struct State {
 }
 
 impl Devices {
-    /// Once in a process.
     pub fn start(slice: Duration) -> io::Result<Arc<Self>> {
         alarm::start()?;
         let state = Mutex::new(State { slice, shared: Vec::new(), private: Vec::new() });

@@ -126,3 +126,66 @@ fn is_plain(Request { urgency, ticket, .. }: &Request) -> bool {
         && !urgency.owner.is_suspect
         && ticket.sequence == 0
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use pillion_scheduler::Urgency;
+
+    use super::*;
+    use crate::completions::Completions;
+    use crate::request::tests::{Sink, urgency};
+
+    fn open_after(reason: BatchReason, sink: &std::sync::Arc<Sink>) -> DirectCalls {
+        let [left_other_shapes, is_contested, is_below_share] = [false; 3];
+        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share };
+        let (direct, request) = (DirectCalls::default(), sink.request(0, 4, urgency(1)));
+        let parts = [Part { request, rows: None }];
+        assert!(!direct.learn(&Batch { is_contested: true, ..batch }, &parts));
+        assert!(!direct.learn(&Batch { reason: BatchReason::Waited, ..batch }, &parts));
+        assert!(direct.learn(&batch, &parts));
+        Completions::scope(|done| parts.map(|part| part.request.finish(done)));
+        direct.open();
+        direct
+    }
+
+    fn is_taken(direct: &DirectCalls, request: Shared) -> bool {
+        Completions::scope(|done| direct.offer(request).map(|it| it.finish(done))).is_none()
+    }
+
+    fn close(direct: &DirectCalls) -> Vec<u64> {
+        let id = |it: Shared| (it.ticket.id, Completions::scope(|done| it.finish(done))).0;
+        direct.close().map(id).collect()
+    }
+
+    #[test]
+    fn only_a_repeat_that_leaves_nothing_to_decide_is_taken() {
+        let (sink, usual) = (Sink::new().0, urgency(1));
+        let direct = open_after(BatchReason::Idle, &sink);
+        let mut suspect = usual;
+        suspect.owner.is_suspect = true;
+        let others = [
+            urgency(2),
+            suspect,
+            Urgency { priority: 1, ..usual },
+            Urgency { stream: Some(1), ..usual },
+            Urgency { deadline: Some(Instant::now()), ..usual },
+        ];
+        assert!(!others.iter().any(|&other| is_taken(&direct, sink.request(1, 4, other))));
+        assert!(!is_taken(&direct, sink.request(1, 5, usual)));
+        assert!(is_taken(&direct, sink.request(2, 4, usual)));
+        // These two could share a batch.
+        assert!(!is_taken(&direct, sink.request(3, 4, usual)));
+        assert_eq!(close(&direct), [2]);
+        assert!(!is_taken(&direct, sink.request(4, 4, usual)));
+    }
+
+    #[test]
+    fn a_bounded_number_wait_in_their_order() {
+        let sink = Sink::new().0;
+        let direct = open_after(BatchReason::Unbatched, &sink);
+        (0..100).for_each(|id| _ = is_taken(&direct, sink.request(id, 4, urgency(1))));
+        assert_eq!(close(&direct), Vec::from_iter(0..DIRECT_CALLS as u64));
+    }
+}

@@ -10,6 +10,8 @@ mod pool;
 mod shared;
 mod sink;
 mod state;
+#[cfg(test)]
+pub(crate) mod tests;
 
 pub use self::builder::{Data, RequestBuilder};
 pub use self::pool::RENEWED_BYTES;

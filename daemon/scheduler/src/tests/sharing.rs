@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::lone_engine::LoneEngine;
 use super::world::Habit::{Cameras, Flood, Polite};
 use super::world::{Client, Model, World};
 use super::*;
@@ -310,4 +311,26 @@ proptest! {
         let world = World::run(&models, &clients, is_pipelined, 12);
         prop_assert!(world.records.iter().all(|record| record.answered >= 2));
     }
+}
+
+#[test]
+fn an_engine_is_reserved_only_for_a_client_that_is_alone_and_has_nothing_queued() {
+    let mut engine = LoneEngine::new(8);
+    let reserve = |it: &mut LoneEngine| it.scheduler.reserve(it.queue, it.now);
+    engine.send(1, 1, 1);
+    assert_eq!(reserve(&mut engine), None);
+    engine.drain(|_| 1.0);
+    let run = reserve(&mut engine).unwrap();
+    assert_eq!((engine.scheduler.running().count(), reserve(&mut engine)), (1, None));
+    engine.now += 5 * MS;
+    engine.scheduler.release(run, 2 * MS, engine.now);
+    assert!((engine.scheduler.busy_time(engine.now) - 0.003).abs() < 1e-9);
+
+    engine.send(2, 2, 1);
+    engine.drain(|_| 1.0);
+    assert_eq!(reserve(&mut engine), None);
+    engine.now += 3000 * MS;
+    engine.call(1, 1.0);
+    engine.scheduler.close(engine.queue);
+    assert_eq!(reserve(&mut engine), None);
 }

@@ -136,3 +136,39 @@ fn the_daemon_keeps_a_bounded_number_and_lets_go_of_their_memory() {
         process::shared_mappings(daemon.pid()).len() < mappings
     });
 }
+
+/// Which of them are direct calls depends on timing, and must not show.
+#[test]
+fn a_lone_clients_repeats_keep_their_answers_and_counts_whatever_comes_between() {
+    let daemon = Daemon::start(&["builtin:identity"]);
+    let (client, model) = daemon.open("identity");
+    let prepare = |_| {
+        let [x, y] = [(); 2].map(|()| client.empty::<u32>(&[1, 1]).unwrap());
+        model.request().input("input", x).output_into("output", y).prepare().unwrap()
+    };
+    let (mut calls, mut random): (Vec<_>, _) =
+        ((0..20).map(prepare).collect(), fastrand::Rng::with_seed(1));
+    let mut sent = 0;
+    for _ in 0..3000 {
+        let in_flight = if random.u8(..20) == 0 { random.usize(1..=20) } else { 1 };
+        let submit = |call: &mut Prepared| {
+            sent += 1;
+            call.input_mut::<u32>("input").unwrap().fill(sent);
+            (vec![sent], call.submit().unwrap())
+        };
+        let mut pending: Vec<_> = calls[..in_flight].iter_mut().map(submit).collect();
+        if random.u8(..30) == 0 {
+            sent += 1;
+            let values = vec![sent; random.usize(1..4)];
+            let other = model.request().input("input", Input::slice(&[1, values.len()], &values));
+            let other = if random.bool() { other.timeout(Duration::from_secs(600)) } else { other };
+            let other = other.submit().unwrap();
+            pending.push((values, other));
+        }
+        for (values, pending) in pending {
+            assert_eq!(pending.wait().unwrap().get::<u32>("output").unwrap()[..], values);
+        }
+    }
+    let status = daemon.model_status("identity");
+    assert_eq!([&status["requests"], &status["rows"], &status["queues"][0]["answered"]], [sent; 3]);
+}
