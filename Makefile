@@ -35,22 +35,30 @@ ON_GPU := PILLION_TEST_GPU=$(GPU) $(WITH_GPU_ENGINE)
 INSTALLED_TORCH := $(CURDIR)/.cache/torch/bin/python
 export TORCH_PYTHON ?= $(INSTALLED_TORCH)
 TORCH := $(if $(filter $(INSTALLED_TORCH),$(TORCH_PYTHON)),.cache/torch/.installed)
+# With any other packages or features, cargo would build some dependencies again.
+EVERYTHING := --locked --workspace --all-features
+TEST_RUST := cargo test $(EVERYTHING) --no-fail-fast \
+	--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
+TEST_INSTALL := tests/python/test_install.py
 TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
-.PHONY: setup demo bench test lint test-rust test-python test-operators schema clean
+.PHONY: setup demo bench check test lint lint-rust lint-rest schema clean
+.PHONY: test-rust test-python test-install test-crates test-operators
 .PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
 .DELETE_ON_ERROR:
 
-# Builds the wheels of the client and the daemon, and installs them in .venv.
+# Builds the wheels of the client and the daemon, and installs them in .venv. maturin and cargo
+# configure PyO3 differently, so in one folder each would build it again after the other.
 setup: .venv/.runtime
 	rm -rf $(WHEELS)
-	$(MATURIN)
+	$(MATURIN) --target-dir $(TARGET)/python
 	cd daemon && $(MATURIN)
 	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
-demo: setup .cache/models/.fetched $(GPU_ENGINE)
-	cargo build --locked --release -p pillion-demo
-	$(WITH_GPU_ENGINE) $(TARGET)/release/pillion-demo .venv/bin/pillion .cache/models
+# It shows no times, so it does not wait for an optimised build.
+demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
+	cargo build --locked -p pillion-daemon -p pillion-demo
+	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
 
 bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients
 	cargo build --locked --release -p pillion-bench
@@ -64,32 +72,46 @@ soak: setup .cache/fixtures/.made
 	PILLION=$(VENV)/bin/pillion PILLION_SOAK_SECONDS=$(SOAK_SECONDS) \
 		cargo test --locked -p pillion-suite --test soak -- --nocapture
 
-# Linking the daemon as a release takes minutes, which no test needs.
-test test-rust test-python test-c test-compat test-deploy test-operators: PROFILE = quick
+SUITES := test-rust test-python test-install test-c test-compat test-deploy
+# Their wheels then share most dependencies with the debug build.
+test $(SUITES) test-crates test-operators: PROFILE = dev
 
-test: lint test-rust test-python test-c test-compat test-deploy
+test: lint $(SUITES)
 
-lint: .venv/.tests .cache/deploy/.installed
+check: lint debug-build test-inputs
+	$(TEST_RUST) --lib --test suite
+
+lint: lint-rust lint-rest
+
+lint-rust:
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 	cargo clippy --locked -p pillion -- -D warnings
+
+lint-rest: .venv/.tests .cache/deploy/.installed
 	.cache/deploy/bin/cargo-deny --locked --all-features check licenses sources
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
 
-# The stand-ins and the tests. Built apart, they would differ in their dependencies' features.
+# The stand-ins and the tests.
 debug-build:
-	cargo build --locked --workspace --all-features --all-targets
+	cargo build $(EVERYTHING) --all-targets
 
 test-inputs: .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
 
 test-rust: setup debug-build test-inputs
-	cargo test --locked --workspace --all-features --no-fail-fast \
-		--config 'target."cfg(unix)".runner = "$(MIGRAPHX_RUN)"'
+	$(TEST_RUST)
 
 test-python: setup debug-build test-inputs
-	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest
+	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest --ignore $(TEST_INSTALL)
+
+test-install: setup .cache/fixtures/.made
+	.venv/bin/pytest $(TEST_INSTALL)
+
+# `make test-install` builds the packaged crates together. Each alone has its own dependencies.
+test-crates: setup .venv/.tests
+	.venv/bin/pytest $(TEST_INSTALL) -k cargo_package --each-crate
 
 # `make test` runs a sample of these.
 test-operators: setup debug-build .cache/fixtures/.made
@@ -107,7 +129,7 @@ test-torch: setup .cache/fixtures/.made $(TORCH)
 
 # The real MIGraphX's `gpu` target over the stand-in for HIP. It takes 5 GB, so CI leaves it out.
 test-rocm: .cache/fixtures/.made .cache/migraphx-gpu/run
-	cargo build --locked --workspace --all-features
+	cargo build $(EVERYTHING)
 	cargo test --locked -p pillion-suite --test rocm -- --ignored
 
 ifeq ($(GPU),)
@@ -118,7 +140,7 @@ test-gpu bench-gpu:
 	$(error GPU must be hip or cuda, not "$(GPU)")
 else
 test-gpu: setup debug-build .cache/fixtures/.made $(GPU_ENGINE) $(TORCH)
-	$(ON_GPU) cargo test --locked --workspace --all-features --no-fail-fast \
+	$(ON_GPU) cargo test $(EVERYTHING) --no-fail-fast \
 		--test conformance --test gpu -- $(CONFORMANCE_$(GPU)) any_gpu
 	PILLION_TEST_GPU=$(GPU) $(TEST_TORCH)
 
@@ -136,9 +158,10 @@ include tests/fuzz/rules.mk
 include tests/gpu-pack/rules.mk
 include triton-backend/rules.mk
 
+# A file that stays the same keeps its time, so that nothing is built again.
 schema:
 	$(FLATC) --rust -o .cache/schema schemas/pillion.fbs
-	cp .cache/schema/pillion_generated.rs schemas/src/generated.rs
+	install -C -m 644 .cache/schema/pillion_generated.rs schemas/src/generated.rs
 
 clean:
 	rm -rf .cache .venv dist target

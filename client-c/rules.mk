@@ -9,7 +9,9 @@ C_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := libpillion.so.0
 C_HEADERS := client-c/include/pillion.h client-c/include/pillion.hpp
 C_WARNINGS := -Wall -Wextra -Werror -pedantic
-CBINDGEN := .cache/cbindgen/bin/cbindgen
+CBINDGEN_VERSION := 0.29.4
+BUILT_CBINDGEN := .cache/cbindgen/bin/cbindgen
+CBINDGEN ?= $(BUILT_CBINDGEN)
 # Keeps libpillion under 1 MiB. Cargo.toml cannot say this, as the daemon has these crates too.
 FOR_SIZE := $(foreach crate,cudarc flatbuffers libloading pillion pillion-hip-sys pillion-memory pillion-protocol,\
 	--config 'profile.release.package.$(crate).opt-level="s"')
@@ -22,9 +24,11 @@ FILL_IN = sed -e 's|@PREFIX@|$(C_PREFIX)|' -e 's|@LIBDIR@|$(C_LIBDIR)|' \
 	-e 's|@VERSION@|$(C_VERSION)|' -e 's|@SONAME@|$(SONAME)|' \
 	-e "s|@LIB_TO_INCLUDE@|$$(realpath -ms --relative-to=$(C_LIBDIR) $(C_PREFIX)/include)|"
 
-.PHONY: install-c header test-c bench-clients
+.PHONY: c-library install-c header test-c bench-clients
 
-install-c: $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
+c-library: $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
+
+install-c: c-library
 	install -D -m 644 -t '$(DESTDIR)$(C_PREFIX)/include' $(C_HEADERS)
 	install -D -t '$(DESTDIR)$(C_LIBDIR)' $(C_BUILD)/$(SONAME)
 	install -m 644 $(C_BUILD)/libpillion.a '$(DESTDIR)$(C_LIBDIR)'
@@ -36,20 +40,20 @@ install-c: $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
 	done
 
 # cbindgen can put a type's name before its values, but no shorter prefix.
-header: $(CBINDGEN)
+header: $(filter $(BUILT_CBINDGEN),$(CBINDGEN))
 	$(CBINDGEN) --quiet --config client-c/cbindgen.toml client-c/src/lib.rs \
 		--output $(C_BUILD)/pillion.h
-	sed -E 's/^    ([A-Z0-9_]+ = [0-9]+,)$$/    PILLION_\1/' $(C_BUILD)/pillion.h \
-		> client-c/include/pillion.h
+	sed -i -E 's/^    ([A-Z0-9_]+ = [0-9]+,)$$/    PILLION_\1/' $(C_BUILD)/pillion.h
+	install -C -m 644 $(C_BUILD)/pillion.h client-c/include/pillion.h
 
 # The tests see only what is installed, in a folder outside the checkout. A line that
 # names MAKE would run even under `make -n`.
-test-c: setup debug-build .cache/fixtures/.made .cache/resnet/.made
+test-c: setup debug-build c-library .cache/fixtures/.made .cache/resnet/.made
 	prefix=$$(mktemp -d) && trap 'rm -rf "$$prefix"' EXIT && \
 	$(MAKE_COMMAND) install PREFIX="$$prefix" LIBDIR="$$prefix/lib" DESTDIR= \
 		PROGRAM=$(VENV)/bin/pillion && \
 	PILLION_PREFIX="$$prefix" PILLION="$$prefix/bin/pillion" \
-		cargo test --locked --workspace --all-features --test c -- --ignored
+		cargo test $(EVERYTHING) --test c -- --ignored
 
 bench-clients: $(C_BUILD)/noop-c $(C_BUILD)/noop-cpp
 
@@ -78,8 +82,8 @@ $(C_BUILD)/noop-c: tests/bench/clients/noop.c $(C_HEADERS) $(C_BUILD)/$(SONAME)
 $(C_BUILD)/noop-cpp: tests/bench/clients/noop.cpp $(C_HEADERS) $(C_BUILD)/$(SONAME)
 	$(CXX) -std=c++17 -O2 $(C_WARNINGS) -Iclient-c/include -o $@ $< $(lastword $^) -Wl,-rpath,'$$ORIGIN'
 
-$(CBINDGEN):
-	cargo install --quiet --locked --debug --root .cache/cbindgen cbindgen@0.29.4
+$(BUILT_CBINDGEN):
+	cargo install --quiet --locked --debug --root .cache/cbindgen cbindgen@$(CBINDGEN_VERSION)
 
 .cache/resnet/.made: scripts/make_resnet.py .venv/.tests
 	.venv/bin/python $< $(@D)

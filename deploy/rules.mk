@@ -9,7 +9,7 @@ TEST_DEPLOY := .venv/bin/pytest tests/deploy
 
 .PHONY: build install dist deploy-inputs test-deploy test-images bench-containers
 
-build: $(PROGRAM) $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
+build: $(PROGRAM) c-library
 
 install: build install-c
 	install -D -T $(PROGRAM) '$(INSTALLED)/bin/pillion'
@@ -21,7 +21,7 @@ install: build install-c
 	install -D -m 644 deploy/systemd/pillion.sysusers '$(INSTALLED)/lib/sysusers.d/pillion.conf'
 
 # The tarball is for /usr/local. A line that names MAKE would run even under `make -n`.
-dist: setup
+dist: setup c-library
 	rm -rf dist/*.whl dist/*.tar.gz $(TARGET)/packed
 	$(MAKE_COMMAND) install PREFIX=/usr/local LIBDIR=/usr/local/lib DESTDIR=$(TARGET)/packed \
 		PROGRAM=$(VENV)/bin/pillion

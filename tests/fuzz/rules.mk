@@ -19,7 +19,7 @@ $(FUZZ_RUNS): fuzz-%: $(CARGO_FUZZ) tests/fuzz/Cargo.lock .cache/fixtures/.made
 		--fuzz-dir tests/fuzz --target-dir $(FUZZ_BUILD) --codegen-units 16 \
 		$* $(FUZZ_BUILD)/corpus/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=60 -print_final_stats=1
 
-lint: lint-fuzz
+lint-rust: lint-fuzz
 
 lint-fuzz:
 	rustfmt --check --edition 2024 tests/fuzz/targets/*.rs

@@ -6,17 +6,21 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 from harness import FIXTURES, PATIENCE, ROOT, Daemon, assert_fails
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
-# Builds from a clone share their dependencies, and are not optimised, to save time.
-BUILDING = {
-    "CARGO_TARGET_DIR": str(TARGET / "clones"),
-    "MATURIN_PEP517_ARGS": "--profile dev",
-    "CARGO_PROFILE_DEV_DEBUG": "false",
+BUILDING = {"CARGO_TARGET_DIR": str(TARGET / "clones"), "MATURIN_PEP517_ARGS": "--profile dev"}
+# A daemon that is built elsewhere takes its dependencies from the checkout's build. The wrapper
+# only gives its own crates other file names, so that neither build takes the other's for fresh.
+# The Python client cannot do this, as cargo gives a shared library one name.
+SHARING = {
+    "CARGO_BUILD_BUILD_DIR": str(TARGET),
+    "CARGO_INCREMENTAL": "0",
+    "RUSTC_WORKSPACE_WRAPPER": shutil.which("env"),
 }
 OURS = ("VIRTUAL_ENV", "PYTHONPATH", "ORT_DYLIB_PATH")
 
@@ -44,7 +48,7 @@ def test_the_readmes_python_example_runs(tmp_path, source):
     run(python, "-m", "pip", "install", client)
     installed = set(re.findall(r"^[\w-]+", run(python, "-m", "pip", "freeze"), re.M))
     assert installed == {"numpy", "pillion"}
-    run(python, "-m", "pip", "install", f"pillion-daemon[cpu] @ {daemon}")
+    run(python, "-m", "pip", "install", f"pillion-daemon[cpu] @ {daemon}", **SHARING)
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     example += f"print(client.load({str(FIXTURES / 'double.onnx')!r}).infer([[1, 2]])['y'])"
@@ -115,9 +119,23 @@ def test_the_rust_example_builds_on_the_git_url(daemon, tmp_path):
     assert [line.split(" in ")[0] for line in lines] == [f"{at}: {2 * at}" for at in range(256)]
 
 
-def test_the_crates_pass_cargo_package():
-    workspace = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))
+def test_the_crates_build_from_what_cargo_package_gives(tmp_path, pytestconfig):
+    members = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))
     # `publish = false` is an empty list of registries.
-    packages = [f"--package={it['name']}" for it in workspace["packages"] if it["publish"] != []]
-    assert {"--package=pillion", "--package=pillion-daemon"} <= set(packages)
-    run("cargo", "package", "--locked", "--allow-dirty", *packages, cwd=ROOT)
+    crates = {it["name"]: it["version"] for it in members["packages"] if it["publish"] != []}
+    assert {"pillion", "pillion-daemon"} <= crates.keys()
+    flags = [f"--package={name}" for name in crates]
+    flags += [] if pytestconfig.getoption("--each-crate") else ["--no-verify"]
+    run("cargo", "package", "--locked", "--allow-dirty", *flags, cwd=ROOT)
+
+    debug = tomllib.loads((ROOT / "Cargo.toml").read_text())["profile"]["dev"]["debug"]
+    manifest = f'workspace = {{ members = ["*"], resolver = "3" }}\nprofile.dev.debug = "{debug}"\n'
+    for name, version in crates.items():
+        # With --touch, since cargo tells by a file's time that it has changed.
+        archive = TARGET / f"clones/package/{name}-{version}.crate"
+        run("tar", "--extract", "--touch", f"--file={archive}", cwd=tmp_path)
+        manifest += f'patch.crates-io.{name}.path = "{name}-{version}"\n'
+    (tmp_path / "Cargo.toml").write_text(manifest)
+    shutil.copy(ROOT / "Cargo.lock", tmp_path)
+    printed = run("cargo", "run", "--bin=pillion", "--", "--version", cwd=tmp_path, **SHARING)
+    assert printed.split() == ["pillion", crates["pillion-daemon"]]
