@@ -22,7 +22,7 @@ pub fn shared_mappings(pid: u32) -> Vec<(Range<usize>, FileByte)> {
     fs::read_to_string(format!("/proc/{pid}/maps"))
         .unwrap()
         .lines()
-        .filter(|line| !line.contains("black-box"))
+        .filter(|line| !line.contains("crash-record"))
         .filter_map(parse)
         .collect()
 }
