@@ -55,10 +55,11 @@ setup: .venv/.runtime
 	cd daemon && $(MATURIN)
 	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
-# It shows no times, so it does not wait for an optimised build.
+# It measures no speed, so it does not wait for an optimised build.
 demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 	cargo build --locked -p pillion-daemon -p pillion-demo
 	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
+	@echo 'This build is not optimised. `make bench` measures a release build.'
 
 bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients
 	cargo build --locked --release -p pillion-bench
