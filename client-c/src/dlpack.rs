@@ -5,8 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use pillion::raw::dlpack::{DLManagedTensorVersioned, Described, READ_ONLY};
-use pillion::raw::{self, fail};
-use pillion::{Client, Result};
+use pillion::{Client, Result, raw};
 
 use crate::arguments::{array, give, required};
 use crate::handle::{create, get, pillion_client, pillion_tensor};
@@ -65,20 +64,15 @@ unsafe fn import(
     client: &Client,
     managed: NonNull<DLManagedTensorVersioned>,
 ) -> Result<Arc<Tensor>> {
-    // SAFETY: the caller's promise. Every version of the struct starts with this field.
-    let [major, minor] = unsafe { (*managed.as_ptr()).version };
-    if major != 1 {
-        fail!(InvalidRequest, "expected DLPack 1.x, got {major}.{minor}");
-    }
-    // SAFETY: the caller's promise, and the layout is that of version 1.
-    let (described, flags) =
-        unsafe { (managed.as_ref().tensor.describe()?, managed.as_ref().flags) };
+    // SAFETY: the caller's promise.
+    let (described, is_read_only) =
+        unsafe { DLManagedTensorVersioned::describe(managed.as_ptr()) }?;
     let view = match (&described.device, &described.strides) {
         (None, Some(_)) => None,
         _ => raw::locate(client, described.placement()?)?,
     };
     // Nothing fails from here on, so only a success takes the tensor from its caller.
-    let imported = Arc::new(Imported { described, is_read_only: flags & READ_ONLY != 0, managed });
+    let imported = Arc::new(Imported { described, is_read_only, managed });
     let view = view.map(|view| raw::keep(view, imported.clone()));
     let Described { dtype, shape, device, .. } = &imported.described;
     Ok(Tensor::new(*dtype, shape, device.clone(), view, Memory::Imported(imported.clone())))

@@ -2,12 +2,12 @@
 
 use std::ffi::c_int;
 
-use pillion::raw::error;
+use pillion::raw::{DTYPES, error};
 use pillion::{DType, Result};
 
 /// The type of a tensor's elements.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "it is for the header, and has the order of `DTYPES`")]
 pub enum pillion_dtype {
     /// Only in a model's description: it takes every type.
     Any = 0,
@@ -28,36 +28,18 @@ pub enum pillion_dtype {
     Bytes = 14,
 }
 
-const PAIRS: [(pillion_dtype, DType); 14] = [
-    (pillion_dtype::Bool, DType::Bool),
-    (pillion_dtype::Uint8, DType::UInt8),
-    (pillion_dtype::Uint16, DType::UInt16),
-    (pillion_dtype::Uint32, DType::UInt32),
-    (pillion_dtype::Uint64, DType::UInt64),
-    (pillion_dtype::Int8, DType::Int8),
-    (pillion_dtype::Int16, DType::Int16),
-    (pillion_dtype::Int32, DType::Int32),
-    (pillion_dtype::Int64, DType::Int64),
-    (pillion_dtype::Float16, DType::Float16),
-    (pillion_dtype::Bfloat16, DType::BFloat16),
-    (pillion_dtype::Float32, DType::Float32),
-    (pillion_dtype::Float64, DType::Float64),
-    (pillion_dtype::Bytes, DType::Bytes),
-];
-
 /// A `pillion_dtype` in C's memory, which may hold any number.
 #[repr(transparent)]
 pub struct DTypeNumber(c_int);
 
 impl DTypeNumber {
     pub fn of(dtype: Option<DType>) -> Self {
-        let pair = PAIRS.iter().find(|pair| Some(pair.1) == dtype);
-        Self(pair.map_or(pillion_dtype::Any, |pair| pair.0) as c_int)
+        let index = DTYPES.iter().position(|&known| Some(known) == dtype);
+        Self(index.map_or(pillion_dtype::Any as c_int, |index| index as c_int + 1))
     }
 
     pub fn decode(&self) -> Result<DType> {
-        let pair = PAIRS.iter().find(|pair| pair.0 as c_int == self.0);
-        pair.map(|pair| pair.1).ok_or_else(|| {
+        DTYPES.get((self.0 as usize).wrapping_sub(1)).copied().ok_or_else(|| {
             error!(InvalidRequest, "expected a pillion_dtype from 1 to 14, got {}", self.0)
         })
     }

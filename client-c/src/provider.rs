@@ -11,7 +11,7 @@ use crate::handle::{
 };
 use crate::offer::Offer;
 use crate::sanitizer;
-use crate::status::{StatusNumber, guard, hear, pillion_status};
+use crate::status::{StatusNumber, guard, pillion_status, run_callback};
 
 /// Reads a batch's inputs, and writes all of its outputs.
 pub type pillion_batch_callback =
@@ -62,7 +62,9 @@ impl Provider {
         batch: &Batch<'_>,
         callback: &mut dyn FnMut(*mut pillion_batch) -> StatusNumber,
     ) -> Outcome {
-        Ok(self.lender.lend(batch, |handle| hear(|| sanitizer::observed(|| callback(handle))))?)
+        Ok(self
+            .lender
+            .lend(batch, |handle| run_callback(|| sanitizer::observed(|| callback(handle))))?)
     }
 }
 

@@ -48,7 +48,7 @@ pub enum pillion_status {
 pub struct StatusNumber(c_int);
 
 impl StatusNumber {
-    fn blame(&self, message: &str) -> Error {
+    fn to_error(&self, message: &str) -> Error {
         let is_callers_fault = self.0 == pillion_status::InvalidRequest as c_int;
         let kind = if is_callers_fault { ErrorKind::InvalidRequest } else { ErrorKind::ModelError };
         Error::new(kind, message)
@@ -66,7 +66,7 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> pillion_status {
 }
 
 /// Runs a provider's callback. An earlier failure's message was for another request, and is not used.
-pub fn hear(callback: impl FnOnce() -> StatusNumber) -> Result<()> {
+pub fn run_callback(callback: impl FnOnce() -> StatusNumber) -> Result<()> {
     IS_FRESH.set(false);
     let StatusNumber(number) = callback();
     if number == pillion_status::Ok as c_int {
@@ -74,7 +74,7 @@ pub fn hear(callback: impl FnOnce() -> StatusNumber) -> Result<()> {
     } else if !IS_FRESH.get() {
         fail!(ModelError, "its callback returned {number}; pillion_fail would give a message");
     }
-    LAST_ERROR.with_borrow(|last| Err(StatusNumber(number).blame(&last.to_string_lossy())))
+    LAST_ERROR.with_borrow(|last| Err(StatusNumber(number).to_error(&last.to_string_lossy())))
 }
 
 fn status_of(kind: ErrorKind) -> pillion_status {
@@ -127,7 +127,7 @@ pub extern "C" fn pillion_last_error() -> *const c_char {
 /// is PILLION_INVALID_REQUEST, which blames the caller, and else PILLION_MODEL_ERROR.
 #[unsafe(no_mangle)]
 pub extern "C" fn pillion_fail(status: StatusNumber, message: Option<&Text>) -> pillion_status {
-    guard(|| Err(status.blame(&String::from_utf8_lossy(required(message, "message")?.bytes()))))
+    guard(|| Err(status.to_error(&String::from_utf8_lossy(required(message, "message")?.bytes()))))
 }
 
 /// Such as "NotFound", or "Unknown" for a number that is no status.

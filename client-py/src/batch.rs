@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
-use pillion::raw::{self, Birth, Copier, Placement, error, fail};
+use pillion::raw::{self, Copier, ForkEpoch, Placement, error, fail};
 use pillion::{Batch, BatchTensor, DType, Device};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyEllipsis, PyString};
@@ -34,7 +34,7 @@ pub struct Signature {
 pub struct BatchMemory {
     tensor: ManuallyDrop<BatchTensor>,
     device: Option<Device>,
-    birth: Birth,
+    epoch: ForkEpoch,
 }
 
 /// One call of a function, or one step of a generator.
@@ -69,7 +69,7 @@ impl Signature {
         let memory = BatchMemory {
             tensor: ManuallyDrop::new(tensor.clone()),
             device: device.cloned(),
-            birth: Birth::now(),
+            epoch: ForkEpoch::now(),
         };
         let (owner, pointer) = (Bound::new(py, memory)?.into_any(), tensor.as_ptr().cast::<u8>());
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
@@ -219,7 +219,7 @@ fn copier_on(device: Option<&Device>) -> pillion::Result<Copier> {
 
 impl BatchMemory {
     fn copier(&self, len: usize) -> pillion::Result<Copier> {
-        if self.birth.is_inherited() {
+        if self.epoch.is_inherited() {
             fail!(Unavailable, "this tensor on a GPU is from before a fork, and is the parent's");
         } else if len != self.tensor.size() {
             fail!(InvalidRequest, "expected {} bytes, got {len}", self.tensor.size());
@@ -244,7 +244,7 @@ impl BatchMemory {
 impl Drop for BatchMemory {
     fn drop(&mut self) {
         // A child of `fork` must not call its parent's driver.
-        if !self.birth.is_inherited() {
+        if !self.epoch.is_inherited() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.tensor) }
         }

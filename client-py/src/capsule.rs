@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use pillion::raw::dlpack::{self, DLManagedTensor, DLManagedTensorVersioned, Described};
+use pillion::raw::dlpack::{DLManagedTensor, DLManagedTensorVersioned, Described};
 use pillion::raw::{self, Placement, error};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -90,22 +90,12 @@ impl Managed {
 
     /// With whether it is read-only.
     fn describe(&self) -> pillion::Result<(Described, bool)> {
-        // SAFETY: by DLPack's rules the capsule's name gives the type, and every version starts alike.
+        let managed = ptr::with_exposed_provenance::<DLManagedTensor>(self.address);
+        // SAFETY: by DLPack's rules, the capsule's name gives the type.
         unsafe {
-            if !self.is_versioned {
-                return Ok((
-                    (*ptr::with_exposed_provenance::<DLManagedTensor>(self.address))
-                        .tensor
-                        .describe()?,
-                    false,
-                ));
-            }
-            let managed = ptr::with_exposed_provenance::<DLManagedTensorVersioned>(self.address);
-            match (*managed).version {
-                [1, _] => {
-                    Ok(((*managed).tensor.describe()?, (*managed).flags & dlpack::READ_ONLY != 0))
-                }
-                [major, _] => Err(error!(InvalidRequest, "expected DLPack 1, got {major}")),
+            match self.is_versioned {
+                true => DLManagedTensorVersioned::describe(managed.cast()),
+                false => Ok(((*managed).tensor.describe()?, false)),
             }
         }
     }
@@ -113,13 +103,12 @@ impl Managed {
 
 impl Drop for Managed {
     fn drop(&mut self) {
+        let managed = ptr::with_exposed_provenance_mut::<DLManagedTensor>(self.address);
         // SAFETY: it came out of a capsule, which has given it up.
         unsafe {
             match self.is_versioned {
-                true => {
-                    DLManagedTensorVersioned::delete(ptr::with_exposed_provenance_mut(self.address))
-                }
-                false => DLManagedTensor::delete(ptr::with_exposed_provenance_mut(self.address)),
+                true => DLManagedTensorVersioned::delete(managed.cast()),
+                false => DLManagedTensor::delete(managed),
             }
         }
     }

@@ -21,11 +21,12 @@ impl Client {
         socket: Option<PathBuf>,
         name: String,
         timeout: f64,
-        patience: f64,
+        reconnect_timeout: f64,
     ) -> PyResult<Self> {
         let options = ConnectOptions::new().name(name).timeout(duration(timeout).or_raise(py)?);
         let options = socket.into_iter().fold(options, ConnectOptions::socket);
-        let options = raw::with_patience(options, duration(patience).or_raise(py)?);
+        let options =
+            raw::with_reconnect_timeout(options, duration(reconnect_timeout).or_raise(py)?);
         py.detach(|| options.connect()).map(Self).or_raise(py)
     }
 

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use pillion::raw::{self, Birth, error, fail};
+use pillion::raw::{self, ForkEpoch, error, fail};
 use pillion::{Batch, BatchTensor, DType};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -15,7 +15,7 @@ use crate::errors::OrRaise;
 #[pyclass(frozen, module = "pillion._native")]
 pub struct Out {
     signature: Arc<Signature>,
-    birth: Birth,
+    epoch: ForkEpoch,
     /// `None` between turns.
     loan: Mutex<Option<Loan>>,
 }
@@ -30,7 +30,7 @@ struct Recall<'a, 'py>(&'a Out, Python<'py>);
 
 impl Out {
     pub fn new(signature: Arc<Signature>) -> Self {
-        Self { signature, birth: Birth::now(), loan: Mutex::new(None) }
+        Self { signature, epoch: ForkEpoch::now(), loan: Mutex::new(None) }
     }
 
     /// Gives memory of this turn for as long as `action` runs, which must not use the batch itself.
@@ -68,7 +68,7 @@ impl Out {
         py: Python<'_>,
         action: impl FnOnce(&Loan) -> pillion::Result<T>,
     ) -> pillion::Result<T> {
-        if self.birth.is_inherited() {
+        if self.epoch.is_inherited() {
             fail!(ModelError, "it is from before a fork, and is the parent's");
         }
         match &*self.lock(py) {
@@ -112,7 +112,7 @@ impl Drop for Recall<'_, '_> {
     fn drop(&mut self) {
         let Self(out, py) = self;
         // In a child of `fork`, the lock may be held by a thread that is gone.
-        if !out.birth.is_inherited() {
+        if !out.epoch.is_inherited() {
             *out.lock(*py) = None;
         }
     }

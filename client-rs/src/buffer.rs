@@ -6,8 +6,8 @@ use pillion_memory::sync::Mutex;
 use pillion_memory::{Block, Span};
 use pillion_protocol::wire;
 
-use crate::ledger::{self, Birth};
 use crate::link::Claim;
+use crate::live_buffers::{self, ForkEpoch};
 
 /// One client's outputs that are no longer in use. They ride on its next message.
 ///
@@ -17,7 +17,7 @@ pub(crate) type Returns = Arc<Mutex<Vec<wire::Extent>>>;
 pub(crate) struct Buffer {
     pub span: Span,
     home: Home,
-    birth: Birth,
+    epoch: ForkEpoch,
 }
 
 pub(crate) enum Home {
@@ -31,14 +31,14 @@ pub(crate) enum Home {
 
 impl Buffer {
     pub fn new(span: Span, home: Home) -> Arc<Self> {
-        let buffer = Arc::new(Self { span, home, birth: Birth::now() });
-        if buffer.is_in_ledger() {
-            ledger::enter(&buffer);
+        let buffer = Arc::new(Self { span, home, epoch: ForkEpoch::now() });
+        if buffer.is_shared() {
+            live_buffers::insert(&buffer);
         }
         buffer
     }
 
-    fn is_in_ledger(&self) -> bool {
+    fn is_shared(&self) -> bool {
         !matches!(self.home, Home::Private) && !self.span.is_empty()
     }
 
@@ -58,11 +58,11 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.birth.is_inherited() {
+        if self.epoch.is_inherited() {
             return std::mem::forget(std::mem::replace(&mut self.home, Home::Private));
         }
-        if self.is_in_ledger() {
-            ledger::strike(&self.span);
+        if self.is_shared() {
+            live_buffers::remove(&self.span);
         }
         if let Home::Granted { returns, extent, .. } = &self.home {
             returns.lock().push(*extent);

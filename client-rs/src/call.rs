@@ -65,7 +65,7 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if !self.has_left && !self.link.birth.is_inherited() {
+        if !self.has_left && !self.link.epoch.is_inherited() {
             self.cancel();
             self.link.calls.lock().leave(self.id);
         }

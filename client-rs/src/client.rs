@@ -3,9 +3,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use pillion_protocol::{Error, ErrorKind, Result, fail, shape};
+use pillion_protocol::{ErrorKind, Result, fail, shape};
 
 use crate::call::Call;
+use crate::errors::about;
 use crate::link::{Control, Link, Outgoing, Reply};
 use crate::load::ModelSource;
 use crate::memory::Memory;
@@ -117,9 +118,7 @@ impl Client {
     /// Registers part of a POSIX shared memory object, by the name that `shm_open` takes.
     pub fn register_named(&self, name: &str, offset: usize, size: usize) -> Result<Region> {
         let region = named::open(name).and_then(|file| self.register_file(file, offset, size));
-        region.map_err(|cause| {
-            Error::new(cause.kind(), format!("shared memory {name:?}: {}", cause.message()))
-        })
+        region.map_err(|cause| about(format_args!("shared memory {name:?}"), &cause))
     }
 
     /// Registers part of a memfd that is sealed with `F_SEAL_SHRINK`.

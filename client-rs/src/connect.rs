@@ -15,7 +15,7 @@ pub struct ConnectOptions {
     name: Option<String>,
     timeout: Duration,
     /// In place of `timeout`, for a daemon that was lost.
-    pub(crate) patience: Option<Duration>,
+    pub(crate) reconnect_timeout: Option<Duration>,
 }
 
 impl ConnectOptions {
@@ -44,8 +44,8 @@ impl ConnectOptions {
     pub fn connect(&self) -> Result<Client> {
         let chosen = socket_path::chosen(self.socket.as_deref());
         let name = self.name.clone().unwrap_or_else(program_name);
-        let patience = self.patience.unwrap_or(self.timeout);
-        let link = Link::new(Dialer::new(chosen, name, self.timeout, patience)?)?;
+        let reconnect_timeout = self.reconnect_timeout.unwrap_or(self.timeout);
+        let link = Link::new(Dialer::new(chosen, name, self.timeout, reconnect_timeout)?)?;
         Call::control(&link, Outgoing::Ready(None))?.wait()?;
         Ok(Client { link })
     }

@@ -13,8 +13,8 @@ use pillion_protocol::{DType, Result, error, fail};
 
 use crate::call::Call;
 use crate::errors::{device_error, out_of_memory};
-use crate::ledger::Birth;
 use crate::link::{Control, Outgoing, Reply};
+use crate::live_buffers::ForkEpoch;
 use crate::memory::{Memory, SharedMemory, duplicate};
 use crate::{Client, Region, View};
 
@@ -31,7 +31,7 @@ pub struct DeviceBuffer {
 }
 
 /// A child of `fork` must not call its parent's driver.
-struct Mapped(ManuallyDrop<Span>, Birth);
+struct Mapped(ManuallyDrop<Span>, ForkEpoch);
 
 impl Drop for Mapped {
     fn drop(&mut self) {
@@ -143,7 +143,7 @@ impl Client {
                 };
                 let memory = SharedMemory::new(memory, 0, size);
                 let region = Region::adopt(&self.link, id, memory, Some(connection));
-                let span = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.birth);
+                let span = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.epoch);
                 Ok(DeviceBuffer { span, gpu, region })
             }
             other => other.unexpected(),

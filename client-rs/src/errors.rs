@@ -1,6 +1,6 @@
 //! Failures of the layers below, in the terms that a caller acts on.
 
-use std::fmt::Display;
+use std::fmt::{Arguments, Display};
 use std::io;
 
 use pillion_memory::Error as MemoryError;
@@ -28,4 +28,10 @@ pub(crate) fn broken(cause: impl Display) -> Error {
 
 pub(crate) fn cannot_poll(cause: io::Error) -> Error {
     error!(Overloaded, "cannot make a descriptor to poll: {cause}")
+}
+
+/// `error`, with `subject` before its message.
+#[cold]
+pub(crate) fn about(subject: Arguments<'_>, error: &Error) -> Error {
+    Error::formatted(error.kind(), format_args!("{subject}: {}", error.message()))
 }

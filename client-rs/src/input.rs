@@ -9,32 +9,32 @@ use pillion_protocol::{DType, Error, strings, wire};
 use crate::buffer::Returns;
 use crate::element::as_bytes;
 use crate::gpu::Staging;
-use crate::region::Window;
+use crate::region::ViewState;
 use crate::{AnyTensor, Device, DeviceTensor, Element, Tensor, TensorMut, View};
 
 /// Memory that stays reserved until the daemon is done with a request.
 pub(crate) enum Held {
     Tensor(AnyTensor),
-    View(Arc<Window>),
+    View(Arc<ViewState>),
 }
 
 impl Held {
     pub fn layout(&self) -> (DType, &[usize]) {
         match self {
             Self::Tensor(tensor) => (tensor.dtype, &tensor.shape),
-            Self::View(window) => (window.dtype, &window.shape),
+            Self::View(view) => (view.dtype, &view.shape),
         }
     }
 
     pub fn staging(&self) -> Option<&Staging> {
-        if let Self::View(window) = self { window.staging.as_deref() } else { None }
+        if let Self::View(view) = self { view.staging.as_deref() } else { None }
     }
 
     /// Where the daemon at the end of `connection` finds this memory, if it can.
     pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
         match self {
             Self::Tensor(tensor) => tensor.buffer.extent(connection),
-            Self::View(window) => window.extent(connection),
+            Self::View(view) => view.extent(connection),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use pillion_protocol::Result;
 
 use crate::call::Call;
-use crate::gpu::{Delivery, Room, deliver};
+use crate::gpu::{Delivery, OutputSlot, deliver};
 use crate::link::{Calls, Link, Outgoing};
 use crate::loan::Loan;
 use crate::message::Message;
@@ -27,7 +27,7 @@ impl Pending {
         loan: Arc<Loan>,
         deadline: Option<Instant>,
         after: Option<&GpuStream>,
-        rooms: Vec<Room>,
+        slots: Vec<OutputSlot>,
     ) -> Result<Self> {
         let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);
         let Some((device, stream)) = after else {
@@ -36,7 +36,7 @@ impl Pending {
         let call = Call::open(link, deadline, loan.clone())?;
         // SAFETY: the promise made to `after_stream`. The call keeps the loan until the stream has
         // come this far.
-        let delivery = unsafe { Delivery::begin(&loan, rooms, *stream) };
+        let delivery = unsafe { Delivery::begin(&loan, slots, *stream) };
         drop(loan);
         let delivery = delivery.inspect_err(|error| link.abandon_unsent(call.id, error.clone()))?;
         // SAFETY: the promise made to `after_stream`.
@@ -51,14 +51,14 @@ impl Pending {
     /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]
     /// would now return at once. The request goes on either way.
     pub fn wait_for(&self, limit: Duration) -> Result<bool> {
-        let is_done = |calls: &mut Calls| calls.is_settled(self.0.id).then_some(());
+        let is_done = |calls: &mut Calls| calls.has_event(self.0.id).then_some(());
         Ok(self.0.link.wait(Instant::now().checked_add(limit), is_done)?.is_some())
     }
 
     /// Whether [`Pending::wait`] would return at once. This reads nothing: answers arrive during
     /// [`crate::Client::progress`] and during any wait on the same connection.
     pub fn is_done(&self) -> bool {
-        self.0.link.birth.is_inherited() || self.0.link.calls.lock().is_settled(self.0.id)
+        self.0.link.epoch.is_inherited() || self.0.link.calls.lock().has_event(self.0.id)
     }
 
     /// Unless the answer is here already, fails the request with `Cancelled` and takes it out of

@@ -12,7 +12,7 @@ use crate::link::{Calls, Link};
 use crate::loan::{Kept, Loan};
 use crate::message::Message;
 use crate::pending::{GpuStream, deadline};
-use crate::region::Window;
+use crate::region::ViewState;
 use crate::{AnyTensor, Element, Pending, Response};
 
 /// A call whose inputs and outputs are bound, from [`crate::Request::prepare`]. Each run reads
@@ -52,7 +52,7 @@ impl Prepared {
         let owns_outputs = owned_outputs(&loan).next().is_some();
         let message = Message { keep_as: id, ..message };
         let loan = Arc::new(loan);
-        windows(&loan).for_each(|window| window.prepared.lock().push(Arc::downgrade(&loan)));
+        views(&loan).for_each(|view| view.prepared.lock().push(Arc::downgrade(&loan)));
         Self { link, message, loan, owns_outputs, timeout, after }
     }
 
@@ -138,8 +138,8 @@ fn tensor_of(held: &Held) -> Option<&AnyTensor> {
     if let Held::Tensor(tensor) = held { Some(tensor) } else { None }
 }
 
-fn windows(loan: &Loan) -> impl Iterator<Item = &Arc<Window>> {
-    loan.held().filter_map(|held| if let Held::View(window) = held { Some(window) } else { None })
+fn views(loan: &Loan) -> impl Iterator<Item = &Arc<ViewState>> {
+    loan.held().filter_map(|held| if let Held::View(view) = held { Some(view) } else { None })
 }
 
 fn owned_outputs(loan: &Loan) -> impl Iterator<Item = &AnyTensor> {
@@ -156,9 +156,9 @@ fn has_owners<T>(shared: &Arc<T>, count: usize) -> bool {
 impl Drop for Prepared {
     fn drop(&mut self) {
         // After a fork, a thread that is gone may hold the lock.
-        if !self.link.birth.is_inherited() {
-            for window in windows(&self.loan) {
-                window.prepared.lock().retain(|loan| loan.as_ptr() != Arc::as_ptr(&self.loan));
+        if !self.link.epoch.is_inherited() {
+            for view in views(&self.loan) {
+                view.prepared.lock().retain(|loan| loan.as_ptr() != Arc::as_ptr(&self.loan));
             }
         }
     }

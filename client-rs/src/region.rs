@@ -23,7 +23,7 @@ pub struct Region(Arc<Registration>);
 
 /// A tensor inside a [`Region`]. The program reads and writes it through its own mapping, and
 /// must leave it alone while [`View::is_busy`].
-pub struct View(pub(crate) Arc<Window>);
+pub struct View(pub(crate) Arc<ViewState>);
 
 struct Registration {
     claim: Claim,
@@ -31,7 +31,7 @@ struct Registration {
     size: usize,
 }
 
-pub(crate) struct Window {
+pub(crate) struct ViewState {
     pub connection: Returns,
     pub extent: wire::Extent,
     /// Keeps the memory registered, and reserved.
@@ -125,7 +125,7 @@ impl View {
         shape: Shape,
         _owner: Box<dyn Send + Sync>,
     ) -> Self {
-        Self(Arc::new(Window {
+        Self(Arc::new(ViewState {
             connection,
             extent,
             _owner,
@@ -138,7 +138,7 @@ impl View {
 
     /// The same view, which also keeps `owner`.
     pub(crate) fn wrap(self, owner: Box<dyn Send + Sync>, staging: Option<Arc<Staging>>) -> Self {
-        Self(Arc::new(Window {
+        Self(Arc::new(ViewState {
             connection: self.0.connection.clone(),
             extent: self.0.extent,
             dtype: self.0.dtype,
@@ -159,7 +159,7 @@ impl View {
     }
 }
 
-impl Window {
+impl ViewState {
     pub fn extent(&self, connection: &Returns) -> Option<wire::Extent> {
         Arc::ptr_eq(&self.connection, connection).then_some(self.extent)
     }

@@ -3,9 +3,10 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pillion_protocol::{DType, Error, Result, error, fail, limits, shape, wire};
+use pillion_protocol::{DType, Result, error, fail, limits, shape, wire};
 
-use crate::gpu::Room;
+use crate::errors::about;
+use crate::gpu::OutputSlot;
 use crate::input::{Held, Place, Source};
 use crate::link::Link;
 use crate::loan::Loan;
@@ -133,7 +134,7 @@ impl<'a> Request<'a> {
 
     fn send(mut self, may_block: bool, window: u32) -> Result<Pending> {
         let (link, timeout, mut after) = (&self.model.link, self.timeout, self.after.take());
-        let (mut message, loan, rooms) = self.place(Some(INLINE_BYTES), &mut after)?;
+        let (mut message, loan, slots) = self.place(Some(INLINE_BYTES), &mut after)?;
         message.window = window;
         let deadline = deadline(timeout);
         // Anything else is held by the loan of whichever request writes it.
@@ -141,7 +142,7 @@ impl<'a> Request<'a> {
         if may_block && has_views {
             link.await_memory(&loan, deadline)?;
         }
-        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref(), rooms)
+        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref(), slots)
     }
 
     /// Ordinary memory of up to `inline_bytes` goes inside the message.
@@ -149,7 +150,7 @@ impl<'a> Request<'a> {
         self,
         inline_bytes: Option<usize>,
         after: &mut Option<GpuStream>,
-    ) -> Result<(Message<'a>, Loan, Vec<Room>)> {
+    ) -> Result<(Message<'a>, Loan, Vec<OutputSlot>)> {
         let Self { model, inputs, outputs, priority, latest_of, .. } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
@@ -164,11 +165,12 @@ impl<'a> Request<'a> {
         let mut placed_inputs = Vec::new();
         for (name, Input(source)) in inputs {
             let placed = place_input(link, name, source, inline_bytes, &mut loan);
-            placed_inputs.push(placed.map_err(|error| about("input", name, &error))?);
+            placed_inputs
+                .push(placed.map_err(|error| about(format_args!("input {name:?}"), &error))?);
         }
-        let (mut placed_outputs, mut rooms) = (Vec::new(), Vec::new());
+        let (mut placed_outputs, mut slots) = (Vec::new(), Vec::new());
         for (name, destination) in outputs {
-            let about = |error| about("output", name, &error);
+            let about = |error| about(format_args!("output {name:?}"), &error);
             let (placed, held) = match destination {
                 None => (Placed::anywhere(name), None),
                 Some(Destination(Place::Held(held))) => {
@@ -177,11 +179,11 @@ impl<'a> Request<'a> {
                 Some(Destination(Place::On(device))) => {
                     let stream = follow(after, &device).map_err(about)?;
                     let at = placed_outputs.len();
-                    let room = Room::new(model, at, name, &placed_inputs, device, stream);
-                    let room = room.map_err(about)?;
-                    let held = room.view().map(|view| Held::View(view.0));
+                    let slot = OutputSlot::new(model, at, name, &placed_inputs, device, stream);
+                    let slot = slot.map_err(about)?;
+                    let held = slot.view().map(|view| Held::View(view.0));
                     let extent = held.as_ref().and_then(|held| held.extent(&link.returns));
-                    rooms.push(room);
+                    slots.push(slot);
                     (Placed { extent, ..Placed::anywhere(name) }, held)
                 }
             };
@@ -193,7 +195,7 @@ impl<'a> Request<'a> {
             follow(after, &staging.device())?;
             is_staged = true;
         }
-        (loan.is_staged, loan.may_move) = (is_staged, !rooms.is_empty());
+        (loan.is_staged, loan.may_move) = (is_staged, !slots.is_empty());
 
         // A caller with nothing in shared memory needs no mapping for a small answer either.
         let inline_limit = if loan.inputs.is_empty() { INLINE_BYTES as u32 } else { 0 };
@@ -211,7 +213,7 @@ impl<'a> Request<'a> {
             window: 0,
             may_move: loan.may_move,
         };
-        Ok((message, loan, rooms))
+        Ok((message, loan, slots))
     }
 }
 
@@ -224,10 +226,6 @@ fn follow(after: &mut Option<GpuStream>, device: &Device) -> Result<usize> {
             fail!(InvalidRequest, "expected tensors on one GPU, got {} and {}", other.0, device.0)
         }
     }
-}
-
-fn about(role: &str, name: &str, error: &Error) -> Error {
-    Error::new(error.kind(), format!("{role} {name:?}: {}", error.message()))
 }
 
 fn place_input<'a>(

@@ -89,7 +89,7 @@ impl<T: Element> Tensor<T> {
     /// Makes it writable again. Gives it back unchanged while a clone or a request holds it. After
     /// a timeout or a cancel, a request holds it until the daemon has let go.
     pub fn try_into_mut(self) -> Result<TensorMut<T>, Self> {
-        // `Arc::get_mut` would count the ledger's weak reference.
+        // `Arc::get_mut` would count the weak reference in `live_buffers`.
         let is_sole = Arc::strong_count(&self.0.buffer) == 1;
         atomic::fence(atomic::Ordering::Acquire);
         if is_sole { Ok(TensorMut(self)) } else { Err(self) }

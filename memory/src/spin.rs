@@ -11,13 +11,13 @@ const LONGEST_FOR_SLOW_PEERS: Duration = Duration::from_micros(200);
 /// Offering the core to others takes longer than this if anybody takes it.
 const UNCONTESTED: Duration = Duration::from_micros(4);
 /// Under a CPU quota, spinning beyond [`FREE`] gets one part in this many of the time...
-const RATION: u32 = 50;
+const QUOTA_SHARE: u32 = 50;
 /// ...and can save up this much.
-const SAVINGS: Duration = Duration::from_millis(2);
+const BURST_BUDGET: Duration = Duration::from_millis(2);
 const POLLS_PER_CLOCK: u32 = 16;
 /// The most waits that are slept through after spins that failed, or after losing the core.
-const LONGEST_REST: u32 = 512;
-const LONGEST_PENANCE: u32 = 16 << 10;
+const MOST_SKIPS: u32 = 512;
+const MOST_SKIPS_FOR_LOSS: u32 = 16 << 10;
 
 /// What a process has to run on.
 #[derive(Clone, Copy, Debug)]
@@ -25,29 +25,35 @@ pub struct Cores {
     /// The lower of those that it may run on, and its cgroup's quota.
     pub count: usize,
     /// The quota is the lower, so a core that looks idle is not free.
-    pub are_rationed: bool,
+    pub has_quota: bool,
 }
 
 pub struct Spinner {
     cores: Cores,
     longest: Duration,
     /// Doubles with each failure, and halves with each success.
-    doubt: u32,
-    rest: u32,
-    savings: (Duration, Instant),
+    backoff: u32,
+    skips: u32,
+    budget: (Duration, Instant),
 }
 
 impl Cores {
     pub fn available() -> Self {
         let count = std::thread::available_parallelism().map_or(1, usize::from);
         let allowed = rustix::thread::sched_getaffinity(None).map_or(0, |set| set.count());
-        Self { count, are_rationed: count < allowed as usize }
+        Self { count, has_quota: count < allowed as usize }
     }
 }
 
 impl Spinner {
     pub fn new(cores: Cores) -> Self {
-        Self { cores, longest: LONGEST, doubt: 0, rest: 0, savings: (SAVINGS, Instant::now()) }
+        Self {
+            cores,
+            longest: LONGEST,
+            backoff: 0,
+            skips: 0,
+            budget: (BURST_BUDGET, Instant::now()),
+        }
     }
 
     pub fn for_slow_peers(cores: Cores) -> Self {
@@ -56,9 +62,9 @@ impl Spinner {
 
     /// Whether to spin through the wait that begins now. Ask once for each.
     pub fn is_worthwhile(&mut self) -> bool {
-        let is_rested = self.rest == 0;
-        self.rest = self.rest.saturating_sub(1);
-        is_rested && self.cores.count > 1
+        let is_due = self.skips == 0;
+        self.skips = self.skips.saturating_sub(1);
+        is_due && self.cores.count > 1
     }
 
     /// Gives whether `has_news` said so in time. Now and then, that is told the time.
@@ -81,7 +87,7 @@ impl Spinner {
             })
         };
         if burst(None) {
-            self.doubt /= 2;
+            self.backoff /= 2;
             return true;
         }
         let started = Instant::now();
@@ -104,7 +110,7 @@ impl Spinner {
 
     /// For an event loop, which `has_news` must let run.
     pub async fn spin_in_a_loop(&mut self, mut has_news: impl AsyncFnMut() -> bool) {
-        if self.cores.are_rationed {
+        if self.cores.has_quota {
             return;
         }
         let (started, mut lost) = (Instant::now(), Duration::ZERO);
@@ -120,25 +126,25 @@ impl Spinner {
     }
 
     fn allowance(&mut self, longest: Duration, now: Instant) -> Duration {
-        if !self.cores.are_rationed {
+        if !self.cores.has_quota {
             return longest;
         }
-        let (saved, counted) = self.savings;
-        self.savings = (SAVINGS.min(saved + now.duration_since(counted) / RATION), now);
-        longest.min(FREE + self.savings.0)
+        let (saved, counted) = self.budget;
+        self.budget = (BURST_BUDGET.min(saved + now.duration_since(counted) / QUOTA_SHARE), now);
+        longest.min(FREE + self.budget.0)
     }
 
     /// `lost` is how long the last offer of the core took.
     fn settle(&mut self, succeeded: bool, spent: Duration, lost: Duration) {
-        self.savings.0 = self.savings.0.saturating_sub(spent.saturating_sub(FREE));
+        self.budget.0 = self.budget.0.saturating_sub(spent.saturating_sub(FREE));
         if succeeded && lost <= UNCONTESTED {
-            self.doubt /= 2;
+            self.backoff /= 2;
             return;
         }
         // A wait for each microsecond, so that whole time slices are rarely given away.
-        let penance = lost.as_micros().min(LONGEST_PENANCE.into()) as u32;
-        self.rest = self.doubt + penance;
-        self.doubt = (2 * self.doubt + 1).min(LONGEST_REST);
+        let for_loss = lost.as_micros().min(MOST_SKIPS_FOR_LOSS.into()) as u32;
+        self.skips = self.backoff + for_loss;
+        self.backoff = (2 * self.backoff + 1).min(MOST_SKIPS);
     }
 }
 
@@ -146,7 +152,7 @@ impl Spinner {
 mod tests {
     use super::*;
 
-    const PLENTY: Cores = Cores { count: 8, are_rationed: false };
+    const PLENTY: Cores = Cores { count: 8, has_quota: false };
 
     /// Of 10,000 waits, how many are spun through.
     fn spins(spinner: &mut Spinner, succeeded: bool, lost: Duration) -> usize {
@@ -169,8 +175,8 @@ mod tests {
     }
 
     #[test]
-    fn under_a_quota_long_spins_get_their_ration() {
-        let mut spinner = Spinner::new(Cores { are_rationed: true, ..PLENTY });
+    fn under_a_quota_long_spins_get_their_share() {
+        let mut spinner = Spinner::new(Cores { has_quota: true, ..PLENTY });
         let (start, mut spent) = (Instant::now(), Duration::ZERO);
         for wait in 0..10_000 {
             let allowed = spinner.allowance(LONGEST, start + wait * Duration::from_micros(100));

@@ -144,7 +144,7 @@ impl Outlet {
             return self.send_by_socket(socket, frame, descriptor);
         };
         let is_pushed =
-            descriptor.is_none() && ring.is_heeded() && ring.push(frame, self.socket_frames);
+            descriptor.is_none() && ring.is_awake() && ring.push(frame, self.socket_frames);
         // From here on the reader counts as awake, so one wake-up serves all that follow.
         match (is_pushed, ring.must_wake()) {
             (true, false) => Ok(()),

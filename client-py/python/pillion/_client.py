@@ -38,12 +38,12 @@ def connect(
 
 
 def open_client(
-    socket: str | os.PathLike[str] | None, name: str | None, timeout: float, patience: float
+    socket: str | os.PathLike[str] | None, name: str | None, timeout: float, reconnect_timeout: float
 ) -> Client:
-    """`timeout` is for the first connection, and `patience` for each later one."""
+    """`timeout` is for the first connection, and `reconnect_timeout` for each later one."""
     script = os.path.basename(getattr(sys, "argv", [""])[0]) or "python"
     label = (name or script).encode(errors="replace").decode()
-    return Client(_native.Client(socket, label, timeout, patience))
+    return Client(_native.Client(socket, label, timeout, reconnect_timeout))
 
 
 class Client:

@@ -2,13 +2,13 @@
 //! of tensors that the daemon cannot open.
 
 mod delivery;
+mod output_slot;
 mod pool;
-mod room;
 mod staging;
 mod tensor;
 
 pub(crate) use self::delivery::{Delivery, deliver};
+pub(crate) use self::output_slot::{OutputSizes, OutputSlot};
 pub(crate) use self::pool::Pool;
-pub(crate) use self::room::{OutputSizes, Room};
 pub(crate) use self::staging::Staging;
 pub use self::tensor::DeviceTensor;

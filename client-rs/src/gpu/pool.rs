@@ -12,8 +12,8 @@ use pillion_protocol::{DType, Result, error};
 use range_alloc::RangeAllocator;
 
 use crate::errors::device_error;
-use crate::ledger::Birth;
 use crate::link::Link;
+use crate::live_buffers::ForkEpoch;
 use crate::{Client, Device, DeviceBuffer, View};
 
 /// The unit in which drivers allocate.
@@ -36,7 +36,7 @@ struct Chunk {
     /// How many of those the GPU has been waited for since.
     awaited_drops: AtomicUsize,
     link: Weak<Link>,
-    birth: Birth,
+    epoch: ForkEpoch,
 }
 
 /// Goes back to its pool when dropped, with no call to the driver.
@@ -76,7 +76,7 @@ impl Pool {
                     unordered_drops: 0.into(),
                     awaited_drops: 0.into(),
                     link: Arc::downgrade(link),
-                    birth: link.birth,
+                    epoch: link.epoch,
                 });
                 let block = Block::take(&chunk, len);
                 link.pool.0.lock().push(chunk);
@@ -148,7 +148,7 @@ impl Chunk {
 impl Drop for Chunk {
     fn drop(&mut self) {
         // Unmapping does not wait for the program's kernels.
-        if self.stream.is_some() && !self.birth.is_inherited() {
+        if self.stream.is_some() && !self.epoch.is_inherited() {
             let _ = self.buffer.gpu.wait_for_all();
         }
     }
@@ -211,7 +211,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         let (chunk, len) = (&self.chunk, *self.len.get_mut());
         // After a fork, a thread that is gone may hold the lock.
-        if !chunk.birth.is_inherited() {
+        if !chunk.epoch.is_inherited() {
             chunk.unordered_drops.fetch_add((*self.is_unordered.get_mut()).into(), Relaxed);
             chunk.free.lock().free_range(self.start..self.start + len);
         }

@@ -177,8 +177,9 @@ impl Calls {
         false
     }
 
-    pub fn has_parts(&self, id: u64) -> bool {
-        self.slots.get(&id).is_some_and(|slot| !slot.parts.is_empty())
+    /// Whether a part or the outcome is here.
+    pub fn has_event(&self, id: u64) -> bool {
+        self.is_settled(id) || self.slots.get(&id).is_some_and(|slot| !slot.parts.is_empty())
     }
 
     /// The first outcome stands.

@@ -21,7 +21,7 @@ pub(crate) struct Dialer {
     is_default_path: bool,
     name: String,
     /// How long to wait for a daemon, once its loss is noticed.
-    patience: Duration,
+    reconnect_timeout: Duration,
     /// `None` is never.
     gives_up_at: Option<Instant>,
     /// The start of the present run of attempts.
@@ -32,12 +32,12 @@ pub(crate) struct Dialer {
 }
 
 impl Dialer {
-    /// `timeout` is for the first connection, and `patience` for each later one.
+    /// `timeout` is for the first connection, and `reconnect_timeout` for each later one.
     pub fn new(
         chosen: Option<PathBuf>,
         name: String,
         timeout: Duration,
-        patience: Duration,
+        reconnect_timeout: Duration,
     ) -> Result<Self> {
         let is_default_path = chosen.is_none();
         let path = chosen.unwrap_or_else(socket_path::per_user);
@@ -49,7 +49,7 @@ impl Dialer {
             path,
             is_default_path,
             name,
-            patience,
+            reconnect_timeout,
             gives_up_at: Instant::now().checked_add(timeout),
             trying_since: None,
             pause: FIRST_PAUSE,
@@ -58,12 +58,12 @@ impl Dialer {
     }
 
     /// Stops trying, until there is a call to send.
-    pub(super) fn rest(&mut self) {
+    pub(super) fn stop(&mut self) {
         (self.trying_since, self.pause, self.alarm) = (None, FIRST_PAUSE, None);
     }
 
     pub(super) fn note_loss(&mut self) {
-        self.gives_up_at = Instant::now().checked_add(self.patience);
+        self.gives_up_at = Instant::now().checked_add(self.reconnect_timeout);
     }
 
     /// Never blocks. `None` if the next attempt is due at the alarm.
@@ -81,7 +81,7 @@ impl Dialer {
                 self.alarm = at_least(now + GREETING_TIME);
                 return Ok(Some(socket));
             }
-            Err(Errno::AGAIN) => (self.silence(), at_least(since + GREETING_TIME)),
+            Err(Errno::AGAIN) => (self.no_answer(), at_least(since + GREETING_TIME)),
             Err(Errno::NOENT | Errno::CONNREFUSED) => {
                 let error = error!(
                     Unavailable,
@@ -109,7 +109,7 @@ impl Dialer {
     /// While `Hello` has no answer.
     pub(super) fn check_greeting_time(&self) -> Result<()> {
         let is_over = self.alarm.is_some_and(|alarm| alarm <= Instant::now());
-        if is_over { Err(self.silence()) } else { Ok(()) }
+        if is_over { Err(self.no_answer()) } else { Ok(()) }
     }
 
     pub(super) fn hello(&self, builder: &mut Builder) -> Body {
@@ -137,7 +137,7 @@ impl Dialer {
         Ok(socket)
     }
 
-    fn silence(&self) -> Error {
+    fn no_answer(&self) -> Error {
         error!(Unavailable, "something listens at {:?}, but it does not answer", self.path)
     }
 

@@ -9,7 +9,7 @@ use pillion_memory::ring;
 use pillion_memory::spin::{Cores, Spinner};
 use pillion_protocol::{Fill, Frame, Receiver, Result, device, fail, wire};
 
-use super::pace::{MARGIN, Pace};
+use super::forecast::{Forecast, MARGIN};
 use super::{Connection, Dialer, Granted, HELLO, Link, Reply};
 use crate::buffer::Returns;
 use crate::errors::broken;
@@ -31,7 +31,7 @@ pub(super) struct Inbox {
     pub dialled_for: u64,
     /// When to wake up for an answer that is due.
     pub spins_at: Option<Instant>,
-    pace: Pace,
+    forecast: Forecast,
     receiver: Receiver,
     /// Made with the first ring.
     spinner: Option<Spinner>,
@@ -47,7 +47,7 @@ impl Inbox {
             dialer,
             dialled_for: 0,
             spins_at: None,
-            pace: Pace::default(),
+            forecast: Forecast::default(),
             receiver: Receiver::default(),
             spinner: None,
             granted: Granted { regions: BTreeMap::new(), returns },
@@ -56,7 +56,7 @@ impl Inbox {
 
     pub fn forget_connection(&mut self) {
         (self.connection, self.is_greeted, self.receiver) = (None, false, Receiver::default());
-        (self.spins_at, self.pace) = (None, Pace::default());
+        (self.spins_at, self.forecast) = (None, Forecast::default());
         self.granted.regions.clear();
     }
 
@@ -69,17 +69,17 @@ impl Inbox {
     /// Gives whether the ring has news, at once or after a short spin. If not, news will come
     /// through the socket.
     pub fn await_ring(&mut self) -> bool {
-        let Self { receiver, spinner: Some(spinner), pace, spins_at, .. } = self else {
+        let Self { receiver, spinner: Some(spinner), forecast, spins_at, .. } = self else {
             return false;
         };
         let Some(ring) = receiver.ring() else { return false };
         let has_news = || ring.peek().is_some();
         if has_news() {
             return true;
-        } else if pace.is_known() {
+        } else if forecast.is_known() {
             let now = Instant::now();
-            if pace.begin(now) {
-                *spins_at = pace.time_to_spin().filter(|_| spinner.is_worthwhile());
+            if forecast.begin(now) {
+                *spins_at = forecast.time_to_spin().filter(|_| spinner.is_worthwhile());
             }
             if spins_at.take_if(|time| *time <= now).is_some() {
                 ring.watch();
@@ -124,14 +124,14 @@ impl Inbox {
                 (HELLO, _) if message.more() => {}
                 (HELLO, _) => {
                     self.is_greeted = true;
-                    self.dialer.rest();
+                    self.dialer.stop();
                     let mut calls = link.calls.lock();
                     link.outbox.lock().note_welcome();
                     link.settle_unsent(&mut calls);
                 }
                 _ => {
                     self.spins_at = None;
-                    dispatch(frame, (&self.granted, &mut self.pace), link, connection.number)?;
+                    dispatch(frame, (&self.granted, &mut self.forecast), link, connection.number)?;
                 }
             }
         }
@@ -144,7 +144,7 @@ impl Inbox {
 
 fn dispatch(
     frame: Frame<'_>,
-    (granted, pace): (&Granted, &mut Pace),
+    (granted, forecast): (&Granted, &mut Forecast),
     link: &Link,
     connection: u64,
 ) -> Result<()> {
@@ -154,7 +154,7 @@ fn dispatch(
     let outcome = if let Some(reply) = message.body_as_infer_reply() {
         let lent = calls.loan(id).ok_or_else(|| broken("a reply answers no request"))?;
         let response = Response::decode(reply, lent, granted);
-        pace.note_answer(
+        forecast.note_answer(
             response.as_ref().is_ok_and(|it| it.stats().replay.is_some()),
             Instant::now,
         );
@@ -174,7 +174,7 @@ fn dispatch(
                 .iter_mut()
                 .for_each(|writer| _ = writer.kept.remove(&kept.id));
         }
-        pace.note_answer(false, Instant::now);
+        forecast.note_answer(false, Instant::now);
         Err(failure.decode())
     } else if let Some(info) = message.body_as_model_info() {
         Ok(Reply::Model(Box::new(info.decode()), connection))

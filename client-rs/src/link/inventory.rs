@@ -7,6 +7,7 @@ use pillion_protocol::{Error, ModelInfo, Result, error};
 
 use super::outgoing::get_model;
 use super::writer::Writer;
+use crate::errors::about;
 use crate::load::ModelSource;
 use crate::memory::{Memory, SharedMemory};
 use crate::message::Address;
@@ -204,6 +205,6 @@ impl Inventory {
             Some(model) => format!("cannot load model {:?} again", model.name),
             None => "cannot register one of its regions again".to_owned(),
         };
-        Error::new(refusal.kind(), format!("{context} after reconnecting: {}", refusal.message()))
+        about(format_args!("{context} after reconnecting"), refusal)
     }
 }

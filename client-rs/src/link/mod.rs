@@ -2,17 +2,17 @@
 //! threads, and driven by whichever of them waits.
 //!
 //! Locks nest in this order: `inbox`, `calls`, `arena`, `outbox`, and last `returns`, the notifier and
-//! the ledger. Dropping a loan or a [`Claim`] can take `outbox`.
+//! the table of live buffers. Dropping a loan or a [`Claim`] can take `outbox`.
 
 mod calls;
 mod dialer;
+mod forecast;
 mod granted;
 mod inbox;
 mod inventory;
 mod notifier;
 mod outbox;
 mod outgoing;
-mod pace;
 mod poller;
 mod recovery;
 mod reply;
@@ -43,7 +43,7 @@ pub(crate) use self::waiting::IS_INTERRUPTED;
 use crate::buffer::{Buffer, Home, Returns};
 use crate::errors::out_of_memory;
 use crate::gpu::Pool;
-use crate::ledger::Birth;
+use crate::live_buffers::ForkEpoch;
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory};
 use crate::{AnyTensor, DType};
@@ -53,7 +53,7 @@ const HELLO: u64 = 1;
 
 pub(crate) struct Link {
     this: Weak<Self>,
-    pub birth: Birth,
+    pub epoch: ForkEpoch,
     is_closed: AtomicBool,
     next_id: AtomicU64,
     /// Whoever holds it reads for everyone, and alone ends and makes connections. It is only ever
@@ -91,7 +91,7 @@ impl Link {
         let (returns, notifier) = (Returns::default(), Arc::new(Notifier::new()?));
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            birth: Birth::now(),
+            epoch: ForkEpoch::now(),
             is_closed: AtomicBool::new(false),
             #[cfg(feature = "raw")]
             directory: Default::default(),
@@ -111,7 +111,7 @@ impl Link {
 
     /// `None` once it is gone, and in a child of `fork`.
     pub fn if_own(link: &Weak<Self>) -> Option<Arc<Self>> {
-        link.upgrade().filter(|link| !link.birth.is_inherited())
+        link.upgrade().filter(|link| !link.epoch.is_inherited())
     }
 
     pub fn poller(&self) -> Result<&Arc<Poller>> {
@@ -121,7 +121,7 @@ impl Link {
 
     /// Must come before any lock is taken.
     pub fn check_own(&self) -> Result<()> {
-        if self.birth.is_inherited() {
+        if self.epoch.is_inherited() {
             fail!(
                 Unavailable,
                 "this connection was made before a fork, and is the parent's; connect again"
@@ -136,7 +136,7 @@ impl Link {
     }
 
     pub fn close(&self) {
-        if self.birth.is_inherited() || self.is_closed.swap(true, Ordering::Relaxed) {
+        if self.epoch.is_inherited() || self.is_closed.swap(true, Ordering::Relaxed) {
             return;
         }
         let mut calls = self.calls.lock();
@@ -226,7 +226,7 @@ impl Link {
     }
 
     pub fn cancel(&self, id: u64) {
-        if self.birth.is_inherited() {
+        if self.epoch.is_inherited() {
             return;
         }
         let mut calls = self.calls.lock();
@@ -273,7 +273,7 @@ fn closed() -> Error {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
+        if !self.epoch.is_inherited() {
             // A child of ours may hold the socket too. A task that watches the poller wakes up.
             self.outbox.lock().close();
             self.notifier.wake();

@@ -49,7 +49,7 @@ impl Link {
             inbox.dialer.note_loss();
         } else if let Err(refusal) = inbox.dialer.note_refusal(cause) {
             outbox.give_up(inbox.dialled_for, &refusal);
-            inbox.dialer.rest();
+            inbox.dialer.stop();
         }
         drop(outbox);
         inbox.forget_connection();
@@ -74,13 +74,13 @@ impl Link {
 
     fn reconnect(&self, inbox: &mut Inbox) {
         let mut outbox = self.outbox.lock();
-        let Some(last_call) = outbox.last_held() else { return inbox.dialer.rest() };
+        let Some(last_call) = outbox.last_held() else { return inbox.dialer.stop() };
         inbox.dialled_for = last_call;
         match self.dial(inbox) {
             Ok(writer) => outbox.writer = writer,
             Err(error) => {
                 outbox.give_up(last_call, &error);
-                inbox.dialer.rest();
+                inbox.dialer.stop();
             }
         }
     }

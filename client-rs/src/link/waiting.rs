@@ -12,7 +12,7 @@ use super::{Calls, Link};
 use crate::loan::Loan;
 
 /// How often a wait asks [`IS_INTERRUPTED`].
-const GLANCE: Duration = Duration::from_millis(50);
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Set by a language whose signal handlers must run during a wait. It is called with no lock held.
 pub(crate) static IS_INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
@@ -32,7 +32,7 @@ impl Link {
         mut look: impl FnMut(&mut Calls) -> Option<T>,
     ) -> Result<Option<T>> {
         self.check_own()?;
-        let mut glance = IS_INTERRUPTED.get().map(|_| Instant::now() + GLANCE);
+        let mut next_check = IS_INTERRUPTED.get().map(|_| Instant::now() + INTERRUPT_INTERVAL);
         for round in 0_u64.. {
             let mut calls = self.calls.lock();
             if let Some(found) = look(&mut calls) {
@@ -44,14 +44,14 @@ impl Link {
             if has_passed(limit) {
                 break;
             }
-            if has_passed(glance) {
+            if has_passed(next_check) {
                 drop(calls);
                 // A handler may have forked.
                 check_interrupt().and(self.check_own())?;
-                glance = Some(Instant::now() + GLANCE);
+                next_check = Some(Instant::now() + INTERRUPT_INTERVAL);
                 continue;
             }
-            let until = [calls.next_deadline(), limit, glance].into_iter().flatten().min();
+            let until = [calls.next_deadline(), limit, next_check].into_iter().flatten().min();
             self.announce(self.sleep(calls, until));
         }
         Ok(None)

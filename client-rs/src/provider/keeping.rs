@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use pillion_memory::{Bump, Span};
 
-use crate::ledger;
+use crate::live_buffers;
 
 /// After inputs were kept, so many batches get copies, and twice as many for each that still is.
 const COPIED_BATCHES: u64 = 32;
@@ -22,7 +22,7 @@ pub(crate) type Lease = Arc<()>;
 #[derive(Default)]
 pub(super) struct InputLoans {
     lease: Lease,
-    /// [`ledger::children`] at the start of a loan, until its end.
+    /// [`live_buffers::children`] at the start of a loan, until its end.
     children: Option<u32>,
     kept: Vec<Weak<()>>,
     copies_left: u64,
@@ -47,14 +47,14 @@ impl InputLoans {
             self.copies_left -= 1;
             return None;
         }
-        self.children = Some(ledger::children());
+        self.children = Some(live_buffers::children());
         Some(&self.lease)
     }
 
     /// Gives whether the inputs were kept. The batch itself must have been dropped.
     pub fn recall(&mut self) -> bool {
         let Some(children) = self.children.take() else { return false };
-        let is_kept = is_held(&mut self.lease) || children != ledger::children();
+        let is_kept = is_held(&mut self.lease) || children != live_buffers::children();
         if is_kept {
             self.kept.retain(|lease| lease.strong_count() > 0);
             self.copies_left = COPIED_BATCHES << self.kept.len();
@@ -74,7 +74,7 @@ impl OutputRoom {
     /// Takes back all that is not kept, and gives the regions to release.
     pub fn reset(&mut self) -> Vec<u64> {
         let mut spent: Vec<_> = self.bump.reset().collect();
-        let children = ledger::children();
+        let children = live_buffers::children();
         let has_forked = mem::replace(&mut self.children, children) != children;
         if has_forked || is_held(&mut self.lease) {
             let lease = mem::take(&mut self.lease);

@@ -90,7 +90,7 @@ impl Provider {
     /// or signal handler may call it.
     pub fn stop(&self) {
         self.is_stopped.store(true, Relaxed);
-        if !self.client.link.birth.is_inherited() {
+        if !self.client.link.epoch.is_inherited() {
             self.stop.signal();
         }
     }
@@ -150,7 +150,7 @@ impl Provider {
     /// The daemon then knows that any task which it has sent meanwhile was not started.
     fn withdraw(&self, channel: Option<Channel>) {
         let Some(mut channel) = channel else { return };
-        if self.client.link.birth.is_inherited() {
+        if self.client.link.epoch.is_inherited() {
             return std::mem::forget(channel);
         }
         let _ = channel.send(0, |builder| {

@@ -155,6 +155,22 @@ impl DLTensor {
     }
 }
 
+impl DLManagedTensorVersioned {
+    /// With whether it is read-only.
+    ///
+    /// # Safety
+    /// `managed` must be live, and may be of any version.
+    pub unsafe fn describe(managed: *const Self) -> Result<(Described, bool)> {
+        // SAFETY: the caller's promise. Every version starts with its number.
+        unsafe {
+            match (*managed).version {
+                [1, _] => Ok(((*managed).tensor.describe()?, (*managed).flags & READ_ONLY != 0)),
+                [major, minor] => fail!(InvalidRequest, "expected DLPack 1.x, got {major}.{minor}"),
+            }
+        }
+    }
+}
+
 impl Described {
     pub fn placement(&self) -> Result<Placement<'_>> {
         if let Some(strides) = &self.strides {

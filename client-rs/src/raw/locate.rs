@@ -11,7 +11,7 @@ use super::{mapped_file, size_of, strides};
 use crate::buffer::Buffer;
 use crate::gpu::Staging;
 use crate::link::Link;
-use crate::{Client, DType, Device, Region, Result, View, ledger};
+use crate::{Client, DType, Device, Region, Result, View, live_buffers};
 
 /// A dense, row-major tensor in memory that the program has.
 #[derive(Clone, Copy)]
@@ -50,7 +50,8 @@ pub fn locate(
     if size == 0 || !address.is_multiple_of(dtype.size().unwrap_or(1)) && device.is_none() {
         return Ok(None);
     }
-    if let Some((buffer, offset)) = device.is_none().then(|| ledger::find(address, size)).flatten()
+    if let Some((buffer, offset)) =
+        device.is_none().then(|| live_buffers::find(address, size)).flatten()
     {
         return Ok(view_in(client, buffer, offset, dtype, shape));
     }
@@ -106,7 +107,7 @@ pub fn register(
 
 /// Whether these bytes lie in a tensor that came from `client`.
 pub fn is_in_a_tensor(client: &Client, pointer: *mut u8, size: usize) -> bool {
-    ledger::find(pointer.addr(), size)
+    live_buffers::find(pointer.addr(), size)
         .is_some_and(|(buffer, _)| buffer.extent(&client.link.returns).is_some())
 }
 

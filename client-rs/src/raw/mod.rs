@@ -24,7 +24,7 @@ pub use self::locate::{
 };
 use crate::errors::device_error;
 use crate::gpu::deliver;
-pub use crate::ledger::Birth;
+pub use crate::live_buffers::ForkEpoch;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, DeviceTensor, Model,
     Pending, Prepared, Response, Result, Stream, View,
@@ -165,8 +165,11 @@ pub fn forget_source(model: &Model) {
 }
 
 /// Waits this long for a daemon that was lost, whatever the timeout for the first connection.
-pub fn with_patience(mut options: ConnectOptions, patience: Duration) -> ConnectOptions {
-    options.patience = Some(patience);
+pub fn with_reconnect_timeout(
+    mut options: ConnectOptions,
+    reconnect_timeout: Duration,
+) -> ConnectOptions {
+    options.reconnect_timeout = Some(reconnect_timeout);
     options
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use pillion_memory::device::{Gpu, Share};
 use pillion_memory::sync::Mutex;
 
-use crate::ledger::Birth;
+use crate::live_buffers::ForkEpoch;
 use crate::memory::{Memory, SharedMemory};
 use crate::{Client, Device, ErrorKind, Region, Result};
 
@@ -18,7 +18,7 @@ const SWEEP_EVERY: Duration = Duration::from_millis(100);
 
 /// Held during a sweep, since a driver must not be called while its destructors run.
 static IS_EXITING: Mutex<bool> = Mutex::new(false);
-static FIRST_SWEEPER: OnceLock<Birth> = OnceLock::new();
+static FIRST_SWEEPER: OnceLock<ForkEpoch> = OnceLock::new();
 
 #[derive(Default)]
 pub(crate) struct Opened(Mutex<State>);
@@ -122,7 +122,7 @@ fn start_sweeper(opened: Weak<Opened>) -> bool {
         // SAFETY: the handler lives as long as this library. The driver is loaded, so its
         // destructors run later.
         unsafe { libc::atexit(stop_sweepers) };
-        Birth::now()
+        ForkEpoch::now()
     });
     let sweep = move || {
         loop {
@@ -142,7 +142,7 @@ fn start_sweeper(opened: Weak<Opened>) -> bool {
 
 extern "C" fn stop_sweepers() {
     // After a fork, a thread that is gone may hold the lock.
-    if FIRST_SWEEPER.get().is_some_and(|birth| !birth.is_inherited()) {
+    if FIRST_SWEEPER.get().is_some_and(|epoch| !epoch.is_inherited()) {
         *IS_EXITING.lock() = true;
     }
 }

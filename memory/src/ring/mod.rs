@@ -132,7 +132,7 @@ impl<W: Words> Writer<W> {
     }
 
     /// Whether the reader is likely to find a frame without being woken.
-    pub fn is_heeded(&self) -> bool {
+    pub fn is_awake(&self) -> bool {
         matches!(self.words.load(ATTENTION, Relaxed), WOKEN | POLLING)
     }
 

@@ -154,7 +154,7 @@ impl RingPoller {
     /// Whether there is a core to spin on until a GPU's work ends.
     pub fn may_spin(&self) -> bool {
         let state = &mut *self.state.lock();
-        let may_spin = !CORES.are_rationed && state.has_a_core();
+        let may_spin = !CORES.has_quota && state.has_a_core();
         state.core.take_if(|_| !may_spin);
         may_spin
     }

@@ -12,21 +12,21 @@ use pillion_memory::{Snapshot, Span};
 
 use crate::buffer::Buffer;
 
-type Ledger = BTreeMap<usize, (usize, Weak<Buffer>)>;
+type Table = BTreeMap<usize, (usize, Weak<Buffer>)>;
 
-static LEDGER: Mutex<Ledger> = Mutex::new(BTreeMap::new());
+static BUFFERS: Mutex<Table> = Mutex::new(BTreeMap::new());
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static CHILDREN: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    static FORKING: RefCell<Option<(Guard<'static, Ledger>, Option<Snapshot>)>> = const { RefCell::new(None) };
+    static FORKING: RefCell<Option<(Guard<'static, Table>, Option<Snapshot>)>> = const { RefCell::new(None) };
 }
 
-/// The process in which something was made.
+/// Tells the process in which something was made from its children.
 #[derive(Clone, Copy)]
-pub struct Birth(u32);
+pub struct ForkEpoch(u32);
 
-impl Birth {
+impl ForkEpoch {
     /// This process.
     pub fn now() -> Self {
         static WATCHING: Once = Once::new();
@@ -49,20 +49,20 @@ pub(crate) fn children() -> u32 {
     CHILDREN.load(Ordering::Relaxed)
 }
 
-pub(crate) fn enter(buffer: &Arc<Buffer>) {
+pub(crate) fn insert(buffer: &Arc<Buffer>) {
     let span = &buffer.span;
-    LEDGER.lock().insert(span.as_ptr().expose_provenance(), (span.len(), Arc::downgrade(buffer)));
+    BUFFERS.lock().insert(span.as_ptr().expose_provenance(), (span.len(), Arc::downgrade(buffer)));
 }
 
-pub(crate) fn strike(span: &Span) {
-    LEDGER.lock().remove(&span.as_ptr().addr());
+pub(crate) fn remove(span: &Span) {
+    BUFFERS.lock().remove(&span.as_ptr().addr());
 }
 
 /// The buffer that holds these bytes, and their offset in it.
 #[cfg(feature = "raw")]
 pub(crate) fn find(address: usize, len: usize) -> Option<(Arc<Buffer>, usize)> {
-    let ledger = LEDGER.lock();
-    let (start, (available, buffer)) = ledger.range(..=address).next_back()?;
+    let table = BUFFERS.lock();
+    let (start, (available, buffer)) = table.range(..=address).next_back()?;
     let offset = address - start;
     (offset.checked_add(len)? <= *available)
         .then(|| buffer.upgrade())?
@@ -71,11 +71,11 @@ pub(crate) fn find(address: usize, len: usize) -> Option<(Arc<Buffer>, usize)> {
 
 extern "C" fn before() {
     CHILDREN.fetch_add(1, Ordering::Relaxed);
-    let ledger = LEDGER.lock();
-    // SAFETY: a buffer leaves the ledger before its mapping can go, and the ledger is locked.
+    let table = BUFFERS.lock();
+    // SAFETY: a buffer leaves the table before its mapping can go, and the table is locked.
     let snapshot =
-        unsafe { Snapshot::take(ledger.iter().map(|(&start, &(len, _))| start..start + len)) };
-    let _ = FORKING.try_with(|forking| forking.replace(Some((ledger, snapshot))));
+        unsafe { Snapshot::take(table.iter().map(|(&start, &(len, _))| start..start + len)) };
+    let _ = FORKING.try_with(|forking| forking.replace(Some((table, snapshot))));
 }
 
 extern "C" fn in_parent() {
@@ -84,9 +84,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    if let Ok(Some((mut ledger, snapshot))) = FORKING.try_with(RefCell::take) {
-        // SAFETY: the ledger has been locked since the snapshot, and this is the only thread.
+    if let Ok(Some((mut table, snapshot))) = FORKING.try_with(RefCell::take) {
+        // SAFETY: the table has been locked since the snapshot, and this is the only thread.
         snapshot.into_iter().for_each(|snapshot| unsafe { snapshot.install() });
-        ledger.clear();
+        table.clear();
     }
 }

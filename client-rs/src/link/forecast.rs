@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 pub const MARGIN: Duration = Duration::from_micros(150);
 
 #[derive(Default)]
-pub struct Pace {
+pub struct Forecast {
     /// The last few waits for a GPU's answer. Empty unless the last answer was one.
     waits: Option<[Duration; 4]>,
     waiting_since: Option<Instant>,
 }
 
-impl Pace {
+impl Forecast {
     pub fn is_known(&self) -> bool {
         self.waits.is_some()
     }
@@ -46,21 +46,21 @@ mod tests {
     use super::*;
 
     /// Waits for an answer, and gives how long it would have slept first.
-    fn wait(pace: &mut Pace, micros: u64, is_from_gpu: bool) -> Option<u128> {
+    fn wait(forecast: &mut Forecast, micros: u64, is_from_gpu: bool) -> Option<u128> {
         let start = Instant::now();
-        assert!(pace.begin(start) && !pace.begin(start + MARGIN));
-        let slept = pace.time_to_spin().map(|time| (time - start).as_micros());
-        pace.note_answer(is_from_gpu, || start + Duration::from_micros(micros));
+        assert!(forecast.begin(start) && !forecast.begin(start + MARGIN));
+        let slept = forecast.time_to_spin().map(|time| (time - start).as_micros());
+        forecast.note_answer(is_from_gpu, || start + Duration::from_micros(micros));
         slept
     }
 
     #[test]
     fn it_wakes_just_before_the_quickest_recent_answer_of_a_gpu_and_never_for_the_cpu() {
-        let mut pace = Pace::default();
-        assert_eq!(wait(&mut pace, 1000, true), None);
-        let slept = [1000, 1000, 9000, 1000, 400, 1000].map(|it| wait(&mut pace, it, true));
+        let mut forecast = Forecast::default();
+        assert_eq!(wait(&mut forecast, 1000, true), None);
+        let slept = [1000, 1000, 9000, 1000, 400, 1000].map(|it| wait(&mut forecast, it, true));
         assert_eq!(slept, [0, 0, 0, 850, 850, 250].map(Some));
-        wait(&mut pace, 1000, false);
-        assert!(!pace.is_known());
+        wait(&mut forecast, 1000, false);
+        assert!(!forecast.is_known());
     }
 }

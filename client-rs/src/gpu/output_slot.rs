@@ -17,7 +17,7 @@ use crate::{Device, Model, Response, View};
 #[derive(Default)]
 pub(crate) struct OutputSizes(Mutex<Vec<usize>>);
 
-pub(crate) struct Room {
+pub(crate) struct OutputSlot {
     model: Model,
     /// Among the request's outputs.
     at: usize,
@@ -43,7 +43,7 @@ impl OutputSizes {
     }
 }
 
-impl Room {
+impl OutputSlot {
     #[cold]
     pub fn new(
         model: &Model,
