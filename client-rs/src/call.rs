@@ -1,61 +1,79 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use pillion_protocol::Result;
 
-use crate::link::{Event, Link, Outgoing, Reply};
+use crate::Response;
+use crate::link::{Event, Link, Outgoing, Reply, Timing};
 use crate::loan::Loan;
 
 /// The caller's end of a request. Dropping it cancels the request.
 pub(crate) struct Call {
     pub link: Arc<Link>,
     pub id: u64,
-    has_left: bool,
+    is_prepared: bool,
+    has_left: AtomicBool,
 }
 
 impl Call {
-    /// Reserves a slot. [`Call::send`] must follow.
-    pub fn open(link: &Arc<Link>, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<Self> {
+    /// Without `outgoing` it only reserves a slot, and [`Link::post`] must follow. It fails if the
+    /// call is known to fail without the daemon.
+    pub fn open(
+        link: &Arc<Link>,
+        loan: Arc<Loan>,
+        timing: Timing,
+        mut outgoing: Option<Outgoing<'_>>,
+    ) -> Result<Self> {
         link.check_open()?;
-        let id = link.new_id();
-        link.open(id, deadline, loan)?;
-        Ok(Self { link: link.clone(), id, has_left: false })
-    }
-
-    /// Never blocks. It fails if the call is known to fail without the daemon.
-    pub fn send(self, outgoing: Outgoing<'_>) -> Result<Self> {
-        if !self.link.post(self.id, outgoing) {
-            return Ok(self);
+        let (id, is_prepared) = (link.new_id(), loan.kept.is_some());
+        // `post` finds that it has expired, and sends nothing.
+        let late = outgoing.take_if(|_| timing.deadline.is_some_and(|at| at <= Instant::now()));
+        let is_unsent = link.open(id, loan, timing, outgoing)?;
+        if let Some(outgoing) = late {
+            link.post(id, outgoing);
         }
-        self.link.attend();
-        let failure = self.link.calls.lock().failure(self.id);
-        failure.map_or(Ok(self), Err)
+        let call = Self { link: link.clone(), id, is_prepared, has_left: false.into() };
+        if !is_unsent {
+            return Ok(call);
+        }
+        link.attend();
+        let failure = link.calls.lock().failure(id);
+        failure.map_or(Ok(call), Err)
     }
 
     /// A request that lends nothing and has no deadline.
     pub fn control(link: &Arc<Link>, outgoing: Outgoing<'_>) -> Result<Self> {
-        Self::open(link, None, Arc::default())?.send(outgoing)
+        Self::open(link, Arc::default(), Timing::default(), Some(outgoing))
     }
 
     pub fn wait(self) -> Result<Reply> {
         self.wait_with_progress(&mut |_| ())
     }
 
-    pub fn wait_with_progress(mut self, report: &mut dyn FnMut(&str)) -> Result<Reply> {
-        let outcome = self.await_outcome(report)?;
-        self.has_left = true;
-        outcome
-    }
-
-    /// The outer error is that of a wait which ended early.
-    pub fn await_outcome(&self, report: &mut dyn FnMut(&str)) -> Result<Result<Reply>> {
+    /// After a wait that ended early, the request goes on.
+    pub fn wait_with_progress(&self, report: &mut dyn FnMut(&str)) -> Result<Reply> {
         loop {
             match self.link.wait(None, |calls| calls.take_event(self.id, None))? {
-                Some(Event::Settled(outcome)) => return Ok(outcome),
+                Some(Event::Settled(outcome)) => {
+                    self.has_left.store(true, Relaxed);
+                    return outcome;
+                }
                 Some(Event::Progress(text)) => report(&text),
                 Some(Event::Part(_)) | None => {}
             }
         }
+    }
+
+    /// Waits for a model's answer.
+    pub fn response(&self) -> Result<Response> {
+        if self.is_prepared
+            && let Some(response) = self.link.take_from_ring(self.id)
+        {
+            self.has_left.store(true, Relaxed);
+            return Ok(response);
+        }
+        self.wait_with_progress(&mut |_| ())?.into_response()
     }
 
     pub fn cancel(&self) {
@@ -65,7 +83,7 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if !self.has_left && !self.link.epoch.is_inherited() {
+        if !*self.has_left.get_mut() && !self.link.epoch.is_inherited() {
             self.cancel();
             self.link.calls.lock().leave(self.id);
         }

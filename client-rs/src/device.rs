@@ -116,7 +116,7 @@ impl Device {
     ) -> Result<Call> {
         let (link, id) = (Arc::downgrade(&call.link), call.id);
         let send = move |outcome: Result<(), MemoryError>| match (link.upgrade(), outcome) {
-            (Some(link), Ok(())) => _ = link.post(id, outgoing),
+            (Some(link), Ok(())) => link.post(id, outgoing),
             (Some(link), Err(cause)) => link.abandon_unsent(id, device_error(cause)),
             (None, _) => {}
         };

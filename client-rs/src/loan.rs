@@ -72,6 +72,9 @@ impl Writes {
 
     /// A request that may still write some of the memory of `loan`.
     pub fn writer_of(&self, loan: &Loan) -> Option<u64> {
+        if self.0.is_empty() {
+            return None;
+        }
         loan.extents.iter().filter(|extent| extent.size() > 0).find_map(|extent| {
             let (region, start) = (extent.region(), extent.offset());
             let (_, &(end, id)) =

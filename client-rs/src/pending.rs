@@ -7,7 +7,7 @@ use pillion_protocol::Result;
 
 use crate::call::Call;
 use crate::gpu::{Delivery, OutputSlot, deliver};
-use crate::link::{Calls, Link, Outgoing};
+use crate::link::{Calls, Link, Outgoing, Timing};
 use crate::loan::Loan;
 use crate::message::Message;
 use crate::{Device, Response};
@@ -25,15 +25,15 @@ impl Pending {
         link: &Arc<Link>,
         message: &Message<'_>,
         loan: Arc<Loan>,
-        deadline: Option<Instant>,
+        timing: Timing,
         after: Option<&GpuStream>,
         slots: Vec<OutputSlot>,
     ) -> Result<Self> {
-        let outgoing = Outgoing::Infer(Cow::Borrowed(message), deadline);
+        let outgoing = Outgoing::Infer(Cow::Borrowed(message), timing.deadline);
         let Some((device, stream)) = after else {
-            return Ok(Self(Call::open(link, deadline, loan)?.send(outgoing)?, None));
+            return Ok(Self(Call::open(link, loan, timing, Some(outgoing))?, None));
         };
-        let call = Call::open(link, deadline, loan.clone())?;
+        let call = Call::open(link, loan.clone(), timing, None)?;
         // SAFETY: the promise made to `after_stream`. The call keeps the loan until the stream has
         // come this far.
         let delivery = unsafe { Delivery::begin(&loan, slots, *stream) };
@@ -45,7 +45,14 @@ impl Pending {
 
     /// Blocks until the answer is here.
     pub fn wait(self) -> Result<Response> {
-        deliver(&self.1, self.0.wait()?.into_response()?)
+        self.take()
+    }
+
+    pub(crate) fn take(&self) -> Result<Response> {
+        match &self.1 {
+            None => self.0.response(),
+            delivery => deliver(delivery, self.0.response()?),
+        }
     }
 
     /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]

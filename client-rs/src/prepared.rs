@@ -8,7 +8,7 @@ use std::{fmt, slice};
 use pillion_protocol::{Result, error, fail};
 
 use crate::input::Held;
-use crate::link::{Calls, Link};
+use crate::link::{Calls, Link, Timing};
 use crate::loan::{Kept, Loan};
 use crate::message::Message;
 use crate::pending::{GpuStream, deadline};
@@ -92,10 +92,9 @@ impl Prepared {
                 self.await_idle(|| deadline)?;
             }
             self.check_outputs_are_free()?;
-        } else if may_block && !loan.extents.is_empty() {
-            link.await_memory(loan, deadline)?;
         }
-        Pending::start(link, &self.message, loan.clone(), deadline, self.after.as_ref(), Vec::new())
+        let (timing, after) = (Timing { deadline, may_block }, self.after.as_ref());
+        Pending::start(link, &self.message, loan.clone(), timing, after, Vec::new())
     }
 
     fn await_idle(&self, deadline: impl FnOnce() -> Option<Instant>) -> Result<()> {

@@ -8,7 +8,7 @@ use pillion_protocol::{DType, Result, error, fail, limits, shape, wire};
 use crate::errors::about;
 use crate::gpu::OutputSlot;
 use crate::input::{Held, Place, Source};
-use crate::link::Link;
+use crate::link::{Link, Timing};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
 use crate::pending::{GpuStream, deadline};
@@ -136,13 +136,8 @@ impl<'a> Request<'a> {
         let (link, timeout, mut after) = (&self.model.link, self.timeout, self.after.take());
         let (mut message, loan, slots) = self.place(Some(INLINE_BYTES), &mut after)?;
         message.window = window;
-        let deadline = deadline(timeout);
-        // Anything else is held by the loan of whichever request writes it.
-        let has_views = loan.held().any(|held| matches!(held, Held::View(_)));
-        if may_block && has_views {
-            link.await_memory(&loan, deadline)?;
-        }
-        Pending::start(link, &message, Arc::new(loan), deadline, after.as_ref(), slots)
+        let timing = Timing { deadline: deadline(timeout), may_block };
+        Pending::start(link, &message, Arc::new(loan), timing, after.as_ref(), slots)
     }
 
     /// Ordinary memory of up to `inline_bytes` goes inside the message.

@@ -21,6 +21,13 @@ pub struct Response {
     /// In their place, those of a prepared call.
     bound: Option<Arc<Outputs>>,
     pub(crate) stats: Stats,
+    /// Boxed, so that the usual response is small to move.
+    extras: Option<Box<Extras>>,
+}
+
+/// What only a pipeline, or an output that stays on a GPU, adds to a response.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extras {
     steps: Vec<StepStats>,
     /// Of every output, if some had destinations of a guessed size.
     pub(crate) layouts: Vec<(DType, Shape)>,
@@ -50,7 +57,8 @@ impl Response {
 
     /// An output whose destination was a [`crate::Device`].
     pub fn get_on_device(&self, name: &str) -> Result<&DeviceTensor> {
-        match self.on_device.iter().find(|(at, _)| self.own[*at].0 == name) {
+        let mut on_device = self.extras.iter().flat_map(|extras| &extras.on_device);
+        match on_device.find(|(at, _)| self.own[*at].0 == name) {
             Some((_, tensor)) => Ok(tensor),
             None => fail!(InvalidRequest, "no output {name:?} was asked to stay on a GPU"),
         }
@@ -69,7 +77,22 @@ impl Response {
 
     /// What each step did, if the model is a pipeline.
     pub fn steps(&self) -> &[StepStats] {
-        &self.steps
+        self.extras.as_ref().map_or(&[], |extras| &extras.steps)
+    }
+
+    pub(crate) fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    #[cfg(feature = "raw")]
+    pub(crate) fn take_on_device(&mut self) -> Vec<(usize, DeviceTensor)> {
+        self.extras.as_mut().map_or_else(Vec::new, |extras| std::mem::take(&mut extras.on_device))
+    }
+
+    /// For a reply that lists no outputs.
+    pub(crate) fn bare(mut stats: Stats, loan: &Loan) -> Self {
+        stats.bytes_copied += loan.bytes_copied;
+        Self { own: Outputs::new(), bound: loan.bound_outputs.clone(), stats, extras: None }
     }
 
     pub(crate) fn all(&self) -> &Outputs {
@@ -81,17 +104,11 @@ impl Response {
         loan: &Loan,
         granted: &Granted,
     ) -> Result<Self> {
-        let mut stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
-        stats.bytes_copied += loan.bytes_copied;
-        let steps = reply.steps().iter().flatten().map(|step| step.decode()).collect();
-        let mut response = Self {
-            own: Outputs::new(),
-            bound: loan.bound_outputs.clone(),
-            stats,
-            steps,
-            layouts: Vec::new(),
-            on_device: Vec::new(),
-        };
+        let stats = reply.stats().map(|stats| stats.decode()).unwrap_or_default();
+        let mut response = Self::bare(stats, loan);
+        if let Some(steps) = reply.steps() {
+            response.extras().steps = steps.iter().map(|step| step.decode()).collect();
+        }
         if response.bound.is_some() {
             return Ok(response);
         }
@@ -104,7 +121,7 @@ impl Response {
                 _ => Some(decode_tensor(output, granted)?),
             };
             if loan.may_move {
-                response.layouts.push(decode_layout(output)?);
+                response.extras().layouts.push(decode_layout(output)?);
             }
             response.own.push((output.name().to_owned(), tensor));
         }

@@ -75,6 +75,12 @@ pub fn matches_template(frame: &[u8]) -> bool {
     templates().repeat.matches(frame) || templates().bare_reply.matches(frame)
 }
 
+/// The id and the stats in a frame from [`FixedFrame::bare_reply`].
+pub fn read_bare_reply(frame: &[u8]) -> Option<(u64, Stats)> {
+    let numbers = templates().bare_reply.read(frame)?;
+    Some((numbers[0], Stats::of(&stats_in(numbers))))
+}
+
 fn templates() -> &'static Templates {
     // It has no lock that a child of `fork` could find taken.
     static ALL: OnceBox<Templates> = OnceBox::new();
@@ -90,8 +96,13 @@ fn templates() -> &'static Templates {
 }
 
 fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
+    let stats = Some(wire::Stats::create(builder, &stats_in(numbers)));
+    body!(builder, InferReply, InferReplyArgs { stats, outputs: None, steps: None })
+}
+
+fn stats_in(numbers: [u64; NUMBERS]) -> wire::StatsArgs {
     let [_, size, reason, bytes_copied, queue_ns, compute_ns, fallback, device, replay] = numbers;
-    let args = wire::StatsArgs {
+    wire::StatsArgs {
         batch_size: size as u32,
         batch_reason: wire::BatchReason(reason as u8),
         bytes_copied,
@@ -100,9 +111,7 @@ fn bare_reply(builder: &mut Builder, numbers: [u64; NUMBERS]) -> Body {
         fallback: wire::Fallback(fallback as u8),
         device: device as i32,
         replay: wire::Replay(replay as u8),
-    };
-    let stats = Some(wire::Stats::create(builder, &args));
-    body!(builder, InferReply, InferReplyArgs { stats, outputs: None, steps: None })
+    }
 }
 
 /// Fills in the place of each number, and gives the blank frame and its holes.
@@ -148,11 +157,25 @@ impl<const N: usize> FrameTemplate<N> {
     }
 
     fn matches(&self, frame: &[u8]) -> bool {
-        let (words, rest) = frame.as_chunks();
-        let is_same = |(at, word): (usize, &[u8; 8])| {
-            u64::from_le_bytes(*word) & !self.holes[at] == self.blank.word(at)
-        };
-        frame.len() == self.blank.len && rest.is_empty() && words.iter().enumerate().all(is_same)
+        if frame.len() != self.blank.len {
+            return false;
+        }
+        // With no early exit, this compares several words at once.
+        let (words, mut changed) = (frame.as_chunks().0, 0);
+        for ((&word, &blank), holes) in words.iter().zip(&self.blank.words).zip(&self.holes) {
+            changed |= (u64::from_le_bytes(word) & !holes) ^ u64::from_le_bytes(blank);
+        }
+        changed == 0 && frame.len().is_multiple_of(8)
+    }
+
+    /// The numbers that were filled in, if it matches.
+    fn read(&self, frame: &[u8]) -> Option<[u64; N]> {
+        let words = self.matches(frame).then_some(frame.as_chunks().0)?;
+        let mut numbers = [0; N];
+        for (number, &(at, bits)) in numbers.iter_mut().zip(&self.places) {
+            *number = (u64::from_le_bytes(words[at]) & bits) >> bits.trailing_zeros();
+        }
+        Some(numbers)
     }
 }
 
@@ -195,6 +218,7 @@ mod tests {
             let reply = fully_verified(frame.bytes()).body_as_infer_reply().unwrap();
             assert!(matches_template(frame.bytes()) && reply.outputs().is_none());
             assert_eq!(reply.stats().unwrap().decode(), stats);
+            assert_eq!(read_bare_reply(frame.bytes()), Some((9, stats)));
         }
     }
 

@@ -11,7 +11,7 @@ use pillion_memory::ring;
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
-use crate::{frame_template, limits, wire};
+use crate::{Stats, frame_template, limits, wire};
 
 const PREFIX: usize = 4;
 /// The size prefix, the root offset and the file identifier.
@@ -178,6 +178,17 @@ impl Receiver {
         }
         let descriptor = (count == 1).then(|| self.descriptors.remove(0).1);
         Ok(Some(Frame { message, descriptor, bytes }))
+    }
+
+    /// Takes the next frame, if that lies in the ring and is a reply to `id` that lists no outputs.
+    pub fn take_bare_reply(&mut self, id: u64) -> Option<Stats> {
+        let ring = self.ring.as_mut()?;
+        let record = ring.peek().filter(|record| record.tag == self.socket_frames)?;
+        let frame = ring.copy(record, &mut self.from_ring).ok()?;
+        let (_, stats) = frame_template::read_bare_reply(frame).filter(|&(to, _)| to == id)?;
+        ring.skip(record);
+        ring.free();
+        Some(stats)
     }
 
     fn frame_size(&self) -> Result<Option<usize>, Violation> {

@@ -215,6 +215,24 @@ impl wire::Step<'_> {
 }
 
 impl Stats {
+    pub(crate) fn of(wire: &wire::StatsArgs) -> Self {
+        Self {
+            batch_size: wire.batch_size,
+            batch_reason: wire.batch_reason.decode(),
+            bytes_copied: wire.bytes_copied,
+            queue_us: wire.queue_ns as f64 / 1e3,
+            compute_us: wire.compute_ns as f64 / 1e3,
+            fallback: match wire.fallback {
+                wire::Fallback::None => None,
+                wire::Fallback::Bucket => Some(Fallback::Bucket),
+                wire::Fallback::Cpu => Some(Fallback::Cpu),
+                _ => Some(Fallback::Other),
+            },
+            device: wire.device.try_into().ok(),
+            replay: wire.replay.decode(),
+        }
+    }
+
     pub(crate) fn arguments(&self) -> wire::StatsArgs {
         wire::StatsArgs {
             batch_size: self.batch_size,
@@ -240,20 +258,15 @@ impl wire::Stats<'_> {
     }
 
     pub fn decode(&self) -> Stats {
-        Stats {
+        Stats::of(&wire::StatsArgs {
             batch_size: self.batch_size(),
-            batch_reason: self.batch_reason().decode(),
+            batch_reason: self.batch_reason(),
             bytes_copied: self.bytes_copied(),
-            queue_us: self.queue_ns() as f64 / 1e3,
-            compute_us: self.compute_ns() as f64 / 1e3,
-            fallback: match self.fallback() {
-                wire::Fallback::None => None,
-                wire::Fallback::Bucket => Some(Fallback::Bucket),
-                wire::Fallback::Cpu => Some(Fallback::Cpu),
-                _ => Some(Fallback::Other),
-            },
-            device: self.device().try_into().ok(),
-            replay: self.replay().decode(),
-        }
+            queue_ns: self.queue_ns(),
+            compute_ns: self.compute_ns(),
+            fallback: self.fallback(),
+            device: self.device(),
+            replay: self.replay(),
+        })
     }
 }

@@ -74,7 +74,7 @@ impl OutputSlot {
     #[cold]
     pub(super) fn settle(&self, response: &mut Response) -> Result<()> {
         let missing = || broken("an output is missing, or does not fit its place");
-        let (dtype, shape) = response.layouts.get(self.at).cloned().ok_or_else(missing)?;
+        let (dtype, shape) = response.extras().layouts.get(self.at).cloned().ok_or_else(missing)?;
         let Some(size) = shape::checked_size(dtype, &shape)? else { return Ok(()) };
         if let Some(index) = self.index {
             self.model.sizes.update(index, if size > self.declared { size } else { 0 });
@@ -92,7 +92,7 @@ impl OutputSlot {
             }
         };
         block.truncate(size);
-        response.on_device.push((self.at, DeviceTensor::new(block, dtype, shape, size)));
+        response.extras().on_device.push((self.at, DeviceTensor::new(block, dtype, shape, size)));
         Ok(())
     }
 }

@@ -1,11 +1,12 @@
 //! Requests in flight, and the memory that each has lent to the daemon.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use pillion_protocol::{Error, Result, error, fail, limits, printable};
+use pillion_protocol::{Error, Result, Stats, error, fail, limits, printable};
 
 use super::Reply;
 use crate::Response;
@@ -24,7 +25,7 @@ enum State {
 
 /// Who has a call's loan.
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+pub(crate) enum Stage {
     Opened,
     /// The outbox, or the present connection.
     Posted,
@@ -51,7 +52,7 @@ pub(crate) enum Event {
 pub(crate) struct Calls {
     slots: BTreeMap<u64, Slot>,
     deadlines: BTreeSet<(Instant, u64)>,
-    pub writes: Writes,
+    writes: Writes,
     on_loan: usize,
     abandoned: usize,
     /// Set by `close`, after which there is no further connection.
@@ -71,21 +72,65 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    pub fn open(&mut self, id: u64, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<()> {
+    /// Whether a call with this loan can be opened.
+    pub fn admit(&self, loan: &Loan) -> Result<()> {
         if let Some(error) = &self.closed {
             return Err(error.clone());
         }
-        if self.on_loan >= limits::REQUESTS_IN_FLIGHT {
-            let limit = limits::REQUESTS_IN_FLIGHT;
-            fail!(Overloaded, "{limit} requests are in flight, which is the limit; wait for one");
+        match self.writes.writer_of(loan) {
+            Some(writer) if self.is_settled(writer) => fail!(
+                Overloaded,
+                "a request that timed out, was cancelled or lost its connection may still write \
+                 one of its tensors; try again, or use other memory"
+            ),
+            Some(_) => fail!(
+                InvalidRequest,
+                "one of its tensors is the output of a request in flight; wait for that first"
+            ),
+            None if self.on_loan >= limits::REQUESTS_IN_FLIGHT => {
+                let limit = limits::REQUESTS_IN_FLIGHT;
+                fail!(
+                    Overloaded,
+                    "{limit} requests are in flight, which is the limit; wait for one"
+                )
+            }
+            None => Ok(()),
         }
+    }
+
+    /// Whether a request that its caller has given up on may still write the memory of `loan`.
+    pub fn lingers_on(&self, loan: &Loan) -> bool {
+        self.writes.writer_of(loan).is_some_and(|writer| self.is_settled(writer))
+            && self.closed.is_none()
+    }
+
+    pub fn open(&mut self, id: u64, deadline: Option<Instant>, loan: Arc<Loan>, stage: Stage) {
         let state = State::Waiting { deadline, waker: None, progress: None };
         self.writes.add(id, &loan);
-        let parts = VecDeque::new();
-        self.slots.insert(id, Slot { state, stage: Stage::Opened, loan: Some(loan), parts });
-        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+        self.slots.insert(id, Slot { state, stage, loan: Some(loan), parts: VecDeque::new() });
+        if let Some(deadline) = deadline {
+            self.deadlines.insert((deadline, id));
+        }
         self.on_loan += 1;
-        Ok(())
+    }
+
+    /// Ends a call whose last reply lists no outputs, for its own caller. `None` if it had failed
+    /// before that.
+    pub fn finish(&mut self, id: u64, stats: Stats) -> Option<Response> {
+        let Entry::Occupied(slot) = self.slots.entry(id) else { return None };
+        let Slot { state: State::Waiting { deadline, .. }, loan: Some(loan), .. } = slot.get()
+        else {
+            self.release(id);
+            return None;
+        };
+        if let Some(deadline) = *deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        self.writes.remove(loan);
+        self.on_loan -= 1;
+        let response = Response::bare(stats, loan);
+        slot.remove();
+        Some(response)
     }
 
     /// Gives whether the call is still to be sent, and releases it if not.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use pillion_memory::ring;
 use pillion_memory::spin::{Cores, Spinner};
-use pillion_protocol::{Fill, Frame, Receiver, Result, device, fail, wire};
+use pillion_protocol::{Fill, Frame, Receiver, Result, Stats, device, fail, wire};
 
 use super::forecast::{Forecast, MARGIN};
 use super::{Connection, Dialer, Granted, HELLO, Link, Reply};
@@ -35,6 +35,8 @@ pub(super) struct Inbox {
     receiver: Receiver,
     /// Made with the first ring.
     spinner: Option<Spinner>,
+    /// The wait that is under way has had its spin.
+    has_spun: bool,
     granted: Granted,
 }
 
@@ -50,6 +52,7 @@ impl Inbox {
             forecast: Forecast::default(),
             receiver: Receiver::default(),
             spinner: None,
+            has_spun: false,
             granted: Granted { regions: BTreeMap::new(), returns },
         }
     }
@@ -69,11 +72,13 @@ impl Inbox {
     /// Gives whether the ring has news, at once or after a short spin. If not, news will come
     /// through the socket.
     pub fn await_ring(&mut self) -> bool {
-        let Self { receiver, spinner: Some(spinner), forecast, spins_at, .. } = self else {
+        let Self { receiver, spinner: Some(spinner), forecast, spins_at, has_spun, .. } = self
+        else {
             return false;
         };
         let Some(ring) = receiver.ring() else { return false };
         let has_news = || ring.peek().is_some();
+        let has_spun = std::mem::take(has_spun);
         if has_news() {
             return true;
         } else if forecast.is_known() {
@@ -87,7 +92,7 @@ impl Inbox {
                     return true;
                 }
             }
-        } else if spinner.is_worthwhile() {
+        } else if !has_spun && spinner.is_worthwhile() {
             ring.watch();
             if spinner.spin(|_| has_news()) {
                 return true;
@@ -95,6 +100,15 @@ impl Inbox {
         }
         ring.park();
         has_news()
+    }
+
+    /// Waits as [`Inbox::await_ring`] does, for a reply to `id` that lists no outputs.
+    pub fn take_bare_reply(&mut self, id: u64) -> Option<Stats> {
+        self.has_spun = !self.await_ring();
+        let stats = self.receiver.take_bare_reply(id)?;
+        (self.spins_at, self.has_spun) = (None, false);
+        self.forecast.note_answer(stats.replay.is_some(), Instant::now);
+        Some(stats)
     }
 
     /// Reads once, and hands over every whole message. An error ends the connection.

@@ -28,6 +28,7 @@ use pillion_memory::Arena;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, Result, error, fail, limits};
 
+use self::calls::Stage;
 pub(crate) use self::calls::{Calls, Event};
 pub(crate) use self::dialer::Dialer;
 pub(crate) use self::granted::Granted;
@@ -77,6 +78,14 @@ pub(crate) struct Connection {
     socket: OwnedFd,
     /// Tells it from the link's earlier and later ones.
     number: u64,
+}
+
+/// How long a call may take.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timing {
+    pub deadline: Option<Instant>,
+    /// Whether opening it waits for memory that a failed request may still write.
+    pub may_block: bool,
 }
 
 /// Keeps a region or a model in the inventory, from which each new connection is told of it.
@@ -183,46 +192,49 @@ impl Link {
         Ok(AnyTensor { dtype, shape: shape.into(), buffer })
     }
 
-    pub fn open(&self, id: u64, deadline: Option<Instant>, loan: Arc<Loan>) -> Result<()> {
+    /// Opens call `id`, and sends it at once if `outgoing` is given. Gives whether a reader must
+    /// attend to it, as it is held or has failed.
+    pub fn open(
+        &self,
+        id: u64,
+        loan: Arc<Loan>,
+        Timing { deadline, may_block }: Timing,
+        outgoing: Option<Outgoing<'_>>,
+    ) -> Result<bool> {
         let mut calls = self.calls.lock();
+        if may_block && calls.lingers_on(&loan) {
+            drop(calls);
+            calls = self.await_memory(&loan, deadline)?;
+        }
         if calls.needs_tidying() {
             calls = self.read_without_waiting(calls, true);
         }
-        let opened = match calls.writes.writer_of(&loan).filter(|_| calls.closed.is_none()) {
-            None => calls.open(id, deadline, loan),
-            Some(writer) if calls.is_settled(writer) => Err(error!(
-                Overloaded,
-                "a request that timed out, was cancelled or lost its connection may still write \
-                 one of its tensors; try again, or use other memory"
-            )),
-            Some(_) => Err(error!(
-                InvalidRequest,
-                "one of its tensors is the output of a request in flight; wait for that first"
-            )),
-        };
+        let opened = calls.admit(&loan).map(|()| {
+            // The message leaves first, so that the rest overlaps with the daemon's work.
+            let is_sent = outgoing.map(|outgoing| self.outbox.lock().post(id, outgoing));
+            let stage = if is_sent.is_some() { Stage::Posted } else { Stage::Opened };
+            calls.open(id, deadline, loan, stage);
+            is_sent == Some(false)
+        });
+        if opened == Ok(true) {
+            self.settle_unsent(&mut calls);
+        }
         self.announce(calls);
         opened
     }
 
-    /// Sends call `id`, or else holds or fails it. Gives whether a reader has that to attend to.
-    pub fn post(&self, id: u64, outgoing: Outgoing<'_>) -> bool {
+    /// Sends call `id`, or else holds or fails it.
+    pub fn post(&self, id: u64, outgoing: Outgoing<'_>) {
         let mut calls = self.calls.lock();
         if !calls.post(id) {
             // Someone may be waiting for its memory.
-            self.notifier.wake();
-            return false;
+            return self.notifier.wake();
         }
-        // Taken first, so that whoever ends the connection finds the call either written or held.
-        let mut outbox = self.outbox.lock();
-        drop(calls);
-        if outbox.post(id, outgoing) {
-            return false;
+        let is_sent = self.outbox.lock().post(id, outgoing);
+        if !is_sent {
+            self.settle_unsent(&mut calls);
+            self.announce(calls);
         }
-        drop(outbox);
-        let mut calls = self.calls.lock();
-        self.settle_unsent(&mut calls);
-        self.announce(calls);
-        true
     }
 
     pub fn cancel(&self, id: u64) {

@@ -9,6 +9,7 @@ use rustix::event::PollFlags;
 
 use super::inbox::{Inbox, Way};
 use super::{Calls, Link};
+use crate::Response;
 use crate::loan::Loan;
 
 /// How often a wait asks [`IS_INTERRUPTED`].
@@ -58,19 +59,37 @@ impl Link {
     }
 
     /// Blocks while a request that its caller has given up on may write the memory of `loan`.
-    pub fn await_memory(&self, loan: &Loan, deadline: Option<Instant>) -> Result<()> {
-        let is_free = |calls: &mut Calls| {
-            let is_lingering =
-                calls.writes.writer_of(loan).is_some_and(|writer| calls.is_settled(writer));
-            (!is_lingering || calls.closed.is_some()).then_some(())
-        };
-        if self.wait(deadline, is_free)?.is_none() {
+    #[cold]
+    pub(super) fn await_memory(
+        &self,
+        loan: &Loan,
+        deadline: Option<Instant>,
+    ) -> Result<Guard<'_, Calls>> {
+        if self.wait(deadline, |calls| (!calls.lingers_on(loan)).then_some(()))?.is_none() {
             fail!(
                 DeadlineExceeded,
                 "an earlier request that failed kept one of its tensors until the timeout"
             );
         }
-        Ok(())
+        Ok(self.calls.lock())
+    }
+
+    /// The short way to the answer to prepared call `id`, which works if that is the ring's next
+    /// frame and lists no outputs. It never sleeps, and leaves all else to [`Link::wait`].
+    pub fn take_from_ring(&self, id: u64) -> Option<Response> {
+        // An event loop sleeps on the socket, so its ring is always parked.
+        if self.epoch.is_inherited() || self.notifier.poller.get().is_some() {
+            return None;
+        }
+        let calls = self.calls.lock();
+        let mut inbox = (!calls.is_settled(id)).then(|| self.inbox.try_lock())??;
+        drop(calls);
+        let stats = inbox.take_bare_reply(id);
+        let mut calls = self.calls.lock();
+        let response = stats.and_then(|stats| calls.finish(id, stats));
+        self.stop_reading(inbox, &mut calls, false);
+        self.announce(calls);
+        response
     }
 
     /// Does all that can be done without blocking.
@@ -161,13 +180,17 @@ impl Link {
         for_others: bool,
     ) -> Guard<'a, Calls> {
         self.recover(&mut inbox, &mut calls, health);
+        self.stop_reading(inbox, &mut calls, for_others);
+        calls
+    }
+
+    fn stop_reading(&self, inbox: Guard<'_, Inbox>, calls: &mut Calls, for_others: bool) {
         drop(inbox);
         calls.has_news = true;
         let turned_away = std::mem::take(&mut calls.poller_was_turned_away);
         if let Some(poller) = self.notifier.poller.get().filter(|_| turned_away || for_others) {
             poller.wake();
         }
-        calls
     }
 
     /// Expires calls, and wakes whoever has something to do after a change.
@@ -189,6 +212,9 @@ impl Link {
         }
         if std::mem::take(&mut calls.has_news) && calls.sleepers > 0 {
             self.changed.notify_all();
+        }
+        if calls.to_wake.is_empty() {
+            return;
         }
         let wakers = std::mem::take(&mut calls.to_wake);
         drop(calls);

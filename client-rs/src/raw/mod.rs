@@ -23,7 +23,6 @@ pub use self::locate::{
     Listing, Placement, is_in_a_tensor, keep, locate, locate_strided, register,
 };
 use crate::errors::device_error;
-use crate::gpu::deliver;
 pub use crate::live_buffers::ForkEpoch;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, DeviceTensor, Model,
@@ -75,7 +74,7 @@ pub fn outputs(response: &Response) -> &[(String, Option<AnyTensor>)] {
 
 /// Takes those that stayed on a GPU, each with its index among the [`outputs`].
 pub fn take_device_outputs(response: &mut Response) -> Vec<(usize, DeviceTensor)> {
-    std::mem::take(&mut response.on_device)
+    response.take_on_device()
 }
 
 pub fn device_view(tensor: &DeviceTensor) -> View {
@@ -89,7 +88,7 @@ pub fn write(tensor: &DeviceTensor, bytes: &[u8]) -> Result<()> {
 
 /// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
 pub fn take(pending: &Pending) -> Result<Response> {
-    deliver(&pending.1, pending.0.await_outcome(&mut |_| ())??.into_response()?)
+    pending.take()
 }
 
 /// [`Prepared::run`] for one that other threads may be running too. Its outputs must be views.

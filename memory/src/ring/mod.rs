@@ -188,9 +188,23 @@ impl<W: Words> Reader<W> {
         (header >> 16 & 0xffff == lap::<W>(self.lines_read)).then_some(record)
     }
 
-    /// Copies the frame that [`Reader::peek`] found to the start of `buffer`.
+    /// Copies the frame that [`Reader::peek`] found to the start of `buffer`, and moves past it.
     pub fn pop<'a>(
         &mut self,
+        record: Record,
+        buffer: &'a mut Vec<u8>,
+    ) -> Result<&'a [u8], Overrun> {
+        self.copy(record, buffer).inspect(|_| self.skip(record))
+    }
+
+    /// After [`Reader::copy`] has succeeded.
+    pub fn skip(&mut self, record: Record) {
+        self.lines_read += lines_for(record.len);
+    }
+
+    /// [`Reader::pop`], which leaves the frame in the ring.
+    pub fn copy<'a>(
+        &self,
         Record { len, .. }: Record,
         buffer: &'a mut Vec<u8>,
     ) -> Result<&'a [u8], Overrun> {
@@ -207,7 +221,6 @@ impl<W: Words> Reader<W> {
                 *word = self.words.load(at, Relaxed).to_le_bytes();
             }
         }
-        self.lines_read = end;
         Ok(&buffer[..len])
     }
 
