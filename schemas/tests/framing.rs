@@ -4,7 +4,9 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use pillion_memory::{Span, ring};
-use pillion_protocol::{Envelope, Fill, Receiver, Sender, Violation, body, limits, wire};
+use pillion_protocol::{
+    Envelope, Fill, FixedFrame, Receiver, Sender, Stats, Violation, body, limits, wire,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -148,5 +150,35 @@ proptest! {
             read(&mut receiver, false);
         }
         prop_assert_eq!(received, sent);
+    }
+}
+
+#[test]
+fn a_bare_reply_is_taken_only_by_its_own_call_and_in_its_turn() {
+    let (near, far) = UnixStream::pair().unwrap();
+    let region = Span::private(ring::RINGS_BYTES).unwrap();
+    let (mut sender, mut receiver) = (Sender::default(), Receiver::default());
+    sender.attach(ring::of_daemon(&region).unwrap().0);
+    receiver.attach(ring::of_client(&region).unwrap().1);
+    receiver.ring().unwrap().watch();
+    let mut stats = Stats::default();
+    (stats.batch_size, stats.compute_us, stats.device) = (3, 1.5, Some(2));
+    let reply = |sender: &mut Sender, id| {
+        sender.send_fixed(near.as_fd(), &FixedFrame::bare_reply(id, &stats)).unwrap();
+    };
+    // More than the ring holds, so each must give its room back.
+    for id in 1..1000 {
+        reply(&mut sender, id);
+        assert_eq!(receiver.take_bare_reply(id + 1), None);
+        assert_eq!(receiver.take_bare_reply(id), Some(stats));
+        assert_eq!(receiver.take_bare_reply(id), None);
+    }
+    for descriptor in [None, Some(near.as_fd())] {
+        send_load(&mut sender, &near, Envelope { descriptor, ..Envelope::new(7) }, "/model.onnx");
+        reply(&mut sender, 7);
+        assert_eq!(receiver.take_bare_reply(7), None);
+        receiver.fill_for_ring(far.as_fd()).unwrap();
+        assert!(receiver.next_frame().unwrap().unwrap().message.body_as_load().is_some());
+        assert!(receiver.next_frame().unwrap().unwrap().message.body_as_infer_reply().is_some());
     }
 }
