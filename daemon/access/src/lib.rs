@@ -27,7 +27,7 @@ pub const GATEWAY_USER: u32 = u32::MAX;
 #[derive(Default)]
 pub struct Access {
     rules: RwLock<Rules>,
-    verdicts: RwLock<QuarantineList>,
+    quarantine: RwLock<QuarantineList>,
     edition: AtomicU64,
     ledger: Ledger,
 }
@@ -38,8 +38,8 @@ impl Access {
         self.edition.fetch_add(1, Release);
     }
 
-    pub fn set_quarantine(&self, verdicts: QuarantineList) {
-        *self.verdicts.write() = verdicts;
+    pub fn set_quarantine(&self, quarantine: QuarantineList) {
+        *self.quarantine.write() = quarantine;
         self.edition.fetch_add(1, Release);
     }
 
@@ -48,13 +48,13 @@ impl Access {
         self.edition.load(Acquire)
     }
 
-    pub fn verdicts(&self) -> QuarantineList {
-        self.verdicts.read().clone()
+    pub fn quarantine(&self) -> QuarantineList {
+        self.quarantine.read().clone()
     }
 
     /// `name` is the one that the client gave itself.
     pub fn rights(&self, credentials: &Credentials, name: &str) -> Rights {
-        Rights::new(&self.rules.read(), &self.verdicts.read(), credentials, name)
+        Rights::new(&self.rules.read(), &self.quarantine.read(), credentials, name)
     }
 
     /// Of its user, its container and its process. Their limits become those of `rights`.

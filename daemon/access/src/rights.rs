@@ -51,7 +51,7 @@ impl<'a> Applying<'a> {
 impl Rights {
     pub(super) fn new(
         rules: &Rules,
-        verdicts: &QuarantineList,
+        quarantine: &QuarantineList,
         credentials: &Credentials,
         name: &str,
     ) -> Self {
@@ -92,10 +92,10 @@ impl Rights {
                     .pick(|rule| rule.weight)
                     .map_or(1.0, |weight| weight.0 as f64),
                 weight: weight.map_or(1.0, |weight| weight.0 as f64),
-                is_suspect: verdicts.suspects.contains(&process),
+                is_suspect: quarantine.suspects.contains(&process),
             },
             quotas: std::array::from_fn(quota),
-            quarantine: verdicts
+            quarantine: quarantine
                 .on_client(process)
                 .map(|reason| error!(PermissionDenied, "{reason}")),
         }

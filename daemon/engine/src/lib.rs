@@ -14,6 +14,7 @@ mod session_options;
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pillion_gpu::{Graph, Stream};
 use pillion_memory::device::Gpu;
@@ -198,6 +199,13 @@ impl dyn Context + '_ {
             .iter()
             .map(|output| copier.bring(output, None))
             .collect()
+    }
+
+    /// Runs a made-up input for its first `outputs`, and gives the time. A failure is left for
+    /// requests to report.
+    pub fn warm_up(&mut self, inputs: &[Tensor], outputs: usize) -> Option<Duration> {
+        let started = Instant::now();
+        self.run_from_host(inputs, &Vec::from_iter(0..outputs)).ok().map(|_| started.elapsed())
     }
 }
 

@@ -8,8 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use pillion_config::{Settings, is_builtin};
 use pillion_memory::{Region, ring};
-use pillion_models::provider::Offer;
-use pillion_models::{Cause, Event, Order, Origin};
+use pillion_models::{Cause, Event, LoadRequest, Origin};
 use pillion_protocol::{
     Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
 };
@@ -148,7 +147,7 @@ impl Dispatcher {
             let stays = |name: &&str| server.models.has_precedence(name, request.fingerprint());
             match request.name().filter(|_| request.if_absent()).filter(stays) {
                 Some(name) => find_model(id, name, server, peer)?,
-                None => server.models.load(order(id, request, descriptor, peer)?)?,
+                None => server.models.load(load_request(id, request, descriptor, peer)?)?,
             }
         } else if let Some(request) = message.body_as_provide() {
             provide(id, request, server, peer)?;
@@ -184,7 +183,7 @@ fn find_model(id: u64, name: &str, server: &Server, peer: &Arc<Peer>) -> Result<
 fn provide(id: u64, request: wire::Provide<'_>, server: &Server, peer: &Arc<Peer>) -> Result<()> {
     let rights = peer.rights();
     rights.check_load().and(rights.check_use(request.name()))?;
-    let (offer, account) = (Offer::decode(request)?, peer.account());
+    let (offer, account) = (crate::offer::decode(request)?, peer.account());
     let claim = account.claim(Resource::Loads, 1)?;
     let (models, credentials, asker) =
         (server.models.clone(), peer.credentials(), Arc::downgrade(peer));
@@ -203,12 +202,12 @@ fn provide(id: u64, request: wire::Provide<'_>, server: &Server, peer: &Arc<Peer
     Ok(())
 }
 
-fn order(
+fn load_request(
     id: u64,
     request: wire::Load<'_>,
     descriptor: Option<OwnedFd>,
     peer: &Arc<Peer>,
-) -> Result<Order> {
+) -> Result<LoadRequest> {
     let (path, rights) = (PathBuf::from(request.path()), peer.rights());
     rights.check_load()?;
     if !(path.is_absolute() || is_builtin(&path)) || request.path().len() > libc::PATH_MAX as usize
@@ -223,10 +222,9 @@ fn order(
         _ => drop(Settings::parse(settings)?),
     }
     let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
-    let cause =
-        Cause::Client { rights, _place_among_its_loads: peer.account().claim(Resource::Loads, 1)? };
+    let cause = Cause::Client(rights, peer.account().claim(Resource::Loads, 1)?);
     let peer = Arc::downgrade(peer);
-    Ok(Order {
+    Ok(LoadRequest {
         name: request.name().map(str::to_owned),
         origin: Origin {
             file,

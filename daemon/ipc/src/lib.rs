@@ -6,6 +6,7 @@ mod calls;
 mod dispatch;
 mod importer;
 mod infer;
+mod offer;
 mod peer;
 mod regions;
 mod session;
@@ -106,7 +107,7 @@ impl Server {
         session.start();
     }
 
-    /// Applies changed rules or verdicts to those who are connected.
+    /// Applies changed rules or quarantines to those who are connected.
     pub fn review_rights(&self) {
         self.peers().iter().for_each(|peer| peer.review_rights(&self.access));
     }

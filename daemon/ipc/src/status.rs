@@ -88,7 +88,7 @@ impl Server {
             last_crash: last_crash.clone(),
             quarantined: self
                 .access
-                .verdicts()
+                .quarantine()
                 .quarantined()
                 .filter(|entry| may_see(&entry.model))
                 .cloned()

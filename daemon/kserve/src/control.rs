@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pillion_config::{split_version, without_version};
-use pillion_models::{Cause, Event, Order, Origin, Standing};
+use pillion_models::{Cause, Event, LoadRequest, ModelState, Origin};
 use pillion_repository::proto::index::Model;
 use pillion_repository::proto::{Index, ModelName};
 use pillion_repository::{self as repository, Entry, Scope, Value, Worker};
@@ -36,24 +36,24 @@ impl Visitor {
             let version = version.map(|it| it.to_string()).unwrap_or_default();
             Model { name: name.into(), version, state: state.into(), reason: reason.into() }
         };
-        let (rights, standings) = (self.rights(), self.gateway.models.standings());
-        let of_standing = |(name, standing): &(String, Standing)| {
+        let (rights, states) = (self.rights(), self.gateway.models.states());
+        let of_state = |(name, state): &(String, ModelState)| {
             let version = split_version(name).map(|(_, version)| version);
-            match standing {
-                Standing::Served(card) => {
+            match state {
+                ModelState::Served(card) => {
                     model(&card.listing.name, Some(card.listing.version), "READY", "")
                 }
-                Standing::Loading => model(without_version(name), version, "LOADING", ""),
-                Standing::Failed(reason) => {
+                ModelState::Loading => model(without_version(name), version, "LOADING", ""),
+                ModelState::Failed(reason) => {
                     model(without_version(name), version, "UNAVAILABLE", reason)
                 }
             }
         };
-        let mut models: Vec<_> = standings.iter().map(of_standing).collect();
+        let mut models: Vec<_> = states.iter().map(of_state).collect();
         let all =
             self.folders().into_iter().flat_map(|it| repository::read_model(&it, Scope::default()));
         let is_known = |entry: &Entry| {
-            standings.iter().any(|(name, _)| without_version(name) == entry.listing.name)
+            states.iter().any(|(name, _)| without_version(name) == entry.listing.name)
         };
         let unloaded = all.filter(|entry| !is_known(entry));
         models.extend(unloaded.map(|it| {
@@ -182,7 +182,7 @@ impl Visitor {
     }
 
     fn names(&self) -> Vec<String> {
-        self.gateway.models.standings().into_iter().map(|(name, _)| name).collect()
+        self.gateway.models.states().into_iter().map(|(name, _)| name).collect()
     }
 
     fn folders(&self) -> Vec<PathBuf> {
@@ -249,9 +249,10 @@ impl Visitor {
             let file = listing.worker.as_ref().and_then(|it| it.open(&path).ok()).map(Arc::new);
             let origin =
                 Origin { file, listing: Some(listing), ..Origin::new(&path, &settings.text) };
-            self.gateway
-                .models
-                .load(Order { listener, ..Order::unasked(name.clone(), origin, Cause::Reload) })?;
+            self.gateway.models.load(LoadRequest {
+                listener,
+                ..LoadRequest::unasked(name.clone(), origin, Cause::Reload)
+            })?;
             outcomes.push((name, outcome));
         }
         let mut first = Ok(());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pillion_models::Standing;
+use pillion_models::ModelState;
 use pillion_models::gpus;
 use pillion_repository::proto::{
     Hardware, ModelMetadata, ModelName, ServerMetadata, TensorMetadata,
@@ -50,9 +50,9 @@ impl Visitor {
 
     /// Those that it may use, by name and then by version, each with the name that it is served under.
     pub fn served(&self) -> Vec<(String, Arc<Card>)> {
-        let (rights, all) = (self.rights(), self.gateway.models.standings());
-        let served = |(name, standing): (String, _)| match standing {
-            Standing::Served(card) if rights.may_use(&name) => Some((name, card)),
+        let (rights, all) = (self.rights(), self.gateway.models.states());
+        let served = |(name, state): (String, _)| match state {
+            ModelState::Served(card) if rights.may_use(&name) => Some((name, card)),
             _ => None,
         };
         let mut served: Vec<_> = all.into_iter().filter_map(served).collect();

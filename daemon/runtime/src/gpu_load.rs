@@ -12,13 +12,13 @@ use pillion_tensor::memory_error;
 const SLOTS: usize = 256;
 
 static BATCHES: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
-static PROMISED: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
+static RESERVED: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
 
 /// Counts one batch as running on a GPU.
 pub struct Busy(Gpu);
 
 /// Memory that an instance is about to take, so that the next one is not placed as if it were free.
-pub struct Promise {
+pub struct Reservation {
     pub gpu: Gpu,
     bytes: usize,
 }
@@ -44,38 +44,34 @@ impl Drop for Busy {
     }
 }
 
-impl Drop for Promise {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        PROMISED[slot(self.gpu)].fetch_sub(self.bytes, Relaxed);
+        RESERVED[slot(self.gpu)].fetch_sub(self.bytes, Relaxed);
     }
 }
 
 /// A GPU for each instance of a model of `bytes`: spread out, and the emptiest first. With no
 /// `count`, one on each that has room.
-pub fn place(gpus: &[Gpu], count: Option<usize>, bytes: usize) -> Result<Vec<Promise>> {
-    let mut placed: Vec<Promise> = Vec::new();
+pub fn place(gpus: &[Gpu], count: Option<usize>, bytes: usize) -> Result<Vec<Reservation>> {
+    let mut placed: Vec<Reservation> = Vec::new();
     while placed.len() < count.unwrap_or(gpus.len()) {
         let mut options = Vec::new();
         for &gpu in gpus {
-            let free = gpu
-                .free_memory()
-                .map_err(memory_error)?
-                .saturating_sub(PROMISED[slot(gpu)].load(Relaxed));
-            let neighbours = placed.iter().filter(|promise| promise.gpu == gpu).count();
-            options.push((free < bytes + HEADROOM, neighbours, Reverse(free), gpu));
+            let reserved = RESERVED[slot(gpu)].load(Relaxed);
+            let free = gpu.free_memory().map_err(memory_error)?.saturating_sub(reserved);
+            let neighbours = placed.iter().filter(|it| it.gpu == gpu).count();
+            options.push(((free < bytes + HEADROOM, neighbours, Reverse(free)), gpu));
         }
-        let best = options
-            .into_iter()
-            .min_by_key(|&(is_full, neighbours, free, _)| (is_full, neighbours, free));
-        let Some((is_full, neighbours, Reverse(free), gpu)) = best else { break };
+        let best = options.into_iter().min_by_key(|&(rank, _)| rank);
+        let Some(((is_full, neighbours, Reverse(free)), gpu)) = best else { break };
         if count.is_none() && !placed.is_empty() && (is_full || neighbours > 0) {
             break;
         }
         if is_full {
             return no_room(gpu, bytes, free);
         }
-        PROMISED[slot(gpu)].fetch_add(bytes, Relaxed);
-        placed.push(Promise { gpu, bytes });
+        RESERVED[slot(gpu)].fetch_add(bytes, Relaxed);
+        placed.push(Reservation { gpu, bytes });
     }
     Ok(placed)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use pillion_config::{Config, Settings, has_extension, is_builtin};
-use pillion_models::backends::Source;
+use pillion_models::Source;
 use pillion_models::pipeline;
 use pillion_protocol::PIPELINE;
 use pillion_repository::{self as repository, Listing, Scope};

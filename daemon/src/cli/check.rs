@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
 use pillion_config::{Config, Settings, has_extension};
-use pillion_models::backends::Source;
+use pillion_models::Source;
 use pillion_models::gpus;
 use pillion_models::pipeline::{self, draw};
 use pillion_models::{Inspected, decide};
@@ -124,5 +124,5 @@ pub fn inspect(
 ) -> pillion::Result<Inspected> {
     let engine = settings.engine.or(config.engine).unwrap_or_default();
     let decision = decide(engine, Source::read(path, None)?, settings)?;
-    Inspected::new(decision, settings, listing.clone(), progress)
+    Inspected::new(decision, settings.clone(), listing.clone(), None, progress)
 }

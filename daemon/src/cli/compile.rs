@@ -100,8 +100,8 @@ fn fill(
     cache: &Cache,
     progress: &mut dyn FnMut(&str),
 ) -> Result<String> {
-    let Inspected { decision, settings, .. } = inspected;
-    let recipe = Recipe::new(&decision.source, decision.source.digest()?, settings, cache.clone())?;
+    let decision = &inspected.decision;
+    let recipe = Recipe::new(inspected, decision.source.digest()?, cache.clone())?;
     let gpus: Vec<_> = decision
         .gpus
         .iter()
@@ -115,7 +115,7 @@ fn fill(
             let key = recipe.key(inputs, gpu)?;
             if !keys.contains(&key) && recipe.cached(&key).is_none() {
                 progress(&format!("compiling {}, {} of {}", show(inputs), at + 1, programs.len()));
-                let program = recipe.compile(inputs, gpu, &|| true)?;
+                let program = recipe.compile(inputs, gpu, &|| true).map_err(|it| it.error)?;
                 cache
                     .store(&key, &program.file.bytes)
                     .map_err(|cause| cannot_store(cache, &cause))?;

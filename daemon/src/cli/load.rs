@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 use pillion::LoadOptions;
-use pillion_models::backends::Source;
+use pillion_models::Source;
 
 use super::progress::for_each_model;
 use super::settings::SettingFlags;

@@ -76,10 +76,10 @@ enum Command {
     Manual { share: PathBuf },
     /// The daemon's child process that compiles one program.
     #[command(hide = true)]
-    Build { brief: String, path: PathBuf },
-    /// The daemon's child process that tries a model out.
+    Build { task: String, path: PathBuf },
+    /// The daemon's child process that opens and checks a model.
     #[command(hide = true)]
-    Trial { brief: String, path: PathBuf },
+    SandboxLoad { task: String, path: PathBuf },
     /// The doctor's child process that calls a driver.
     #[command(hide = true)]
     Errand { brief: String, path: PathBuf },
@@ -107,8 +107,8 @@ pub fn run() -> i32 {
         Command::Doctor(arguments) => doctor::run(&arguments, &socket),
         Command::Manual { share } => manual::write(Cli::command(), &share),
         Command::Errand { brief, path } => doctor::run_errand(&brief, &path),
-        Command::Build { brief, path } => pillion_models::compile::child::serve(&brief, &path),
-        Command::Trial { brief, path } => pillion_models::sandbox_load::serve(&brief, &path),
+        Command::Build { task, path } => pillion_models::compile::child::serve(&task, &path),
+        Command::SandboxLoad { task, path } => pillion_models::sandbox_load::serve(&task, &path),
     };
     let Err(error) = outcome else { return 0 };
     let reader_left = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;

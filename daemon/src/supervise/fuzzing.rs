@@ -6,10 +6,10 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use pillion_models::Change;
-use pillion_models::supervisor_link::{Stage, channel};
 use pillion_protocol::fuzzing::Parser;
 use pillion_runtime::crash_record::{self, SENDERS, SLOT_BYTES};
 
+use super::channel;
 use super::messages::Report;
 
 pub const CRASH_RECORD: Parser = Parser { check: slot, seeds: slot_seeds };
@@ -40,18 +40,18 @@ fn report(input: &[u8]) -> bool {
     };
     let Ok(report) = receive(&input[..input.len().min(LONGEST_REPORT)]) else { return false };
     let (near, far) = UnixStream::pair().unwrap();
-    channel::send(&near, &report, None).unwrap();
-    let (again, descriptor) = channel::receive::<Report>(&far).unwrap();
+    channel::send(&near, &report, &[None]).unwrap();
+    let (again, files) = channel::receive::<Report>(&far).unwrap();
     assert_eq!(serde_json::to_value(again).unwrap(), serde_json::to_value(report).unwrap());
-    assert!(descriptor.is_none());
+    assert!(matches!(files[..], [None]));
     true
 }
 
 fn report_seeds() -> Vec<Vec<u8>> {
     let reports = [
-        Report::Stage(Stage::Started),
-        Report::Stage(Stage::Dying("a fault".into(), Some(7))),
-        Report::Change(Change::Offered("resize".into(), 1000)),
+        Report::Started,
+        Report::Dying("a fault".into(), Some(7)),
+        Report::Model("resize".into(), Change::Offered(1000)),
     ];
     let framed = |report: Report| {
         let json = serde_json::to_vec(&report).unwrap();

@@ -1,3 +1,5 @@
+//! The Unix socket that clients connect to, and its file.
+
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -5,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -17,13 +20,13 @@ use rustix::process::Pid;
 use tokio::net::UnixListener;
 
 /// For locks and sockets that are about to be let go of.
-const GLANCE: Duration = Duration::from_millis(10);
-const GLANCES: usize = 500;
+const RETRY_AFTER: Duration = Duration::from_millis(10);
+const RETRIES: usize = 500;
 
 /// A listening socket, which at first only this user can connect to. Its file goes when it is dropped.
 pub struct Listener {
-    socket: OwnedFd,
-    path: PathBuf,
+    pub socket: Arc<File>,
+    pub path: PathBuf,
     /// `None` where the file is systemd's.
     inode: Option<u64>,
 }
@@ -53,7 +56,7 @@ impl Listener {
             Ok((socket, fs::metadata(&path)?.ino()))
         };
         let (socket, inode) = listen().with_context(|| format!("cannot listen at {path:?}"))?;
-        Ok(Self { socket, path, inode: Some(inode) })
+        Ok(Self { socket: Arc::new(socket.into()), path, inode: Some(inode) })
     }
 
     /// For a socket from systemd, whose unit says who can connect.
@@ -67,15 +70,7 @@ impl Listener {
         let path = path()
             .context("expected a `ListenStream=` with a path, and `Accept=no`, from systemd")?;
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket, path, inode: None })
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn share(&self) -> io::Result<OwnedFd> {
-        self.socket.try_clone()
+        Ok(Self { socket: Arc::new(socket.into()), path, inode: None })
     }
 
     /// Applies `socket_group` and `socket_mode`.
@@ -100,11 +95,10 @@ impl Listener {
             if let Some(group) = group.or(own) {
                 std::os::unix::fs::lchown(path, None, Some(group))?;
             }
-            if now.mode() & 0o777 == mode {
-                Ok(())
-            } else {
-                fs::set_permissions(path, fs::Permissions::from_mode(mode))
+            if now.mode() & 0o777 != mode {
+                fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
             }
+            Ok(())
         };
         set().with_context(|| format!("cannot set the group and mode of {path:?}"))?;
         let folder = path.parent().and_then(|folder| folder.metadata().ok());
@@ -122,13 +116,14 @@ impl Listener {
 
     /// Never returns.
     pub async fn refuse_all(&self, reason: &Error) {
-        if let Ok(listener) = self.share().and_then(|socket| UnixListener::from_std(socket.into()))
+        let socket = self.socket.try_clone().map(OwnedFd::from);
+        let listener = socket.and_then(|socket| UnixListener::from_std(socket.into()));
+        while let Ok(listener) = &listener
+            && let Ok((client, _)) = listener.accept().await
         {
-            while let Ok((client, _)) = listener.accept().await {
-                let _ = Sender::default().send(client.as_fd(), Envelope::default(), |builder| {
-                    wire::Failure::encode(builder, reason)
-                });
-            }
+            let _ = Sender::default().send(client.as_fd(), Envelope::default(), |builder| {
+                wire::Failure::encode(builder, reason)
+            });
         }
         std::future::pending().await
     }
@@ -144,9 +139,9 @@ impl Drop for Listener {
 
 fn lock(folder: &Path) -> anyhow::Result<File> {
     let folder = File::open(folder)?;
-    for _ in 0..GLANCES {
+    for _ in 0..RETRIES {
         match folder.try_lock() {
-            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(GLANCE),
+            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(RETRY_AFTER),
             // Some file systems have no locks, and only the race is lost there.
             _ => return Ok(folder),
         }
@@ -159,12 +154,12 @@ fn remove_if_stale(path: &Path, address: &SocketAddrUnix) -> anyhow::Result<()> 
     if !metadata.file_type().is_socket() {
         bail!("a file that is not a socket is there; remove it or choose another path");
     }
-    for _ in 0..GLANCES {
+    for _ in 0..RETRIES {
         let socket = new_socket()?;
         match net::connect(&socket, address) {
             Err(Errno::CONNREFUSED) => return Ok(fs::remove_file(path)?),
             // The child of a supervisor that was killed holds the socket for a moment longer.
-            Ok(()) if has_lost_its_owner(&socket) => std::thread::sleep(GLANCE),
+            Ok(()) if has_lost_its_owner(&socket) => std::thread::sleep(RETRY_AFTER),
             Ok(()) | Err(Errno::AGAIN) => break,
             Err(cause) => bail!("cannot tell whether the socket there is in use: {cause}"),
         }

@@ -1,73 +1,118 @@
 //! One serving child, from the supervisor's side.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use pillion_models::Origin;
 use pillion_models::child::self_command;
-use pillion_models::supervisor_link::{CHILD_VARIABLE, channel};
-use pillion_runtime::crash_record;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use pillion_protocol::printable;
+use pillion_runtime::crash_record::{self, Run};
+use rustix::process::{Pid, Signal, WaitOptions};
 
+use super::channel::{self, Inbox};
 use super::messages::{Instruction, Report};
+use super::supervisor_link::CHILD_VARIABLE;
+
+/// No signal reaches a process that is stuck in a driver. After this long, we go on without it.
+const TIME_TO_DIE: Duration = Duration::from_secs(10);
+
+type Outgoing = (Instruction, Vec<Option<Arc<File>>>);
 
 pub struct Process {
     pid: Pid,
     pub started: Instant,
     pub crash_record: Arc<File>,
-    pub reports: UnboundedReceiver<(Report, Option<OwnedFd>)>,
+    pub reports: Inbox<Report>,
     /// Threads do the writing and reading, so that a child that is stuck cannot hold us up.
-    instructions: mpsc::Sender<(Instruction, Option<Arc<File>>)>,
+    instructions: mpsc::Sender<Outgoing>,
+    pub has_served: bool,
+    /// Why it said that it was dying, and the fingerprint of the model at fault.
+    pub fatal_error: Option<(String, Option<u64>)>,
+    /// When it is killed, and then when it is given up on.
+    pub deadline: Option<Instant>,
+    was_killed: bool,
+    pub status: Option<ExitStatus>,
+    memory_kills_before: Option<String>,
 }
 
 impl Process {
     /// It gets this process's arguments.
     pub fn start() -> anyhow::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (crash_record, writer) = (Arc::new(crash_record::create()?), ours.try_clone()?);
-        let ((report, reports), (instructions, unsent)) = (unbounded_channel(), mpsc::channel());
-        thread::Builder::new().spawn(move || {
-            std::iter::from_fn(|| channel::receive(&ours).ok())
-                .try_for_each(|next| report.send(next).ok())
-        })?;
-        thread::Builder::new().spawn(move || {
-            unsent.into_iter().try_for_each(
-                |(instruction, file): (Instruction, Option<Arc<File>>)| {
-                    channel::send(&writer, &instruction, file.as_ref().map(AsFd::as_fd))
-                },
-            )
+        let crash_record = Arc::new(crash_record::create()?);
+        let reports = channel::listen(ours.try_clone()?)?;
+        let (instructions, unsent) = mpsc::channel::<Outgoing>();
+        std::thread::Builder::new().spawn(move || {
+            unsent.iter().try_for_each(|(message, files)| channel::send(&ours, &message, &files))
         })?;
         let mut command = self_command();
-        command
-            .args(std::env::args_os().skip(1))
-            .env(CHILD_VARIABLE, "1")
-            .stdin(OwnedFd::from(theirs));
-        let pid = Pid::from_child(&command.spawn()?);
-        Ok(Self { pid, started: Instant::now(), crash_record, reports, instructions })
+        command.args(std::env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
+        Ok(Self {
+            memory_kills_before: memory_kills(),
+            pid: Pid::from_child(&command.stdin(OwnedFd::from(theirs)).spawn()?),
+            started: Instant::now(),
+            crash_record,
+            reports,
+            instructions,
+            has_served: false,
+            fatal_error: None,
+            deadline: None,
+            was_killed: false,
+            status: None,
+        })
     }
 
-    pub fn tell(&self, instruction: Instruction, file: Option<Arc<File>>) {
-        let _ = self.instructions.send((instruction, file));
+    pub fn tell(&self, instruction: Instruction, files: Vec<Option<Arc<File>>>) {
+        let _ = self.instructions.send((instruction, files));
     }
 
-    /// Not after [`Process::reap`] has given its status.
-    pub fn kill(&self) {
+    pub fn load(&self, models: impl IntoIterator<Item = (String, Origin)>) {
+        let mut models = Vec::from_iter(models);
+        // A pipeline would only wait for its models.
+        models.sort_by_key(|(_, origin)| origin.is_pipeline());
+        let files = models.iter().map(|(_, origin)| origin.file.clone()).collect();
+        self.tell(Instruction::Load(models), files);
+    }
+
+    /// For one that has no `status` yet. Gives false the second time.
+    pub fn kill(&mut self) -> bool {
         let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+        self.deadline = Some(Instant::now() + TIME_TO_DIE);
+        !std::mem::replace(&mut self.was_killed, true)
     }
 
     /// Also reaps the orphans that fall to the first process of a container.
-    pub fn reap(&self) -> Option<WaitStatus> {
+    pub fn reap(&mut self) {
         let ended = std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok()?);
-        ended.filter(|&(pid, _)| pid == self.pid).last().map(|(_, status)| status)
+        let own = ended.filter(|&(pid, _)| pid == self.pid).last();
+        self.status = own.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
+    }
+
+    /// Why it has ended and, if that was its own fault, the runs that may be to blame.
+    pub fn crash(&self) -> (String, Option<Vec<Run>>) {
+        let (status, mut runs) =
+            (self.status.unwrap_or_default(), crash_record::read(&self.crash_record));
+        let cause = if let Some((reason, culprit)) = &self.fatal_error {
+            runs.retain(|run| culprit.is_none_or(|culprit| culprit == run.fingerprint));
+            printable(reason)
+        } else if status.signal() != Some(libc::SIGKILL) {
+            format!("the serving process crashed ({status})")
+        } else if memory_kills() != self.memory_kills_before {
+            "the kernel killed the serving process for its memory".into()
+        } else {
+            return ("the serving process was killed".into(), None);
+        };
+        (cause, Some(runs))
     }
 }
 
 /// The kernel's count of processes that it has killed for memory.
-pub fn memory_kills() -> Option<String> {
+fn memory_kills() -> Option<String> {
     let counts = std::fs::read_to_string("/proc/vmstat").ok()?;
     counts.lines().find(|line| line.starts_with("oom_kill ")).map(str::to_owned)
 }

@@ -18,15 +18,7 @@ pub fn take_socket() -> anyhow::Result<Option<OwnedFd>> {
     Ok(descriptor.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }))
 }
 
-pub fn say_ready() {
-    say(NotifyState::Ready);
-}
-
-pub fn say_stopping() {
-    say(NotifyState::Stopping);
-}
-
-fn say(state: NotifyState<'_>) {
+pub fn notify(state: NotifyState<'_>) {
     if let Err(cause) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot reach systemd at NOTIFY_SOCKET: {cause}");
     }

@@ -4,22 +4,21 @@ use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytesize::ByteSize;
-use pillion_engine::Model;
+use pillion_engine::{Programs, check_room};
 use pillion_engine_migraphx::Mxr;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{ErrorKind, Result, error, fail};
 use pillion_runtime::crash_record::Recorder;
-use pillion_runtime::gpu_load::Promise;
-use pillion_runtime::programs::compile_queue::{Errand, State};
-use pillion_runtime::programs::{Program, ProgramTable, show};
+use pillion_runtime::execute::Instance;
+use pillion_runtime::gpu_load::Reservation;
+use pillion_runtime::programs::{Failure, Job, Lease, ProgramTable, show};
 use pillion_tensor::{Layout, Tensor, about};
 
-use super::Recipe;
-use super::child::Setback;
 use super::permit::CompilePermit;
+use super::recipe::Recipe;
 
 /// `program_memory` by default: this share of a GPU, or this much of the host for `ref`.
 const SHARE_OF_GPU: usize = 4;
@@ -28,255 +27,180 @@ const HOST_MEMORY: usize = 4 << 30;
 const MOST_PROGRAMS: usize = 1024;
 
 /// Dropping it stops any compile, and waits for that.
-pub struct Builder {
-    pub shelf: Arc<ProgramTable>,
+pub struct BuilderThread {
+    pub table: Arc<ProgramTable>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// The model that programs are built for.
-pub struct Target {
+pub struct Builder {
+    pub table: Arc<ProgramTable>,
     pub name: String,
     pub fingerprint: u64,
     /// Whether a program runs once on each GPU before it serves.
     pub warms_up: bool,
     pub recipe: Recipe,
-    pub instances: Vec<(Arc<dyn Model>, Option<Gpu>)>,
+    pub instances: Vec<Instance>,
     pub program_memory: Option<ByteSize>,
     /// Held until the instances have taken their memory.
-    pub promises: Vec<Promise>,
-    /// Called after each change to the shelf's readiness or progress.
-    pub on_change: Arc<dyn Fn() + Send + Sync>,
+    pub reservations: Vec<Reservation>,
+    /// Called after each change to the table's readiness or progress.
+    pub on_change: Box<dyn Fn() + Send>,
 }
 
-struct Worker {
-    target: Target,
-    shelf: Arc<ProgramTable>,
-    /// The size of the smallest program so far, which the next is unlikely to be under.
-    smallest: Option<usize>,
-}
-
-/// One program, compiled for each architecture among the instances, by cache key.
-type Compiled = BTreeMap<String, Mxr>;
-
-impl Builder {
-    pub fn start(target: Target, shelf: Arc<ProgramTable>) -> Result<Self> {
-        let worker = Worker { target, shelf: shelf.clone(), smallest: None };
-        let thread = thread::Builder::new().name("builder".into()).spawn(|| worker.run());
-        let thread =
-            thread.map_err(|cause| error!(Overloaded, "cannot start a thread: {cause}"))?;
-        Ok(Self { shelf, thread: Some(thread) })
-    }
-}
-
-impl Drop for Builder {
+impl Drop for BuilderThread {
     fn drop(&mut self) {
-        self.shelf.state.lock().is_closed = true;
-        self.shelf.wished.notify_one();
+        self.table.close();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-impl Worker {
-    fn run(mut self) {
-        while let Some(errand) = self.next_errand() {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.fetch(&errand)));
-            let bug =
-                |_| Err(Setback::Crashed(error!(ModelError, "a bug in pillion; please report it")));
-            self.settle(errand, outcome.unwrap_or_else(bug));
-            (self.target.on_change)();
-        }
+impl Builder {
+    pub fn start(self) -> Result<BuilderThread> {
+        let table = self.table.clone();
+        let thread = thread::Builder::new().name("builder".into()).spawn(|| self.run());
+        let thread = thread.map_err(|it| error!(Overloaded, "cannot start a thread: {it}"))?;
+        Ok(BuilderThread { table, thread: Some(thread) })
     }
 
-    fn next_errand(&self) -> Option<Errand> {
-        let mut state = self.shelf.state.lock();
-        while !state.is_closed && state.failure.is_none() {
-            if let Some(errand) = state.wishes.next() {
-                return Some(errand);
+    fn run(mut self) {
+        // The size of the smallest program so far, which the next is unlikely to be under.
+        let mut smallest = None;
+        while let Some(job) = self.table.next_job() {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.fetch(&job, &mut smallest)));
+            let error = error!(ModelError, "a bug in pillion; please report it");
+            let mut outcome = outcome.unwrap_or(Err(Failure { error, is_fatal: true }));
+            match &mut outcome {
+                // A shape that only some client sends must not cost the others their model.
+                Err(failure) => failure.is_fatal &= job.is_planned && smallest.is_none(),
+                Ok(Some(_)) => self.reservations.clear(),
+                Ok(None) => {}
             }
-            self.shelf.wished.wait(&mut state);
+            if let Some(error) = self.table.settle(&job, outcome) {
+                tracing::warn!(model = self.name, "{}", error.message());
+            }
+            (self.on_change)();
         }
-        None
     }
 
     /// Gives the size of the installed program. `None` if it has to be compiled first.
-    fn fetch(&mut self, errand: &Errand) -> Result<Option<usize>, Setback> {
-        let keys = self
-            .target
-            .instances
-            .iter()
-            .map(|&(_, gpu)| self.target.recipe.key(&errand.inputs, gpu));
-        let keys: Vec<_> = keys.collect::<Result<_>>().map_err(Setback::Refused)?;
-        self.check_room(errand, self.smallest.unwrap_or(0)).map_err(Setback::Refused)?;
-        let mut compiled = Compiled::new();
-        for (key, &(_, gpu)) in keys.iter().zip(&self.target.instances) {
+    fn fetch(&self, job: &Job, smallest: &mut Option<usize>) -> Result<Option<usize>, Failure> {
+        let keys = self.instances.iter().map(|it| self.recipe.key(&job.inputs, it.gpu));
+        let keys: Vec<_> = keys.collect::<Result<_>>()?;
+        self.check_room(job, smallest.unwrap_or(0))?;
+        // One for each architecture among the instances.
+        let mut compiled = BTreeMap::new();
+        for (key, instance) in keys.iter().zip(&self.instances) {
             if !compiled.contains_key(key) {
-                let program = match self.target.recipe.cached(key) {
+                let program = match self.recipe.cached(key) {
                     Some(program) => program,
-                    None if errand.may_compile => self.compile(key, &errand.inputs, gpu)?,
+                    None if job.may_compile() => self.compile(key, job, instance.gpu)?,
                     None => return Ok(None),
                 };
-                compiled.insert(key.clone(), program);
+                compiled.insert(key, program);
             }
         }
 
         let bytes = compiled.values().map(|program| program.footprint).max().unwrap_or(0);
-        self.smallest = self.smallest.into_iter().chain([bytes]).min();
-        self.check_room(errand, bytes).map_err(Setback::Refused)?;
-        while !self.fits_cap(bytes, 0, 0) && self.evict() {}
-        loop {
-            match self.install(&errand.inputs, &keys, &compiled) {
-                Ok(()) => return Ok(Some(bytes)),
-                Err(error) if error.kind() == ErrorKind::Overloaded => {
-                    if !(errand.is_asked_for && self.evict()) {
-                        return Err(Setback::Refused(about(show(&errand.inputs), error)));
-                    }
-                }
-                Err(error) if errand.may_compile => {
-                    return Err(Setback::Refused(about(show(&errand.inputs), error)));
-                }
-                Err(error) => {
-                    tracing::warn!(
-                        model = self.target.name,
-                        "rebuilding a cached program: {}",
-                        error.message()
-                    );
-                    keys.iter().for_each(|key| self.target.recipe.cache.forget(key));
-                    return Ok(None);
-                }
+        *smallest = Some(bytes.min(smallest.unwrap_or(bytes)));
+        self.check_room(job, bytes)?;
+        while !self.fits_beside(&self.table.all(), bytes) && self.evict() {}
+        let by_instance: Vec<_> = keys.iter().map(|key| &compiled[key]).collect();
+        while let Err(error) = self.install(&job.inputs, &by_instance) {
+            if error.kind() != ErrorKind::Overloaded && !job.may_compile() {
+                let reason = error.message();
+                tracing::warn!(model = self.name, "rebuilding a cached program: {reason}");
+                keys.iter().for_each(|key| self.recipe.cache.forget(key));
+                return Ok(None);
+            } else if !(error.kind() == ErrorKind::Overloaded && job.asks > 0 && self.evict()) {
+                return Err(about(show(&job.inputs), error).into());
             }
         }
+        Ok(Some(bytes))
     }
 
-    fn compile(&self, key: &str, inputs: &[Layout], gpu: Option<Gpu>) -> Result<Mxr, Setback> {
-        let Target { name: model, recipe, on_change, .. } = &self.target;
-        let is_wanted = || !self.shelf.state.lock().is_closed;
+    fn compile(&self, key: &str, job: &Job, gpu: Option<Gpu>) -> Result<Mxr, Failure> {
+        let Self { table, name: model, recipe, on_change, .. } = self;
+        let is_wanted = || table.is_open();
         // A model that has no program yet goes first.
-        let rank = self.shelf.ready.read().len();
-        let turn = CompilePermit::wait(rank, &is_wanted)
-            .ok_or_else(|| Setback::Refused(error!(Cancelled, "the model was unloaded")))?;
-        self.shelf.state.lock().compiling = Some((inputs.to_vec(), turn.0));
+        let permit = CompilePermit::wait(table.all().len(), &is_wanted);
+        let _permit = permit.ok_or(error!(Cancelled, "the model was unloaded"))?;
+        let (started, shapes) = (Instant::now(), show(&job.inputs));
+        table.note_compiling(job);
         on_change();
-        tracing::info!(model, "compiling {}", show(inputs));
-        let program = recipe.compile(inputs, gpu, &is_wanted)?;
-        tracing::info!(
-            model,
-            "compiled {} in {:.1} s",
-            show(inputs),
-            turn.0.elapsed().as_secs_f32()
-        );
+        tracing::info!(model, "compiling {shapes}");
+        let program = recipe.compile(&job.inputs, gpu, &is_wanted)?;
+        tracing::info!(model, "compiled {shapes} in {:.1} s", started.elapsed().as_secs_f32());
         if let Err(cause) = recipe.cache.store(key, &program.file.bytes) {
             tracing::warn!(model, cache = ?recipe.cache.folder(), "the program is not kept for the next start: {cause}");
         }
         Ok(program)
     }
 
-    fn install(&self, inputs: &[Layout], keys: &[String], compiled: &Compiled) -> Result<()> {
-        let recorder = Recorder::new(&self.target.name, self.target.fingerprint);
+    /// `compiled` has a program for each instance.
+    fn install(&self, inputs: &[Layout], compiled: &[&Mxr]) -> Result<()> {
+        let recorder = Recorder::new(&self.name, self.fingerprint);
         recorder.begin(std::iter::empty());
-        let programs = self.target.instances.iter().filter_map(|(instance, _)| instance.programs());
-        let installed = programs.zip(keys).try_for_each(|(programs, key)| {
-            let Mxr { file, footprint, .. } = &compiled[key];
-            programs.install(inputs, &file.file, *footprint)
-        });
-        installed.inspect(|()| self.warm_up(inputs)).inspect_err(|_| self.remove(inputs))
-    }
-
-    /// On zeros, as the process that compiled it did. A failure is left for requests to report.
-    fn warm_up(&self, inputs: &[Layout]) {
-        let on_gpus =
-            self.target.instances.iter().filter(|(_, gpu)| self.target.warms_up && gpu.is_some());
-        for (instance, _) in on_gpus {
+        for (programs, Mxr { file, footprint, .. }) in self.programs().zip(compiled) {
+            programs
+                .install(inputs, &file.file, *footprint)
+                .inspect_err(|_| self.remove(inputs))?;
+        }
+        for instance in self.instances.iter().filter(|it| self.warms_up && it.gpu.is_some()) {
             // It uses the instance's stream, where a capture would record it.
             let _no_captures = pillion_gpu::exclude_captures();
+            // As in the process that compiled it.
             let zeros: Result<Vec<_>> = inputs.iter().cloned().map(Tensor::zeros).collect();
-            let _ = zeros.and_then(|zeros| instance.clone().context()?.run_from_host(&zeros, &[]));
+            if let (Ok(zeros), Ok(mut context)) = (zeros, instance.model.clone().context()) {
+                context.warm_up(&zeros, 0);
+            }
         }
+        Ok(())
     }
 
-    fn remove(&self, inputs: &[Layout]) {
-        let programs = self.target.instances.iter().filter_map(|(instance, _)| instance.programs());
-        programs.for_each(|programs| programs.remove(inputs));
+    fn programs(&self) -> impl Iterator<Item = &dyn Programs> {
+        self.instances.iter().filter_map(|instance| instance.model.programs())
+    }
+
+    fn gpus(&self) -> impl Iterator<Item = Gpu> {
+        self.instances.iter().filter_map(|instance| instance.gpu)
     }
 
     fn cap(&self) -> usize {
-        let gpus = self.target.instances.iter().filter_map(|&(_, gpu)| gpu);
-        let share = gpus.map(|gpu| gpu.description().memory / SHARE_OF_GPU).min();
-        self.target.program_memory.map(|size| size.0 as usize).or(share).unwrap_or(HOST_MEMORY)
+        let share = self.gpus().map(|gpu| gpu.description().memory / SHARE_OF_GPU).min();
+        self.program_memory.map(|size| size.0 as usize).or(share).unwrap_or(HOST_MEMORY)
     }
 
-    /// Whether `bytes` more would fit once `count` programs of `freed` bytes are gone. A model may
-    /// always have one program.
-    fn fits_cap(&self, bytes: usize, count: usize, freed: usize) -> bool {
-        let ready = self.shelf.ready.read();
-        let (count, used) =
-            (ready.len() - count, ready.iter().map(|program| program.bytes).sum::<usize>() - freed);
-        count == 0 || (count < MOST_PROGRAMS && used + bytes <= self.cap())
+    /// A model may always have one program.
+    fn fits_beside(&self, kept: &[Lease], bytes: usize) -> bool {
+        kept.is_empty() || (kept.len() < MOST_PROGRAMS && size(kept) + bytes <= self.cap())
     }
 
     /// Only a program that a batch has lacked takes the place of idle ones.
-    fn check_room(&self, errand: &Errand, bytes: usize) -> Result<()> {
-        let ready = self.shelf.ready.read().clone();
-        let idle: Vec<_> = ready
-            .iter()
-            .filter(|program| errand.is_asked_for && program.idle_since().is_some())
-            .collect();
-        let freed = idle.iter().map(|program| program.bytes).sum();
-        if !self.fits_cap(bytes, idle.len(), freed) {
-            let (shapes, cap) = (show(&errand.inputs), ByteSize(self.cap() as u64));
+    fn check_room(&self, job: &Job, bytes: usize) -> Result<()> {
+        let gives_way = |program: &Lease| job.asks > 0 && program.idle_since().is_some();
+        let (idle, kept): (Vec<_>, Vec<_>) = self.table.all().into_iter().partition(gives_way);
+        let (shapes, cap) = (show(&job.inputs), ByteSize(self.cap() as u64));
+        if !self.fits_beside(&kept, bytes) {
             fail!(
                 Overloaded,
                 "{shapes}: one more program would pass `program_memory`, which is {cap}"
             );
         }
-        let mut gpus =
-            self.target.instances.iter().filter_map(|&(_, gpu)| gpu).filter(|_| bytes > freed);
-        gpus.try_for_each(|gpu| pillion_engine::check_room(gpu, bytes - freed))
-            .map_err(|error| about(show(&errand.inputs), error))
+        let more = bytes.saturating_sub(size(&idle));
+        let fits = |gpu| if more > 0 { check_room(gpu, more) } else { Ok(()) };
+        self.gpus().try_for_each(fits).map_err(|error| about(shapes, error))
     }
 
-    /// Removes the program that has been idle longest, if any is idle.
+    /// Gives whether any program was idle.
     fn evict(&self) -> bool {
-        let mut ready = self.shelf.ready.write();
-        let idle = ready
-            .iter()
-            .enumerate()
-            .rev()
-            .filter_map(|(at, program)| Some((program.idle_since()?, at)));
-        let Some((_, at)) = idle.min_by_key(|&(since, _)| since) else { return false };
-        let program = ready.remove(at);
-        drop(ready);
-        while Arc::strong_count(&program) > 1 {
-            thread::sleep(Duration::from_millis(1));
-        }
-        self.remove(&program.inputs);
-        true
+        self.table.evict().map(|program| self.remove(&program.inputs)).is_some()
     }
 
-    fn settle(&mut self, errand: Errand, outcome: Result<Option<usize>, Setback>) {
-        let (model, mut state) = (&self.target.name, self.shelf.state.lock());
-        let was_compiled = state.compiling.take().is_some();
-        let wish = match outcome {
-            _ if state.is_closed => return,
-            Ok(None) => Some(State::NotCached),
-            Ok(Some(bytes)) => {
-                *if was_compiled { &mut state.compiles } else { &mut state.from_cache } += 1;
-                self.shelf.ready.write().push(Program::new(errand.inputs.clone(), bytes));
-                self.target.promises.clear();
-                None
-            }
-            // A shape that only some client sends must not cost the others their model.
-            Err(Setback::Crashed(error)) if errand.is_planned && self.smallest.is_none() => {
-                Some(State::Refused(state.failure.insert(error).clone()))
-            }
-            Err(Setback::Refused(error)) if error.kind() == ErrorKind::Overloaded => {
-                Some(State::PutOff(error, Instant::now()))
-            }
-            Err(Setback::Refused(error) | Setback::Crashed(error)) => {
-                tracing::warn!(model, "{}", error.message());
-                Some(State::Refused(error))
-            }
-        };
-        state.wishes.settle(&errand.inputs, wish);
-        state.failure = state.failure.take().or_else(|| self.shelf.dead_end(&state));
+    fn remove(&self, inputs: &[Layout]) {
+        self.programs().for_each(|programs| programs.remove(inputs));
     }
+}
+
+fn size(programs: &[Lease]) -> usize {
+    programs.iter().map(|program| program.bytes).sum()
 }

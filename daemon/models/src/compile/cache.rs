@@ -2,7 +2,8 @@
 //! no index, so daemons can share the folder and a copy of it works. They hold weights, so
 //! only their owner may read them.
 
-use std::fs::{self, File, Permissions};
+use std::env;
+use std::fs::{self, DirEntry, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
@@ -13,8 +14,8 @@ use pillion_engine::{ModelFile, has_extension};
 
 const FORMAT: &str = "v1";
 const DEFAULT_SIZE: ByteSize = ByteSize::gib(20);
-const DRAFT: &str = ".draft-";
-/// A draft this old has lost its writer.
+const TEMPORARY: &str = ".draft-";
+/// A temporary file this old has lost its writer.
 const ABANDONED: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Clone)]
@@ -26,14 +27,10 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(folder: Option<PathBuf>, size: Option<ByteSize>) -> Self {
-        let variable =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let users =
-            || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let folder = folder
-            .or_else(|| variable("PILLION_CACHE_DIR"))
-            .or_else(|| Some(users()?.join("pillion")));
-        Self { folder, size: size.unwrap_or(DEFAULT_SIZE) }
+        let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let users = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let default = || variable("PILLION_CACHE_DIR").or_else(|| Some(users()?.join("pillion")));
+        Self { folder: folder.or_else(default), size: size.unwrap_or(DEFAULT_SIZE) }
     }
 
     pub fn folder(&self) -> Option<&Path> {
@@ -43,22 +40,16 @@ impl Cache {
     /// An entry that is damaged counts as missing, and is removed.
     pub fn find(&self, key: &str) -> Option<ModelFile> {
         self.entries(key).find_map(|path| {
-            let file = File::open(&path)
-                .inspect_err(|cause| {
-                    tracing::warn!(path = &*path.to_string_lossy(), "cannot read: {cause}")
-                })
-                .ok()?;
+            let shown = &*path.to_string_lossy();
+            let warn = |cause: &io::Error| tracing::warn!(path = shown, "cannot read: {cause}");
+            let file = File::open(&path).inspect_err(warn).ok()?;
             // For `trim`. It fails in a read-only cache, which is never trimmed.
             let _ = file.set_modified(SystemTime::now());
-            let file = ModelFile::read(&path, file)
-                .ok()
-                .filter(|file| path.ends_with(name(key, &file.bytes)));
-            if file.is_none() {
-                tracing::warn!(
-                    path = &*path.to_string_lossy(),
-                    "a compiled program is damaged, and will be rebuilt"
-                );
+            let file = ModelFile::read(&path, file).ok();
+            if !file.as_ref().is_some_and(|file| path.ends_with(name(key, &file.bytes))) {
+                tracing::warn!(path = shown, "a compiled program is damaged, and will be rebuilt");
                 let _ = fs::remove_file(&path);
+                return None;
             }
             file
         })
@@ -74,19 +65,14 @@ impl Cache {
 
     pub fn store(&self, key: &str, program: &[u8]) -> io::Result<()> {
         let folder = self.prepare()?;
-        let Some(room) = self.size.0.checked_sub(program.len() as u64) else {
-            let size = ByteSize(program.len() as u64);
-            return Err(io::Error::other(format!(
-                "it has {size}, and `cache_size` is {}",
-                self.size
-            )));
-        };
-        trim(&folder, room)?;
-        let mut draft = tempfile::Builder::new().prefix(DRAFT).tempfile_in(&folder)?;
-        draft.write_all(program)?;
-        make_private(draft.as_file(), &folder);
-        draft.as_file().sync_all()?;
-        draft.persist(folder.join(name(key, program)))?;
+        let (size, most) = (ByteSize(program.len() as u64), self.size);
+        let too_large = || io::Error::other(format!("it has {size}, and `cache_size` is {most}"));
+        trim(&folder, most.0.checked_sub(size.0).ok_or_else(too_large)?)?;
+        let mut file = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(&folder)?;
+        file.write_all(program)?;
+        make_private(file.as_file(), &folder);
+        file.as_file().sync_all()?;
+        file.persist(folder.join(name(key, program)))?;
         Ok(())
     }
 
@@ -94,10 +80,9 @@ impl Cache {
     pub fn close_to_others(&self) {
         for path in self.entries("").filter(|path| has_extension(path, "mxr")) {
             let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-            let Ok(file) = File::options().read(true).custom_flags(flags).open(&path) else {
-                continue;
-            };
-            if file.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o077 != 0) {
+            if let Ok(file) = File::options().read(true).custom_flags(flags).open(&path)
+                && file.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o077 != 0)
+            {
                 make_private(&file, path.parent().unwrap_or(&path));
             }
         }
@@ -109,9 +94,8 @@ impl Cache {
     }
 
     fn prepare(&self) -> io::Result<PathBuf> {
-        let folder = self
-            .folder()
-            .ok_or_else(|| io::Error::other("no cache folder is set; give --cache-dir"))?;
+        let unset = || io::Error::other("no cache folder is set; give --cache-dir");
+        let folder = self.folder().ok_or_else(unset)?;
         let entries = folder.join(FORMAT);
         if !entries.is_dir() {
             fs::create_dir_all(&entries)?;
@@ -122,10 +106,8 @@ impl Cache {
 
     fn entries(&self, key: &str) -> impl Iterator<Item = PathBuf> {
         let entries = self.folder().and_then(|folder| folder.join(FORMAT).read_dir().ok());
-        let entries = entries.into_iter().flatten().flatten();
-        entries
-            .filter(move |entry| entry.file_name().to_string_lossy().starts_with(key))
-            .map(|entry| entry.path())
+        let has_key = move |entry: &DirEntry| entry.file_name().to_string_lossy().starts_with(key);
+        entries.into_iter().flatten().flatten().filter(has_key).map(|entry| entry.path())
     }
 }
 
@@ -152,7 +134,7 @@ fn trim(folder: &Path, room: u64) -> io::Result<()> {
         let (name, used) = (entry.file_name().to_string_lossy().into_owned(), metadata.modified()?);
         if name.ends_with(".mxr") {
             entries.push((used, metadata.len(), entry.path()));
-        } else if name.starts_with(DRAFT) && used.elapsed().is_ok_and(|age| age > ABANDONED) {
+        } else if name.starts_with(TEMPORARY) && used.elapsed().is_ok_and(|age| age > ABANDONED) {
             let _ = fs::remove_file(entry.path());
         }
     }

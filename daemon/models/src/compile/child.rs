@@ -10,8 +10,8 @@ use pillion_engine::ModelFile;
 use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
 use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::device::Address;
-use pillion_protocol::{Error, Result, error};
-use pillion_runtime::programs::show;
+use pillion_protocol::{Result, error};
+use pillion_runtime::programs::{Failure, show};
 use pillion_tensor::Layout;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
@@ -23,13 +23,8 @@ const TIME_TO_COMPILE: Duration = Duration::from_secs(6 * 60 * 60);
 /// Requests come first.
 const NICENESS: i32 = 10;
 
-pub enum Setback {
-    Refused(Error),
-    Crashed(Error),
-}
-
 #[derive(Serialize, Deserialize)]
-struct Brief {
+struct Task {
     shapes: Vec<Vec<usize>>,
     options: Options,
     /// The GPU's address. `None` for the `ref` target.
@@ -44,38 +39,27 @@ pub(super) fn run(
     options: Options,
     gpu: Option<Gpu>,
     is_wanted: &dyn Fn() -> bool,
-) -> Result<Mxr, Setback> {
+) -> Result<Mxr, Failure> {
     let shapes = inputs.iter().map(|layout| layout.shape.to_vec()).collect();
-    let brief = Brief { shapes, options, pci: gpu.map(|gpu| gpu.description().pci.clone()) };
+    let task = Task { shapes, options, pci: gpu.map(|gpu| gpu.description().pci.clone()) };
     let start = || -> io::Result<_> {
         let mut file = File::from(memfd_create("pillion-compile", MemfdFlags::CLOEXEC)?);
         file.write_all(&model.bytes)?;
-        Ok((Child::<Report>::start("build", &brief, &model.path, file.try_clone()?)?, file))
+        Ok((Child::<Report>::start("build", &task, &model.path, file.try_clone()?)?, file))
     };
-    let (mut child, file) = start().map_err(|cause| {
-        Setback::Refused(error!(Overloaded, "cannot start a process to compile: {cause}"))
-    })?;
-    let shapes = show(inputs);
-    match child.next_while(TIME_TO_COMPILE, is_wanted) {
-        Ok(Ok(())) => ModelFile::read("compiled.mxr".as_ref(), file)
-            .and_then(Mxr::new)
-            .map_err(Setback::Refused),
-        Ok(Err(reason)) => Err(Setback::Refused(error!(
-            ModelError,
-            "cannot compile for {shapes}: {reason}{}",
-            child.last_words()
-        ))),
-        Err(end) => Err(Setback::Crashed(error!(
-            ModelError,
-            "compiling for {shapes} {end}{}",
-            child.last_words()
-        ))),
-    }
+    let (mut child, file) =
+        start().map_err(|it| error!(Overloaded, "cannot start a process to compile: {it}"))?;
+    let (outcome, is_fatal) = match child.next_while(TIME_TO_COMPILE, is_wanted) {
+        Ok(Ok(())) => return Ok(Mxr::new(ModelFile::read("compiled.mxr".as_ref(), file)?)?),
+        Ok(Err(reason)) => (format!("cannot compile for {}: {reason}", show(inputs)), false),
+        Err(end) => (format!("compiling for {} {end}", show(inputs)), true),
+    };
+    Err(Failure { error: error!(ModelError, "{outcome}{}", child.last_error()), is_fatal })
 }
 
 /// The child's side.
-pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
-    let (file, Brief { shapes, options, pci }) = (child::begin()?, serde_json::from_str(brief)?);
+pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
+    let (file, Task { shapes, options, pci }) = (child::begin()?, serde_json::from_str(task)?);
     let _ = rustix::process::nice(NICENESS);
     let compile = || -> Result<()> {
         let gpu = pci.map(|pci| gpus::find(&Address { api: Api::Hip, pci })).transpose()?;
@@ -84,11 +68,4 @@ pub fn serve(brief: &str, path: &Path) -> anyhow::Result<()> {
     };
     let report: Report = compile().map_err(|error| error.message().to_owned());
     Ok(child::report(&report)?)
-}
-
-impl From<Setback> for Error {
-    fn from(setback: Setback) -> Self {
-        let (Setback::Refused(error) | Setback::Crashed(error)) = setback;
-        error
-    }
 }

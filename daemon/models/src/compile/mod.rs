@@ -7,6 +7,6 @@ pub mod child;
 mod permit;
 mod recipe;
 
-pub use self::builder::{Builder, Target};
+pub use self::builder::{Builder, BuilderThread};
 pub use self::cache::Cache;
 pub use self::recipe::Recipe;

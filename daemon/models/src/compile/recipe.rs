@@ -1,14 +1,16 @@
 //! All that decides what a compiled program is, but for its shapes and its GPU.
 
-use pillion_config::Settings;
 use pillion_engine::ModelFile;
 use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
 use pillion_memory::device::{Description, Gpu, Version};
 use pillion_protocol::{Result, error};
+use pillion_runtime::programs::Failure;
 use pillion_tensor::Layout;
 
-use super::{Cache, child};
-use crate::backends::Source;
+use super::cache::Cache;
+use super::child;
+use crate::files::Source;
+use crate::inspect::Inspected;
 
 /// How MIGraphX's own variables start, of those that change what it compiles.
 const SWITCHES: [&str; 5] =
@@ -26,16 +28,10 @@ pub struct Recipe {
 
 impl Recipe {
     /// `digest` is the source's.
-    pub fn new(
-        source: &Source,
-        digest: blake3::Hash,
-        settings: &Settings,
-        cache: Cache,
-    ) -> Result<Self> {
-        let file = source
-            .file()
-            .ok_or_else(|| error!(InvalidRequest, "a built-in model is not compiled"))?;
-        let options = settings.compile_options();
+    pub fn new(model: &Inspected, digest: blake3::Hash, cache: Cache) -> Result<Self> {
+        let (source, options) = (&model.decision.source, model.settings.compile_options());
+        let file =
+            source.file().ok_or(error!(InvalidRequest, "a built-in model is not compiled"))?;
         let content = match source.original_signature() {
             Some(_) => blake3::keyed_hash(digest.as_bytes(), &file.bytes),
             None => digest,
@@ -65,17 +61,12 @@ impl Recipe {
         inputs: &[Layout],
         gpu: Option<Gpu>,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Mxr, child::Setback> {
+    ) -> Result<Mxr, Failure> {
         let compiled = child::run(&self.file, inputs, self.options, gpu, is_wanted)?;
         // The child has read external weights from their files, which `pillion compile` does not copy.
-        let is_self_contained =
-            self.source.facts().is_none_or(|facts| facts.external.files.is_empty());
-        if !is_self_contained && self.source.digest().ok() != Some(self.digest) {
-            let changed = error!(
-                ModelError,
-                "its weights have changed on disk since it was loaded; load it again"
-            );
-            return Err(child::Setback::Refused(changed));
+        if self.source.has_external_weights() && self.source.digest().ok() != Some(self.digest) {
+            let changed = "its weights have changed on disk since it was loaded; load it again";
+            return Err(error!(ModelError, "{changed}").into());
         }
         Ok(compiled)
     }
@@ -120,25 +111,13 @@ mod tests {
         let first = key(model, &inputs, plain, "gfx1100 hip 7.1", "2.14.0", with("HOME=/"));
         assert_eq!(first, "36a19fec06743ea5cf9cdbc080246dc2");
 
+        let fp16 = Options { precision: Precision::Fp16, ..plain };
+        let tuned = Options { exhaustive_tune: true, ..plain };
         let others = [
             key(blake3::hash(b"other"), &inputs, plain, "gfx1100 hip 7.1", "2.14.0", with("")),
             key(model, &[inputs[0].with_axis(0, 2)], plain, "gfx1100 hip 7.1", "2.14.0", with("")),
-            key(
-                model,
-                &inputs,
-                Options { precision: Precision::Fp16, ..plain },
-                "gfx1100 hip 7.1",
-                "2.14.0",
-                with(""),
-            ),
-            key(
-                model,
-                &inputs,
-                Options { exhaustive_tune: true, ..plain },
-                "gfx1100 hip 7.1",
-                "2.14.0",
-                with(""),
-            ),
+            key(model, &inputs, fp16, "gfx1100 hip 7.1", "2.14.0", with("")),
+            key(model, &inputs, tuned, "gfx1100 hip 7.1", "2.14.0", with("")),
             key(model, &inputs, plain, "gfx942 hip 7.1", "2.14.0", with("")),
             key(model, &inputs, plain, "gfx1100 hip 7.1", "2.15.0", with("")),
             key(model, &inputs, plain, "gfx1100 hip 7.1", "2.14.0", with("MIGRAPHX_ENABLE_NHWC=1")),

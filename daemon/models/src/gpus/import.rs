@@ -6,7 +6,7 @@ use pillion_protocol::device::Address;
 use pillion_protocol::{Error, Result, error, fail};
 use pillion_tensor::memory_error;
 
-use super::find;
+use super::owned::find;
 
 /// Memory that waits to be released still counts against the device.
 const PENDING_RELEASES: usize = 16_384;

@@ -105,11 +105,8 @@ impl<'a> Binder<'a> {
         let mut values = inputs.iter().map(|&(_, value)| &self.values[value]);
         let all_are_known = self.steps.iter().all(Step::is_known);
         if let Some(lone) = values.find(|value| value.scope.is_none()).filter(|_| all_are_known) {
-            fail!(
-                InvalidRequest,
-                "{:?} comes from no stream, so there is nothing to collect",
-                lone.port.name
-            );
+            let name = &lone.port.name;
+            fail!(InvalidRequest, "{name:?} comes from no stream, so there is nothing to collect");
         }
         let joined =
             |(name, value): &(String, ValueId)| types::joined(name, &self.values[*value].port);
@@ -133,12 +130,8 @@ impl<'a> Binder<'a> {
             };
             let Value { port: tensor, maker, .. } = &mut self.values[value];
             let Some(both) = types::meet(tensor, port) else {
-                fail!(
-                    InvalidRequest,
-                    "the model takes {}, but is given {}",
-                    port.spec(),
-                    tensor.spec()
-                );
+                let (taken, given) = (port.spec(), tensor.spec());
+                fail!(InvalidRequest, "the model takes {taken}, but is given {given}");
             };
             if maker.is_none() {
                 *tensor = both;
@@ -209,23 +202,13 @@ impl<'a> Binder<'a> {
         self.check_collects()?;
         let may_be_skipped = self.may_be_skipped();
         let output = |&(ref name, value): &(String, ValueId)| {
-            let port = &self.values[value].port;
-            if may_be_skipped[value] {
-                types::or_empty(name, port)
-            } else {
-                types::bare(name, port)
-            }
+            let describe = if may_be_skipped[value] { types::or_empty } else { types::bare };
+            describe(name, &self.values[value].port)
         };
         let inputs = self.values[..self.definition.inputs.len()].iter().map(|it| it.port.clone());
-        let signature =
-            Signature { inputs: inputs.collect(), outputs: named.iter().map(output).collect() };
-        Ok(Graph {
-            signature: Arc::new(signature),
-            steps: self.steps,
-            values: self.values,
-            outputs,
-            streamed,
-        })
+        let (inputs, ports) = (inputs.collect(), named.iter().map(output).collect());
+        let signature = Arc::new(Signature { inputs, outputs: ports });
+        Ok(Graph { signature, steps: self.steps, values: self.values, outputs, streamed })
     }
 
     fn count_uses(&mut self, outputs: &[ValueId], streamed: Scope) {
@@ -254,13 +237,8 @@ impl<'a> Binder<'a> {
         };
         let earlier: Vec<BTreeSet<StepId>> = self.steps.iter().map(earlier).collect();
         let sorted = outline::sort(&earlier, |at| &self.steps[at].name);
-        sorted.map(drop).map_err(|error| {
-            error!(
-                InvalidRequest,
-                "{}; no part of a stream can use what is collected from it",
-                error.message()
-            )
-        })
+        let rule = "no part of a stream can use what is collected from it";
+        sorted.map(drop).map_err(|error| error!(InvalidRequest, "{}; {rule}", error.message()))
     }
 
     /// For each value.
@@ -269,9 +247,7 @@ impl<'a> Binder<'a> {
         for step in self.steps.iter().filter(|step| step.model().is_some() && !step.streams()) {
             let is_open = step.condition.is_some() || step.inputs.iter().any(|&(_, it)| may_be[it]);
             step.outputs.iter().for_each(|&(_, output)| may_be[output] = is_open);
-            step.otherwise
-                .iter()
-                .for_each(|&(output, other)| may_be[output] = is_open && may_be[other]);
+            step.otherwise.iter().for_each(|&(own, other)| may_be[own] = is_open && may_be[other]);
         }
         may_be
     }

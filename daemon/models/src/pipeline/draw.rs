@@ -16,10 +16,8 @@ pub fn text(graph: &Graph) -> Vec<String> {
         lines.push(format!("step   {}: {}{details}", step.name, what(step)));
         let inputs =
             step.inputs.iter().map(|(input, value)| format!("{} ─▶ {input}", name(*value)));
-        let stand_ins = step
-            .otherwise
-            .iter()
-            .map(|&(own, it)| format!("{} ┄▶ {}, if skipped", name(it), name(own)));
+        let stand_in = |&(own, other): &_| format!("{} ┄▶ {}, if skipped", name(other), name(own));
+        let stand_ins = step.otherwise.iter().map(stand_in);
         lines.extend(inputs.chain(stand_ins).map(|line| format!("         {line}")));
     }
     for (port, &value) in graph.signature.outputs.iter().zip(&graph.outputs) {
@@ -50,9 +48,8 @@ pub fn mermaid(title: &str, graph: &Graph) -> Vec<String> {
         graph.steps.iter().enumerate().filter(move |(_, step)| step.scope == scope).map(node)
     };
     lines.extend(within(None).map(|node| format!("  {node}")));
-    for (at, source) in
-        graph.steps.iter().enumerate().filter(|&(at, _)| within(Some(at)).next().is_some())
-    {
+    let has_parts = |&(at, _): &(usize, &Step)| within(Some(at)).next().is_some();
+    for (at, source) in graph.steps.iter().enumerate().filter(has_parts) {
         lines.push(format!("  subgraph parts{at}[\"each part of {}\"]", escape(&source.name)));
         lines.extend(within(Some(at)).map(|node| format!("    {node}")));
         lines.push("  end".into());
@@ -66,12 +63,8 @@ pub fn mermaid(title: &str, graph: &Graph) -> Vec<String> {
         lines.extend(step.otherwise.iter().map(|&(_, value)| aside(value, "otherwise")));
     }
     for (at, (port, &value)) in graph.signature.outputs.iter().zip(&graph.outputs).enumerate() {
-        lines.push(arrow(
-            value,
-            "-->",
-            short(value),
-            &format!("out{at}([\"{}\"])", escape(&port.name)),
-        ));
+        let to = format!("out{at}([\"{}\"])", escape(&port.name));
+        lines.push(arrow(value, "-->", short(value), &to));
     }
     lines
 }

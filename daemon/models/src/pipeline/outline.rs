@@ -22,24 +22,22 @@ pub enum Reference<'a> {
 pub fn order(definition: &Definition) -> Result<Vec<(&str, &StepDefinition)>> {
     check_names(definition)?;
     let steps: Vec<_> = definition.steps.iter().map(|(name, step)| (name.as_str(), step)).collect();
-    let mut earlier = Vec::new();
-    for &(name, step) in &steps {
-        let makers = |()| {
-            let resolved = tensors(step).map(|tensor| resolve(definition, tensor));
-            let maker = |reference| match reference {
-                Reference::Output { step, .. } => steps.iter().position(|&(it, _)| it == step),
-                Reference::Input(_) => None,
-            };
-            Ok(resolved.collect::<Result<Vec<_>>>()?.into_iter().filter_map(maker).collect())
-        };
-        earlier.push(check_keys(step).and_then(makers).map_err(|error| in_step(name, error))?);
-    }
+    let makers = |step| {
+        check_keys(step)?;
+        let mut makers = BTreeSet::new();
+        for tensor in tensors(step) {
+            if let Reference::Output { step, .. } = resolve(definition, tensor)? {
+                makers.extend(steps.iter().position(|&(name, _)| name == step));
+            }
+        }
+        Ok(makers)
+    };
+    let earlier = steps.iter().map(|&(name, step)| makers(step).map_err(|it| in_step(name, it)));
+    let earlier: Vec<_> = earlier.collect::<Result<_>>()?;
     for (name, tensor) in &definition.outputs {
-        resolve(definition, tensor)
-            .map_err(|error| about(format_args!("output {name:?}"), error))?;
+        resolve(definition, tensor).map_err(|it| about(format_args!("output {name:?}"), it))?;
     }
-    let order = sort(&earlier, |at| steps[at].0)?;
-    Ok(order.into_iter().map(|at| steps[at]).collect())
+    Ok(sort(&earlier, |at| steps[at].0)?.into_iter().map(|at| steps[at]).collect())
 }
 
 /// `earlier` has, for each step, those that it waits for.
@@ -56,12 +54,8 @@ pub fn sort<'a>(
     while let Some(&next) = path.last().and_then(|&last| earlier[last].intersection(&left).next()) {
         if let Some(start) = path.iter().position(|&at| at == next) {
             let cycle: Vec<_> = path[start..].iter().chain([&next]).map(|&at| name(at)).collect();
-            fail!(
-                InvalidRequest,
-                "step {:?}: it is in a cycle: {}",
-                name(next),
-                cycle.join(" waits for ")
-            );
+            let (step, cycle) = (name(next), cycle.join(" waits for "));
+            fail!(InvalidRequest, "step {step:?}: it is in a cycle: {cycle}");
         }
         path.push(next);
     }
@@ -72,20 +66,17 @@ pub fn resolve<'a>(definition: &Definition, tensor: &'a str) -> Result<Reference
     if let Some(index) = definition.inputs.iter().position(|input| input.name == tensor) {
         return Ok(Reference::Input(index));
     }
-    match tensor.split_once('.') {
-        Some((step, name)) if definition.steps.contains_key(step) => {
-            Ok(Reference::Output { step, name })
-        }
-        _ => {
-            let inputs: Vec<_> = definition.inputs.iter().map(|input| &input.name).collect();
-            let steps: Vec<_> = definition.steps.keys().collect();
-            fail!(
-                InvalidRequest,
-                "there is no tensor {tensor:?}; expected one of the inputs {inputs:?}, or STEP.OUTPUT \
-                 for one of the steps {steps:?}"
-            )
-        }
+    let output = tensor.split_once('.').filter(|(step, _)| definition.steps.contains_key(*step));
+    if let Some((step, name)) = output {
+        return Ok(Reference::Output { step, name });
     }
+    let inputs: Vec<_> = definition.inputs.iter().map(|input| &input.name).collect();
+    let steps: Vec<_> = definition.steps.keys().collect();
+    fail!(
+        InvalidRequest,
+        "there is no tensor {tensor:?}; expected one of the inputs {inputs:?}, or STEP.OUTPUT for \
+         one of the steps {steps:?}"
+    )
 }
 
 pub fn tensors(step: &StepDefinition) -> impl Iterator<Item = &str> {

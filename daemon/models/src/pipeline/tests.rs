@@ -10,7 +10,7 @@ use pillion_runtime::pipeline::flow::{Action, Flow, Place};
 use pillion_runtime::pipeline::graph::{Graph, Interface, StepId, ValueId, Work};
 use pillion_tensor::signature::{Port, Signature};
 
-use super::bind;
+use super::bind::bind;
 
 /// The outputs of an answer, or of a part.
 type Outputs = Vec<Option<u64>>;

@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use pillion_config::{Config, Program};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
-
-use crate::supervisor_link::CHILD_VARIABLE;
 
 /// A process that ends sooner than this is started again only after a pause, which doubles.
 const SHORT_LIFE: Duration = Duration::from_secs(5);
@@ -20,18 +18,19 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)
 const TIME_TO_STOP: Duration = Duration::from_secs(3);
 
 pub struct Launcher {
-    socket: PathBuf,
+    /// Tells a process where the daemon is.
+    prepare: Box<dyn Fn(&mut Command) + Send + Sync>,
     python: Mutex<Option<PathBuf>>,
-    configured: Mutex<BTreeMap<String, (Program, Kept)>>,
-    all: Mutex<Vec<Weak<Post>>>,
+    configured: Mutex<BTreeMap<String, (Program, Processes)>>,
+    all: Mutex<Vec<Weak<Keeper>>>,
 }
 
-/// Processes that are kept running. Dropping it stops them, and waits for that.
-pub struct Kept(Vec<Arc<Post>>);
+/// They are kept running. Dropping it stops them, and waits for that.
+pub struct Processes(Vec<Arc<Keeper>>);
 
-/// Where a thread keeps one process running.
+/// Shared with the thread that keeps one process running.
 #[derive(Default)]
-struct Post {
+struct Keeper {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -44,9 +43,9 @@ struct State {
 }
 
 impl Launcher {
-    pub fn new(socket: PathBuf) -> Self {
+    pub fn new(prepare: impl Fn(&mut Command) + Send + Sync + 'static) -> Self {
         let (python, configured, all) = Default::default();
-        Self { socket, python, configured, all }
+        Self { prepare: Box::new(prepare), python, configured, all }
     }
 
     /// Stops those whose table has changed or gone, and starts those that are missing.
@@ -57,7 +56,7 @@ impl Launcher {
             config.providers.get(name.as_str()) != Some(program)
         };
         let stale = configured.extract_if(.., is_stale);
-        stop(&stale.flat_map(|(_, (_, mut kept))| std::mem::take(&mut kept.0)).collect::<Vec<_>>());
+        stop(&stale.flat_map(|(_, (_, mut it))| std::mem::take(&mut it.0)).collect::<Vec<_>>());
         for (name, program) in &config.providers {
             let command = |_| {
                 let mut command = Command::new(&program.command[0]);
@@ -80,20 +79,20 @@ impl Launcher {
     }
 
     /// A command's standard input serves for its first start only.
-    pub fn keep(&self, name: &str, commands: impl IntoIterator<Item = Command>) -> Kept {
-        let posts: Vec<_> = commands.into_iter().filter_map(|it| self.start(name, it)).collect();
+    pub fn keep(&self, name: &str, commands: impl IntoIterator<Item = Command>) -> Processes {
+        let keepers: Vec<_> = commands.into_iter().filter_map(|it| self.start(name, it)).collect();
         let mut all = self.all.lock();
-        all.retain(|post| post.strong_count() > 0);
-        all.extend(posts.iter().map(Arc::downgrade));
-        Kept(posts)
+        all.retain(|keeper| keeper.strong_count() > 0);
+        all.extend(keepers.iter().map(Arc::downgrade));
+        Processes(keepers)
     }
 
     /// Has a provider that hangs started again, if it is one of ours.
     pub fn kill(&self, pid: u32) {
         let group =
             Pid::from_raw(pid.cast_signed()).and_then(|pid| process::getpgid(Some(pid)).ok());
-        for post in self.posts() {
-            let state = post.state.lock();
+        for keeper in self.keepers() {
+            let state = keeper.state.lock();
             if state.group == group {
                 state.signal(Signal::KILL);
             }
@@ -101,54 +100,53 @@ impl Launcher {
     }
 
     pub fn stop_all(&self) {
-        stop(&self.posts());
+        stop(&self.keepers());
     }
 
-    fn posts(&self) -> Vec<Arc<Post>> {
+    fn keepers(&self) -> Vec<Arc<Keeper>> {
         self.all.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    fn start(&self, name: &str, mut command: Command) -> Option<Arc<Post>> {
-        command.env_remove(CHILD_VARIABLE).env("PILLION_SOCKET", &self.socket);
+    fn start(&self, name: &str, mut command: Command) -> Option<Arc<Keeper>> {
+        (self.prepare)(&mut command);
         // A terminal's Ctrl-C must not end it while the daemon still has requests for it.
         command.process_group(0);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe {
             command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?));
         }
-        let (post, provider) = (Arc::new(Post::default()), name.to_owned());
-        let own = post.clone();
+        let keeper = Arc::new(Keeper::default());
+        let (own, provider) = (keeper.clone(), name.to_owned());
         let thread = thread::Builder::new().name("keeper".into());
-        let thread = thread.spawn(move || own.keep_running(&provider, command));
-        let thread =
-            thread.inspect_err(|cause| tracing::error!(provider = name, "cannot start: {cause}"));
-        thread.ok().map(|_| post)
+        let started = thread.spawn(move || own.run(&provider, command));
+        started.map_err(|cause| tracing::error!(provider = name, "cannot start: {cause}")).ok()?;
+        Some(keeper)
     }
 }
 
-impl Drop for Kept {
+impl Drop for Processes {
     fn drop(&mut self) {
         stop(&self.0);
     }
 }
 
-fn stop(posts: &[Arc<Post>]) {
-    for post in posts {
-        let mut state = post.state.lock();
+fn stop(keepers: &[Arc<Keeper>]) {
+    for keeper in keepers {
+        let mut state = keeper.state.lock();
         state.is_stopped = true;
         state.signal(Signal::TERM);
-        post.changed.notify_all();
+        keeper.changed.notify_all();
     }
     let deadline = Instant::now() + TIME_TO_STOP;
-    for post in posts {
-        let mut state = post.state.lock();
-        post.changed.wait_while_until(&mut state, |state| state.group.is_some(), deadline);
+    for keeper in keepers {
+        let mut state = keeper.state.lock();
+        keeper.changed.wait_while_until(&mut state, |state| state.group.is_some(), deadline);
         state.signal(Signal::KILL);
     }
 }
 
-impl Post {
-    fn keep_running(&self, provider: &str, mut command: Command) {
+impl Keeper {
+    fn run(&self, provider: &str, mut command: Command) {
         let mut pause = PAUSES[0];
         let mut state = self.state.lock();
         while !state.is_stopped {
@@ -158,7 +156,10 @@ impl Post {
             let outcome = spawned.and_then(|child| {
                 state.group = Some(Pid::from_child(&child));
                 tracing::info!(provider, pid = child.id(), "started");
-                parking_lot::MutexGuard::unlocked(&mut state, || await_end(&child));
+                // It is reaped only once its group has been killed.
+                let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+                let wait = || process::waitid(WaitId::Pid(Pid::from_child(&child)), options);
+                let _ = MutexGuard::unlocked(&mut state, || rustix::io::retry_on_intr(wait));
                 // Whatever it has started goes with it.
                 state.signal(Signal::KILL);
                 state.group = None;
@@ -177,13 +178,6 @@ impl Post {
             self.changed.wait_while_for(&mut state, |state| !state.is_stopped, pause);
         }
     }
-}
-
-/// It is left to be reaped.
-fn await_end(child: &Child) {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-    let _ =
-        rustix::io::retry_on_intr(|| process::waitid(WaitId::Pid(Pid::from_child(child)), options));
 }
 
 impl State {

@@ -1,8 +1,6 @@
-//! What it takes to have a provider: its offer, and the processes that the daemon starts.
+//! The processes that the daemon starts to provide models.
 
 mod launch;
-mod offer;
 pub mod python;
 
-pub use self::launch::{Kept, Launcher};
-pub use self::offer::Offer;
+pub use self::launch::{Launcher, Processes};

@@ -12,7 +12,7 @@ use pillion_repository::proto::{self, ModelConfig};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Kept, Launcher};
+use super::launch::{Launcher, Processes};
 use crate::gpus;
 
 const INSTANCES: usize = 64;
@@ -41,7 +41,7 @@ pub fn start(
     name: &str,
     file: &Path,
     listing: &Listing,
-) -> Result<(Kept, Reports)> {
+) -> Result<(Processes, Reports)> {
     let python = match listing.config.parameters.get("EXECUTION_ENV_PATH") {
         Some(path) => environment(&path.string_value, listing.folder())?,
         None => launcher.python(),
@@ -60,10 +60,10 @@ pub fn start(
             "instance": instance,
             "cache_bytes": listing.cache_bytes,
         });
-        let task = Some(task.to_string()).filter(|task| task.len() <= TASK_BYTES);
-        let task = task.ok_or_else(|| {
-            error!(ModelError, "its configuration is over {TASK_BYTES} bytes as JSON")
-        })?;
+        let task = task.to_string();
+        if task.len() > TASK_BYTES {
+            fail!(ModelError, "its configuration is over {TASK_BYTES} bytes as JSON");
+        }
         let (reader, writer) =
             io::pipe().map_err(|cause| error!(Overloaded, "cannot make a pipe: {cause}"))?;
         let mut command = Command::new(&python);
@@ -110,7 +110,7 @@ fn places(config: &ModelConfig) -> Result<Vec<Option<usize>>> {
 
 impl Reports {
     /// Blocks until all have started. Gives the configuration as the model has completed it.
-    pub fn read(&mut self) -> Result<ModelConfig> {
+    pub fn read(&self) -> Result<ModelConfig> {
         let mut completed = serde_json::Value::Null;
         for pipe in &self.pipes {
             let mut line = String::new();

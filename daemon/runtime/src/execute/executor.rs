@@ -1,7 +1,7 @@
 //! Takes one batch through an engine, and keeps one request's failure from the others.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pillion_engine::replay::Candidate;
 use pillion_engine::{Context, Fault};
@@ -71,12 +71,11 @@ impl Executor {
         Ok(Self { reserves: reserves.clone(), gpu: instance.gpu, cpu, launcher, ..own })
     }
 
-    /// Gives what a run takes once the first is over. A failure is left for requests to report.
+    /// Gives what a run takes once the first is over.
     pub(super) fn warm_up(&mut self, sample: &[Tensor]) -> Option<Duration> {
-        let outputs: Vec<_> = (0..self.plan.signature.outputs.len()).collect();
-        self.engine.run_from_host(sample, &outputs).ok()?;
-        let started = Instant::now();
-        self.engine.run_from_host(sample, &outputs).ok().map(|_| started.elapsed())
+        let outputs = self.plan.signature.outputs.len();
+        self.engine.warm_up(sample, outputs)?;
+        self.engine.warm_up(sample, outputs)
     }
 
     /// What is left to do once the last batch has been passed on: a capture, if one is due.

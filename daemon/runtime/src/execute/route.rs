@@ -73,7 +73,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
         Ok(program) => return run(bucket, None, Some(program)),
         Err(missing) => missing,
     };
-    match other_bucket(plan, programs, parts).filter(|_| programs.needs.may_fall_back) {
+    match other_bucket(plan, programs, parts).filter(|_| programs.fallbacks.are_allowed) {
         Some((size, _)) if runs(parts, size) > 1 => Ok(Route::Split(size.rows)),
         Some((size, program)) => run(size, Some(Fallback::Bucket), Some(program)),
         None if reserves.cpu.is_some() => on_cpu(),

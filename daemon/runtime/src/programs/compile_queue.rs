@@ -13,21 +13,25 @@ const REMEMBERED: usize = 1024;
 /// After this long, a program that was put off is tried again if a batch asks for it.
 const RETRY: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct CompileQueue {
     /// The planned ones come first, in the plan's order.
-    list: Vec<Wish>,
+    list: Vec<Job>,
     has_tried: bool,
 }
 
-pub struct Wish {
+#[derive(Clone)]
+pub struct Job {
     pub inputs: Vec<Layout>,
-    pub state: State,
+    stage: Stage,
     pub is_planned: bool,
+    /// How many batches have lacked it.
     pub asks: u32,
     last_asked: Option<Instant>,
 }
 
-pub enum State {
+#[derive(Clone)]
+pub enum Stage {
     /// It may be in the cache.
     New,
     NotCached,
@@ -36,92 +40,74 @@ pub enum State {
     Refused(Error),
 }
 
-pub struct Errand {
-    pub inputs: Vec<Layout>,
-    pub may_compile: bool,
-    pub is_planned: bool,
-    pub is_asked_for: bool,
-}
-
 impl CompileQueue {
     pub fn new(planned: Vec<Vec<Layout>>) -> Self {
-        let wish = |inputs| Wish {
-            inputs,
-            state: State::New,
-            is_planned: true,
-            asks: 0,
-            last_asked: None,
-        };
-        Self { has_tried: !planned.is_empty(), list: planned.into_iter().map(wish).collect() }
+        let list: Vec<_> = planned.into_iter().map(|inputs| Job::new(inputs, true)).collect();
+        Self { has_tried: !list.is_empty(), list }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Wish> {
+    pub fn iter(&self) -> impl Iterator<Item = &Job> {
         self.list.iter()
     }
 
-    /// Notes that a batch had these shapes. Gives the wish, and whether it is due.
-    pub fn ask(&mut self, inputs: &[Layout], now: Instant) -> (&Wish, bool) {
-        let at = self.list.iter().position(|wish| wish.inputs == inputs).unwrap_or_else(|| {
-            let unplanned = self.list.iter().enumerate().filter(|(_, wish)| !wish.is_planned);
+    /// Notes that a batch had these shapes. Gives the job, and whether it is due.
+    pub fn ask(&mut self, inputs: &[Layout], now: Instant) -> (&Job, bool) {
+        let at = self.list.iter().position(|job| job.inputs == inputs).unwrap_or_else(|| {
+            let unplanned = self.list.iter().enumerate().filter(|(_, job)| !job.is_planned);
             if unplanned.clone().count() >= REMEMBERED {
-                let stalest = unplanned.min_by_key(|(_, wish)| wish.last_asked).map(|(at, _)| at);
+                let stalest = unplanned.min_by_key(|(_, job)| job.last_asked).map(|(at, _)| at);
                 stalest.map(|at| self.list.remove(at));
             }
-            self.list.push(Wish {
-                inputs: inputs.to_vec(),
-                state: State::New,
-                is_planned: false,
-                asks: 0,
-                last_asked: None,
-            });
+            self.list.push(Job::new(inputs.to_vec(), false));
             self.list.len() - 1
         });
-        let wish = &mut self.list[at];
-        (wish.asks, wish.last_asked) = (wish.asks.saturating_add(1), Some(now));
+        let job = &mut self.list[at];
+        (job.asks, job.last_asked) = (job.asks.saturating_add(1), Some(now));
         // The first ask entitles it to the place of a program that nobody uses.
-        if matches!(wish.state, State::PutOff(_, since) if wish.asks == 1 || now >= since + RETRY) {
-            wish.state = State::New;
+        if matches!(job.stage, Stage::PutOff(_, since) if job.asks == 1 || now >= since + RETRY) {
+            job.stage = Stage::New;
         }
         (&self.list[at], self.is_due(&self.list[at]))
     }
 
     /// Whatever is cached comes before any compile, and what batches lack before the rest.
-    pub fn next(&self) -> Option<Errand> {
-        let open =
-            self.list.iter().filter(|wish| matches!(wish.state, State::New) || self.is_due(wish));
-        let wish =
-            open.min_by_key(|wish| (matches!(wish.state, State::NotCached), Reverse(wish.asks)))?;
-        Some(Errand {
-            inputs: wish.inputs.clone(),
-            may_compile: matches!(wish.state, State::NotCached),
-            is_planned: wish.is_planned,
-            is_asked_for: wish.asks > 0,
-        })
+    pub fn next(&self) -> Option<&Job> {
+        let open = self.iter().filter(|job| matches!(job.stage, Stage::New) || self.is_due(job));
+        open.min_by_key(|job| (job.may_compile(), Reverse(job.asks)))
     }
 
-    /// With no state, the wish has come true.
-    pub fn settle(&mut self, inputs: &[Layout], state: Option<State>) {
-        self.has_tried |= !matches!(state, Some(State::NotCached));
-        let Some(at) = self.list.iter().position(|wish| wish.inputs == inputs) else { return };
-        match state {
-            Some(state) => self.list[at].state = state,
+    /// With no stage, the program is installed.
+    pub fn settle(&mut self, inputs: &[Layout], stage: Option<Stage>) {
+        self.has_tried |= !matches!(stage, Some(Stage::NotCached));
+        let Some(at) = self.list.iter().position(|job| job.inputs == inputs) else { return };
+        match stage {
+            Some(stage) => self.list[at].stage = stage,
             None => _ = self.list.remove(at),
         }
     }
 
     /// Whether it will be compiled with no further ask. A model with no plan starts on the first
     /// shape that it sees, since many only ever see one.
-    pub fn is_due(&self, wish: &Wish) -> bool {
-        matches!(wish.state, State::New | State::NotCached)
-            && (wish.is_planned || wish.asks >= RECURS || !self.has_tried)
+    pub fn is_due(&self, job: &Job) -> bool {
+        matches!(job.stage, Stage::New | Stage::NotCached)
+            && (job.is_planned || job.asks >= RECURS || !self.has_tried)
     }
 }
 
-impl Wish {
+impl Job {
+    fn new(inputs: Vec<Layout>, is_planned: bool) -> Self {
+        Self { inputs, stage: Stage::New, is_planned, asks: 0, last_asked: None }
+    }
+
+    /// Otherwise it is only looked for in the cache.
+    pub fn may_compile(&self) -> bool {
+        matches!(self.stage, Stage::NotCached)
+    }
+
     pub fn obstacle(&self) -> Option<&Error> {
-        match &self.state {
-            State::PutOff(error, _) | State::Refused(error) => Some(error),
-            State::New | State::NotCached => None,
+        match &self.stage {
+            Stage::PutOff(error, _) | Stage::Refused(error) => Some(error),
+            Stage::New | Stage::NotCached => None,
         }
     }
 }
@@ -138,42 +124,42 @@ mod tests {
     }
 
     /// With an empty cache. Gives the lengths in the order compiled.
-    fn work_off(wishes: &mut CompileQueue) -> Vec<usize> {
+    fn work_off(queue: &mut CompileQueue) -> Vec<usize> {
         let mut compiled = Vec::new();
-        while let Some(Errand { inputs, may_compile, .. }) = wishes.next() {
-            compiled.extend(may_compile.then(|| inputs[0].shape[0]));
-            wishes.settle(&inputs, (!may_compile).then_some(State::NotCached));
+        while let Some(job) = queue.next().cloned() {
+            compiled.extend(job.may_compile().then(|| job.inputs[0].shape[0]));
+            queue.settle(&job.inputs, (!job.may_compile()).then_some(Stage::NotCached));
         }
         compiled
     }
 
     #[test]
     fn what_batches_lack_most_comes_before_the_plans_order() {
-        let (mut wishes, now) = (CompileQueue::new([1, 2, 3, 4].map(shape).into()), Instant::now());
-        [4, 3, 4, 9].iter().for_each(|&length| _ = wishes.ask(&shape(length), now));
-        assert_eq!(work_off(&mut wishes), [4, 3, 1, 2]);
+        let (mut queue, now) = (CompileQueue::new([1, 2, 3, 4].map(shape).into()), Instant::now());
+        [4, 3, 4, 9].iter().for_each(|&length| _ = queue.ask(&shape(length), now));
+        assert_eq!(work_off(&mut queue), [4, 3, 1, 2]);
     }
 
     #[test]
     fn a_program_that_was_put_off_is_tried_again_only_when_asked_for_later() {
-        let (mut wishes, now) = (CompileQueue::new(vec![shape(1)]), Instant::now());
-        wishes.ask(&shape(1), now);
-        wishes.settle(&shape(1), Some(State::PutOff(error!(Overloaded, "full"), now)));
-        wishes.ask(&shape(1), now + RETRY / 2);
-        assert!(wishes.next().is_none());
-        wishes.ask(&shape(1), now + RETRY);
-        assert_eq!(work_off(&mut wishes), [1]);
+        let (mut queue, now) = (CompileQueue::new(vec![shape(1)]), Instant::now());
+        queue.ask(&shape(1), now);
+        queue.settle(&shape(1), Some(Stage::PutOff(error!(Overloaded, "full"), now)));
+        queue.ask(&shape(1), now + RETRY / 2);
+        assert!(queue.next().is_none());
+        queue.ask(&shape(1), now + RETRY);
+        assert_eq!(work_off(&mut queue), [1]);
     }
 
     #[test]
     fn endless_new_shapes_take_bounded_room_and_one_compile() {
-        let (mut wishes, now) = (CompileQueue::new(Vec::new()), Instant::now());
+        let (mut queue, now) = (CompileQueue::new(Vec::new()), Instant::now());
         let compiles = (1..2 * REMEMBERED).flat_map(|length| {
-            wishes.ask(&shape(length), now);
-            work_off(&mut wishes)
+            queue.ask(&shape(length), now);
+            work_off(&mut queue)
         });
         assert_eq!(compiles.collect::<Vec<_>>(), [1]);
-        assert_eq!(wishes.list.len(), REMEMBERED);
+        assert_eq!(queue.list.len(), REMEMBERED);
     }
 
     proptest! {
@@ -185,9 +171,9 @@ mod tests {
 
         #[test]
         fn exactly_the_planned_and_the_recurring_are_compiled(asked in prop::collection::vec(0..12_usize, 0..40)) {
-            let (mut wishes, now) = (CompileQueue::new(vec![shape(0)]), Instant::now());
-            asked.iter().for_each(|&length| _ = wishes.ask(&shape(length), now));
-            let mut compiled = work_off(&mut wishes);
+            let (mut queue, now) = (CompileQueue::new(vec![shape(0)]), Instant::now());
+            asked.iter().for_each(|&length| _ = queue.ask(&shape(length), now));
+            let mut compiled = work_off(&mut queue);
             compiled.sort_unstable();
             let recurs = |length: &usize| asked.iter().filter(|&other| other == length).count() >= RECURS as usize;
             prop_assert_eq!(compiled, (0..12).filter(|length| *length == 0 || recurs(length)).collect::<Vec<_>>());

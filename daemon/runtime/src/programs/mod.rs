@@ -1,9 +1,10 @@
 //! Compiled programs, one for each set of input shapes. No request ever waits for one.
 //!
 //! Engine threads take programs from a model's [`ProgramTable`], and queue any that is missing to
-//! be compiled.
+//! be compiled. Only the table decides which programs a model has.
 
-pub mod compile_queue;
+mod compile_queue;
 mod table;
 
-pub use self::table::{Lease, Needs, Program, ProgramTable, Readiness, show};
+pub use self::compile_queue::Job;
+pub use self::table::{Failure, Fallbacks, Lease, ProgramTable, Readiness, show};

@@ -1,26 +1,28 @@
-//! The programs that all instances of a model have, and the wishes for more.
+//! The programs that all instances of a model have, and the queue for more.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
-use pillion_protocol::{Error, Fallback, Result, error};
+use pillion_protocol::{Error, ErrorKind, Fallback, Result, error, fail};
 use pillion_tensor::Layout;
 
-use super::compile_queue::{CompileQueue, RECURS};
+use super::compile_queue::{CompileQueue, Job, RECURS, Stage};
 use crate::observe::ProgramsStatus;
 
 /// A program that has served this recently keeps its place, so that two never take turns in one.
 const IN_USE: Duration = Duration::from_secs(60);
 const PROBLEMS_SHOWN: usize = 8;
 
+#[derive(Default)]
 pub struct ProgramTable {
-    pub needs: Needs,
-    pub ready: RwLock<Vec<Lease>>,
-    pub state: Mutex<State>,
-    /// Wakes the builder.
-    pub wished: Condvar,
+    pub fallbacks: Fallbacks,
+    ready: RwLock<Vec<Lease>>,
+    /// Locked before `ready`.
+    state: Mutex<State>,
+    /// Wakes [`ProgramTable::next_job`].
+    queued: Condvar,
     has_plan: bool,
     /// Requests that a fallback has answered.
     by_bucket: AtomicU64,
@@ -28,10 +30,10 @@ pub struct ProgramTable {
 }
 
 /// What a model can do without a program.
-#[derive(Clone, Copy)]
-pub struct Needs {
+#[derive(Clone, Copy, Default)]
+pub struct Fallbacks {
     /// The setting `fallback`.
-    pub may_fall_back: bool,
+    pub are_allowed: bool,
     pub has_cpu: bool,
     /// Nobody asked for the GPU, so it need not fail if no program can be had.
     pub may_stay_on_cpu: bool,
@@ -46,13 +48,14 @@ pub struct Program {
     last_used: Mutex<Option<Instant>>,
 }
 
-pub struct State {
-    pub wishes: CompileQueue,
-    pub compiling: Option<(Vec<Layout>, Instant)>,
-    pub compiles: u64,
-    pub from_cache: u64,
-    pub failure: Option<Error>,
-    pub is_closed: bool,
+#[derive(Default)]
+struct State {
+    queue: CompileQueue,
+    compiling: Option<(Vec<Layout>, Instant)>,
+    compiles: u64,
+    from_cache: u64,
+    failure: Option<Error>,
+    is_closed: bool,
 }
 
 pub enum Readiness {
@@ -61,11 +64,20 @@ pub enum Readiness {
     Failed(Error),
 }
 
-impl Program {
-    pub fn new(inputs: Vec<Layout>, bytes: usize) -> Lease {
-        Arc::new(Self { inputs, bytes, last_used: Mutex::new(None) })
-    }
+/// Why a job gave no program.
+pub struct Failure {
+    pub error: Error,
+    /// The whole model fails with it.
+    pub is_fatal: bool,
+}
 
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, is_fatal: false }
+    }
+}
+
+impl Program {
     pub fn note_use(&self, now: Instant) {
         *self.last_used.lock() = Some(now);
     }
@@ -78,26 +90,10 @@ impl Program {
 
 impl ProgramTable {
     /// `planned` has the most useful first.
-    pub fn new(planned: Vec<Vec<Layout>>, needs: Needs) -> Arc<Self> {
-        let (has_plan, wishes) = (!planned.is_empty(), CompileQueue::new(planned));
-        let state = State {
-            wishes,
-            compiling: None,
-            compiles: 0,
-            from_cache: 0,
-            failure: None,
-            is_closed: false,
-        };
-        let (ready, wished, by_bucket, by_cpu) = Default::default();
-        Arc::new(Self {
-            needs,
-            ready,
-            state: Mutex::new(state),
-            wished,
-            has_plan,
-            by_bucket,
-            by_cpu,
-        })
+    pub fn new(planned: Vec<Vec<Layout>>, fallbacks: Fallbacks) -> Arc<Self> {
+        let has_plan = !planned.is_empty();
+        let state = Mutex::new(State { queue: CompileQueue::new(planned), ..State::default() });
+        Arc::new(Self { fallbacks, state, has_plan, ..Self::default() })
     }
 
     /// The program for exactly these inputs.
@@ -105,25 +101,21 @@ impl ProgramTable {
         self.ready.read().iter().find(|program| program.inputs == inputs).cloned()
     }
 
-    /// As [`ProgramTable::find`]. Without a program, it leaves a wish and says how that stands.
+    /// As [`ProgramTable::find`]. Without a program, it queues a job and says how that stands.
     pub fn take(&self, inputs: &[Layout]) -> Result<Lease> {
         if let Some(program) = self.find(inputs) {
             return Ok(program);
-        }
-        if inputs.iter().any(|layout| layout.elements() == 0) {
-            return Err(error!(InvalidRequest, "MIGraphX takes no empty tensors"));
+        } else if inputs.iter().any(|layout| layout.elements() == 0) {
+            fail!(InvalidRequest, "MIGraphX takes no empty tensors");
         }
         let mut state = self.state.lock();
-        // The builder shelves a program under this lock.
-        if let Some(program) = self.find(inputs) {
-            return Ok(program);
+        // A program is added under this lock.
+        if let Some(outcome) = self.find(inputs).map(Ok).or(state.failure.clone().map(Err)) {
+            return outcome;
         }
-        if let Some(failure) = &state.failure {
-            return Err(failure.clone());
-        }
-        self.wished.notify_one();
-        let (wish, is_due) = state.wishes.ask(inputs, Instant::now());
-        Err(wish.obstacle().cloned().unwrap_or_else(|| match is_due {
+        self.queued.notify_one();
+        let (job, is_due) = state.queue.ask(inputs, Instant::now());
+        Err(job.obstacle().cloned().unwrap_or_else(|| match is_due {
             true => error!(Unavailable, "the program for {} is not compiled yet; try again later", show(inputs)),
             false => error!(
                 Unavailable,
@@ -145,49 +137,106 @@ impl ProgramTable {
         count.fetch_add(requests as u64, Relaxed);
     }
 
+    pub fn all(&self) -> Vec<Lease> {
+        self.ready.read().clone()
+    }
+
+    /// Waits for one. `None` once the table is closed or the model has failed.
+    pub fn next_job(&self) -> Option<Job> {
+        let mut state = self.state.lock();
+        while !state.is_closed && state.failure.is_none() {
+            match state.queue.next() {
+                Some(job) => return Some(job.clone()),
+                None => self.queued.wait(&mut state),
+            }
+        }
+        None
+    }
+
+    pub fn note_compiling(&self, job: &Job) {
+        self.state.lock().compiling = Some((job.inputs.clone(), Instant::now()));
+    }
+
+    /// `outcome` has the size of the installed program, or `None` if it has to be compiled first.
+    /// Gives the error for the log, if there is one.
+    pub fn settle(&self, job: &Job, outcome: Result<Option<usize>, Failure>) -> Option<Error> {
+        let (state, mut warning) = (&mut *self.state.lock(), None);
+        let was_compiled = state.compiling.take().is_some();
+        let left = match outcome {
+            _ if state.is_closed => return None,
+            Ok(None) => Some(Stage::NotCached),
+            Ok(Some(bytes)) => {
+                *if was_compiled { &mut state.compiles } else { &mut state.from_cache } += 1;
+                let (inputs, last_used) = (job.inputs.clone(), Mutex::default());
+                self.ready.write().push(Arc::new(Program { inputs, bytes, last_used }));
+                None
+            }
+            Err(Failure { error, is_fatal: true }) => {
+                Some(Stage::Refused(state.failure.insert(error).clone()))
+            }
+            Err(Failure { error, .. }) if error.kind() == ErrorKind::Overloaded => {
+                Some(Stage::PutOff(error, Instant::now()))
+            }
+            Err(it) => Some(Stage::Refused(warning.insert(it.error).clone())),
+        };
+        state.queue.settle(&job.inputs, left);
+        let was_in_vain =
+            self.has_plan && state.is_plan_done() && state.compiles + state.from_cache == 0;
+        if was_in_vain && !self.fallbacks.may_stay_on_cpu && state.failure.is_none() {
+            state.failure = state.queue.iter().find_map(Job::obstacle).cloned();
+        }
+        warning
+    }
+
+    /// Takes out the program that has been idle longest, if any is idle, and waits for its leases.
+    pub fn evict(&self) -> Option<Lease> {
+        let mut ready = self.ready.write();
+        let idle =
+            ready.iter().enumerate().rev().filter_map(|(at, it)| Some((it.idle_since()?, at)));
+        let (_, at) = idle.min_by_key(|&(since, _)| since)?;
+        let program = ready.remove(at);
+        drop(ready);
+        while Arc::strong_count(&program) > 1 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Some(program)
+    }
+
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
+        self.queued.notify_one();
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.state.lock().is_closed
+    }
+
     /// Of each instance's GPU. `None` while there is no program.
     pub fn bytes(&self) -> Option<usize> {
         self.ready.read().iter().map(|program| program.bytes).reduce(|all, one| all + one)
     }
 
     pub fn readiness(&self, is_fallback_enough: bool) -> Readiness {
-        let state = self.state.lock();
-        let has_fallback =
-            self.needs.may_fall_back && (self.needs.has_cpu || !self.ready.read().is_empty());
-        match &state.failure {
-            Some(failure) => Readiness::Failed(failure.clone()),
-            None if (has_fallback && is_fallback_enough) || state.is_plan_done() => {
-                Readiness::Ready
-            }
-            None => Readiness::Waiting,
-        }
-    }
-
-    /// Why no program can be had, once the whole plan has been tried in vain.
-    pub fn dead_end(&self, state: &State) -> Option<Error> {
-        let is_dead =
-            self.has_plan && state.is_plan_done() && state.compiles + state.from_cache == 0;
-        let reason = state.wishes.iter().find_map(|wish| wish.obstacle());
-        reason.filter(|_| is_dead && !self.needs.may_stay_on_cpu).cloned()
+        let (state, Fallbacks { are_allowed, has_cpu, .. }) = (self.state.lock(), self.fallbacks);
+        let has_fallback = are_allowed && (has_cpu || self.bytes().is_some());
+        let is_ready = (has_fallback && is_fallback_enough) || state.is_plan_done();
+        let unfailed = if is_ready { Readiness::Ready } else { Readiness::Waiting };
+        state.failure.clone().map_or(unfailed, Readiness::Failed)
     }
 
     /// What is being done, for people.
     pub fn progress(&self) -> Option<String> {
         let state = self.state.lock();
-        let (ready, pending) = (self.ready.read().len(), state.pending());
-        let doing = match (&state.compiling, state.wishes.next().filter(|_| pending > 0)?) {
-            (Some((inputs, since)), _) => {
-                let so_far = Some(since.elapsed().as_secs()).filter(|&seconds| seconds > 0);
-                format!(
-                    "compiling {}{}",
-                    show(inputs),
-                    so_far.map(|seconds| format!(" for {seconds} s")).unwrap_or_default()
-                )
-            }
-            (None, errand) if errand.may_compile => "waiting to compile".into(),
+        let (ready, pending) = (self.ready.read().len(), state.due().count());
+        let doing = match (&state.compiling, state.queue.next().filter(|_| pending > 0)?) {
+            (Some((inputs, since)), _) => match since.elapsed().as_secs() {
+                0 => format!("compiling {}", show(inputs)),
+                seconds => format!("compiling {} for {seconds} s", show(inputs)),
+            },
+            (None, job) if job.may_compile() => "waiting to compile".into(),
             (None, _) => "reading the cache".into(),
         };
-        let meanwhile = match (self.needs.may_fall_back, ready > 0, self.needs.has_cpu) {
+        let meanwhile = match (self.fallbacks.are_allowed, ready > 0, self.fallbacks.has_cpu) {
             (true, true, true) => "; other buckets and the CPU stand in",
             (true, true, false) => "; other buckets stand in",
             (true, false, true) => "; the CPU stands in",
@@ -197,34 +246,29 @@ impl ProgramTable {
     }
 
     pub fn status(&self) -> ProgramsStatus {
-        let state = self.state.lock();
-        let ready = self.ready.read();
-        let shapes =
-            |program: &Lease| program.inputs.iter().map(|layout| layout.shape.to_vec()).collect();
-        let problems = state.wishes.iter().filter_map(|wish| wish.obstacle());
+        let (state, ready) = (self.state.lock(), self.all());
+        let shapes = |it: &Lease| it.inputs.iter().map(|layout| layout.shape.to_vec()).collect();
+        let problems = state.queue.iter().filter_map(Job::obstacle).take(PROBLEMS_SHOWN);
         ProgramsStatus {
             ready: ready.iter().map(shapes).collect(),
-            pending: state.pending(),
+            pending: state.due().count(),
             compiles: state.compiles,
             from_cache: state.from_cache,
             bytes: ready.iter().map(|program| program.bytes).sum(),
             requests_on_other_bucket: self.by_bucket.load(Relaxed),
             requests_on_cpu: self.by_cpu.load(Relaxed),
-            problems: problems
-                .take(PROBLEMS_SHOWN)
-                .map(|error| error.message().to_owned())
-                .collect(),
+            problems: problems.map(|error| error.message().to_owned()).collect(),
         }
     }
 }
 
 impl State {
-    fn pending(&self) -> usize {
-        self.wishes.iter().filter(|wish| self.wishes.is_due(wish)).count()
+    fn due(&self) -> impl Iterator<Item = &Job> {
+        self.queue.iter().filter(|job| self.queue.is_due(job))
     }
 
     fn is_plan_done(&self) -> bool {
-        !self.wishes.iter().any(|wish| wish.is_planned && self.wishes.is_due(wish))
+        !self.due().any(|job| job.is_planned)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pillion_engine_migraphx as migraphx;
 use pillion_memory::device::{Api, Gpu};
-use pillion_models::backends::Kind;
+use pillion_models::Engine;
 use serde::{Deserialize, Serialize};
 
 use super::{Errand, loaded};
@@ -68,11 +68,11 @@ impl Library {
         match child.next(PATIENCE) {
             Ok(mut probed) => {
                 if let Some(Failure::GpuTarget(why @ None)) = &mut probed.failure {
-                    *why = child.last_words().strip_prefix(": ").map(str::to_owned);
+                    *why = child.last_error().strip_prefix(": ").map(str::to_owned);
                 }
                 probed
             }
-            Err(ending) => accident(ending + &child.last_words()),
+            Err(ending) => accident(ending + &child.last_error()),
         }
     }
 
@@ -84,9 +84,7 @@ impl Library {
             Self::Migraphx => probed.load_migraphx(),
             Self::Onnxruntime => probed.load_onnxruntime(),
             Self::OnnxruntimeCuda => probed.load_onnxruntime().and_then(|()| {
-                Kind::OnnxruntimeCuda
-                    .probe()
-                    .map_err(|_| Failure::Loading("it has no CUDA provider".into()))
+                Engine::CUDA.probe().map_err(|_| Failure::Loading("it has no CUDA provider".into()))
             }),
             Self::Cuda => probed.load_cuda(),
         };
@@ -109,7 +107,7 @@ impl Probed {
         let version =
             migraphx::version().map_err(|error| Failure::Loading(error.message().into()))?;
         (self.version, self.file) = (Some(version.into()), loaded::migraphx_file());
-        Kind::Migraphx.probe().map_err(|_| Failure::GpuTarget(loaded::migraphx_gpu_error()))?;
+        Engine::MIGRAPHX.probe().map_err(|_| Failure::GpuTarget(loaded::migraphx_gpu_error()))?;
         let listed = self.list_gpus(Api::Hip);
         self.hip = loaded::hip().and_then(|(_, version)| version).map(release);
         listed.map(drop).map_err(Failure::NoGpu)

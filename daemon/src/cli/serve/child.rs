@@ -1,7 +1,7 @@
 //! The process that does the serving, on its supervisor's instructions.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,11 +13,8 @@ use pillion_config::{Choice, Config, Port};
 use pillion_ipc::{History, Server};
 use pillion_kserve::Gateway;
 use pillion_memory::device::{Failure, Service};
-use pillion_models::backends::Kind;
-use pillion_models::gpus;
 use pillion_models::provider::Launcher;
-use pillion_models::supervisor_link::{self, Stage, SupervisorLink};
-use pillion_models::{Cause, LINGER, Models, Order, Surroundings, gpus_for};
+use pillion_models::{Cause, Engine, LINGER, Models, Origin, Services, gpus, gpus_for};
 use pillion_protocol::{error, printable};
 use pillion_runtime::crash_record::Recorder;
 use pillion_runtime::execute::Devices;
@@ -25,18 +22,19 @@ use pillion_runtime::fatal;
 use pillion_runtime::observe::trace;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Arguments;
+use super::arguments::Arguments;
 use crate::cli::catalog;
 use crate::observe::{http, start_log};
-use crate::supervise::{Briefing, Instruction};
+use crate::supervise::{
+    CHILD_VARIABLE, Files, Inbox, Instruction, Past, Report, Startup, SupervisorLink,
+};
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
 /// The least idle time after a restart, since a client connects again only with its next call.
 const TIME_TO_RETURN: Duration = Duration::from_secs(60 * 60);
-const READINESS_GLANCE: Duration = Duration::from_millis(50);
+const READINESS_POLL: Duration = Duration::from_millis(50);
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
 
 struct Child<'a> {
@@ -44,31 +42,40 @@ struct Child<'a> {
     config_path: PathBuf,
     server: Arc<Server>,
     gateway: Option<Arc<Gateway>>,
-    instructions: UnboundedReceiver<(Instruction, Option<OwnedFd>)>,
+    link: SupervisorLink,
 }
 
+type Ports = Vec<(Port, std::net::TcpListener)>;
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
-    let link = SupervisorLink::open()?;
-    let (Instruction::Brief(briefing), _) = link.next()? else {
-        bail!("the supervisor sent no briefing")
+    let (link, mut inbox) = SupervisorLink::open()?;
+    let Some((Instruction::Start(startup), files)) = inbox.blocking_recv() else {
+        bail!("the supervisor has gone")
     };
-    let is_first = briefing.last_crash.is_none();
+    let mut files = files.into_iter();
+    let [Some(listener), Some(record), trace] = std::array::from_fn(|_| files.next()?) else {
+        bail!("the supervisor sent no socket")
+    };
+    Recorder::install(record.as_fd())?;
+    drop(record);
+    trace.map(|file| trace::start(file.into())).transpose()?;
+    let ports = startup.ports.iter().zip(files);
+    let ports: Ports = ports.filter_map(|(&port, socket)| Some((port, socket?.into()))).collect();
+
+    let is_first = startup.past.last_crash.is_none();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         // The supervisor passes these on, and a terminal sends them to both.
         for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
             drop(signal(kind)?);
         }
-        match Child::new(arguments, briefing, link) {
-            Ok(child) => {
-                let launcher = child.server.models.launcher.clone();
-                let outcome = child.serve(is_first).await;
-                launcher.stop_all();
-                outcome
-            }
-            Err(cause) if is_first => Err(cause),
-            Err(cause) => fatal::die(&format!("{cause:#}"), None),
-        }
+        let child = match Child::new(arguments, *startup, &ports, link) {
+            Err(cause) if !is_first => fatal::die(&format!("{cause:#}"), None),
+            child => child?,
+        };
+        let outcome = child.serve(&mut inbox, listener, ports, is_first).await;
+        child.server.models.stop_providers();
+        outcome
     });
     trace::flush();
     // Dropping the runtime would wait for engines that may never finish.
@@ -79,22 +86,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
 impl<'a> Child<'a> {
     fn new(
         arguments: &'a Arguments,
-        briefing: Briefing,
+        Startup { config_path, config_text, socket, scratch, quarantine, past, .. }: Startup,
+        ports: &Ports,
         link: SupervisorLink,
     ) -> anyhow::Result<Self> {
-        let Briefing {
-            config: (path, text),
-            verdicts,
-            restarts,
-            last_crash,
-            engines,
-            scratch,
-            socket,
-            offered,
-            gateway_is_on_loopback,
-        } = briefing;
-        let config_path = PathBuf::from(path);
-        let config = parse(&config_path, &text)?;
+        let Past { restarts, last_crash, engines, offered } = past;
+        // Paths in the configuration count from its folder, and there may be no file at all.
+        let config_path = Path::new(".").join(config_path);
+        let config = Config::of_file(&config_path, &config_text)?;
         start_log(arguments.log_format.or(config.log_format).unwrap_or_default());
         let cache = arguments.place.apply(&config);
         let pin_limit = config.pinned_memory.unwrap_or(PINNED_MEMORY).0 as usize;
@@ -104,132 +103,106 @@ impl<'a> Child<'a> {
         if engine != Choice::Auto || gpus::are_selected() {
             gpus_for(engine)?;
         }
-        for api in engines.into_iter().filter_map(Kind::api) {
+        for api in engines.values().filter_map(|name| Engine::named(name)?.api) {
             gpus::owned(api).context("the GPUs are not back")?;
         }
-        if let Some(threads) =
-            arguments.threads.map(usize::from).or(config.threads.map(|count| count.0))
-        {
-            pillion_engine_ort::set_threads(threads);
-        }
+        let threads = arguments.threads.map(usize::from).or(config.threads.map(|count| count.0));
+        threads.into_iter().for_each(pillion_engine_ort::set_threads);
 
         let (devices, access) = (Devices::start(SLICE)?, Arc::new(Access::default()));
-        access.set_quarantine(verdicts);
-        let models = Models::new(Surroundings {
+        access.set_quarantine(quarantine);
+        let reporter = link.clone();
+        let models = Models::start(Services {
             devices: devices.clone(),
             access: access.clone(),
             cache,
-            launcher: Arc::new(Launcher::new(socket.into())),
+            launcher: Launcher::new(move |command| {
+                command.env_remove(CHILD_VARIABLE).env("PILLION_SOCKET", &socket);
+            }),
             scratch: scratch.into(),
+            report: Box::new(move |name, it| reporter.report(Report::Model(name.into(), it))),
         })?;
         let server = Server::new(models, access, devices, History { restarts, last_crash });
         let dying = server.clone();
         fatal::add_hook(move |reason, _| {
             dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
         });
-
-        let (sender, instructions) = unbounded_channel();
-        std::thread::Builder::new().name("link".into()).spawn(move || {
-            std::iter::from_fn(|| link.next().ok()).try_for_each(|next| sender.send(next).ok())
-        })?;
-        let gateway = gateway_is_on_loopback.map(|is_on_loopback| {
-            let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
-            let repositories = repositories.filter_map(|path| std::path::absolute(path).ok());
-            let Server { models, access, devices, .. } = &*server;
-            let (models, access, devices) = (models.clone(), access.clone(), devices.clone());
-            let gateway =
-                Gateway::new(models, access, devices, repositories.collect(), is_on_loopback);
-            let own = Arc::downgrade(&gateway);
-            server.gateway_status.get_or_init(|| Box::new(move || Some(own.upgrade()?.status())));
-            gateway
-        });
-        let child = Self { arguments, config_path, server, gateway, instructions };
+        let gateway = make_gateway(arguments, &server, ports);
+        let child = Self { arguments, config_path, server, gateway, link };
         child.configure(config)?;
-        offered
-            .into_iter()
-            .for_each(|(name, uid)| child.server.models.expect(name, Some(uid), LINGER));
+        for (name, uid) in offered {
+            child.server.models.expect(name, Some(uid), LINGER);
+        }
         Ok(child)
     }
 
-    async fn serve(mut self, is_first: bool) -> anyhow::Result<()> {
-        let (mut listener, mut metrics, mut ports) = (None, None, Vec::new());
-        let mut orders = Vec::new();
-        loop {
-            match self.instructions.recv().await.context("the supervisor has gone")? {
-                (Instruction::Listener, Some(socket)) => {
-                    listener = Some(UnixListener::from_std(socket.into())?)
-                }
-                (Instruction::Port(Port::Metrics), Some(socket)) => {
-                    metrics = Some(TcpListener::from_std(socket.into())?)
-                }
-                (Instruction::Port(port), Some(socket)) => ports.push((port, socket.into())),
-                (Instruction::CrashRecord, Some(file)) => Recorder::install(file.as_fd())?,
-                (Instruction::Trace, Some(file)) => trace::start(file.into())?,
-                (Instruction::Load(name, origin), file) => {
-                    orders.push(Order::unasked(name, origin.with_file(file), Cause::Start))
-                }
-                _ => break,
-            }
-        }
-        self.load(orders);
-        let (server, listener) =
-            (self.server.clone(), listener.context("the supervisor sent no socket")?);
+    async fn serve(
+        &self,
+        inbox: &mut Inbox<Instruction>,
+        listener: OwnedFd,
+        mut ports: Ports,
+        is_first: bool,
+    ) -> anyhow::Result<()> {
+        let Self { server, gateway, link, .. } = self;
+        let Some((Instruction::Load(models), files)) = inbox.recv().await else {
+            bail!("the supervisor has gone")
+        };
+        self.load(models, files, || Cause::Start);
+        let listener = UnixListener::from_std(listener.into())?;
+        let metrics = ports.extract_if(.., |(port, _)| *port == Port::Metrics).next();
+        let metrics = metrics.map(|(_, socket)| TcpListener::from_std(socket)).transpose()?;
         let shown = server.clone();
-        tokio::spawn(async move {
-            http::serve(metrics.as_ref(), Arc::new(move || shown.status())).await
-        });
-        let gateway = self.gateway.clone();
+        let status = Arc::new(move || shown.status());
+        tokio::spawn(async move { http::serve(metrics.as_ref(), status).await });
         gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
-        supervisor_link::report(&Stage::Started, None);
-        tokio::spawn(report_readiness(server.clone()));
+        link.report(Report::Started);
+        tokio::spawn(report_readiness(server.models.clone(), link.clone()));
+
+        let idle_exit = self.arguments.idle_exit.filter(|_| gateway.is_none());
         let idle_time =
-            self.arguments.idle_exit.filter(|_| gateway.is_none()).unwrap_or(Duration::MAX);
-        let idle_time = if is_first { idle_time } else { idle_time.max(TIME_TO_RETURN) };
+            idle_exit.map(|time| if is_first { time } else { time.max(TIME_TO_RETURN) });
         tokio::select! {
             () = server.accept(&listener) => {}
-            () = self.obey_until_stopped() => {}
-            () = server.until_idle_for(idle_time) => {
+            () = self.obey_until_stopped(inbox) => {}
+            () = server.until_idle_for(idle_time.unwrap_or(Duration::MAX)) => {
                 tracing::info!("no client has come for the time of --idle-exit");
-                supervisor_link::report(&Stage::Stopping, None);
+                link.report(Report::Stopping);
             }
         }
         drop(listener);
         server.models.close();
         tracing::info!("stopping once the accepted requests are answered");
         let drain_gateway = async {
-            if let Some(gateway) = &gateway {
+            if let Some(gateway) = gateway {
                 gateway.drain().await;
             }
         };
         tokio::select! {
             _ = async { tokio::join!(server.drain(), drain_gateway) } => Ok(()),
-            () = self.obey_until_stopped() => bail!("stopped by a second signal, with requests unanswered"),
+            () = self.obey_until_stopped(inbox) => bail!("stopped by a second signal, with requests unanswered"),
             () = tokio::time::sleep(TIME_TO_DRAIN) => {
                 bail!("stopped after {} s, with requests unanswered", TIME_TO_DRAIN.as_secs())
             }
         }
     }
 
-    async fn obey_until_stopped(&mut self) {
-        let mut orders = Vec::new();
-        while let Some((instruction, file)) = self.instructions.recv().await {
+    async fn obey_until_stopped(&self, inbox: &mut Inbox<Instruction>) {
+        while let Some((instruction, files)) = inbox.recv().await {
             match instruction {
-                Instruction::Load(name, origin) => {
-                    orders.push(Order::unasked(name, origin.with_file(file), Cause::Reload))
-                }
-                Instruction::Go => self.load(std::mem::take(&mut orders)),
+                Instruction::Load(models) => self.load(models, files, || Cause::Reload),
                 Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
                 Instruction::Configure(text) => {
-                    match parse(&self.config_path, &text).and_then(|it| self.configure(it)) {
+                    let config = Config::of_file(&self.config_path, &text);
+                    match config.and_then(|config| self.configure(config)) {
                         Ok(()) => tracing::info!("the new configuration is in force"),
                         Err(cause) => tracing::error!("{}", printable(&format!("{cause:#}"))),
                     }
                 }
-                Instruction::QuarantineList(verdicts) => {
-                    self.server.access.set_quarantine(verdicts);
+                Instruction::Quarantine(list) => {
+                    self.server.access.set_quarantine(list);
                     self.server.review_rights();
                 }
-                _ => return,
+                Instruction::Start(_) | Instruction::Stop => return,
             }
         }
     }
@@ -248,10 +221,8 @@ impl<'a> Child<'a> {
             rules.users.insert(Some(GATEWAY_USER), gateway.configure(config)?);
         }
         server.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
-        server.models.configure(
-            engine.or(config.engine).unwrap_or_default(),
-            config.model_memory.map(|size| size.0 as usize),
-        );
+        let budget = config.model_memory.map(|size| size.0 as usize);
+        server.models.configure(engine.or(config.engine).unwrap_or_default(), budget);
         server.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
         server.access.set_rules(rules);
         server.review_rights();
@@ -259,23 +230,32 @@ impl<'a> Child<'a> {
         Ok(())
     }
 
-    fn load(&self, orders: Vec<Order>) {
-        for (model, error) in self.server.models.load_together(orders) {
-            tracing::error!(model, "cannot load: {}", error.message());
-        }
+    fn load(&self, mut models: Vec<(String, Origin)>, files: Files, cause: fn() -> Cause) {
+        models.iter_mut().zip(files).for_each(|((_, origin), file)| origin.set_file(file));
+        self.server.models.load_together(models, cause);
     }
 }
 
-/// Paths in the configuration count from its folder, and there may be no file at all.
-fn parse(path: &Path, text: &str) -> anyhow::Result<Config> {
-    Config::of_file(&Path::new(".").join(path), text)
+/// `None` if no port is for it.
+fn make_gateway(arguments: &Arguments, server: &Server, ports: &Ports) -> Option<Arc<Gateway>> {
+    let is_on_loopback = (ports.iter().filter(|(port, _)| *port != Port::Metrics))
+        .map(|(_, socket)| socket.local_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback()))
+        .reduce(|one, other| one && other)?;
+    let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
+    let repositories = repositories.filter_map(|path| path::absolute(path).ok()).collect();
+    let Server { models, access, devices, .. } = server;
+    let gateway =
+        Gateway::new(models.clone(), access.clone(), devices.clone(), repositories, is_on_loopback);
+    let own = Arc::downgrade(&gateway);
+    server.gateway_status.get_or_init(|| Box::new(move || Some(own.upgrade()?.status())));
+    Some(gateway)
 }
 
-async fn report_readiness(server: Arc<Server>) {
-    while server.models.unreadiness(|_| false).is_some() {
-        tokio::time::sleep(READINESS_GLANCE).await;
+async fn report_readiness(models: Models, link: SupervisorLink) {
+    while models.unreadiness(|_| false).is_some() {
+        tokio::time::sleep(READINESS_POLL).await;
     }
-    supervisor_link::report(&Stage::Ready, None);
+    link.report(Report::Ready);
 }
 
 /// After a fault every call to the driver fails, and only a new process can use the GPU again.

@@ -50,7 +50,7 @@ fn it_is_not_ready_until_its_models_are_back_and_says_why() {
     spy.hold_runs();
     daemon.crash(Signal::KILL);
     let warm_up = spy.next_run();
-    assert_eq!(warm_up.pid, daemon.pid(), "the model's trial is not repeated");
+    assert_eq!(warm_up.pid, daemon.pid(), "the model's sandbox load is not repeated");
     let reason = String::from_utf8(ready().stderr).unwrap();
     assert!(reason.contains("loading [\"double\"]") && reason.contains("killed"), "{reason}");
     spy.stop_holding();

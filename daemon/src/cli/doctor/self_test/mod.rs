@@ -145,7 +145,7 @@ impl Pair {
             (Some(status), _) => step.failed(format!("the daemon ended ({status})")),
             (None, Ok(outcome)) => outcome.finding,
             (None, Err(ending)) => {
-                step.failed(format!("the client {ending}{}", self.client.last_words()))
+                step.failed(format!("the client {ending}{}", self.client.last_error()))
             }
         }
     }

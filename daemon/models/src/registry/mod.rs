@@ -1,0 +1,12 @@
+//! What stands behind each name, and a request's way to it.
+
+pub mod budget;
+mod found;
+mod models;
+mod providers;
+pub mod served;
+pub mod table;
+
+pub use self::found::Found;
+pub use self::models::{ModelState, Models};
+pub use self::providers::{LINGER, Offer};

@@ -1,0 +1,7 @@
+//! A model that runs on an engine.
+
+mod model;
+pub mod model_warmup;
+mod reshape;
+
+pub use self::model::{Candidate, Identity, Model, replaced};
