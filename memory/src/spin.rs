@@ -94,10 +94,12 @@ impl Spinner {
         let (longest, mut now, mut lost) =
             (self.allowance(longest, started), started, Duration::ZERO);
         let succeeded = loop {
-            let succeeded = burst(Some(now));
+            if burst(Some(now)) {
+                break true;
+            }
             now = Instant::now();
-            if succeeded || now > started + longest || lost > UNCONTESTED {
-                break succeeded;
+            if now > started + longest || lost > UNCONTESTED {
+                break false;
             }
             if now > started + FREE {
                 rustix::thread::sched_yield();

@@ -8,19 +8,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_protocol::BatchReason;
-use pillion_scheduler::Batch;
 use pillion_tensor::Layout;
 
+use super::instance::Label;
 use super::worker::Part;
 use crate::request::{Request, Shared};
 
 /// The most that wait. They can no longer be cancelled or passed.
 pub const DIRECT_CALLS: usize = 16;
+/// In bytes.
+const SMALL_INPUT: usize = 1 << 10;
 /// The time for which a thread is reserved counts against `run_timeout`, which must dwarf it.
 const LEAST_RUN_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub struct DirectCalls {
+    max_batch: usize,
     /// Both spare a look under the lock.
     is_open: AtomicBool,
     has_waiting: AtomicBool,
@@ -33,31 +35,34 @@ struct State {
     priority: i32,
     inputs: Vec<Layout>,
     rows: Option<Range<usize>>,
-    /// 1 if two requests could share a batch.
+    /// How many may wait.
     room: usize,
     waiting: VecDeque<Shared>,
 }
 
 impl DirectCalls {
-    pub fn new(run_timeout: Duration) -> Option<Self> {
-        (run_timeout >= LEAST_RUN_TIMEOUT).then(Self::default)
+    /// `None` for a model whose settings give the scheduler a say in every batch.
+    pub fn new(label: &Label, max_batch: usize) -> Option<Self> {
+        let is_fit = label.run_timeout? >= LEAST_RUN_TIMEOUT
+            && label.max_wait.is_none_or(|wait| wait.is_zero())
+            && label.latency_target.is_none();
+        let (is_open, has_waiting, state) = Default::default();
+        is_fit.then_some(Self { max_batch, is_open, has_waiting, state })
     }
 
-    /// Remembers a batch that is about to run. Gives whether its repeats could be direct calls.
-    pub fn learn(&self, batch: &Batch, parts: &[Part]) -> bool {
-        let room = match batch.reason {
-            BatchReason::Idle => 1,
-            BatchReason::Unbatched | BatchReason::Full => DIRECT_CALLS,
-            _ => return false,
-        };
-        let [Part { request, rows }] = parts else { return false };
-        let is_whole = rows.as_ref().is_none_or(|rows| Some(rows.len()) == request.rows());
-        if batch.is_contested || !is_whole || !is_plain(request) {
+    /// Remembers a request that is about to run. Gives whether its repeats could be direct calls.
+    pub fn learn(&self, Part { request, rows }: &Part) -> bool {
+        let is_whole =
+            rows.as_ref().is_none_or(|it| !it.is_empty() && Some(it.len()) == request.rows());
+        if !is_whole || !is_plain(request) {
             return false;
         }
         let state = &mut *self.state.lock();
         (state.connection, state.priority) = origin(request);
-        (state.rows, state.room) = (rows.clone(), room);
+        // Whether larger rows gain from sharing a batch is for the scheduler to find out.
+        let is_small = request.inputs.iter().all(|input| input.data.len() <= SMALL_INPUT);
+        state.room = if rows.is_none() || is_small { DIRECT_CALLS } else { 1 };
+        state.rows = rows.clone();
         state.inputs.clear();
         state.inputs.extend(request.inputs.iter().map(|input| input.layout.clone()));
         true
@@ -99,10 +104,20 @@ impl DirectCalls {
         None
     }
 
-    pub fn take(&self) -> Option<Part> {
-        let state = &mut *self.has_waiting().then(|| self.state.lock())?;
-        self.has_waiting.store(state.waiting.len() > 1, Relaxed);
-        Some(Part { request: state.waiting.pop_front()?, rows: state.rows.clone() })
+    /// Puts as many as one batch takes in `parts`, if any are waiting.
+    pub fn take(&self, parts: &mut Vec<Part>) -> Option<BatchReason> {
+        let State { rows, waiting, .. } = &mut *self.has_waiting().then(|| self.state.lock())?;
+        let fitting = rows.as_ref().map_or(1, |rows| (self.max_batch / rows.len()).max(1));
+        let taken = waiting.drain(..fitting.min(waiting.len()));
+        parts.extend(taken.map(|request| Part { request, rows: rows.clone() }));
+        self.has_waiting.store(!waiting.is_empty(), Relaxed);
+        Some(match rows {
+            None => BatchReason::Unbatched,
+            Some(rows) if (parts.len() + waiting.len()) * rows.len() >= self.max_batch => {
+                BatchReason::Full
+            }
+            Some(_) => BatchReason::Idle,
+        })
     }
 
     /// Gives those that have not run.
@@ -110,8 +125,9 @@ impl DirectCalls {
         // An offer that is under way finishes first, and every later one sees this.
         let state = self.state.lock();
         self.stop();
+        self.has_waiting.store(false, Relaxed);
         drop(state);
-        std::iter::from_fn(|| Some(self.take()?.request))
+        std::iter::from_fn(|| self.state.lock().waiting.pop_front())
     }
 }
 
@@ -135,17 +151,18 @@ mod tests {
 
     use super::*;
     use crate::completions::Completions;
+    use crate::execute::worker::finish_all;
     use crate::request::tests::{Sink, urgency};
 
-    fn open_after(reason: BatchReason, sink: &std::sync::Arc<Sink>) -> DirectCalls {
-        let [left_other_shapes, is_contested, is_below_share] = [false; 3];
-        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share };
-        let (direct, request) = (DirectCalls::default(), sink.request(0, 4, urgency(1)));
-        let parts = [Part { request, rows: None }];
-        assert!(!direct.learn(&Batch { is_contested: true, ..batch }, &parts));
-        assert!(!direct.learn(&Batch { reason: BatchReason::Waited, ..batch }, &parts));
-        assert!(direct.learn(&batch, &parts));
-        Completions::scope(|done| parts.map(|part| part.request.finish(done)));
+    /// After a request of so many rows, each of one byte.
+    fn open_after(rows: usize, sink: &std::sync::Arc<Sink>) -> DirectCalls {
+        let (is_open, has_waiting, state) = Default::default();
+        let direct = DirectCalls { max_batch: 3 * rows, is_open, has_waiting, state };
+        let piece = Part { request: sink.request(0, rows, urgency(1)), rows: Some(1..rows) };
+        assert!(!direct.learn(&piece));
+        let whole = Part { rows: Some(0..rows), ..piece };
+        assert!(direct.learn(&whole));
+        Completions::scope(|done| whole.request.finish(done));
         direct.open();
         direct
     }
@@ -162,7 +179,7 @@ mod tests {
     #[test]
     fn only_a_repeat_that_leaves_nothing_to_decide_is_taken() {
         let (sink, usual) = (Sink::new().0, urgency(1));
-        let direct = open_after(BatchReason::Idle, &sink);
+        let direct = open_after(4, &sink);
         let mut suspect = usual;
         suspect.owner.is_suspect = true;
         let others = [
@@ -175,17 +192,25 @@ mod tests {
         assert!(!others.iter().any(|&other| is_taken(&direct, sink.request(1, 4, other))));
         assert!(!is_taken(&direct, sink.request(1, 5, usual)));
         assert!(is_taken(&direct, sink.request(2, 4, usual)));
-        // These two could share a batch.
-        assert!(!is_taken(&direct, sink.request(3, 4, usual)));
         assert_eq!(close(&direct), [2]);
         assert!(!is_taken(&direct, sink.request(4, 4, usual)));
     }
 
     #[test]
-    fn a_bounded_number_wait_in_their_order() {
+    fn a_bounded_number_wait_in_their_order_and_small_ones_share_batches() {
         let sink = Sink::new().0;
-        let direct = open_after(BatchReason::Unbatched, &sink);
-        (0..100).for_each(|id| _ = is_taken(&direct, sink.request(id, 4, urgency(1))));
-        assert_eq!(close(&direct), Vec::from_iter(0..DIRECT_CALLS as u64));
+        let (small, large, mut parts) = (open_after(4, &sink), open_after(2000, &sink), Vec::new());
+        for id in 0..100 {
+            is_taken(&small, sink.request(id, 4, urgency(1)));
+            is_taken(&large, sink.request(id, 2000, urgency(1)));
+        }
+        for (direct, reason, requests) in
+            [(&small, BatchReason::Full, 3), (&large, BatchReason::Idle, 1)]
+        {
+            assert_eq!((direct.take(&mut parts), parts.len()), (Some(reason), requests));
+            Completions::scope(|done| finish_all(&mut parts, done));
+        }
+        assert_eq!(close(&small), Vec::from_iter(3..DIRECT_CALLS as u64));
+        assert_eq!(large.take(&mut parts), None);
     }
 }

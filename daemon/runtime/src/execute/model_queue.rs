@@ -89,7 +89,8 @@ impl ModelQueue {
         let id = state.scheduler.add_queue(policy, concurrency > 0);
         state.queues.insert(id, (poll_group.clone(), label.clone()));
         drop(state);
-        let direct = (concurrency == 1).then(|| DirectCalls::new(label.run_timeout?)).flatten();
+        let direct =
+            (concurrency == 1).then(|| DirectCalls::new(label, policy.max_batch)).flatten();
         let (plan, label, (inline, leaving)) = (plan.clone(), label.clone(), Default::default());
         Arc::new(Self {
             device,

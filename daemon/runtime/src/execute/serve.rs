@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use pillion_protocol::BatchReason;
 use pillion_scheduler::{Batch, RunId, Step};
 
 use super::direct::{DIRECT_CALLS, DirectCalls};
@@ -41,11 +42,12 @@ pub fn serve(queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
     group.arrive();
     while let Some(running) = thread.next_batch() {
         let (batch, direct) = (running.batch, queue.direct.as_ref());
-        let direct =
-            direct.filter(|it| group.rings.is_polling() && it.learn(&batch, &thread.parts));
+        let direct = direct.filter(|it| {
+            !batch.is_contested && group.rings.is_polling() && it.learn(&thread.parts[0])
+        });
         thread.run_batch(running);
         let is_brief = PollGroup::is_brief(thread.took);
-        // What is queued runs first, so the rings wait for that or direct calls would never start.
+        // Direct calls start only on an empty queue, so the rings wait while a short one drains.
         match direct.filter(|_| is_brief && queue.queued() < DIRECT_CALLS) {
             Some(direct) => thread.serve_directly(direct, batch),
             None => group.rings.poll(thread.ended),
@@ -132,9 +134,9 @@ impl<W: Worker> Thread<'_, W> {
             let (end, mut busy) = (self.ended + RESERVATION, Duration::ZERO);
             while self.ended < end
                 && PollGroup::is_brief(self.took)
-                && self.next_direct(direct, end)
+                && let Some(reason) = self.next_direct(direct, end)
             {
-                self.run_direct(run, batch);
+                self.run_direct(run, Batch { reason, left_other_shapes: false, ..batch });
                 busy += self.took;
             }
             poll_group.arrive();
@@ -149,14 +151,13 @@ impl<W: Worker> Thread<'_, W> {
         self.done.deliver();
     }
 
-    /// Gives whether a direct call came by `end`, and then it is in `parts`.
-    fn next_direct(&mut self, direct: &DirectCalls, end: Instant) -> bool {
+    /// Fills `parts` with direct calls, if any come by `end`.
+    fn next_direct(&mut self, direct: &DirectCalls, end: Instant) -> Option<BatchReason> {
         let PollGroup { rings, poller, .. } = &*self.queue.poll_group;
         let mut now = self.ended;
         while direct.is_open() && now < end {
-            if let Some(part) = direct.take() {
-                self.parts.push(part);
-                return true;
+            if let Some(reason) = direct.take(&mut self.parts) {
+                return Some(reason);
             }
             if !rings.spin(poller, now, || direct.has_waiting() || !direct.is_open()) {
                 break;
@@ -165,16 +166,18 @@ impl<W: Worker> Thread<'_, W> {
                 now = Instant::now();
             }
         }
-        false
+        None
     }
 
     fn run_direct(&mut self, run: RunId, batch: Batch) {
         let (meter, started) = (&self.queue.meter, self.parts[0].request.urgency.arrived);
-        let (outline, started) =
-            (meter.outline(&batch, 1, count_rows(&self.parts)), started.max(self.ended));
+        let (outline, started) = (
+            meter.outline(&batch, self.parts.len(), count_rows(&self.parts)),
+            started.max(self.ended),
+        );
         self.run_parts(run, batch);
-        self.ended = Instant::now();
         self.done.deliver();
+        self.ended = Instant::now();
         self.took = self.ended - started;
         meter.note_batch(outline, started..self.ended, self.took);
     }
