@@ -61,9 +61,20 @@ demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
 	@echo 'This build is not optimised. `make bench` measures a release build.'
 
-bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients
+# BASELINE names a commit for the case `baseline` to race against.
+BASELINE_BUILD := $(if $(BASELINE),.cache/baseline/$(shell git rev-parse --short $(BASELINE))/target/release)
+
+bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients $(BASELINE_BUILD:%=%/noop-rust)
 	cargo build --locked --release -p pillion-bench
-	PILLION=$(VENV)/bin/pillion $(TARGET)/release/pillion-bench $(CASES)
+	$(BASELINE_BUILD:%=PILLION_BASELINE=$(CURDIR)/%) PILLION=$(VENV)/bin/pillion \
+		$(TARGET)/release/pillion-bench $(CASES)
+
+.cache/baseline/%/target/release/noop-rust: tests/bench/src/bin/noop-rust.rs
+	mkdir -p .cache/baseline/$*
+	git archive $* | tar --extract --directory .cache/baseline/$*
+	install -D -m 644 $< .cache/baseline/$*/$<
+	cd .cache/baseline/$* && cargo build --locked --release --target-dir target \
+		-p pillion-daemon -p pillion-bench --bin pillion --bin noop-rust
 
 bench-rapidocr: setup .venv/.tests
 	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion

@@ -2,27 +2,43 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use pillion_access::Access;
 use pillion_config::{Settings, is_builtin};
 use pillion_memory::{Region, ring};
-use pillion_models::{Cause, Event, LoadRequest, Origin};
+use pillion_models::{Cause, Event, LoadRequest, Models, Origin};
 use pillion_protocol::{
     Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
 };
-use pillion_runtime::observe::trace;
+use pillion_runtime::execute::Devices;
+use pillion_runtime::observe::{Status, trace};
 use pillion_runtime::quota::Resource;
 
-use super::Server;
 use super::calls::Calls;
+use super::clients::Clients;
 use super::importer::Importer;
 use super::peer::Peer;
 use super::regions::Regions;
 
+/// Gives the daemon's status, with the models that pass the test.
+pub type StatusSource = Arc<dyn Fn(&dyn Fn(&str) -> bool) -> Status + Send + Sync>;
+
+/// What clients' messages can reach.
+pub struct Services {
+    pub models: Models,
+    pub access: Arc<Access>,
+    pub devices: Arc<Devices>,
+    pub clients: Arc<Clients>,
+    pub status: StatusSource,
+    /// Whether rings that clients offer are taken up.
+    pub takes_rings: AtomicBool,
+}
+
 pub struct Dispatcher {
-    server: Arc<Server>,
+    services: Arc<Services>,
     peer: Arc<Peer>,
     regions: Arc<Mutex<Regions>>,
     importer: Importer,
@@ -33,12 +49,12 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Self {
+    pub fn new(services: Arc<Services>, peer: Arc<Peer>) -> Self {
         let regions = Arc::default();
         Self {
             importer: Importer::new(&regions, &peer),
             calls: Calls::new(&peer, &regions),
-            server,
+            services,
             peer,
             regions,
             is_greeted: false,
@@ -81,8 +97,8 @@ impl Dispatcher {
         let name = hello.name().unwrap_or_default();
         let name = printable(name);
         let name = &name[..name.floor_char_boundary(limits::CLIENT_NAME_BYTES)];
-        self.peer.introduce(name, hello.container(), hello.process(), &self.server.access)?;
-        self.server.clients.lock().names.arrive(self.peer.uid, name);
+        self.peer.introduce(name, hello.container(), hello.process(), &self.services.access)?;
+        self.services.clients.note_name(self.peer.uid, name);
         trace::client(self.peer.id, name);
         self.is_greeted = true;
         let welcome = |builder: &mut Builder| {
@@ -99,7 +115,7 @@ impl Dispatcher {
 
     /// A refusal needs no reply: the client goes on using the socket.
     fn take_up_rings(&mut self, file: Option<OwnedFd>) -> Option<()> {
-        let is_welcome = self.server.takes_rings.load(Ordering::Relaxed) && !self.has_rings;
+        let is_welcome = self.services.takes_rings.load(Ordering::Relaxed) && !self.has_rings;
         let file = file.filter(|_| is_welcome)?;
         let region = Region::map_sealed(file.as_fd(), 0, ring::RINGS_BYTES).ok()?;
         let (writer, reader) = ring::of_daemon(&region).ok()?;
@@ -111,13 +127,13 @@ impl Dispatcher {
 
     /// After an error, the caller replies.
     fn dispatch(&mut self, Frame { message, descriptor, bytes }: Frame<'_>) -> Result<()> {
-        let Self { server, peer, regions, importer, calls, .. } = self;
+        let Self { services, peer, regions, importer, calls, .. } = self;
         let id = message.id();
         if let Some(again) = message.body_as_repeat().filter(|_| id != 0) {
-            (calls.repeat(id, again.call(), again.timeout_us(), &server.models))
+            (calls.repeat(id, again.call(), again.timeout_us(), &services.models))
                 .inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_infer().filter(|_| id != 0) {
-            (calls.infer(id, request, bytes, &server.models))
+            (calls.infer(id, request, bytes, &services.models))
                 .inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_forget() {
             calls.forget(request.call());
@@ -136,29 +152,29 @@ impl Dispatcher {
             calls.check_again();
             peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
-            peer.cancel(Some(cancel.request()), &server.devices);
+            peer.cancel(Some(cancel.request()), &services.devices);
         } else if let Some(credit) = message.body_as_credit() {
             peer.credit(credit.request(), credit.parts() as usize);
         } else if message.body_as_return().is_some() || id == 0 {
             // What follows is only of use with its reply.
         } else if let Some(request) = message.body_as_get_model() {
-            find_model(id, request.name(), server, peer)?;
+            find_model(id, request.name(), services, peer)?;
         } else if let Some(request) = message.body_as_load() {
-            let stays = |name: &&str| server.models.has_precedence(name, request.fingerprint());
+            let stays = |name: &&str| services.models.has_precedence(name, request.fingerprint());
             match request.name().filter(|_| request.if_absent()).filter(stays) {
-                Some(name) => find_model(id, name, server, peer)?,
-                None => server.models.load(load_request(id, request, descriptor, peer)?)?,
+                Some(name) => find_model(id, name, services, peer)?,
+                None => services.models.load(load_request(id, request, descriptor, peer)?)?,
             }
         } else if let Some(request) = message.body_as_provide() {
-            provide(id, request, server, peer)?;
+            provide(id, request, services, peer)?;
         } else if let Some(request) = message.body_as_unload() {
             let (claim, asker) = (peer.account().claim(Resource::Loads, 1)?, Arc::downgrade(peer));
-            server.models.unload(request.name(), Some(peer.rights()), move |outcome| {
+            services.models.unload(request.name(), Some(peer.rights()), move |outcome| {
                 drop(claim);
                 _ = asker.upgrade().map(|peer| peer.reply_done(id, outcome))
             })?;
         } else if message.body_as_get_status().is_some() {
-            server.send_status(id, peer)?;
+            send_status(id, services, peer)?;
         } else {
             fail!(
                 InvalidRequest,
@@ -170,23 +186,53 @@ impl Dispatcher {
     }
 }
 
-fn find_model(id: u64, name: &str, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+/// It takes too long for a thread that also reads requests.
+fn send_status(id: u64, services: &Services, peer: &Arc<Peer>) -> Result<()> {
+    let claim = peer.account().claim(Resource::Requests, 1)?;
+    let (source, asker) = (services.status.clone(), Arc::downgrade(peer));
+    peer.runtime.spawn(async move {
+        let Some(peer) = asker.upgrade() else { return };
+        let _turn = peer.status_turn.lock().await;
+        tokio::task::yield_now().await;
+        if peer.is_closed() {
+            return;
+        }
+        let rights = peer.rights();
+        let mut status = source(&|model| rights.may_use(model));
+        if !rights.sees_others {
+            status.keep_to_user(peer.uid);
+        }
+        let json = serde_json::to_string(&status).expect("its keys are all strings");
+        drop(claim);
+        peer.reply_with(id, None, |it| {
+            body!(it, Status, StatusArgs { json: Some(it.create_string(&json)) })
+        });
+    });
+    Ok(())
+}
+
+fn find_model(id: u64, name: &str, services: &Services, peer: &Arc<Peer>) -> Result<()> {
     let (claim, asker) = (peer.account().claim(Resource::Requests, 1)?, Arc::downgrade(peer));
     let waiter = Box::new(move |info: Result<&ModelInfo>| {
         drop(claim);
         reply_with_model(&asker, id, info)
     });
-    server.models.when_loaded(name, &peer.rights(), waiter);
+    services.models.when_loaded(name, &peer.rights(), waiter);
     Ok(())
 }
 
-fn provide(id: u64, request: wire::Provide<'_>, server: &Server, peer: &Arc<Peer>) -> Result<()> {
+fn provide(
+    id: u64,
+    request: wire::Provide<'_>,
+    services: &Services,
+    peer: &Arc<Peer>,
+) -> Result<()> {
     let rights = peer.rights();
     rights.check_load().and(rights.check_use(request.name()))?;
     let (offer, account) = (crate::offer::decode(request)?, peer.account());
     let claim = account.claim(Resource::Loads, 1)?;
     let (models, credentials, asker) =
-        (server.models.clone(), peer.credentials(), Arc::downgrade(peer));
+        (services.models.clone(), peer.credentials(), Arc::downgrade(peer));
     // Finding its GPU may load a driver.
     peer.runtime.spawn_blocking(move || {
         let outcome = models.provide(offer, &credentials, &account);

@@ -1,18 +1,15 @@
-//! An `Infer` message as a request, and an answer as an `InferReply`.
+//! An `Infer` message as a request.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Instant;
 
 use pillion_access::Rights;
-use pillion_protocol::{Body, Builder, Result, body, error, fail, limits, shape, wire};
-use pillion_runtime::request::{
-    Answer, Asked, Data, Home, Placed, RequestBuilder, Spare, StepTally, Ticket,
-};
+use pillion_protocol::{Result, error, fail, limits, shape, wire};
+use pillion_runtime::request::{Data, RequestBuilder, Spare, Ticket};
 use pillion_scheduler::Urgency;
-use pillion_tensor::signature::{Port, Signature};
+use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, about};
-use smallvec::SmallVec;
 
 use super::peer::Peer;
 use super::regions::Regions;
@@ -93,46 +90,4 @@ fn layout(dtype: wire::DType, axes: Option<flatbuffers::Vector<'_, u64>>) -> Res
         .decode()
         .ok_or_else(|| error!(InvalidRequest, "expected a known type, got type {}", dtype.0))?;
     Ok(Layout { dtype, shape: shape::decode(axes) })
-}
-
-pub fn lists_outputs(ticket: Ticket, answer: &Answer<'_>) -> bool {
-    let is_known = |asked: &Asked| asked.place.is_some() && asked.expected.is_some();
-    !(ticket.is_kept && answer.steps.is_empty() && answer.asked.iter().all(is_known))
-}
-
-pub fn encode_reply(builder: &mut Builder, answer: &Answer<'_>) -> Body {
-    if answer.is_end {
-        return body!(builder, Done, DoneArgs {});
-    }
-    let encode = |(port, Placed { tensor, home }): (&Port, &Placed)| {
-        let extent = match home {
-            Home::Lent(block) => Some(wire::Extent::new(
-                block.region(),
-                block.offset() as u64,
-                tensor.data.len() as u64,
-            )),
-            Home::Given | Home::Inline => None,
-        };
-        let args = wire::TensorArgs {
-            name: Some(builder.create_string(&port.name)),
-            dtype: wire::DType::encode(tensor.layout.dtype),
-            shape: Some(shape::encode(builder, &tensor.layout.shape)),
-            extent: extent.as_ref(),
-            data: matches!(home, Home::Inline)
-                .then(|| builder.create_vector(&tensor.data.to_vec())),
-        };
-        wire::Tensor::create(builder, &args)
-    };
-    let outputs: SmallVec<[_; 8]> = answer.outputs().map(encode).collect();
-    let encode = |step: &StepTally| wire::Step::encode(builder, &step.name, step.runs, &step.stats);
-    let steps: SmallVec<[_; 8]> = answer.steps.iter().map(encode).collect();
-    body!(
-        builder,
-        InferReply,
-        InferReplyArgs {
-            outputs: Some(builder.create_vector(&outputs)),
-            stats: Some(wire::Stats::encode(builder, &answer.stats)),
-            steps: (!steps.is_empty()).then(|| builder.create_vector(&steps)),
-        }
-    )
 }

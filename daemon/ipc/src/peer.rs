@@ -24,7 +24,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::runtime::Handle;
 
-use super::infer;
+use super::reply;
 
 /// Unread replies count against the quota in steps of this, and any less is free.
 const BACKLOG_STEP: usize = 1 << 20;
@@ -469,7 +469,7 @@ impl ResponseSink for Peer {
     fn take_part(&self, ticket: Ticket, mut part: Answer<'_>, _: &mut Completions) {
         let state = &mut *self.state.lock();
         let envelope = Envelope { more: true, ..Envelope::new(ticket.id) };
-        if self.send(state, envelope, |builder| infer::encode_reply(builder, &part)).is_ok() {
+        if self.send(state, envelope, |builder| reply::encode_reply(builder, &part)).is_ok() {
             state.note_lent(&mut part);
             let controls = state.controls.get_mut(&ticket.id);
             controls.and_then(|it| it.unread.as_mut()).into_iter().for_each(|it| *it += 1);
@@ -494,7 +494,7 @@ impl ResponseSink for Peer {
         if state.is_closed {
             return self.shut(state);
         }
-        if outcome.as_ref().is_ok_and(|answer| !infer::lists_outputs(ticket, answer)) {
+        if outcome.as_ref().is_ok_and(|answer| !reply::lists_outputs(ticket, answer)) {
             let reply = FixedFrame::bare_reply(ticket.id, &receipt.stats);
             let sent = state.sender.send_fixed(self.socket.as_fd(), &reply);
             let _ = self.after_sending(state, sent);
@@ -502,7 +502,7 @@ impl ResponseSink for Peer {
         }
         let body = outcome
             .as_ref()
-            .map(|answer| |builder: &mut Builder| infer::encode_reply(builder, answer));
+            .map(|answer| |builder: &mut Builder| reply::encode_reply(builder, answer));
         if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
             outcome.iter_mut().for_each(|answer| state.note_lent(answer));
         }

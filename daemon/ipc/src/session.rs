@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_memory::ring::Reader;
@@ -11,15 +11,14 @@ use pillion_protocol::{Error, Fill, Receiver, Result, Violation, error};
 use pillion_runtime::execute::{EventSource, PollGroup, Polled, Poller, RingPoller, RingSource};
 use tokio::task::JoinHandle;
 
-use super::Server;
-use super::dispatch::Dispatcher;
+use super::dispatch::{Dispatcher, Services};
 use super::peer::Peer;
 
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
 pub struct Session {
-    pub peer: Arc<Peer>,
-    server: Arc<Server>,
+    peer: Arc<Peer>,
+    services: Arc<Services>,
     this: Weak<Self>,
     /// `None` once the connection has ended.
     open: Mutex<Option<Open>>,
@@ -44,22 +43,27 @@ enum RingState {
 }
 
 impl Session {
-    pub fn new(server: Arc<Server>, peer: Arc<Peer>) -> Arc<Self> {
+    pub fn new(services: &Arc<Services>, peer: Arc<Peer>) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let open = Open {
                 receiver: Receiver::default(),
-                dispatcher: Dispatcher::new(server.clone(), peer.clone()),
+                dispatcher: Dispatcher::new(services.clone(), peer.clone()),
                 poll_group: None,
                 ring: RingState::Parked,
                 greeting_timer: Some(tokio::spawn(end_if_silent(this.clone()))),
             };
-            Self { peer, server, this: this.clone(), open: Mutex::new(Some(open)) }
+            Self {
+                peer,
+                services: services.clone(),
+                this: this.clone(),
+                open: Mutex::new(Some(open)),
+            }
         })
     }
 
     pub fn start(&self) {
         let mut open = self.open.lock();
-        if let Err(error) = self.watch_from(&self.server.devices.reader) {
+        if let Err(error) = self.watch_from(&self.services.devices.reader) {
             self.end(&mut open, Some(error));
         }
     }
@@ -119,7 +123,7 @@ impl Session {
     fn watcher<'a>(&'a self, open: &'a Open) -> &'a Poller {
         open.poll_group
             .as_ref()
-            .map_or(&self.server.devices.reader, |poll_group| &poll_group.poller)
+            .map_or(&self.services.devices.reader, |poll_group| &poll_group.poller)
     }
 
     fn watch_from(&self, poller: &Poller) -> Result<()> {
@@ -130,7 +134,7 @@ impl Session {
 
     /// The client's queued work and its memory go with it.
     fn end(&self, open: &mut Option<Open>, fault: Option<Error>) {
-        let Self { peer, server, .. } = self;
+        let Self { peer, services, .. } = self;
         let Some(open) = open.take() else { return };
         if let Some(error) = fault {
             tracing::warn!(client = peer.id, "closing: {}", error.message());
@@ -139,14 +143,8 @@ impl Session {
         peer.close();
         open.greeting_timer.iter().for_each(JoinHandle::abort);
         self.watcher(&open).remove(peer.as_fd());
-        peer.cancel(None, &server.devices);
-        let mut clients = server.clients.lock();
-        clients.last_departure = Instant::now();
-        if open.dispatcher.is_greeted() {
-            clients.names.leave(&peer.status());
-        }
-        let _this = clients.sessions.remove(&peer.id);
-        drop(clients);
+        peer.cancel(None, &services.devices);
+        services.clients.remove(peer, open.dispatcher.is_greeted());
     }
 }
 

@@ -7,20 +7,16 @@
 //! With the argument `prepared`, it prepares the call. Those of the `python` case call a tiny ONNX
 //! model instead.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use pillion::Client;
 use pillion_suite::{Daemon, fixture};
 
 use crate::compare::{median, percentile};
-use crate::round_trip::Noop;
 use crate::verdict;
 
-pub const RUST_CLIENT: &str = "--rust-client";
 /// Where a process lands in memory moves its speed, so the race is run with several of each.
 const HEATS: usize = 5;
 const ROUNDS: usize = 30;
@@ -40,7 +36,7 @@ fn entries(is_prepared: bool) -> Result<Vec<Entry>> {
     let this = std::env::current_exe()?;
     let built = |name| command(this.with_file_name("../c").join(name), None, is_prepared);
     Ok(vec![
-        ("Rust", command(this.clone(), Some(RUST_CLIENT), is_prepared), None),
+        ("Rust", command(this.with_file_name("noop-rust"), None, is_prepared), None),
         ("C", built("noop-c"), Some(Target::MicrosecondsMore(1.0))),
         ("C++", built("noop-cpp"), Some(Target::MicrosecondsMore(1.0))),
         ("Python", python(is_prepared), Some(Target::MicrosecondsMore(10.0))),
@@ -122,11 +118,39 @@ pub fn python_calls() -> Result<()> {
     race("Model.infer of the same", places)
 }
 
-fn race(title: &str, mut entries: Vec<Entry>) -> Result<()> {
-    let daemon = Daemon::start(&["builtin:noop"]);
+/// Each build's Rust client calls that build's daemon.
+pub fn against_baseline() -> Result<()> {
+    let Some(folder) = std::env::var_os("PILLION_BASELINE").map(PathBuf::from) else {
+        println!("\nAgainst an earlier build: skipped, as `make bench` was given no BASELINE");
+        return Ok(());
+    };
+    let builds = [
+        ("the baseline", folder.join("noop-rust"), None),
+        ("this build", std::env::current_exe()?.with_file_name("noop-rust"), Some(0.4)),
+    ];
+    for (title, way) in
+        [("A prepared no-op by ring", "prepared"), ("With 8 in flight", "in-flight")]
+    {
+        let entries = builds.clone().map(|(name, program, target)| {
+            (name, command(program, Some(way), false), target.map(Target::Ratio))
+        });
+        race_on(&[folder.join("pillion"), pillion_suite::program()], title, entries.into())?;
+    }
+    Ok(())
+}
+
+fn race(title: &str, entries: Vec<Entry>) -> Result<()> {
+    race_on(&[pillion_suite::program()], title, entries)
+}
+
+/// The entries take `daemons` in turn.
+fn race_on(daemons: &[PathBuf], title: &str, mut entries: Vec<Entry>) -> Result<()> {
+    let start = |program| Daemon::launch(Command::new(program), |it| _ = it.arg("builtin:noop"));
+    let daemons: Vec<_> = daemons.iter().map(start).collect();
     let mut turns = vec![Vec::new(); entries.len()];
     for _ in 0..HEATS {
-        let started = entries.iter_mut().map(|(_, command, _)| Contender::start(command, &daemon));
+        let started = entries.iter_mut().zip(daemons.iter().cycle());
+        let started = started.map(|((_, command, _), daemon)| Contender::start(command, daemon));
         let mut contenders = started.collect::<Result<Vec<_>>>()?;
         for round in 0..ROUNDS {
             for at in (0..entries.len()).map(|turn| (round + turn) % entries.len()) {
@@ -149,28 +173,6 @@ fn race(title: &str, mut entries: Vec<Entry>) -> Result<()> {
             None => String::new(),
         };
         println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{ratio:>7.3}x{verdict}");
-    }
-    Ok(())
-}
-
-pub fn rust_client(is_prepared: bool) -> Result<()> {
-    let noop = Noop::of(&Client::connect()?)?;
-    let mut prepared = noop.request().prepare()?;
-    for calls in io::stdin().lines() {
-        let call = |_| {
-            let started = Instant::now();
-            if is_prepared {
-                prepared.run().map(drop)?
-            } else {
-                noop.call()?
-            }
-            Ok(started.elapsed())
-        };
-        let times = (0..calls?.parse::<usize>()?).map(call).collect::<Result<Vec<_>>>()?;
-        println!(
-            "{}",
-            times.iter().map(|time| format!("{} ", time.as_nanos())).collect::<String>()
-        );
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! `make bench`: each figure is a ratio to a floor or a peer in the same run.
 //! docs/performance.md gives the method.
 
-mod baseline;
 mod batching;
 mod clients;
 mod compare;
@@ -24,7 +23,7 @@ type Case = (&'static str, fn() -> anyhow::Result<()>);
 
 const CASES: [Case; 20] = [
     ("noop", round_trip::run),
-    ("baseline", baseline::run),
+    ("baseline", clients::against_baseline),
     ("triton", triton::run),
     ("pipeline", pipeline::run),
     ("many", processes::many),
@@ -51,9 +50,6 @@ fn main() -> anyhow::Result<()> {
         return round_trip::echo();
     }
     match &wanted[..] {
-        [flag, rest @ ..] if flag == clients::RUST_CLIENT => {
-            return clients::rust_client(!rest.is_empty());
-        }
         [flag, role @ ..] if flag == neighbours::NEIGHBOUR => return neighbours::play(role),
         [flag, role @ ..] if flag == fleet::MEMBER => return fleet::serve(role),
         [flag] if flag == pipeline::PROVIDERS => return pipeline::provide(),

@@ -238,3 +238,13 @@ pub struct Quarantine {
     pub pid: Option<u32>,
     pub reason: String,
 }
+
+impl Status {
+    /// Leaves out what would tell this user of others.
+    pub fn keep_to_user(&mut self, uid: u32) {
+        self.clients.retain(|client| client.uid == uid);
+        self.names.retain(|name| name.uid == Some(uid));
+        self.quarantined.retain(|entry| entry.uid.is_none_or(|other| other == uid));
+        self.models.iter_mut().for_each(|model| model.path = None);
+    }
+}

@@ -4,13 +4,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
 use pillion_access::{Access, GATEWAY_USER};
 use pillion_config::{Choice, Config, Port};
-use pillion_ipc::{History, Server};
+use pillion_ipc::{Clients, Server, StatusSource};
 use pillion_kserve::Gateway;
 use pillion_memory::device::{Failure, Service};
 use pillion_models::provider::Launcher;
@@ -25,7 +25,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::arguments::Arguments;
 use crate::cli::catalog;
-use crate::observe::{http, start_log};
+use crate::observe::{StatusParts, http, start_log};
 use crate::supervise::{
     CHILD_VARIABLE, Files, Inbox, Instruction, Past, Report, Startup, SupervisorLink,
 };
@@ -74,7 +74,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
             child => child?,
         };
         let outcome = child.serve(&mut inbox, listener, ports, is_first).await;
-        child.server.models.stop_providers();
+        child.server.services.models.stop_providers();
         outcome
     });
     trace::flush();
@@ -122,16 +122,45 @@ impl<'a> Child<'a> {
             scratch: scratch.into(),
             report: Box::new(move |name, it| reporter.report(Report::Model(name.into(), it))),
         })?;
-        let server = Server::new(models, access, devices, History { restarts, last_crash });
+        let gateway = is_on_loopback(ports).map(|is_on_loopback| {
+            let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
+            let repositories = repositories.filter_map(|path| path::absolute(path).ok()).collect();
+            Gateway::new(
+                models.clone(),
+                access.clone(),
+                devices.clone(),
+                repositories,
+                is_on_loopback,
+            )
+        });
+        let (clients, takes_rings) = (Arc::new(Clients::default()), true.into());
+        let parts = StatusParts {
+            models: models.clone(),
+            access: access.clone(),
+            devices: devices.clone(),
+            clients: clients.clone(),
+            gateway: gateway.clone(),
+            started: Instant::now(),
+            restarts,
+            last_crash,
+        };
+        let status: StatusSource = Arc::new(move |may_see| parts.status(may_see));
+        let server = Server::new(pillion_ipc::Services {
+            models,
+            access,
+            devices,
+            clients,
+            status,
+            takes_rings,
+        });
         let dying = server.clone();
         fatal::add_hook(move |reason, _| {
             dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
         });
-        let gateway = make_gateway(arguments, &server, ports);
         let child = Self { arguments, config_path, server, gateway, link };
         child.configure(config)?;
         for (name, uid) in offered {
-            child.server.models.expect(name, Some(uid), LINGER);
+            child.server.services.models.expect(name, Some(uid), LINGER);
         }
         Ok(child)
     }
@@ -151,12 +180,12 @@ impl<'a> Child<'a> {
         let listener = UnixListener::from_std(listener.into())?;
         let metrics = ports.extract_if(.., |(port, _)| *port == Port::Metrics).next();
         let metrics = metrics.map(|(_, socket)| TcpListener::from_std(socket)).transpose()?;
-        let shown = server.clone();
-        let status = Arc::new(move || shown.status());
+        let source = server.services.status.clone();
+        let status = Arc::new(move || source(&|_| true));
         tokio::spawn(async move { http::serve(metrics.as_ref(), status).await });
         gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
         link.report(Report::Started);
-        tokio::spawn(report_readiness(server.models.clone(), link.clone()));
+        tokio::spawn(report_readiness(server.services.models.clone(), link.clone()));
 
         let idle_exit = self.arguments.idle_exit.filter(|_| gateway.is_none());
         let idle_time =
@@ -170,7 +199,7 @@ impl<'a> Child<'a> {
             }
         }
         drop(listener);
-        server.models.close();
+        server.services.models.close();
         tracing::info!("stopping once the accepted requests are answered");
         let drain_gateway = async {
             if let Some(gateway) = gateway {
@@ -190,7 +219,9 @@ impl<'a> Child<'a> {
         while let Some((instruction, files)) = inbox.recv().await {
             match instruction {
                 Instruction::Load(models) => self.load(models, files, || Cause::Reload),
-                Instruction::Unload(name) => _ = self.server.models.unload(&name, None, drop),
+                Instruction::Unload(name) => {
+                    _ = self.server.services.models.unload(&name, None, drop)
+                }
                 Instruction::Configure(text) => {
                     let config = Config::of_file(&self.config_path, &text);
                     match config.and_then(|config| self.configure(config)) {
@@ -199,7 +230,7 @@ impl<'a> Child<'a> {
                     }
                 }
                 Instruction::Quarantine(list) => {
-                    self.server.access.set_quarantine(list);
+                    self.server.services.access.set_quarantine(list);
                     self.server.review_rights();
                 }
                 Instruction::Start(_) | Instruction::Stop => return,
@@ -220,35 +251,27 @@ impl<'a> Child<'a> {
         if let Some(gateway) = &self.gateway {
             rules.users.insert(Some(GATEWAY_USER), gateway.configure(config)?);
         }
-        server.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
+        server.services.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
         let budget = config.model_memory.map(|size| size.0 as usize);
-        server.models.configure(engine.or(config.engine).unwrap_or_default(), budget);
-        server.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
-        server.access.set_rules(rules);
+        server.services.models.configure(engine.or(config.engine).unwrap_or_default(), budget);
+        server.services.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
+        server.services.access.set_rules(rules);
         server.review_rights();
-        server.models.launch(config);
+        server.services.models.launch(config);
         Ok(())
     }
 
     fn load(&self, mut models: Vec<(String, Origin)>, files: Files, cause: fn() -> Cause) {
         models.iter_mut().zip(files).for_each(|((_, origin), file)| origin.set_file(file));
-        self.server.models.load_together(models, cause);
+        self.server.services.models.load_together(models, cause);
     }
 }
 
-/// `None` if no port is for it.
-fn make_gateway(arguments: &Arguments, server: &Server, ports: &Ports) -> Option<Arc<Gateway>> {
-    let is_on_loopback = (ports.iter().filter(|(port, _)| *port != Port::Metrics))
+/// Whether all of the gateway's ports are. `None` if it has none.
+fn is_on_loopback(ports: &Ports) -> Option<bool> {
+    (ports.iter().filter(|(port, _)| *port != Port::Metrics))
         .map(|(_, socket)| socket.local_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback()))
-        .reduce(|one, other| one && other)?;
-    let repositories = arguments.paths.iter().filter(|path| catalog::is_repository(path));
-    let repositories = repositories.filter_map(|path| path::absolute(path).ok()).collect();
-    let Server { models, access, devices, .. } = server;
-    let gateway =
-        Gateway::new(models.clone(), access.clone(), devices.clone(), repositories, is_on_loopback);
-    let own = Arc::downgrade(&gateway);
-    server.gateway_status.get_or_init(|| Box::new(move || Some(own.upgrade()?.status())));
-    Some(gateway)
+        .reduce(|one, other| one && other)
 }
 
 async fn report_readiness(models: Models, link: SupervisorLink) {
