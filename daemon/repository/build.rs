@@ -4,12 +4,8 @@ use std::path::PathBuf;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let compile = |files: &[&str]| -> Result<_, protox::Error> {
-        let mut compiler = protox::Compiler::new(["proto"])?;
-        compiler.include_imports(true).open_files(files)?;
-        Ok(compiler)
-    };
-    let all = compile(&["kserve.proto", "amd_config.proto"])?;
+    let mut all = protox::Compiler::new(["proto"])?;
+    all.open_files(["model_config.proto", "amd_config.proto"])?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), all.encode_file_descriptor_set())?;
     let mut config = prost_build::Config::new();

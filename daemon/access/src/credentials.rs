@@ -7,6 +7,9 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
+/// All who call the gateway. The kernel gives this number to no user.
+pub const GATEWAY_USER: u32 = u32::MAX;
+
 /// Who is at the other end of a socket.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Credentials {

@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 
 use rustix::fs::{self, FileType, OFlags};
 
-use super::Credentials;
+use super::credentials::Credentials;
 
 /// With the bits that it needs in a file's mode.
 #[derive(Clone, Copy)]

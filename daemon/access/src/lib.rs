@@ -15,13 +15,10 @@ use parking_lot::RwLock;
 use pillion_config::Rules;
 use pillion_runtime::quota::{Account, Ledger};
 
-pub use self::credentials::Credentials;
+pub use self::credentials::{Credentials, GATEWAY_USER};
 pub use self::files::{Mode, open_as};
 pub use self::quarantine::QuarantineList;
 pub use self::rights::Rights;
-
-/// All who call the gateway. The kernel gives this number to no user.
-pub const GATEWAY_USER: u32 = u32::MAX;
 
 /// The rules in force, and everyone's accounts.
 #[derive(Default)]

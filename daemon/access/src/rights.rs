@@ -6,7 +6,8 @@ use pillion_runtime::quota::Quota;
 use pillion_scheduler::{Owner, Urgency};
 use wildmatch::WildMatch;
 
-use super::{Credentials, GATEWAY_USER, QuarantineList};
+use super::credentials::{Credentials, GATEWAY_USER};
+use super::quarantine::QuarantineList;
 
 /// What the rules come to for one client.
 pub struct Rights {

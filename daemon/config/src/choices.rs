@@ -1,9 +1,9 @@
 //! The settings that take one of a few words, in a file and on the command line alike.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The engine that a user asks for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Choice {
     /// An AMD GPU if one can run the model, else an NVIDIA GPU, else the CPU
@@ -20,7 +20,7 @@ pub enum Choice {
 }
 
 /// What floats are computed in. Inputs and outputs keep their types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     Fp32,
@@ -36,15 +36,4 @@ pub enum LogFormat {
     Text,
     /// One object on each line
     Json,
-}
-
-impl Precision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp32 => "fp32",
-            Self::Tf32 => "tf32",
-            Self::Fp16 => "fp16",
-            Self::Bf16 => "bf16",
-        }
-    }
 }

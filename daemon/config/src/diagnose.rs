@@ -6,6 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 
+pub const FILE_BYTES: u64 = 1 << 20;
+
 /// A file that a user has written, of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> anyhow::Result<String> {
     read_open(File::open(path).with_context(|| format!("cannot read {path:?}"))?, path, limit)

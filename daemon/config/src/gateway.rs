@@ -8,7 +8,7 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::UserRule;
+use super::rules::UserRule;
 use super::values::{size, word};
 
 #[derive(Clone, Debug, Default, Deserialize)]

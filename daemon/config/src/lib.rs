@@ -23,13 +23,15 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
-pub use pillion_engine::has_extension;
 use serde::Deserialize;
 use toml::Spanned;
 
 pub use self::choices::{Choice, LogFormat, Precision};
+pub use self::diagnose::FILE_BYTES;
 pub use self::gateway::{Address, GatewaySettings, Port};
-pub use self::names::{builtin_name, is_builtin, split_version, versioned, without_version};
+pub use self::names::{
+    builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
+};
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::Preprocess;
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};
@@ -41,10 +43,9 @@ pub use self::values::{Count, LONGEST_WAIT, parse_time};
 
 /// Raise it only together with a migration from every earlier one.
 const FORMAT_VERSION: i64 = 1;
-pub const FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct Config {
     #[serde(rename = "version")]
     _version: Option<i64>,
@@ -55,15 +56,14 @@ pub struct Config {
     pub threads: Option<Count<1024>>,
     pub devices: Option<Vec<Selector>>,
     pub cache_dir: Option<PathBuf>,
-    #[serde(default, deserialize_with = "values::size")]
+    #[serde(deserialize_with = "values::size")]
     pub cache_size: Option<ByteSize>,
-    #[serde(default, deserialize_with = "values::size")]
+    #[serde(deserialize_with = "values::size")]
     pub pinned_memory: Option<ByteSize>,
-    #[serde(default)]
     pub pin_named: bool,
-    #[serde(default, deserialize_with = "values::time")]
+    #[serde(deserialize_with = "values::time")]
     pub slice: Option<Duration>,
-    #[serde(default, deserialize_with = "values::size")]
+    #[serde(deserialize_with = "values::size")]
     pub model_memory: Option<ByteSize>,
     pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,
@@ -71,23 +71,15 @@ pub struct Config {
     /// What runs the `model.py` files of repositories.
     pub python: Option<PathBuf>,
     /// For each model of a repository that enables one. Triton too needs both.
-    #[serde(default, deserialize_with = "values::size")]
+    #[serde(deserialize_with = "values::size")]
     pub response_cache: Option<ByteSize>,
-    #[serde(default)]
     pub gateway: GatewaySettings,
-    #[serde(default)]
     users: BTreeMap<User, UserRule>,
-    #[serde(default)]
     groups: BTreeMap<Group, UserRule>,
-    #[serde(default)]
     clients: BTreeMap<String, ClientRule>,
-    #[serde(default)]
     quotas: Quotas,
-    #[serde(default)]
     pub models: BTreeMap<Spanned<String>, Settings>,
-    #[serde(default)]
     pub providers: BTreeMap<Spanned<String>, Program>,
-    #[serde(default)]
     pub pipelines: BTreeMap<Spanned<String>, Definition>,
     /// The TOML that [`Definition::parse`] gives each pipeline from.
     #[serde(skip)]
@@ -119,8 +111,12 @@ struct Tables {
 
 impl Config {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = diagnose::read(path, FILE_BYTES)?;
-        Self::of_file(path, &text)
+        Self::of_file(path, &diagnose::read(path, FILE_BYTES)?)
+    }
+
+    /// For a file in the working folder that nobody has named.
+    pub fn read_if_own(path: &Path) -> anyhow::Result<Self> {
+        Self::of_file(path, &ownership::read_if_own(path)?)
     }
 
     /// `text` is what the file at `path` held.
@@ -138,13 +134,12 @@ impl Config {
                 _ => folder.join(&path),
             };
         }
-        let place = |name: &Spanned<String>| {
-            (
-                name.get_ref().clone(),
-                format!("{}: line {}", path.display(), diagnose::line(text, name.span().start)),
-            )
-        };
-        config.places = config.models.keys().map(place).collect();
+        for name in config.models.keys() {
+            let line = diagnose::line(text, name.span().start);
+            config
+                .places
+                .insert(name.get_ref().clone(), format!("{}: line {line}", path.display()));
+        }
         Ok(Self { folder, ..config })
     }
 

@@ -24,3 +24,7 @@ pub fn builtin_name(path: &Path) -> Option<&str> {
 pub fn is_builtin(path: &Path) -> bool {
     builtin_name(path).is_some()
 }
+
+pub fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}

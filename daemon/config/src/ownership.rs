@@ -8,40 +8,38 @@ use std::path::{self, Path};
 
 use anyhow::{Context, bail};
 
-use super::{Config, FILE_BYTES, diagnose};
+use super::diagnose::{self, FILE_BYTES};
 
 /// Names a folder whose configuration is read whoever owns it.
 const SAFE_DIRECTORY: &str = "PILLION_SAFE_DIRECTORY";
 
-impl Config {
-    /// `path` is in the working folder.
-    pub fn read_if_own(path: &Path) -> anyhow::Result<Self> {
-        let whole = path::absolute(path)?;
-        let folder = whole.parent().unwrap_or(&whole);
-        let safe = std::env::var_os(SAFE_DIRECTORY).filter(|it| Path::new(it).is_absolute());
-        if safe.is_some_and(|safe| fs::canonicalize(safe).is_ok_and(|safe| safe == folder)) {
-            return Self::read(path);
-        }
-        let unreadable = || format!("cannot read {path:?}");
-        let check = |what: &str, metadata: io::Result<Metadata>| {
-            let owner = metadata.with_context(unreadable)?.uid();
-            if !is_trusted(owner) {
-                bail!(
-                    "{whole:?} is not read, since {what} belongs to user {owner} and it can run \
-                     commands; if you trust it, name it with `pillion serve --config`, or set \
-                     {SAFE_DIRECTORY} to {folder:?}"
-                );
-            }
-            Ok(())
-        };
-        check("it", path.symlink_metadata())?;
-        check("its folder", fs::metadata("."))?;
-        // Opening a FIFO would block.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let file = file.with_context(unreadable)?;
-        check("the file that it leads to", file.metadata())?;
-        Self::of_file(path, &diagnose::read_open(file, path, FILE_BYTES)?)
+/// `path` is in the working folder.
+pub fn read_if_own(path: &Path) -> anyhow::Result<String> {
+    let whole = path::absolute(path)?;
+    let folder = whole.parent().unwrap_or(&whole);
+    let safe = std::env::var_os(SAFE_DIRECTORY).filter(|it| Path::new(it).is_absolute());
+    if safe.is_some_and(|safe| fs::canonicalize(safe).is_ok_and(|safe| safe == folder)) {
+        return diagnose::read(path, FILE_BYTES);
     }
+    let unreadable = || format!("cannot read {path:?}");
+    let check = |what: &str, metadata: io::Result<Metadata>| {
+        let owner = metadata.with_context(unreadable)?.uid();
+        if !is_trusted(owner) {
+            bail!(
+                "{whole:?} is not read, since {what} belongs to user {owner} and it can run \
+                 commands; if you trust it, name it with `pillion serve --config`, or set \
+                 {SAFE_DIRECTORY} to {folder:?}"
+            );
+        }
+        Ok(())
+    };
+    check("it", path.symlink_metadata())?;
+    check("its folder", fs::metadata("."))?;
+    // Opening a FIFO would block.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = file.with_context(unreadable)?;
+    check("the file that it leads to", file.metadata())?;
+    diagnose::read_open(file, path, FILE_BYTES)
 }
 
 /// Root could do anything anyway, and under sudo it acts for the user who called it.

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use pillion_protocol::{DType, Result, error, fail, limits};
 use pillion_tensor::signature::{IndexedAxis, Port, Signature, find_port};
 use pillion_tensor::{Padding, about, values};
 use serde::{Deserialize, Deserializer, de};
 
-use super::Count;
+use super::values::Count;
 
 const BUCKETS: usize = 256;
 
@@ -29,9 +30,7 @@ enum Fill {
 
 fn buckets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize>, D::Error> {
     let counts = Vec::<Count<{ 1 << 24 }>>::deserialize(deserializer)?;
-    let mut buckets: Vec<usize> = counts.into_iter().map(|count| count.0).collect();
-    buckets.sort_unstable();
-    buckets.dedup();
+    let buckets = counts.into_iter().map(|count| count.0).sorted().dedup().collect_vec();
     if !(1..=BUCKETS).contains(&buckets.len()) {
         return Err(de::Error::custom(format!("expected 1 to {BUCKETS} buckets")));
     }
@@ -57,12 +56,8 @@ impl Pad {
         let fill = |port: &Port| port.is_free(axis).then(|| self.fill(port)).transpose();
         let fills: Vec<_> = ports.iter().map(fill).collect::<Result<_>>()?;
         if fills.iter().all(Option::is_none) {
-            let specs: Vec<_> = ports.iter().map(|port| port.spec().to_string()).collect();
-            fail!(
-                InvalidRequest,
-                "pad: axis {axis} is free in no input; the inputs are {}",
-                specs.join(", ")
-            );
+            let specs = ports.iter().map(Port::spec).join(", ");
+            fail!(InvalidRequest, "pad: axis {axis} is free in no input; the inputs are {specs}");
         }
         Ok(Padding { axis, buckets: self.buckets.clone(), fills, trimmed: Vec::new() })
     }

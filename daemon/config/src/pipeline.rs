@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use pillion_protocol::{DType, Result, fail, wire};
 use pillion_tensor::signature::Port;
 use serde::{Deserialize, Deserializer, de};
 
+use super::diagnose::FILE_BYTES;
 use super::values::{self, size};
 
 /// For each name, a tensor: an input of the pipeline, or `STEP.OUTPUT`.
@@ -51,8 +53,8 @@ struct Described {
 
 impl Definition {
     pub fn parse(text: &str) -> Result<Self> {
-        if text.len() as u64 > super::FILE_BYTES {
-            fail!(InvalidRequest, "a pipeline has at most {} bytes", super::FILE_BYTES);
+        if text.len() as u64 > FILE_BYTES {
+            fail!(InvalidRequest, "a pipeline has at most {FILE_BYTES} bytes");
         }
         values::parse(text)
     }
@@ -94,7 +96,7 @@ fn dtype<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DType>, D:
     let name = String::deserialize(deserializer)?;
     let all = || wire::DType::ENUM_VALUES.iter().filter_map(|dtype| dtype.decode());
     all().find(|dtype| dtype.name() == name).map(Some).ok_or_else(|| {
-        let names: Vec<_> = all().map(DType::name).collect();
-        de::Error::custom(format!("unknown type {name:?}; the types are {}", names.join(", ")))
+        let names = all().map(DType::name).join(", ");
+        de::Error::custom(format!("unknown type {name:?}; the types are {names}"))
     })
 }

@@ -1,5 +1,6 @@
 //! The `preprocess` setting, and what it means for one model's inputs.
 
+use itertools::Itertools;
 use pillion_onnx::frames::{AxisOrder, FrameSteps};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::{Axis, Port, Signature, find_port};
@@ -115,18 +116,15 @@ impl Preprocess {
         }
         let is_image = |port: &&Port| holds_floats(port) && image_axes(port).is_some();
         let images: Vec<_> = ports.iter().filter(is_image).collect();
-        let specs = || ports.iter().map(|port| port.spec().to_string()).collect::<Vec<_>>();
+        let specs = ports.iter().map(Port::spec).join(", ");
         match (&images[..], ports) {
             (&[only], _) | (_, [only]) => Ok(only),
-            ([], _) => fail!(
-                InvalidRequest,
-                "no input holds floats on 4 axes; the inputs are [{}]",
-                specs().join(", ")
-            ),
+            ([], _) => {
+                fail!(InvalidRequest, "no input holds floats on 4 axes; the inputs are [{specs}]")
+            }
             _ => fail!(
                 InvalidRequest,
-                "several inputs could take frames, so name one with `input`; the inputs are {}",
-                specs().join(", ")
+                "several inputs could take frames, so name one with `input`; the inputs are {specs}"
             ),
         }
     }

@@ -6,8 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
 
-use super::Count;
-use super::values::{self, size, time, wait};
+use super::values::{self, Count, size, time, wait};
 
 pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 

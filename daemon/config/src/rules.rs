@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
 
-use super::Count;
-use super::values::{size, word};
+use super::values::{Count, size, word};
 
 pub type Weight = Count<10_000>;
 type Amount = Option<Count<{ 1 << 30 }, 0>>;
@@ -80,7 +79,7 @@ pub struct Group(pub u32);
 pub struct SocketMode(pub u32);
 
 impl Quotas {
-    /// Those of a user, a container or a process, in the order of `access::Resource`.
+    /// Those of a user, a container or a process, in the order of `quota::Resource`.
     pub fn at(&self, level: usize) -> [Option<usize>; 9] {
         let limits = [&self.user, &self.container, &self.process][level];
         let count = |count: Amount| count.map(|count| count.0);
@@ -102,24 +101,21 @@ impl Quotas {
 impl<'de> Deserialize<'de> for User {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = word(deserializer)?;
-        if name == "*" {
-            return Ok(Self(None));
-        }
-        let uid = name.parse().ok().or_else(|| Some(uzers::get_user_by_name(&name)?.uid()));
-        let unknown =
-            || de::Error::custom(format!("no user is called {name:?} here; give its number"));
-        Ok(Self(Some(uid.ok_or_else(unknown)?)))
+        let find = || Some(uzers::get_user_by_name(&name)?.uid());
+        (name != "*").then(|| id("user", &name, find)).transpose().map(Self)
     }
 }
 
 impl<'de> Deserialize<'de> for Group {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = word(deserializer)?;
-        let gid = name.parse().ok().or_else(|| Some(uzers::get_group_by_name(&name)?.gid()));
-        gid.map(Self).ok_or_else(|| {
-            de::Error::custom(format!("no group is called {name:?} here; give its number"))
-        })
+        id("group", &name, || Some(uzers::get_group_by_name(&name)?.gid())).map(Self)
     }
+}
+
+fn id<E: de::Error>(kind: &str, name: &str, find: impl FnOnce() -> Option<u32>) -> Result<u32, E> {
+    let unknown = || E::custom(format!("no {kind} is called {name:?} here; give its number"));
+    name.parse().ok().or_else(find).ok_or_else(unknown)
 }
 
 impl<'de> Deserialize<'de> for SocketMode {

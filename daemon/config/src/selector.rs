@@ -6,6 +6,8 @@ use std::str::FromStr;
 use pillion_memory::device::{Gpu, parse_pci};
 use serde::{Deserialize, Deserializer, de};
 
+use super::values::word;
+
 /// One entry of `--devices`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
@@ -17,10 +19,8 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bare = ["hip:", "cuda:"]
-            .iter()
-            .find_map(|api| text.trim().strip_prefix(api))
-            .unwrap_or(text.trim());
+        let word = text.trim();
+        let bare = word.strip_prefix("hip:").or(word.strip_prefix("cuda:")).unwrap_or(word);
         let selector =
             bare.parse().ok().map(Self::Ordinal).or_else(|| parse_pci(bare).map(Self::Pci));
         selector.ok_or_else(|| {
@@ -33,11 +33,7 @@ impl FromStr for Selector {
 
 impl<'de> Deserialize<'de> for Selector {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text.parse(),
-            other => other.to_string().parse(),
-        }
-        .map_err(de::Error::custom)
+        word(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

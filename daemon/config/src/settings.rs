@@ -2,15 +2,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use pillion_engine::{Options, SessionOptions};
-use pillion_engine_migraphx::{self as migraphx, Rounding};
+use pillion_onnx::session_options::SessionOptions;
 use pillion_protocol::{Result, fail};
 use serde::Deserialize;
 
+use super::choices::{Choice, Precision};
 use super::pad::Pad;
 use super::preprocess::{self, Preprocess};
 use super::values::{Count, parse, size, time, wait};
-use super::{Choice, Precision};
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
 /// `graph_memory` by default is one part in this many of the GPU.
@@ -96,29 +95,9 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn engine_options(&self) -> Options {
-        let allows_tf32 = self.precision == Some(Precision::Tf32);
-        Options { keeps_memory: self.keep_memory, allows_tf32, session: self.onnxruntime.clone() }
-    }
-
-    pub fn compile_options(&self) -> migraphx::Options {
-        let precision = match self.precision {
-            None | Some(Precision::Fp32 | Precision::Tf32) => migraphx::Precision::Fp32,
-            Some(Precision::Fp16) => migraphx::Precision::Fp16,
-            Some(Precision::Bf16) => migraphx::Precision::Bf16,
-        };
-        migraphx::Options { precision, exhaustive_tune: self.exhaustive_tune }
-    }
-
     /// On a GPU with so much memory. `None` if nothing is to be replayed.
     pub fn graph_memory(&self, of_gpu: usize) -> Option<usize> {
         self.replay.then(|| self.graph_memory.map_or(of_gpu / GRAPHS_SHARE, |size| size.0 as usize))
-    }
-
-    pub fn rounding(&self) -> Rounding {
-        // A session that asks for CUDA brings TF32 along, which says nothing of float64.
-        let of_float64 = self.precision.is_some_and(|precision| precision != Precision::Tf32);
-        Rounding { of_float64, of_integers: !self.exact_integers }
     }
 
     /// Those of a `load`.

@@ -28,12 +28,12 @@ impl ModelFile {
     }
 
     pub fn read(path: &Path, file: File) -> Result<Self> {
-        let limit = if has_extension(path, "mxr") { WEIGHTS_BYTES } else { ONNX_BYTES };
+        let limit = if is_mxr(path) { WEIGHTS_BYTES } else { ONNX_BYTES };
         Self::read_at_most(path, file, limit)
     }
 
     pub fn is_mxr(&self) -> bool {
-        has_extension(&self.path, "mxr")
+        is_mxr(&self.path)
     }
 
     pub(super) fn read_at_most(path: &Path, file: File, limit: u64) -> Result<Self> {
@@ -106,6 +106,6 @@ pub(super) fn file_error(path: &Path, cause: &io::Error) -> Error {
     }
 }
 
-pub fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+fn is_mxr(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mxr"))
 }

@@ -10,7 +10,6 @@ mod onnx_model;
 pub mod replay;
 mod room;
 pub mod samples;
-mod session_options;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -19,16 +18,16 @@ use std::time::{Duration, Instant};
 use pillion_gpu::{Graph, Stream};
 use pillion_memory::device::Gpu;
 use pillion_memory::{ALIGNMENT, Span};
+pub use pillion_onnx::session_options::{Optimization, SessionOptions};
 use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 pub use self::builtin::{Builtin, Passthrough};
 pub use self::compare::{difference, looks_the_same};
-pub use self::file::{ModelFile, WEIGHTS_BYTES, has_extension, hash_file};
+pub use self::file::{ModelFile, WEIGHTS_BYTES, hash_file};
 pub use self::onnx_model::OnnxModel;
 pub use self::room::{HEADROOM, check_room, no_room};
-pub use self::session_options::{Optimization, SessionOptions};
 
 /// An engine, on one kind of device.
 pub trait Backend: Sync {

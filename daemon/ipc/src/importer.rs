@@ -56,25 +56,14 @@ impl Importer {
             descriptor,
         )?;
         let share = Some((share, to_usize(message.offset())));
-        self.push(Job {
-            request,
-            region: message.region(),
-            size: to_usize(message.size()),
-            device,
-            share,
-        })
+        let (region, size) = (message.region(), to_usize(message.size()));
+        self.push(Job { request, region, size, device, share })
     }
 
     /// After an error, the caller replies.
     pub fn allocate(&self, request: u64, message: wire::AllocateRegion<'_>) -> Result<()> {
-        let device = message.device().decode()?;
-        self.push(Job {
-            request,
-            region: message.region(),
-            size: to_usize(message.size()),
-            device,
-            share: None,
-        })
+        let (region, size) = (message.region(), to_usize(message.size()));
+        self.push(Job { request, region, size, device: message.device().decode()?, share: None })
     }
 
     fn push(&self, job: Job) -> Result<()> {
@@ -126,16 +115,13 @@ impl Importer {
         let (Some(regions), Some(peer)) = (self.regions.upgrade(), self.peer.upgrade()) else {
             return;
         };
-        let outcome = regions.lock().settle(region, span, &peer);
+        let outcome = regions.lock().commit(region, span, &peer);
         let Some((gpu, share)) = allocated else { return peer.reply_done(request, outcome) };
         let shared = Shared::of(&share);
         peer.reply_with(request, shared.descriptor(), |builder: &mut Builder| {
             let (memory_type, memory) = shared.encode(builder, gpu);
-            body!(
-                builder,
-                AllocatedRegion,
-                AllocatedRegionArgs { memory_type, memory: Some(memory) }
-            )
+            let memory = Some(memory);
+            body!(builder, AllocatedRegion, AllocatedRegionArgs { memory_type, memory })
         });
     }
 }

@@ -1,6 +1,5 @@
 //! The regions that one connection has registered.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -8,20 +7,22 @@ use pillion_access::{Credentials, Mode, open_as};
 use pillion_memory::{Region, Span};
 use pillion_protocol::shape::to_usize;
 use pillion_protocol::{Error, FIRST_GRANTED_REGION, Result, error, fail, limits, wire};
-use pillion_runtime::quota::{Holding, Resource};
+use pillion_runtime::quota::Resource;
+use pillion_runtime::regions::{self, Refusal, RegionTable};
 use pillion_tensor::{about, memory_error};
 
 use super::peer::Peer;
 
-/// A request holds spans of its own, so a region outlives its release for as long as it is in use.
-#[derive(Default)]
 pub struct Regions {
-    spans: BTreeMap<u64, Span>,
-    /// Those that are being registered, with their sizes.
-    reserved: BTreeMap<u64, (usize, Holding)>,
-    mapped_bytes: usize,
+    table: RegionTable<u64>,
     /// A client that does not wait for a registration learns of its failure on first use.
     last_refusal: Option<(u64, Error)>,
+}
+
+impl Default for Regions {
+    fn default() -> Self {
+        Self { table: RegionTable::new(limits::REGIONS, limits::MAPPED_BYTES), last_refusal: None }
+    }
 }
 
 impl Regions {
@@ -33,82 +34,40 @@ impl Regions {
         peer: &Peer,
     ) -> Result<()> {
         self.reserve(request.region(), to_usize(request.size()), Resource::MappedBytes, peer)?;
-        self.settle(request.region(), map(request, descriptor, peer), peer)
+        self.commit(request.region(), map(request, descriptor, peer), peer)
     }
 
-    /// Its bytes count as `kind`. After success, [`Regions::settle`] must follow.
+    /// Its bytes count as `kind`. After success, [`Regions::commit`] must follow.
     pub fn reserve(&mut self, id: u64, size: usize, kind: Resource, peer: &Peer) -> Result<()> {
-        let holding = self
-            .check_room(id, size)
-            .and_then(|()| peer.account().hold(&[(Resource::Regions, 1), (kind, size)]));
-        let holding = holding.inspect_err(|error| self.last_refusal = Some((id, error.clone())))?;
-        self.reserved.insert(id, (size, holding));
-        self.mapped_bytes += size;
-        Ok(())
+        let outcome = match id {
+            FIRST_GRANTED_REGION.. => Err(Refusal::KeyIsTaken),
+            _ => self.table.reserve(id, size, kind, &peer.account()),
+        };
+        let outcome = outcome.map_err(|refusal| explain(refusal, id, size));
+        outcome.inspect_err(|error| self.last_refusal = Some((id, error.clone())))
     }
 
-    pub fn settle(&mut self, id: u64, span: Result<Span>, peer: &Peer) -> Result<()> {
-        let (size, holding) = self.reserved.remove(&id).ok_or_else(|| self.unknown(id))?;
-        self.mapped_bytes -= size;
-        let span = span
-            .inspect_err(|error| self.last_refusal = Some((id, error.clone())))?
-            .guarded_by(holding);
-        self.mapped_bytes += span.len();
-        self.spans.insert(id, span);
+    pub fn commit(&mut self, id: u64, span: Result<Span>, peer: &Peer) -> Result<()> {
+        let outcome = self.table.commit(id, span, ());
         self.publish(peer);
-        Ok(())
+        outcome.inspect_err(|error| self.last_refusal = Some((id, error.clone())))
     }
 
     pub fn release(&mut self, id: u64, peer: &Peer) -> Result<()> {
-        let span = self.spans.remove(&id).ok_or_else(|| self.unknown(id))?;
-        self.mapped_bytes -= span.len();
-        self.publish(peer);
-        Ok(())
+        self.table.remove(&id).then(|| self.publish(peer)).ok_or_else(|| self.unknown(id))
     }
 
     pub fn resolve(&self, extent: &wire::Extent, peer: &Peer) -> Result<Span> {
-        let id = extent.region();
-        let slice =
-            |region: &Span| region.slice(to_usize(extent.offset()), to_usize(extent.size()));
-        let span = match self.spans.get(&id) {
-            Some(region) => slice(region),
-            None => slice(&peer.granted_region(id).ok_or_else(|| self.unknown(id))?),
-        };
-        span.map_err(|cause| error!(InvalidRequest, "region {id}: {cause}"))
-    }
-
-    fn check_room(&self, id: u64, size: usize) -> Result<()> {
-        if id >= FIRST_GRANTED_REGION
-            || self.spans.contains_key(&id)
-            || self.reserved.contains_key(&id)
-        {
-            fail!(InvalidRequest, "expected an unused region id below 2^63, got {id}");
-        }
-        if size == 0 {
-            return Err(memory_error(pillion_memory::Error::Empty));
-        }
-        if size > limits::REGION_BYTES {
-            fail!(
-                InvalidRequest,
-                "a region has at most {} bytes, got {size}",
-                limits::REGION_BYTES
-            );
-        }
-        if self.spans.len() + self.reserved.len() >= limits::REGIONS
-            || self.mapped_bytes + size > limits::MAPPED_BYTES
-        {
-            let (count, bytes) = (limits::REGIONS, limits::MAPPED_BYTES);
-            fail!(
-                Overloaded,
-                "a connection has at most {count} regions, of {bytes} bytes in all; release one"
-            );
-        }
-        Ok(())
+        let (id, offset, size) = (extent.region(), extent.offset(), extent.size());
+        self.table.resolve(&id, offset, size).unwrap_or_else(|| {
+            let granted = peer.granted_region(id).ok_or_else(|| self.unknown(id))?;
+            regions::slice(&id, &granted, offset, size)
+        })
     }
 
     fn unknown(&self, id: u64) -> Error {
         match &self.last_refusal {
-            _ if self.reserved.contains_key(&id) => error!(
+            _ if self.table.is_reserved(&id) => error!(
                 InvalidRequest,
                 "region {id} is on a GPU; wait for the reply to its registration"
             ),
@@ -121,7 +80,25 @@ impl Regions {
 
     fn publish(&self, peer: &Peer) {
         let description = &mut peer.description.lock().0;
-        (description.regions, description.mapped_bytes) = (self.spans.len(), self.mapped_bytes);
+        (description.regions, description.mapped_bytes) = self.table.usage();
+    }
+}
+
+fn explain(refusal: Refusal, id: u64, size: usize) -> Error {
+    use limits::{MAPPED_BYTES, REGION_BYTES, REGIONS};
+    match refusal {
+        Refusal::KeyIsTaken => {
+            error!(InvalidRequest, "expected an unused region id below 2^63, got {id}")
+        }
+        Refusal::Size if size == 0 => memory_error(pillion_memory::Error::Empty),
+        Refusal::Size => {
+            error!(InvalidRequest, "a region has at most {REGION_BYTES} bytes, got {size}")
+        }
+        Refusal::TableIsFull => error!(
+            Overloaded,
+            "a connection has at most {REGIONS} regions, of {MAPPED_BYTES} bytes in all; release one"
+        ),
+        Refusal::Quota(error) => error,
     }
 }
 

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use pillion_protocol::{Error, ErrorKind};
 use tonic::Code;
 
-pub type Result<T> = std::result::Result<T, Fault>;
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug)]
 pub struct Fault {
@@ -12,13 +12,29 @@ pub struct Fault {
     pub message: String,
 }
 
-/// Such as `fault!(InvalidArgument, "expected {this}")`.
+/// Such as `fault!(NotFound, "there is no {name}")`.
 macro_rules! fault {
     ($code:ident, $($text:tt)*) => {
         $crate::fault::Fault::new(tonic::Code::$code, &format!($($text)*))
     };
 }
-pub(super) use fault;
+
+/// The fault of a bad request.
+macro_rules! invalid {
+    ($($text:tt)*) => { $crate::fault::fault!(InvalidArgument, $($text)*) };
+}
+
+/// Returns a fault, by default that of a bad request.
+macro_rules! refuse {
+    ($code:ident, $($text:tt)*) => { return Err($crate::fault::fault!($code, $($text)*)) };
+    ($($text:tt)*) => { return Err($crate::fault::invalid!($($text)*)) };
+}
+pub(crate) use {fault, invalid, refuse};
+
+/// Runs `work` on a helper thread, where it holds up no other connection.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    Ok(tokio::task::spawn_blocking(work).await?)
+}
 
 impl Fault {
     /// It is cut, since it may quote a request and goes into a gRPC header.
@@ -26,8 +42,13 @@ impl Fault {
         Self { code, message: message[..message.floor_char_boundary(2048)].to_owned() }
     }
 
-    pub fn about(self, subject: std::fmt::Arguments<'_>) -> Self {
-        Self::new(self.code, &format!("{subject}: {}", self.message))
+    pub fn stopping() -> Self {
+        fault!(Unavailable, "the daemon is stopping")
+    }
+
+    /// `role` is "input" or "output".
+    pub fn about(self, role: &str, name: &str) -> Self {
+        Self::new(self.code, &format!("{role} {name:?}: {}", self.message))
     }
 
     pub fn http_status(&self) -> StatusCode {
@@ -56,6 +77,12 @@ impl From<Error> for Fault {
             _ => Code::Unavailable,
         };
         Self::new(code, error.message())
+    }
+}
+
+impl From<tokio::task::JoinError> for Fault {
+    fn from(_: tokio::task::JoinError) -> Self {
+        fault!(Internal, "a bug in pillion; please report it")
     }
 }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pillion_protocol::ModelInfo;
 use pillion_protocol::fuzzing::{Parser, texts};
-use pillion_repository::proto::{self, InferRequest};
-use pillion_repository::{Card, Dialect, Listing};
+use pillion_repository::{Dialect, Listing, Metadata, proto};
 use prost::Message;
 
-use super::call::{Call, Content};
-use super::fault::Result;
-use super::{grpc, http, sample};
+use crate::call::{Call, Content};
+use crate::fault::Result;
+use crate::proto::parameter::Value;
+use crate::proto::{Contents, InferRequest, InferTensor, Parameter, infer_request};
+use crate::{amd, grpc, http};
 
 pub const JSON: Parser = Parser {
     check: json,
@@ -26,47 +27,55 @@ pub const JSON: Parser = Parser {
     },
 };
 
-pub const PROTOBUF: Parser = Parser {
-    check: protobuf,
-    seeds: || {
-        let requests = [
-            r#"inputs { name: "x" datatype: "FP32" shape: [1, 3] contents { floats: [1, 2, 3] } }"#,
-            r#"inputs { name: "x" datatype: "INT16" shape: 2 contents { ints: [-5, 300] } }"#,
-            r#"inputs { name: "x" datatype: "BYTES" shape: 1 contents { strings: "é" } }"#,
-            r#"inputs { name: "x" datatype: "UINT8" shape: 3 } raw_inputs: "abc" outputs { name: "y" }
-               parameters { key: "timeout" value { int64_param: 5 } }"#,
-        ];
-        requests.map(|it| proto::from_text::<InferRequest>(it).unwrap().encode_to_vec()).into()
-    },
-};
+pub const PROTOBUF: Parser = Parser { check: protobuf, seeds: protobuf_seeds };
+
+fn protobuf_seeds() -> Vec<Vec<u8>> {
+    let request = |datatype: &str, shape, contents| {
+        let (name, datatype) = ("x".into(), datatype.into());
+        let input = InferTensor { name, datatype, shape, contents, ..Default::default() };
+        InferRequest { inputs: vec![input], ..Default::default() }
+    };
+    let (none, mut raw) = (Contents::default, request("UINT8", vec![3], None));
+    raw.raw_inputs.push("abc".into());
+    raw.outputs.push(infer_request::Output { name: "y".into(), ..Default::default() });
+    raw.parameters.insert("timeout".into(), Parameter { value: Some(Value::Int64Param(5)) });
+    let requests = [
+        request("FP32", vec![1, 3], Some(Contents { floats: vec![1.0, 2.0, 3.0], ..none() })),
+        request("INT16", vec![2], Some(Contents { ints: vec![-5, 300], ..none() })),
+        request("BYTES", vec![1], Some(Contents { strings: vec!["é".into()], ..none() })),
+        raw,
+    ];
+    requests.iter().map(Message::encode_to_vec).collect()
+}
 
 /// A zero byte ends the JSON.
 fn json(input: &[u8]) -> bool {
     let end = input.iter().position(|&byte| byte == 0).unwrap_or(input.len());
     let binary = Bytes::copy_from_slice(input.get(end + 1..).unwrap_or_default());
-    check(input, |card| Ok(http::infer::decode(card, &input[..end], binary.clone())?.0))
+    check(input, |model| Ok(http::infer::decode(model, &input[..end], binary.clone())?.0))
 }
 
 fn protobuf(input: &[u8]) -> bool {
-    check(input, |card| {
-        grpc::infer::call_of(card, grpc::infer::read(Bytes::copy_from_slice(input))?)
+    check(input, |model| {
+        grpc::infer::call_of(model, grpc::infer::read(Bytes::copy_from_slice(input))?)
     })
 }
 
-fn check(input: &[u8], decode: impl Fn(&Card) -> Result<Call>) -> bool {
+fn check(input: &[u8], decode: impl Fn(&Metadata) -> Result<Call>) -> bool {
     let outcomes = [Dialect::Triton, Dialect::Amd].map(|dialect| {
         let config = r#"max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: [-1, 3] }"#;
         let config = proto::from_text(config).unwrap();
         let listing = Arc::new(Listing { dialect, config, ..Listing::default() });
-        let card = Card::new(&ModelInfo::default(), Some(&listing));
-        let mut call = decode(&card).inspect_err(|it| assert!(!it.message.is_empty())).ok()?;
+        let model = Metadata::new(&ModelInfo::default(), Some(&listing));
+        let mut call = decode(&model).inspect_err(|it| assert!(!it.message.is_empty())).ok()?;
+        std::mem::take(&mut call.parameters).for_the_model().ok()?;
         for sent in &call.inputs {
-            // No shape may make it set more aside than the request has brought.
+            // No shape may make it set more blocking than the request has brought.
             assert!(!matches!(&sent.content, Content::Inline(it) if it.len() > 8 * input.len()));
         }
         let elements = |call: &Call| call.inputs.iter().map(|it| it.layout.elements()).collect();
         let before: Vec<_> = elements(&call);
-        if sample::shape_inputs(&card, &mut call.inputs).is_ok() {
+        if amd::shape_inputs(&model, &mut call.inputs).is_ok() {
             assert_eq!(before, elements(&call));
         }
         Some(())

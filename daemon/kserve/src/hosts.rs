@@ -59,8 +59,8 @@ mod tests {
             ("localhost.example.com", false, false),
             ("127.0.0.1.example.com:8000", false, false),
         ] {
-            let verdicts = [true, false].map(|it| Hosts::new(&named, it).contains(host));
-            assert_eq!(verdicts, [on_loopback, on_a_network], "{host}");
+            let found = [true, false].map(|it| Hosts::new(&named, it).contains(host));
+            assert_eq!(found, [on_loopback, on_a_network], "{host}");
         }
     }
 }

@@ -1,38 +1,71 @@
-//! The parameters of a request that are for its model, and not for the server.
+//! The `parameters` of a request and of its tensors, which are the same in both protocols.
 
 use std::sync::Arc;
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::fault::{Result, fault};
+use crate::fault::{Result, refuse};
+use crate::regions::Extent;
 
 /// As JSON.
 const PARAMETER_BYTES: usize = 64 << 10;
-/// Triton keeps these from its models, and all that start with `triton_`.
-const RESERVED: [&str; 6] =
-    ["priority", "timeout", "binary_data_output", "sequence_id", "sequence_start", "sequence_end"];
+/// Triton keeps these from its models too, and all that start with `triton_`.
+const RESERVED: [&str; 3] = ["sequence_id", "sequence_start", "sequence_end"];
 
-pub fn is_for_the_model(key: &str) -> bool {
-    !RESERVED.contains(&key) && !key.starts_with("triton_")
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object as `parameters`")]
+pub struct RequestParameters {
+    /// 1 is the highest, and 0 the default.
+    pub priority: Option<u64>,
+    /// In microseconds.
+    pub timeout: Option<u64>,
+    pub binary_data_output: bool,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object as `parameters`")]
+pub struct TensorParameters {
+    pub binary_data_size: Option<usize>,
+    pub binary_data: Option<bool>,
+    pub classification: Option<usize>,
+    shared_memory_region: Option<String>,
+    shared_memory_offset: Option<u64>,
+    shared_memory_byte_size: Option<u64>,
+}
+
+impl RequestParameters {
+    /// Those that are not for the server, as one JSON object. `None` if there are none.
+    pub fn for_the_model(mut self) -> Result<Option<Arc<str>>> {
+        self.others.retain(|key, _| !RESERVED.contains(&&**key) && !key.starts_with("triton_"));
+        if self.others.is_empty() {
+            return Ok(None);
+        }
+        let json = Value::Object(self.others).to_string();
+        check_size(json.len()).map(|()| Some(json.into()))
+    }
+}
+
+impl TensorParameters {
+    pub fn extent(self) -> Result<Option<Extent>> {
+        match (self.shared_memory_region, self.shared_memory_offset, self.shared_memory_byte_size) {
+            (Some(region), offset, Some(size)) => {
+                Ok(Some(Extent { region, offset: offset.unwrap_or(0), size }))
+            }
+            (None, None, None) => Ok(None),
+            _ => refuse!("expected both of `shared_memory_region` and `shared_memory_byte_size`"),
+        }
+    }
 }
 
 pub fn check_size(bytes: usize) -> Result<()> {
     if bytes > PARAMETER_BYTES {
-        return Err(fault!(
-            InvalidArgument,
+        refuse!(
             "a request's `parameters` have at most {PARAMETER_BYTES} bytes, got {bytes}; send the \
              rest as an input"
-        ));
+        );
     }
     Ok(())
-}
-
-/// As one JSON object, or `None` if there are none.
-pub fn for_the_model(mut all: Map<String, Value>) -> Result<Option<Arc<str>>> {
-    all.retain(|key, _| is_for_the_model(key));
-    if all.is_empty() {
-        return Ok(None);
-    }
-    let json = Value::Object(all).to_string();
-    check_size(json.len()).map(|()| Some(json.into()))
 }

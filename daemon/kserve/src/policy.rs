@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use hyper::HeaderMap;
-use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue, ORIGIN};
 use pillion_config::{Config, diagnose};
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::fault::{Result, fault};
-use super::hosts::Hosts;
+use crate::fault::{Result, fault, refuse};
+use crate::hosts::Hosts;
 
 const BODY_BYTES: usize = 256 << 20;
 const TOKEN_BYTES: u64 = 4096;
@@ -50,10 +50,10 @@ impl Policy {
             scheme.eq_ignore_ascii_case("bearer").then(|| blake3::hash(token.trim().as_bytes()))
         };
         if self.token.is_some_and(|token| sent() != Some(token)) {
-            return Err(fault!(
+            refuse!(
                 Unauthenticated,
                 "expected the header `Authorization: Bearer TOKEN`, with this server's token"
-            ));
+            );
         }
         Ok(())
     }
@@ -62,25 +62,24 @@ impl Policy {
     /// without TLS.
     pub fn check_host(&self, headers: &HeaderMap) -> Result<()> {
         let is_exposed = self.token.is_none() && self.tls.is_none();
-        match headers.get(HOST).filter(|_| is_exposed) {
-            Some(host) if !host.to_str().is_ok_and(|host| self.hosts.contains(host)) => {
-                Err(fault!(
-                    PermissionDenied,
-                    "the gateway does not answer to the host {host:?}; add that to `hosts` under \
-                 [gateway], or set a `token_file`"
-                ))
-            }
-            _ => Ok(()),
-        }
+        let is_foreign =
+            |host: &&HeaderValue| !host.to_str().is_ok_and(|it| self.hosts.contains(it));
+        let Some(host) = headers.get(HOST).filter(|_| is_exposed).filter(is_foreign) else {
+            return Ok(());
+        };
+        Err(fault!(
+            PermissionDenied,
+            "the gateway does not answer to the host {host:?}; add that to `hosts` under [gateway], or set a `token_file`"
+        ))
     }
 
     /// Any web page can have a browser post to loopback.
     pub fn check_origin(&self, headers: &HeaderMap) -> Result<()> {
         if self.token.is_none() && headers.contains_key(ORIGIN) {
-            return Err(fault!(
+            refuse!(
                 PermissionDenied,
                 "a web page may not load models or register memory, unless the gateway has a `token_file`"
-            ));
+            );
         }
         Ok(())
     }
@@ -96,9 +95,8 @@ fn token(file: &Path) -> anyhow::Result<blake3::Hash> {
 }
 
 fn tls(certificate: &Path, key: &Path) -> anyhow::Result<ServerConfig> {
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect::<std::result::Result<Vec<_>, _>>);
-    let chain =
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain: Vec<_> =
         chain.with_context(|| format!("`tls_certificate`: cannot read {certificate:?} as PEM"))?;
     let secret = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("`tls_key`: cannot read {key:?} as PEM"))?;

@@ -1,24 +1,28 @@
 //! The shared-memory extensions. As in Triton, all of the gateway's callers share one set of names,
 //! and a region outlives whoever registered it. A native client's regions are never among them.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 use pillion_memory::device::{IPC_HANDLE_BYTES, Share};
 use pillion_memory::{Region, Span};
 use pillion_models::gpus;
 use pillion_protocol::device::Address;
-use pillion_protocol::limits;
+use pillion_protocol::limits::{NAME_BYTES, REGION_BYTES};
 use pillion_protocol::shape::to_usize;
-use pillion_repository::proto::{DeviceRegion, DeviceRegistration, SystemRegion};
 use pillion_runtime::quota::Resource;
+use pillion_runtime::regions::{Refusal, RegionTable};
 use pillion_tensor::memory_error;
+use serde::Serialize;
 
-use super::fault::{Fault, Result, fault};
-use super::visitor::Visitor;
+use crate::client::Client;
+use crate::fault::{Fault, Result, fault, invalid, refuse};
+use crate::proto::{DeviceRegion, DeviceRegistration, SystemRegion};
 
-#[derive(Default)]
-pub struct Regions(RwLock<BTreeMap<String, (Description, Span)>>);
+pub struct Regions {
+    table: RwLock<RegionTable<String, Description>>,
+    is_enabled: AtomicBool,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -26,7 +30,8 @@ pub enum Kind {
     Device,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
 pub enum Description {
     System(SystemRegion),
     Device(DeviceRegion),
@@ -34,143 +39,110 @@ pub enum Description {
 
 /// Part of a region.
 pub struct Extent {
-    region: String,
-    offset: u64,
-    size: u64,
-}
-
-impl Extent {
-    /// From a tensor's parameters.
-    pub fn of(
-        region: Option<String>,
-        offset: Option<u64>,
-        size: Option<u64>,
-    ) -> Result<Option<Self>> {
-        match (region, size) {
-            (Some(region), Some(size)) => {
-                Ok(Some(Self { region, offset: offset.unwrap_or(0), size }))
-            }
-            (None, None) if offset.is_none() => Ok(None),
-            _ => Err(fault!(
-                InvalidArgument,
-                "expected both of `shared_memory_region` and `shared_memory_byte_size`"
-            )),
-        }
-    }
+    pub region: String,
+    pub offset: u64,
+    pub size: u64,
 }
 
 impl Description {
-    fn kind(&self) -> Kind {
-        if matches!(self, Self::System(_)) { Kind::System } else { Kind::Device }
+    /// An empty name stands for all of that kind.
+    fn matches(&self, kind: Kind, name: &str) -> bool {
+        let (own_kind, own_name) = match self {
+            Self::System(region) => (Kind::System, &region.name),
+            Self::Device(region) => (Kind::Device, &region.name),
+        };
+        own_kind == kind && (name.is_empty() || own_name == name)
     }
 }
 
 impl Regions {
-    pub fn resolve(&self, Extent { region, offset, size }: &Extent) -> Result<Span> {
-        let regions = self.0.read();
-        let (_, span) = regions.get(region).ok_or_else(|| unknown(region))?;
-        span.slice(to_usize(*offset), to_usize(*size))
-            .map_err(|cause| fault!(InvalidArgument, "region {region:?}: {cause}"))
+    pub fn new() -> Self {
+        // Only the quotas limit it.
+        Self { table: RegionTable::new(usize::MAX, usize::MAX).into(), is_enabled: false.into() }
     }
 
-    /// An empty name stands for all of that kind.
+    pub fn is_enabled(&self) -> bool {
+        self.is_enabled.load(Relaxed)
+    }
+
+    pub fn set_enabled(&self, is_enabled: bool) {
+        self.is_enabled.store(is_enabled, Relaxed);
+        self.table.write().remove_if(|_| !is_enabled);
+    }
+
+    pub fn resolve(&self, Extent { region, offset, size }: &Extent) -> Result<Span> {
+        Ok(self.table.read().resolve(region, *offset, *size).ok_or_else(|| unknown(region))??)
+    }
+
     pub fn describe(&self, kind: Kind, name: &str) -> Result<Vec<Description>> {
-        let regions = self.0.read();
-        let found = regions
-            .iter()
-            .filter(|(own, (it, _))| it.kind() == kind && (name.is_empty() || *own == name));
-        let found: Vec<_> = found.map(|(_, (it, _))| it.clone()).collect();
+        let table = self.table.read();
+        let found: Vec<_> = table.iter().filter(|it| it.matches(kind, name)).cloned().collect();
         if found.is_empty() && !name.is_empty() { Err(unknown(name)) } else { Ok(found) }
     }
 
-    /// Likewise. A request in flight keeps its regions mapped.
     pub fn unregister(&self, kind: Kind, name: &str) {
-        self.0
-            .write()
-            .retain(|own, (it, _)| it.kind() != kind || !(name.is_empty() || own == name));
-    }
-
-    pub fn clear(&self) {
-        self.0.write().clear();
+        self.table.write().remove_if(|region| region.matches(kind, name));
     }
 
     /// How many there are, and their bytes.
     pub fn usage(&self) -> (usize, usize) {
-        let regions = self.0.read();
-        (regions.len(), regions.values().map(|(_, span)| span.len()).sum())
+        self.table.read().usage()
     }
+
+    pub fn register_system(&self, client: &Client, region: SystemRegion) -> Result<()> {
+        let SystemRegion { name, key, offset, byte_size } = region.clone();
+        self.reserve(client, &name, byte_size, Resource::MappedBytes)?;
+        // A key that names nothing is a wrong argument. `NotFound` would be about the region.
+        let span = Region::map_named(&key, to_usize(offset), to_usize(byte_size));
+        let span = span.map_err(|cause| invalid!("shared memory {key:?}: {cause}"));
+        self.table.write().commit(name, span, Description::System(region))
+    }
+
+    /// This can block for many seconds.
+    pub fn register_device(&self, client: &Client, registration: DeviceRegistration) -> Result<()> {
+        let DeviceRegistration { name, raw_handle, device_id, byte_size } = registration;
+        self.reserve(client, &name, byte_size, Resource::DeviceBytes)?;
+        let span = import(&raw_handle, device_id, to_usize(byte_size));
+        let region = DeviceRegion { name: name.clone(), device_id: device_id as u64, byte_size };
+        self.table.write().commit(name, span, Description::Device(region))
+    }
+
+    fn reserve(&self, client: &Client, name: &str, size: u64, kind: Resource) -> Result<()> {
+        if !self.is_enabled() {
+            refuse!(
+                PermissionDenied,
+                "shared memory is off; start the daemon with --allow-client-shm"
+            );
+        }
+        let outcome = match name.len() {
+            1..=NAME_BYTES => {
+                self.table.write().reserve(name.into(), to_usize(size), kind, &client.account)
+            }
+            _ => Err(Refusal::Size),
+        };
+        outcome.map_err(|refusal| match refusal {
+            Refusal::KeyIsTaken => {
+                fault!(AlreadyExists, "a region is registered as {name:?} already")
+            }
+            Refusal::Size | Refusal::TableIsFull => invalid!(
+                "a region has a name of 1 to {NAME_BYTES} bytes, and a size of 1 to {REGION_BYTES}"
+            ),
+            Refusal::Quota(error) => error.into(),
+        })
+    }
+}
+
+fn import(handle: &[u8], device_id: i64, size: usize) -> Result<Span> {
+    let Ok(handle) = handle.try_into() else {
+        refuse!("an IPC handle has {IPC_HANDLE_BYTES} bytes, got {}", handle.len());
+    };
+    let all = gpus::of_any_api()?;
+    let gpu = all.iter().map(|gpu| gpu.description()).find(|it| it.ordinal as i64 == device_id);
+    let Some(gpu) = gpu else { refuse!("the daemon does not use GPU {device_id}, only {all:?}") };
+    let address = Address { api: gpu.api, pci: gpu.pci.clone() };
+    Ok(gpus::import(&address, &Share::Ipc(handle), 0)?.slice(0, size).map_err(memory_error)?)
 }
 
 fn unknown(name: &str) -> Fault {
     fault!(NotFound, "no shared memory region is registered as {name:?}")
-}
-
-impl Visitor {
-    pub fn register_system(&self, region: SystemRegion) -> Result<()> {
-        let SystemRegion { name, key, offset, byte_size } = region.clone();
-        self.register(name, Description::System(region), Resource::MappedBytes, byte_size, |size| {
-            // A key that names nothing is a wrong argument. `NotFound` would be about the region.
-            Region::map_named(&key, to_usize(offset), size)
-                .map_err(|cause| fault!(InvalidArgument, "shared memory {key:?}: {cause}"))
-        })
-    }
-
-    /// This can block for many seconds.
-    pub fn register_device(&self, registration: DeviceRegistration) -> Result<()> {
-        let DeviceRegistration { name, raw_handle, device_id, byte_size } = registration;
-        let region =
-            DeviceRegion { name: name.clone(), device_id: device_id.cast_unsigned(), byte_size };
-        self.register(name, Description::Device(region), Resource::DeviceBytes, byte_size, |size| {
-            let handle = raw_handle[..].try_into().map_err(|_| {
-                fault!(
-                    InvalidArgument,
-                    "an IPC handle has {IPC_HANDLE_BYTES} bytes, got {}",
-                    raw_handle.len()
-                )
-            })?;
-            let all = gpus::of_any_api()?;
-            let gpu =
-                all.iter().map(|gpu| gpu.description()).find(|it| it.ordinal as i64 == device_id);
-            let gpu = gpu.ok_or_else(|| {
-                fault!(InvalidArgument, "the daemon does not use GPU {device_id}, only {all:?}")
-            })?;
-            let whole = gpus::import(
-                &Address { api: gpu.api, pci: gpu.pci.clone() },
-                &Share::Ipc(handle),
-                0,
-            )?;
-            Ok(whole.slice(0, size).map_err(memory_error)?)
-        })
-    }
-
-    fn register(
-        &self,
-        name: String,
-        description: Description,
-        bytes: Resource,
-        size: u64,
-        map: impl FnOnce(usize) -> Result<Span>,
-    ) -> Result<()> {
-        if !self.gateway.policy().config.gateway.allow_client_shm {
-            return Err(fault!(
-                PermissionDenied,
-                "shared memory is off; start the daemon with --allow-client-shm"
-            ));
-        }
-        let (size, longest, largest) = (to_usize(size), limits::NAME_BYTES, limits::REGION_BYTES);
-        if !(1..=longest).contains(&name.len()) || !(1..=largest).contains(&size) {
-            return Err(fault!(
-                InvalidArgument,
-                "a region has a name of 1 to {longest} bytes, and a size of 1 to {largest}"
-            ));
-        }
-        let holding = self.account.hold(&[(Resource::Regions, 1), (bytes, size)])?;
-        let span = map(size)?.guarded_by(holding);
-        let mut regions = self.gateway.regions.0.write();
-        if regions.contains_key(&name) {
-            return Err(fault!(AlreadyExists, "a region is registered as {name:?} already"));
-        }
-        regions.insert(name, (description, span));
-        Ok(())
-    }
 }

@@ -11,6 +11,7 @@ pub mod gpus;
 mod inspect;
 mod load;
 mod load_request;
+mod options;
 mod origin;
 pub mod pipeline;
 pub mod provider;

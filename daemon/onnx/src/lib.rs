@@ -14,6 +14,7 @@ mod operators;
 mod private_tensors;
 pub mod proto;
 pub mod rows;
+pub mod session_options;
 mod weights;
 mod wire;
 

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use pillion_config::{diagnose, has_extension, versioned};
 use pillion_protocol::PIPELINE;
 use serde::Deserialize;
-use toml::Table;
+use toml::{Table, toml};
 
+use super::entry::{Entry, Scope};
+use super::folders;
+use super::listing::{Dialect, Listing};
 use super::worker::{self, DEFAULT_BATCH};
-use super::{Dialect, Entry, Listing, Scope, ensemble, folders};
-use crate::proto::{self, AmdConfig, ModelOutput, TensorMetadata};
+use crate::proto::{self, AmdConfig, ModelOutput, amd_config};
 
 /// The worker of each platform that we lack.
 const WORKERS: [(&str, &str); 5] = [
@@ -59,7 +61,7 @@ pub(super) fn parse_text(text: &str) -> Option<Vec<Model>> {
     let config = proto::from_text::<AmdConfig>(text).ok().filter(|it| !it.inputs.is_empty())?;
     let AmdConfig { name, platform, inputs, outputs, parameters, .. } = config;
     let tensors =
-        |all: Vec<TensorMetadata>| all.into_iter().map(|it| Tensor { name: it.name }).collect();
+        |all: Vec<amd_config::Tensor>| all.into_iter().map(|it| Tensor { name: it.name }).collect();
     let unknown = parameters.into_keys().map(|key| (key, true.into())).collect();
     let (id, inputs, outputs) = (String::new(), tensors(inputs), tensors(outputs));
     Some(vec![Model { name, platform, id, inputs, outputs, unknown }])
@@ -90,7 +92,7 @@ pub(super) fn read(bare: &Listing, models: &[Model], scope: Scope) -> Vec<Entry>
             false => file(model, &folder),
         });
         let file = file.map_err(|reason| listing.refuse(reason)).unwrap_or_default();
-        named(listing.entry(file, Table::from_iter([("max_batch".into(), DEFAULT_BATCH.into())])))
+        named(Entry::new(listing, file, toml! { max_batch = DEFAULT_BATCH }))
     };
     let mut entries: Vec<_> = models.iter().enumerate().map(step).collect();
     if let [first, .., last] = models {
@@ -98,7 +100,7 @@ pub(super) fn read(bare: &Listing, models: &[Model], scope: Scope) -> Vec<Entry>
         let output = |it: &Tensor| ModelOutput { name: it.name.clone(), ..ModelOutput::default() };
         listing.config.output = last.outputs.iter().map(output).collect();
         entries.iter().flat_map(|it| &it.listing.refusals).for_each(|it| listing.refuse(it));
-        entries.push(named(listing.entry(PIPELINE.into(), chain(models, &entries))));
+        entries.push(named(Entry::new(listing, PIPELINE.into(), chain(models, &entries))));
     }
     entries
 }
@@ -114,8 +116,8 @@ fn check_platform(Model { platform, .. }: &Model) -> Result<(), String> {
 }
 
 fn file(model: &Model, folder: &Path) -> Result<PathBuf, String> {
-    let first =
-        |extension| folders::children(folder).into_iter().find(|it| has_extension(it, extension));
+    let files = folders::children(folder);
+    let first = |extension| files.iter().find(|it| has_extension(it, extension)).cloned();
     let named = match &*model.id {
         "" => first("onnx")
             .or_else(|| first("mxr"))
@@ -134,16 +136,13 @@ fn chain(models: &[Model], entries: &[Entry]) -> Table {
             true => (tensor.clone(), tensor.into()),
             false => (format!("#{place}"), tensor.into()),
         };
-        let wiring = tensors.into_iter().take(model.inputs.len()).enumerate().map(input).collect();
+        let wired = tensors.into_iter().take(model.inputs.len());
+        let wiring: Table = wired.enumerate().map(input).collect();
         let name = format!("{at}-{}", model.name.replace('.', "_"));
         tensors = (0..model.outputs.len()).map(|place| format!("{name}.#{place}")).collect();
-        steps.insert(name, ensemble::step(entry.name.clone(), wiring));
+        steps.insert(name, toml! { model = (entry.name.clone()) inputs = wiring }.into());
     }
-    let names =
-        models.iter().last().into_iter().flat_map(|last| &last.outputs).map(|it| it.name.clone());
-    ensemble::pipeline(
-        inputs.into(),
-        names.zip(tensors.into_iter().map(Into::into)).collect(),
-        steps,
-    )
+    let names = models[models.len() - 1].outputs.iter().map(|it| it.name.clone());
+    let outputs: Table = names.zip(tensors.into_iter().map(Into::into)).collect();
+    toml! { inputs = inputs outputs = outputs steps = steps }
 }

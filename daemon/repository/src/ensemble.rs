@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use pillion_config::versioned;
 use pillion_tensor::signature::Port;
-use toml::{Table, Value};
+use toml::{Table, Value, toml};
 
-use super::{Listing, ports};
+use super::listing::Listing;
+use super::ports;
 use crate::proto::ensemble::Step;
 use crate::proto::model_config::Scheduling;
 
@@ -40,9 +41,10 @@ pub(super) fn definition(listing: &mut Listing) -> Table {
             Ok(version @ 1..) => versioned(&step.model_name, version),
             _ => step.model_name.clone(),
         };
-        (name, self::step(model, step.input_map.iter().map(&mut wire).collect()))
+        let inputs: Table = step.input_map.iter().map(&mut wire).collect();
+        (name, toml! { model = model inputs = inputs }.into())
     });
-    let steps = steps.collect();
+    let steps: Table = steps.collect();
     if config.input.iter().any(|it| it.reshape.is_some())
         || config.output.iter().any(|it| it.reshape.is_some())
     {
@@ -52,19 +54,8 @@ pub(super) fn definition(listing: &mut Listing) -> Table {
         listing.warn("an ensemble's `model_warmup` and `instance_group` are ignored; its steps have their own");
     }
     let inputs = ports::inputs(&config).unwrap_or_default();
-    let inputs = inputs.iter().map(|input| (input.outer.name.clone(), described(&input.outer)));
-    pipeline(Value::Table(inputs.collect()), outputs, steps)
-}
-
-pub(super) fn pipeline(inputs: Value, outputs: Table, steps: Table) -> Table {
-    let parts = [("inputs", inputs), ("outputs", outputs.into()), ("steps", steps.into())];
-    parts.into_iter().map(|(key, value)| (key.into(), value)).collect()
-}
-
-pub(super) fn step(model: String, inputs: Table) -> Value {
-    Value::Table(
-        [("model".into(), model.into()), ("inputs".into(), inputs.into())].into_iter().collect(),
-    )
+    let inputs: Table = inputs.iter().map(|input| describe(&input.outer)).collect();
+    toml! { inputs = inputs outputs = outputs steps = steps }
 }
 
 /// Each after its model, so that errors and times name something that the user knows.
@@ -78,10 +69,9 @@ fn step_names(steps: &[Step]) -> Vec<String> {
     names
 }
 
-fn described(port: &Port) -> Value {
+fn describe(port: &Port) -> (String, Value) {
     let spec = port.spec();
     let dtype = spec.dtype.map(|dtype| ("dtype".into(), dtype.name().into()));
-    Value::Table(
-        dtype.into_iter().chain(spec.shape.map(|it| ("shape".into(), it.into()))).collect(),
-    )
+    let shape = spec.shape.map(|shape| ("shape".into(), shape.into()));
+    (spec.name, Value::Table(dtype.into_iter().chain(shape).collect()))
 }

@@ -2,7 +2,7 @@
 
 use prost_reflect::{DynamicMessage, Value};
 
-use super::Listing;
+use super::listing::Listing;
 use crate::proto;
 
 /// Each with all that is inside it. Other modules read them.
@@ -90,7 +90,7 @@ const INSTEAD: &[(&str, &str)] = &[
     ("dynamic_batching.preserve_ordering", "; a gRPC stream's answers are always in order"),
 ];
 
-pub(super) fn judge(listing: &mut Listing) {
+pub(super) fn validate(listing: &mut Listing) {
     visit(&proto::reflect(&listing.config), "", listing);
 }
 

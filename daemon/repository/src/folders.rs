@@ -2,6 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use itertools::Itertools;
 use pillion_config::{FILE_BYTES, diagnose, has_extension};
 
 /// Whether it holds models' folders, or is one.
@@ -31,11 +32,10 @@ pub(super) fn innermost(folder: &Path) -> PathBuf {
 
 pub(super) fn config_file(folder: &Path) -> Option<PathBuf> {
     let usual = ["config.toml", "config.pbtxt"].map(|name| folder.join(name));
-    let others = children(folder).into_iter().filter(|file| {
-        has_extension(file, "toml")
-            && !file.ends_with("pillion.toml")
-            && !file.ends_with("pyproject.toml")
-    });
+    let is_foreign =
+        |file: &Path| file.ends_with("pillion.toml") || file.ends_with("pyproject.toml");
+    let others = children(folder).into_iter();
+    let others = others.filter(|file| has_extension(file, "toml") && !is_foreign(file));
     usual.into_iter().chain(others).find(|file| file.is_file())
 }
 
@@ -45,18 +45,14 @@ pub(super) fn versions(folder: &Path) -> Vec<u64> {
         let name = path.file_name()?.to_str()?;
         name.parse().ok().filter(|number: &u64| number.to_string() == name && path.is_dir())
     };
-    let mut versions: Vec<_> = children(folder).into_iter().filter_map(number).collect();
-    versions.sort_unstable();
-    versions
+    children(folder).into_iter().filter_map(number).sorted().collect()
 }
 
 /// Sorted, and without hidden ones.
 pub(super) fn children(folder: &Path) -> Vec<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths: Vec<_> = shown.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
+    shown.map(|entry| entry.path()).sorted().collect()
 }
 
 /// A file that a configuration names, which may not lead out of `folder`.

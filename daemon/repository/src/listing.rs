@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use pillion_protocol::{Result, fail};
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Worker};
+use super::worker::Worker;
 use crate::proto::{self, ModelConfig};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -66,16 +66,6 @@ impl Listing {
             fail!(ModelError, "{}", self.refusals.join(". Also: "));
         }
         Ok(())
-    }
-
-    pub(super) fn refused(mut self, reason: String) -> Entry {
-        self.refuse(reason);
-        self.entry(self.folder().to_owned(), toml::Table::new())
-    }
-
-    /// Under its plain name.
-    pub(super) fn entry(&self, path: PathBuf, table: toml::Table) -> Entry {
-        Entry { name: self.name.clone(), path, table, listing: self.clone() }
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use super::{Listing, folders};
+use super::folders;
+use super::listing::Listing;
 
 const USUAL: &str = "config.pbtxt";
 /// Of both servers' formats, as people and tools shorten them.
 const EXTENSIONS: [&str; 6] = ["pbtx", "pbtext", "txtpb", "prototxt", "textproto", "toml"];
 
 /// `read` is the file that is read. With none, the model would be served with no configuration.
-pub(super) fn judge(listing: &mut Listing, read: Option<&Path>) {
+pub(super) fn validate(listing: &mut Listing, read: Option<&Path>) {
     let folder = listing.folder().to_owned();
     let versions = folders::versions(&folder).into_iter().map(|it| folder.join(it.to_string()));
     // A version's folder holds the model's own files, of any name.

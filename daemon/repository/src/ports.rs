@@ -1,5 +1,6 @@
 //! The tensors that a configuration states, and how they fit a model's own.
 
+use itertools::Itertools;
 use pillion_protocol::{DType, Result, error, fail};
 use pillion_tensor::about;
 use pillion_tensor::signature::{Axis, Port, Signature, find_port};
@@ -62,28 +63,21 @@ pub fn outputs(config: &ModelConfig) -> Result<Vec<Stated>> {
 pub(super) fn faults(config: &ModelConfig) -> Vec<String> {
     let all = each_input(config).chain(each_output(config)).filter_map(Result::err);
     let mut faults: Vec<_> = all.map(|error| error.message().to_owned()).collect();
-    let inputs: Vec<_> = config.input.iter().map(|it| &it.name).collect();
-    for mut names in [inputs, config.output.iter().map(|it| &it.name).collect()] {
-        names.sort();
-        let twice = names.windows(2).filter(|pair| pair[0] == pair[1]);
-        faults.extend(twice.map(|pair| format!("the tensor {:?} is listed twice", pair[0])));
-    }
+    let inputs = config.input.iter().map(|it| &it.name).duplicates();
+    let twice = inputs.chain(config.output.iter().map(|it| &it.name).duplicates());
+    faults.extend(twice.map(|name| format!("the tensor {name:?} is listed twice")));
     faults.extend((config.max_batch_size < 0).then(|| "`max_batch_size` is negative".into()));
     faults
 }
 
 fn each_input(config: &ModelConfig) -> impl Iterator<Item = Result<Stated>> {
-    config
-        .input
-        .iter()
-        .map(|it| stated(config, &it.name, it.data_type, &it.dims, it.reshape.as_ref()))
+    let inputs = config.input.iter();
+    inputs.map(|it| stated(config, &it.name, it.data_type, &it.dims, it.reshape.as_ref()))
 }
 
 fn each_output(config: &ModelConfig) -> impl Iterator<Item = Result<Stated>> {
-    config
-        .output
-        .iter()
-        .map(|it| stated(config, &it.name, it.data_type, &it.dims, it.reshape.as_ref()))
+    let outputs = config.output.iter();
+    outputs.map(|it| stated(config, &it.name, it.data_type, &it.dims, it.reshape.as_ref()))
 }
 
 fn stated(
@@ -122,20 +116,13 @@ pub fn passthrough(config: &ModelConfig) -> Result<Signature> {
 /// Checks the configuration against the model, whose inputs' free axes take any length stated.
 pub fn narrow(config: &ModelConfig, model: &mut Signature) -> Result<()> {
     let differs = |own: &Port, stated: &Port| {
-        error!(
-            ModelError,
-            "config.pbtxt has {}, but the model has {}; correct it",
-            stated.spec(),
-            own.spec()
-        )
+        let (own, stated) = (own.spec(), stated.spec());
+        error!(ModelError, "config.pbtxt has {stated}, but the model has {own}; correct it")
     };
     let find = |ports: &[Port], role, stated: &Port| {
         let at = find_port(ports, role, &stated.name, 0).map_err(|it| about("config.pbtxt", it))?;
-        let dtypes = stated.dtype.zip(ports[at].dtype);
-        dtypes
-            .is_none_or(|(one, other)| one == other)
-            .then_some(at)
-            .ok_or_else(|| differs(&ports[at], stated))
+        let clashes = stated.dtype.zip(ports[at].dtype).is_some_and(|(one, other)| one != other);
+        if clashes { Err(differs(&ports[at], stated)) } else { Ok(at) }
     };
     for Stated { inner, .. } in inputs(config)? {
         let at = find(&model.inputs, "input", &inner)?;

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use itertools::Itertools;
 use miette::Diagnostic;
 use pillion_config::diagnose;
 use prost::Message;
@@ -62,7 +63,7 @@ pub fn from_text<T: Message + Default>(text: &str) -> Result<T, String> {
     let lists = lists_without_a_colon(text);
     let ends = lists.iter().copied().chain([text.len()]);
     let pieces = [0].into_iter().chain(lists.iter().copied()).zip(ends);
-    let strict = pieces.map(|(start, end)| &text[start..end]).collect::<Vec<_>>().join(":");
+    let strict = pieces.map(|(start, end)| &text[start..end]).join(":");
     let message =
         DynamicMessage::parse_text_format(descriptor::<T>(), &strict).map_err(|cause| {
             let start = cause.labels().and_then(|labels| labels.map(|label| label.offset()).max());

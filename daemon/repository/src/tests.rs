@@ -1,5 +1,7 @@
 use std::fs;
 
+use pillion_config::Config;
+
 use super::*;
 
 const TENSORS: &str = r#"

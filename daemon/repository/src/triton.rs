@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use pillion_config::{diagnose, versioned};
 
+use super::entry::{Entry, Scope};
+use super::listing::Listing;
 use super::platform::Platform;
-use super::{Entry, Listing, Scope, ensemble, fields, folders, ports, tuning};
+use super::{ensemble, fields, folders, ports, tuning};
 use crate::proto::version_policy::{Choice, Latest};
 use crate::proto::{self, ModelConfig, VersionPolicy};
 
@@ -30,10 +32,10 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
     let (folder, found) = (bare.folder(), folders::versions(bare.folder()));
     let newest = folder.join(found.last().unwrap_or(&1).to_string());
     let platform = Platform::of(&listing.config, &newest).map_err(|it| listing.refuse(it)).ok();
-    judge(&mut listing);
+    validate(&mut listing);
     complete(&mut listing, scope);
     let Some(platform) = platform else {
-        return vec![listing.entry(folder.into(), toml::Table::new())];
+        return vec![Entry::new(listing, folder.into(), toml::Table::new())];
     };
     platform.name_in(&mut listing.config);
     let table = match platform {
@@ -42,7 +44,7 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
     };
     if scope.is_config_only {
         let path = platform.file(&listing.config, &newest).unwrap_or_default();
-        return vec![listing.entry(path, table)];
+        return vec![Entry::new(listing, path, table)];
     }
     read_labels(&mut listing);
     let found = if found.is_empty() && !platform.has_a_file() { vec![1] } else { found };
@@ -55,14 +57,14 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
         Entry { name, path, table: table.clone(), listing }
     };
     match &served[..] {
-        [] => vec![listing.entry(PathBuf::new(), table)],
+        [] => vec![Entry::new(listing, PathBuf::new(), table)],
         _ => served.iter().rev().enumerate().map(entry).collect(),
     }
 }
 
 /// Notes what in its configuration is ignored or refused, whatever runs it.
-pub fn judge(listing: &mut Listing) {
-    fields::judge(listing);
+pub fn validate(listing: &mut Listing) {
+    fields::validate(listing);
     ports::faults(&listing.config).into_iter().for_each(|fault| listing.refuse(fault));
 }
 
@@ -80,8 +82,8 @@ fn complete(listing: &mut Listing, scope: Scope) {
 
 fn served_versions(listing: &mut Listing, mut found: Vec<u64>) -> Vec<u64> {
     if found.is_empty() {
-        listing
-            .refuse(format!("it has no version; put its file in {:?}", listing.folder().join("1")));
+        let first = listing.folder().join("1");
+        listing.refuse(format!("it has no version; put its file in {first:?}"));
         return found;
     }
     match listing.config.version_policy.clone().and_then(|policy| policy.choice) {
@@ -107,12 +109,10 @@ fn read_labels(listing: &mut Listing) {
     let outputs = listing.config.output.clone();
     for output in outputs.into_iter().filter(|output| !output.label_filename.is_empty()) {
         let file = folders::inside(listing.folder(), &output.label_filename);
-        match file
-            .and_then(|file| diagnose::read(&file, LABEL_BYTES).map_err(|it| format!("{it:#}")))
-        {
-            Ok(text) => {
-                _ = listing.labels.insert(output.name, text.lines().map(str::to_owned).collect())
-            }
+        let read =
+            |file: PathBuf| diagnose::read(&file, LABEL_BYTES).map_err(|it| format!("{it:#}"));
+        match file.and_then(read).map(|text| text.lines().map(str::to_owned).collect()) {
+            Ok(labels) => _ = listing.labels.insert(output.name, labels),
             Err(reason) => listing.refuse(format!("`label_filename`: {reason}")),
         }
     }

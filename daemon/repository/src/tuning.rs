@@ -1,15 +1,22 @@
 //! A `config.pbtxt` as our model settings.
 
 use pillion_config::LONGEST_WAIT;
-use toml::Table;
+use toml::{Table, Value};
 
-use super::Listing;
+use super::listing::Listing;
 use super::platform::Platform;
 use crate::proto::instance_group::Kind;
 use crate::proto::{ModelConfig, Plugin};
 
 /// Clients read it from the configuration, and no backend does.
 const FOR_CLIENTS: &str = "metadata";
+/// Of the migraphx accelerator's parameters.
+const ONLY_TUNING: [&str; 4] = [
+    "int8_calibration_table_name",
+    "int8_use_native_calibration_table",
+    "hip_graph_enable",
+    "coalesce_io",
+];
 
 pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
     let (config, mut table) = (listing.config.clone(), Table::new());
@@ -44,9 +51,7 @@ pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
         [accelerators.gpu_execution_accelerator, accelerators.cpu_execution_accelerator].concat()
     {
         match &*name {
-            "migraphx" => {
-                parameters.iter().for_each(|(key, value)| migraphx(key, value, &mut table, listing))
-            }
+            "migraphx" => table.extend(parameters.iter().filter_map(|it| migraphx(it, listing))),
             _ => listing.warn(format!("the accelerator {name:?} is ignored, with its parameters")),
         }
     }
@@ -82,45 +87,36 @@ fn is_identity(ModelConfig { input, output, .. }: &ModelConfig) -> bool {
     !input.is_empty() && output.len() <= input.len() && is_alike
 }
 
-fn migraphx(key: &str, value: &str, table: &mut Table, listing: &mut Listing) {
-    let lower = value.to_lowercase();
-    let setting = match key.strip_prefix("migraphx_").unwrap_or(key) {
-        "precision_mode" if ["fp8", "int8"].contains(&&*lower) => {
-            return listing.refuse(format!(
-                "`precision_mode` {value} needs quantising, which pillion does not do; quantise the \
-                 ONNX file, or compile it to a .mxr file, or use FP16"
-            ));
+/// The setting that one of the accelerator's parameters stands for, if any.
+fn migraphx((key, value): (&String, &String), listing: &mut Listing) -> Option<(String, Value)> {
+    let (lower, mut ignore) =
+        (value.to_lowercase(), |why| listing.warn(format!("`{key}` is ignored; {why}")));
+    match (key.strip_prefix("migraphx_").unwrap_or(key), &*lower) {
+        ("precision_mode", "fp8" | "int8") => listing.refuse(format!(
+            "`precision_mode` {value} needs quantising, which pillion does not do; quantise the \
+             ONNX file, or compile it to a .mxr file, or use FP16"
+        )),
+        ("precision_mode", _) => return Some(("precision".into(), lower.into())),
+        (name @ "exhaustive_tune", "true" | "1") => return Some((name.into(), true.into())),
+        (name @ "exhaustive_tune", "false" | "0") => return Some((name.into(), false.into())),
+        (name @ "exhaustive_tune", _) => return Some((name.into(), value.clone().into())),
+        ("max_dynamic_batch", "0") => {}
+        ("max_dynamic_batch", _) => {
+            let rows = value.parse::<i64>().map_or(value.clone().into(), Into::into);
+            return Some(("max_batch".into(), rows));
         }
-        "precision_mode" => ("precision", lower.into()),
-        "exhaustive_tune" => (
-            "exhaustive_tune",
-            match &*lower {
-                "true" | "1" => true.into(),
-                "false" | "0" => false.into(),
-                _ => value.into(),
-            },
-        ),
-        "max_dynamic_batch" if value == "0" => return,
-        "max_dynamic_batch" => ("max_batch", value.parse::<i64>().map_or(value.into(), Into::into)),
-        "model_cache_dir" | "cache_dir" => {
-            return listing.warn(format!(
-                "`{key}` is ignored; `cache_dir` in pillion.toml is for all models"
-            ));
+        ("model_cache_dir" | "cache_dir", _) => {
+            ignore("`cache_dir` in pillion.toml is for all models")
         }
-        "compile_batches" | "precompile_at_load" => {
-            return listing
-                .warn(format!("`{key}` is ignored; each power of two is compiled at load"));
+        ("compile_batches" | "precompile_at_load", _) => {
+            ignore("each power of two is compiled at load")
         }
-        "int8_calibration_table_name"
-        | "int8_use_native_calibration_table"
-        | "hip_graph_enable"
-        | "coalesce_io" => {
-            return listing.warn(format!("`{key}` only tunes Triton's backend, and is ignored"));
+        (name, _) if ONLY_TUNING.contains(&name) => {
+            listing.warn(format!("`{key}` only tunes Triton's backend, and is ignored"))
         }
         _ => {
-            return listing
-                .refuse(format!("the migraphx accelerator has no parameter {key:?}; remove it"));
+            listing.refuse(format!("the migraphx accelerator has no parameter {key:?}; remove it"))
         }
-    };
-    table.insert(setting.0.into(), setting.1);
+    }
+    None
 }

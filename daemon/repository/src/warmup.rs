@@ -3,7 +3,8 @@
 use pillion_protocol::{DType, Result, error, fail, shape};
 use pillion_tensor::{Layout, Tensor, about, values};
 
-use super::{Listing, folders, ports};
+use super::listing::Listing;
+use super::{folders, ports};
 use crate::proto::Warmup;
 use crate::proto::warmup::Input;
 use crate::proto::warmup::input::Data;

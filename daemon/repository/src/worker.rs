@@ -1,16 +1,14 @@
 //! AMD Inference Server's workers, which a client loads with parameters.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{self, Component, Path, PathBuf};
 
 use pillion_access::{Credentials, Mode, open_as};
 use pillion_protocol::{Error, Result, error, fail};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::{Dialect, Entry, Listing};
-
-const MIGRAPHX: &str = "migraphx";
+pub(super) const MIGRAPHX: &str = "migraphx";
 pub(super) const DEFAULT_BATCH: i64 = 64;
 
 /// The workers that we lack, and what they run.
@@ -35,20 +33,11 @@ pub struct Worker {
     folders: Vec<PathBuf>,
 }
 
-/// Of a load's parameter.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "a parameter must be a bool, a number or a string")]
-pub enum Value {
-    Flag(bool),
-    Number(f64),
-    Text(String),
-}
-
 impl Worker {
     /// With whether it may share an instance with an earlier load. It must be in one of `folders`.
     pub fn new(
         name: &str,
-        parameters: &BTreeMap<String, Value>,
+        parameters: &Map<String, Value>,
         folders: &[PathBuf],
     ) -> Result<(Self, bool)> {
         if !name.eq_ignore_ascii_case(MIGRAPHX) {
@@ -57,20 +46,20 @@ impl Worker {
         let (mut model, mut batch, mut wait_ms, mut pads, mut shares) =
             (None, DEFAULT_BATCH, None, true, true);
         for (key, value) in parameters {
-            match (&**key, value) {
-                ("model", Value::Text(path)) => model = path::absolute(path).ok(),
-                ("batch", &Value::Number(rows)) if rows.fract() == 0.0 => batch = rows as i64,
-                ("timeout", &Value::Number(time)) => wait_ms = Some(time as i64),
-                ("pad_batch", &Value::Flag(is_on)) => pads = is_on,
-                ("share", &Value::Flag(is_on)) => shares = is_on,
-                ("next", _) => fail!(
+            match (&**key, value, value.as_f64()) {
+                ("model", Value::String(path), _) => model = path::absolute(path).ok(),
+                ("batch", _, Some(rows)) if rows.fract() == 0.0 => batch = rows as i64,
+                ("timeout", _, Some(time)) => wait_ms = Some(time as i64),
+                ("pad_batch", &Value::Bool(is_on), _) => pads = is_on,
+                ("share", &Value::Bool(is_on), _) => shares = is_on,
+                ("next", ..) => fail!(
                     InvalidRequest,
                     "`next` is not supported; chain the models in a config.toml or a pipeline"
                 ),
                 _ => fail!(
                     InvalidRequest,
                     "the worker takes `model` (a path), `batch` and `timeout` (numbers), and \
-                     `pad_batch` and `share` (bools); got {key:?} = {value:?}"
+                     `pad_batch` and `share` (bools); got {key:?} = {value}"
                 ),
             }
         }
@@ -108,22 +97,17 @@ impl Worker {
         std::iter::once(MIGRAPHX.into()).chain((0..).map(|number| format!("{MIGRAPHX}-{number}")))
     }
 
-    pub fn entry(self, endpoint: &str) -> Entry {
+    pub(super) fn file(&self) -> PathBuf {
+        file_for(&self.model, self.batch)
+    }
+
+    pub(super) fn settings(&self) -> toml::Table {
         let mut table = toml::Table::from_iter([("max_batch".into(), self.batch.into())]);
         table.extend(self.wait_ms.map(|time| ("max_wait".into(), format!("{time}ms").into())));
-        table.extend(
-            (self.instances > 1).then(|| ("instances".into(), (self.instances as i64).into())),
-        );
-        let path = file_for(&self.model, self.batch);
-        let mut listing = Listing {
-            name: endpoint.into(),
-            version: 1,
-            dialect: Dialect::Amd,
-            worker: Some(self),
-            ..Listing::default()
-        };
-        listing.config.platform = MIGRAPHX.into();
-        listing.entry(path, table)
+        if self.instances > 1 {
+            table.insert("instances".into(), (self.instances as i64).into());
+        }
+        table
     }
 }
 

@@ -17,4 +17,5 @@ pub mod pipeline;
 pub mod programs;
 pub mod provider;
 pub mod quota;
+pub mod regions;
 pub mod request;

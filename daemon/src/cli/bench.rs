@@ -7,14 +7,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use hdrhistogram::Histogram;
+use itertools::Itertools;
 use pillion::{Model, ModelInfo};
 use pillion_tensor::values;
 use serde::Serialize;
 
 use super::inputs::{self, Inputs};
 use super::npy::Array;
+use super::output::{print_json, say};
 use super::shapes::{self, NamedShape};
-use super::{Socket, say};
+use super::socket::Socket;
+
+const QUANTILES: [(&str, f64); 4] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,16 +42,8 @@ pub struct Arguments {
     json: bool,
 }
 
-struct Tally {
-    nanoseconds: Histogram<u64>,
-    batch_sizes: BTreeMap<u32, u64>,
-    bytes_copied: u64,
-    fallbacks: u64,
-    per_second: f64,
-}
-
 /// `--json`. Fields are only ever added.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Report {
     clients: u16,
     requests: u64,
@@ -58,6 +54,8 @@ struct Report {
     bytes_copied_per_request: u64,
     /// Requests that another bucket or the CPU answered.
     fallbacks: u64,
+    #[serde(skip)]
+    bytes_copied: u64,
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
@@ -73,44 +71,35 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     };
     let clients: Vec<_> = (0..arguments.clients).map(connect).collect::<pillion::Result<_>>()?;
 
-    let start = Barrier::new(clients.len());
-    let tallies = thread::scope(|scope| {
-        let spawn = |(model, inputs)| {
-            let start = &start;
-            scope.spawn(move || {
-                start.wait();
-                measure(&model, &inputs, arguments.duration)
-            })
-        };
-        let threads: Vec<_> = clients.into_iter().map(spawn).collect();
-        let join = |thread: thread::ScopedJoinHandle<'_, _>| {
-            thread.join().map_err(|_| anyhow!("a client crashed"))?
-        };
-        threads.into_iter().map(join).collect::<anyhow::Result<Vec<Tally>>>()
+    let (start, duration) = (&Barrier::new(clients.len()), arguments.duration);
+    let (mut report, mut nanoseconds) = (Report::default(), Histogram::<u64>::new(3)?);
+    thread::scope(|scope| -> anyhow::Result<()> {
+        let spawn =
+            |(model, inputs)| scope.spawn(move || measure(&model, &inputs, start, duration));
+        for thread in clients.into_iter().map(spawn).collect_vec() {
+            let (own, times) = thread.join().map_err(|_| anyhow!("a client crashed"))??;
+            nanoseconds.add(times)?;
+            report.add(own);
+        }
+        Ok(())
     })?;
-
-    let report = summarise(tallies, arguments.clients)?;
+    let micros = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
+    let latency = QUANTILES.map(|(name, quantile)| (name, micros(quantile)));
+    (report.latency_us, report.requests) = (latency.into(), nanoseconds.len());
+    report.bytes_copied_per_request = report.bytes_copied / report.requests;
     if arguments.json {
-        return Ok(say!("{}", serde_json::to_string(&report)?)?);
+        return print_json(serde_json::to_string(&report)?);
     }
-    let Report {
-        clients,
-        requests,
-        requests_per_second,
-        latency_us,
-        batch_sizes,
-        bytes_copied_per_request,
-        fallbacks,
-    } = report;
-    let latency =
-        ["p50", "p90", "p99", "max"].map(|name| format!("{name} {:.1}", latency_us[name]));
-    let share = |(size, count): (&u32, &u64)| {
-        format!("{size}: {:.1}%", 100.0 * *count as f64 / requests as f64)
+
+    let Report { clients, requests, requests_per_second, fallbacks, .. } = report;
+    let latency = latency.map(|(name, micros)| format!("{name} {micros:.1}"));
+    let share = |(size, &count): (&u32, &u64)| {
+        format!("{size}: {:.1}%", 100.0 * count as f64 / requests as f64)
     };
     say!("requests      {requests} from {clients} clients, {requests_per_second:.1} a second")?;
     say!("latency, µs   {}", latency.join("   "))?;
-    say!("batch sizes   {}", batch_sizes.iter().map(share).collect::<Vec<_>>().join("   "))?;
-    say!("bytes copied  {bytes_copied_per_request} a request")?;
+    say!("batch sizes   {}", report.batch_sizes.iter().map(share).join("   "))?;
+    say!("bytes copied  {} a request", report.bytes_copied_per_request)?;
     if fallbacks > 0 {
         say!(
             "{fallbacks} requests had no program of their own; measure again once `pillion status` shows none compiling"
@@ -119,62 +108,42 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn measure(model: &Model, inputs: &Inputs<'_>, duration: Duration) -> anyhow::Result<Tally> {
+/// One client's counts, and its latencies in nanoseconds.
+fn measure(
+    model: &Model,
+    inputs: &Inputs<'_>,
+    start: &Barrier,
+    duration: Duration,
+) -> anyhow::Result<(Report, Histogram<u64>)> {
+    start.wait();
     let warming = Instant::now();
     inputs.request(model).infer()?;
     while warming.elapsed() < duration / 10 {
         inputs.request(model).infer()?;
     }
-    let mut tally = Tally::new()?;
-    let started = Instant::now();
-    while tally.nanoseconds.is_empty() || started.elapsed() < duration {
+    let (mut report, mut times, started) = (Report::default(), Histogram::new(3)?, Instant::now());
+    while times.is_empty() || started.elapsed() < duration {
         let sent = Instant::now();
         let stats = *inputs.request(model).infer()?.stats();
-        tally.nanoseconds.record(sent.elapsed().as_nanos() as u64)?;
-        *tally.batch_sizes.entry(stats.batch_size).or_default() += 1;
-        tally.bytes_copied += stats.bytes_copied;
-        tally.fallbacks += u64::from(stats.fallback.is_some());
+        times.record(sent.elapsed().as_nanos() as u64)?;
+        *report.batch_sizes.entry(stats.batch_size).or_default() += 1;
+        report.bytes_copied += stats.bytes_copied;
+        report.fallbacks += u64::from(stats.fallback.is_some());
     }
-    tally.per_second = tally.nanoseconds.len() as f64 / started.elapsed().as_secs_f64();
-    Ok(tally)
+    report.requests_per_second = times.len() as f64 / started.elapsed().as_secs_f64();
+    Ok((report, times))
 }
 
-impl Tally {
-    fn new() -> anyhow::Result<Self> {
-        Ok(Self {
-            nanoseconds: Histogram::new(3)?,
-            batch_sizes: BTreeMap::new(),
-            bytes_copied: 0,
-            fallbacks: 0,
-            per_second: 0.0,
-        })
+impl Report {
+    fn add(&mut self, client: Self) {
+        for (size, count) in client.batch_sizes {
+            *self.batch_sizes.entry(size).or_default() += count;
+        }
+        self.clients += 1;
+        self.bytes_copied += client.bytes_copied;
+        self.fallbacks += client.fallbacks;
+        self.requests_per_second += client.requests_per_second;
     }
-}
-
-fn summarise(tallies: Vec<Tally>, clients: u16) -> anyhow::Result<Report> {
-    let mut all = Tally::new()?;
-    for tally in tallies {
-        all.nanoseconds.add(tally.nanoseconds)?;
-        tally
-            .batch_sizes
-            .into_iter()
-            .for_each(|(size, count)| *all.batch_sizes.entry(size).or_default() += count);
-        all.bytes_copied += tally.bytes_copied;
-        all.fallbacks += tally.fallbacks;
-        all.per_second += tally.per_second;
-    }
-    let quantiles = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
-    let micros =
-        |(name, quantile)| (name, all.nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
-    Ok(Report {
-        clients,
-        requests: all.nanoseconds.len(),
-        requests_per_second: all.per_second,
-        latency_us: quantiles.map(micros).into(),
-        bytes_copied_per_request: all.bytes_copied / all.nanoseconds.len(),
-        batch_sizes: all.batch_sizes,
-        fallbacks: all.fallbacks,
-    })
 }
 
 /// Adds the inputs that no file gave.

@@ -34,14 +34,10 @@ pub fn list(
 ) -> anyhow::Result<BTreeMap<String, Listed>> {
     let mut models = BTreeMap::new();
     let mut add = |name: String, path: PathBuf, settings: &Settings, listing| {
-        let Listed { path: first, .. } = models.entry(name.clone()).or_insert_with(|| Listed {
-            path: path.clone(),
-            settings: settings.clone(),
-            listing,
-        });
-        if *first != path
-            && first.canonicalize().ok().is_none_or(|first| path.canonicalize().ok() != Some(first))
-        {
+        let listed = Listed { path: path.clone(), settings: settings.clone(), listing };
+        let first = &models.entry(name.clone()).or_insert(listed).path;
+        let is_the_same = |real: PathBuf| path.canonicalize().is_ok_and(|other| other == real);
+        if *first != path && !first.canonicalize().is_ok_and(is_the_same) {
             bail!(
                 "{first:?} and {path:?} would both be called {name:?}; name them in pillion.toml"
             );
@@ -83,11 +79,9 @@ pub fn list(
     {
         bail!("{place}: model {name:?} has no `path`, and no file of that name was given");
     }
-    let others =
-        config.offers().map(|(name, ..)| name).chain(config.pipeline_texts.keys().cloned());
-    if let Some((name, Listed { path, .. })) =
-        others.filter_map(|it| models.get_key_value(&it)).next()
-    {
+    let offers = config.offers().map(|(name, ..)| name);
+    let mut others = offers.chain(config.pipeline_texts.keys().cloned());
+    if let Some((name, Listed { path, .. })) = others.find_map(|it| models.get_key_value(&it)) {
         bail!(
             "{path:?} would be called {name:?}, as a provider or pipeline is; name it in pillion.toml"
         );

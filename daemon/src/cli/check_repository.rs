@@ -1,7 +1,7 @@
 //! `pillion check` of a repository: for each model, what is ignored and why it is refused.
 
 use std::collections::BTreeMap;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
@@ -13,8 +13,9 @@ use pillion_runtime::pipeline::{Graph, Interface};
 use pillion_tensor::signature::{Port, Signature};
 
 use super::catalog::Listed;
-use super::check::{self, Drawing};
-use super::{progress, say};
+use super::inspect::{Drawing, inspect, show_pipeline};
+use super::output::{print, say};
+use super::progress;
 
 #[derive(Default)]
 struct Checker {
@@ -32,11 +33,9 @@ enum Outcome {
 
 pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Result<()> {
     let (path, scope) = (path::absolute(path)?, Scope { is_config_only, version: None });
+    let read = |folder: PathBuf| repository::read_model(&folder, scope);
     let entries = match path.metadata().with_context(|| format!("cannot read {path:?}"))?.is_dir() {
-        true => repository::model_folders(&path)
-            .iter()
-            .flat_map(|it| repository::read_model(it, scope))
-            .collect(),
+        true => repository::model_folders(&path).into_iter().flat_map(read).collect(),
         false => repository::read_config(path.parent().unwrap_or(&path), &path, scope),
     };
     if entries.is_empty() {
@@ -52,7 +51,7 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
         refused += usize::from(outcome.is_err());
         match (&outcome, drawing) {
             (Ok(Outcome::Pipeline(graph)), Drawing::Mermaid) => {
-                check::show_pipeline(&name, graph, drawing)?
+                show_pipeline(&name, graph, drawing)?
             }
             (Err(error), Drawing::Mermaid) => eprintln!("error: {}: {error}", printable(&name)),
             (_, Drawing::Mermaid) => {}
@@ -89,9 +88,7 @@ impl Checker {
         } else if self.is_config_only {
             (Outcome::Accepted("has a configuration that pillion takes"), None)
         } else {
-            let inspected = check::inspect(&listed, &Config::default(), &mut |_| ())?;
-            let plan = inspected.plan(&inspected.signature()?)?;
-            let mut info = inspected.describe(name.to_owned(), &plan);
+            let (_, plan, mut info) = inspect(name, &listed, &Config::default(), &mut |_| ())?;
             info.notes.retain(|note| !listing.warnings.iter().any(|it| printable(it) == *note));
             (Outcome::Model(info), Some(Interface::of(&plan.signature, false)))
         };
@@ -127,17 +124,13 @@ fn stated(listing: &Listing) -> Result<Option<Interface>> {
 fn show(name: &str, outcome: Result<Outcome>, listing: &Listing) -> anyhow::Result<()> {
     match outcome {
         Ok(Outcome::Model(info)) => progress::describe(&info)?,
-        Ok(Outcome::Pipeline(graph)) => check::show_pipeline(name, &graph, Drawing::Text)?,
-        Ok(Outcome::Accepted(what)) => say!("{} {what}", printable(name))?,
+        Ok(Outcome::Pipeline(graph)) => show_pipeline(name, &graph, Drawing::Text)?,
+        Ok(Outcome::Accepted(what)) => say!("{name} {what}")?,
         Err(error) => {
-            say!("{} is refused", printable(name))?;
+            say!("{name} is refused")?;
             let own = listing.refusals.is_empty().then(|| error.message().to_owned());
-            listing
-                .refusals
-                .iter()
-                .chain(&own)
-                .try_for_each(|it| say!("  refused: {}", printable(it)))?;
+            print(listing.refusals.iter().chain(&own).map(|it| format!("  refused: {it}")))?;
         }
     }
-    Ok(listing.warnings.iter().try_for_each(|it| say!("  warning: {}", printable(it)))?)
+    print(listing.warnings.iter().map(|it| format!("  warning: {it}")))
 }

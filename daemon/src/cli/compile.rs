@@ -1,5 +1,9 @@
+//! `pillion compile`.
+
+use std::collections::HashSet;
 use std::io;
 
+use itertools::{Itertools, iproduct};
 use pillion_models::compile::{Cache, Recipe};
 use pillion_models::{Inspected, gpus_for};
 use pillion_protocol::{Result, error, fail};
@@ -7,7 +11,7 @@ use pillion_runtime::execute::Plan;
 use pillion_runtime::programs::show;
 use pillion_tensor::Layout;
 
-use super::check;
+use super::inspect::{self, inspect};
 use super::place::PlaceFlags;
 use super::progress::for_each_model;
 use super::shapes::{self, NamedShape};
@@ -15,7 +19,7 @@ use super::shapes::{self, NamedShape};
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    models: check::Arguments,
+    models: inspect::Arguments,
     /// A request's shape to compile for, where `pad` does not cover the free axes: 1,3,48,192 for
     /// all inputs, or 'a=1,8 b=1,4'. Repeat it for more
     #[arg(long, value_name = "SHAPES", value_parser = parse_request)]
@@ -33,26 +37,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let cache = arguments.place.apply(&config);
     cache.check_writable().map_err(|cause| cannot_store(&cache, &cause))?;
     for_each_model(listed.into_iter(), |name, listed, progress| {
-        let inspected = check::inspect(&listed, &config, progress)?;
-        let plan = inspected.plan(&inspected.signature()?)?;
-        let mut info = inspected.describe(name.to_owned(), &plan);
+        let (inspected, plan, mut info) = inspect(name, &listed, &config, progress)?;
+        let engine = listed.settings.engine.or(config.engine).unwrap_or_default();
         let decision = &inspected.decision;
         if decision.is_to_compile() {
+            let programs = programs(&plan, &arguments.shape)?;
             info.notes.retain(|note| !note.starts_with("not compiled ahead"));
-            info.notes.push(fill(
-                &inspected,
-                &programs(&plan, &arguments.shape)?,
-                &cache,
-                progress,
-            )?);
-        } else if let Err(reason) =
-            gpus_for(listed.settings.engine.or(config.engine).unwrap_or_default())
-        {
-            fail!(
-                NotFound,
-                "compiling needs a GPU of the kind that will run the model: {}",
-                reason.message()
-            );
+            info.notes.push(fill(&inspected, &programs, &cache, progress)?);
+        } else if let Err(error) = gpus_for(engine) {
+            let why = error.message();
+            fail!(NotFound, "compiling needs a GPU of the kind that will run the model: {why}");
         } else {
             info.notes.push(format!("nothing to compile, as {}", decision.why));
         }
@@ -61,29 +55,18 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 fn programs(plan: &Plan, requests: &[Request]) -> Result<Vec<Vec<Layout>>> {
+    let ports = &plan.signature.inputs;
+    let specs = ports.iter().map(|port| port.spec()).collect_vec();
     let requests = requests.iter().map(|Request(shapes)| {
-        let specs: Vec<_> = plan.signature.inputs.iter().map(|port| port.spec()).collect();
-        let layouts = shapes::resolve(&specs, shapes, &specs)
-            .map_err(|cause| error!(InvalidRequest, "{cause}"))?;
-        match plan
-            .signature
-            .inputs
-            .iter()
-            .zip(&layouts)
-            .find(|(port, layout)| !port.accepts(layout))
-        {
-            Some((port, layout)) => {
-                fail!(InvalidRequest, "--shape: input {} does not take {layout}", port.spec())
-            }
-            None => Ok(plan.padded(layouts)),
+        let layouts = shapes::resolve(&specs, shapes, &specs);
+        let layouts = layouts.map_err(|cause| error!(InvalidRequest, "{cause}"))?;
+        if let Some((port, layout)) = ports.iter().zip(&layouts).find(|it| !it.0.accepts(it.1)) {
+            fail!(InvalidRequest, "--shape: input {} does not take {layout}", port.spec());
         }
+        Ok(plan.padded(layouts))
     });
-    let mut programs = plan.programs();
-    for program in plan.for_all_rows(requests.collect::<Result<_>>()?) {
-        if !programs.contains(&program) {
-            programs.push(program);
-        }
-    }
+    let asked = plan.for_all_rows(requests.collect::<Result<_>>()?);
+    let programs = plan.programs().into_iter().chain(asked).unique().collect_vec();
     if programs.is_empty() {
         fail!(
             InvalidRequest,
@@ -102,36 +85,25 @@ fn fill(
 ) -> Result<String> {
     let decision = &inspected.decision;
     let recipe = Recipe::new(inspected, decision.source.digest()?, cache.clone())?;
-    let gpus: Vec<_> = decision
-        .gpus
-        .iter()
-        .copied()
-        .map(Some)
-        .chain(decision.gpus.is_empty().then_some(None))
-        .collect();
-    let (mut keys, mut compiled) = (Vec::new(), 0);
-    for (at, inputs) in programs.iter().enumerate() {
-        for &gpu in &gpus {
-            let key = recipe.key(inputs, gpu)?;
-            if !keys.contains(&key) && recipe.cached(&key).is_none() {
-                progress(&format!("compiling {}, {} of {}", show(inputs), at + 1, programs.len()));
-                let program = recipe.compile(inputs, gpu, &|| true).map_err(|it| it.error)?;
-                cache
-                    .store(&key, &program.file.bytes)
-                    .map_err(|cause| cannot_store(cache, &cause))?;
-                compiled += 1;
-            }
-            keys.extend((!keys.contains(&key)).then_some(key));
+    let gpus = decision.gpus.iter().copied().map(Some).pad_using(1, |_| None).collect_vec();
+    let (mut keys, mut compiled) = (HashSet::new(), 0);
+    for ((at, inputs), &gpu) in iproduct!(programs.iter().enumerate(), &gpus) {
+        let key = recipe.key(inputs, gpu)?;
+        if keys.insert(key.clone()) && recipe.cached(&key).is_none() {
+            progress(&format!("compiling {}, {} of {}", show(inputs), at + 1, programs.len()));
+            let program = recipe.compile(inputs, gpu, &|| true).map_err(|it| it.error)?;
+            cache.store(&key, &program.file.bytes).map_err(|it| cannot_store(cache, &it))?;
+            compiled += 1;
         }
     }
+    let count = keys.len();
     if !keys.iter().all(|key| cache.has(key)) {
         fail!(
             Overloaded,
-            "its {} programs do not fit in the cache together; raise `cache_size`",
-            keys.len()
+            "its {count} programs do not fit in the cache together; raise `cache_size`"
         );
     }
-    Ok(format!("{} programs are in the cache, {compiled} of them new", keys.len()))
+    Ok(format!("{count} programs are in the cache, {compiled} of them new"))
 }
 
 fn cannot_store(cache: &Cache, cause: &io::Error) -> pillion::Error {

@@ -1,15 +1,19 @@
+//! `pillion infer`.
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::ensure;
 use pillion::{AnyTensor, Fallback, Replay, Response, Stats, StepStats};
 use pillion_config::has_extension;
 use pillion_tensor::values;
 use serde_json::json;
 
 use super::inputs::{self, Inputs};
-use super::{Socket, npy, say};
+use super::npy;
+use super::output::{print_json, say};
+use super::socket::Socket;
 
 const VALUES_SHOWN: usize = 8;
 const PREFETCH: usize = 4;
@@ -42,21 +46,17 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let client = socket.connect()?;
     let model = client.model(&arguments.model)?;
-    let count = if arguments.select.is_empty() {
-        model.info().outputs.len()
-    } else {
-        arguments.select.len()
-    };
-    match &arguments.output {
-        Some(path) if has_extension(path, "npy") && count != 1 => {
-            bail!(
-                "a .npy file holds one array, but there are {count} outputs; write a .npz file, or --select one"
-            )
-        }
-        Some(path) if !has_extension(path, "npy") && !has_extension(path, "npz") => {
-            bail!("expected a name that ends in .npy or .npz, got {path:?}")
-        }
-        _ => {}
+    let (selected, all) = (arguments.select.len(), model.info().outputs.len());
+    if let Some(path) = arguments.output.as_ref().filter(|path| !has_extension(path, "npz")) {
+        ensure!(
+            has_extension(path, "npy"),
+            "expected a name that ends in .npy or .npz, got {path:?}"
+        );
+        let count = if selected == 0 { all } else { selected };
+        ensure!(
+            count == 1,
+            "a .npy file holds one array, but there are {count} outputs; write a .npz file, or --select one"
+        );
     }
 
     let arrays = inputs::read(&arguments.inputs, model.info())?;
@@ -94,7 +94,7 @@ fn show(response: &Response, path: Option<&Path>, as_json: bool) -> anyhow::Resu
         let outputs: Vec<_> = outputs.iter().map(output).collect();
         let steps: Vec<_> = response.steps().iter().map(step).collect();
         let stats = stats_json(response.stats());
-        return Ok(say!("{}", json!({ "outputs": outputs, "stats": stats, "steps": steps }))?);
+        return print_json(json!({ "outputs": outputs, "stats": stats, "steps": steps }));
     }
     for (name, tensor) in outputs {
         say!("{name:?} {} {:?}: {}", tensor.dtype(), tensor.shape(), first_values(tensor)?)?;
@@ -140,18 +140,11 @@ fn stats_text(stats: &Stats) -> String {
 }
 
 fn first_values(tensor: &AnyTensor) -> anyhow::Result<String> {
-    let dtype = tensor.dtype();
-    let mut shown: Vec<String> = match dtype.size() {
-        Some(size) => tensor
-            .as_bytes()
-            .chunks(size)
-            .take(VALUES_SHOWN)
-            .map(|raw| values::show(dtype, raw))
-            .collect(),
-        None => {
-            let text = |string: &&[u8]| format!("{:?}", String::from_utf8_lossy(string));
-            tensor.strings()?.iter().take(VALUES_SHOWN).map(text).collect()
-        }
+    let number = |raw| values::show(tensor.dtype(), raw);
+    let text = |string| format!("{:?}", String::from_utf8_lossy(string));
+    let mut shown: Vec<String> = match tensor.dtype().size() {
+        Some(size) => tensor.as_bytes().chunks(size).take(VALUES_SHOWN).map(number).collect(),
+        None => tensor.strings()?.into_iter().take(VALUES_SHOWN).map(text).collect(),
     };
     if tensor.shape().iter().product::<usize>() > shown.len() {
         shown.push("...".into());

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::bail;
-use pillion::{AnyTensor, Client, DType, Device, DeviceBuffer, Model, ModelInfo, Request, View};
+use pillion::{AnyTensor, Client, Device, DeviceBuffer, Model, ModelInfo, Request, View};
 use pillion_config::has_extension;
+use pillion_tensor::Layout;
 
 use super::npy::{self, Array};
 
@@ -57,30 +58,12 @@ pub fn understand<'a>(
 pub struct Inputs<'a> {
     device: Option<Device>,
     inputs: Vec<(&'a str, Shared)>,
-    outputs: Vec<(String, OnDevice)>,
+    outputs: Vec<(String, View, DeviceBuffer)>,
 }
 
 enum Shared {
     Host(AnyTensor),
-    Device(OnDevice),
-}
-
-struct OnDevice {
-    view: View,
-    buffer: DeviceBuffer,
-}
-
-impl OnDevice {
-    fn new(
-        client: &Client,
-        device: &Device,
-        dtype: DType,
-        shape: &[usize],
-        size: usize,
-    ) -> pillion::Result<Self> {
-        let buffer = client.allocate_on(device, size.max(1))?;
-        Ok(Self { view: buffer.view(0, dtype, shape)?, buffer })
-    }
+    Device { view: View, _buffer: DeviceBuffer },
 }
 
 impl<'a> Inputs<'a> {
@@ -89,49 +72,38 @@ impl<'a> Inputs<'a> {
         arrays: &'a [(String, Array)],
         device: Option<&str>,
     ) -> pillion::Result<Self> {
-        let device = device.map(Device::open).transpose()?;
-        let share = |(name, Array { layout, bytes }): &'a (String, Array)| {
-            let Some(device) = &device else {
-                return Ok((
-                    name.as_str(),
-                    Shared::Host(client.tensor_from_bytes(layout.dtype, &layout.shape, bytes)?),
-                ));
+        let (device, mut inputs) = (device.map(Device::open).transpose()?, Vec::new());
+        for (name, Array { layout: Layout { dtype, shape }, bytes }) in arrays {
+            let shared = if let Some(device) = &device {
+                let buffer = client.allocate_on(device, bytes.len().max(1))?;
+                buffer.write(0, bytes)?;
+                Shared::Device { view: buffer.view(0, *dtype, shape)?, _buffer: buffer }
+            } else {
+                Shared::Host(client.tensor_from_bytes(*dtype, shape, bytes)?)
             };
-            let tensor = OnDevice::new(client, device, layout.dtype, &layout.shape, bytes.len())?;
-            tensor.buffer.write(0, bytes)?;
-            Ok((name.as_str(), Shared::Device(tensor)))
-        };
-        Ok(Self {
-            inputs: arrays.iter().map(share).collect::<pillion::Result<_>>()?,
-            outputs: Vec::new(),
-            device,
-        })
+            inputs.push((&**name, shared));
+        }
+        Ok(Self { device, inputs, outputs: Vec::new() })
     }
 
     /// If the inputs are on a GPU, later outputs land there too. One request finds their shapes.
     pub fn keep_outputs_beside(&mut self, client: &Client, model: &Model) -> pillion::Result<()> {
         let Some(device) = &self.device else { return Ok(()) };
         for (name, tensor) in self.request(model).infer()?.outputs() {
-            let place = OnDevice::new(
-                client,
-                device,
-                tensor.dtype(),
-                tensor.shape(),
-                tensor.as_bytes().len(),
-            )?;
-            self.outputs.push((name.to_owned(), place));
+            let buffer = client.allocate_on(device, tensor.as_bytes().len().max(1))?;
+            let view = buffer.view(0, tensor.dtype(), tensor.shape())?;
+            self.outputs.push((name.to_owned(), view, buffer));
         }
         Ok(())
     }
 
     pub fn request<'b>(&'b self, model: &'b Model) -> Request<'b> {
-        let request =
-            self.inputs.iter().fold(model.request(), |request, (name, shared)| match shared {
-                Shared::Host(tensor) => request.input(name, tensor),
-                Shared::Device(tensor) => request.input(name, &tensor.view),
-            });
+        let request = self.inputs.iter().fold(model.request(), |request, input| match input {
+            (name, Shared::Host(tensor)) => request.input(name, tensor),
+            (name, Shared::Device { view, .. }) => request.input(name, view),
+        });
         self.outputs
             .iter()
-            .fold(request, |request, (name, place)| request.output_into(name, &place.view))
+            .fold(request, |request, (name, view, _)| request.output_into(name, view))
     }
 }

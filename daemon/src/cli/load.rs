@@ -6,9 +6,10 @@ use anyhow::bail;
 use pillion::LoadOptions;
 use pillion_models::Source;
 
+use super::catalog;
 use super::progress::for_each_model;
 use super::settings::SettingFlags;
-use super::{Socket, catalog};
+use super::socket::Socket;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,14 +28,11 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         bail!("--name names one model, but {:?} holds {}", arguments.path, files.len());
     }
     let client = socket.connect()?;
-    let options = arguments
-        .settings
-        .pairs()
-        .fold(LoadOptions::new(), |options, (key, value)| options.set(key, value));
-    let models = files
-        .into_iter()
-        .map(|file| (arguments.name.clone().unwrap_or_else(|| Source::default_name(&file)), file));
-    for_each_model(models, |name, file, progress| {
+    let set = |options: LoadOptions, (key, value)| options.set(key, value);
+    let options = arguments.settings.pairs().fold(LoadOptions::new(), set);
+    let name =
+        |file: &PathBuf| arguments.name.clone().unwrap_or_else(|| Source::default_name(file));
+    for_each_model(files.iter().map(|file| (name(file), file)), |name, file, progress| {
         let model = client.load_with_progress(file, &options.clone().name(name), progress)?;
         Ok(model.info().clone())
     })

@@ -8,24 +8,28 @@ pub mod compile;
 pub mod doctor;
 mod infer;
 pub mod inputs;
+mod inspect;
 mod load;
 mod manual;
 pub mod npy;
+mod output;
 mod place;
 mod progress;
 mod run;
 mod serve;
 mod settings;
 pub mod shapes;
+mod socket;
 mod status;
 mod top;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use pillion::{Client, ConnectOptions};
+use clap::{CommandFactory, Parser, Subcommand};
 use pillion_protocol::printable;
+
+use self::socket::Socket;
 
 /// Serves models to many local processes, batched, through shared memory
 #[derive(Parser)]
@@ -35,13 +39,6 @@ struct Cli {
     socket: Socket,
     #[command(subcommand)]
     command: Command,
-}
-
-#[derive(Args)]
-pub struct Socket {
-    /// The daemon's socket [default: $PILLION_SOCKET, else this user's]
-    #[arg(long, global = true, value_name = "PATH")]
-    socket: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -66,7 +63,7 @@ enum Command {
     /// Measure a model's latency, throughput and batch sizes
     Bench(bench::Arguments),
     /// Say whether models load and can be batched, and draw pipelines, with no daemon
-    Check(check::CheckArguments),
+    Check(check::Arguments),
     /// Compile models into the cache ahead of time, with no daemon
     Compile(compile::Arguments),
     /// Check the GPU's driver, libraries and surroundings, and say how to fix each
@@ -80,9 +77,12 @@ enum Command {
     /// The daemon's child process that opens and checks a model.
     #[command(hide = true)]
     SandboxLoad { task: String, path: PathBuf },
-    /// The doctor's child process that calls a driver.
+    /// The doctor's child process that loads one library.
     #[command(hide = true)]
-    Errand { brief: String, path: PathBuf },
+    Probe { task: String, path: PathBuf },
+    /// The doctor's child process that is the self-test's client.
+    #[command(hide = true)]
+    SelfTest { task: String, path: PathBuf },
 }
 
 /// Gives the exit status.
@@ -106,7 +106,8 @@ pub fn run() -> i32 {
         Command::Compile(arguments) => compile::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, &socket),
         Command::Manual { share } => manual::write(Cli::command(), &share),
-        Command::Errand { brief, path } => doctor::run_errand(&brief, &path),
+        Command::Probe { task, .. } => doctor::probe::run_child(&task),
+        Command::SelfTest { task, path } => doctor::self_test::client::run(&task, &path),
         Command::Build { task, path } => pillion_models::compile::child::serve(&task, &path),
         Command::SandboxLoad { task, path } => pillion_models::sandbox_load::serve(&task, &path),
     };
@@ -117,20 +118,3 @@ pub fn run() -> i32 {
     }
     1
 }
-
-impl Socket {
-    fn connect(&self) -> pillion::Result<Client> {
-        match &self.socket {
-            Some(path) => ConnectOptions::new().socket(path).connect(),
-            None => Client::connect(),
-        }
-    }
-}
-
-/// `println!` that gives an error, not a panic, when nobody reads.
-macro_rules! say {
-    ($($format:tt)*) => {
-        std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($format)*)))
-    };
-}
-use say;

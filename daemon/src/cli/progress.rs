@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pillion::ModelInfo;
 use pillion_protocol::printable;
 
-use super::say;
+use super::output::{print, say};
 
 /// Shows progress and prints each result. One model's failure does not stop the others.
 pub fn for_each_model<T>(
@@ -42,11 +42,10 @@ pub fn for_each_model<T>(
     Ok(())
 }
 
-pub fn describe(info: &ModelInfo) -> std::io::Result<()> {
-    let batches =
-        info.max_batch.map(|rows| format!(", in batches of up to {rows} rows")).unwrap_or_default();
-    say!("{}", printable(&format!("{} runs on {}{batches}", info.name, info.engine)))?;
-    info.inputs.iter().try_for_each(|spec| say!("  input  {spec}"))?;
-    info.outputs.iter().try_for_each(|spec| say!("  output {spec}"))?;
-    info.notes.iter().try_for_each(|note| say!("  {}", printable(note)))
+pub fn describe(info: &ModelInfo) -> anyhow::Result<()> {
+    let batches = info.max_batch.map(|rows| format!(", in batches of up to {rows} rows"));
+    say!("{} runs on {}{}", info.name, info.engine, batches.unwrap_or_default())?;
+    print(info.inputs.iter().map(|spec| format!("  input  {spec}")))?;
+    print(info.outputs.iter().map(|spec| format!("  output {spec}")))?;
+    print(info.notes.iter().map(|note| format!("  {note}")))
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use clap::ValueEnum;
 use pillion_config::{Choice, Precision, parse_time};
+use serde::{Serialize, Serializer};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Serialize)]
 pub struct SettingFlags {
     /// The engine [default: the daemon's]
     #[arg(long)]
@@ -18,9 +18,11 @@ pub struct SettingFlags {
     max_batch: Option<u32>,
     /// How long a request may wait for others while an engine is free, such as 2ms [default: learned]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[serde(serialize_with = "time")]
     max_wait: Option<Duration>,
     /// Keeps batches and their waits short enough for answers within this time, such as 20ms
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[serde(serialize_with = "time")]
     latency_target: Option<Duration>,
     /// How many batches can run at once [default: 1, on each GPU that has room]
     #[arg(long, value_name = "N")]
@@ -63,6 +65,7 @@ pub struct SettingFlags {
     warm_up: Option<bool>,
     /// After a batch has run for this long, the daemon restarts [default: 2m]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[serde(serialize_with = "time")]
     run_timeout: Option<Duration>,
     /// Keeps answers up to this size in all, such as 64MiB [default: none]
     #[arg(long, value_name = "SIZE")]
@@ -71,32 +74,16 @@ pub struct SettingFlags {
 
 impl SettingFlags {
     /// Each that was given, with its value as TOML.
-    pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let engine = self.engine.and_then(|engine| engine.to_possible_value());
-        let quoted = |time| format!("\"{}\"", humantime::format_duration(time));
-        let string = |text: &str| toml::Value::from(text).to_string();
-        let values = [
-            ("engine", engine.map(|engine| format!("{:?}", engine.get_name()))),
-            ("batch", self.batch.map(|batch| batch.to_string())),
-            ("max_batch", self.max_batch.map(|rows| rows.to_string())),
-            ("max_wait", self.max_wait.map(quoted)),
-            ("latency_target", self.latency_target.map(quoted)),
-            ("instances", self.instances.map(|count| count.to_string())),
-            ("pad", self.pad.clone()),
-            ("preprocess", self.preprocess.clone()),
-            ("keep_memory", self.keep_memory.map(|is_on| is_on.to_string())),
-            ("onnxruntime", self.onnxruntime.clone()),
-            ("precision", self.precision.map(|precision| format!("{:?}", precision.name()))),
-            ("exhaustive_tune", self.exhaustive_tune.map(|is_on| is_on.to_string())),
-            ("fallback", self.fallback.map(|is_on| is_on.to_string())),
-            ("exact_integers", self.exact_integers.map(|is_on| is_on.to_string())),
-            ("program_memory", self.program_memory.as_deref().map(string)),
-            ("replay", self.replay.map(|is_on| is_on.to_string())),
-            ("graph_memory", self.graph_memory.as_deref().map(string)),
-            ("warm_up", self.warm_up.map(|is_on| is_on.to_string())),
-            ("run_timeout", self.run_timeout.map(quoted)),
-            ("cache", self.cache.as_deref().map(string)),
-        ];
-        values.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    pub fn pairs(&self) -> impl Iterator<Item = (String, String)> {
+        let flags = toml::Table::try_from(self).expect("each is a word, a number or a bool");
+        flags.into_iter().map(|(key, value)| match (&*key, value) {
+            // These are TOML already.
+            ("pad" | "preprocess" | "onnxruntime", toml::Value::String(table)) => (key, table),
+            (_, value) => (key, value.to_string()),
+        })
     }
+}
+
+fn time<S: Serializer>(time: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| humantime::format_duration(time).to_string()).serialize(to)
 }

@@ -22,19 +22,13 @@ pub fn resolve(
     shapes: &[NamedShape],
     wanted: &[TensorSpec],
 ) -> anyhow::Result<Vec<Layout>> {
-    let is_input = |name: &&String| inputs.iter().any(|input| input.name == **name);
-    if let Some(name) =
-        shapes.iter().filter_map(|(name, _)| name.as_ref()).find(|name| !is_input(name))
-    {
+    let mut names = shapes.iter().filter_map(|(name, _)| name.as_ref());
+    if let Some(name) = names.find(|&name| inputs.iter().all(|input| input.name != *name)) {
         bail!("--shape: the model has no input {name:?}");
     }
     let layout = |spec: &TensorSpec| {
-        let given =
-            |wanted: Option<&String>| shapes.iter().find(|(name, _)| name.as_ref() == wanted);
-        let shape = given(Some(&spec.name))
-            .or(given(None))
-            .map(|(_, shape)| shape.clone())
-            .or(one_row(spec));
+        let given = |name| shapes.iter().find(|it| it.0.as_ref() == name).map(|it| it.1.clone());
+        let shape = given(Some(&spec.name)).or(given(None)).or(one_row(spec));
         let shape = shape.with_context(|| format!("input {spec} has free axes; give --shape"))?;
         let layout = Layout { dtype: spec.dtype.unwrap_or(DType::Float32), shape };
         if shape::checked_size(layout.dtype, &layout.shape)?.is_none() {

@@ -1,18 +1,18 @@
-//! `pillion top`: what has changed in the status between two looks at it.
+//! `pillion top`: what has changed in the status between two snapshots of it.
 
+use std::collections::HashMap;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use indicatif::HumanBytes;
 use pillion_config::parse_time;
 use pillion_protocol::printable;
 use pillion_runtime::observe::{ModelStatus, Status, Tally};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use ratatui::style::Stylize;
+use ratatui::style::Style;
 use ratatui::text::{Line, Text};
 
-use super::status::table;
-use super::{Socket, say};
+use super::output::{or_dash, print, size, table};
+use super::socket::Socket;
 
 const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "QUEUE", "COMPUTE", "BATCH", "COPIED/S"];
 const NAME_WIDTH: usize = 28;
@@ -27,23 +27,20 @@ pub struct Arguments {
     once: bool,
 }
 
-struct Look {
+struct Snapshot {
     status: Status,
     at: Instant,
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let client = socket.connect()?;
-    let look = || -> anyhow::Result<_> {
-        Ok(Look { status: serde_json::from_str(&client.status_json()?)?, at: Instant::now() })
+    let snapshot = || -> anyhow::Result<_> {
+        Ok(Snapshot { status: serde_json::from_str(&client.status_json()?)?, at: Instant::now() })
     };
-    let mut before = look()?;
+    let mut before = snapshot()?;
     if arguments.once || !std::io::stdout().is_terminal() {
         std::thread::sleep(arguments.interval);
-        return Ok(screen(&before, &look()?)
-            .concat()
-            .iter()
-            .try_for_each(|line| say!("{line}"))?);
+        return print(screen(&before, &snapshot()?).concat());
     }
 
     let mut terminal = ratatui::try_init()?;
@@ -51,10 +48,8 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let mut due = Instant::now() + arguments.interval;
     let mut step = || -> std::io::Result<bool> {
         let lines = sections.iter().flat_map(|lines| lines.iter().enumerate());
-        let lines =
-            lines.map(
-                |(at, line)| if at == 0 { Line::from(&**line).bold() } else { Line::from(&**line) },
-            );
+        let style = |at| if at == 0 { Style::new().bold() } else { Style::new() };
+        let lines = lines.map(|(at, line)| Line::styled(line, style(at)));
         terminal.draw(|frame| frame.render_widget(Text::from_iter(lines), frame.area()))?;
         if event::poll(due.duration_since(Instant::now()))? {
             let Event::Key(key) = event::read()? else { return Ok(true) };
@@ -63,7 +58,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
             return Ok(!(is_interrupt || matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)));
         }
         due = Instant::now() + arguments.interval;
-        sections = match look() {
+        sections = match snapshot() {
             Ok(now) => screen(&std::mem::replace(&mut before, now), &before),
             Err(error) => vec![vec![printable(&format!("{error:#}"))]],
         };
@@ -75,60 +70,42 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
 }
 
 /// Sections of lines, each with its heading first.
-fn screen(before: &Look, now: &Look) -> Vec<Vec<String>> {
+fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
     let seconds = (now.at - before.at).as_secs_f64().max(1e-9);
-    let Status {
-        version, reason, restarts, resident_bytes, devices, usage, models, clients, ..
-    } = &now.status;
+    let Status { version, reason, restarts, devices, usage, models, clients, .. } = &now.status;
     // A restart starts every count again.
     let fresh = Status::default();
     let before =
         if before.status.serving_pid == now.status.serving_pid { &before.status } else { &fresh };
     let state = reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {reason}"));
-    let title = format!(
-        "pillion {version}, {state}, {restarts} restarts, {} resident",
-        HumanBytes(*resident_bytes)
-    );
+    let resident = size(now.status.resident_bytes as usize);
+    let title = format!("pillion {version}, {state}, {restarts} restarts, {resident} resident");
 
     let device_rows = usage.iter().map(|usage| {
         let earlier = before.usage.iter().find(|earlier| earlier.device == usage.device);
         let gpu = devices.iter().find(|gpu| gpu.label() == usage.device);
         let memory = gpu.and_then(|gpu| {
-            Some(format!(
-                "{} of {}",
-                size(gpu.total_bytes.saturating_sub(gpu.free_bytes?)),
-                size(gpu.total_bytes)
-            ))
+            let used = gpu.total_bytes.saturating_sub(gpu.free_bytes?);
+            Some(format!("{} of {}", size(used), size(gpu.total_bytes)))
         });
         let busy = usage.busy_s - earlier.map_or(0.0, |earlier| earlier.busy_s);
-        [usage.device.clone(), percent(busy / seconds), memory.unwrap_or("-".into())]
+        vec![usage.device.clone(), percent(busy / seconds), or_dash(memory)]
     });
-
     let model_rows = models.iter().map(|model| {
-        let earlier =
-            before.models.iter().find(|earlier| earlier.name == model.name).map(ModelStatus::tally);
-        let front = [
-            cut(&model.name),
-            model.state.clone(),
-            model.activity.queued.to_string(),
-            size(model.memory_bytes),
-        ];
-        (front, change(earlier, model.tally()))
+        let earlier = before.models.iter().find(|earlier| earlier.name == model.name);
+        let (queued, memory) = (model.activity.queued.to_string(), size(model.memory_bytes));
+        let front = [cut(&model.name), model.state.clone(), queued, memory];
+        (front, change(earlier.map(ModelStatus::tally), model.tally()))
     });
-    let earlier: std::collections::HashMap<_, _> =
-        before.clients.iter().map(|client| (client.id, client.tally)).collect();
+    let earlier: HashMap<_, _> = before.clients.iter().map(|it| (it.id, it.tally)).collect();
     let client_rows = clients.iter().map(|client| {
-        let front = [
-            cut(&client.name),
-            client.pid.to_string(),
-            client.in_flight.to_string(),
-            size(client.mapped_bytes),
-        ];
+        let (in_flight, mapped) = (client.in_flight.to_string(), size(client.mapped_bytes));
+        let front = [cut(&client.name), client.pid.to_string(), in_flight, mapped];
         (front, change(earlier.get(&client.id).copied(), client.tally))
     });
     let mut sections = vec![
         vec![printable(&title)],
-        table(["DEVICE", "BUSY", "MEMORY"], device_rows),
+        table(&["DEVICE", "BUSY", "MEMORY"], device_rows),
         with_rates(["MODEL", "STATE", "QUEUED", "MEMORY"], model_rows.collect(), seconds),
         with_rates(["CLIENT", "PID", "IN FLIGHT", "MAPPED"], client_rows.collect(), seconds),
     ];
@@ -138,9 +115,7 @@ fn screen(before: &Look, now: &Look) -> Vec<Vec<String>> {
 
 /// A model that was loaded again has started its counts again.
 fn change(earlier: Option<Tally>, now: Tally) -> Tally {
-    earlier
-        .filter(|earlier| earlier.answered <= now.answered)
-        .map_or(now, |earlier| now.plus(-1, earlier))
+    earlier.filter(|it| it.answered <= now.answered).map_or(now, |it| now.plus(-1, it))
 }
 
 /// The busiest first.
@@ -152,9 +127,8 @@ fn with_rates(
     rows.sort_by(|a, b| b.1.compute_us.total_cmp(&a.1.compute_us));
     let row = |(front, tally): ([String; 4], Tally)| {
         let served = (tally.answered - tally.failed.min(tally.answered)) as f64;
-        let each = |sum: f64, show: fn(f64) -> String| {
-            if served > 0.0 { show(sum / served) } else { "-".into() }
-        };
+        let each =
+            |sum: f64, show: fn(f64) -> String| or_dash((served > 0.0).then(|| show(sum / served)));
         let time = |micros: f64| format!("{:.2} ms", micros / 1e3);
         let rates = [
             percent(tally.compute_us / 1e6 / seconds),
@@ -165,14 +139,9 @@ fn with_rates(
             each(tally.batch_rows as f64, |rows| format!("{rows:.1}")),
             size((tally.bytes_copied as f64 / seconds) as usize),
         ];
-        join(front, rates)
+        [&front[..], &rates].concat()
     };
-    table(join(heading, RATES), rows.into_iter().map(row))
-}
-
-fn join<T: Default>(front: [T; 4], rates: [T; 7]) -> [T; 11] {
-    let mut cells = front.into_iter().chain(rates);
-    std::array::from_fn(|_| cells.next().unwrap_or_default())
+    table(&[&heading[..], &RATES].concat(), rows.into_iter().map(row))
 }
 
 fn cut(name: &str) -> String {
@@ -181,8 +150,4 @@ fn cut(name: &str) -> String {
 
 fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share.max(0.0))
-}
-
-fn size(bytes: usize) -> String {
-    HumanBytes(bytes as u64).to_string()
 }

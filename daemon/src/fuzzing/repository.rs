@@ -4,7 +4,7 @@ use pillion_config::{Config, Definition};
 use pillion_models::pipeline;
 use pillion_protocol::ModelInfo;
 use pillion_protocol::fuzzing::{Parser, accepted, texts};
-use pillion_repository::{self as repository, Card, Listing, Scope, ports};
+use pillion_repository::{self as repository, Listing, Metadata, Scope, ports};
 
 macro_rules! samples {
     ($($path:literal),*) => {
@@ -38,7 +38,7 @@ fn check(input: &[u8], is_toml: bool) -> bool {
             return false;
         }
         let stated = ports::inputs(&listing.config).expect("a fault would have refused it");
-        assert_eq!(Card::new(&ModelInfo::default(), Some(&listing)).inputs.len(), stated.len());
+        assert_eq!(Metadata::new(&ModelInfo::default(), Some(&listing)).inputs.len(), stated.len());
         let bind = |definition: Definition| pipeline::bind(&definition, &|_| None);
         !is_pipeline || accepted(Definition::parse(&settings.text).and_then(bind)).is_some()
     })

@@ -16,13 +16,13 @@ use tokio::sync::Semaphore;
 use super::metrics;
 
 const CONNECTIONS: usize = 64;
-const TIME_FOR_EACH: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Never returns. With no listener, it does nothing.
 pub async fn serve(listener: Option<&TcpListener>, status: Arc<dyn Fn() -> Status + Send + Sync>) {
     let Some(listener) = listener else { return std::future::pending().await };
-    let places = Arc::new(Semaphore::new(CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
@@ -31,11 +31,11 @@ pub async fn serve(listener: Option<&TcpListener>, status: Arc<dyn Fn() -> Statu
         let service = service_fn(move |request| {
             std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &*status)))
         });
-        let exchange =
+        let connection =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(TIME_FOR_EACH, exchange).await;
-            drop(place);
+            let _ = tokio::time::timeout(TIMEOUT, connection).await;
+            drop(permit);
         });
     }
 }

@@ -5,11 +5,11 @@ use std::fmt::Display;
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
 use pillion_repository::ports::kserve_name;
-use pillion_repository::proto::Contents;
 use pillion_tensor::values;
 
 use crate::call::each_string;
-use crate::fault::{Fault, Result, fault};
+use crate::fault::{Fault, Result, invalid, refuse};
+use crate::proto::Contents;
 
 /// Those in the wrong field are left out, so the tensor is then too short. Only AMD's client sends
 /// half-precision numbers as floats.
@@ -39,22 +39,18 @@ pub fn read(contents: Contents, dtype: DType, takes_halves: bool) -> Result<Vec<
             strings.iter().try_for_each(|string| strings::push(&mut bytes, string))?;
             Ok(bytes)
         }
-        _ if takes_halves => match floats.iter().find(|&&it| values::overflows(dtype, it.into())) {
+        _ if !takes_halves => {
+            refuse!("{} has no typed field; use `raw_input_contents`", kserve_name(Some(dtype)))
+        }
+        _ => match floats.iter().find(|&&it| values::overflows(dtype, it.into())) {
             Some(value) => Err(out_of_range(value, dtype)),
-            None => {
-                Ok(floats.into_iter().flat_map(|it| values::encode(dtype, it.into())).collect())
-            }
+            None => Ok(floats.iter().flat_map(|&it| values::encode(dtype, it.into())).collect()),
         },
-        _ => Err(fault!(
-            InvalidArgument,
-            "{} has no typed field; use `raw_input_contents`",
-            kserve_name(Some(dtype))
-        )),
     }
 }
 
 fn out_of_range(value: impl Display, dtype: DType) -> Fault {
-    fault!(InvalidArgument, "{value} is out of the range of {}", kserve_name(Some(dtype)))
+    invalid!("{value} is out of the range of {}", kserve_name(Some(dtype)))
 }
 
 pub fn write(dtype: DType, bytes: &Bytes) -> Contents {

@@ -5,28 +5,27 @@ mod contents;
 pub mod infer;
 mod stream;
 
-use std::collections::BTreeMap;
+use std::future::ready;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
-use pillion_repository::Value;
-use pillion_repository::proto::parameter::Value as Parameter;
-use pillion_repository::proto::{
-    AmdLoad, ConfigReply, DeviceRegions, Empty, Flag, Health, IndexRequest, ModelName, Name, Names,
-    RepositoryRequest, SystemRegions, WorkerLoad,
-};
 use prost::Message;
 use tonic::codec::CompressionEncoding;
 use tonic::server::Grpc;
+use tower::service_fn;
 
-use self::codec::{Codec, Outgoing, Streaming, Unary, decode};
-use super::control::aside;
-use super::describe::has_hardware;
-use super::fault::{Result, fault};
-use super::regions::{Description, Kind};
-use super::visitor::Visitor;
+use self::codec::{Codec, Outgoing, decode};
+use crate::catalog::{has_hardware, server_metadata};
+use crate::fault::{Result, blocking, fault};
+use crate::gateway::Connection;
+use crate::proto::{
+    AmdLoad, ConfigReply, DeviceRegions, Flag, Health, IndexRequest, ModelName, Name, Names,
+    RepositoryRequest, SystemRegions, WorkerLoad,
+};
+use crate::regions::{Description, Kind, Regions};
+use crate::statistics::statistics;
 
 const SERVICE: &str = "/inference.GRPCInferenceService/";
 const HEALTH: &str = "/grpc.health.v1.Health/Check";
@@ -34,10 +33,10 @@ const HEALTH: &str = "/grpc.health.v1.Health/Check";
 const SMALL_MESSAGE: usize = 1 << 20;
 
 pub async fn answer(
-    visitor: Arc<Visitor>,
+    connection: Arc<Connection>,
     request: Request<Incoming>,
 ) -> Response<tonic::body::Body> {
-    let (uri, policy) = (request.uri().clone(), visitor.gateway.policy());
+    let (uri, policy) = (request.uri().clone(), connection.gateway.policy());
     let method = uri.path().strip_prefix(SERVICE).unwrap_or(uri.path());
     // A probe has no token.
     if ![HEALTH, "ServerLive", "ServerReady"].contains(&method)
@@ -50,86 +49,90 @@ pub async fn answer(
         .accept_compressed(CompressionEncoding::Gzip)
         .accept_compressed(CompressionEncoding::Deflate)
         .max_decoding_message_size(limit.min(policy.body_bytes()));
-    match method {
-        "ModelStreamInfer" => {
-            grpc.streaming(Streaming(Some(move |calls| stream::serve(visitor, calls))), request)
-                .await
-        }
-        "ModelInfer" => {
-            grpc.unary(Unary(Some(move |bytes| infer::answer(visitor, bytes))), request).await
-        }
-        // It is large, and would be moved with every call to infer.
-        _ => {
-            grpc.unary(
-                Unary(Some(move |bytes| Box::pin(call(visitor, method.to_owned(), bytes)))),
-                request,
-            )
-            .await
-        }
+    if method == "ModelStreamInfer" {
+        let serve = |calls: tonic::Request<_>| {
+            ready(Ok(stream::serve(connection.clone(), calls.into_inner()).into()))
+        };
+        return grpc.streaming(service_fn(serve), request).await;
     }
+    let (connection, is_infer) = (&connection, method == "ModelInfer");
+    let serve = |request: tonic::Request<Bytes>| async move {
+        let reply = match request.into_inner() {
+            bytes if is_infer => infer::answer(connection, bytes).await,
+            // It is large, and would be moved with every call to infer.
+            bytes => Box::pin(call(connection.clone(), method, bytes)).await,
+        };
+        Ok(reply?.into())
+    };
+    grpc.unary(service_fn(serve), request).await
 }
 
-async fn call(visitor: Arc<Visitor>, method: String, bytes: Bytes) -> Result<Outgoing> {
-    let flag = |value| reply(Flag { value });
-    match &*method {
-        HEALTH => reply(Health { status: if visitor.unreadiness().is_none() { 1 } else { 2 } }),
+async fn call(connection: Arc<Connection>, method: &str, bytes: Bytes) -> Result<Outgoing> {
+    let (catalog, regions) = (&connection.catalog, &connection.gateway.regions);
+    let (control, flag) = (connection.control(), |value| reply(Flag { value }));
+    match method {
+        HEALTH => reply(Health { status: if catalog.unreadiness().is_none() { 1 } else { 2 } }),
         "ServerLive" => flag(true),
-        "ServerReady" => flag(visitor.unreadiness().is_none()),
-        "ModelReady" => flag(visitor.card_of(&decode(bytes)?).is_ok()),
-        "ServerMetadata" => reply(visitor.server_metadata()),
-        "ModelMetadata" => reply(visitor.model_metadata(&decode(bytes)?)?),
+        "ServerReady" => flag(catalog.unreadiness().is_none()),
+        "ModelReady" => flag(catalog.find(&decode(bytes)?).is_ok()),
+        "ServerMetadata" => reply(server_metadata(regions.is_enabled())),
+        "ModelMetadata" => reply(catalog.model_metadata(&decode(bytes)?)?),
         "ModelConfig" => {
-            reply(ConfigReply { config: Some(visitor.card_of(&decode(bytes)?)?.config.clone()) })
+            let config = catalog.find(&decode(bytes)?)?.config.encode_to_vec().into();
+            reply(ConfigReply { config })
         }
-        "ModelStatistics" => reply(visitor.statistics(&decode(bytes)?)?),
-        "ModelList" => reply(Names { names: visitor.model_names() }),
-        "HasHardware" => flag(aside(|| decode(bytes).map(has_hardware)).await??),
+        "ModelStatistics" => reply(statistics(catalog, &decode(bytes)?)?),
+        "ModelList" => reply(Names { names: catalog.model_names() }),
+        "HasHardware" => flag(blocking(|| decode(bytes).map(has_hardware)).await??),
         "RepositoryIndex" => {
             let IndexRequest { ready } = decode(bytes)?;
-            reply(aside(move || visitor.index(ready)).await?)
+            reply(blocking(move || control.index(ready)).await?)
         }
         "RepositoryModelLoad" => {
             let RepositoryRequest { model_name, parameters } = decode(bytes)?;
-            done(visitor.load(any_version(model_name), parameters.into_keys().collect()).await)
+            let model = ModelName::any_version(model_name);
+            control.load(model, parameters.keys().next()).await.and_then(reply)
         }
         "RepositoryModelUnload" => {
             let RepositoryRequest { model_name, parameters } = decode(bytes)?;
             let with_steps = parameters.get("unload_dependents").is_some_and(|option| option.is_on);
-            done(visitor.unload(any_version(model_name), with_steps).await)
+            control.unload(ModelName::any_version(model_name), with_steps).await.and_then(reply)
         }
         "ModelLoad" => {
             let AmdLoad { name, version, parameters } = decode(bytes)?;
-            done(visitor.load(ModelName { name, version }, parameters.into_keys().collect()).await)
+            let model = ModelName { name, version };
+            control.load(model, parameters.keys().next()).await.and_then(reply)
         }
-        "ModelUnload" | "WorkerUnload" => done(visitor.unload(decode(bytes)?, false).await),
+        "ModelUnload" | "WorkerUnload" => {
+            control.unload(decode(bytes)?, false).await.and_then(reply)
+        }
         "WorkerLoad" => {
-            let WorkerLoad { name, parameters } = decode(bytes)?;
-            let parameters: BTreeMap<_, _> = parameters
-                .into_iter()
-                .filter_map(|(key, it)| Some((key, value(it.value?))))
-                .collect();
-            reply(Name { name: visitor.load_worker(&name, &parameters).await? })
+            let WorkerLoad { name, mut parameters } = decode(bytes)?;
+            parameters.retain(|_, parameter| parameter.value.is_some());
+            reply(Name { name: control.load_worker(&name, &infer::parse(parameters)?).await? })
         }
-        "SystemSharedMemoryRegister" => done(visitor.register_system(decode(bytes)?)),
+        "SystemSharedMemoryRegister" => {
+            regions.register_system(&catalog.client, decode(bytes)?).and_then(reply)
+        }
         "CudaSharedMemoryRegister" => {
-            done(aside(move || visitor.register_device(decode(bytes)?)).await?)
+            connection.clone().register_device(decode(bytes)?).await.and_then(reply)
         }
-        "SystemSharedMemoryUnregister" => unregister(&visitor, Kind::System, decode(bytes)?),
-        "CudaSharedMemoryUnregister" => unregister(&visitor, Kind::Device, decode(bytes)?),
-        "SystemSharedMemoryStatus" => describe_regions(&visitor, Kind::System, decode(bytes)?),
-        "CudaSharedMemoryStatus" => describe_regions(&visitor, Kind::Device, decode(bytes)?),
+        "SystemSharedMemoryUnregister" => unregister(regions, Kind::System, decode(bytes)?),
+        "CudaSharedMemoryUnregister" => unregister(regions, Kind::Device, decode(bytes)?),
+        "SystemSharedMemoryStatus" => describe(regions, Kind::System, decode(bytes)?),
+        "CudaSharedMemoryStatus" => describe(regions, Kind::Device, decode(bytes)?),
         _ => Err(fault!(Unimplemented, "pillion has no method {method:?}")),
     }
 }
 
-fn unregister(visitor: &Visitor, kind: Kind, Name { name }: Name) -> Result<Outgoing> {
-    visitor.gateway.regions.unregister(kind, &name);
-    reply(Empty {})
+fn unregister(regions: &Regions, kind: Kind, Name { name }: Name) -> Result<Outgoing> {
+    regions.unregister(kind, &name);
+    reply(())
 }
 
-fn describe_regions(visitor: &Visitor, kind: Kind, Name { name }: Name) -> Result<Outgoing> {
+fn describe(regions: &Regions, kind: Kind, Name { name }: Name) -> Result<Outgoing> {
     let (mut system, mut device) = (SystemRegions::default(), DeviceRegions::default());
-    for region in visitor.gateway.regions.describe(kind, &name)? {
+    for region in regions.describe(kind, &name)? {
         match region {
             Description::System(it) => _ = system.regions.insert(it.name.clone(), it),
             Description::Device(it) => _ = device.regions.insert(it.name.clone(), it),
@@ -138,24 +141,7 @@ fn describe_regions(visitor: &Visitor, kind: Kind, Name { name }: Name) -> Resul
     if kind == Kind::System { reply(system) } else { reply(device) }
 }
 
-fn any_version(name: String) -> ModelName {
-    ModelName { name, version: String::new() }
-}
-
-fn value(parameter: Parameter) -> Value {
-    match parameter {
-        Parameter::BoolParam(flag) => Value::Flag(flag),
-        Parameter::StringParam(text) => Value::Text(text),
-        Parameter::Int64Param(number) => Value::Number(number as f64),
-        Parameter::Uint64Param(number) => Value::Number(number as f64),
-        Parameter::DoubleParam(number) => Value::Number(number),
-    }
-}
-
+/// `()` is the empty message.
 fn reply(message: impl Message + 'static) -> Result<Outgoing> {
     Ok(Outgoing::of(message))
-}
-
-fn done(outcome: Result<()>) -> Result<Outgoing> {
-    outcome.and_then(|()| reply(Empty {}))
 }

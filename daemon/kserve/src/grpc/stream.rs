@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use pillion_repository::proto::parameter::Value;
-use pillion_repository::proto::{InferReply, Parameter, StreamReply};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::codec::Outgoing;
 use super::infer::{self, Parameters};
-use crate::call::Pending;
-use crate::exchange::Event;
-use crate::fault::{Fault, Result, fault};
-use crate::visitor::Visitor;
+use crate::fault::{Fault, Result};
+use crate::gateway::Connection;
+use crate::proto::parameter::Value;
+use crate::proto::{InferReply, Parameter, StreamReply};
+use crate::responses::Event;
+use crate::submit::Pending;
 
 /// Further requests wait in the connection.
 const IN_FLIGHT: usize = 1024;
@@ -24,7 +24,7 @@ const WINDOW: usize = 16;
 type Replies = mpsc::Sender<tonic::Result<Outgoing>>;
 
 /// One request's way back.
-struct Replier {
+struct Responder {
     replies: Replies,
     /// With no outputs.
     bare: InferReply,
@@ -32,13 +32,13 @@ struct Replier {
 }
 
 pub fn serve(
-    visitor: Arc<Visitor>,
+    connection: Arc<Connection>,
     calls: tonic::Streaming<Bytes>,
 ) -> ReceiverStream<tonic::Result<Outgoing>> {
     let (replies, unsent) = mpsc::channel(UNSENT_REPLIES);
     tokio::spawn(async move {
         let outcome = tokio::select! {
-            outcome = read_all(&visitor, calls, &replies) => outcome,
+            outcome = read_all(&connection, calls, &replies) => outcome,
             () = replies.closed() => Ok(()),
         };
         if let Err(status) = outcome {
@@ -49,27 +49,27 @@ pub fn serve(
 }
 
 async fn read_all(
-    visitor: &Arc<Visitor>,
+    connection: &Arc<Connection>,
     mut calls: tonic::Streaming<Bytes>,
     replies: &Replies,
 ) -> tonic::Result<()> {
-    let places = Arc::new(Semaphore::new(IN_FLIGHT));
+    let permits = Arc::new(Semaphore::new(IN_FLIGHT));
     // Closed once the last request that has one answer has been given it.
     let mut last_turn = oneshot::channel::<()>().1;
-    while let Ok(place) = places.clone().acquire_owned().await {
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let bytes = tokio::select! {
             biased;
             next = calls.message() => next?,
-            () = visitor.gateway.until_stopping() => {
-                drop(place);
-                let _all_answered = places.acquire_many(IN_FLIGHT as u32).await;
-                return Err(stopping().into());
+            () = connection.gateway.until_stopping() => {
+                drop(permit);
+                let _all_answered = permits.acquire_many(IN_FLIGHT as u32).await;
+                return Err(Fault::stopping().into());
             }
         };
         let Some(bytes) = bytes else { break };
         let request = infer::read(bytes)?;
         let flag = request.parameters.get("triton_enable_empty_final_response");
-        let replier = Replier {
+        let responder = Responder {
             replies: replies.clone(),
             bare: InferReply {
                 id: request.id.clone(),
@@ -79,13 +79,13 @@ async fn read_all(
             },
             wants_an_empty_end: flag.is_some_and(|it| it.value == Some(Value::BoolParam(true))),
         };
-        let pending = infer::submit(visitor, request, WINDOW);
-        let is_decoupled = pending.as_ref().is_ok_and(|it| it.card.config.is_decoupled());
+        let pending = infer::submit(connection, request, WINDOW);
+        let is_decoupled = pending.as_ref().is_ok_and(|it| it.model.config.is_decoupled());
         let turns = (!is_decoupled).then(|| {
             let (own, next) = oneshot::channel();
             (std::mem::replace(&mut last_turn, next), own)
         });
-        let visitor = visitor.clone();
+        let connection = connection.clone();
         tokio::spawn(async move {
             let reply = async {
                 let (earlier, _own_turn) = turns.unzip();
@@ -94,49 +94,41 @@ async fn read_all(
                 }
                 let outcome = tokio::select! {
                     biased;
-                    outcome = replier.pass_on(pending) => outcome,
-                    () = visitor.gateway.until_stopping(), if is_decoupled => Err(stopping()),
+                    outcome = responder.pass_on(pending) => outcome,
+                    () = connection.gateway.until_stopping(), if is_decoupled => Err(Fault::stopping()),
                 };
                 if let Err(Fault { message, .. }) = outcome {
-                    replier.send(replier.bare.clone(), true, message).await;
+                    responder.send(responder.bare.clone(), true, message).await;
                 }
             };
             tokio::select! {
                 biased;
                 () = reply => {}
-                () = replier.replies.closed() => {}
+                () = responder.replies.closed() => {}
             }
-            drop(place);
+            drop(permit);
         });
     }
     Ok(())
 }
 
-fn stopping() -> Fault {
-    fault!(Unavailable, "the daemon is stopping")
-}
-
-impl Replier {
+impl Responder {
     async fn pass_on(&self, pending: Result<Pending>) -> Result<()> {
-        let pending = pending?;
+        let mut pending = pending?;
         loop {
-            let (tensors, is_final) = match pending.flight.next().await {
+            let (tensors, is_final) = match pending.responses.next().await {
                 Event::Part(tensors) => (tensors, false),
                 Event::Answer(tensors) => (tensors, true),
                 Event::End if self.wants_an_empty_end => (Vec::new(), true),
                 Event::End => return Ok(()),
                 Event::Failed(error) => return Err(error.into()),
             };
-            self.send(
-                infer::encode(&pending, self.bare.id.clone(), tensors)?,
-                is_final,
-                String::new(),
-            )
-            .await;
+            let reply = infer::encode(&pending, self.bare.id.clone(), tensors)?;
+            self.send(reply, is_final, String::new()).await;
             if is_final {
                 return Ok(());
             }
-            pending.flight.credit();
+            pending.responses.credit();
         }
     }
 

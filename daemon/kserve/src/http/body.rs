@@ -2,26 +2,24 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use flate2::Compression;
-use flate2::read::{MultiGzDecoder, ZlibDecoder};
-use flate2::write::{GzEncoder, ZlibEncoder};
+use flate2::read::{GzEncoder, MultiGzDecoder, ZlibDecoder, ZlibEncoder};
 use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use pillion_runtime::quota::{Claim, Resource};
 
-use crate::control::aside;
-use crate::fault::{Fault, Result, fault};
-use crate::visitor::Visitor;
+use crate::client::Client;
+use crate::fault::{Fault, Result, blocking, fault, invalid};
 
-const TIME_FOR_EACH_PIECE: Duration = Duration::from_secs(60);
+const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
 /// Of the length that a request announces, this much is taken on trust.
 const RESERVED_BYTES: usize = 16 << 20;
 /// A body counts against the quota in steps of this, and any less is free.
@@ -29,9 +27,10 @@ const CLAIM_STEP: usize = 1 << 20;
 
 /// A reply's body, which goes out with no further copy.
 #[derive(Default)]
-pub struct Pieces(pub VecDeque<Bytes>);
+pub struct Chunks(pub VecDeque<Bytes>);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::Display, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Coding {
     Gzip,
     Deflate,
@@ -39,14 +38,14 @@ pub enum Coding {
 
 /// Gives it decompressed, with its claims on the caller's quota.
 pub async fn read(
-    visitor: &Visitor,
+    client: &Client,
     headers: &HeaderMap,
     mut body: Incoming,
     limit: usize,
 ) -> Result<(Bytes, Vec<Claim>)> {
     let coding = match headers.get(CONTENT_ENCODING).map(|name| name.to_str().unwrap_or("?")) {
         None | Some("identity") => None,
-        Some(name) => Some(Coding::named(name).ok_or_else(|| {
+        Some(name) => Some(name.trim().parse::<Coding>().map_err(|_| {
             fault!(Unimplemented, "expected the encoding gzip or deflate, got {name:?}")
         })?),
     };
@@ -56,32 +55,27 @@ pub async fn read(
     }
     let (mut first, mut joined, mut claims) = (Bytes::new(), Vec::new(), Vec::new());
     while !body.is_end_stream() {
-        let frame = tokio::time::timeout(TIME_FOR_EACH_PIECE, body.frame()).await;
-        let Some(frame) = frame.map_err(|_| fault!(InvalidArgument, "the body stopped coming"))?
-        else {
-            break;
-        };
-        let piece = frame
-            .map_err(|cause| fault!(InvalidArgument, "the body: {cause}"))?
-            .into_data()
-            .unwrap_or_default();
-        if first.len() + joined.len() + piece.len() > limit {
+        let frame = tokio::time::timeout(FRAME_TIMEOUT, body.frame()).await;
+        let Some(frame) = frame.map_err(|_| invalid!("the body stopped coming"))? else { break };
+        let frame = frame.map_err(|cause| invalid!("the body: {cause}"))?;
+        let chunk = frame.into_data().unwrap_or_default();
+        if first.len() + joined.len() + chunk.len() > limit {
             return Err(too_large(limit));
         } else if first.is_empty() && joined.is_empty() {
-            first = piece;
+            first = chunk;
             continue;
         }
-        while claims.len() < (joined.len() + piece.len()) / CLAIM_STEP {
-            claims.push(visitor.account.claim(Resource::HeldBytes, CLAIM_STEP)?);
+        while claims.len() < (joined.len() + chunk.len()) / CLAIM_STEP {
+            claims.push(client.account.claim(Resource::HeldBytes, CLAIM_STEP)?);
         }
         joined.reserve(announced.min(RESERVED_BYTES).saturating_sub(joined.len()));
         joined.extend_from_slice(&std::mem::take(&mut first));
-        joined.extend_from_slice(&piece);
+        joined.extend_from_slice(&chunk);
     }
     let bytes = if joined.is_empty() { first } else { joined.into() };
     let Some(coding) = coding else { return Ok((bytes, claims)) };
-    let bytes = aside(move || coding.decompress(&bytes, limit)).await??;
-    claims.push(visitor.account.claim(Resource::HeldBytes, bytes.len())?);
+    let bytes = blocking(move || coding.decompress(&bytes, limit)).await??;
+    claims.push(client.account.claim(Resource::HeldBytes, bytes.len())?);
     Ok((bytes, claims))
 }
 
@@ -93,25 +87,12 @@ fn too_large(limit: usize) -> Fault {
 }
 
 impl Coding {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gzip => "gzip",
-            Self::Deflate => "deflate",
-        }
-    }
-
-    fn named(name: &str) -> Option<Self> {
-        [Self::Gzip, Self::Deflate]
-            .into_iter()
-            .find(|it| name.trim().eq_ignore_ascii_case(it.name()))
-    }
-
     /// The one that the caller likes best, unless that is none at all.
     pub fn accepted(headers: &HeaderMap) -> Option<Self> {
         let choice = |choice: &str| {
             let (name, weight) = choice.split_once(';').unwrap_or((choice, "q=1"));
             let weight: f32 = weight.trim().strip_prefix("q=")?.parse().ok()?;
-            let coding = Self::named(name);
+            let coding = name.trim().parse().ok();
             (weight > 0.0 && (coding.is_some() || name.trim() == "identity"))
                 .then_some((weight, coding))
         };
@@ -128,27 +109,22 @@ impl Coding {
         match outcome {
             Ok(len) if len > limit => Err(too_large(limit)),
             Ok(_) => Ok(plain.into()),
-            Err(cause) => Err(fault!(InvalidArgument, "the body is not {}: {cause}", self.name())),
+            Err(cause) => Err(invalid!("the body is not {self}: {cause}")),
         }
     }
 
-    pub fn compress(self, Pieces(pieces): Pieces) -> io::Result<Pieces> {
-        let fill = |to: &mut dyn Write| pieces.iter().try_for_each(|piece| to.write_all(piece));
-        let bytes = match self {
-            Self::Gzip => {
-                let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-                fill(&mut encoder).and_then(|()| encoder.finish())
-            }
-            Self::Deflate => {
-                let mut encoder = ZlibEncoder::new(Vec::new(), Compression::fast());
-                fill(&mut encoder).and_then(|()| encoder.finish())
-            }
+    pub fn compress(self, Chunks(mut chunks): Chunks) -> Result<Chunks> {
+        let (plain, mut packed) = (&chunks.make_contiguous().concat()[..], Vec::new());
+        let outcome = match self {
+            Self::Gzip => GzEncoder::new(plain, Compression::fast()).read_to_end(&mut packed),
+            Self::Deflate => ZlibEncoder::new(plain, Compression::fast()).read_to_end(&mut packed),
         };
-        bytes.map(Pieces::of)
+        outcome.map_err(|cause| fault!(Internal, "cannot compress the reply: {cause}"))?;
+        Ok(Chunks::of(packed))
     }
 }
 
-impl Pieces {
+impl Chunks {
     pub fn of(bytes: impl Into<Bytes>) -> Self {
         Self([bytes.into()].into())
     }
@@ -158,15 +134,15 @@ impl Pieces {
     }
 }
 
-impl Body for Pieces {
+impl Body for Chunks {
     type Data = Bytes;
     type Error = Infallible;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
-    ) -> Poll<Option<std::result::Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.pop_front().map(|chunk| Ok(Frame::data(chunk))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -4,12 +4,13 @@ use std::fmt;
 use std::io::Write;
 
 use pillion_protocol::{DType, strings};
+use pillion_repository::Metadata;
 use pillion_repository::ports::kserve_name;
 use pillion_tensor::values;
 use serde::de::{self, DeserializeSeed, Unexpected, Visitor};
 
 use crate::call::each_string;
-use crate::fault::{Result, fault};
+use crate::fault::{Result, invalid, refuse};
 
 const NOT_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
@@ -22,13 +23,9 @@ struct Reader<'a> {
 }
 
 /// Triton has no JSON for these, so its clients must not come to rely on ours.
-pub fn check_type(dtype: DType) -> Result<()> {
-    if matches!(dtype, DType::Float16 | DType::BFloat16) {
-        return Err(fault!(
-            InvalidArgument,
-            "{} cannot be JSON; use the binary format",
-            kserve_name(Some(dtype))
-        ));
+pub fn check_type(model: &Metadata, dtype: DType) -> Result<()> {
+    if matches!(dtype, DType::Float16 | DType::BFloat16) && !model.follows_amd() {
+        refuse!("{} cannot be JSON; use the binary format", kserve_name(Some(dtype)));
     }
     Ok(())
 }
@@ -40,13 +37,9 @@ pub fn read(json: &str, dtype: DType, count: usize) -> Result<Vec<u8>> {
     let reader = Reader { dtype, left: &mut left, bytes: &mut bytes };
     let outcome =
         de::Deserializer::deserialize_seq(&mut serde_json::Deserializer::from_str(json), reader);
-    outcome.map_err(|cause| fault!(InvalidArgument, "its `data`: {cause}"))?;
+    outcome.map_err(|cause| invalid!("its `data`: {cause}"))?;
     if left > 0 {
-        return Err(fault!(
-            InvalidArgument,
-            "its shape has {count} elements, but its `data` only {}",
-            count - left
-        ));
+        refuse!("its shape has {count} elements, but its `data` only {}", count - left);
     }
     Ok(bytes)
 }
@@ -92,12 +85,11 @@ pub fn write(json: &mut Vec<u8>, dtype: DType, bytes: &[u8]) -> Result<()> {
         DType::Float32 => numbers!(float, f32),
         DType::Bytes => {
             for string in each_string(bytes) {
-                let text = str::from_utf8(string).map_err(|_| {
-                    fault!(
-                        InvalidArgument,
+                let Ok(text) = str::from_utf8(string) else {
+                    refuse!(
                         "it has a byte string that is not UTF-8; ask for it with `binary_data`"
-                    )
-                })?;
+                    );
+                };
                 plain(json, text);
                 json.push(b',');
             }
@@ -128,22 +120,16 @@ pub fn quote_not_finite(json: &[u8]) -> Option<Vec<u8>> {
 }
 
 impl Reader<'_> {
-    fn push<E: de::Error>(self, element: &[u8]) -> std::result::Result<(), E> {
-        *self.left = self
-            .left
-            .checked_sub(1)
-            .ok_or_else(|| E::custom("it has more elements than the shape"))?;
+    fn push<E: de::Error>(self, element: &[u8]) -> Result<(), E> {
+        let left = self.left.checked_sub(1);
+        *self.left = left.ok_or_else(|| E::custom("it has more elements than the shape"))?;
         match self.dtype {
             DType::Bytes => strings::push(self.bytes, element).map_err(E::custom),
             _ => self.bytes.write_all(element).map_err(E::custom),
         }
     }
 
-    fn integer<E: de::Error>(
-        self,
-        value: i128,
-        sent: Unexpected<'_>,
-    ) -> std::result::Result<(), E> {
+    fn integer<E: de::Error>(self, value: i128, sent: Unexpected<'_>) -> Result<(), E> {
         match values::range(self.dtype).zip(self.dtype.size()) {
             Some((range, size)) if range.contains(&value) => {
                 self.push(&value.to_le_bytes()[..size])
@@ -162,7 +148,7 @@ impl Reader<'_> {
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
     type Value = ();
 
-    fn deserialize<D: de::Deserializer<'de>>(self, from: D) -> std::result::Result<(), D::Error> {
+    fn deserialize<D: de::Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
         from.deserialize_any(self)
     }
 }
@@ -174,28 +160,28 @@ impl<'de> Visitor<'de> for Reader<'_> {
         write!(f, "a list of {}", kserve_name(Some(self.dtype)))
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> std::result::Result<(), A::Error> {
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         let Self { dtype, left, bytes } = self;
         while list.next_element_seed(Reader { dtype, left, bytes })?.is_some() {}
         Ok(())
     }
 
-    fn visit_bool<E: de::Error>(self, value: bool) -> std::result::Result<(), E> {
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {
         match self.dtype {
             DType::Bool => self.push(&[value.into()]),
             _ => Err(E::invalid_type(Unexpected::Bool(value), &self)),
         }
     }
 
-    fn visit_i64<E: de::Error>(self, value: i64) -> std::result::Result<(), E> {
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<(), E> {
         self.integer(value.into(), Unexpected::Signed(value))
     }
 
-    fn visit_u64<E: de::Error>(self, value: u64) -> std::result::Result<(), E> {
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<(), E> {
         self.integer(value.into(), Unexpected::Unsigned(value))
     }
 
-    fn visit_f64<E: de::Error>(self, value: f64) -> std::result::Result<(), E> {
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<(), E> {
         // An integer of more than 64 bits comes as a float.
         let is_too_wide =
             values::range(self.dtype).is_some_and(|it| !it.contains(&(value as i128)));
@@ -209,7 +195,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
         }
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> std::result::Result<(), E> {
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
         match NOT_FINITE.iter().find(|(word, _)| *word == text) {
             _ if self.dtype == DType::Bytes => self.push(text.as_bytes()),
             Some(&(_, value)) => self.visit_f64(value),

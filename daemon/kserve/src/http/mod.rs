@@ -3,51 +3,50 @@
 mod body;
 mod elements;
 pub mod infer;
+mod json;
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use percent_encoding::percent_decode_str;
-use pillion_config::diagnose;
-use pillion_repository::proto::{self, DeviceRegistration, Hardware, ModelName, SystemRegion};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use pillion_repository::proto::to_json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use smallvec::SmallVec;
 
-use self::body::Pieces;
-use super::control::aside;
-use super::describe::has_hardware;
-use super::fault::{Fault, Result, fault};
-use super::regions::{Description, Kind};
-use super::visitor::Visitor;
+use self::body::Chunks;
+use self::json::parse;
+use crate::catalog::{has_hardware, server_metadata};
+use crate::fault::{Fault, Result, blocking, fault, invalid, refuse};
+use crate::gateway::Connection;
+use crate::proto::{DeviceRegistration, IndexRequest, ModelName, SystemRegion};
+use crate::regions::Kind;
+use crate::statistics::statistics;
 
 /// For all routes but `infer`.
 const SMALL_BODY: usize = 1 << 20;
 
-pub async fn answer(visitor: Arc<Visitor>, request: Request<Incoming>) -> Response<Pieces> {
+pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> Response<Chunks> {
     let (head, body) = request.into_parts();
-    let outcome = route(&visitor, &head, body).await;
+    let outcome = route(&connection, &head, body).await;
     outcome.unwrap_or_else(|fault| failure(fault.http_status(), &fault.message))
 }
 
-async fn route(visitor: &Arc<Visitor>, head: &Parts, body: Incoming) -> Result<Response<Pieces>> {
-    let words: SmallVec<[Cow<'_, str>; 8]> = head
-        .uri
-        .path()
-        .split('/')
-        .skip(1)
-        .take(9)
-        .map(|it| percent_decode_str(it).decode_utf8_lossy())
-        .collect();
+async fn route(
+    connection: &Arc<Connection>,
+    head: &Parts,
+    body: Incoming,
+) -> Result<Response<Chunks>> {
+    let words = head.uri.path().split('/').skip(1).take(9);
+    let words: SmallVec<[Cow<'_, str>; 8]> =
+        words.map(|word| percent_decode_str(word).decode_utf8_lossy()).collect();
     let words: SmallVec<[&str; 8]> = words.iter().map(|word| &**word).collect();
-    let policy = visitor.gateway.policy();
+    let policy = connection.gateway.policy();
     policy.check_host(&head.headers)?;
     let ["v2", path @ ..] = &words[..] else { return Err(no_route(head)) };
     // A probe has no token.
@@ -59,19 +58,20 @@ async fn route(visitor: &Arc<Visitor>, head: &Parts, body: Incoming) -> Result<R
         ["repository" | "workers" | "hardware", ..] | [_, .., "register" | "unregister"] => true,
         _ => false,
     };
-    if head.method != if is_posted { Method::POST } else { Method::GET } {
-        let wanted = if is_posted { "POST" } else { "GET" };
+    let wanted = if is_posted { Method::POST } else { Method::GET };
+    if head.method != wanted {
         return Ok(failure(StatusCode::METHOD_NOT_ALLOWED, &format!("expected {wanted} here")));
     } else if !is_posted {
-        return get(visitor, path).unwrap_or_else(|| Err(no_route(head)));
+        return get(connection, head, path);
     } else if let Some((model, ["infer"])) = of_model(path) {
-        return infer::answer(visitor, &policy, &model, &head.headers, body).await;
+        return infer::answer(connection, &policy, &model, &head.headers, body).await;
     }
     policy.check_origin(&head.headers)?;
+    let limit = SMALL_BODY.min(policy.body_bytes());
     let (bytes, _claims) =
-        body::read(visitor, &head.headers, body, SMALL_BODY.min(policy.body_bytes())).await?;
+        body::read(&connection.catalog.client, &head.headers, body, limit).await?;
     // It is large, and would be moved with every call to infer.
-    Box::pin(post(visitor.clone(), path, &bytes)).await?.ok_or_else(|| no_route(head))
+    Box::pin(post(connection, head, path, &bytes)).await
 }
 
 /// For `models/NAME[/versions/N]`, with what follows it.
@@ -100,160 +100,102 @@ fn of_region<'a>(path: &[&'a str]) -> Option<(Kind, &'a str, &'a str)> {
     }
 }
 
-/// `None` for an unknown path.
-fn get(visitor: &Visitor, path: &[&str]) -> Option<Result<Response<Pieces>>> {
-    let not_ready = |why: &str| fault!(InvalidArgument, "not ready: {why}");
-    let statistics = |model| visitor.statistics(&model).map(|it| proto::to_json(&it));
-    let outcome = match (path, of_model(path), of_region(path)) {
-        ([], ..) => Ok(proto::to_json(&visitor.server_metadata())),
-        (["health", "live"], ..) => return Some(Ok(Response::default())),
-        (["health", "ready"], ..) => {
-            return Some(visitor.unreadiness().map_or(Ok(Response::default()), |why| {
-                Err(not_ready(why.trim_end_matches(" []")))
-            }));
-        }
-        (["models"], ..) => Ok(json!({ "models": visitor.model_names() })),
-        (["models", "stats"], ..) => statistics(ModelName::default()),
-        (_, Some((model, [])), _) => visitor.model_metadata(&model).map(|it| proto::to_json(&it)),
-        (_, Some((model, ["config"])), _) => {
-            visitor.card_of(&model).map(|it| proto::to_json(&it.config))
-        }
-        (_, Some((model, ["stats"])), _) => statistics(model),
-        (_, Some((model, ["ready"])), _) => {
-            return Some(
-                visitor
-                    .card_of(&model)
-                    .map(|_| Response::default())
-                    .map_err(|it| not_ready(&it.message)),
-            );
-        }
-        (.., Some((kind, name, "status"))) => {
-            visitor.gateway.regions.describe(kind, name).map(|all| {
-                let describe = |region: &Description| match region {
-                    Description::System(region) => proto::to_json(region),
-                    Description::Device(region) => proto::to_json(region),
-                };
-                all.iter().map(describe).collect()
-            })
-        }
-        _ => return None,
+fn get(connection: &Connection, head: &Parts, path: &[&str]) -> Result<Response<Chunks>> {
+    let (catalog, regions) = (&connection.catalog, &connection.gateway.regions);
+    let readiness = |why_not: Option<String>| match why_not {
+        Some(why) => refuse!("not ready: {}", why.trim_end_matches(" []")),
+        None => Ok(Response::default()),
     };
-    Some(outcome.map(|value| reply(&value)))
+    Ok(match (path, of_model(path), of_region(path)) {
+        ([], ..) => reply(server_metadata(regions.is_enabled())),
+        (["health", "live"], ..) => Response::default(),
+        (["health", "ready"], ..) => readiness(catalog.unreadiness())?,
+        (["models"], ..) => reply(json!({ "models": catalog.model_names() })),
+        (["models", "stats"], ..) => reply(statistics(catalog, &ModelName::default())?),
+        (_, Some((model, [])), _) => reply(catalog.model_metadata(&model)?),
+        (_, Some((model, ["config"])), _) => reply(to_json(&catalog.find(&model)?.config)),
+        (_, Some((model, ["stats"])), _) => reply(statistics(catalog, &model)?),
+        (_, Some((model, ["ready"])), _) => {
+            readiness(catalog.find(&model).err().map(|it| it.message))?
+        }
+        (.., Some((kind, name, "status"))) => reply(regions.describe(kind, name)?),
+        _ => return Err(no_route(head)),
+    })
 }
 
-/// What any of the small bodies may have.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Arguments {
-    ready: bool,
-    parameters: BTreeMap<String, Value>,
-    key: String,
-    offset: u64,
-    byte_size: u64,
-    raw_handle: BTreeMap<String, String>,
+struct DeviceRegion {
+    raw_handle: Map<String, Value>,
     device_id: i64,
-    name: String,
-    num: u32,
+    byte_size: u64,
 }
 
-/// `None` for an unknown path.
 async fn post(
-    visitor: Arc<Visitor>,
+    connection: &Arc<Connection>,
+    head: &Parts,
     path: &[&str],
     body: &[u8],
-) -> Result<Option<Response<Pieces>>> {
+) -> Result<Response<Chunks>> {
+    let (control, regions) = (connection.control(), &connection.gateway.regions);
+    let mut members: Map<String, Value> = parse(body)?;
     if let ["workers", worker, "load"] = path {
-        let endpoint = visitor.load_worker(worker, &parse(body)?).await?;
-        return Ok(Some(Response::new(Pieces::of(endpoint))));
+        return Ok(Response::new(Chunks::of(control.load_worker(worker, &members).await?)));
     }
-    let Arguments { ready, parameters, key, offset, byte_size, raw_handle, device_id, name, num } =
-        parse(body)?;
-    let in_repository = path.strip_prefix(&["repository"]).and_then(of_model);
-    match (path, in_repository, of_region(path)) {
+    let parameters = members.remove("parameters").map(Map::deserialize).transpose();
+    let parameters = parameters.map_err(json::bad_json)?.unwrap_or_default();
+    match (path, path.strip_prefix(&["repository"]).and_then(of_model), of_region(path)) {
         (["repository", "index"], ..) => {
-            let index = aside(move || visitor.index(ready)).await?;
-            let mut models = proto::to_json(&index)["models"].take();
-            let all = models.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut);
-            all.for_each(|model| model.retain(|_, value| value != ""));
-            return Ok(Some(reply(&models)));
+            let IndexRequest { ready } = parse(body)?;
+            return Ok(reply(blocking(move || control.index(ready).models).await?));
         }
+        // AMD's client sends its parameters with no wrapper.
         (_, Some((model, ["load"])), _) => {
-            // AMD's client sends its own with no wrapper.
-            let flat = parse::<BTreeMap<String, Value>>(body)?
-                .into_keys()
-                .filter(|key| key != "parameters");
-            visitor.load(model, parameters.into_keys().chain(flat).collect()).await?
+            control.load(model, parameters.keys().chain(members.keys()).next()).await?
         }
         (_, Some((model, ["unload"])), _) => {
-            visitor.unload(model, parameters.get("unload_dependents") == Some(&json!(true))).await?
+            control.unload(model, parameters.get("unload_dependents") == Some(&json!(true))).await?
         }
-        (["workers", endpoint, "unload"], ..) => {
-            visitor
-                .unload(ModelName { name: endpoint.to_string(), version: String::new() }, false)
-                .await?
+        (&["workers", endpoint, "unload"], ..) => {
+            control.unload(ModelName::any_version(endpoint), false).await?
         }
         (["hardware"], ..) => {
-            let is_there = aside(move || has_hardware(Hardware { name, num })).await?;
+            let wanted = parse(body)?;
+            let is_there = blocking(move || has_hardware(wanted)).await?;
             is_there.then_some(()).ok_or_else(|| fault!(NotFound, "there is no such hardware"))?
         }
-        (.., Some((kind, name, "unregister"))) => visitor.gateway.regions.unregister(kind, name),
+        (.., Some((kind, name, "unregister"))) => regions.unregister(kind, name),
         (.., Some((Kind::System, name, "register"))) => {
-            visitor.register_system(SystemRegion { name: name.into(), key, offset, byte_size })?
+            let region = SystemRegion { name: name.into(), ..parse(body)? };
+            regions.register_system(&connection.catalog.client, region)?
         }
         (.., Some((Kind::Device, name, "register"))) => {
-            let handle = raw_handle
-                .get("b64")
-                .and_then(|it| base64::prelude::BASE64_STANDARD.decode(it.replace('\n', "")).ok());
-            let raw_handle = handle
-                .ok_or_else(|| {
-                    fault!(InvalidArgument, "expected `raw_handle` with `b64`, in base 64")
-                })?
-                .into();
-            let registration =
-                DeviceRegistration { name: name.into(), raw_handle, device_id, byte_size };
-            aside(move || visitor.register_device(registration)).await??
+            let DeviceRegion { raw_handle, device_id, byte_size } = parse(body)?;
+            let text = raw_handle.get("b64").and_then(Value::as_str);
+            let handle = text.and_then(|text| BASE64_STANDARD.decode(text.replace('\n', "")).ok());
+            let handle =
+                handle.ok_or_else(|| invalid!("expected `raw_handle` with `b64`, in base 64"))?;
+            let (name, raw_handle) = (name.into(), handle.into());
+            let region = DeviceRegistration { name, raw_handle, device_id, byte_size };
+            connection.clone().register_device(region).await?
         }
-        _ => return Ok(None),
+        _ => return Err(no_route(head)),
     }
-    Ok(Some(Response::default()))
-}
-
-/// No body, and `null`, give the default.
-fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
-    let body = &*without_mark(body)?;
-    let parsed = if body.is_empty() { Ok(None) } else { serde_json::from_slice(body) };
-    parsed.map(Option::unwrap_or_default).map_err(bad_json)
-}
-
-/// Windows tools put a byte order mark before UTF-8, and before UTF-16.
-fn without_mark(json: &[u8]) -> Result<Cow<'_, [u8]>> {
-    match json {
-        [0xef, 0xbb, 0xbf, rest @ ..] => Ok(rest.into()),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-            diagnose::decode(json).map(|text| text.into_bytes().into()).map_err(|_| {
-                fault!(InvalidArgument, "the request's JSON is damaged UTF-16; send UTF-8")
-            })
-        }
-        _ => Ok(json.into()),
-    }
-}
-
-fn bad_json(cause: serde_json::Error) -> Fault {
-    fault!(InvalidArgument, "the request's JSON: {cause}")
+    Ok(Response::default())
 }
 
 fn no_route(head: &Parts) -> Fault {
     fault!(NotFound, "there is no route {:?}; KServe v2's are under /v2", head.uri.path())
 }
 
-fn reply(value: &Value) -> Response<Pieces> {
-    let mut response = Response::new(Pieces::of(value.to_string()));
+fn reply(value: impl Serialize) -> Response<Chunks> {
+    let mut response = Response::new(Chunks::of(json!(value).to_string()));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }
 
-fn failure(status: StatusCode, message: &str) -> Response<Pieces> {
-    let mut response = reply(&json!({ "error": message }));
+fn failure(status: StatusCode, message: &str) -> Response<Chunks> {
+    let mut response = reply(json!({ "error": message }));
     *response.status_mut() = status;
     response
 }

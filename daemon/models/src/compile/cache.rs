@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
-use pillion_engine::{ModelFile, has_extension};
+use pillion_config::has_extension;
+use pillion_engine::ModelFile;
 
 const FORMAT: &str = "v1";
 const DEFAULT_SIZE: ByteSize = ByteSize::gib(20);

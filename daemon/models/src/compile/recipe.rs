@@ -11,6 +11,7 @@ use super::cache::Cache;
 use super::child;
 use crate::files::Source;
 use crate::inspect::Inspected;
+use crate::options;
 
 /// How MIGraphX's own variables start, of those that change what it compiles.
 const SWITCHES: [&str; 5] =
@@ -29,7 +30,7 @@ pub struct Recipe {
 impl Recipe {
     /// `digest` is the source's.
     pub fn new(model: &Inspected, digest: blake3::Hash, cache: Cache) -> Result<Self> {
-        let (source, options) = (&model.decision.source, model.settings.compile_options());
+        let (source, options) = (&model.decision.source, options::for_compiler(&model.settings));
         let file =
             source.file().ok_or(error!(InvalidRequest, "a built-in model is not compiled"))?;
         let content = match source.original_signature() {

@@ -12,6 +12,7 @@ use pillion_protocol::{Error, Result, error, fail};
 use crate::backends::Engine;
 use crate::files::Source;
 use crate::gpus;
+use crate::options;
 
 pub struct Decision {
     /// Not the one given, where a .mxr file is passed over for its ONNX file.
@@ -68,7 +69,7 @@ pub fn decide(choice: Choice, source: Source, settings: &Settings) -> Result<Dec
         decision = decision.onto_cpu(&obstacle);
     }
     if settings.precision.is_some() && decision.is_to_compile() {
-        let precision = settings.compile_options().precision;
+        let precision = options::for_compiler(settings).precision;
         migraphx::check_precision(precision, decision.gpus.first().copied())?;
     } else if let Some(Precision::Fp16 | Precision::Bf16) = settings.precision {
         let note = "`precision` is not applied: MIGraphX does not compile this model";
@@ -97,7 +98,7 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
     let decision = Decision { gpus, is_automatic, ..Decision::new(source, engine, why) };
     let limits = match engine.api {
         _ if !engine.has_programs => return Ok(decision),
-        Some(_) => migraphx::check_gpu_model(model, settings.rounding()),
+        Some(_) => migraphx::check_gpu_model(model, options::rounding(settings)),
         None => migraphx::check_any_target(model).map(|()| HashMap::new()),
     };
     match limits {
@@ -123,8 +124,8 @@ fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> R
         (None | Some("gpu"), Choice::Auto | Choice::Migraphx) => {
             let gpus = mxr.fitting(Engine::MIGRAPHX.gpus()?)?;
             let limits = match source.onnx() {
-                Some(twin) => migraphx::check_gpu_model(twin, settings.rounding()),
-                None => migraphx::check_gpu_program(mxr, settings.rounding()),
+                Some(twin) => migraphx::check_gpu_model(twin, options::rounding(settings)),
+                None => migraphx::check_gpu_program(mxr, options::rounding(settings)),
             };
             let integer_limits = limits.map_err(|obstacle| error!(ModelError, "{obstacle}"))?;
             Ok(Decision { gpus, integer_limits, ..on(Engine::MIGRAPHX) })

@@ -16,6 +16,7 @@ use super::batch_check::{Checked, EXPORT_AGAIN, free_fixed_rows};
 use super::decision::Decision;
 use super::sandbox_load::{self, BATCH_IS_OFF, CheckResults, Checks};
 use crate::files::Source;
+use crate::options;
 
 pub struct Inspected {
     pub decision: Decision,
@@ -94,7 +95,7 @@ impl Inspected {
         if let (Source::Builtin(_), Some(listing)) = (source, &self.listing) {
             return Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?)));
         }
-        engine.load(source, gpu, self.settings.engine_options())
+        engine.load(source, gpu, options::for_engine(&self.settings))
     }
 
     /// For a model that will not be started, as this may have to open it.

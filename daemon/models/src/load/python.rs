@@ -81,7 +81,7 @@ impl Loader {
     ) -> Result<Instant> {
         let (name, listed) = (request.name(), request.origin.listing.as_deref().cloned());
         let mut listing = Listing { config: config?, ..listed.unwrap_or_default() };
-        repository::judge(&mut listing);
+        repository::validate(&mut listing);
         listing.check()?;
         listing.warnings.iter().for_each(|warning| tracing::warn!(model = name, "{warning}"));
         let hosted = Hosted { listing: Arc::new(listing), _processes: processes };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pillion_protocol::{ModelInfo, Result, error, fail};
-use pillion_repository::{Card, ports};
+use pillion_repository::{Metadata, ports};
 use pillion_runtime::completions::Completions;
 use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::execute::PollGroup;
@@ -22,8 +22,8 @@ pub struct Found<'a> {
 }
 
 impl<'a> Found<'a> {
-    pub fn card(&self) -> &Arc<Card> {
-        self.served.card()
+    pub fn metadata(&self) -> &Arc<Metadata> {
+        self.served.metadata()
     }
 
     pub fn status(&self) -> ModelStatus {

@@ -6,7 +6,7 @@ use parking_lot::RwLock;
 use pillion_access::Rights;
 use pillion_config::{Choice, split_version};
 use pillion_protocol::{Result, error, fail};
-use pillion_repository::Card;
+use pillion_repository::Metadata;
 use pillion_runtime::endpoint::{Directory, Endpoint};
 use pillion_runtime::observe::{ModelStatus, Quarantine};
 use pillion_runtime::quota::Resource;
@@ -31,7 +31,7 @@ pub struct Models {
 }
 
 pub enum ModelState {
-    Served(Arc<Card>),
+    Served(Arc<Metadata>),
     Loading,
     Failed(String),
 }
@@ -186,7 +186,7 @@ impl Models {
     /// Of those that were given a name.
     pub fn states(&self) -> Vec<(String, ModelState)> {
         let state = |entry: &Entry| match (&entry.model, &entry.failure) {
-            (Some(served), _) => ModelState::Served(served.card().clone()),
+            (Some(served), _) => ModelState::Served(served.metadata().clone()),
             (None, Some(error)) if !entry.is_coming() => ModelState::Failed(error.message().into()),
             _ => ModelState::Loading,
         };

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use bytesize::ByteSize;
 use pillion_config::Definition;
 use pillion_protocol::{ModelInfo, printable};
-use pillion_repository::{Card, Listing};
+use pillion_repository::{Listing, Metadata};
 use pillion_runtime::cache::Cache;
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::{Activity, ModelStatus, why_not_batching};
@@ -23,7 +23,7 @@ pub struct Served {
     pub cache: Option<Arc<Cache>>,
     pub version: u64,
     listing: Option<Arc<Listing>>,
-    card: OnceLock<Arc<Card>>,
+    metadata: OnceLock<Arc<Metadata>>,
 }
 
 pub enum Body {
@@ -34,8 +34,8 @@ pub enum Body {
 
 impl Served {
     pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
-        let (cache, card) = (Cache::new(cache, devices), OnceLock::new());
-        let mut served = Self { body, is_swap: true, cache, version: 0, listing: None, card };
+        let (cache, metadata) = (Cache::new(cache, devices), OnceLock::new());
+        let mut served = Self { body, is_swap: true, cache, version: 0, listing: None, metadata };
         served.renew();
         served
     }
@@ -52,11 +52,11 @@ impl Served {
     }
 
     pub fn set_listing(&mut self, listing: Option<Arc<Listing>>) {
-        (self.listing, self.card) = (listing, OnceLock::new());
+        (self.listing, self.metadata) = (listing, OnceLock::new());
     }
 
-    pub fn card(&self) -> &Arc<Card> {
-        self.card.get_or_init(|| Arc::new(Card::new(self.info(), self.listing())))
+    pub fn metadata(&self) -> &Arc<Metadata> {
+        self.metadata.get_or_init(|| Arc::new(Metadata::new(self.info(), self.listing())))
     }
 
     pub fn engine(&self) -> Option<&Model> {

@@ -23,6 +23,7 @@ use crate::backends::Engine;
 use crate::compile::{Builder, BuilderThread, Recipe};
 use crate::files::PrivateFolder;
 use crate::inspect::{Decision, Inspected};
+use crate::options;
 use crate::origin::Origin;
 use crate::services::Services;
 
@@ -101,7 +102,7 @@ impl Model {
         let mut weight_copies = if engine.shares_weights() { 1 } else { instances.len() };
         if decision.is_to_compile() {
             let has_cpu = settings.fallback && results.runs_on_cpu;
-            let on_cpu = || Engine::CPU.load(source, None, settings.engine_options());
+            let on_cpu = || Engine::CPU.load(source, None, options::for_engine(settings));
             (reserves.cpu, weight_copies) = (has_cpu.then(on_cpu).transpose()?, has_cpu.into());
             let may_stay_on_cpu = has_cpu && decision.is_automatic;
             let fallbacks = Fallbacks { are_allowed: settings.fallback, has_cpu, may_stay_on_cpu };

@@ -35,7 +35,7 @@ pub fn check(host: &Host, hip_sees_gpu: bool) -> Vec<Finding> {
     let paths = nodes.iter().map(|node| format!("/dev/dri/{node}"));
     let files = ["/dev/kfd".to_owned()].into_iter().chain(paths).map(|path| {
         match DeviceFile::examine(host, &path) {
-            Some(file) => file.judge(&path, host.is_container()),
+            Some(file) => file.assess(&path, host.is_container()),
             None if host.is_container() => Subject(&path).problem("missing", PASS_DEVICES),
             None => Subject(&path).problem("missing", LOAD_DRIVER),
         }
@@ -43,8 +43,8 @@ pub fn check(host: &Host, hip_sees_gpu: bool) -> Vec<Finding> {
     let soften = |finding: Finding| match finding.level {
         Level::Problem if hip_sees_gpu => {
             let found = format!("{}, though HIP sees a GPU", finding.found);
-            let cure = format!("only if a GPU is missing below: {}", finding.cure);
-            Finding { level: Level::Warning, found, cure, ..finding }
+            let fix = format!("only if a GPU is missing below: {}", finding.fix);
+            Finding { level: Level::Warning, found, fix, ..finding }
         }
         _ => finding,
     };
@@ -85,14 +85,14 @@ impl DeviceFile {
         })
     }
 
-    fn judge(&self, path: &str, is_container: bool) -> Finding {
+    fn assess(&self, path: &str, is_container: bool) -> Finding {
         let Self { refusal, mode, group, .. } = *self;
         let name = self.group_name.clone().unwrap_or_else(|| group.to_string());
         let membership = if self.is_member { "has" } else { "lacks" };
         let rights = format!("mode {mode:03o}, group {name}, which this process {membership}");
         let Some(refusal) = refusal else { return Subject(path).ok(format!("opens; {rights}")) };
         let lets_group_in = mode & GROUP_READS_AND_WRITES == GROUP_READS_AND_WRITES;
-        let cure = match refusal {
+        let fix = match refusal {
             // Joining root's group would grant far more than a GPU.
             Errno::ACCESS if !lets_group_in || (group == 0 && !self.is_member) => {
                 format!(
@@ -117,7 +117,7 @@ impl DeviceFile {
             }
             _ => format!("on the host, {LOAD_DRIVER}"),
         };
-        Subject(path).problem(format!("does not open: {refusal}; {rights}"), cure)
+        Subject(path).problem(format!("does not open: {refusal}; {rights}"), fix)
     }
 }
 
@@ -131,9 +131,9 @@ mod tests {
     }
 
     #[test]
-    fn each_refusal_has_its_own_cure() {
+    fn each_refusal_has_its_own_fix() {
         let denied = || refused(Errno::ACCESS);
-        for (file, is_container, cure) in [
+        for (file, is_container, fix) in [
             (denied(), false, "usermod -aG render"),
             (denied(), true, "--group-add 109"),
             (DeviceFile { mode: 0o600, ..denied() }, false, "chmod g+rw /dev/kfd"),
@@ -143,7 +143,7 @@ mod tests {
             (refused(Errno::PERM), false, "DeviceAllow=/dev/kfd"),
             (refused(Errno::NODEV), false, "dmesg"),
         ] {
-            file.judge("/dev/kfd", is_container).assert(Level::Problem, &[cure]);
+            file.assess("/dev/kfd", is_container).assert(Level::Problem, &[fix]);
         }
     }
 

@@ -1,8 +1,10 @@
 //! What one check found.
 
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Level {
     Ok,
     /// Models run on the GPU, but some feature may not work.
@@ -16,7 +18,7 @@ pub struct Finding {
     pub subject: String,
     pub found: String,
     /// Empty where all is well.
-    pub cure: String,
+    pub fix: String,
 }
 
 /// What a check looks at.
@@ -28,21 +30,16 @@ impl Subject<'_> {
         self.finding(Level::Ok, found, "")
     }
 
-    pub fn warning(self, found: impl Into<String>, cure: impl Into<String>) -> Finding {
-        self.finding(Level::Warning, found, cure)
+    pub fn warning(self, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        self.finding(Level::Warning, found, fix)
     }
 
-    pub fn problem(self, found: impl Into<String>, cure: impl Into<String>) -> Finding {
-        self.finding(Level::Problem, found, cure)
+    pub fn problem(self, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        self.finding(Level::Problem, found, fix)
     }
 
-    pub fn finding(
-        self,
-        level: Level,
-        found: impl Into<String>,
-        cure: impl Into<String>,
-    ) -> Finding {
-        Finding { level, subject: self.0.into(), found: found.into(), cure: cure.into() }
+    fn finding(self, level: Level, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { level, subject: self.0.into(), found: found.into(), fix: fix.into() }
     }
 }
 
@@ -50,8 +47,8 @@ impl Subject<'_> {
 impl Finding {
     #[track_caller]
     pub fn assert(&self, level: Level, words: &[&str]) {
-        let text = format!("{} {}", self.found, self.cure);
+        let text = format!("{} {}", self.found, self.fix);
         assert!(self.level == level && words.iter().all(|word| text.contains(word)), "{self:?}");
-        assert_eq!(self.cure.is_empty(), level == Level::Ok, "{self:?}");
+        assert_eq!(self.fix.is_empty(), level == Level::Ok, "{self:?}");
     }
 }

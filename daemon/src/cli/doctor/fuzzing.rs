@@ -5,7 +5,7 @@ use std::fs;
 use pillion_protocol::fuzzing::{Parser, texts};
 
 use super::host::{Host, KernelDriver};
-use super::namespaces::Surroundings;
+use super::namespaces::Namespaces;
 use super::privacy::Privacy;
 use super::{ipc_mode, loaded};
 
@@ -70,7 +70,7 @@ fn host_file(input: &[u8]) -> bool {
         }
         _ => {
             write("/proc/7/environ");
-            let setting = Surroundings::of(&host, "7").ipc_setting.unwrap();
+            let setting = Namespaces::of(&host, "7").ipc_setting.unwrap();
             let entry = format!("\0{}=", ipc_mode::VARIABLE);
             let text = format!("\0{text}");
             let expected = text.split_once(&entry).and_then(|(_, rest)| rest.split('\0').next());

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use itertools::Itertools;
+
 const AMD_VENDOR: &str = "0x1002";
 const NVIDIA_VENDOR: &str = "0x10de";
 /// Display controllers, and the accelerators that Instinct cards appear as.
@@ -38,10 +40,7 @@ impl Host {
     /// The names in a folder, in order.
     pub fn list(&self, absolute: &str) -> Vec<String> {
         let entries = self.path(absolute).read_dir().into_iter().flatten().flatten();
-        let mut names: Vec<_> =
-            entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        names.sort();
-        names
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).sorted().collect()
     }
 
     /// It leaves out the host's name.

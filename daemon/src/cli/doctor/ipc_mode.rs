@@ -1,7 +1,5 @@
 //! Which of ROCm's two ways of sharing memory by IPC handle is in force, and whether it can work.
 
-use std::fmt;
-
 use super::finding::{Finding, Subject};
 use super::host::KernelDriver;
 use super::probe::Release;
@@ -10,7 +8,8 @@ pub const VARIABLE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
 const FIRST_WITH_DMA_BUF: Release = (6, 3);
 const FIRST_TO_PREFER_DMA_BUF: Release = (7, 2);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum IpcMode {
     Legacy,
     DmaBuf,
@@ -59,12 +58,6 @@ pub fn check(release: Release, setting: Option<&str>, driver: &KernelDriver) -> 
             format!("probably {found}, since {VARIABLE} is {other:?}"),
             "set it to 1 for legacy or 0 for dma-buf, the same for the daemon and every client",
         ),
-    }
-}
-
-impl fmt::Display for IpcMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Legacy { "legacy" } else { "dma-buf" })
     }
 }
 

@@ -1,17 +1,19 @@
 //! What to make of the libraries and GPUs that the probes found.
 
-use indicatif::HumanBytes;
-
 use super::finding::{Finding, Level, Subject};
-use super::probe::{Failure, Probed, Release, SeenGpu};
+use super::probe::{Failure, Probed, ProbedGpu, Release};
+use crate::cli::output::size;
 
 const OLDEST_ROCM: Release = (6, 2);
 const NEWEST_ROCM: Release = (7, 2);
 /// With less, few models fit.
 const LITTLE_MEMORY: usize = 256 << 20;
+const READ_DMESG: &str = "look for the driver's errors in `sudo dmesg`";
 const NO_REASON: &str = "it gives no reason";
 const INSTALL_ROCM: &str =
     "install ROCm 6.2 to 7.2, and set ROCM_PATH if it is not under /opt/rocm";
+pub const PASS_NVIDIA_GPUS: &str =
+    "`nvidia-smi` must list the GPU; start a container with `--gpus all`";
 
 /// Each can hide GPUs from a process.
 pub const GPU_FILTERS: [&str; 4] =
@@ -23,11 +25,11 @@ pub fn hip(probed: &Probed, filters: &[&str]) -> Finding {
     match (&probed.failure, probed.hip) {
         (_, Some(release)) if release < OLDEST_ROCM => subject.problem(found, INSTALL_ROCM),
         (Some(Failure::NoGpu(why)), _) => {
-            let cure = match filters {
+            let fix = match filters {
                 [] => "see to the driver and the files above; `rocminfo` must list the GPU".into(),
                 _ => format!("correct or unset {}", filters.join(" and ")),
             };
-            subject.problem(format!("{found}, finds no GPU: {why}"), cure)
+            subject.problem(format!("{found}, finds no GPU: {why}"), fix)
         }
         (Some(failure), _) => failed(subject, failure, INSTALL_ROCM),
         (None, Some(release)) if release > NEWEST_ROCM => subject.warning(
@@ -52,7 +54,7 @@ pub fn migraphx(probed: &Probed, hip: &Probed) -> Finding {
             format!("{found}, finds no GPU: {why}"),
             "install the MIGraphX of the same ROCm release as the HIP above",
         ),
-        // HIP's own line has the cure for that.
+        // HIP's own line has the fix for that.
         Some(Failure::NoGpu(_)) => subject.ok(found),
         Some(failure) => failed(subject, failure, "install the `migraphx` package of your ROCm release"),
         None if hip.hip.is_some() && hip.hip != probed.hip => subject.warning(
@@ -65,45 +67,32 @@ pub fn migraphx(probed: &Probed, hip: &Probed) -> Finding {
 
 /// Where MIGraphX runs the models, it is only missed as the stand-in for a program being compiled.
 pub fn onnxruntime(probed: &Probed, is_the_only_engine: bool) -> Finding {
-    let subject = Subject("ONNX Runtime");
-    let Some(failure) = &probed.failure else { return subject.ok(describe(probed)) };
-    let level = if is_the_only_engine { Level::Problem } else { Level::Warning };
-    let cure =
+    let fix =
         "run `pip install --force-reinstall onnxruntime`, or set ORT_DYLIB_PATH to its library";
-    Finding { level, ..failed(subject, failure, cure) }
+    let finding = plain("ONNX Runtime", probed, fix);
+    let worst = if is_the_only_engine { Level::Problem } else { Level::Warning };
+    Finding { level: finding.level.min(worst), ..finding }
 }
 
-pub fn onnxruntime_cuda(probed: &Probed) -> Finding {
-    let (subject, cure) = (Subject("ONNX Runtime"), pillion_engine_ort::HOW_TO_GET_CUDA);
-    let failure = probed.failure.as_ref();
-    failure.map_or_else(|| subject.ok(describe(probed)), |failure| failed(subject, failure, cure))
+/// For a library that only has to load.
+pub fn plain(name: &str, probed: &Probed, fix: &str) -> Finding {
+    match &probed.failure {
+        Some(failure) => failed(Subject(name), failure, fix),
+        None => Subject(name).ok(describe(probed)),
+    }
 }
 
-pub fn cuda(probed: &Probed) -> Finding {
-    let subject = Subject("CUDA driver");
-    let cure = "`nvidia-smi` must list the GPU; start a container with `--gpus all`";
-    let failure = probed.failure.as_ref();
-    failure.map_or_else(|| subject.ok(describe(probed)), |failure| failed(subject, failure, cure))
-}
-
-pub fn gpu(gpu: &SeenGpu) -> Finding {
+pub fn gpu(gpu: &ProbedGpu) -> Finding {
     let subject = format!("GPU {}", gpu.label);
     let subject = Subject(&subject);
     let what = format!("{} ({}) at {}", gpu.name, gpu.architecture, gpu.pci);
-    let free = match &gpu.free_bytes {
-        Ok(free) => *free,
-        Err(why) => {
-            let cure = "look for the driver's errors in `sudo dmesg`";
-            return subject.problem(format!("{what} does not answer: {why}"), cure);
-        }
-    };
-    let [free_size, size] = [free, gpu.total_bytes].map(|bytes| HumanBytes(bytes as u64));
-    let found = format!("{what}, {free_size} free of {size}");
-    if free < LITTLE_MEMORY {
-        return subject
-            .warning(found, "stop what fills it, or leave it out with `serve --devices`");
+    let found = |free| format!("{what}, {} free of {}", size(free), size(gpu.total_bytes));
+    match gpu.free_bytes {
+        Ok(free @ LITTLE_MEMORY..) => subject.ok(found(free)),
+        Ok(free) => subject
+            .warning(found(free), "stop what fills it, or leave it out with `serve --devices`"),
+        Err(ref why) => subject.problem(format!("{what} does not answer: {why}"), READ_DMESG),
     }
-    subject.ok(found)
 }
 
 fn describe(probed: &Probed) -> String {
@@ -111,17 +100,17 @@ fn describe(probed: &Probed) -> String {
     probed.file.iter().fold(version, |version, file| format!("{version}, from {file}"))
 }
 
-fn failed(subject: Subject<'_>, failure: &Failure, cure: &str) -> Finding {
+fn failed(subject: Subject<'_>, failure: &Failure, fix: &str) -> Finding {
     match failure {
-        Failure::Accident(what) => subject.problem(
+        Failure::Crash(what) => subject.problem(
             format!("the process that loaded it {what}"),
-            format!("look for the driver's errors in `sudo dmesg`; if there are none, {cure}"),
+            format!("{READ_DMESG}; if there are none, {fix}"),
         ),
-        Failure::GpuTarget(why) => subject.problem(why.as_deref().unwrap_or(NO_REASON), cure),
+        Failure::GpuTarget(why) => subject.problem(why.as_deref().unwrap_or(NO_REASON), fix),
         Failure::Loading(why) | Failure::NoGpu(why) => {
             // Our own messages end with what to do.
-            let (why, cure) = why.rsplit_once("; ").unwrap_or((why, cure));
-            subject.problem(why, cure)
+            let (why, fix) = why.rsplit_once("; ").unwrap_or((why, fix));
+            subject.problem(why, fix)
         }
     }
 }
@@ -130,10 +119,10 @@ fn failed(subject: Subject<'_>, failure: &Failure, cure: &str) -> Finding {
 mod tests {
     use super::*;
 
-    fn seen(free_bytes: Result<usize, String>) -> SeenGpu {
+    fn seen(free_bytes: Result<usize, String>) -> ProbedGpu {
         let [label, pci, name, architecture] =
             ["hip:0", "0000:03:00.0", "Radeon", "gfx1100"].map(String::from);
-        SeenGpu { label, pci, name, architecture, total_bytes: 1 << 30, free_bytes }
+        ProbedGpu { label, pci, name, architecture, total_bytes: 1 << 30, free_bytes }
     }
 
     fn working(release: Release) -> Probed {
@@ -168,9 +157,9 @@ mod tests {
     }
 
     #[test]
-    fn a_message_of_ours_brings_its_own_cure() {
+    fn a_message_of_ours_brings_its_own_fix() {
         let missing = failing(Failure::Loading("not found; install it".into()));
-        assert_eq!(onnxruntime(&missing, true).cure, "install it");
+        assert_eq!(onnxruntime(&missing, true).fix, "install it");
         onnxruntime(&missing, true).assert(Level::Problem, &[]);
         onnxruntime(&missing, false).assert(Level::Warning, &[]);
     }

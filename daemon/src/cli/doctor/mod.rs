@@ -10,26 +10,23 @@ mod libraries;
 mod loaded;
 mod namespaces;
 mod privacy;
-mod probe;
+pub mod probe;
 mod report;
 mod running_daemon;
-mod self_test;
+pub mod self_test;
 mod storage;
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
-use std::{env, io};
+use std::env;
+use std::path::PathBuf;
 
-use pillion_models::child::{self, Child};
+use pillion_engine_ort::HOW_TO_GET_CUDA;
 use pillion_models::compile::Cache;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use self::finding::Finding;
 use self::host::Host;
-use self::probe::{Library, Probed};
+use self::probe::{GpuEngine, Library, Probed};
 use self::report::Report;
-use super::Socket;
+use super::socket::Socket;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,19 +39,6 @@ pub struct Arguments {
     /// The compile cache to check [default: $PILLION_CACHE_DIR, else ~/.cache/pillion]
     #[arg(long, value_name = "FOLDER")]
     cache_dir: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-enum GpuEngine {
-    Migraphx,
-    OnnxruntimeCuda,
-}
-
-/// What a child process is started for.
-#[derive(Serialize, Deserialize)]
-enum Errand {
-    Probe(Library),
-    SelfTest(self_test::Brief),
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
@@ -78,7 +62,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         findings.extend(check_rocm(&host, hip, migraphx));
     }
     if let Some(cuda) = &cuda {
-        findings.push(libraries::cuda(cuda));
+        findings.push(libraries::plain("CUDA driver", cuda, libraries::PASS_NVIDIA_GPUS));
         findings.extend(cuda.gpus.iter().map(libraries::gpu));
     }
     let (engine, gpus) = match (migraphx, cuda) {
@@ -87,7 +71,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     };
     findings.push(match engine {
         GpuEngine::OnnxruntimeCuda if !gpus.is_empty() => {
-            libraries::onnxruntime_cuda(&Library::OnnxruntimeCuda.probe())
+            libraries::plain("ONNX Runtime", &Library::OnnxruntimeCuda.probe(), HOW_TO_GET_CUDA)
         }
         _ => libraries::onnxruntime(&Library::Onnxruntime.probe(), engine != GpuEngine::Migraphx),
     });
@@ -117,31 +101,4 @@ fn check_rocm(host: &Host, hip: &Probed, migraphx: &Probed) -> Vec<Finding> {
     findings.extend(gpus.iter().map(libraries::gpu));
     findings.extend(migraphx.hip.or(hip.hip).map(check_mode));
     findings
-}
-
-/// The child's side of [`Errand::start`].
-pub fn run_errand(brief: &str, folder: &Path) -> anyhow::Result<()> {
-    child::begin()?;
-    Ok(match serde_json::from_str(brief)? {
-        Errand::Probe(library) => child::report(&library.load_here()),
-        Errand::SelfTest(brief) => self_test::take_steps(&brief, folder),
-    }?)
-}
-
-impl Errand {
-    fn start<Report: DeserializeOwned + Send + 'static>(
-        &self,
-        folder: &Path,
-    ) -> io::Result<Child<Report>> {
-        Child::start("errand", self, folder, File::open("/dev/null")?)
-    }
-}
-
-impl GpuEngine {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Migraphx => "migraphx",
-            Self::OnnxruntimeCuda => "onnxruntime-cuda",
-        }
-    }
 }

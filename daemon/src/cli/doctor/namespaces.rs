@@ -15,7 +15,7 @@ const SUBJECT: Subject = Subject("namespaces");
 
 /// A process as /proc shows it. `None` is what /proc does not let us read.
 #[derive(Clone, Default)]
-pub struct Surroundings {
+pub struct Namespaces {
     pid: Option<String>,
     network: Option<String>,
     ipc: Option<String>,
@@ -24,7 +24,7 @@ pub struct Surroundings {
     pub ipc_setting: Option<Option<String>>,
 }
 
-impl Surroundings {
+impl Namespaces {
     /// `process` is a number or `self`.
     pub fn of(host: &Host, process: &str) -> Self {
         let path = |name: &str| host.path(&format!("/proc/{process}/{name}"));
@@ -80,32 +80,28 @@ impl Surroundings {
             return vec![SUBJECT.warning(found, join("--pid=host --network=host --ipc=host"))];
         };
         if daemon.pid.is_none() {
-            let cure = "run `pillion doctor` as the daemon's user";
-            return vec![SUBJECT.warning("/proc does not show the daemon's", cure)];
+            let fix = "run `pillion doctor` as the daemon's user";
+            return vec![SUBJECT.warning("/proc does not show the daemon's", fix)];
         }
         let modes = self.ipc_mode(release).zip(daemon.ipc_mode(release));
         let needs_network = modes.is_some_and(|(_, theirs)| theirs == IpcMode::DmaBuf);
         let is_other_shm = self.shm.zip(daemon.shm).is_some_and(|(ours, theirs)| ours != theirs);
-        let differences = [
+        let lacks_network = needs_network && self.network != daemon.network;
+        let is_other_ipc = !is_other_shm && self.ipc != daemon.ipc;
+        let mut findings = Vec::new();
+        for (differs, what, flag) in [
             (self.pid != daemon.pid, "PID namespace, so IPC handles may fail", "--pid=host"),
             (
-                needs_network && self.network != daemon.network,
+                lacks_network,
                 "network namespace, so IPC handles fail in dma-buf mode",
                 "--network=host",
             ),
             (is_other_shm, "/dev/shm, so named regions fail", "--ipc=host"),
-            (
-                !is_other_shm && self.ipc != daemon.ipc,
-                "IPC namespace, so IPC handles may fail",
-                "--ipc=host",
-            ),
-        ];
-        let apart = differences.iter().filter(|(differs, ..)| *differs);
-        let mut findings: Vec<_> = apart
-            .map(|(_, what, flag)| {
-                SUBJECT.warning(format!("the daemon has another {what}"), join(flag))
-            })
-            .collect();
+            (is_other_ipc, "IPC namespace, so IPC handles may fail", "--ipc=host"),
+        ] {
+            let found = format!("the daemon has another {what}");
+            findings.extend(differs.then(|| SUBJECT.warning(found, join(flag))));
+        }
         if findings.is_empty() {
             findings.push(SUBJECT.ok(match self.network == daemon.network {
                 true => "PID, network and IPC are the daemon's",
@@ -122,14 +118,9 @@ fn compare_modes(ours: IpcMode, theirs: IpcMode) -> Finding {
     if ours == theirs {
         return subject.ok(format!("{theirs}, as here"));
     }
-    subject.warning(
-        format!("{theirs}, but {ours} here, so IPC handles fail"),
-        format!(
-            "set {} for clients, or restart the daemon with {}",
-            theirs.setting(),
-            ours.setting()
-        ),
-    )
+    let found = format!("{theirs}, but {ours} here, so IPC handles fail");
+    let (theirs, ours) = (theirs.setting(), ours.setting());
+    subject.warning(found, format!("set {theirs} for clients, or restart the daemon with {ours}"))
 }
 
 #[cfg(test)]
@@ -137,18 +128,18 @@ mod tests {
     use super::super::finding::Level;
     use super::*;
 
-    fn on_host() -> Surroundings {
+    fn on_host() -> Namespaces {
         let [pid, network, ipc] = [HOST_PID, "net:[1]", HOST_IPC].map(|it| Some(it.to_owned()));
-        Surroundings { pid, network, ipc, shm: Some(1), ipc_setting: Some(None) }
+        Namespaces { pid, network, ipc, shm: Some(1), ipc_setting: Some(None) }
     }
 
     #[test]
     fn a_container_is_warned_of_only_with_namespaces_of_its_own() {
         on_host().check_alone(false).assert(Level::Ok, &["not in"]);
         on_host().check_alone(true).assert(Level::Ok, &["in a container"]);
-        let apart = Surroundings { pid: Some("pid:[2]".into()), ..on_host() };
+        let apart = Namespaces { pid: Some("pid:[2]".into()), ..on_host() };
         apart.check_alone(true).assert(Level::Warning, &["in PID,", "--pid=host"]);
-        Surroundings::default().check_alone(false).assert(Level::Warning, &["/proc"]);
+        Namespaces::default().check_alone(false).assert(Level::Warning, &["/proc"]);
     }
 
     #[test]
@@ -156,17 +147,17 @@ mod tests {
         let other = || Some("other".to_owned());
         for (daemon, release, level, words) in [
             (on_host(), (7, 2), Level::Ok, "are the daemon's"),
-            (Surroundings { pid: other(), ..on_host() }, (7, 2), Level::Warning, "`--pid=host`"),
+            (Namespaces { pid: other(), ..on_host() }, (7, 2), Level::Warning, "`--pid=host`"),
             (
-                Surroundings { network: other(), ..on_host() },
+                Namespaces { network: other(), ..on_host() },
                 (7, 2),
                 Level::Warning,
                 "`--network=host`",
             ),
-            (Surroundings { network: other(), ..on_host() }, (7, 0), Level::Ok, "network is not"),
-            (Surroundings { ipc: other(), ..on_host() }, (7, 2), Level::Warning, "`--ipc=host`"),
-            (Surroundings { shm: Some(2), ..on_host() }, (7, 2), Level::Warning, "named regions"),
-            (Surroundings::default(), (7, 2), Level::Warning, "the daemon's user"),
+            (Namespaces { network: other(), ..on_host() }, (7, 0), Level::Ok, "network is not"),
+            (Namespaces { ipc: other(), ..on_host() }, (7, 2), Level::Warning, "`--ipc=host`"),
+            (Namespaces { shm: Some(2), ..on_host() }, (7, 2), Level::Warning, "named regions"),
+            (Namespaces::default(), (7, 2), Level::Warning, "the daemon's user"),
         ] {
             on_host().check_against(Some(&daemon), Some(release))[0].assert(level, &[words]);
         }
@@ -178,7 +169,7 @@ mod tests {
         let (_folder, host) =
             Host::with_files(&[("/proc/7/environ", "A=b\0HSA_ENABLE_IPC_MODE_LEGACY=1\0")]);
         let daemon =
-            Surroundings { ipc_setting: Surroundings::of(&host, "7").ipc_setting, ..on_host() };
+            Namespaces { ipc_setting: Namespaces::of(&host, "7").ipc_setting, ..on_host() };
         let modes = |release| on_host().check_against(Some(&daemon), Some(release)).remove(1);
         modes((7, 0)).assert(Level::Ok, &["legacy"]);
         modes((7, 2)).assert(Level::Warning, &["HSA_ENABLE_IPC_MODE_LEGACY=1 for clients"]);

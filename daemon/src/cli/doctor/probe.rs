@@ -1,15 +1,24 @@
 //! Loads each library in a child process of its own, since a broken driver can crash or hang.
 
+use std::fs::File;
 use std::time::Duration;
 
 use pillion_engine_migraphx as migraphx;
 use pillion_memory::device::{Api, Gpu};
 use pillion_models::Engine;
+use pillion_models::child::{self, Child};
 use serde::{Deserialize, Serialize};
 
-use super::{Errand, loaded};
+use super::loaded;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum GpuEngine {
+    Migraphx,
+    OnnxruntimeCuda,
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Library {
@@ -30,7 +39,7 @@ pub struct Probed {
     pub file: Option<String>,
     /// The major and minor version of the HIP runtime that came with it.
     pub hip: Option<Release>,
-    pub gpus: Vec<SeenGpu>,
+    pub gpus: Vec<ProbedGpu>,
     pub failure: Option<Failure>,
 }
 
@@ -39,7 +48,7 @@ pub type Release = (u32, u32);
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Failure {
     /// The process crashed or hung.
-    Accident(String),
+    Crash(String),
     Loading(String),
     /// MIGraphX's, which is a library of its own.
     GpuTarget(Option<String>),
@@ -47,7 +56,7 @@ pub enum Failure {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SeenGpu {
+pub struct ProbedGpu {
     /// Such as `hip:0`.
     pub label: String,
     pub pci: String,
@@ -59,37 +68,39 @@ pub struct SeenGpu {
 
 impl Library {
     pub fn probe(self) -> Probed {
-        let accident =
-            |what| Probed { failure: Some(Failure::Accident(what)), ..Probed::default() };
-        let mut child = match Errand::Probe(self).start::<Probed>(".".as_ref()) {
+        let crash = |what| Probed { failure: Some(Failure::Crash(what)), ..Probed::default() };
+        let start = |input| Child::<Probed>::start("probe", &self, ".".as_ref(), input);
+        let mut child = match File::open("/dev/null").and_then(start) {
             Ok(child) => child,
-            Err(cause) => return accident(format!("could not start: {cause}")),
+            Err(cause) => return crash(format!("could not start: {cause}")),
         };
-        match child.next(PATIENCE) {
+        match child.next(TIMEOUT) {
             Ok(mut probed) => {
                 if let Some(Failure::GpuTarget(why @ None)) = &mut probed.failure {
                     *why = child.last_error().strip_prefix(": ").map(str::to_owned);
                 }
                 probed
             }
-            Err(ending) => accident(ending + &child.last_error()),
+            Err(ending) => crash(ending + &child.last_error()),
         }
     }
+}
 
-    /// The child's part.
-    pub fn load_here(self) -> Probed {
-        let mut probed = Probed::default();
-        let outcome = match self {
-            Self::Hip => probed.load_hip(),
-            Self::Migraphx => probed.load_migraphx(),
-            Self::Onnxruntime => probed.load_onnxruntime(),
-            Self::OnnxruntimeCuda => probed.load_onnxruntime().and_then(|()| {
-                Engine::CUDA.probe().map_err(|_| Failure::Loading("it has no CUDA provider".into()))
-            }),
-            Self::Cuda => probed.load_cuda(),
-        };
-        Probed { failure: outcome.err(), ..probed }
-    }
+/// The child's side of [`Library::probe`].
+pub fn run_child(library: &str) -> anyhow::Result<()> {
+    child::begin()?;
+    let mut probed = Probed::default();
+    let no_cuda = |_| Failure::Loading("it has no CUDA provider".into());
+    let outcome = match serde_json::from_str(library)? {
+        Library::Hip => probed.load_hip(),
+        Library::Migraphx => probed.load_migraphx(),
+        Library::Onnxruntime => probed.load_onnxruntime(),
+        Library::OnnxruntimeCuda => {
+            probed.load_onnxruntime().and_then(|()| Engine::CUDA.probe().map_err(no_cuda))
+        }
+        Library::Cuda => probed.load_cuda(),
+    };
+    Ok(child::report(&Probed { failure: outcome.err(), ..probed })?)
 }
 
 impl Probed {
@@ -132,12 +143,12 @@ impl Probed {
             pillion_memory::Error::NoGpu { reason, .. } => reason,
             other => other.to_string(),
         })?;
-        self.gpus = gpus.iter().copied().map(SeenGpu::of).collect();
+        self.gpus = gpus.iter().copied().map(ProbedGpu::of).collect();
         Ok(gpus)
     }
 }
 
-impl SeenGpu {
+impl ProbedGpu {
     fn of(gpu: Gpu) -> Self {
         let description = gpu.description();
         Self {

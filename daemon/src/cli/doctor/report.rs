@@ -1,12 +1,10 @@
 //! Prints findings as they come, and counts them.
 
-use std::io;
-
-use pillion_protocol::printable;
+use anyhow::Result;
 
 use super::finding::{Finding, Level};
 use super::privacy::Privacy;
-use crate::cli::say;
+use crate::cli::output::say;
 
 const LEVEL_WIDTH: usize = 8;
 const SUBJECT_WIDTH: usize = 22;
@@ -23,30 +21,25 @@ impl Report {
     }
 
     /// All output passes here, since much of it is the words of drivers and of other processes.
-    pub fn line(&self, text: &str) -> io::Result<()> {
-        say!("{}", printable(&self.privacy.hide(text)))
+    pub fn line(&self, text: &str) -> Result<()> {
+        say!("{}", self.privacy.hide(text))
     }
 
-    pub fn heading(&self, text: &str) -> io::Result<()> {
+    pub fn heading(&self, text: &str) -> Result<()> {
         self.line("").and_then(|()| self.line(text))
     }
 
-    pub fn add(&mut self, Finding { level, subject, found, cure }: &Finding) -> io::Result<()> {
+    pub fn add(&mut self, Finding { level, subject, found, fix }: &Finding) -> Result<()> {
         self.warnings += usize::from(*level == Level::Warning);
         self.problems += usize::from(*level == Level::Problem);
-        let level = match level {
-            Level::Ok => "ok",
-            Level::Warning => "warning",
-            Level::Problem => "problem",
-        };
         self.line(&format!("{level:LEVEL_WIDTH$} {subject:SUBJECT_WIDTH$} {found}"))?;
-        if !cure.is_empty() {
-            self.line(&format!("{:LEVEL_WIDTH$} fix: {cure}", ""))?;
+        if !fix.is_empty() {
+            self.line(&format!("{:LEVEL_WIDTH$} fix: {fix}", ""))?;
         }
         Ok(())
     }
 
-    pub fn finish(self) -> anyhow::Result<()> {
+    pub fn finish(self) -> Result<()> {
         let count = |number, noun| match number {
             0 => format!("no {noun}s"),
             1 => format!("1 {noun}"),

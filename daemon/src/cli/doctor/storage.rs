@@ -13,21 +13,21 @@ use super::host::Host;
 const LITTLE_ROOM: u64 = 256 << 20;
 
 #[derive(Clone, Copy)]
-struct Room {
+struct Space {
     free: u64,
     total: u64,
 }
 
 pub fn shared_memory(host: &Host) -> Finding {
-    judge_shared_memory(room_to_write(&host.path("/dev/shm")), host.is_container())
+    assess_shared_memory(writable_space(&host.path("/dev/shm")), host.is_container())
 }
 
-fn judge_shared_memory(room: io::Result<Room>, is_container: bool) -> Finding {
+fn assess_shared_memory(room: io::Result<Space>, is_container: bool) -> Finding {
     let subject = Subject("/dev/shm");
     let warn = |found, on_host| {
         let in_container = "start the container with `--shm-size=2g` or `--ipc=host`";
-        let cure = if is_container { in_container } else { on_host };
-        subject.warning(found, format!("only named regions need it: {cure}"))
+        let fix = if is_container { in_container } else { on_host };
+        subject.warning(found, format!("only named regions need it: {fix}"))
     };
     match room {
         Ok(room) if room.is_ample() => subject.ok(room.describe()),
@@ -47,33 +47,33 @@ fn judge_shared_memory(room: io::Result<Room>, is_container: bool) -> Finding {
 
 pub fn temporary_folder(folder: &Path) -> Finding {
     let (subject, name) = (Subject("temporary folder"), folder.display());
-    let cure = "MIGraphX compiles there: set TMPDIR to a writable folder with room";
-    match room_to_write(folder) {
+    let fix = "MIGraphX compiles there: set TMPDIR to a writable folder with room";
+    match writable_space(folder) {
         Ok(room) if room.is_ample() => subject.ok(format!("{name}, {}", room.describe())),
-        Ok(room) => subject.warning(format!("{name}, {}", room.describe()), cure),
-        Err(cause) => subject.problem(format!("{name} cannot be written: {cause}"), cure),
+        Ok(room) => subject.warning(format!("{name}, {}", room.describe()), fix),
+        Err(cause) => subject.problem(format!("{name} cannot be written: {cause}"), fix),
     }
 }
 
 pub fn compile_cache(cache: &Cache) -> Finding {
     let subject = Subject("compile cache");
-    let cure = "set PILLION_CACHE_DIR to a writable folder with room, or each start compiles again";
+    let fix = "set PILLION_CACHE_DIR to a writable folder with room, or each start compiles again";
     let Some(folder) = cache.folder() else {
-        return subject.warning("this user has no home", cure);
+        return subject.warning("this user has no home", fix);
     };
     let name = folder.display();
-    match cache.check_writable().and_then(|()| Room::at(folder)) {
+    match cache.check_writable().and_then(|()| Space::at(folder)) {
         Ok(room) if room.is_ample() => subject.ok(format!("{name}, {}", room.describe())),
-        Ok(room) => subject.warning(format!("{name}, {}", room.describe()), cure),
-        Err(cause) => subject.warning(format!("{name} cannot be written: {cause}"), cure),
+        Ok(room) => subject.warning(format!("{name}, {}", room.describe()), fix),
+        Err(cause) => subject.warning(format!("{name} cannot be written: {cause}"), fix),
     }
 }
 
-fn room_to_write(folder: &Path) -> io::Result<Room> {
-    tempfile::tempfile_in(folder).and_then(|_| Room::at(folder))
+fn writable_space(folder: &Path) -> io::Result<Space> {
+    tempfile::tempfile_in(folder).and_then(|_| Space::at(folder))
 }
 
-impl Room {
+impl Space {
     fn at(folder: &Path) -> io::Result<Self> {
         let system = rustix::fs::statvfs(folder)?;
         let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
@@ -100,14 +100,14 @@ mod tests {
 
     #[test]
     fn shared_memory_can_be_small_full_or_missing() {
-        let judge = |free: u64, total: u64, is_container| {
-            judge_shared_memory(Ok(Room { free: free << 20, total: total << 20 }), is_container)
+        let assess = |free: u64, total: u64, is_container| {
+            assess_shared_memory(Ok(Space { free: free << 20, total: total << 20 }), is_container)
         };
-        judge(1024, 2048, false).assert(Level::Ok, &["1.00 GiB free of 2.00 GiB"]);
-        judge(0, 0, false).assert(Level::Ok, &["no size limit"]);
-        judge(64, 64, true).assert(Level::Warning, &["--shm-size"]);
-        judge(64, 64, false).assert(Level::Warning, &["remount"]);
-        judge(1, 2048, true).assert(Level::Warning, &["ls -lS"]);
+        assess(1024, 2048, false).assert(Level::Ok, &["1.00 GiB free of 2.00 GiB"]);
+        assess(0, 0, false).assert(Level::Ok, &["no size limit"]);
+        assess(64, 64, true).assert(Level::Warning, &["--shm-size"]);
+        assess(64, 64, false).assert(Level::Warning, &["remount"]);
+        assess(1, 2048, true).assert(Level::Warning, &["ls -lS"]);
         shared_memory(&Host::with_files(&[]).1).assert(Level::Warning, &["mount -t tmpfs"]);
     }
 

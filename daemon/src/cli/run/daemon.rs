@@ -19,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 const CLIENT_NAME: &str = "pillion run";
 const IDLE_EXIT: &str = "30s";
 const TIME_TO_LISTEN: Duration = Duration::from_secs(120);
-const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Gives a greeted connection, which nobody needs to read.
 pub fn connect_or_start(chosen: Option<&Path>) -> anyhow::Result<OwnedFd> {
@@ -32,15 +32,15 @@ pub fn connect_or_start(chosen: Option<&Path>) -> anyhow::Result<OwnedFd> {
     let log_path = socket.with_added_extension("log");
     let open = || open_log(&log_path).with_context(|| format!("cannot write {log_path:?}"));
     // Those who start together take turns. Without locks, the spare daemons fail to listen.
-    let turn = open()?;
-    let _ = turn.lock();
+    let lock = open()?;
+    let _ = lock.lock();
     if let Some(connection) = attempt()? {
         return Ok(connection);
     }
-    let lifeline = start(&socket, open()?).context("cannot start a daemon")?;
+    let pipe = start(&socket, open()?).context("cannot start a daemon")?;
     let started = Instant::now();
     loop {
-        let has_ended = poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], Some(&GLANCE));
+        let has_ended = poll(&mut [PollFd::new(&pipe, PollFlags::empty())], Some(&POLL_INTERVAL));
         if let Some(connection) = attempt()? {
             return Ok(connection);
         }
@@ -85,14 +85,14 @@ fn open_log(path: &Path) -> anyhow::Result<File> {
 
 /// Gives a pipe that breaks when the daemon ends.
 fn start(socket: &Path, log: File) -> io::Result<PipeWriter> {
-    let (input, lifeline) = io::pipe()?;
+    let (input, pipe) = io::pipe()?;
     let mut command = self_command();
     command.args(["serve", "--idle-exit", IDLE_EXIT, "--socket"]).arg(socket);
     command.stdin(input).stdout(Stdio::null()).stderr(log);
     // SAFETY: `detach` makes only calls that are safe in a child of `fork`.
     unsafe { command.pre_exec(detach) };
     command.spawn()?.wait()?;
-    Ok(lifeline)
+    Ok(pipe)
 }
 
 /// Leaves the terminal's signals, the caller's pipes, and the command's children, which it may

@@ -4,10 +4,8 @@ mod daemon;
 mod hook;
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::process::CommandExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, bail};
@@ -32,7 +30,7 @@ pub fn run(arguments: &Arguments, socket: Option<PathBuf>) -> anyhow::Result<()>
     // This is the default socket's folder too.
     let own_folder = path::absolute(socket_path::per_user().with_file_name(""))?;
     let own_folder = own_folder.components().as_path();
-    make_private_folder(own_folder)?;
+    hook::make_private_folder(own_folder)?;
 
     let mut command = Command::new(program);
     command.args(rest).env("PYTHONPATH", hook::python_path(own_folder)?);
@@ -42,20 +40,4 @@ pub fn run(arguments: &Arguments, socket: Option<PathBuf>) -> anyhow::Result<()>
     let inherited = fcntl_dupfd_cloexec(&connection, FIRST_SPARE_DESCRIPTOR).unwrap_or(connection);
     fcntl_setfd(&inherited, FdFlags::empty())?;
     Err(command.exec()).with_context(|| format!("cannot run {program:?}"))
-}
-
-/// Whoever can write there can have the program run their code.
-fn make_private_folder(folder: &Path) -> anyhow::Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    let metadata = made.and_then(|()| fs::symlink_metadata(folder)).with_context(|| {
-        format!("cannot make {folder:?}; set XDG_RUNTIME_DIR to your own folder")
-    })?;
-    let is_own = metadata.uid() == rustix::process::geteuid().as_raw();
-    if !is_own || !metadata.is_dir() || metadata.mode() & 0o022 != 0 {
-        bail!(
-            "{folder:?} must be a folder that only this user can write; remove it, or set \
-             XDG_RUNTIME_DIR to your own folder"
-        );
-    }
-    Ok(())
 }

@@ -183,7 +183,7 @@ impl<'a> Child<'a> {
         let source = server.services.status.clone();
         let status = Arc::new(move || source(&|_| true));
         tokio::spawn(async move { http::serve(metrics.as_ref(), status).await });
-        gateway.as_ref().map(|gateway| gateway.listen(ports)).transpose()?;
+        gateway.as_ref().map(|gateway| pillion_kserve::listen(gateway, ports)).transpose()?;
         link.report(Report::Started);
         tokio::spawn(report_readiness(server.services.models.clone(), link.clone()));
 

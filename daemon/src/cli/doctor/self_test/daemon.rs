@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use pillion_models::child::self_command;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use super::{Brief, SOCKET_FILE};
+use super::step::Plan;
+use super::workspace::SOCKET_FILE;
 
 const LOG_LINES: usize = 12;
 
@@ -21,13 +23,13 @@ pub struct Daemon {
 
 impl Daemon {
     /// It has only the one GPU, or the scheduler would choose where each request runs.
-    pub fn start(brief: &Brief, folder: &Path) -> io::Result<Self> {
+    pub fn start(plan: &Plan, folder: &Path) -> io::Result<Self> {
         let (log, parent) = (folder.join("log"), getpid());
         let output = File::create(&log)?;
         let mut command = self_command();
         // An empty configuration, in place of any pillion.toml in the working folder.
         command.args(["serve", "--config", "/dev/null", "--threads", "1"]);
-        command.args(["--engine", brief.engine.name(), "--devices", &brief.pci]);
+        command.args(["--engine", &plan.engine.to_string(), "--devices", &plan.pci]);
         command.arg("--socket").arg(folder.join(SOCKET_FILE));
         command.arg("--cache-dir").arg(folder.join("cache"));
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
@@ -40,23 +42,18 @@ impl Daemon {
         Ok(Self { process: command.spawn()?, log })
     }
 
-    /// `None` if it still runs after `patience`.
-    pub fn ending(&mut self, patience: Duration) -> Option<ExitStatus> {
+    /// `None` if it still runs after `timeout`.
+    pub fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
         let started = Instant::now();
-        loop {
-            match self.process.try_wait() {
-                Ok(None) if started.elapsed() < patience => {
-                    std::thread::sleep(Duration::from_millis(10))
-                }
-                other => return other.ok().flatten(),
-            }
+        while started.elapsed() < timeout && matches!(self.process.try_wait(), Ok(None)) {
+            std::thread::sleep(Duration::from_millis(10));
         }
+        self.process.try_wait().ok()?
     }
 
     pub fn end_of_log(&self) -> Vec<String> {
         let log = fs::read(&self.log).unwrap_or_default();
-        let mut lines: Vec<_> = String::from_utf8_lossy(&log).lines().map(str::to_owned).collect();
-        lines.split_off(lines.len().saturating_sub(LOG_LINES))
+        String::from_utf8_lossy(&log).lines().map(str::to_owned).tail(LOG_LINES).collect()
     }
 }
 
@@ -64,6 +61,6 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let _ = self.process.kill();
         // A process that is stuck inside a driver does not die at once.
-        self.ending(Duration::from_secs(5));
+        self.wait(Duration::from_secs(5));
     }
 }

@@ -1,15 +1,17 @@
-//! The steps of the self-test, and what to do when one fails.
+//! The steps of the self-test, what to do when one fails, and its client's messages.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::super::finding::{Finding, Subject};
+use super::super::probe::GpuEngine;
 
 pub const REPORT_IT: &str =
     "see to any warning above; if it still fails, file a bug with this report";
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// Each needs the first before it, and no other.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, strum::EnumIter)]
 pub enum Step {
     Load,
     Staged,
@@ -24,21 +26,30 @@ pub enum Step {
     DeviceCalls,
 }
 
-impl Step {
-    /// Each needs [`Step::Load`] before it, and no other.
-    pub const AFTER_LOAD: [Self; 10] = [
-        Self::Staged,
-        Self::Pinned,
-        Self::Named,
-        Self::IpcHandle,
-        Self::Descriptor,
-        Self::Allocated,
-        Self::AfterStream,
-        Self::MixedBatch,
-        Self::HostCalls,
-        Self::DeviceCalls,
-    ];
+/// What the client is to do.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub engine: GpuEngine,
+    pub pci: String,
+    pub steps: Vec<Step>,
+}
 
+/// The client's report on one step.
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub finding: Finding,
+    pub loss: Option<Loss>,
+}
+
+/// What became of the daemon during a step.
+#[derive(Serialize, Deserialize)]
+pub enum Loss {
+    /// With its supervisor's account.
+    Crashed(String),
+    Silent,
+}
+
+impl Step {
     pub fn subject(self) -> Subject<'static> {
         Subject(match self {
             Self::Load => "model",
@@ -55,12 +66,12 @@ impl Step {
         })
     }
 
-    pub fn patience(self) -> Duration {
+    pub fn timeout(self) -> Duration {
         Duration::from_secs(if self == Self::Load { 300 } else { 30 })
     }
 
     /// For a driver that refuses this kind of memory, or else for any failure.
-    pub fn cure(self, is_refusal: bool) -> &'static str {
+    pub fn fix(self, is_refusal: bool) -> &'static str {
         match self {
             Self::Named if is_refusal => "see to /dev/shm, or use sealed regions",
             Self::IpcHandle if is_refusal => {

@@ -4,10 +4,13 @@ use std::{fs, thread};
 
 use anyhow::Result;
 use pillion_protocol::socket_path;
+use signal_hook::iterator::Signals;
 use tempfile::TempDir;
-use tokio::signal::unix::{SignalKind, signal};
 
-use super::{MODEL_FILE, SOCKET_FILE, model};
+use super::model;
+
+pub const MODEL_FILE: &str = "model.onnx";
+pub const SOCKET_FILE: &str = "socket";
 
 pub fn create() -> Result<TempDir> {
     let folder = TempDir::with_prefix("pillion-doctor-")?;
@@ -18,19 +21,12 @@ pub fn create() -> Result<TempDir> {
 }
 
 fn remove_when_interrupted(folder: &TempDir) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let (mut interrupt, mut terminate) = {
-        let _context = runtime.enter();
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-    };
+    let mut signals = Signals::new([libc::SIGINT, libc::SIGTERM])?;
     let folder = folder.path().to_owned();
     thread::Builder::new().spawn(move || {
-        let number = runtime.block_on(async {
-            tokio::select! { _ = interrupt.recv() => libc::SIGINT, _ = terminate.recv() => libc::SIGTERM }
-        });
+        let Some(number) = signals.forever().next() else { return };
         let _ = fs::remove_dir_all(folder);
-        // SAFETY: the call has no preconditions.
-        unsafe { libc::_exit(128 + number) }
+        signal_hook::low_level::exit(128 + number)
     })?;
     Ok(())
 }

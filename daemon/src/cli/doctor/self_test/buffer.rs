@@ -24,7 +24,7 @@ pub enum Kind {
     Allocated,
 }
 
-pub struct Slot {
+pub struct Buffer {
     // Dropped first, so that the daemon is told before the memory goes.
     pub view: View,
     memory: Memory,
@@ -37,7 +37,7 @@ enum Memory {
     Allocated(DeviceBuffer),
 }
 
-impl Slot {
+impl Buffer {
     pub fn new(kind: Kind, client: &Client, gpu: Gpu, device: &Device) -> Result<Self> {
         let whole = |region: Region, memory| {
             Ok(Self { view: region.view(0, DType::Float32, &[1, WIDTH])?, memory })
@@ -89,7 +89,7 @@ impl Slot {
         Ok(())
     }
 
-    /// Queues the write, for a slot in this process's own device memory.
+    /// Queues the write, for a buffer in this process's own device memory.
     pub fn write_behind(&self, stream: &mut Stream, row: &Span) -> Result<()> {
         let Memory::Device(_, span) = &self.memory else { bail!("expected device memory") };
         Ok(stream.copy(span, row, Runs::one(0, 0, ROW_BYTES))?)

@@ -1,15 +1,16 @@
-//! What the gateway tells of a model: its repository's word, completed from the model itself.
+//! What the gateway tells of a model: its configuration, completed from the model itself.
 
 use std::sync::Arc;
 
 use pillion_protocol::{ModelInfo, TensorSpec};
 use pillion_tensor::signature::Port;
 
-use super::{Dialect, Listing, ports};
+use super::listing::{Dialect, Listing};
+use super::ports;
 use crate::proto::model_config::Scheduling;
-use crate::proto::{DynamicBatching, ModelConfig, ModelInput, ModelOutput, TransactionPolicy};
+use crate::proto::{ModelConfig, ModelInput, ModelOutput, TransactionPolicy};
 
-pub struct Card {
+pub struct Metadata {
     pub listing: Arc<Listing>,
     pub config: ModelConfig,
     /// With any batch axis.
@@ -19,7 +20,7 @@ pub struct Card {
     pub most_rows: Option<usize>,
 }
 
-impl Card {
+impl Metadata {
     pub fn new(info: &ModelInfo, listing: Option<&Arc<Listing>>) -> Self {
         let unlisted =
             || Arc::new(Listing { name: info.name.clone(), version: 1, ..Listing::default() });
@@ -37,9 +38,7 @@ impl Card {
             config.max_batch_size = info.max_batch.map_or(0, u32::cast_signed);
         }
         if config.max_batch_size > 0 && info.max_batch.is_some() {
-            config
-                .scheduling
-                .get_or_insert(Scheduling::DynamicBatching(DynamicBatching::default()));
+            config.scheduling.get_or_insert(Scheduling::DynamicBatching(Default::default()));
         }
         if info.streams {
             config.model_transaction_policy = Some(TransactionPolicy { decoupled: true });
@@ -60,9 +59,9 @@ impl Card {
         }
         complete(&mut inputs, &info.inputs);
         complete(&mut outputs, &info.outputs);
-        let mut card = Self { listing, config, inputs, outputs, most_rows };
-        card.list_tensors();
-        card
+        let mut metadata = Self { listing, config, inputs, outputs, most_rows };
+        metadata.list_tensors();
+        metadata
     }
 
     pub fn follows_amd(&self) -> bool {
@@ -84,14 +83,12 @@ impl Card {
         let ModelConfig { input, output, .. } = &mut self.config;
         input.resize(self.inputs.len(), ModelInput::default());
         output.resize(self.outputs.len(), ModelOutput::default());
-        input
-            .iter_mut()
-            .zip(&self.inputs)
-            .for_each(|(it, port)| (it.name, it.data_type, it.dims) = describe(port));
-        output
-            .iter_mut()
-            .zip(&self.outputs)
-            .for_each(|(it, port)| (it.name, it.data_type, it.dims) = describe(port));
+        for (input, port) in input.iter_mut().zip(&self.inputs) {
+            (input.name, input.data_type, input.dims) = describe(port);
+        }
+        for (output, port) in output.iter_mut().zip(&self.outputs) {
+            (output.name, output.data_type, output.dims) = describe(port);
+        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use pillion::{Client, ConnectOptions, DType, Device, Input, LoadOptions, Model, Stats};
@@ -11,20 +10,20 @@ use pillion_models::child;
 use pillion_runtime::observe::Status;
 use rustix::process::{Resource, getrlimit};
 
-use super::super::GpuEngine;
 use super::super::finding::Finding;
-use super::exchange::Exchange;
+use super::super::probe::GpuEngine;
+use super::binding::Binding;
+use super::buffer::{Buffer, Kind, pinned};
 use super::model::{self, INPUT, OUTPUT, ROW_BYTES, WIDTH};
-use super::slot::{Kind, Slot, pinned};
-use super::step::Step;
-use super::{Brief, Loss, MODEL_FILE, Outcome, SOCKET_FILE};
+use super::step::{Loss, Outcome, Plan, Step};
+use super::workspace::{MODEL_FILE, SOCKET_FILE};
 
 const TIME_TO_PIN: Duration = Duration::from_secs(3);
 const TIME_TO_FILL_A_BATCH: Duration = Duration::from_secs(10);
 const BENCHMARK_TIME: Duration = Duration::from_secs(1);
 const WARM_UP_CALLS: usize = 10;
 /// Fills that keep a stream busy for much longer than a request takes.
-const BALLAST: (usize, usize) = (64, 32 << 20);
+const BUSY_WORK: (usize, usize) = (64, 32 << 20);
 
 struct Tester {
     client: Client,
@@ -37,53 +36,54 @@ struct Tester {
 }
 
 /// Marks a failure to share memory, as against one to compute with it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the memory cannot be shared")]
 struct Refusal;
 
-/// Reports on [`Step::Load`], and then on each of the brief's steps.
-pub fn take_steps(brief: &Brief, folder: &Path) -> io::Result<()> {
-    let started = Instant::now();
+/// Reports on [`Step::Load`], and then on each of the plan's steps.
+pub fn run(plan: &str, folder: &Path) -> Result<()> {
+    child::begin()?;
+    let (plan, started): (Plan, _) = (serde_json::from_str(plan)?, Instant::now());
     let options = ConnectOptions::new().socket(folder.join(SOCKET_FILE));
-    let connected = options.timeout(Step::Load.patience()).connect();
+    let connected = options.timeout(Step::Load.timeout()).connect();
     let report = |step: Step, taken: Result<Finding>| {
         let loss = taken.is_err().then(|| loss(&connected)).flatten();
         let finding = taken.unwrap_or_else(|error| {
             let is_refusal = error.is::<Refusal>() && loss.is_none();
-            step.subject().problem(format!("{error:#}"), step.cure(is_refusal))
+            step.subject().problem(format!("{error:#}"), step.fix(is_refusal))
         });
-        child::report(&Outcome { finding, loss })
+        Ok(child::report(&Outcome { finding, loss })?)
     };
-    let client = connected.clone().map_err(Into::into);
-    let tester =
-        match client.and_then(|client| Tester::new(client, brief, &folder.join(MODEL_FILE))) {
-            Ok(tester) => tester,
-            Err(error) => return report(Step::Load, Err(error)),
-        };
+    let (client, file) = (connected.clone().map_err(Into::into), folder.join(MODEL_FILE));
+    let tester = match client.and_then(|client| Tester::new(client, &plan, &file)) {
+        Ok(tester) => tester,
+        Err(error) => return report(Step::Load, Err(error)),
+    };
     let (engine, seconds) = (&tester.on_gpu.info().engine, started.elapsed().as_secs_f32());
     let found = format!("ready on {engine} and on the CPU in {seconds:.1} s");
     report(Step::Load, Ok(Step::Load.subject().ok(found)))?;
-    brief.steps.iter().try_for_each(|&step| report(step, tester.take(step)))
+    plan.steps.iter().try_for_each(|&step| report(step, tester.take(step)))
 }
 
 impl Tester {
-    fn new(client: Client, brief: &Brief, file: &Path) -> Result<Self> {
+    fn new(client: Client, plan: &Plan, file: &Path) -> Result<Self> {
         let load = |name: &str, engine: &str, wait| {
             let options = LoadOptions::new().name(name).max_batch(2).max_wait(wait);
             let options = options.set("engine", format!("{engine:?}")).set("fallback", "false");
             client.load(file, &options).with_context(|| format!("cannot load it on {engine}"))
         };
-        let on_gpu = load("on-gpu", brief.engine.name(), Duration::ZERO)?;
-        let in_pairs = load("in-pairs", brief.engine.name(), TIME_TO_FILL_A_BATCH)?;
+        let on_gpu = load("on-gpu", &plan.engine.to_string(), Duration::ZERO)?;
+        let in_pairs = load("in-pairs", &plan.engine.to_string(), TIME_TO_FILL_A_BATCH)?;
         let on_cpu = load("on-cpu", "onnxruntime", Duration::ZERO)?;
-        let api = if brief.engine == GpuEngine::Migraphx { Api::Hip } else { Api::Cuda };
-        let device = Device::open(&format!("{}:{}", api.name(), brief.pci))?;
+        let api = if plan.engine == GpuEngine::Migraphx { Api::Hip } else { Api::Cuda };
+        let device = Device::open(&format!("{}:{}", api.name(), plan.pci))?;
         let gpu = api.gpus()?.iter().find(|gpu| gpu.description().pci == device.pci_address());
         let gpu = *gpu.context("a client does not see this GPU")?;
         Ok(Self { client, gpu, device, on_gpu, in_pairs, on_cpu })
     }
 
     fn take(&self, step: Step) -> Result<Finding> {
-        let through = |kind| self.call(&self.exchange(kind)?).map(|stats| describe(&stats));
+        let through = |kind| self.call(&self.binding(kind)?).map(|stats| describe(&stats));
         let found = match step {
             Step::Load => bail!("the model is loaded already"),
             Step::Staged => through(Kind::Sealed),
@@ -94,18 +94,18 @@ impl Tester {
             Step::Allocated => through(Kind::Allocated),
             Step::AfterStream => self.call_after_stream(),
             Step::MixedBatch => self.mix_a_batch(),
-            Step::HostCalls => self.measure(&self.exchange(Kind::Sealed)?),
-            Step::DeviceCalls => self.measure(&self.exchange_on_device()?),
+            Step::HostCalls => self.measure(&self.binding(Kind::Sealed)?),
+            Step::DeviceCalls => self.measure(&self.binding_on_device()?),
         };
         Ok(step.subject().ok(found?))
     }
 
     /// The daemon pins a region in the background, once it has been used.
     fn call_until_pinned(&self) -> Result<Finding> {
-        let (subject, exchange, started) =
-            (Step::Pinned.subject(), self.exchange(Kind::Sealed)?, Instant::now());
+        let (subject, binding, started) =
+            (Step::Pinned.subject(), self.binding(Kind::Sealed)?, Instant::now());
         while started.elapsed() < TIME_TO_PIN {
-            let stats = self.call(&exchange)?;
+            let stats = self.call(&binding)?;
             if stats.bytes_copied <= 2 * ROW_BYTES as u64 {
                 return Ok(subject.ok(describe(&stats)));
             }
@@ -122,24 +122,24 @@ impl Tester {
     }
 
     fn call_after_stream(&self) -> Result<String> {
-        let (exchange, row) = (self.exchange_on_device()?, model::random_row());
+        let (binding, row) = (self.binding_on_device()?, model::random_row());
         // What a request that came too early would read.
-        exchange.prepare()?;
-        let (fills, bytes) = BALLAST;
-        let (ballast, staged) = (self.gpu.allocate(bytes)?, pinned(self.gpu, &row)?);
+        binding.prepare()?;
+        let (fills, bytes) = BUSY_WORK;
+        let (scratch, staged) = (self.gpu.allocate(bytes)?, pinned(self.gpu, &row)?);
         let mut stream = Stream::new(self.gpu)?;
-        (0..fills).try_for_each(|_| stream.zero(&ballast))?;
-        exchange.input.write_behind(&mut stream, &staged)?;
+        (0..fills).try_for_each(|_| stream.zero(&scratch))?;
+        binding.input.write_behind(&mut stream, &staged)?;
         // SAFETY: the stream is this device's, and outlives the request.
         let request =
-            unsafe { exchange.request(&self.on_gpu).after_stream(&self.device, stream.as_ptr()) };
+            unsafe { binding.request(&self.on_gpu).after_stream(&self.device, stream.as_ptr()) };
         let stats = *request.infer()?.stats();
         stream.wait()?;
-        self.verify(&exchange, &row, &stats).map(|()| describe(&stats))
+        self.verify(&binding, &row, &stats).map(|()| describe(&stats))
     }
 
     fn mix_a_batch(&self) -> Result<String> {
-        let (host, device) = (self.exchange(Kind::Sealed)?, self.exchange_on_device()?);
+        let (host, device) = (self.binding(Kind::Sealed)?, self.binding_on_device()?);
         let (host_row, device_row) = (host.prepare()?, device.prepare()?);
         let waiting = host.request(&self.in_pairs).submit()?;
         let of_device = *device.request(&self.in_pairs).infer()?.stats();
@@ -147,63 +147,54 @@ impl Tester {
         self.verify(&host, &host_row, &of_host).context("the host's row")?;
         self.verify(&device, &device_row, &of_device).context("the device's row")?;
         ensure!(of_host.batch_size == 2, "the rows ran apart: {}", of_host.batch_reason);
-        Ok(format!(
-            "{} for the host's row, {} for the device's",
-            describe(&of_host),
-            of_device.bytes_copied
-        ))
+        let (host, device) = (describe(&of_host), of_device.bytes_copied);
+        Ok(format!("{host} for the host's row, {device} for the device's"))
     }
 
-    fn measure(&self, exchange: &Exchange) -> Result<String> {
-        (0..WARM_UP_CALLS).try_for_each(|_| self.call(exchange).map(drop))?;
-        let (row, started, mut times) = (exchange.prepare()?, Instant::now(), Vec::new());
+    fn measure(&self, binding: &Binding) -> Result<String> {
+        (0..WARM_UP_CALLS).try_for_each(|_| self.call(binding).map(drop))?;
+        let (row, started, mut times) = (binding.prepare()?, Instant::now(), Vec::new());
         let last = loop {
             let sent = Instant::now();
-            let response = exchange.request(&self.on_gpu).infer()?;
+            let response = binding.request(&self.on_gpu).infer()?;
             times.push(sent.elapsed());
             if started.elapsed() >= BENCHMARK_TIME {
                 break *response.stats();
             }
         };
-        self.verify(exchange, &row, &last)?;
+        self.verify(binding, &row, &last)?;
         times.sort();
         let [p50, p99] = [50, 99].map(|percent| times[times.len() * percent / 100].as_micros());
         Ok(format!("p50 {p50} us, p99 {p99} us, over {} calls", times.len()))
     }
 
-    fn exchange(&self, kind: Kind) -> Result<Exchange> {
-        let slot = || Slot::new(kind, &self.client, self.gpu, &self.device).context(Refusal);
-        Ok(Exchange { input: slot()?, output: slot()? })
+    fn binding(&self, kind: Kind) -> Result<Binding> {
+        let buffer = || Buffer::new(kind, &self.client, self.gpu, &self.device).context(Refusal);
+        Ok(Binding { input: buffer()?, output: buffer()? })
     }
 
     /// In whichever way works, so that one broken kind fails one step.
-    fn exchange_on_device(&self) -> Result<Exchange> {
-        self.exchange(Kind::Descriptor).or_else(|_| self.exchange(Kind::IpcHandle))
+    fn binding_on_device(&self) -> Result<Binding> {
+        self.binding(Kind::Descriptor).or_else(|_| self.binding(Kind::IpcHandle))
     }
 
-    fn call(&self, exchange: &Exchange) -> Result<Stats> {
-        let row = exchange.prepare()?;
-        let stats = *exchange.request(&self.on_gpu).infer()?.stats();
-        self.verify(exchange, &row, &stats).map(|()| stats)
+    fn call(&self, binding: &Binding) -> Result<Stats> {
+        let row = binding.prepare()?;
+        let stats = *binding.request(&self.on_gpu).infer()?.stats();
+        self.verify(binding, &row, &stats).map(|()| stats)
     }
 
-    fn verify(&self, exchange: &Exchange, row: &[u8], stats: &Stats) -> Result<()> {
+    fn verify(&self, binding: &Binding, row: &[u8], stats: &Stats) -> Result<()> {
         ensure!(stats.device.is_some(), "the CPU answered, and not the GPU");
         let input = Input::bytes(DType::Float32, &[1, WIDTH], row);
         let expected = self.on_cpu.request().input(INPUT, input).infer()?;
-        exchange.compare_with(expected.get_any(OUTPUT)?.as_bytes())
+        binding.compare_with(expected.get_any(OUTPUT)?.as_bytes())
     }
 }
 
 fn describe(stats: &Stats) -> String {
     let device = stats.device.unwrap_or_default();
     format!("equals the CPU's answer; GPU {device}, {} bytes copied", stats.bytes_copied)
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the memory cannot be shared")
-    }
 }
 
 fn loss(client: &pillion::Result<Client>) -> Option<Loss> {

@@ -3,35 +3,30 @@
 
 use bytes::Bytes;
 use pillion_protocol::{DType, strings};
-use pillion_repository::Card;
+use pillion_repository::Metadata;
 use pillion_tensor::signature::{Axis, Port, find_port};
 use pillion_tensor::{Few, Layout};
 
-use super::call::Input;
-use super::fault::{Result, fault};
+use crate::call::Input;
+use crate::fault::{Result, refuse};
 
-pub fn shape_inputs(card: &Card, inputs: &mut [Input]) -> Result<()> {
-    if let ([input], [port]) = (&mut *inputs, &card.inputs[..]) {
+pub fn shape_inputs(model: &Metadata, inputs: &mut [Input]) -> Result<()> {
+    if let ([input], [port]) = (&mut *inputs, &model.inputs[..]) {
         input.name.clone_from(&port.name);
     }
     for (at, Input { name, layout, .. }) in inputs.iter_mut().enumerate() {
-        let port = &card.inputs[find_port(&card.inputs, "input", name, at)?];
-        let row = as_one_row(port, layout).ok_or_else(|| {
-            fault!(
-                InvalidArgument,
-                "the model takes one row of {}, which {layout} does not fill",
-                port.spec()
-            )
-        })?;
+        let port = &model.inputs[find_port(&model.inputs, "input", name, at)?];
+        let Some(row) = as_one_row(port, layout) else {
+            refuse!("the model takes one row of {}, which {layout} does not fill", port.spec());
+        };
         // AMD's own example sends channels first under a shape that has them last, so neither
         // reading is safe.
         if !divides(&row.shape, &layout.shape) && !divides(&layout.shape, &row.shape) {
-            return Err(fault!(
-                InvalidArgument,
+            refuse!(
                 "the model takes one row of {}, but {layout} has its axes in another order; \
                  transpose the data, or if it is in the model's order, send that shape or a flat one",
                 port.spec()
-            ));
+            );
         }
         *layout = row;
     }
@@ -48,10 +43,11 @@ fn divides(fine: &[usize], coarse: &[usize]) -> bool {
 }
 
 fn as_one_row(port: &Port, sent: &Layout) -> Option<Layout> {
-    let row = Layout {
-        shape: [1].into_iter().chain(sent.shape.iter().copied()).collect(),
-        ..sent.clone()
+    let one_row = |axes: &[usize]| Layout {
+        dtype: sent.dtype,
+        shape: [1].iter().chain(axes).copied().collect(),
     };
+    let row = one_row(&sent.shape);
     let Some((_, axes)) = port.shape.as_ref().and_then(|axes| axes.split_first()) else {
         return Some(row);
     };
@@ -64,20 +60,16 @@ fn as_one_row(port: &Port, sent: &Layout) -> Option<Layout> {
     // It is flat, or divided otherwise. One free axis can take up what is left.
     let fixed = |axis: &Axis| if let &Axis::Fixed(length) = axis { Some(length) } else { None };
     let left = sent.elements().checked_div(axes.iter().filter_map(fixed).product())?;
-    let lengths = axes.iter().map(|axis| fixed(axis).unwrap_or(left));
-    let layout = Layout { dtype: sent.dtype, shape: [1].into_iter().chain(lengths).collect() };
+    let layout = one_row(&axes.iter().map(|axis| fixed(axis).unwrap_or(left)).collect::<Few<_>>());
     let elements = layout.shape.iter().try_fold(1, |all: usize, &it| all.checked_mul(it));
     (elements == Some(sent.elements())).then_some(layout)
 }
 
 /// Its client reads one byte string, and takes the shape for that string's length.
-pub fn of_output(mut layout: Layout, bytes: Bytes) -> Result<(Layout, Bytes)> {
+pub fn shape_output(mut layout: Layout, bytes: Bytes) -> Result<(Layout, Bytes)> {
     if layout.dtype == DType::Bytes {
         let [only] = strings::split(&bytes, layout.elements())?[..] else {
-            return Err(fault!(
-                Internal,
-                "AMD's protocol has room for one byte string, got {layout}"
-            ));
+            refuse!(Internal, "AMD's protocol has room for one byte string, got {layout}");
         };
         return Ok((Layout::new(layout.dtype, &[only.len()]), bytes));
     } else if layout.rows() == Some(1) {

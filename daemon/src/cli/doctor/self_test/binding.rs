@@ -3,17 +3,17 @@
 use anyhow::{Result, bail, ensure};
 use pillion::{Model, Request};
 
+use super::buffer::Buffer;
 use super::model::{self, INPUT, OUTPUT, ROW_BYTES};
-use super::slot::Slot;
 
 const TOLERANCE: f32 = 1e-3;
 
-pub struct Exchange {
-    pub input: Slot,
-    pub output: Slot,
+pub struct Binding {
+    pub input: Buffer,
+    pub output: Buffer,
 }
 
-impl Exchange {
+impl Binding {
     /// Gives the new input, and fills the output with NaNs.
     pub fn prepare(&self) -> Result<Vec<u8>> {
         let row = model::random_row();

@@ -1,6 +1,8 @@
 //! Keeps a thread awake after a reply, while its callers come straight back. Waking it would take
 //! longer than serving them does.
 
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pillion_memory::spin::{Cores, Spinner};
@@ -9,17 +11,20 @@ use tokio::sync::Notify;
 
 /// One thread's.
 #[derive(Default)]
-pub struct Linger {
+pub struct BusyPoll {
     arrivals: AtomicUsize,
     answered: Notify,
 }
 
-impl Linger {
-    pub async fn around<T>(&self, answer: impl Future<Output = T>) -> T {
+impl BusyPoll {
+    pub async fn around<T>(
+        self: Arc<Self>,
+        answer: impl Future<Output = T>,
+    ) -> Result<T, Infallible> {
         self.arrivals.fetch_add(1, Relaxed);
         let answer = answer.await;
         self.answered.notify_one();
-        answer
+        Ok(answer)
     }
 
     /// Never returns.
