@@ -38,10 +38,10 @@ pub struct BatchMemory {
 }
 
 /// One call of a function, or one step of a generator.
-pub struct Turn<'a, 'b> {
+pub struct Task<'a, 'b> {
     pub batch: &'a Batch<'b>,
     pub signature: &'a Signature,
-    /// Made when it is first needed, and kept for later turns.
+    /// Made when it is first needed, and kept for later tasks.
     pub copier: &'a mut Option<Copier>,
 }
 
@@ -87,7 +87,7 @@ impl Signature {
     }
 }
 
-impl Turn<'_, '_> {
+impl Task<'_, '_> {
     /// By name. With `outlast` they are copies, which cost less to keep.
     pub fn inputs<'py>(&mut self, py: Python<'py>, outlast: bool) -> PyResult<Bound<'py, PyDict>> {
         let (inputs, signature) = (PyDict::new(py), self.signature);

@@ -8,7 +8,7 @@ use pillion::{Batch, BatchTensor, DType};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
-use crate::batch::{Signature, Turn};
+use crate::batch::{Signature, Task};
 use crate::errors::OrRaise;
 
 /// It belongs to one call of a function or to one generator, and any thread may use it.
@@ -16,7 +16,7 @@ use crate::errors::OrRaise;
 pub struct Out {
     signature: Arc<Signature>,
     epoch: ForkEpoch,
-    /// `None` between turns.
+    /// `None` between tasks.
     loan: Mutex<Option<Loan>>,
 }
 
@@ -33,9 +33,9 @@ impl Out {
         Self { signature, epoch: ForkEpoch::now(), loan: Mutex::new(None) }
     }
 
-    /// Gives memory of this turn for as long as `action` runs, which must not use the batch itself.
-    pub fn during<T>(&self, py: Python<'_>, turn: &Turn, action: impl FnOnce() -> T) -> T {
-        let batch = ptr::from_ref(turn.batch).expose_provenance();
+    /// Gives memory of this task for as long as `action` runs, which must not use the batch itself.
+    pub fn during<T>(&self, py: Python<'_>, task: &Task, action: impl FnOnce() -> T) -> T {
+        let batch = ptr::from_ref(task.batch).expose_provenance();
         *self.lock(py) = Some(Loan { batch });
         let _recall = Recall(self, py);
         action()

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator};
 
 use crate::arrays::dtype_named;
-use crate::batch::{Port, Signature, Turn};
+use crate::batch::{Port, Signature, Task};
 use crate::client::Client;
 use crate::errors::OrRaise;
 use crate::out::Out;
@@ -111,18 +111,18 @@ impl Provider {
 
 impl Server<'_> {
     fn call(&self, batch: &Batch<'_>) -> Outcome {
-        self.take_turn(batch, |py, turn| {
-            let arguments = turn.inputs(py, false)?;
+        self.run_task(batch, |py, task| {
+            let arguments = task.inputs(py, false)?;
             let out = self.add_out(&arguments)?;
             let call = || self.function.bind(py).call((), Some(&arguments));
-            let result = lending(py, out.as_ref(), turn, call)?;
-            turn.answer(&result)
+            let result = lending(py, out.as_ref(), task, call)?;
+            task.answer(&result)
         })
     }
 
     fn open(&self, batch: &Batch<'_>) -> Outcome<Generator<'_>> {
-        self.take_turn(batch, |py, turn| {
-            let arguments = turn.inputs(py, true)?;
+        self.run_task(batch, |py, task| {
+            let arguments = task.inputs(py, true)?;
             let out = self.add_out(&arguments)?;
             let parts = self.function.bind(py).call((), Some(&arguments))?.try_iter()?.unbind();
             Ok(Generator { server: self, parts, out })
@@ -139,16 +139,16 @@ impl Server<'_> {
         Ok(Some(out))
     }
 
-    fn take_turn<T>(
+    fn run_task<T>(
         &self,
         batch: &Batch<'_>,
-        work: impl FnOnce(Python<'_>, &mut Turn) -> PyResult<T>,
+        work: impl FnOnce(Python<'_>, &mut Task) -> PyResult<T>,
     ) -> Outcome<T> {
         crate::parameters::take_from(batch);
         let (signature, copier) = (&*self.provider.signature, &mut *self.copier.borrow_mut());
-        let mut turn = Turn { batch, signature, copier };
+        let mut task = Task { batch, signature, copier };
         let outcome =
-            Python::try_attach(|py| work(py, &mut turn).map_err(|raised| self.failure(py, raised)));
+            Python::try_attach(|py| work(py, &mut task).map_err(|raised| self.failure(py, raised)));
         Ok(outcome.unwrap_or_else(|| Err(error!(Unavailable, "its process is ending")))?)
     }
 
@@ -168,9 +168,9 @@ impl Server<'_> {
     }
 }
 
-fn lending<T>(py: Python<'_>, out: Option<&Py<Out>>, turn: &Turn, action: impl FnOnce() -> T) -> T {
+fn lending<T>(py: Python<'_>, out: Option<&Py<Out>>, task: &Task, action: impl FnOnce() -> T) -> T {
     match out {
-        Some(out) => out.get().during(py, turn, action),
+        Some(out) => out.get().during(py, task, action),
         None => action(),
     }
 }
@@ -178,9 +178,9 @@ fn lending<T>(py: Python<'_>, out: Option<&Py<Out>>, turn: &Turn, action: impl F
 impl Generator<'_> {
     /// Gives whether there was a further part.
     fn advance(&self, batch: &Batch<'_>) -> Outcome<bool> {
-        self.server.take_turn(batch, |py, turn| {
-            let part = lending(py, self.out.as_ref(), turn, || self.parts.bind(py).clone().next());
-            part.map_or(Ok(false), |part| turn.answer(&part?).map(|()| true))
+        self.server.run_task(batch, |py, task| {
+            let part = lending(py, self.out.as_ref(), task, || self.parts.bind(py).clone().next());
+            part.map_or(Ok(false), |part| task.answer(&part?).map(|()| true))
         })
     }
 }

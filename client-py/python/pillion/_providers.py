@@ -13,7 +13,7 @@ from ._errors import InvalidRequest, Unavailable
 from ._offer import Offer
 
 # In seconds. A signal that another thread receives does not end the main thread's wait.
-_GLANCE = 0.25
+_POLL_INTERVAL = 0.25
 
 
 class Providers:
@@ -27,12 +27,12 @@ class Providers:
         self._served: list[tuple[Offer, threading.Thread]] = []
         self._is_running = threading.Lock()
         self._is_stopping = False
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def add(self, offer: Offer) -> None:
         self._unserved.append(offer)
         self._has_offered = True
-        self._news.put(None)
+        self._wakeups.put(None)
 
     def run(self) -> None:
         if os.getpid() != self._process:
@@ -49,7 +49,7 @@ class Providers:
                     with contextlib.suppress(KeyboardInterrupt):
                         self._serve_all(errors)
                 finally:
-                    self._wind_down()
+                    self._shut_down()
         finally:
             self._served = []
             self._is_running.release()
@@ -61,7 +61,7 @@ class Providers:
             offer.stop()
         # In this order, a run that starts meanwhile finds either no offer or the flag.
         self._is_stopping = True
-        self._news.put(None)
+        self._wakeups.put(None)
 
     def stop_at_once(self) -> None:
         self.stop()
@@ -79,7 +79,7 @@ class Providers:
             if not self._served:
                 return
             with contextlib.suppress(queue.Empty):
-                self._news.get(timeout=_GLANCE)
+                self._wakeups.get(timeout=_POLL_INTERVAL)
 
     def _serve(self, offer: Offer, errors: list[BaseException]) -> None:
         try:
@@ -88,13 +88,13 @@ class Providers:
             errors.append(error)
             self.stop()
 
-    def _wind_down(self) -> None:
+    def _shut_down(self) -> None:
         try:
             # One at a time, since a batch may need a provider that was offered before its own.
             for offer, thread in reversed(self._served):
                 offer.stop()
                 while thread.is_alive():
-                    thread.join(_GLANCE)
+                    thread.join(_POLL_INTERVAL)
         finally:
             self.stop_at_once()
 

@@ -1,16 +1,14 @@
 //! The tensors of one call to a provider's function.
 
 use std::cell::RefCell;
-use std::ffi::c_void;
 use std::{fmt, slice};
 
-use pillion_memory::Span;
 use pillion_protocol::channel::encode_tensor;
 use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{Body, Builder, DType, Result, body, error, fail, strings, wire};
 
 use super::channel::Channel;
-use super::keeping::Lease;
+use super::tensor::BatchTensor;
 use crate::Element;
 use crate::errors::out_of_memory;
 
@@ -33,44 +31,6 @@ pub(super) struct Output {
     dtype: DType,
     shape: Shape,
     extent: wire::Extent,
-}
-
-/// Where a tensor of a batch lies, on the host or on a GPU. No later batch uses that memory while
-/// this or a clone of it lives.
-#[derive(Clone)]
-pub struct BatchTensor {
-    pub(crate) dtype: DType,
-    pub(crate) shape: Shape,
-    pub(crate) span: Span,
-    /// `None` in this process's own memory.
-    pub(crate) _lease: Option<Lease>,
-}
-
-impl BatchTensor {
-    /// The type of its elements.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// The length of each axis.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// The address of its elements, in row-major order.
-    pub fn as_ptr(&self) -> *mut c_void {
-        self.span.as_ptr().cast()
-    }
-
-    /// Its size in bytes.
-    pub fn size(&self) -> usize {
-        self.span.len()
-    }
-
-    /// Whether its address is one on the provider's GPU.
-    pub fn is_on_device(&self) -> bool {
-        self.span.gpu().is_some()
-    }
 }
 
 impl<'a> Batch<'a> {
@@ -262,11 +222,5 @@ fn size(dtype: DType, shape: &[usize]) -> Result<usize> {
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.inputs()).finish()
-    }
-}
-
-impl fmt::Debug for BatchTensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BatchTensor({} {:?})", self.dtype, self.shape)
     }
 }

@@ -12,8 +12,8 @@ use pillion_protocol::{
 };
 use rustix::event::{PollFd, PollFlags};
 
-use super::BatchTensor;
 use super::keeping::{InputLoans, OutputRoom};
+use super::tensor::BatchTensor;
 use crate::errors::{broken, device_error, out_of_memory};
 use crate::event_fd::EventFd;
 
@@ -44,7 +44,7 @@ pub(super) struct Task {
     pub parameters: Vec<String>,
 }
 
-enum News {
+enum Event {
     Task(Task),
     Room(Result<(u64, Span)>),
     Other,
@@ -58,7 +58,7 @@ impl Channel {
 
     /// `None` after any other message, or once `stop` is signalled.
     pub fn next_task(&mut self, stop: &EventFd) -> Result<Option<Task>> {
-        let News::Task(task) = self.receive(Some(stop))? else { return Ok(None) };
+        let Event::Task(task) = self.receive(Some(stop))? else { return Ok(None) };
         // A further task shows that the daemon is done with the last one's outputs.
         let spent: Vec<_> = self.outputs.iter_mut().flat_map(OutputRoom::reset).collect();
         for region in spent {
@@ -117,7 +117,7 @@ impl Channel {
             };
             self.send(ROOM, |builder| body!(builder, NeedRoom, NeedRoomArgs { size, on_device }))?;
             let (region, span) = loop {
-                if let News::Room(room) = self.receive(None)? {
+                if let Event::Room(room) = self.receive(None)? {
                     break room?;
                 }
             };
@@ -153,17 +153,17 @@ impl Channel {
         work(stream).and(stream.wait()).map_err(device_error)
     }
 
-    fn receive(&mut self, stop: Option<&EventFd>) -> Result<News> {
+    fn receive(&mut self, stop: Option<&EventFd>) -> Result<Event> {
         loop {
             if let Some(frame) = self.receiver.next_frame().map_err(broken)? {
-                return understand(frame, &mut self.rooms, &mut self.closed, self.gpu);
+                return decode(frame, &mut self.rooms, &mut self.closed, self.gpu);
             }
             let socket = self.socket.as_fd();
             let mut sources = [socket, stop.map_or(socket, EventFd::as_fd)]
                 .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
             let _ = rustix::event::poll(&mut sources, None);
             if stop.is_some() && !sources[1].revents().is_empty() {
-                return Ok(News::Other);
+                return Ok(Event::Other);
             }
             if self.receiver.fill(socket).map_err(broken)? == Fill::Closed {
                 fail!(Unavailable, "the daemon closed the provider's channel");
@@ -172,12 +172,12 @@ impl Channel {
     }
 }
 
-fn understand(
+fn decode(
     Frame { message, descriptor, .. }: Frame<'_>,
     rooms: &mut Rooms,
     closed: &mut Vec<u64>,
     gpu: Option<Gpu>,
-) -> Result<News> {
+) -> Result<Event> {
     if let Some(task) = message.body_as_task() {
         let input = |tensor: wire::Tensor<'_>| {
             let (dtype, shape, span) = rooms.resolve(tensor)?;
@@ -190,22 +190,22 @@ fn understand(
         let (id, stream, resumes) = (message.id(), task.stream(), task.resumes());
         let rows = shape::decode(task.rows());
         let parameters = task.parameters().iter().flatten().map(str::to_owned).collect();
-        return Ok(News::Task(Task { id, stream, resumes, inputs, rows, parameters }));
+        return Ok(Event::Task(Task { id, stream, resumes, inputs, rows, parameters }));
     } else if let Some(room) = message.body_as_register_region() {
         let span = map(room, descriptor, gpu);
         span.iter().for_each(|span| _ = rooms.0.insert(room.region(), span.clone()));
         return match message.id() {
-            ROOM => Ok(News::Room(span.map(|span| (room.region(), span)))),
-            _ => span.map(|_| News::Other),
+            ROOM => Ok(Event::Room(span.map(|span| (room.region(), span)))),
+            _ => span.map(|_| Event::Other),
         };
     } else if let Some(failure) = message.body_as_failure() {
         let error = failure.decode();
-        return if message.id() == ROOM { Ok(News::Room(Err(error))) } else { Err(error) };
+        return if message.id() == ROOM { Ok(Event::Room(Err(error))) } else { Err(error) };
     } else if let Some(release) = message.body_as_release_region() {
         rooms.0.remove(&release.region());
     }
     closed.extend(message.body_as_cancel().map(|cancel| cancel.request()));
-    Ok(News::Other)
+    Ok(Event::Other)
 }
 
 fn map(room: wire::RegisterRegion<'_>, file: Option<OwnedFd>, gpu: Option<Gpu>) -> Result<Span> {

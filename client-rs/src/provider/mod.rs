@@ -4,6 +4,7 @@ mod batch;
 mod channel;
 mod keeping;
 mod offer;
+mod tensor;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -13,9 +14,10 @@ use litemap::LiteMap;
 use pillion_memory::sync::Mutex;
 use pillion_protocol::{Error, ErrorKind, Result, body, error, fail, wire};
 
-pub use self::batch::{Batch, BatchTensor};
+pub use self::batch::Batch;
 use self::channel::{Channel, Task};
 pub use self::offer::Offer;
+pub use self::tensor::BatchTensor;
 use crate::Client;
 use crate::errors::{cannot_poll, device_error};
 use crate::event_fd::EventFd;
@@ -118,7 +120,7 @@ impl Provider {
                 *slot = Some(self.open_channel().or_else(again)?);
                 continue;
             };
-            if let Err(error) = self.take_turn(channel, work) {
+            if let Err(error) = self.handle_message(channel, work) {
                 *slot = None;
                 close(work, None);
                 if error.kind() != ErrorKind::Unavailable {
@@ -130,7 +132,7 @@ impl Provider {
         Ok(())
     }
 
-    fn take_turn(&self, channel: &mut Channel, work: &mut dyn Work) -> Result<()> {
+    fn handle_message(&self, channel: &mut Channel, work: &mut dyn Work) -> Result<()> {
         let task = channel.next_task(&self.stop)?;
         let outcome = task.map_or(Ok(()), |task| answer(channel, task, work));
         channel.closed.drain(..).for_each(|stream| close(work, Some(stream)));

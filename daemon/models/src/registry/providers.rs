@@ -122,8 +122,8 @@ impl Models {
         let of_a_client = if has_withdrawn { Duration::ZERO } else { LINGER };
         let time = self.table.read().time_to_start(&name).unwrap_or(of_a_client);
         let is_over = move |entry: &Entry| {
-            let vacancy = entry.model.as_ref().and_then(|served| served.provided()?.vacant_for());
-            vacancy.is_some_and(|vacancy| vacancy >= time)
+            let empty_for = entry.model.as_ref().and_then(|served| served.provided()?.empty_for());
+            empty_for.is_some_and(|empty_for| empty_for >= time)
         };
         let models = self.clone();
         alarm::after(time, move |_| models.give_up(&name, is_over));

@@ -115,7 +115,7 @@ impl Served {
             Body::Engine(model) => model.status(),
             Body::Provided(it) => ModelStatus {
                 instances: it.providers(),
-                progress: it.vacant_for().map(|_| "waiting for a provider".into()),
+                progress: it.empty_for().map(|_| "waiting for a provider".into()),
                 max_wait_us: it.terms.settings.max_wait.unwrap_or_default().as_micros() as u64,
                 ..plain(it.counts())
             },

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
+use pillion_engine::Context;
 use pillion_protocol::Result;
 
 use super::devices::Devices;
+use super::executor::Executor;
 use super::instance::Label;
 use super::model_queue::ModelQueue;
 use super::plan::Plan;
@@ -35,11 +37,19 @@ impl ProviderQueue {
         Ok(Self { queue: ModelQueue::new(device, poll_group, (plan, label), meter, 1, false) })
     }
 
-    /// Adds a thread, which runs until it is removed, or the queue is closed and empty.
-    pub fn add_thread<W: Worker>(&self, worker: impl FnOnce() -> W + Send + 'static) -> Result<()> {
+    /// Adds a thread that runs batches, until it is removed or the queue is closed and empty.
+    pub fn add_thread(
+        &self,
+        new_context: impl Fn() -> Box<dyn Context + Send> + Send + Sync + 'static,
+    ) -> Result<()> {
         let queue = self.queue.clone();
-        let thread = thread::Builder::new().name("provider".into());
-        thread.spawn(move || serve(&queue, &mut worker())).map(drop).map_err(cannot_start)
+        spawn(move || serve(&queue, &mut Executor::new(new_context(), &queue.plan)))
+    }
+
+    /// As [`ProviderQueue::add_thread`], for work that no other thread can do.
+    pub fn add_worker(&self, mut worker: impl Worker + Send + 'static) -> Result<()> {
+        let queue = self.queue.clone();
+        spawn(move || serve(&queue, &mut worker))
     }
 
     /// Whichever thread is next free goes.
@@ -56,7 +66,7 @@ impl ProviderQueue {
         self.queue.submit(request, stale, done);
     }
 
-    /// For a stream's turn, which replaces no other request.
+    /// For a stream's next task, which replaces no other request.
     pub fn submit_again(&self, request: Shared, done: &mut Completions) {
         self.queue.submit(request, Some(Instant::now()), done);
     }
@@ -83,4 +93,8 @@ impl Drop for ProviderQueue {
     fn drop(&mut self) {
         self.close();
     }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new().name("provider".into()).spawn(work).map(drop).map_err(cannot_start)
 }

@@ -75,12 +75,12 @@ impl Run {
             request,
         });
         run.request.set_control(run.this.clone(), done);
-        run.tell(done, |state| state.flow.start(run.request.inputs.iter().cloned()));
+        run.update(done, |state| state.flow.start(run.request.inputs.iter().cloned()));
         run.release(done);
     }
 
     /// Passes an event on to the flow, and has what follows from it done.
-    fn tell(&self, done: &mut Completions, event: impl FnOnce(&mut State) -> Result<()>) {
+    fn update(&self, done: &mut Completions, event: impl FnOnce(&mut State) -> Result<()>) {
         let mut state = self.state.lock();
         let outcome = if state.failure.is_none() { event(&mut state) } else { Ok(()) };
         let must_drive =
@@ -103,17 +103,19 @@ impl Run {
             drop(state);
             let outcome = match action {
                 Action::Run(place, inputs) => {
-                    self.launch(place, inputs, done).map_err(|it| self.blame(place, it))
+                    self.launch(place, inputs, done).map_err(|it| self.in_step(place, it))
                 }
                 Action::Join(place, parts) => {
-                    self.join(place, parts, done).map_err(|it| self.blame(place, it))
+                    self.join(place, parts, done).map_err(|it| self.in_step(place, it))
                 }
                 Action::Credit(source) => {
                     self.credit_source(source, 1, done);
                     Ok(())
                 }
-                Action::Emit(outputs) => self.give(&outputs).map(|()| self.request.send_part(done)),
-                Action::Finish(Some(outputs)) => self.give(&outputs),
+                Action::Emit(outputs) => {
+                    self.deliver_outputs(&outputs).map(|()| self.request.send_part(done))
+                }
+                Action::Finish(Some(outputs)) => self.deliver_outputs(&outputs),
                 Action::Finish(None) => {
                     self.request.end_stream();
                     Ok(())
@@ -179,7 +181,7 @@ impl Run {
         let outputs: Few<_> =
             graph.steps[place.step].outputs.iter().zip(parts).map(join).collect::<Result<_>>()?;
         stats.compute_us = started.elapsed().as_secs_f64() * 1e6;
-        self.tell(done, |state| {
+        self.update(done, |state| {
             state.tally.add(place.step, &stats, 0.0);
             state.flow.done(place, outputs.into_iter())
         });
@@ -201,7 +203,7 @@ impl Run {
         }
     }
 
-    fn give(&self, outputs: &[Option<Tensor>]) -> Result<()> {
+    fn deliver_outputs(&self, outputs: &[Option<Tensor>]) -> Result<()> {
         let ports = &self.pipeline.graph.signature.outputs;
         let asked = self.request.outputs.iter().map(|asked| {
             outputs[asked.index].clone().map_or_else(|| tensors::empty(&ports[asked.index]), Ok)
@@ -221,7 +223,7 @@ impl Run {
         task.and_then(|task| task.upgrade()).into_iter().for_each(|task| task.credit(parts, done));
     }
 
-    fn blame(&self, place: Place, error: Error) -> Error {
+    fn in_step(&self, place: Place, error: Error) -> Error {
         in_step(&self.pipeline.graph.steps[place.step].name, error)
     }
 
@@ -260,7 +262,7 @@ impl ResponseSink for Run {
     }
 
     fn report_failure(&self, ticket: Ticket, error: &Error, done: &mut Completions) {
-        let error = self.blame(place(ticket), error.clone());
+        let error = self.in_step(place(ticket), error.clone());
         self.request.clone().reject_at_once(error.clone(), done);
         self.fail(error, done);
     }
@@ -277,7 +279,7 @@ impl ResponseSink for Run {
 
     fn take_part(&self, ticket: Ticket, mut part: Answer<'_>, done: &mut Completions) {
         let (source, stats) = (place(ticket).step, part.stats);
-        self.tell(done, |state| {
+        self.update(done, |state| {
             state.tally.add(source, &stats, stats.compute_us);
             state.flow.part(source, part.take_tensors())
         });
@@ -292,9 +294,9 @@ impl ResponseSink for Run {
     ) {
         let place = place(ticket);
         let streams = self.pipeline.graph.steps[place.step].streams();
-        self.tell(done, |state| {
+        self.update(done, |state| {
             state.controls.retain(|&(id, _)| id != ticket.id);
-            let mut answer = outcome.map_err(|error| self.blame(place, error))?;
+            let mut answer = outcome.map_err(|error| self.in_step(place, error))?;
             if !answer.is_end {
                 state.tally.add(place.step, &answer.stats, receipt.own_compute_us);
             }

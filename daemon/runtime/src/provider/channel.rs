@@ -31,7 +31,7 @@ pub struct Channel {
     /// Held from a task's start until its reply.
     state: Mutex<State>,
     signature: Arc<Signature>,
-    gpu: Option<Gpu>,
+    pub gpu: Option<Gpu>,
     run_timeout: Duration,
     account: Arc<Account>,
     _connection: Claim,
@@ -74,14 +74,14 @@ pub enum Reply {
 
 /// Which requests or which stream a task belongs to.
 #[derive(Clone, Copy, Default)]
-pub struct Turn<'a> {
+pub struct TaskInfo<'a> {
     pub rows: &'a [u64],
     pub parameters: &'a [Option<Arc<str>>],
     pub stream: u64,
     pub resumes: bool,
 }
 
-enum News {
+enum Event {
     Nothing,
     Keep,
     Reply(Reply),
@@ -122,7 +122,7 @@ impl Channel {
     }
 
     /// Takes back the room for inputs, once the last task's outputs have been copied.
-    pub fn rest(&self) {
+    pub fn release_inputs(&self) {
         let State { rooms, bumps, keeps_inputs, .. } = &mut *self.state.lock();
         let mut spent: Few<_> = bumps.iter_mut().flat_map(Bump::reset).collect();
         if std::mem::take(keeps_inputs) {
@@ -130,13 +130,13 @@ impl Channel {
         }
         for region in spent {
             rooms.0.remove(&region);
-            self.tell(|builder| body!(builder, ReleaseRegion, ReleaseRegionArgs { region }));
+            self.notify(|builder| body!(builder, ReleaseRegion, ReleaseRegionArgs { region }));
         }
     }
 
-    /// Blocks until the provider has answered, or is given up on. `inputs` must lie in its room.
-    pub fn run(&self, inputs: &[Tensor], turn: Turn<'_>) -> Reply {
-        let Turn { rows, parameters, stream, resumes } = turn;
+    /// Blocks until the provider has answered, or has timed out. `inputs` must lie in its room.
+    pub fn run(&self, inputs: &[Tensor], info: TaskInfo<'_>) -> Reply {
+        let TaskInfo { rows, parameters, stream, resumes } = info;
         let state = &mut *self.state.lock();
         let locate = |Tensor { data, .. }: &Tensor| {
             state.rooms.locate(data.as_ptr(), data.len(), data.gpu())
@@ -182,16 +182,16 @@ impl Channel {
     }
 
     /// Sends a message that has no reply. Any thread may, and none blocks.
-    pub fn tell(&self, body: impl FnOnce(&mut Builder) -> Body) {
+    pub fn notify(&self, body: impl FnOnce(&mut Builder) -> Body) {
         let _ = self.send(Envelope::default(), body);
     }
 
-    /// For one that has hung up or been given up on. Gives how it went.
+    /// For one that has hung up or timed out. Gives how it went.
     pub fn close(&self) -> Loss {
         let state = &mut *self.state.lock();
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
         let known = state.loss.take();
-        // Its last words may be unread.
+        // It may have sent `Unload` before it hung up.
         let loss =
             known.or_else(|| self.await_reply(state, 0, Instant::now() + self.run_timeout).err());
         state.loss.insert(loss.unwrap_or(Loss::Died)).clone()
@@ -201,16 +201,16 @@ impl Channel {
         let broken = |cause: pillion_protocol::Violation| Loss::Misbehaved(cause.to_string());
         loop {
             while let Some(frame) = state.receiver.next_frame().map_err(broken)? {
-                match self.understand(frame.message, task, &mut state.rooms)? {
-                    News::Reply(reply) => return Ok(reply),
-                    News::NeedRoom { id, size, on_device } => {
+                match self.decode(frame.message, task, &mut state.rooms)? {
+                    Event::Reply(reply) => return Ok(reply),
+                    Event::NeedRoom { id, size, on_device } => {
                         if let Err(error) = self.add_region(state, id, size, on_device) {
                             let _ = self
                                 .send(Envelope::new(id), |it| wire::Failure::encode(it, &error));
                         }
                     }
-                    News::Keep => state.keeps_inputs = true,
-                    News::Nothing => {}
+                    Event::Keep => state.keeps_inputs = true,
+                    Event::Nothing => {}
                 }
             }
             let mut sender = self.sender.lock();
@@ -228,24 +228,24 @@ impl Channel {
         }
     }
 
-    fn understand(
+    fn decode(
         &self,
         message: wire::Message<'_>,
         task: u64,
         rooms: &mut Rooms,
-    ) -> Result<News, Loss> {
+    ) -> Result<Event, Loss> {
         if let Some(release) = message.body_as_release_region() {
             rooms.0.remove(&release.region());
-            return Ok(News::Nothing);
+            return Ok(Event::Nothing);
         } else if message.body_as_unload().is_some() {
             return Err(Loss::Withdrew);
         } else if task == 0 || message.body_type().variant_name().is_none() {
-            return Ok(News::Nothing);
+            return Ok(Event::Nothing);
         } else if message.body_as_keep().is_some() {
-            return Ok(News::Keep);
+            return Ok(Event::Keep);
         } else if let Some(need) = message.body_as_need_room() {
             let (size, on_device) = (shape::to_usize(need.size()), need.on_device());
-            return Ok(News::NeedRoom { id: message.id(), size, on_device });
+            return Ok(Event::NeedRoom { id: message.id(), size, on_device });
         }
         let reply = match (message.body_as_infer_reply(), message.body_as_failure()) {
             _ if message.id() != task => {
@@ -257,12 +257,12 @@ impl Channel {
             ),
             (_, Some(failure)) => Reply::Failed(match failure.decode() {
                 error if error.kind() == ErrorKind::InvalidRequest => error,
-                // Any other kind would be taken for a word about the caller's own request.
+                // Any other kind would be taken for an error in the caller's own request.
                 error => Error::new(ErrorKind::ModelError, error.message()),
             }),
             _ => Reply::End,
         };
-        Ok(News::Reply(reply))
+        Ok(Event::Reply(reply))
     }
 
     fn outputs(&self, reply: wire::InferReply<'_>, rooms: &Rooms) -> Result<Vec<Tensor>> {
@@ -364,6 +364,6 @@ impl Drop for Channel {
     /// Unless it was closed, and so tells the provider to offer again.
     fn drop(&mut self) {
         let unloaded = error!(NotFound, "the model has been unloaded or replaced");
-        self.tell(|builder| wire::Failure::encode(builder, &unloaded));
+        self.notify(|builder| wire::Failure::encode(builder, &unloaded));
     }
 }

@@ -1,9 +1,9 @@
 //! Models that clients run. The daemon queues and batches for them as for any other.
 
 mod channel;
+mod context;
 mod no_rows;
 mod pool;
-mod relay;
 mod streams;
 mod terms;
 
@@ -17,6 +17,8 @@ use pillion_tensor::signature::Port;
 
 use self::channel::Channel;
 pub use self::channel::Loss;
+use self::context::ProviderContext;
+pub use self::pool::OnLoss;
 use self::pool::ProviderPool;
 pub use self::terms::{Settings, Terms};
 use crate::alarm;
@@ -25,9 +27,6 @@ use crate::execute::{Devices, PollGroup};
 use crate::observe::Counts;
 use crate::quota::Account;
 use crate::request::Shared;
-
-/// Is told the process id of a provider that has gone, and how it went. It must not block.
-pub type OnLoss = Box<dyn Fn(u32, &Loss) + Send + Sync>;
 
 /// Dropping it ends its streams, and its providers' offers once its queue is empty.
 pub struct Provided {
@@ -55,7 +54,8 @@ impl Provided {
         let run_timeout = self.terms.settings.run_timeout;
         let (channel, socket) =
             Channel::open(&self.terms.signature, self.pool.gpu, run_timeout, pid, account)?;
-        alarm::deliver_elsewhere(|done| self.pool.add(channel, done)).map(|()| socket)
+        alarm::deliver_elsewhere(|done| self.pool.add(channel, ProviderContext::new, done))
+            .map(|()| socket)
     }
 
     /// `stated` gives the outputs of a model whose configuration says that it has rows.
@@ -68,7 +68,8 @@ impl Provided {
         request.count_in(&self.pool.meter);
         let takes_rows = self.terms.settings.max_batch.is_some() || stated.is_some();
         if self.terms.streams {
-            streams::open(&self.pool, request, done);
+            streams::open(&request, done);
+            self.pool.assign(request, done);
         } else if takes_rows && no_rows::is_empty(&request) {
             let stated = stated.map_or(Ok(Vec::new()), |stated| stated());
             stated
@@ -85,17 +86,17 @@ impl Provided {
     }
 
     pub fn providers(&self) -> usize {
-        self.pool.members().len()
+        self.pool.providers().len()
     }
 
-    /// `None` while it has a provider.
-    pub fn vacant_for(&self) -> Option<Duration> {
-        self.pool.vacant_for()
+    /// For how long it has had no provider. `None` while it has one.
+    pub fn empty_for(&self) -> Option<Duration> {
+        self.pool.empty_for()
     }
 
     pub fn counts(&self) -> Counts {
-        let members = self.pool.members();
-        let queues = members.iter().filter_map(|member| member.queue.as_ref());
+        let providers = self.pool.providers();
+        let queues = providers.iter().flat_map(|provider| &provider.streams).map(|it| &it.queue);
         let queued = queues.chain([&self.pool.queue]).map(|queue| queue.queued()).sum();
         Counts { queued, ..self.pool.meter.counts() }
     }
@@ -108,6 +109,6 @@ impl Provided {
 
 impl Drop for Provided {
     fn drop(&mut self) {
-        alarm::deliver_elsewhere(|done| self.pool.disband(done));
+        alarm::deliver_elsewhere(|done| self.pool.shut_down(done));
     }
 }

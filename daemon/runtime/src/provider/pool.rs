@@ -1,4 +1,4 @@
-//! The providers of one model, as they come, work and go.
+//! The providers of one model, and which of them are free.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -6,51 +6,52 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use pillion_engine::Context;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result, error, fail};
 
 use super::channel::{Channel, Loss};
-use super::relay::Relay;
-use super::streams::{self, Roster, Turns};
-use super::{OnLoss, Terms};
+use super::streams::StreamQueue;
+use super::terms::Terms;
 use crate::alarm;
 use crate::completions::Completions;
-use crate::execute::{Devices, EventSource, Executor, Label, Plan, ProviderQueue};
+use crate::execute::{Devices, EventSource, Label, Plan, ProviderQueue};
 use crate::observe::Meter;
 use crate::request::Shared;
 
-const MEMBERS: usize = 256;
+const PROVIDERS: usize = 256;
 
-/// Batches wait in one queue, with a thread for each provider. A stream must stay with the provider
-/// that has its generator, so each of those has a queue of its own.
+/// Is told the process id of a provider that has gone, and how it went. It must not block.
+pub type OnLoss = Box<dyn Fn(u32, &Loss) + Send + Sync>;
+
+/// Batches wait in one queue, with a thread for each provider. A provider of streams has a
+/// queue of its own.
 pub(super) struct ProviderPool {
     /// Streams wait here only while there is no provider.
     pub queue: ProviderQueue,
     pub meter: Arc<Meter>,
     pub gpu: Option<Gpu>,
-    pub devices: Arc<Devices>,
+    devices: Arc<Devices>,
     plan: Arc<Plan>,
     label: Arc<Label>,
     streams: bool,
     on_loss: OnLoss,
     state: Mutex<State>,
-    /// Signalled when a member is free, or none will ever be.
+    /// Signalled when a provider is free, or none will ever be.
     changed: Condvar,
 }
 
 struct State {
-    members: Vec<Arc<Member>>,
+    providers: Vec<Arc<Provider>>,
     /// The one that worked last, and so is the quickest to wake, comes last.
-    free: Vec<Arc<Member>>,
+    free: Vec<Arc<Provider>>,
     last_loss: Instant,
-    is_disbanded: bool,
+    is_shut_down: bool,
 }
 
-pub(super) struct Member {
-    pub channel: Channel,
-    /// Present if it streams.
-    pub queue: Option<ProviderQueue>,
-    pub roster: Roster,
+pub(super) struct Provider {
+    pub channel: Arc<Channel>,
+    pub streams: Option<Arc<StreamQueue>>,
     pool: Weak<ProviderPool>,
     this: Weak<Self>,
 }
@@ -83,7 +84,7 @@ impl ProviderPool {
             threads: 1,
         });
         let meter = Meter::new(&info.name, info.engine.clone());
-        let (members, free) = Default::default();
+        let (providers, free) = Default::default();
         Ok(Arc::new(Self {
             queue: ProviderQueue::new(&plan, &label, &meter, devices)?,
             meter,
@@ -94,42 +95,51 @@ impl ProviderPool {
             streams,
             on_loss,
             state: Mutex::new(State {
-                members,
+                providers,
                 free,
                 last_loss: Instant::now(),
-                is_disbanded: false,
+                is_shut_down: false,
             }),
             changed: Condvar::new(),
         }))
     }
 
-    pub fn add(self: &Arc<Self>, channel: Channel, done: &mut Completions) -> Result<()> {
+    /// `new_context` makes what a thread runs batches with.
+    pub fn add<C: Context + Send + 'static>(
+        self: &Arc<Self>,
+        channel: Channel,
+        new_context: fn(&Arc<Self>) -> C,
+        done: &mut Completions,
+    ) -> Result<()> {
         let own_queue = || ProviderQueue::new(&self.plan, &self.label, &self.meter, &self.devices);
-        let queue = self.streams.then(own_queue).transpose()?;
-        let (pool, roster) = (Arc::downgrade(self), Roster::default());
-        let member =
-            Arc::new_cyclic(|this| Member { channel, queue, roster, pool, this: this.clone() });
+        let (pool, channel) = (Arc::downgrade(self), Arc::new(channel));
+        let streams = self.streams.then(own_queue).transpose()?;
+        let streams = streams.map(|queue| StreamQueue::new(queue, &channel));
+        let provider =
+            Arc::new_cyclic(|this| Provider { channel, streams, pool, this: this.clone() });
         let mut state = self.state.lock();
-        if state.members.len() >= MEMBERS {
+        if state.providers.len() >= PROVIDERS {
             fail!(
                 Overloaded,
-                "{MEMBERS} providers offer {:?}, which is the limit",
+                "{PROVIDERS} providers offer {:?}, which is the limit",
                 self.label.name
             );
         }
-        (self.devices.reader.await_hang_up(member.channel.as_fd(), member.this.clone()))
+        (self.devices.reader.await_hang_up(provider.channel.as_fd(), provider.this.clone()))
             .map_err(|cause| error!(Overloaded, "cannot watch the channel: {cause}"))?;
-        let (pool, own) = (self.clone(), member.clone());
-        match &member.queue {
-            Some(queue) => queue.add_thread(|| Turns::new(pool, own))?,
+        let (pool, own) = (self.clone(), provider.clone());
+        match &provider.streams {
+            Some(streams) => streams.start(move |unstarted, done| {
+                pool.remove(&own);
+                unstarted.into_iter().for_each(|request| pool.assign(request, done));
+            })?,
             None => {
-                self.queue
-                    .add_thread(move || Executor::new(Box::new(Relay::new(&pool)), &pool.plan))?;
+                self.queue.add_thread(move || Box::new(new_context(&pool)))?;
                 state.free.push(own);
             }
         }
-        state.members.push(member);
-        self.queue.set_concurrency(state.members.len());
+        state.providers.push(provider);
+        self.queue.set_concurrency(state.providers.len());
         self.changed.notify_one();
         drop(state);
         if self.streams {
@@ -139,26 +149,28 @@ impl ProviderPool {
     }
 
     /// Does nothing the second time.
-    pub fn remove(&self, member: &Arc<Member>) {
+    pub fn remove(&self, provider: &Arc<Provider>) {
         let mut state = self.state.lock();
-        let Some(at) = state.members.iter().position(|it| Arc::ptr_eq(it, member)) else { return };
-        state.members.remove(at);
-        state.free.retain(|other| !Arc::ptr_eq(other, member));
+        let Some(at) = state.providers.iter().position(|it| Arc::ptr_eq(it, provider)) else {
+            return;
+        };
+        state.providers.remove(at);
+        state.free.retain(|other| !Arc::ptr_eq(other, provider));
         state.last_loss = Instant::now();
-        self.queue.set_concurrency(state.members.len());
+        self.queue.set_concurrency(state.providers.len());
         self.changed.notify_all();
         drop(state);
-        self.devices.reader.remove(member.channel.as_fd());
-        let loss = member.channel.close();
-        match &member.queue {
+        self.devices.reader.remove(provider.channel.as_fd());
+        let loss = provider.channel.close();
+        match &provider.streams {
             // Its thread passes on the streams that have not started.
-            Some(queue) => {
-                alarm::deliver_elsewhere(|done| member.roster.fail_started(done));
-                queue.close();
+            Some(streams) => {
+                alarm::deliver_elsewhere(|done| streams.fail_started(done));
+                streams.queue.close();
             }
             None => self.queue.remove_thread(),
         }
-        let (model, pid) = (&self.label.name, member.channel.pid);
+        let (model, pid) = (&self.label.name, provider.channel.pid);
         match &loss {
             Loss::Withdrew => tracing::info!(model, pid, "a provider has stopped"),
             Loss::Died => tracing::warn!(model, pid, "a provider has died"),
@@ -171,22 +183,22 @@ impl ProviderPool {
     }
 
     /// Waits for a free provider of batches, until the model is taken away.
-    pub fn take_member(&self) -> Result<Arc<Member>> {
+    pub fn acquire(&self) -> Result<Arc<Provider>> {
         let mut state = self.state.lock();
         loop {
-            if let Some(member) = state.free.pop() {
-                return Ok(member);
-            } else if state.is_disbanded && state.members.is_empty() {
-                return Err(self.vacancy());
+            if let Some(provider) = state.free.pop() {
+                return Ok(provider);
+            } else if state.is_shut_down && state.providers.is_empty() {
+                return Err(self.no_provider());
             }
             self.changed.wait(&mut state);
         }
     }
 
-    pub fn give_back(&self, member: Arc<Member>) {
+    pub fn release(&self, provider: Arc<Provider>) {
         let mut state = self.state.lock();
-        if state.members.iter().any(|other| Arc::ptr_eq(other, &member)) {
-            state.free.push(member);
+        if state.providers.iter().any(|other| Arc::ptr_eq(other, &provider)) {
+            state.free.push(provider);
             self.changed.notify_one();
         }
     }
@@ -194,50 +206,51 @@ impl ProviderPool {
     /// Gives a stream that has not started to the provider that has the fewest.
     pub fn assign(&self, request: Shared, done: &mut Completions) {
         let state = self.state.lock();
+        let all = state.providers.iter();
+        let all = all.filter_map(|it| Some((it.channel.pid, it.streams.as_ref()?)));
         // One process may offer it many times over.
         let mut by_process = BTreeMap::<u32, usize>::new();
-        for member in &state.members {
-            *by_process.entry(member.channel.pid).or_default() += member.roster.len();
-        }
-        let load = |member: &&Arc<Member>| (member.roster.len(), by_process[&member.channel.pid]);
-        match state.members.iter().min_by_key(load) {
-            _ if state.is_disbanded => request.reject(self.vacancy(), done),
-            Some(member) => streams::move_to(member, request, done),
+        all.clone().for_each(|(pid, streams)| *by_process.entry(pid).or_default() += streams.len());
+        match all.min_by_key(|(pid, streams)| (streams.len(), by_process[pid])) {
+            _ if state.is_shut_down => request.reject(self.no_provider(), done),
+            Some((_, streams)) => streams.add(request, done),
             None => self.queue.submit_again(request, done),
         }
     }
 
-    pub fn members(&self) -> Vec<Arc<Member>> {
-        self.state.lock().members.clone()
+    pub fn providers(&self) -> Vec<Arc<Provider>> {
+        self.state.lock().providers.clone()
     }
 
-    pub fn vacant_for(&self) -> Option<Duration> {
+    pub fn empty_for(&self) -> Option<Duration> {
         let state = self.state.lock();
-        state.members.is_empty().then(|| state.last_loss.elapsed())
+        state.providers.is_empty().then(|| state.last_loss.elapsed())
     }
 
-    pub fn disband(&self, done: &mut Completions) {
-        self.state.lock().is_disbanded = true;
+    pub fn shut_down(&self, done: &mut Completions) {
+        self.state.lock().is_shut_down = true;
         self.changed.notify_all();
         self.queue.close();
-        let members = self.members();
-        if members.is_empty() {
-            self.queue.withdraw_all().into_iter().for_each(|it| it.reject(self.vacancy(), done));
+        let providers = self.providers();
+        if providers.is_empty() {
+            self.queue
+                .withdraw_all()
+                .into_iter()
+                .for_each(|it| it.reject(self.no_provider(), done));
         }
-        for member in &members {
-            member
-                .roster
-                .fail_all(&error!(NotFound, "model {:?} has been unloaded", self.label.name), done);
-            member.queue.iter().for_each(ProviderQueue::close);
+        let unloaded = error!(NotFound, "model {:?} has been unloaded", self.label.name);
+        for streams in providers.iter().flat_map(|provider| &provider.streams) {
+            streams.fail_all(&unloaded, done);
+            streams.queue.close();
         }
     }
 
-    fn vacancy(&self) -> Error {
+    fn no_provider(&self) -> Error {
         error!(Unavailable, "no process provides {:?} any more", self.label.name)
     }
 }
 
-impl EventSource for Member {
+impl EventSource for Provider {
     fn read(&self) {
         if let Some((pool, this)) = self.pool.upgrade().zip(self.this.upgrade()) {
             pool.remove(&this);

@@ -1,4 +1,4 @@
-//! Streams from a provider's generators. Each part is one turn in the provider's queue, which a
+//! Streams from a provider's generators. Each part is one task in the provider's queue, which a
 //! stream joins only while its reader has room.
 
 use std::collections::BTreeMap;
@@ -10,11 +10,10 @@ use parking_lot::Mutex;
 use pillion_protocol::{BatchReason, DType, Error, Result, Stats, body, error};
 use pillion_tensor::{Copier, Tensor};
 
-use super::channel::{Reply, Turn};
-use super::pool::{Member, ProviderPool};
+use super::channel::{Channel, Reply, TaskInfo};
 use crate::alarm::Alarm;
 use crate::completions::Completions;
-use crate::execute::{Part, Worker};
+use crate::execute::{Part, ProviderQueue, Worker};
 use crate::request::{Control, Shared};
 
 /// It lives until its request is answered, and its generator with it.
@@ -25,7 +24,7 @@ struct Stream {
 }
 
 struct State {
-    member: Weak<Member>,
+    provider: Weak<StreamQueue>,
     credit: usize,
     /// Its request, while it has no credit.
     parked: Option<Shared>,
@@ -34,20 +33,24 @@ struct State {
     failure: Option<Error>,
 }
 
-/// One provider's streams.
-#[derive(Default)]
-pub(super) struct Roster(Mutex<BTreeMap<u64, Weak<Stream>>>);
-
-/// The work of one provider's thread.
-pub(super) struct Turns {
-    pool: Arc<ProviderPool>,
-    member: Arc<Member>,
+/// One provider's streams. Each must stay with the provider that has its generator.
+pub(super) struct StreamQueue {
+    pub queue: ProviderQueue,
+    channel: Arc<Channel>,
+    streams: Mutex<BTreeMap<u64, Weak<Stream>>>,
 }
 
-pub(super) fn open(pool: &ProviderPool, request: Shared, done: &mut Completions) {
+/// The work of one provider's thread.
+struct StreamWorker<F> {
+    provider: Arc<StreamQueue>,
+    on_loss: F,
+}
+
+/// Makes `request` a stream, which has no provider yet.
+pub(super) fn open(request: &Shared, done: &mut Completions) {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     let state = State {
-        member: Weak::new(),
+        provider: Weak::new(),
         credit: request.ticket.window,
         parked: None,
         queued: request.urgency.arrived,
@@ -61,19 +64,11 @@ pub(super) fn open(pool: &ProviderPool, request: Shared, done: &mut Completions)
     });
     request.set_control(Arc::<Stream>::downgrade(&stream), done);
     request.set_note(stream);
-    pool.assign(request, done);
-}
-
-pub(super) fn move_to(member: &Arc<Member>, request: Shared, done: &mut Completions) {
-    let Some(stream) = request.note::<Stream>() else { return request.finish(done) };
-    stream.state.lock().member = Arc::downgrade(member);
-    member.roster.0.lock().insert(stream.id, Arc::downgrade(&stream));
-    stream.go_on(request, done);
 }
 
 impl Stream {
-    /// Queues its request for the next turn, or else parks or fails it.
-    fn go_on(&self, request: Shared, done: &mut Completions) {
+    /// Queues its request for the next task, or else parks or fails it.
+    fn resume(&self, request: Shared, done: &mut Completions) {
         let mut state = self.state.lock();
         if state.failure.is_none() && state.credit == 0 {
             state.parked = Some(request);
@@ -82,11 +77,11 @@ impl Stream {
         if state.has_generator {
             state.queued = Instant::now();
         }
-        let (failure, member) = (state.failure.clone(), state.member.upgrade());
+        let (failure, provider) = (state.failure.clone(), state.provider.upgrade());
         drop(state);
-        match (failure, member.as_ref().and_then(|member| member.queue.as_ref())) {
+        match (failure, provider) {
             (Some(error), _) => request.reject(error, done),
-            (None, Some(queue)) => queue.submit_again(request, done),
+            (None, Some(provider)) => provider.queue.submit_again(request, done),
             (None, None) => request.reject(interrupted(), done),
         }
     }
@@ -96,7 +91,7 @@ impl Stream {
         change(&mut state);
         let parked = state.parked.take();
         drop(state);
-        parked.into_iter().for_each(|request| self.go_on(request, done));
+        parked.into_iter().for_each(|request| self.resume(request, done));
     }
 }
 
@@ -113,17 +108,38 @@ impl Control for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        let Some(member) = state.member.upgrade() else { return };
-        member.roster.0.lock().remove(&self.id);
+        let Some(provider) = state.provider.upgrade() else { return };
+        provider.streams.lock().remove(&self.id);
         if state.has_generator {
-            member.channel.tell(|builder| body!(builder, Cancel, CancelArgs { request: self.id }));
+            provider
+                .channel
+                .notify(|builder| body!(builder, Cancel, CancelArgs { request: self.id }));
         }
     }
 }
 
-impl Roster {
+impl StreamQueue {
+    pub fn new(queue: ProviderQueue, channel: &Arc<Channel>) -> Arc<Self> {
+        Arc::new(Self { queue, channel: channel.clone(), streams: Mutex::default() })
+    }
+
+    /// `on_loss` is called if the provider goes, with a stream that another can still start.
+    pub fn start(
+        self: &Arc<Self>,
+        on_loss: impl Fn(Option<Shared>, &mut Completions) + Send + 'static,
+    ) -> Result<()> {
+        self.queue.add_worker(StreamWorker { provider: self.clone(), on_loss })
+    }
+
+    pub fn add(self: &Arc<Self>, request: Shared, done: &mut Completions) {
+        let Some(stream) = request.note::<Stream>() else { return request.finish(done) };
+        stream.state.lock().provider = Arc::downgrade(self);
+        self.streams.lock().insert(stream.id, Arc::downgrade(&stream));
+        stream.resume(request, done);
+    }
+
     pub fn len(&self) -> usize {
-        self.0.lock().len()
+        self.streams.lock().len()
     }
 
     pub fn fail_all(&self, error: &Error, done: &mut Completions) {
@@ -136,18 +152,14 @@ impl Roster {
     }
 
     fn streams(&self) -> impl Iterator<Item = Arc<Stream>> + use<> {
-        let all: Vec<_> = self.0.lock().values().cloned().collect();
+        let all: Vec<_> = self.streams.lock().values().cloned().collect();
         all.into_iter().filter_map(|stream| stream.upgrade())
     }
 }
 
-impl Turns {
-    pub fn new(pool: Arc<ProviderPool>, member: Arc<Member>) -> Self {
-        Self { pool, member }
-    }
-
+impl<F: Fn(Option<Shared>, &mut Completions)> StreamWorker<F> {
     /// Gives whether the request is done with.
-    fn take_turn(&self, stream: &Stream, request: &Shared, done: &mut Completions) -> Result<bool> {
+    fn run_task(&self, stream: &Stream, request: &Shared, done: &mut Completions) -> Result<bool> {
         let state = stream.state.lock();
         state.failure.clone().map_or(Ok(()), Err)?;
         let (resumes, queued) = (state.has_generator, state.queued);
@@ -156,13 +168,13 @@ impl Turns {
         let started = Instant::now();
         let own = std::slice::from_ref(&request.parameters);
         let parameters = if resumes || request.parameters.is_none() { &[] } else { own };
-        let turn = Turn { stream: stream.id, resumes, rows: &[], parameters };
-        let reply = self.member.channel.run(&inputs, turn);
+        let info = TaskInfo { stream: stream.id, resumes, rows: &[], parameters };
+        let reply = self.provider.channel.run(&inputs, info);
         let mut stats = Stats::default();
         (stats.batch_size, stats.batch_reason) = (1, BatchReason::Unbatched);
         stats.queue_us = (started - queued).as_secs_f64() * 1e6;
         stats.compute_us = started.elapsed().as_secs_f64() * 1e6;
-        stats.device = self.pool.gpu.map(|gpu| gpu.description().ordinal as u32);
+        stats.device = self.provider.channel.gpu.map(|gpu| gpu.description().ordinal as u32);
         stream.state.lock().has_generator = matches!(reply, Reply::Outputs(_));
         let outputs = match reply {
             Reply::Outputs(outputs) => outputs,
@@ -172,16 +184,12 @@ impl Turns {
             }
             Reply::Failed(error) => return Err(error),
             Reply::Lost(error) => {
-                self.pool.remove(&self.member);
+                (self.on_loss)(None, done);
                 return Err(error);
             }
             Reply::NotStarted => {
-                self.pool.remove(&self.member);
-                if resumes {
-                    return Err(interrupted());
-                }
-                self.pool.assign(request.clone(), done);
-                return Ok(true);
+                (self.on_loss)((!resumes).then(|| request.clone()), done);
+                return if resumes { Err(interrupted()) } else { Ok(true) };
             }
         };
         let asked = request.outputs.iter().map(|asked| &outputs[asked.index]);
@@ -199,8 +207,9 @@ impl Turns {
         let mut copied = 0;
         let inputs = Copier::with(|copier| {
             let bring = |input: &Tensor| {
-                let on_device = self.pool.gpu.is_some() && input.layout.dtype != DType::Bytes;
-                let data = self.member.channel.make_room(on_device, input.data.len())?;
+                let on_device =
+                    self.provider.channel.gpu.is_some() && input.layout.dtype != DType::Bytes;
+                let data = self.provider.channel.make_room(on_device, input.data.len())?;
                 let copy = Tensor { layout: input.layout.clone(), data };
                 copied += copier.copy(&copy, input)?;
                 Ok(copy)
@@ -211,14 +220,14 @@ impl Turns {
     }
 }
 
-impl Worker for Turns {
+impl<F: Fn(Option<Shared>, &mut Completions)> Worker for StreamWorker<F> {
     fn run(&mut self, parts: &mut Vec<Part>, _: BatchReason, _: &dyn Fn(), done: &mut Completions) {
         for Part { request, .. } in parts.drain(..) {
             let stream = request.note::<Stream>().expect("each has been through `open`");
-            let outcome = self.take_turn(&stream, &request, done);
-            self.member.channel.rest();
+            let outcome = self.run_task(&stream, &request, done);
+            self.provider.channel.release_inputs();
             match outcome {
-                Ok(false) => stream.go_on(request, done),
+                Ok(false) => stream.resume(request, done),
                 Ok(true) => request.finish(done),
                 Err(error) => request.reject(error, done),
             }

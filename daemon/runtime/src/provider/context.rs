@@ -8,31 +8,31 @@ use pillion_memory::device::Gpu;
 use pillion_protocol::{Result, error, limits};
 use pillion_tensor::Tensor;
 
-use super::channel::{Reply, Turn};
-use super::pool::{Member, ProviderPool};
+use super::channel::{Reply, TaskInfo};
+use super::pool::{Provider, ProviderPool};
 
 /// Of one batch.
 const PARAMETER_BYTES: usize = limits::FRAME_BYTES / 4;
 
-pub(super) struct Relay {
+pub(super) struct ProviderContext {
     pool: Arc<ProviderPool>,
     /// Ours from a job's first input until its outputs have been copied.
-    member: Option<Arc<Member>>,
+    provider: Option<Arc<Provider>>,
     fault: Fault,
 }
 
-impl Relay {
+impl ProviderContext {
     pub fn new(pool: &Arc<ProviderPool>) -> Self {
-        Self { pool: pool.clone(), member: None, fault: Fault::Rows }
+        Self { pool: pool.clone(), provider: None, fault: Fault::Rows }
     }
 
-    fn member(&mut self) -> Result<&Member> {
-        let member = self.member.take().map_or_else(|| self.pool.take_member(), Ok);
-        Ok(self.member.insert(member.inspect_err(|_| self.fault = Fault::Engine)?))
+    fn provider(&mut self) -> Result<&Provider> {
+        let provider = self.provider.take().map_or_else(|| self.pool.acquire(), Ok);
+        Ok(self.provider.insert(provider.inspect_err(|_| self.fault = Fault::Engine)?))
     }
 }
 
-impl Context for Relay {
+impl Context for ProviderContext {
     fn memory(&self) -> Option<Gpu> {
         self.pool.gpu
     }
@@ -43,7 +43,7 @@ impl Context for Relay {
     }
 
     fn make_room(&mut self, _: usize, gpu: Option<Gpu>, len: usize) -> Option<Result<Span>> {
-        Some(self.member().and_then(|member| member.channel.make_room(gpu.is_some(), len)))
+        Some(self.provider().and_then(|provider| provider.channel.make_room(gpu.is_some(), len)))
     }
 
     fn enqueue(&mut self, job: &mut Job, outputs: &mut Vec<Tensor>) -> Result<()> {
@@ -52,8 +52,8 @@ impl Context for Relay {
             // Each request is then tried alone, and fits.
             return Err(error!(Overloaded, "the batch's parameters do not fit in one task"));
         }
-        let turn = Turn { rows, parameters, ..Turn::default() };
-        let (fault, error) = match self.member()?.channel.run(&job.inputs, turn) {
+        let info = TaskInfo { rows, parameters, ..TaskInfo::default() };
+        let (fault, error) = match self.provider()?.channel.run(&job.inputs, info) {
             Reply::Outputs(all) => {
                 outputs.extend(job.outputs.iter().map(|wanted| all[wanted.index].clone()));
                 return Ok(());
@@ -68,12 +68,12 @@ impl Context for Relay {
     }
 
     fn conclude(&mut self) -> Fault {
-        match self.member.take() {
-            Some(member) if self.fault == Fault::Rows => {
-                member.channel.rest();
-                self.pool.give_back(member);
+        match self.provider.take() {
+            Some(provider) if self.fault == Fault::Rows => {
+                provider.channel.release_inputs();
+                self.pool.release(provider);
             }
-            Some(member) => self.pool.remove(&member),
+            Some(provider) => self.pool.remove(&provider),
             None => {}
         }
         std::mem::replace(&mut self.fault, Fault::Rows)
