@@ -14,8 +14,17 @@ pub trait Completion: Send + Sync {
 
 /// A queue whose batches any thread can run.
 pub trait InlineQueue: Send + Sync {
-    /// Gives whether a batch was ready and brief, and so has run.
-    fn run_inline(&self, done: &mut Completions) -> bool;
+    /// Gives whether a batch was ready and brief, and so has run. `home` is the queue that
+    /// this thread returns to.
+    fn run_inline(&self, home: Option<&dyn InlineQueue>, done: &mut Completions) -> bool;
+
+    /// Whether its batches wait for another process, and so may take any time.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// On one of its own threads: calls `wait`, if the queue can do without that thread for any time.
+    fn lend_thread(&self, _wait: &mut dyn FnMut()) {}
 
     /// Has one of its own threads look for work.
     fn wake(&self);
@@ -102,11 +111,14 @@ impl Completions {
     /// Runs one of the deferred queues, wakes the rest, and goes on with what follows. `home` is
     /// the queue that this thread returns to.
     pub(crate) fn run_deferred(&mut self, home: Option<&dyn InlineQueue>) {
-        let (mut runs, mut last) = (0, None);
+        let (mut runs, mut last) = (0, None::<Arc<dyn InlineQueue>>);
         while let Some(queue) = self.deferred.pop() {
             self.wake_deferred();
             let is_home = home.is_some_and(|home| is_same(home, &*queue));
-            if !is_home && runs < INLINE_RUNS && queue.run_inline(self) {
+            if queue.is_remote() {
+                last.take().iter().for_each(|queue| queue.wake_neighbours());
+            }
+            if !is_home && runs < INLINE_RUNS && queue.run_inline(home, self) {
                 (runs, last) = (runs + 1, Some(queue));
             } else {
                 queue.wake();

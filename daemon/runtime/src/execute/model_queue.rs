@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pillion_engine::Context;
 use pillion_protocol::{BatchReason, Result, error};
 use pillion_scheduler::{Batch, Policy, QueueId, RunId};
 
@@ -57,7 +58,7 @@ pub struct InlineExecutor {
     recorder: Option<Recorder>,
 }
 
-// SAFETY: only its engine is tied to a thread, and `new` takes none that says that it is.
+// SAFETY: only its engine can be tied to a thread, and it is made with none that is.
 unsafe impl Send for InlineExecutor {}
 
 impl InlineExecutor {
@@ -65,6 +66,30 @@ impl InlineExecutor {
         assert!(instance.model.has_roaming_contexts());
         let executor = Executor::of(instance, plan, &Reserves::default(), None)?;
         Ok(Self { executor, parts: Vec::new(), recorder: None })
+    }
+
+    pub fn of(context: Box<dyn Context + Send>, plan: &Arc<Plan>) -> Self {
+        Self { executor: Executor::new(context, plan), parts: Vec::new(), recorder: None }
+    }
+
+    /// Runs a batch of `queue`, if one is ready that should take at most `limit`.
+    /// [`ModelQueue::end`] must follow.
+    pub fn run(
+        &mut self,
+        queue: &ModelQueue,
+        limit: Duration,
+        done: &mut Completions,
+    ) -> Option<Running> {
+        let Self { executor, parts, recorder } = self;
+        let mut state = queue.device.state.lock();
+        let now = Instant::now();
+        let (run, batch) = state.scheduler.next_if_brief(queue.id, limit, now, parts)?;
+        state.wake(Some(queue.id), now);
+        let running = queue.begin(&mut state, run, batch, parts, now);
+        drop(state);
+        *recorder = recorder.take().or_else(|| queue.recorder());
+        queue.run((run, batch.reason), executor, parts, recorder.as_ref(), done);
+        Some(running)
     }
 }
 
@@ -140,6 +165,13 @@ impl ModelQueue {
         since: Option<Instant>,
         done: &mut Completions,
     ) {
+        if self.push(request, since, done) {
+            done.wake(self);
+        }
+    }
+
+    /// Gives whether it was accepted, and then a thread must be woken for it.
+    pub fn push(&self, request: Shared, since: Option<Instant>, done: &mut Completions) -> bool {
         let (urgency, work) = (request.urgency, self.plan.work(&request, self.fills_buckets));
         let since = since.unwrap_or(urgency.arrived);
         let mut state = self.device.state.lock();
@@ -147,10 +179,7 @@ impl ModelQueue {
         urgency.deadline.into_iter().for_each(|deadline| state.set_alarm(deadline));
         self.direct.iter().for_each(DirectCalls::stop);
         drop(state);
-        match pushed {
-            Ok(()) => done.wake(self),
-            Err((request, refusal)) => request.reject(refusal.into(), done),
-        }
+        pushed.map_err(|(request, refusal)| request.reject(refusal.into(), done)).is_ok()
     }
 
     /// Fails the queued request of the same stream as `newer`, and gives its place.
@@ -276,22 +305,9 @@ impl ModelQueue {
 }
 
 impl InlineQueue for ModelQueue {
-    fn run_inline(&self, done: &mut Completions) -> bool {
-        let mut inline = self.inline.try_lock();
-        let Some(Some(InlineExecutor { executor, parts, recorder })) = inline.as_deref_mut() else {
-            return false;
-        };
-        let mut state = self.device.state.lock();
-        let now = Instant::now();
-        let Some((run, batch)) = state.scheduler.next_if_brief(self.id, BRIEF, now, parts) else {
-            return false;
-        };
-        state.wake(Some(self.id), now);
-        let running = self.begin(&mut state, run, batch, parts, now);
-        drop(state);
-        *recorder = recorder.take().or_else(|| self.recorder());
-        self.run((run, batch.reason), executor, parts, recorder.as_ref(), done);
-        drop(inline);
+    fn run_inline(&self, _: Option<&dyn InlineQueue>, done: &mut Completions) -> bool {
+        let running = self.inline.try_lock().and_then(|mut it| it.as_mut()?.run(self, BRIEF, done));
+        let Some(running) = running else { return false };
         self.end(running, done);
         done.deliver_without_waking();
         true

@@ -81,6 +81,18 @@ impl PollGroup {
         self.rings.end();
     }
 
+    /// After [`PollGroup::leave`]: the absence may be long after all. Gives whether no thread is free.
+    pub fn stay_away(&self) -> bool {
+        let mut presence = self.presence.lock();
+        let is_needed = presence.free_threads == 0;
+        if is_needed {
+            self.set_stand_in(&mut presence, true);
+            drop(presence);
+            self.rings.end();
+        }
+        is_needed
+    }
+
     fn set_stand_in(&self, presence: &mut Presence, is_needed: bool) {
         if std::mem::replace(&mut presence.has_stand_in, is_needed) != is_needed {
             self.reader.set_paused(self.poller.as_fd(), !is_needed);
@@ -93,10 +105,8 @@ impl EventSource for PollGroup {
         let mut presence = self.presence.lock();
         self.reminder.acknowledge();
         presence.reminder_due = None;
-        if presence.free_threads == 0 {
-            self.set_stand_in(&mut presence, true);
-            drop(presence);
-            self.rings.end();
+        drop(presence);
+        if self.stay_away() {
             self.poller.read_waiting();
         }
     }

@@ -69,7 +69,11 @@ impl CoresTaken {
 
     /// One for a spinning thread and one for its client, if there are two to spare.
     pub fn for_spinning() -> Option<Self> {
-        let taken = Self::new(2);
+        Self::if_spare(2)
+    }
+
+    pub fn if_spare(count: usize) -> Option<Self> {
+        let taken = Self::new(count);
         (CORES_TAKEN.load(Relaxed) <= CORES.count).then_some(taken)
     }
 }

@@ -14,7 +14,7 @@ use super::model_queue::{ModelQueue, Running};
 use super::poll_group::{BRIEF, PollGroup};
 use super::ring_poller::CoresTaken;
 use super::worker::{Part, Worker};
-use crate::completions::Completions;
+use crate::completions::{Completions, InlineQueue};
 use crate::crash_record::Recorder;
 
 /// A thread that goes from one brief batch to the next reads its sockets at least this often.
@@ -24,6 +24,7 @@ const RESERVATION: Duration = Duration::from_micros(500);
 
 struct Thread<'a, W> {
     queue: &'a Arc<ModelQueue>,
+    home: &'a dyn InlineQueue,
     worker: &'a mut W,
     recorder: Option<Recorder>,
     parts: Vec<Part>,
@@ -35,10 +36,23 @@ struct Thread<'a, W> {
 
 /// Returns once the queue is closed and empty, or has a thread too many.
 pub fn serve(queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
+    serve_for(&**queue, queue, worker);
+}
+
+/// As [`serve`], where `home` is what stands for `queue` among completions.
+pub fn serve_for(home: &dyn InlineQueue, queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
     let (group, (parts, done)) = (&queue.poll_group, Default::default());
     let (recorder, mut last_read) = (queue.recorder(), Instant::now());
-    let mut thread =
-        Thread { queue, worker, recorder, parts, done, ended: last_read, took: Duration::MAX };
+    let mut thread = Thread {
+        queue,
+        home,
+        worker,
+        recorder,
+        parts,
+        done,
+        ended: last_read,
+        took: Duration::MAX,
+    };
     group.arrive();
     while let Some(running) = thread.next_batch() {
         let (batch, direct) = (running.batch, queue.direct.as_ref());
@@ -112,7 +126,7 @@ impl<W: Worker> Thread<'_, W> {
         self.done.deliver_without_waking();
         if self.done.has_deferred() {
             queue.poll_group.leave(self.ended, BRIEF);
-            self.done.run_deferred(Some(&**queue));
+            self.done.run_deferred(Some(self.home));
             queue.poll_group.arrive();
         }
     }

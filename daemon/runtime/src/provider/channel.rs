@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
+use pillion_memory::spin::{Cores, Spinner};
 use pillion_memory::{Bump, Region, Span};
 use pillion_protocol::channel::{Rooms, encode_tensor};
 use pillion_protocol::device::Shared;
@@ -20,6 +21,7 @@ use pillion_tensor::{Few, Layout, Tensor, about, memory_error};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::Shutdown;
 
+use crate::execute::CoresTaken;
 use crate::quota::{Account, Claim, Resource};
 
 const REGIONS: usize = 64;
@@ -30,6 +32,7 @@ pub struct Channel {
     sender: Mutex<Sender>,
     /// Held from a task's start until its reply.
     state: Mutex<State>,
+    spinner: Mutex<Spinner>,
     signature: Arc<Signature>,
     pub gpu: Option<Gpu>,
     run_timeout: Duration,
@@ -102,8 +105,19 @@ impl Channel {
             .map_err(|cause| error!(Overloaded, "cannot make a channel: {cause}"))?;
         let (socket, signature, account) = (ours.into(), signature.clone(), account.clone());
         let (sender, state) = Default::default();
-        let channel =
-            Self { pid, socket, sender, state, signature, gpu, run_timeout, account, _connection };
+        let spinner = Mutex::new(Spinner::for_slow_peers(Cores::available()));
+        let channel = Self {
+            pid,
+            socket,
+            sender,
+            state,
+            spinner,
+            signature,
+            gpu,
+            run_timeout,
+            account,
+            _connection,
+        };
         Ok((channel, theirs.into()))
     }
 
@@ -219,12 +233,24 @@ impl Channel {
             drop(sender);
             let events = if is_waiting { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
             let left = deadline.checked_duration_since(Instant::now()).ok_or(Loss::Hung)?;
-            let left = Timespec::try_from(left).ok();
-            let _ = rustix::event::poll(&mut [PollFd::new(&self.socket, events)], left.as_ref());
+            self.await_socket(events, left);
             if state.receiver.fill(self.socket.as_fd()).is_ok_and(|fill| fill != Fill::Closed) {
                 continue;
             }
             return Err(Loss::Died);
+        }
+    }
+
+    /// Spins first while there is a core to spare, since a brief task takes less than a wake-up.
+    fn await_socket(&self, events: PollFlags, timeout: Duration) {
+        let poll = |timeout: Duration| {
+            let timeout = Timespec::try_from(timeout).ok();
+            rustix::event::poll(&mut [PollFd::new(&self.socket, events)], timeout.as_ref()) != Ok(0)
+        };
+        let mut spinner = self.spinner.lock();
+        let core = spinner.is_worthwhile().then(|| CoresTaken::if_spare(1)).flatten();
+        if !core.is_some_and(|_core| spinner.spin(|_| poll(Duration::ZERO))) {
+            poll(timeout);
         }
     }
 

@@ -291,3 +291,58 @@ fn an_input_that_is_kept_stays_as_it_was() {
     let values = kept.try_iter().map(|tensor| unsafe { tensor.as_ptr().cast::<f32>().read() });
     assert_eq!(values.collect::<Vec<_>>(), sent.collect::<Vec<_>>());
 }
+
+#[test]
+fn a_step_that_hangs_holds_up_no_earlier_step() {
+    let daemon = Daemon::start(&[]);
+    let client = daemon.client();
+    let _first = Serving::map(&client, "first", &rows(), |x| x * 2.);
+    let second = Gate::new(&client, "second", &rows());
+    let pipeline = client.load_pipeline("both", &chain(&["first", "second"])).unwrap();
+    let (_other, first) = daemon.open("first");
+    // The first step's thread runs the second once its cost is known, and reads a regular client.
+    for _ in 0..20 {
+        let pending = submit(&pipeline, &[1.]);
+        second.pass();
+        assert_eq!(floats(&pending.wait().unwrap(), "y"), [3.]);
+        assert_eq!(call(&first, &[2.]), [4.]);
+    }
+    let threads = || provider_threads(&daemon);
+    assert_eq!(threads(), 2);
+
+    eventually("the first step's thread is replaced while it waits for the second", || {
+        let held = submit(&pipeline, &[3.]);
+        second.await_batch();
+        assert_eq!(call(&first, &[4.]), [8.]);
+        let (was_replaced, queued) = (threads() == 3, submit(&pipeline, &[5.]));
+        second.open();
+        assert_eq!(second.pass(), [10.]);
+        assert_eq!([held, queued].map(|it| floats(&it.wait().unwrap(), "y")), [[7.], [11.]]);
+        was_replaced
+    });
+    eventually("each provider has one thread again", || threads() == 2);
+    assert_eq!(call(&first, &[6.]), [12.]);
+}
+
+#[test]
+fn a_later_step_that_times_out_fails_only_its_own_request() {
+    let daemon = Daemon::start(&[]);
+    let client = daemon.client();
+    let _first = Serving::map(&client, "first", &rows(), |x| x * 2.);
+    let second = Gate::new(&client, "second", &rows().set("run_timeout", "'2s'"));
+    let pipeline = client.load_pipeline("both", &chain(&["first", "second"])).unwrap();
+    for _ in 0..3 {
+        second.open();
+        assert_eq!(call(&pipeline, &[1.]), [3.]);
+    }
+    assert_fails(submit(&pipeline, &[1.]).wait(), Unavailable, &["s2", "run_timeout"]);
+    // It offers again once its function has returned.
+    (0..2).for_each(|_| second.open());
+    assert_eq!(call(&pipeline, &[2.]), [5.]);
+}
+
+fn provider_threads(daemon: &Daemon) -> usize {
+    let tasks = std::fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten();
+    let names = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
+    names.filter(|name| name.trim() == "provider").count()
+}
