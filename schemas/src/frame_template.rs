@@ -3,7 +3,7 @@
 
 use once_cell::race::OnceBox;
 
-use crate::sender::{Body, Builder, Envelope, finish};
+use crate::message::{Body, Builder, Envelope, finish};
 use crate::{Stats, body, wire};
 
 const WORDS: usize = 17;

@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod generated;
 mod frame_template;
 pub mod limits;
+mod message;
 mod model_info;
 mod receiver;
 mod sender;
@@ -27,9 +28,10 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, printable};
 pub use frame_template::FixedFrame;
 pub use generated::wire;
+pub use message::{Body, Builder, Envelope};
 pub use model_info::{ModelInfo, TensorSpec};
 pub use receiver::{Fill, Frame, Receiver, Violation, verify};
-pub use sender::{Body, Builder, Envelope, Sender};
+pub use sender::Sender;
 pub use stats::{BatchReason, Fallback, Replay, Stats, StepStats};
 
 /// The newest protocol version. Every version from 1 up to it is spoken.

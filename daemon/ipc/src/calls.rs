@@ -99,11 +99,8 @@ impl Calls {
                 peer.report_swap(infer.handle(), successor);
             }
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
-            let signature = model.signature();
-            let builder = infer::builder(infer, signature, pool.take(), &regions.lock(), peer)?;
-            let (ticket, inline_limit) = (infer::ticket(id, infer, peer), infer.inline_limit());
             let request =
-                builder.finish(peer, ticket, urgency, inline_limit as usize, Some(pool))?;
+                infer::request(id, infer, urgency, model.signature(), pool, &regions.lock(), peer)?;
             model.submit(request, done).inspect(|group| affinity.note_call(group));
             Ok(())
         })
@@ -128,15 +125,7 @@ impl Calls {
                 None => {
                     let infer = verify(frame).ok().and_then(|message| message.body_as_infer());
                     let infer = infer.ok_or_else(|| error!(Unavailable, "the call was lost"))?;
-                    let builder = infer::builder(infer, signature, None, &regions.lock(), peer)?;
-                    let ticket = infer::ticket(id, infer, peer);
-                    builder.finish(
-                        peer,
-                        ticket,
-                        urgency,
-                        infer.inline_limit() as usize,
-                        Some(pool),
-                    )?
+                    infer::request(id, infer, urgency, signature, pool, &regions.lock(), peer)?
                 }
             };
             model.submit(request, done).inspect(|group| affinity.note_call(group));

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use pillion_access::Rights;
 use pillion_protocol::{Result, error, fail, limits, shape, wire};
-use pillion_runtime::request::{Data, RequestBuilder, Spare, Ticket};
+use pillion_runtime::request::{Data, RequestBuilder, RequestPool, Shared, Ticket};
 use pillion_scheduler::Urgency;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, about};
@@ -36,20 +36,19 @@ impl Terms {
     }
 }
 
-pub fn ticket(id: u64, infer: wire::Infer<'_>, peer: &Peer) -> Ticket {
-    let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
-    let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
-    let may_move = infer.may_move();
-    Ticket { id, uid, pid, is_pinned, is_kept, may_move, window, ..Ticket::default() }
-}
-
-pub fn builder<'a>(
+/// After success, `peer` is owed an answer, and then the request goes to `pool`.
+pub fn request(
+    id: u64,
     infer: wire::Infer<'_>,
-    signature: &'a Arc<Signature>,
-    spare: Option<Spare>,
+    urgency: Urgency,
+    signature: &Arc<Signature>,
+    pool: &Arc<RequestPool>,
     regions: &Regions,
-    peer: &Peer,
-) -> Result<RequestBuilder<'a>> {
+    peer: &Arc<Peer>,
+) -> Result<Shared> {
+    let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
+    // The spares of a kept call are whole requests, and not empty ones.
+    let spare = (!is_kept).then(|| pool.take()).flatten();
     let mut builder = RequestBuilder::new(signature, peer.room_for_copies(), spare);
     for input in infer.inputs().iter().flatten() {
         let name = input.name();
@@ -69,7 +68,10 @@ pub fn builder<'a>(
             (output.dtype() != wire::DType::Any).then(|| layout(output.dtype(), output.shape()));
         builder.output(name, place, expected.transpose().map_err(context)?)?;
     }
-    Ok(builder)
+    let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
+    let may_move = infer.may_move();
+    let ticket = Ticket { id, uid, pid, is_pinned, is_kept, may_move, window, ..Ticket::default() };
+    builder.finish(peer, ticket, urgency, infer.inline_limit() as usize, Some(pool))
 }
 
 fn decode_input<'a>(

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::{BatchReason, ErrorKind, Stats};
+use pillion_protocol::BatchReason;
 use pillion_scheduler::{Batch, Urgency};
 use serde::{Deserialize, Serialize};
 
+use super::records::{Outline, Receipt};
 use super::trace;
 
 /// Each histogram's bounds are `first`, twice that, and so on.
@@ -23,14 +24,6 @@ const BATCHES_TO_JUDGE: u64 = 8;
 pub struct Meter {
     model: String,
     state: Mutex<(Counts, Instant)>,
-}
-
-/// How a request ended.
-pub struct Receipt {
-    pub stats: Stats,
-    /// Its rows' part of its batches' time.
-    pub own_compute_us: f64,
-    pub failure: Option<ErrorKind>,
 }
 
 /// Sums over answered requests.
@@ -94,14 +87,6 @@ pub struct Histogram {
     pub buckets: Vec<u64>,
     pub count: u64,
     pub sum: f64,
-}
-
-/// What is kept of a batch while it runs.
-#[derive(Clone, Copy)]
-pub struct Outline {
-    pub rows: usize,
-    pub requests: usize,
-    pub reason: BatchReason,
 }
 
 impl Meter {

@@ -2,13 +2,13 @@
 
 mod meter;
 mod names;
+mod records;
 mod status;
 pub mod trace;
 
-pub use self::meter::{
-    Activity, Counts, Histogram, Meter, Outline, Receipt, Tally, why_not_batching,
-};
+pub use self::meter::{Activity, Counts, Histogram, Meter, Tally, why_not_batching};
 pub use self::names::Names;
+pub use self::records::{Outline, Receipt};
 pub use self::status::{
     ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, Quarantine,
     ReplayStatus, Status, Usage,

@@ -12,8 +12,7 @@ use pillion_scheduler::Urgency;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
-use super::Receipt;
-use super::meter::Outline;
+use super::records::{Outline, Receipt};
 
 const FILE_BYTES: u64 = 1 << 30;
 /// Beyond these, events are left out, so that a slow disk holds up no request.
