@@ -7,7 +7,7 @@ from clients import Client, assert_same, ints
 
 def test_tutorial(tmp_path):
     with (
-        servers.pillion(repositories.copy("triton/tutorial", tmp_path)) as server,
+        servers.pillion(repositories.copy("triton/tutorial", tmp_path), "--slice", "2s") as server,
         Client(server, "http") as http,
         Client(server, "grpc") as grpc,
     ):
