@@ -158,6 +158,19 @@ impl<T: Clone> Scheduler<T> {
         if let Some(refusal) = self.queues[id].refusal(&work, urgency, since) {
             return Err((request, refusal));
         }
+        self.push_accepted(id, request, work, urgency, since);
+        Ok(())
+    }
+
+    /// For one that was accepted earlier, so that not even a closed queue may refuse it.
+    pub fn push_accepted(
+        &mut self,
+        id: QueueId,
+        request: T,
+        work: Work,
+        urgency: &Urgency,
+        since: Instant,
+    ) {
         if self.shares.needs_sweep() {
             let queued = self.queues.iter().flat_map(|(_, queue)| queue.lanes());
             let payers = self.running.iter().flat_map(|(_, run)| &run.payers);
@@ -170,7 +183,6 @@ impl<T: Clone> Scheduler<T> {
             self.waiting.push(id);
         }
         self.note_presence(urgency.owner.connection(), urgency.arrived);
-        Ok(())
     }
 
     /// Takes out whatever no engine has yet of a connection's matching requests, to any model.

@@ -153,24 +153,12 @@ impl ModelQueue {
             Some(direct) => direct.offer(request),
             None => Some(request),
         };
-        if let Some(request) = left {
-            self.enqueue(request, since, done);
-        }
-    }
-
-    /// As [`ModelQueue::submit`], always by way of the scheduler.
-    pub fn enqueue(
-        self: &Arc<Self>,
-        request: Shared,
-        since: Option<Instant>,
-        done: &mut Completions,
-    ) {
-        if self.push(request, since, done) {
+        if left.is_some_and(|request| self.push(request, since, done)) {
             done.wake(self);
         }
     }
 
-    /// Gives whether it was accepted, and then a thread must be woken for it.
+    /// Gives whether the scheduler accepted it, and then a thread must be woken for it.
     pub fn push(&self, request: Shared, since: Option<Instant>, done: &mut Completions) -> bool {
         let (urgency, work) = (request.urgency, self.plan.work(&request, self.fills_buckets));
         let since = since.unwrap_or(urgency.arrived);
@@ -180,6 +168,14 @@ impl ModelQueue {
         self.direct.iter().for_each(DirectCalls::stop);
         drop(state);
         pushed.map_err(|(request, refusal)| request.reject(refusal.into(), done)).is_ok()
+    }
+
+    /// Queues the direct calls that have not run. Its own thread must then look for work.
+    pub fn end_direct_calls(&self, direct: &DirectCalls, State { scheduler, .. }: &mut State) {
+        for request in direct.close() {
+            let (urgency, work) = (request.urgency, self.plan.work(&request, self.fills_buckets));
+            scheduler.push_accepted(self.id, request, work, &urgency, urgency.arrived);
+        }
     }
 
     /// Fails the queued request of the same stream as `newer`, and gives its place.

@@ -160,9 +160,7 @@ impl<W: Worker> Thread<'_, W> {
                 break;
             }
         }
-        drop(state);
-        direct.close().for_each(|request| self.queue.enqueue(request, None, &mut self.done));
-        self.done.deliver();
+        self.queue.end_direct_calls(direct, &mut state);
     }
 
     /// Fills `parts` with direct calls, if any come by `end`.

@@ -334,3 +334,14 @@ fn an_engine_is_reserved_only_for_a_client_that_is_alone_and_has_nothing_queued(
     engine.scheduler.close(engine.queue);
     assert_eq!(reserve(&mut engine), None);
 }
+
+#[test]
+fn a_closed_queue_runs_what_its_reserved_engine_had_accepted() {
+    let mut engine = LoneEngine::new(8);
+    engine.scheduler.close(engine.queue);
+    assert!(engine.offer(1, rows(1, 0), None).is_err());
+    let (owner, arrived) = (owner([1; 4]), engine.now);
+    let urgency = Urgency { owner, priority: 0, arrived, deadline: None, stream: None };
+    engine.scheduler.push_accepted(engine.queue, 0, rows(1, 0), &urgency, arrived);
+    assert_eq!(engine.drain(|_| 1.0), [1]);
+}
