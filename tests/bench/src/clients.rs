@@ -143,13 +143,14 @@ fn race(title: &str, entries: Vec<Entry>) -> Result<()> {
     race_on(&[pillion_suite::program()], title, entries)
 }
 
-/// The entries take `daemons` in turn.
+/// The entries take `daemons` in turn. Each has a new one to itself, since a client that has just
+/// called still counts as a competitor.
 fn race_on(daemons: &[PathBuf], title: &str, mut entries: Vec<Entry>) -> Result<()> {
     let start = |program| Daemon::launch(Command::new(program), |it| _ = it.arg("builtin:noop"));
-    let daemons: Vec<_> = daemons.iter().map(start).collect();
     let mut turns = vec![Vec::new(); entries.len()];
     for _ in 0..HEATS {
-        let started = entries.iter_mut().zip(daemons.iter().cycle());
+        let daemons: Vec<_> = daemons.iter().cycle().take(entries.len()).map(start).collect();
+        let started = entries.iter_mut().zip(&daemons);
         let started = started.map(|((_, command, _), daemon)| Contender::start(command, daemon));
         let mut contenders = started.collect::<Result<Vec<_>>>()?;
         for round in 0..ROUNDS {
