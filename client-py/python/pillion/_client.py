@@ -38,7 +38,10 @@ def connect(
 
 
 def open_client(
-    socket: str | os.PathLike[str] | None, name: str | None, timeout: float, reconnect_timeout: float
+    socket: str | os.PathLike[str] | None,
+    name: str | None,
+    timeout: float,
+    reconnect_timeout: float,
 ) -> Client:
     """`timeout` is for the first connection, and `reconnect_timeout` for each later one."""
     script = os.path.basename(getattr(sys, "argv", [""])[0]) or "python"

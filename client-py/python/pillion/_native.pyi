@@ -19,7 +19,11 @@ def synchronize(device: str) -> None: ...
 
 class Client:
     def __init__(
-        self, socket: str | os.PathLike[str] | None, name: str, timeout: float, reconnect_timeout: float
+        self,
+        socket: str | os.PathLike[str] | None,
+        name: str,
+        timeout: float,
+        reconnect_timeout: float,
     ) -> None: ...
     def model(self, name: str, is_pinned: bool) -> Model: ...
     def load(
