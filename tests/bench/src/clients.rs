@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use pillion_suite::{Daemon, fixture};
+use pillion_suite::{Daemon, configure, fixture};
 
 use crate::compare::{median, percentile};
 use crate::verdict;
@@ -124,29 +124,33 @@ pub fn against_baseline() -> Result<()> {
         println!("\nAgainst an earlier build: skipped, as `make bench` was given no BASELINE");
         return Ok(());
     };
-    let builds = [
-        ("the baseline", folder.join("noop-rust"), None),
-        ("this build", std::env::current_exe()?.with_file_name("noop-rust"), Some(0.4)),
-    ];
-    for (title, way) in
-        [("A prepared no-op by ring", "prepared"), ("With 8 in flight", "in-flight")]
-    {
-        let entries = builds.clone().map(|(name, program, target)| {
-            (name, command(program, Some(way), false), target.map(Target::Ratio))
-        });
-        race_on(&[folder.join("pillion"), pillion_suite::program()], title, entries.into())?;
+    let clients = [folder.join("noop-rust"), std::env::current_exe()?.with_file_name("noop-rust")];
+    let daemons = [folder.join("pillion"), pillion_suite::program()];
+    for (title, way, config, target) in [
+        ("A prepared no-op by ring", Some("prepared"), "", 0.4),
+        ("With 8 in flight", Some("in-flight"), "", 0.4),
+        ("A plain no-op by ring", None, "", 1.0),
+        ("A prepared no-op by socket", Some("prepared"), "fast_lane = false", 1.0),
+        ("A plain no-op by socket", None, "fast_lane = false", 1.0),
+    ] {
+        let [old, new] = clients.clone().map(|program| command(program, way, false));
+        let entries =
+            vec![("the baseline", old, None), ("this build", new, Some(Target::Ratio(target)))];
+        race_on(&daemons, config, title, entries)?;
     }
     Ok(())
 }
 
 fn race(title: &str, entries: Vec<Entry>) -> Result<()> {
-    race_on(&[pillion_suite::program()], title, entries)
+    race_on(&[pillion_suite::program()], "", title, entries)
 }
 
 /// The entries take `daemons` in turn. Each has a new one to itself, since a client that has just
 /// called still counts as a competitor.
-fn race_on(daemons: &[PathBuf], title: &str, mut entries: Vec<Entry>) -> Result<()> {
-    let start = |program| Daemon::launch(Command::new(program), |it| _ = it.arg("builtin:noop"));
+fn race_on(daemons: &[PathBuf], config: &str, title: &str, mut entries: Vec<Entry>) -> Result<()> {
+    let start = |program| {
+        Daemon::launch(Command::new(program), |it| configure(it.arg("builtin:noop"), config))
+    };
     let mut turns = vec![Vec::new(); entries.len()];
     for _ in 0..HEATS {
         let daemons: Vec<_> = daemons.iter().cycle().take(entries.len()).map(start).collect();
