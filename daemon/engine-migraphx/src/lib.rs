@@ -18,7 +18,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use pillion_engine::{Backend, Context, Model, OnnxModel, Programs};
 use pillion_gpu::{Graph, Stream};
-use pillion_memory::device::{Dependent, Gpu};
+use pillion_memory::device::Gpu;
 use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, memory_error};

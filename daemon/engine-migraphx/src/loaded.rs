@@ -1,7 +1,9 @@
 //! A compiled program, matched to its model's inputs and outputs.
 
+use std::sync::mpsc;
+
 use parking_lot::Mutex;
-use pillion_memory::device::Dependents;
+use pillion_memory::device::{self, Dependents};
 use pillion_protocol::{Result, error, fail};
 use pillion_tensor::Layout;
 use pillion_tensor::signature::Signature;
@@ -69,6 +71,16 @@ impl Loaded {
 
     pub fn takes_only_inputs(&self) -> bool {
         self.roles.iter().all(|role| matches!(role, Role::Input(_)))
+    }
+}
+
+impl Drop for Loaded {
+    /// Graphs are destroyed on another thread, and MIGraphX frees the program's memory on this one.
+    fn drop(&mut self) {
+        self.graphs.invalidate();
+        let (passed, wait) = mpsc::channel::<()>();
+        device::release(move || drop(passed));
+        let _ = wait.recv();
     }
 }
 

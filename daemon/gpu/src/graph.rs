@@ -17,11 +17,17 @@ static CAPTURES: RwLock<()> = RwLock::new(());
 
 /// It has the addresses that the work had when it was captured.
 pub struct Graph {
-    gpu: Gpu,
-    /// `None` once some memory that it names has gone.
-    executable: Mutex<Option<Raw>>,
+    executable: Arc<Executable>,
     nodes: usize,
     held: Vec<Span>,
+}
+
+/// Memory that the graph names refers to this too. A weak reference to the graph could not wait for
+/// one that another thread is dropping.
+struct Executable {
+    gpu: Gpu,
+    /// `None` once some of that memory has gone.
+    raw: Mutex<Option<Raw>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,8 +81,8 @@ impl Stream {
         self.destroy(captured);
         let (executable, nodes) = instantiated?;
         held.retain(|span| !borrowed.iter().any(|other| other.overlaps(span)));
-        let executable = Mutex::new(Some(executable));
-        let graph = Arc::new(Graph { gpu: self.gpu, executable, nodes, held });
+        let executable = Arc::new(Executable { gpu: self.gpu, raw: Mutex::new(Some(executable)) });
+        let graph = Arc::new(Graph { executable, nodes, held });
         for span in borrowed {
             match span.dependents() {
                 Some(dependents) => graph.depend_on(dependents),
@@ -88,7 +94,7 @@ impl Stream {
 
     /// The caller keeps the graph, and what it has borrowed, until the stream has run it.
     pub fn launch(&self, graph: &Graph) -> Result<(), Error> {
-        let executable = graph.executable.lock();
+        let executable = graph.executable.raw.lock();
         let name = || "memory that has been freed".into();
         let gone = || Failure { call: "a graph's launch", name: name(), cause: Cause::Other };
         // SAFETY: both handles are live, and so is the graph's memory while it has its handle.
@@ -136,12 +142,17 @@ impl Stream {
 
 impl Graph {
     /// For memory that a library's kernels use, and no stream was told of.
-    pub fn depend_on(self: &Arc<Self>, memory: &Dependents) {
-        memory.add(Arc::<Self>::downgrade(self));
+    pub fn depend_on(&self, memory: &Dependents) {
+        memory.add(self.executable.clone());
     }
 
     pub fn is_valid(&self) -> bool {
-        self.executable.lock().is_some()
+        self.executable.is_valid()
+    }
+
+    /// It is never launched again.
+    pub fn invalidate(&self) {
+        self.executable.invalidate();
     }
 
     /// About what it takes of its GPU, with the memory that it keeps.
@@ -154,9 +165,13 @@ impl Graph {
     }
 }
 
-impl Dependent for Graph {
+impl Dependent for Executable {
+    fn is_valid(&self) -> bool {
+        self.raw.lock().is_some()
+    }
+
     fn invalidate(&self) {
-        if let Some(executable) = self.executable.lock().take() {
+        if let Some(executable) = self.raw.lock().take() {
             // SAFETY: the handle is ours, and is not used again.
             release(self.gpu, move |driver| unsafe { driver.destroy_executable(executable) });
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pillion_gpu::{Graph, Stream};
-use pillion_memory::device::{Dependent, Gpu};
+use pillion_memory::device::Gpu;
 use pillion_memory::{ALIGNMENT, Span};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::{Few, Layout, Tensor, memory_error};
