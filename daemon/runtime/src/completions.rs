@@ -14,8 +14,8 @@ pub trait Completion: Send + Sync {
 
 /// A queue whose batches any thread can run.
 pub trait InlineQueue: Send + Sync {
-    /// Gives whether a batch was ready and brief, and so has run. `home` is the queue that
-    /// this thread returns to.
+    /// Gives whether a batch was ready that this thread could take, and so has run. `home` is the
+    /// queue that this thread returns to.
     fn run_inline(&self, home: Option<&dyn InlineQueue>, done: &mut Completions) -> bool;
 
     /// Whether its batches wait for another process, and so may take any time.

@@ -108,7 +108,7 @@ impl ModelQueue {
             max_wait: label.max_wait,
             latency_target: label.latency_target,
             concurrency: concurrency.max(1),
-            splits: plan.splits || !plan.is_provided,
+            splits: plan.splits,
         };
         let mut state = device.state.lock();
         let id = state.scheduler.add_queue(policy, concurrency > 0);
@@ -238,6 +238,11 @@ impl ModelQueue {
         run_timeout.map(|_| Recorder::new(name, *fingerprint))
     }
 
+    /// For any run that the scheduler counts from `started`.
+    pub fn watch_for_hang(&self, state: &mut State, started: Instant) {
+        self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(started + limit));
+    }
+
     /// For a batch that the scheduler has just started.
     pub fn begin(
         &self,
@@ -248,7 +253,7 @@ impl ModelQueue {
         now: Instant,
     ) -> Running {
         state.watch(run, parts);
-        self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(now + limit));
+        self.watch_for_hang(state, now);
         if self.device.gpu.is_none() && state.scheduler.queued(self.id) > 0 {
             self.wake();
         }

@@ -61,10 +61,11 @@ pub fn serve_for(home: &dyn InlineQueue, queue: &Arc<ModelQueue>, worker: &mut i
         });
         thread.run_batch(running);
         let is_brief = PollGroup::is_brief(thread.took);
-        // Direct calls start only on an empty queue, so the rings wait while a short one drains.
-        match direct.filter(|_| is_brief && queue.queued() < DIRECT_CALLS) {
-            Some(direct) => thread.serve_directly(direct, batch),
-            None => group.rings.poll(thread.ended),
+        match direct.filter(|_| is_brief).map(|direct| (direct, queue.queued())) {
+            Some((direct, 0)) => thread.serve_directly(direct, batch),
+            // Direct calls start only on an empty queue, so the rings wait while a short one drains.
+            Some((_, 1..DIRECT_CALLS)) => {}
+            _ => group.rings.poll(thread.ended),
         }
         if thread.ended > last_read + SOCKET_INTERVAL && is_brief {
             group.poller.read_waiting();
@@ -138,10 +139,10 @@ impl<W: Worker> Thread<'_, W> {
 
     /// Runs the repeats of `batch` for as long as they keep coming, and nothing else does.
     fn serve_directly(&mut self, direct: &DirectCalls, batch: Batch) {
-        let ModelQueue { device, poll_group, id, label, .. } = &**self.queue;
+        let ModelQueue { device, poll_group, id, .. } = &**self.queue;
         let mut state = device.state.lock();
         while let Some(run) = state.scheduler.reserve(*id, self.ended) {
-            label.run_timeout.into_iter().for_each(|limit| state.set_alarm(self.ended + limit));
+            self.queue.watch_for_hang(&mut state, self.ended);
             direct.open();
             drop(state);
             poll_group.leave(self.ended, BRIEF);
