@@ -11,12 +11,14 @@ use crate::*;
 /// Logged by a stream's own thread, as it does the work.
 const ON_THE_GPU: [&str; 5] = ["kernel", "copy_runs", "fill_runs", "signal_runs", "replay_node"];
 
-/// The daemon's calls to the driver and the engine while `work` is done.
+/// The daemon's calls to the driver and the engine while `work` is done. The releaser's are left out,
+/// since it frees what earlier runs used at any later time.
 fn calls_during(rig: &Rig, daemon: &Daemon, work: impl FnOnce()) -> Vec<Event> {
     let (before, pid) = (rig.machine().events().len(), daemon.pid());
     work();
     let events = rig.machine().events().into_iter().skip(before);
-    events.filter(|event| event.pid == pid && !ON_THE_GPU.contains(&&*event.point)).collect()
+    let own = events.filter(|event| event.pid == pid && event.thread != "releaser");
+    own.filter(|event| !ON_THE_GPU.contains(&&*event.point)).collect()
 }
 
 /// A chain that is late on a busy machine is asked after, which is no wait.
