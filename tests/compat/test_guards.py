@@ -144,6 +144,15 @@ def test_a_large_body_is_refused_before_it_is_sent(gateway):
         assert link.recv(4096).startswith(b"HTTP/1.1 413")
 
 
+def test_a_caller_that_sends_all_of_a_refused_body_still_reads_why(gateway):
+    host, port = gateway.http.split(":")
+    body = bytes(32 * BODY_SIZE)
+    with socket.create_connection((host, int(port)), PATIENCE) as link:
+        link.sendall(f"POST {INFER} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        reply = link.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 413") and b"Connection: close" in reply
+
+
 def test_a_bomb_is_refused(gateway):
     bomb = gzip.compress(bytes(1 << 20)) * 900
     assert len(bomb) < BODY_SIZE

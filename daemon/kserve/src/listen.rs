@@ -22,6 +22,8 @@ use crate::{grpc, http};
 const THREADS: usize = 8;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIME: Duration = Duration::from_secs(10 * 60);
+/// For a caller to finish sending a request that has been refused.
+const LINGER: Duration = Duration::from_secs(30);
 const STREAMS: u32 = 1024;
 /// A whole tensor should fit, or its sender waits for our acknowledgements.
 const WINDOW: u32 = 16 << 20;
@@ -77,7 +79,7 @@ async fn serve(
     let connection = Connection::new(gateway.clone(), from).inspect_err(warn).ok()?;
     stream.set_nodelay(true).ok()?;
     let stream = tokio::net::TcpStream::from_std(stream).ok()?;
-    let stream: Box<dyn Stream> = match gateway.policy().tls.clone() {
+    let mut stream: Box<dyn Stream> = match gateway.policy().tls.clone() {
         Some(mut tls) => {
             tls.alpn_protocols = vec![if port == Port::Grpc { "h2" } else { "http/1.1" }.into()];
             let handshake = TlsAcceptor::from(Arc::new(tls)).accept(stream);
@@ -105,10 +107,21 @@ async fn serve(
             .header_read_timeout(IDLE_TIME)
             .title_case_headers(true)
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(stream), service_fn(answer));
+            .serve_connection(TokioIo::new(&mut stream), service_fn(answer));
         run(&gateway, served, |served| served.graceful_shutdown()).await;
+        discard_rest(&gateway, stream).await;
     }
     Some(())
+}
+
+/// Closing with unread bytes resets the connection, and a caller that is still sending a body that
+/// was refused would never learn why.
+async fn discard_rest(gateway: &Gateway, mut stream: Box<dyn Stream>) {
+    let mut nowhere = tokio::io::sink();
+    tokio::select! {
+        _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut nowhere)) => {}
+        () = gateway.until_stopping() => {}
+    }
 }
 
 async fn run<C: Future>(gateway: &Gateway, connection: C, shut_down: impl FnOnce(Pin<&mut C>)) {

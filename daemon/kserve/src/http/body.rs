@@ -40,7 +40,7 @@ pub enum Coding {
 pub async fn read(
     client: &Client,
     headers: &HeaderMap,
-    mut body: Incoming,
+    body: &mut Incoming,
     limit: usize,
 ) -> Result<(Bytes, Vec<Claim>)> {
     let coding = match headers.get(CONTENT_ENCODING).map(|name| name.to_str().unwrap_or("?")) {

@@ -63,7 +63,7 @@ pub async fn answer(
     policy: &Policy,
     name: &ModelName,
     headers: &HeaderMap,
-    body: Incoming,
+    body: &mut Incoming,
 ) -> Result<Response<Chunks>> {
     let catalog = &connection.catalog;
     let (bytes, claims) = body::read(&catalog.client, headers, body, policy.body_bytes()).await?;

@@ -9,8 +9,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use percent_encoding::percent_decode_str;
@@ -32,15 +32,20 @@ use crate::statistics::statistics;
 const SMALL_BODY: usize = 1 << 20;
 
 pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> Response<Chunks> {
-    let (head, body) = request.into_parts();
-    let outcome = route(&connection, &head, body).await;
-    outcome.unwrap_or_else(|fault| failure(fault.http_status(), &fault.message))
+    let (head, mut body) = request.into_parts();
+    let outcome = route(&connection, &head, &mut body).await;
+    let mut response = outcome.unwrap_or_else(|fault| failure(fault.http_status(), &fault.message));
+    if !response.status().is_success() && !body.is_end_stream() {
+        // The caller's next request would otherwise meet a connection that has ended.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }
 
 async fn route(
     connection: &Arc<Connection>,
     head: &Parts,
-    body: Incoming,
+    body: &mut Incoming,
 ) -> Result<Response<Chunks>> {
     let words = head.uri.path().split('/').skip(1).take(9);
     let words: SmallVec<[Cow<'_, str>; 8]> =
