@@ -1,6 +1,5 @@
 use pillion_memory::{ALIGNMENT, Arena, Block, Error};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 const MIB: usize = 1 << 20;
 
@@ -24,8 +23,6 @@ fn the_limit_holds_until_a_block_comes_back() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
     #[test]
     fn live_blocks_are_aligned_and_never_overlap(
         steps in prop::collection::vec((prop_oneof![0..1000_usize, 0..20 * MIB], any::<Option<prop::sample::Index>>()), 1..40),

@@ -22,11 +22,11 @@ struct Unsent {
 #[derive(Default)]
 pub struct Sender {
     builder: Builder,
-    outlet: Outlet,
+    transport: Transport,
 }
 
 #[derive(Default)]
-struct Outlet {
+struct Transport {
     backlog: VecDeque<Unsent>,
     backlog_bytes: usize,
     ring: Option<ring::Writer>,
@@ -36,12 +36,12 @@ struct Outlet {
 
 impl Sender {
     pub fn attach(&mut self, ring: ring::Writer) {
-        self.outlet.ring = Some(ring);
+        self.transport.ring = Some(ring);
     }
 
     /// Whether the other side has taken up the ring.
     pub fn has_ring(&self) -> bool {
-        self.outlet.ring.as_ref().is_some_and(ring::Writer::is_accepted)
+        self.transport.ring.as_ref().is_some_and(ring::Writer::is_accepted)
     }
 
     /// An oversized message gives `InvalidInput` and leaves the stream usable. Any other error
@@ -72,17 +72,17 @@ impl Sender {
             let cause = format!("a message has at most {limit} bytes, this one has {size}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
-        self.outlet.send(socket, frame, envelope.descriptor)
+        self.transport.send(socket, frame, envelope.descriptor)
     }
 
     /// An error ends the stream.
     pub fn send_fixed(&mut self, socket: BorrowedFd<'_>, frame: &FixedFrame) -> io::Result<()> {
-        self.outlet.send(socket, frame.bytes(), None)
+        self.transport.send(socket, frame.bytes(), None)
     }
 
     /// Writes as much of the backlog as the socket takes.
     pub fn flush(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        while let Some(next) = self.outlet.backlog.front_mut() {
+        while let Some(next) = self.transport.backlog.front_mut() {
             let descriptor = next.descriptor.as_ref().map(AsFd::as_fd);
             let written = write(socket, &next.bytes[next.written..], descriptor)?;
             if written == 0 {
@@ -90,20 +90,20 @@ impl Sender {
             }
             next.descriptor = None;
             next.written += written;
-            self.outlet.backlog_bytes -= written;
+            self.transport.backlog_bytes -= written;
             if next.written == next.bytes.len() {
-                self.outlet.backlog.pop_front();
+                self.transport.backlog.pop_front();
             }
         }
         Ok(())
     }
 
     pub fn backlog_bytes(&self) -> usize {
-        self.outlet.backlog_bytes
+        self.transport.backlog_bytes
     }
 }
 
-impl Outlet {
+impl Transport {
     fn send(
         &mut self,
         socket: BorrowedFd<'_>,

@@ -8,7 +8,6 @@ use pillion_protocol::{
     Envelope, Fill, FixedFrame, Receiver, Sender, Stats, Violation, body, limits, wire,
 };
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 fn send_load(sender: &mut Sender, socket: &UnixStream, envelope: Envelope<'_>, path: &str) {
     let sent = sender.send(socket.as_fd(), envelope, |builder| {
@@ -70,8 +69,6 @@ fn the_bytes_of_protocol_1_still_read() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
     #[test]
     fn damaged_frames_never_panic(damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
         let mut frame = load_frame();
@@ -108,7 +105,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig::with_cases(64))]
 
     /// Between messages the reader may poll its ring, or read as a sleeper does: when the socket
     /// wakes it.

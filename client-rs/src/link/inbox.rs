@@ -16,7 +16,7 @@ use crate::errors::broken;
 use crate::response::Response;
 
 /// Where there is news.
-pub(super) enum Way {
+pub(super) enum Transport {
     Socket,
     Ring,
 }
@@ -112,11 +112,11 @@ impl Inbox {
     }
 
     /// Reads once, and hands over every whole message. An error ends the connection.
-    pub fn read(&mut self, link: &Link, way: Way) -> Result<Fill> {
+    pub fn read(&mut self, link: &Link, transport: Transport) -> Result<Fill> {
         let Some(connection) = &self.connection else { return Ok(Fill::Drained) };
-        let fill = match way {
-            Way::Socket => self.receiver.fill(connection.socket.as_fd()),
-            Way::Ring => self.receiver.fill_for_ring(connection.socket.as_fd()),
+        let fill = match transport {
+            Transport::Socket => self.receiver.fill(connection.socket.as_fd()),
+            Transport::Ring => self.receiver.fill_for_ring(connection.socket.as_fd()),
         };
         let fill = fill.map_err(broken)?;
         // An event loop is asleep on the socket, whatever other threads do.

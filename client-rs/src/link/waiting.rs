@@ -7,7 +7,7 @@ use pillion_memory::sync::Guard;
 use pillion_protocol::{Fill, Result, fail};
 use rustix::event::PollFlags;
 
-use super::inbox::{Inbox, Way};
+use super::inbox::{Inbox, Transport};
 use super::{Calls, Link};
 use crate::Response;
 use crate::loan::Loan;
@@ -126,7 +126,7 @@ impl Link {
         let had_several = calls.has_several();
         drop(calls);
         let health = match self.flush(&mut inbox) {
-            Ok(_) if inbox.await_ring() => inbox.read(self, Way::Ring).map(drop),
+            Ok(_) if inbox.await_ring() => inbox.read(self, Transport::Ring).map(drop),
             Ok(backlog) => {
                 let events = if backlog { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
                 let current = inbox.connection.iter().map(|connection| (&**connection, events));
@@ -134,7 +134,7 @@ impl Link {
                 let until = [until, inbox.dialer.alarm, inbox.spins_at].into_iter().flatten().min();
                 // A blocking read would also be woken when the daemon takes the request.
                 self.notifier.sleep(current.chain(ending), until);
-                inbox.read(self, Way::Socket).map(drop)
+                inbox.read(self, Transport::Socket).map(drop)
             }
             Err(failure) => self.drain(&mut inbox).and(Err(failure)),
         };
@@ -167,7 +167,7 @@ impl Link {
     }
 
     fn drain(&self, inbox: &mut Inbox) -> Result<()> {
-        while inbox.read(self, Way::Socket)? == Fill::Partial {}
+        while inbox.read(self, Transport::Socket)? == Fill::Partial {}
         Ok(())
     }
 

@@ -25,24 +25,24 @@ pub use self::rights::Rights;
 pub struct Access {
     rules: RwLock<Rules>,
     quarantine: RwLock<QuarantineList>,
-    edition: AtomicU64,
+    generation: AtomicU64,
     ledger: Ledger,
 }
 
 impl Access {
     pub fn set_rules(&self, rules: Rules) {
         *self.rules.write() = rules;
-        self.edition.fetch_add(1, Release);
+        self.generation.fetch_add(1, Release);
     }
 
     pub fn set_quarantine(&self, quarantine: QuarantineList) {
         *self.quarantine.write() = quarantine;
-        self.edition.fetch_add(1, Release);
+        self.generation.fetch_add(1, Release);
     }
 
     /// It rises whenever anyone's rights may have changed.
-    pub fn edition(&self) -> u64 {
-        self.edition.load(Acquire)
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Acquire)
     }
 
     pub fn quarantine(&self) -> QuarantineList {

@@ -71,7 +71,7 @@ impl Preprocess {
     }
 
     /// For numbers that were copied from a recipe which divides by 255 first.
-    pub fn doubt(&self) -> Option<&'static str> {
+    pub fn warning(&self) -> Option<&'static str> {
         let are_fractions = |numbers: &Option<Numbers>| {
             let is_fraction = |&number: &f32| 0.0 < number && number < 1.0;
             numbers.as_ref().is_some_and(|numbers| numbers.as_slice().iter().all(is_fraction))

@@ -52,7 +52,7 @@ impl Model for Session {
         &self.signature
     }
 
-    fn has_roaming_contexts(&self) -> bool {
+    fn has_movable_contexts(&self) -> bool {
         self.stream.is_none()
     }
 

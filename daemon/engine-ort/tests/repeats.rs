@@ -4,7 +4,7 @@ use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 
 use pillion_conformance::fixture;
-use pillion_engine::{Backend, Context, Job, ModelFile, OnnxModel, Options, Wanted};
+use pillion_engine::{Backend, Context, Job, JobOutput, ModelFile, OnnxModel, Options};
 use pillion_engine_ort::OnnxRuntime;
 use pillion_protocol::DType;
 use pillion_tensor::{Layout, Tensor, values};
@@ -42,7 +42,7 @@ fn zeros(shape: &[usize]) -> Tensor {
 
 fn run(context: &mut dyn Context, input: &Tensor, numbers: [f32; 4]) -> Tensor {
     input.data.write(0, numbers.map(f32::to_le_bytes).as_flattened()).unwrap();
-    let outputs = vec![Wanted { index: 0, offer: None }];
+    let outputs = vec![JobOutput { index: 0, offer: None }];
     context
         .run(&mut Job { inputs: vec![input.clone()], outputs, ..Job::default() })
         .unwrap()
@@ -60,7 +60,7 @@ fn they_allocate_nothing_with_or_without_a_place_for_the_output() {
         let mut job = Job { inputs: vec![zeros(&[1, 4])], ..Job::default() };
         let counts = [(); 4].map(|()| {
             let before = ALLOCATIONS.get();
-            job.outputs.push(Wanted { index: 0, offer: offer.clone() });
+            job.outputs.push(JobOutput { index: 0, offer: offer.clone() });
             context.enqueue(&mut job, &mut outputs).unwrap();
             job.outputs.clear();
             outputs.clear();

@@ -45,7 +45,7 @@ impl Model for Passthrough {
         &self.0
     }
 
-    fn has_roaming_contexts(&self) -> bool {
+    fn has_movable_contexts(&self) -> bool {
         true
     }
 

@@ -64,7 +64,7 @@ pub trait Model: Send + Sync {
     }
 
     /// Whether its contexts run on the CPU, and any thread may take one over between jobs.
-    fn has_roaming_contexts(&self) -> bool {
+    fn has_movable_contexts(&self) -> bool {
         false
     }
 
@@ -98,14 +98,14 @@ pub trait Programs {
 pub struct Job {
     /// In the signature's order, and accepted by it. The engine can bind each.
     pub inputs: Vec<Tensor>,
-    pub outputs: Vec<Wanted>,
+    pub outputs: Vec<JobOutput>,
     /// For a provider whose requests share batches: the rows of each.
     pub request_rows: Vec<u64>,
     /// For a provider, if any request has parameters: those of each.
     pub request_parameters: Vec<Option<Arc<str>>>,
 }
 
-pub struct Wanted {
+pub struct JobOutput {
     /// Into the signature's outputs. No job names one twice.
     pub index: usize,
     /// Where the engine should put the output if it has this very layout. Otherwise the engine
@@ -125,7 +125,7 @@ pub enum Fault {
 }
 
 /// One thread's way to run a model. It is made, used and dropped on that thread, unless
-/// [`Model::has_roaming_contexts`].
+/// [`Model::has_movable_contexts`].
 pub trait Context {
     /// Present if its runs return before they are done. All of a model's contexts have the same
     /// one, since their runs share scratch memory.
@@ -193,7 +193,7 @@ impl dyn Context + '_ {
             }
         };
         let inputs = inputs.iter().map(bring).collect::<Result<_>>()?;
-        let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
+        let outputs = outputs.iter().map(|&index| JobOutput { index, offer: None }).collect();
         self.run(&mut Job { inputs, outputs, ..Job::default() })?
             .iter()
             .map(|output| copier.bring(output, None))

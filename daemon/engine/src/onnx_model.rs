@@ -46,12 +46,12 @@ impl OnnxModel {
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.
-    pub fn behind(&self, steps: FrameSteps) -> Result<Arc<Self>> {
+    pub fn with_steps(&self, steps: FrameSteps) -> Result<Arc<Self>> {
         let model = self.rewritten(|facts| frames::prepend(facts, &steps))?;
         Ok(Arc::new(Self { steps: Some(steps), ..model }))
     }
 
-    /// What [`OnnxModel::behind`] has put in front of its file's graph.
+    /// What [`OnnxModel::with_steps`] has put in front of its file's graph.
     pub fn steps(&self) -> Option<&FrameSteps> {
         self.steps.as_ref()
     }

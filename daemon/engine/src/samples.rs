@@ -13,30 +13,31 @@ const PERIOD: usize = 65_521;
 
 /// The range that a row's values are drawn from.
 #[derive(Clone, Copy)]
-pub struct Flavour {
+pub struct Distribution {
     floats: (f64, f64),
     integers: (i64, i64),
 }
 
 /// Far apart in sign and scale, so that one row shows in another's answer if it can.
-pub const FLAVOURS: [Flavour; 6] = [
-    Flavour { floats: (-1.0, 1.0), integers: (1, 1) },
-    Flavour { floats: (0.0, 255.0), integers: (0, 100) },
-    Flavour { floats: (0.001, 0.01), integers: (0, 1) },
-    Flavour { floats: (-30.0, -10.0), integers: (1, 1) },
-    Flavour { floats: (0.5, 1.0), integers: (1, 3) },
-    Flavour { floats: (-4.0, 4.0), integers: (-100, -1) },
+pub const DISTRIBUTIONS: [Distribution; 6] = [
+    Distribution { floats: (-1.0, 1.0), integers: (1, 1) },
+    Distribution { floats: (0.0, 255.0), integers: (0, 100) },
+    Distribution { floats: (0.001, 0.01), integers: (0, 1) },
+    Distribution { floats: (-30.0, -10.0), integers: (1, 1) },
+    Distribution { floats: (0.5, 1.0), integers: (1, 3) },
+    Distribution { floats: (-4.0, 4.0), integers: (-100, -1) },
 ];
 
 /// Their integers are 0 or 1, which no unchecked index or shape turns into a GPU's fault.
-pub(crate) const SAFE_ON_GPU: [Flavour; 4] = [
-    FLAVOURS[0],
-    Flavour { floats: (0.0, 4.0), integers: (0, 1) },
-    Flavour { floats: (0.0, 255.0), integers: (0, 1) },
-    FLAVOURS[2],
+pub(crate) const SAFE_ON_GPU: [Distribution; 4] = [
+    DISTRIBUTIONS[0],
+    Distribution { floats: (0.0, 4.0), integers: (0, 1) },
+    Distribution { floats: (0.0, 255.0), integers: (0, 1) },
+    DISTRIBUTIONS[2],
 ];
 
-pub const NOT_A_NUMBER: Flavour = Flavour { floats: (f64::NAN, f64::NAN), integers: (1, 1) };
+pub const NOT_A_NUMBER: Distribution =
+    Distribution { floats: (f64::NAN, f64::NAN), integers: (1, 1) };
 
 /// Shapes of one row that the model may accept, the likeliest first.
 pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
@@ -55,13 +56,13 @@ pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
 /// One row, of the shapes at this place in [`one_row_layouts`]. Its values are always the same.
 pub fn nth(signature: &Signature, at: usize) -> Option<Vec<Tensor>> {
     let mut random = fastrand::Rng::with_seed(1);
-    make(signature, one_row_layouts(signature).get(at)?, FLAVOURS[0], &mut random).ok()
+    make(signature, one_row_layouts(signature).get(at)?, DISTRIBUTIONS[0], &mut random).ok()
 }
 
 pub fn make(
     signature: &Signature,
     layouts: &[Layout],
-    flavour: Flavour,
+    distribution: Distribution,
     random: &mut fastrand::Rng,
 ) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::new();
@@ -70,7 +71,7 @@ pub fn make(
             IndexedAxis::Fixed(length) => length,
             IndexedAxis::OfInput { input, axis } => layouts[input].shape[axis],
         });
-        let (bound, Flavour { floats, integers }) = (bound.min(), flavour);
+        let (bound, Distribution { floats, integers }) = (bound.min(), distribution);
         let mut value = |position: usize| match (bound, layout.dtype) {
             (Some(bound), _) => random.usize(..bound.max(1)) as f64,
             (None, DType::UInt8) => f64::from(random.u8(..=floats.1.abs().max(1.0) as u8)),

@@ -23,7 +23,7 @@ pub struct Client {
     pub traffic: Arc<Traffic>,
     access: Arc<Access>,
     credentials: Credentials,
-    /// With the edition of the rules that they come from.
+    /// With the generation of the rules that they come from.
     rights: Mutex<Option<(u64, Arc<Rights>)>>,
     _connection: Claim,
 }
@@ -65,14 +65,14 @@ impl Client {
 
     pub fn rights(&self) -> Arc<Rights> {
         let (access, known) = (&self.access, &mut *self.rights.lock());
-        let edition = access.edition();
-        known.take_if(|(old, _)| *old != edition);
+        let generation = access.generation();
+        known.take_if(|(old, _)| *old != generation);
         let (_, rights) = known.get_or_insert_with(|| {
             let mut rights = access.rights(&self.credentials, NAME);
             rights.owner.path[3] = self.id;
             // This sets the limits of the account that it has.
             access.account(&self.credentials, &rights);
-            (edition, Arc::new(rights))
+            (generation, Arc::new(rights))
         });
         rights.clone()
     }

@@ -11,7 +11,7 @@ use super::deadline::{Capacity, Refusal};
 use super::forecast::Forecast;
 use super::limit::Limits;
 use super::rank::{self, Rank, Situation};
-use super::shares::{Seat, Shares};
+use super::shares::{SharePath, Shares};
 use super::trial::Trial;
 use super::{BATCH_BYTES, Class, Part, Policy, Urgency, Work, earliest};
 
@@ -33,7 +33,7 @@ struct Entry<T> {
 pub struct Lane<T> {
     pub connection: u64,
     pub priority: i32,
-    pub seat: Seat,
+    pub share: SharePath,
     is_suspect: bool,
     entries: VecDeque<Entry<T>>,
 }
@@ -68,7 +68,7 @@ pub struct Candidate {
     lane: usize,
     pub rank: Rank,
     pub connection: u64,
-    pub seat: Seat,
+    pub share: SharePath,
     pub priority: i32,
     pub is_suspect: bool,
     reason: BatchReason,
@@ -106,7 +106,7 @@ pub struct Taken {
 }
 
 /// Who was charged for a batch, and for how many rows.
-pub type Payers = Vec<(Seat, usize)>;
+pub type Payers = Vec<(SharePath, usize)>;
 
 impl<T: Clone> Queue<T> {
     pub fn new(policy: Policy) -> Self {
@@ -128,7 +128,14 @@ impl<T: Clone> Queue<T> {
         self.groups.iter().flat_map(|group| &group.lanes)
     }
 
-    pub fn push(&mut self, request: T, work: Work, urgency: &Urgency, seat: Seat, since: Instant) {
+    pub fn push(
+        &mut self,
+        request: T,
+        work: Work,
+        urgency: &Urgency,
+        share: SharePath,
+        since: Instant,
+    ) {
         let Urgency { owner, priority, deadline, stream, .. } = *urgency;
         let (rows, bytes_each, mut class) = match work {
             Work::Whole { bytes } => (None, bytes, None),
@@ -152,11 +159,11 @@ impl<T: Clone> Queue<T> {
         let is_own = |lane: &Lane<T>| (lane.connection, lane.priority) == (connection, priority);
         let at = lanes.iter().position(is_own).unwrap_or_else(|| {
             let entries = self.spare_entries.pop().unwrap_or_default();
-            lanes.push(Lane { connection, priority, seat, is_suspect, entries });
+            lanes.push(Lane { connection, priority, share, is_suspect, entries });
             lanes.len() - 1
         });
         // Its weight may have been changed.
-        lanes[at].seat = seat;
+        lanes[at].share = share;
         let entry = Entry { request, rows, bytes_each, since, deadline, stream };
         *total += entry.len();
         let entries = &mut lanes[at].entries;
@@ -247,7 +254,7 @@ impl<T: Clone> Queue<T> {
         self.groups.iter().enumerate().filter_map(move |(at, group)| {
             let (lane, rank) =
                 group.first_lane(shares, |priority| situation.relieves(priority), |_| true)?;
-            let Lane { connection, seat, priority, is_suspect, ref entries } = group.lanes[lane];
+            let Lane { connection, share, priority, is_suspect, ref entries } = group.lanes[lane];
             let bytes_each = entries[0].bytes_each;
             let Size { rows, limit, trial, is_enough } = self.size(group, &entries[0], situation);
             let reason = match is_enough {
@@ -259,7 +266,7 @@ impl<T: Clone> Queue<T> {
                 lane,
                 rank,
                 connection,
-                seat,
+                share,
                 priority,
                 is_suspect,
                 reason,
@@ -397,10 +404,10 @@ impl<T: Clone> Queue<T> {
             let rows = len(&part.rows);
             parts.push(part);
             (taken, group.rows) = (taken + rows, group.rows - rows);
-            shares.charge(&lane.seat, row_cost * rows as f64);
+            shares.charge(&lane.share, row_cost * rows as f64);
             match payers.last_mut() {
-                Some((seat, paid)) if *seat == lane.seat => *paid += rows,
-                _ => payers.push((lane.seat, rows)),
+                Some((share, paid)) if *share == lane.share => *paid += rows,
+                _ => payers.push((lane.share, rows)),
             }
             if lane.entries.is_empty() {
                 let entries = group.lanes.swap_remove(at).entries;
@@ -477,7 +484,7 @@ impl<T> Group<T> {
     ) -> Option<(usize, Rank)> {
         let rank = |lane: &Lane<T>| match is_relieved(lane.priority) {
             true => Rank::of_relief(lane.entries[0].since),
-            false => Rank::new(shares, &lane.seat, lane.priority, lane.entries[0].since),
+            false => Rank::new(shares, &lane.share, lane.priority, lane.entries[0].since),
         };
         let lanes = self.lanes.iter().enumerate().filter(|(_, lane)| is_eligible(&lane.entries[0]));
         rank::first(lanes.map(|(at, lane)| (at, rank(lane))), |&(_, rank)| rank)

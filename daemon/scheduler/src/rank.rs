@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use super::shares::{Lead, Seat, Shares};
+use super::shares::{Lead, SharePath, Shares};
 
 /// The lowest goes first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -28,8 +28,8 @@ pub struct Situation {
 }
 
 impl Rank {
-    pub fn new(shares: &Shares, seat: &Seat, priority: i32, since: Instant) -> Self {
-        Self { priority: Reverse(priority.into()), lead: shares.lead(seat), since }
+    pub fn new(shares: &Shares, share: &SharePath, priority: i32, since: Instant) -> Self {
+        Self { priority: Reverse(priority.into()), lead: shares.lead(share), since }
     }
 
     /// Before all others, and oldest first, so that the lowest priority gets its turn too.

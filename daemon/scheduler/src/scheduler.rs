@@ -8,7 +8,7 @@ use super::cost::Measurement;
 use super::deadline::Refusal;
 use super::queue::{Candidate, Lane, Payers, Queue, Taken};
 use super::rank::{self, Situation};
-use super::shares::{Seat, Shares};
+use super::shares::{SharePath, Shares};
 use super::{Batch, Part, Policy, Step, Urgency, Work, earliest};
 
 /// A client competes for this long after its last work, since its next is likely to follow.
@@ -174,11 +174,11 @@ impl<T: Clone> Scheduler<T> {
         if self.shares.needs_sweep() {
             let queued = self.queues.iter().flat_map(|(_, queue)| queue.lanes());
             let payers = self.running.iter().flat_map(|(_, run)| &run.payers);
-            let seats = queued.map(|lane| lane.seat).chain(payers.map(|&(seat, _)| seat));
-            self.shares.sweep(seats, urgency.arrived);
+            let paths = queued.map(|lane| lane.share).chain(payers.map(|&(share, _)| share));
+            self.shares.sweep(paths, urgency.arrived);
         }
-        let seat = self.shares.seat(&urgency.owner, urgency.arrived);
-        self.queues[id].push(request, work, urgency, seat, since);
+        let share = self.shares.path_of(&urgency.owner, urgency.arrived);
+        self.queues[id].push(request, work, urgency, share, since);
         if !self.waiting.contains(&id) && !self.unstaffed.contains(&id) {
             self.waiting.push(id);
         }
@@ -339,12 +339,12 @@ impl<T: Clone> Scheduler<T> {
             Measurement { bytes_each, rows, seconds, is_trial, ended: clock.and(Some(now)) };
         self.queues[queue].note_run(measured, has_failed, requests, now);
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
-        for (seat, own) in &payers {
-            self.shares.correct(seat, (used / rows as f64 - row_cost) * *own as f64);
-            self.shares.note_use(seat, used.max(0.0) * *own as f64 / rows as f64);
+        for (share, own) in &payers {
+            self.shares.correct(share, (used / rows as f64 - row_cost) * *own as f64);
+            self.shares.note_use(share, used.max(0.0) * *own as f64 / rows as f64);
             // Time that nobody else wanted is not owed.
             if is_idle {
-                self.shares.level_with(seat);
+                self.shares.level_with(share);
             }
         }
         payers.clear();
@@ -475,16 +475,16 @@ impl<T: Clone> Scheduler<T> {
             let is_near_its_turn = first.is_none_or(|(turn, rival)| {
                 lane.priority > rival.priority
                     || (lane.priority == rival.priority
-                        && shares.excess(&lane.seat, &rival.seat) <= turn)
+                        && shares.excess(&lane.share, &rival.share) <= turn)
             });
             // ...nor keep using up the share that another request is waiting for.
             is_near_its_turn
                 && overdue.is_none_or(|overdue| {
                     lane.priority > overdue.priority
-                        || !overdue.seat.sides_with(&lane.seat, &chosen.seat)
+                        || !overdue.share.sides_with(&lane.share, &chosen.share)
                 })
         };
-        self.shares.level_with(&chosen.seat);
+        self.shares.level_with(&chosen.share);
         let mut payers = self.spare_payers.pop().unwrap_or_default();
         let Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each, is_trial } =
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
@@ -520,7 +520,7 @@ impl<T: Clone> Scheduler<T> {
         let is_below_share = is_contested
             && !left_backlog
             && situation.top.is_none_or(|top| chosen.priority == top)
-            && self.shares.is_below_share(&chosen.seat);
+            && self.shares.is_below_share(&chosen.share);
         let batch = Batch { reason, left_other_shapes, is_contested, is_below_share };
         (self.running.insert(run), batch)
     }
@@ -531,7 +531,7 @@ impl<T: Clone> Scheduler<T> {
     }
 }
 
-fn rows(payers: &[(Seat, usize)]) -> usize {
+fn rows(payers: &[(SharePath, usize)]) -> usize {
     payers.iter().map(|&(_, rows)| rows).sum()
 }
 

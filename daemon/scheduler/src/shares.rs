@@ -24,7 +24,7 @@ pub type Lead = [f64; LEVELS];
 
 /// An owner's nodes, and how fast their clocks go.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Seat {
+pub struct SharePath {
     nodes: [usize; LEVELS],
     rates: [f64; LEVELS],
 }
@@ -52,8 +52,8 @@ pub struct Shares {
     kept_at_last_sweep: usize,
 }
 
-impl Seat {
-    /// Whether time that `other` uses counts against this seat in its race with `rival`.
+impl SharePath {
+    /// Whether time that `other` uses counts against this share in its race with `rival`.
     pub fn sides_with(&self, other: &Self, rival: &Self) -> bool {
         self.parting(rival).is_some_and(|level| self.nodes[level] == other.nodes[level])
     }
@@ -64,7 +64,7 @@ impl Seat {
 }
 
 impl Shares {
-    pub fn seat(&mut self, owner: &Owner, now: Instant) -> Seat {
+    pub fn path_of(&mut self, owner: &Owner, now: Instant) -> SharePath {
         let nodes = owner.path.map(|id| {
             let node = Node { clock: 0.0, floor: 0.0, used: now, usage: 0.0, busiest: 0.0 };
             let new = || self.nodes.insert(node);
@@ -73,54 +73,54 @@ impl Shares {
             at
         });
         let rate = owner.weight.recip();
-        Seat { nodes, rates: [owner.user_weight.recip(), rate, rate, rate] }
+        SharePath { nodes, rates: [owner.user_weight.recip(), rate, rate, rate] }
     }
 
-    pub fn lead(&self, seat: &Seat) -> Lead {
+    pub fn lead(&self, share: &SharePath) -> Lead {
         let mut floor = self.floor;
-        seat.nodes.map(|at| {
+        share.nodes.map(|at| {
             let node = &self.nodes[at];
             (node.clock - std::mem::replace(&mut floor, node.floor)).max(0.0)
         })
     }
 
-    /// The device time that `seat` has had beyond its share, against `rival`.
-    pub fn excess(&self, seat: &Seat, rival: &Seat) -> f64 {
-        let parting = seat.parting(rival);
-        parting.map_or(0.0, |at| (self.lead(seat)[at] - self.lead(rival)[at]) / seat.rates[at])
+    /// The device time that `share` has had beyond its share, against `rival`.
+    pub fn excess(&self, share: &SharePath, rival: &SharePath) -> f64 {
+        let parting = share.parting(rival);
+        parting.map_or(0.0, |at| (self.lead(share)[at] - self.lead(rival)[at]) / share.rates[at])
     }
 
-    /// Brings up those who are behind `seat`, and have not been waiting.
-    pub fn level_with(&mut self, seat: &Seat) {
-        let clocks = seat.nodes.map(|at| self.nodes[at].clock);
+    /// Brings up those who are behind `share`, and have not been waiting.
+    pub fn level_with(&mut self, share: &SharePath) {
+        let clocks = share.nodes.map(|at| self.nodes[at].clock);
         self.floor = self.floor.max(clocks[0]);
-        for (&parent, &clock) in seat.nodes.iter().zip(&clocks[1..]) {
+        for (&parent, &clock) in share.nodes.iter().zip(&clocks[1..]) {
             let floor = &mut self.nodes[parent].floor;
             *floor = floor.max(clock);
         }
     }
 
-    pub fn charge(&mut self, seat: &Seat, seconds: f64) {
+    pub fn charge(&mut self, share: &SharePath, seconds: f64) {
         let mut floor = self.floor;
-        for (&at, rate) in seat.nodes.iter().zip(seat.rates) {
+        for (&at, rate) in share.nodes.iter().zip(share.rates) {
             let node = &mut self.nodes[at];
             node.clock = node.clock.max(std::mem::replace(&mut floor, node.floor)) + seconds * rate;
         }
     }
 
     /// Changes an earlier charge by `seconds`.
-    pub fn correct(&mut self, seat: &Seat, seconds: f64) {
-        for (&at, rate) in seat.nodes.iter().zip(seat.rates) {
+    pub fn correct(&mut self, share: &SharePath, seconds: f64) {
+        for (&at, rate) in share.nodes.iter().zip(share.rates) {
             self.nodes[at].clock += seconds * rate;
         }
     }
 
     /// For [`Shares::is_below_share`]. The clocks cannot tell that, as idle time earns nothing.
-    pub fn note_use(&mut self, seat: &Seat, seconds: f64) {
+    pub fn note_use(&mut self, share: &SharePath, seconds: f64) {
         let unit = 1.0 + self.inflation;
         self.inflation += unit * seconds / LATELY;
         let mut child: f64 = 0.0;
-        for (&at, rate) in seat.nodes.iter().zip(seat.rates).rev() {
+        for (&at, rate) in share.nodes.iter().zip(share.rates).rev() {
             let node = &mut self.nodes[at];
             node.usage += unit * seconds * rate;
             node.busiest = node.busiest.max(std::mem::replace(&mut child, node.usage));
@@ -136,9 +136,9 @@ impl Shares {
     }
 
     /// Whether, at some level, it has lately had far less for its weight than a sibling has.
-    pub fn is_below_share(&self, seat: &Seat) -> bool {
+    pub fn is_below_share(&self, share: &SharePath) -> bool {
         let mut busiest = self.busiest;
-        seat.nodes.iter().any(|&at| {
+        share.nodes.iter().any(|&at| {
             let node = &self.nodes[at];
             node.usage < FAR_LESS * std::mem::replace(&mut busiest, node.busiest)
         })
@@ -149,8 +149,8 @@ impl Shares {
     }
 
     /// Forgets those who have been away, except for `taken`.
-    pub fn sweep(&mut self, taken: impl Iterator<Item = Seat>, now: Instant) {
-        taken.flat_map(|seat| seat.nodes).for_each(|at| self.nodes[at].used = now);
+    pub fn sweep(&mut self, taken: impl Iterator<Item = SharePath>, now: Instant) {
+        taken.flat_map(|share| share.nodes).for_each(|at| self.nodes[at].used = now);
         self.nodes.retain(|_, node| now.duration_since(node.used) < REMEMBERED);
         self.by_id.retain(|_, at| self.nodes.contains(*at));
         self.kept_at_last_sweep = self.nodes.len();

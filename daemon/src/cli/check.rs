@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail};
-use pillion_config::Config;
 use pillion_models::{gpus, pipeline};
 use pillion_protocol::printable;
 use pillion_runtime::pipeline::Interface;
 
 use super::catalog::{self, Listed};
-use super::inspect::{self, Drawing, inspect, show_pipeline};
+use super::inspect::{self, Drawing, inspect, show_pipeline, steps_first};
 use super::progress::for_each_model;
 
 #[derive(clap::Args)]
@@ -45,23 +44,14 @@ pub fn run(Arguments { models, graph, config_only }: &Arguments) -> anyhow::Resu
             check(&name, listed, &mut |_| ()).map(drop).with_context(|| printable(&name))
         })?,
     }
-    let mut names = config.pipelines.keys().map(|name| name.get_ref());
-    names.try_for_each(|name| draw_pipeline(name, &config, &mut known, *graph))
-}
-
-/// After the pipelines that it uses, which are known to have no cycle. Does nothing the second time.
-fn draw_pipeline(
-    name: &str,
-    config: &Config,
-    known: &mut BTreeMap<String, Interface>,
-    drawing: Drawing,
-) -> anyhow::Result<()> {
-    let Some(definition) = config.pipelines.get(name).filter(|_| !known.contains_key(name)) else {
-        return Ok(());
-    };
-    definition.models().try_for_each(|(_, model)| draw_pipeline(model, config, known, drawing))?;
-    let graph = pipeline::bind(definition, &|model| known.get(model).cloned())
-        .map_err(|error| anyhow!("pipeline {name:?}: {}", error.message()))?;
-    known.insert(name.to_owned(), graph.interface());
-    show_pipeline(name, &graph, drawing)
+    let pipelines = config.pipelines.iter().map(|(name, it)| (name.get_ref(), it)).collect();
+    let ordered =
+        steps_first(pipelines, |(_, it), (name, _)| it.models().any(|(_, model)| model == *name));
+    for (name, definition) in ordered {
+        let bound = pipeline::bind(definition, &|model| known.get(model).cloned())
+            .map_err(|error| anyhow!("pipeline {name:?}: {}", error.message()))?;
+        known.insert(name.clone(), bound.interface());
+        show_pipeline(name, &bound, *graph)?;
+    }
+    Ok(())
 }

@@ -13,7 +13,7 @@ use pillion_runtime::pipeline::{Graph, Interface};
 use pillion_tensor::signature::{Port, Signature};
 
 use super::catalog::Listed;
-use super::inspect::{Drawing, inspect, show_pipeline};
+use super::inspect::{Drawing, inspect, show_pipeline, steps_first};
 use super::output::{print, say};
 use super::progress;
 
@@ -43,7 +43,10 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
     }
     let (count, mut refused) = (entries.len(), 0);
     let mut checker = Checker { is_config_only, ..Checker::default() };
-    for entry in in_order(entries) {
+    let uses = |entry: &Entry, other: &Entry| {
+        entry.steps().any(|model| without_version(model) == other.listing.name)
+    };
+    for entry in steps_first(entries, uses) {
         let (name, path) = (entry.name.clone(), entry.path.clone());
         let (settings, listing) = entry.settings(&Config::default());
         let listed = Listed { path, settings, listing: Some(listing.clone()) };
@@ -62,19 +65,6 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
         bail!("{refused} of {count} models are refused");
     }
     Ok(())
-}
-
-/// Each after the models that it uses, unless they are in a cycle.
-fn in_order(mut left: Vec<Entry>) -> Vec<Entry> {
-    let uses = |entry: &Entry, other: &Entry| {
-        entry.steps().any(|model| without_version(model) == other.listing.name)
-    };
-    let mut ordered = Vec::new();
-    while !left.is_empty() {
-        let free = left.iter().position(|entry| !left.iter().any(|other| uses(entry, other)));
-        ordered.push(left.remove(free.unwrap_or(0)));
-    }
-    ordered
 }
 
 impl Checker {

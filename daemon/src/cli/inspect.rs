@@ -65,6 +65,16 @@ pub fn inspect(
     Ok((inspected, plan, info))
 }
 
+/// Each after those that it `uses`, unless they are in a cycle.
+pub fn steps_first<T>(mut left: Vec<T>, uses: impl Fn(&T, &T) -> bool) -> Vec<T> {
+    let mut ordered = Vec::new();
+    while !left.is_empty() {
+        let free = left.iter().position(|it| !left.iter().any(|other| uses(it, other)));
+        ordered.push(left.remove(free.unwrap_or(0)));
+    }
+    ordered
+}
+
 pub fn show_pipeline(name: &str, graph: &Graph, drawing: Drawing) -> anyhow::Result<()> {
     if drawing == Drawing::Mermaid {
         return print(draw::mermaid(name, graph));

@@ -3,7 +3,7 @@ use std::cell::Cell;
 use pillion_protocol::fuzzing::Target;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::TestRunner;
 
 #[derive(Clone, Debug)]
 enum Damage {
@@ -52,12 +52,7 @@ fn check_damaged_seeds(target: &Target) {
         }
         let damage = prop::collection::vec((Damage::any(), any::<Index>()), 1..4);
         let accepted = Cell::new(0);
-        let outcome = TestRunner::new(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })
-        .run(&(select(seeds), damage), |(mut input, damage)| {
+        let outcome = TestRunner::default().run(&(select(seeds), damage), |(mut input, damage)| {
             damage.iter().for_each(|(damage, place)| damage.apply(&mut input, *place));
             accepted.set(accepted.get() + usize::from((parser.check)(&input)));
             Ok(())

@@ -135,12 +135,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn a_copy_moves_exactly_the_shared_indices(axes in prop::collection::vec((0..4_usize, 0..4_usize), 0..4)) {
             let (to_shape, from_shape): (Vec<_>, Vec<_>) = axes.into_iter().unzip();

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use loom::sync::atomic as checked;
 use loom::thread;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -95,7 +94,7 @@ fn a_writer_that_ignores_the_reader_is_cut_off_after_one_ring() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
     /// The bytes of the frames look like headers of either lap.
     #[test]

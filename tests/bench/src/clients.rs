@@ -14,8 +14,8 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use pillion_suite::{Daemon, configure, fixture};
 
+use crate::at_most;
 use crate::compare::{median, percentile};
-use crate::verdict;
 
 /// Where a process lands in memory moves its speed, so the race is run with several of each.
 const HEATS: usize = 5;
@@ -171,10 +171,8 @@ fn race_on(daemons: &[PathBuf], config: &str, title: &str, mut entries: Vec<Entr
         let added = percentile(medians().map(|(own, first)| own - first), 50);
         let ratio = percentile(medians().map(|(own, first)| own / first), 50);
         let verdict = match *target {
-            Some(Target::MicrosecondsMore(most)) => {
-                format!("  at most {most} µs: {}", verdict(added <= most))
-            }
-            Some(Target::Ratio(most)) => format!("  at most {most}x: {}", verdict(ratio <= most)),
+            Some(Target::MicrosecondsMore(most)) => at_most(added, Some(most), " µs"),
+            Some(Target::Ratio(most)) => at_most(ratio, Some(most), "x"),
             None => String::new(),
         };
         println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{ratio:>7.3}x{verdict}");

@@ -54,12 +54,8 @@ impl<const N: usize> Race<N> {
             let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
             let cpu = self.cpu_us[at] / all().count() as f64;
             let ratio = self.ratio(at);
-            let judge =
-                |target| format!("  at most {target}x: {}", crate::verdict(ratio <= target));
-            println!(
-                "  {name:<48}{p50:>10.2}{p99:>10.2}{cpu:>10.1}{ratio:>7.3}x{}",
-                target.map(judge).unwrap_or_default()
-            );
+            let verdict = crate::at_most(ratio, target, "x");
+            println!("  {name:<48}{p50:>10.2}{p99:>10.2}{cpu:>10.1}{ratio:>7.3}x{verdict}");
         }
     }
 
@@ -94,8 +90,7 @@ impl Race<2> {
 }
 
 fn report_microseconds(name: &str, figure: f64, target: Option<f64>) {
-    let judge = |target| format!("  at most {target} µs: {}", crate::verdict(figure <= target));
-    println!("    {name:<46}{figure:>10.1}{}", target.map(judge).unwrap_or_default());
+    println!("    {name:<46}{figure:>10.1}{}", crate::at_most(figure, target, " µs"));
 }
 
 /// Each call's microseconds, and at least one call's.

@@ -70,3 +70,9 @@ fn main() -> anyhow::Result<()> {
 fn verdict(is_met: bool) -> &'static str {
     if is_met { "met" } else { "MISSED" }
 }
+
+/// Empty without a target.
+fn at_most(figure: f64, target: Option<f64>, unit: &str) -> String {
+    let judge = |most| format!("  at most {most}{unit}: {}", verdict(figure <= most));
+    target.map(judge).unwrap_or_default()
+}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pillion_engine::{
-    Backend, Builtin, Context, Job, Model, ModelFile, OnnxModel, Options, Wanted,
+    Backend, Builtin, Context, Job, JobOutput, Model, ModelFile, OnnxModel, Options,
 };
 pub use pillion_memory::device::Api;
 use pillion_memory::device::Gpu;
@@ -80,12 +80,12 @@ fn assert_holds(tensor: &Tensor, shape: &[usize], numbers: &[f64]) {
 }
 
 fn job(inputs: &[Tensor], outputs: &[usize]) -> Job {
-    let outputs = outputs.iter().map(|&index| Wanted { index, offer: None }).collect();
+    let outputs = outputs.iter().map(|&index| JobOutput { index, offer: None }).collect();
     Job { inputs: inputs.into(), outputs, ..Job::default() }
 }
 
 fn offering(input: Tensor, offer: &Tensor) -> Job {
-    let outputs = vec![Wanted { index: 0, offer: Some(offer.clone()) }];
+    let outputs = vec![JobOutput { index: 0, offer: Some(offer.clone()) }];
     Job { inputs: vec![input], outputs, ..Job::default() }
 }
 

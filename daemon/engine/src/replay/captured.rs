@@ -9,7 +9,7 @@ use pillion_protocol::{Result, fail};
 use pillion_tensor::{Few, Layout, Tensor, memory_error};
 
 use super::{Borrowed, CaptureFailure, Key};
-use crate::{Context, Job, Model, Wanted};
+use crate::{Context, Job, JobOutput, Model};
 
 /// It holds nothing of a client's, so that memory which the client frees comes back.
 pub struct Captured {
@@ -51,7 +51,7 @@ impl Key {
         let mut tensors = buffers.iter().enumerate().map(tensor);
         let inputs = tensors.by_ref().take(self.shapes.inputs.len()).flatten().collect();
         let outputs = self.shapes.outputs.iter().zip(tensors);
-        let outputs = outputs.map(|(&index, offer)| Wanted { index, offer }).collect();
+        let outputs = outputs.map(|(&index, offer)| JobOutput { index, offer }).collect();
         Job { inputs, outputs, ..Job::default() }
     }
 }

@@ -8,7 +8,7 @@ use pillion_tensor::signature::Signature;
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
 use super::{Borrowed, CaptureFailure, Captured, Key, captured};
-use crate::samples::{self, Flavour, SAFE_ON_GPU};
+use crate::samples::{self, Distribution, SAFE_ON_GPU};
 use crate::{Context, Model, difference, looks_the_same};
 
 pub struct Prover<'a> {
@@ -67,8 +67,8 @@ impl<'a> Prover<'a> {
             let inputs = samples::make(signature, layouts, SAFE_ON_GPU[0], &mut self.random)?;
             self.context.run_from_host(&inputs, &key.shapes.outputs)?;
         }
-        for &flavour in &SAFE_ON_GPU[1..] {
-            self.fill_with_samples(signature, &job.inputs, flavour)?;
+        for &distribution in &SAFE_ON_GPU[1..] {
+            self.fill_with_samples(signature, &job.inputs, distribution)?;
             let comparison = self.compare(&captured, &none)?;
             comparison.check(signature)?;
             if first.iter().zip(&comparison.on_host).any(|(a, b)| !looks_the_same(a, b)) {
@@ -108,10 +108,10 @@ impl<'a> Prover<'a> {
         &mut self,
         signature: &Signature,
         inputs: &[Tensor],
-        flavour: Flavour,
+        distribution: Distribution,
     ) -> Result<()> {
         let layouts: Vec<_> = inputs.iter().map(|input| input.layout.clone()).collect();
-        let values = samples::make(signature, &layouts, flavour, &mut self.random)?;
+        let values = samples::make(signature, &layouts, distribution, &mut self.random)?;
         inputs.iter().zip(&values).try_for_each(|(to, from)| self.copier.copy(to, from).map(drop))
     }
 

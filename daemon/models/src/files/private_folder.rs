@@ -47,7 +47,7 @@ impl PrivateFolder {
         let Some(steps) = model.steps() else { return self.add_model(&model.file) };
         // The sandbox load expects the file's own graph, and puts the steps in front of it.
         let file = model.file.file.try_clone().map_err(no_copy)?;
-        self.add_model(&ModelFile::read(&model.file.path, file)?)?.behind(steps.clone())
+        self.add_model(&ModelFile::read(&model.file.path, file)?)?.with_steps(steps.clone())
     }
 }
 

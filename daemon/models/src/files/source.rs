@@ -88,11 +88,11 @@ impl Source {
     pub fn preprocessed(self, preprocess: Option<&Preprocess>) -> Result<Self> {
         let Some(preprocess) = preprocess else { return Ok(self) };
         let steps = self.graph().and_then(|model| preprocess.resolve(&model.facts.signature));
-        steps.and_then(|steps| self.behind(steps)).map_err(|error| about("preprocess", error))
+        steps.and_then(|steps| self.with_steps(steps)).map_err(|error| about("preprocess", error))
     }
 
-    pub fn behind(&self, steps: FrameSteps) -> Result<Self> {
-        self.graph()?.behind(steps).map(Self::Onnx)
+    pub fn with_steps(&self, steps: FrameSteps) -> Result<Self> {
+        self.graph()?.with_steps(steps).map(Self::Onnx)
     }
 
     pub fn steps(&self) -> Option<&FrameSteps> {

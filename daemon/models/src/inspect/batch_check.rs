@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::iter::zip;
 
-use pillion_engine::samples::{self, FLAVOURS, Flavour, NOT_A_NUMBER};
+use pillion_engine::samples::{self, DISTRIBUTIONS, Distribution, NOT_A_NUMBER};
 use pillion_engine::{Context, difference, looks_the_same};
 use pillion_protocol::{DType, Error};
 use pillion_tensor::signature::{Axis, Port, Signature};
@@ -156,7 +156,7 @@ impl<'a> BatchCheck<'a> {
         let mut failure =
             "the probe cannot tell, as it cannot make inputs of this type and size".into();
         for layouts in samples::one_row_layouts(&self.signature).into_iter().map(adjust) {
-            let rows = FLAVOURS.iter().map(|&flavour| self.row(&layouts, flavour));
+            let rows = DISTRIBUTIONS.iter().map(|&distribution| self.row(&layouts, distribution));
             let rows: Vec<Row> = rows
                 .filter_map(|row| row.map_err(|error| failure = cannot_tell(error)).ok())
                 .collect();
@@ -167,8 +167,8 @@ impl<'a> BatchCheck<'a> {
         Err(failure)
     }
 
-    fn row(&mut self, layouts: &[Layout], flavour: Flavour) -> Result<Row, Error> {
-        let inputs = samples::make(&self.signature, layouts, flavour, &mut self.random)?;
+    fn row(&mut self, layouts: &[Layout], distribution: Distribution) -> Result<Row, Error> {
+        let inputs = samples::make(&self.signature, layouts, distribution, &mut self.random)?;
         Ok(Row { outputs: self.run(&inputs)?, inputs })
     }
 

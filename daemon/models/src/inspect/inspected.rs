@@ -135,7 +135,7 @@ impl Inspected {
         let mut notes = self.decision.notes.clone();
         let freed = "its first axis of 1 was freed, so requests of one row share batches";
         notes.extend(frees_first_axis.then(|| freed.into()));
-        notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.doubt()?.into())));
+        notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.warning()?.into())));
         notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
         notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
         let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());

@@ -135,7 +135,8 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let (checks, is_variant) = (&task.checks, task.checks.frees_first_axis);
     let mut engine = Engine::named(&task.engine).context("there is no such engine")?;
     let opened = Source::read(path, Some(file)).and_then(|read| {
-        let original = task.steps.clone().map_or(Ok(read.clone()), |steps| read.behind(steps))?;
+        let original =
+            task.steps.clone().map_or(Ok(read.clone()), |steps| read.with_steps(steps))?;
         let source = if is_variant { original.with_first_axis_freed()? } else { original.clone() };
         // A variant must not cost the model its engine, which might compile it for one row only.
         Ok((task.open(engine, &source, if is_variant { 2 } else { 1 })?, source, original))

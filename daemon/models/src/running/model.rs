@@ -10,7 +10,7 @@ use pillion_protocol::{Error, ModelInfo, Result, error};
 use pillion_repository::Listing;
 use pillion_runtime::completions::Completions;
 use pillion_runtime::crash_record::Recorder;
-use pillion_runtime::execute::{Devices, Instance, Label, PollGroup, Reserves, Runner};
+use pillion_runtime::execute::{Devices, FallbackEngines, Instance, Label, PollGroup, Runner};
 use pillion_runtime::gpu_load::Reservation;
 use pillion_runtime::observe::{ModelStatus, PadStatus};
 use pillion_runtime::programs::{Fallbacks, ProgramTable};
@@ -98,17 +98,17 @@ impl Model {
             info.outputs = outer.outputs.iter().map(Port::spec).collect();
         }
 
-        let (mut reserves, mut builder) = (Reserves::default(), None);
+        let (mut fallbacks, mut builder) = (FallbackEngines::default(), None);
         let mut weight_copies = if engine.shares_weights() { 1 } else { instances.len() };
         if decision.is_to_compile() {
             let has_cpu = settings.fallback && results.runs_on_cpu;
             let on_cpu = || Engine::CPU.load(source, None, options::for_engine(settings));
-            (reserves.cpu, weight_copies) = (has_cpu.then(on_cpu).transpose()?, has_cpu.into());
+            (fallbacks.cpu, weight_copies) = (has_cpu.then(on_cpu).transpose()?, has_cpu.into());
             let may_stay_on_cpu = has_cpu && decision.is_automatic;
-            let fallbacks = Fallbacks { are_allowed: settings.fallback, has_cpu, may_stay_on_cpu };
-            let table = ProgramTable::new(plan.programs(), fallbacks);
+            let allowed = Fallbacks { are_allowed: settings.fallback, has_cpu, may_stay_on_cpu };
+            let table = ProgramTable::new(plan.programs(), allowed);
             let work = Builder {
-                table: reserves.programs.insert(table).clone(),
+                table: fallbacks.programs.insert(table).clone(),
                 name: name.clone(),
                 fingerprint,
                 warms_up: settings.warm_up,
@@ -135,7 +135,7 @@ impl Model {
             (settings.run_timeout.or(Some(RUN_TIMEOUT)), pillion_engine_ort::threads());
         let label = Label { name, fingerprint, max_wait, latency_target, run_timeout, threads };
         Ok(Self {
-            runner: Runner::start(&instances, &reserves, plan, label, sample, devices)?,
+            runner: Runner::start(&instances, &fallbacks, plan, label, sample, devices)?,
             reshaping,
             builder,
             folder,

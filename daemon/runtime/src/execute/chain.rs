@@ -18,7 +18,7 @@ use pillion_tensor::{Copier, HostCopies, Pool, Tensor};
 use super::gather::Gather;
 use super::geometry::{Geometry, count_rows};
 use super::plan::Plan;
-use super::route::Way;
+use super::route::Dispatch;
 use super::scatter::Scatter;
 use super::worker::{Part, finish_all};
 use crate::completions::Completions;
@@ -70,10 +70,10 @@ impl Workspace {
         plan: &Plan,
         context: &mut dyn Context,
         parts: &[Part],
-        way: &Way,
+        dispatch: &Dispatch,
     ) -> Result<Range<Instant>> {
         let Self { copier, pool, job, results, copied, mapped } = self;
-        let geometry = Geometry::new(plan, parts, way.size);
+        let geometry = Geometry::new(plan, parts, dispatch.size);
         copied.resize(parts.len(), 0);
         copier.share(context.stream());
         Gather { plan, context, pool, copier, geometry, parts, copied, mapped }.fill(job)?;
@@ -81,7 +81,7 @@ impl Workspace {
             copier.finish()?;
         }
         let started = Instant::now();
-        way.program.iter().for_each(|program| program.note_use(started));
+        dispatch.program.iter().for_each(|program| program.note_use(started));
         context.enqueue(job, results)?;
         let returned = Instant::now();
         if !mapped.iter().all(Span::is_intact) {
@@ -122,7 +122,7 @@ impl Workspace {
         stream: &Arc<Stream>,
         parts: &mut Vec<Part>,
         (report, started): (Report, Instant),
-        way: &Way,
+        dispatch: &Dispatch,
         graph: Option<Arc<Captured>>,
     ) -> Chain {
         let (host_copies, failure) = match self.copier.detach() {
@@ -140,7 +140,7 @@ impl Workspace {
             host_copies,
             report,
             started,
-            _program: way.program.clone(),
+            _program: dispatch.program.clone(),
             _graph: graph,
         };
         self.clear();

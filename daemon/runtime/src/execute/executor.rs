@@ -11,17 +11,17 @@ use pillion_tensor::Tensor;
 
 use super::chain::{Chain, Report, Workspace};
 use super::fetch::Fetch;
-use super::instance::{Instance, Reserves};
+use super::instance::{FallbackEngines, Instance};
 use super::launch::{Batch, Launched, Launcher};
 use super::plan::Plan;
-use super::route::{self, Route, Way};
+use super::route::{self, Dispatch, Route};
 use super::worker::{Part, Worker, finish_all};
 use crate::completions::Completions;
 use crate::request::Request;
 
 pub struct Executor {
     plan: Arc<Plan>,
-    reserves: Reserves,
+    fallbacks: FallbackEngines,
     engine: Box<dyn Context>,
     gpu: Option<Gpu>,
     cpu: Option<Box<dyn Context>>,
@@ -35,7 +35,7 @@ pub struct Executor {
 }
 
 #[derive(Clone, Copy)]
-struct Occasion<'a> {
+struct Attempt<'a> {
     reason: BatchReason,
     /// That of a larger batch, which this is a piece of.
     fallback: Option<Fallback>,
@@ -44,11 +44,11 @@ struct Occasion<'a> {
 
 impl Executor {
     pub fn new(engine: Box<dyn Context>, plan: &Arc<Plan>) -> Self {
-        let (reserves, cpu, workspace, launcher, chains, to_capture) = Default::default();
+        let (fallbacks, cpu, workspace, launcher, chains, to_capture) = Default::default();
         let (plan, gpu) = (plan.clone(), engine.memory());
         Self {
             plan,
-            reserves,
+            fallbacks,
             engine,
             gpu,
             cpu,
@@ -63,12 +63,12 @@ impl Executor {
     pub(super) fn of(
         instance: &Instance,
         plan: &Arc<Plan>,
-        reserves: &Reserves,
+        fallbacks: &FallbackEngines,
         launcher: Option<Arc<Launcher>>,
     ) -> Result<Self> {
         let own = Self::new(instance.model.clone().context()?, plan);
-        let cpu = reserves.cpu.clone().map(|model| model.context()).transpose()?;
-        Ok(Self { reserves: reserves.clone(), gpu: instance.gpu, cpu, launcher, ..own })
+        let cpu = fallbacks.cpu.clone().map(|model| model.context()).transpose()?;
+        Ok(Self { fallbacks: fallbacks.clone(), gpu: instance.gpu, cpu, launcher, ..own })
     }
 
     /// Gives what a run takes once the first is over.
@@ -86,7 +86,7 @@ impl Executor {
     }
 
     /// Takes all of `parts`.
-    fn run_parts(&mut self, parts: &mut Vec<Part>, occasion: Occasion<'_>, done: &mut Completions) {
+    fn run_parts(&mut self, parts: &mut Vec<Part>, attempt: Attempt<'_>, done: &mut Completions) {
         // An earlier piece of a split request may have failed.
         for part in parts.extract_if(.., |part| part.request.has_failed()) {
             self.has_failed = true;
@@ -97,21 +97,22 @@ impl Executor {
         if parts.is_empty() {
             return;
         }
-        let (fault, error) = match route::choose(&self.plan, &self.reserves, parts, self.gpu) {
+        let (fault, error) = match route::choose(&self.plan, &self.fallbacks, parts, self.gpu) {
             Ok(Route::Split(rows)) => {
-                let occasion = Occasion { fallback: Some(Fallback::Bucket), ..occasion };
+                let attempt = Attempt { fallback: Some(Fallback::Bucket), ..attempt };
                 let pieces = route::split(parts, rows);
                 finish_all(parts, done);
                 return pieces
                     .into_iter()
-                    .for_each(|mut it| self.run_parts(&mut it, occasion, done));
+                    .for_each(|mut it| self.run_parts(&mut it, attempt, done));
             }
-            Ok(Route::Run(way)) => {
-                if way.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
-                    (occasion.on_cpu)();
+            Ok(Route::Run(dispatch)) => {
+                if dispatch.fallback == Some(Fallback::Cpu) && self.gpu.is_some() {
+                    (attempt.on_cpu)();
                 }
-                let way = Way { fallback: way.fallback.or(occasion.fallback), ..way };
-                let outcome = self.attempt(parts, way, occasion.reason);
+                let dispatch =
+                    Dispatch { fallback: dispatch.fallback.or(attempt.fallback), ..dispatch };
+                let outcome = self.start(parts, dispatch, attempt.reason);
                 match (self.engine.conclude(), outcome) {
                     (_, Ok(())) => return finish_all(parts, done),
                     (fault, Err(error)) => (fault, error),
@@ -128,13 +129,11 @@ impl Executor {
             (_, [part]) => part.request.fail(self.explain(&part.request, error)),
             // Nothing tells whose values were at fault.
             _ => {
-                let occasion = Occasion { reason: BatchReason::Retried, ..occasion };
-                return parts
-                    .drain(..)
-                    .for_each(|it| self.run_parts(&mut vec![it], occasion, done));
+                let attempt = Attempt { reason: BatchReason::Retried, ..attempt };
+                return parts.drain(..).for_each(|it| self.run_parts(&mut vec![it], attempt, done));
             }
         }
-        self.run_parts(parts, occasion, done);
+        self.run_parts(parts, attempt, done);
     }
 
     /// An unbatched model gets zero rows as they are, and a made-up row only if it fails on them.
@@ -156,22 +155,27 @@ impl Executor {
     }
 
     /// On a GPU, it takes the parts of a run that it has started.
-    fn attempt(&mut self, parts: &mut Vec<Part>, way: Way, reason: BatchReason) -> Result<()> {
+    fn start(
+        &mut self,
+        parts: &mut Vec<Part>,
+        dispatch: Dispatch,
+        reason: BatchReason,
+    ) -> Result<()> {
         let Self { plan, workspace, .. } = self;
-        let (engine, gpu) = match self.cpu.as_mut().filter(|_| way.fallback == Some(Fallback::Cpu))
-        {
-            Some(cpu) => (&mut **cpu, None),
-            None => (&mut *self.engine, self.gpu),
-        };
+        let (engine, gpu) =
+            match self.cpu.as_mut().filter(|_| dispatch.fallback == Some(Fallback::Cpu)) {
+                Some(cpu) => (&mut **cpu, None),
+                None => (&mut *self.engine, self.gpu),
+            };
         let is_last = |part: &&Part| {
             part.rows.as_ref().is_none_or(|rows| Some(rows.end) == part.request.rows())
         };
         let fallen_back =
-            way.fallback.map(|fallback| (fallback, parts.iter().filter(is_last).count()));
-        let report = Report { reason, fallback: way.fallback, gpu, replay: None };
+            dispatch.fallback.map(|fallback| (fallback, parts.iter().filter(is_last).count()));
+        let report = Report { reason, fallback: dispatch.fallback, gpu, replay: None };
         match self.launcher.as_ref().zip(engine.stream().cloned()) {
             Some((launcher, stream)) => loop {
-                let batch = Batch { parts, way: &way, report };
+                let batch = Batch { parts, dispatch: &dispatch, report };
                 if let Launched::Chain(chain, due) =
                     launcher.launch(workspace, batch, engine, &stream)?
                 {
@@ -182,14 +186,14 @@ impl Executor {
             },
             None => {
                 let run = workspace
-                    .start(plan, engine, parts, &way)
+                    .start(plan, engine, parts, &dispatch)
                     .inspect_err(|_| workspace.clear())?;
                 let replay = self.launcher.as_ref().and(gpu).map(|_| Replay::Unsupported);
                 workspace.finish(parts, Report { replay, ..report }, run);
             }
         }
         if let Some((programs, (fallback, requests))) =
-            self.reserves.programs.as_ref().zip(fallen_back)
+            self.fallbacks.programs.as_ref().zip(fallen_back)
         {
             programs.count(fallback, requests);
         }
@@ -216,9 +220,9 @@ impl Worker for Executor {
         }
         let apart: Vec<_> =
             parts.extract_if(.., |part| part.request.too_large().is_some()).collect();
-        let occasion = Occasion { reason, fallback: None, on_cpu };
-        self.run_parts(parts, occasion, done);
-        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], occasion, done));
+        let attempt = Attempt { reason, fallback: None, on_cpu };
+        self.run_parts(parts, attempt, done);
+        apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], attempt, done));
     }
 
     fn take_failure(&mut self) -> bool {

@@ -1,6 +1,6 @@
 //! Makes a batch's job: inputs bound where they lie if they can be, and else joined in one block.
 
-use pillion_engine::{Context, Job, Wanted};
+use pillion_engine::{Context, Job, JobOutput};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::{DType, Result};
@@ -42,8 +42,9 @@ impl Gather<'_> {
             outputs.extend(self.offers(inputs));
             return Ok(());
         }
-        outputs
-            .extend(asked_outputs(self.parts).iter().map(|&index| Wanted { index, offer: None }));
+        outputs.extend(
+            asked_outputs(self.parts).iter().map(|&index| JobOutput { index, offer: None }),
+        );
         Ok(())
     }
 
@@ -154,12 +155,15 @@ impl Gather<'_> {
         Ok(())
     }
 
-    fn offers(&self, inputs: &[Tensor]) -> impl Iterator<Item = Wanted> {
+    fn offers(&self, inputs: &[Tensor]) -> impl Iterator<Item = JobOutput> {
         let part = &self.parts[0];
         part.request.outputs.iter().enumerate().map(move |(at, asked)| {
             let predict = || self.context.predict(inputs, asked.index);
             let offer = offer(part, at, self.context.memory(), predict);
-            Wanted { index: asked.index, offer: offer.filter(|offer| self.context.can_bind(offer)) }
+            JobOutput {
+                index: asked.index,
+                offer: offer.filter(|offer| self.context.can_bind(offer)),
+            }
         })
     }
 }

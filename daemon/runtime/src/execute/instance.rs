@@ -18,7 +18,7 @@ pub struct Instance {
 
 /// What a model whose engine cannot run every request has beside its instances.
 #[derive(Clone, Default)]
-pub struct Reserves {
+pub struct FallbackEngines {
     /// Present if each shape needs a compiled program.
     pub programs: Option<Arc<ProgramTable>>,
     pub cpu: Option<Arc<dyn Model>>,

@@ -16,7 +16,7 @@ use super::gather::{asked_outputs, offer};
 use super::geometry::{Geometry, share};
 use super::instance::Instance;
 use super::plan::Plan;
-use super::route::Way;
+use super::route::Dispatch;
 use super::worker::Part;
 use crate::observe::ReplayStatus;
 
@@ -32,7 +32,7 @@ pub struct Launcher {
 /// A batch, and how it is to run.
 pub struct Batch<'a> {
     pub parts: &'a mut Vec<Part>,
-    pub way: &'a Way,
+    pub dispatch: &'a Dispatch,
     pub report: Report,
 }
 
@@ -116,8 +116,8 @@ impl Launcher {
         self.status.lock().note_graphs(graphs.summary());
     }
 
-    fn choose(&self, graphs: &mut Graphs, Batch { parts, way, .. }: &Batch<'_>) -> Choice {
-        let geometry = Geometry::new(&self.plan, parts, way.size);
+    fn choose(&self, graphs: &mut Graphs, Batch { parts, dispatch, .. }: &Batch<'_>) -> Choice {
+        let geometry = Geometry::new(&self.plan, parts, dispatch.size);
         let (inputs, outputs) = (geometry.layouts(parts), asked_outputs(parts));
         let shapes = Shapes { inputs, outputs: outputs.clone() };
         graphs.choose(shapes, Instant::now(), |results| {
@@ -152,18 +152,18 @@ impl Launcher {
         &self,
         graphs: &mut Graphs,
         workspace: &mut Workspace,
-        Batch { parts, way, report }: Batch<'_>,
+        Batch { parts, dispatch, report }: Batch<'_>,
         captured: &Arc<Captured>,
         stream: &Arc<Stream>,
         engine: Option<&mut dyn Context>,
     ) -> Result<Chain, Error> {
         let replay = if engine.is_some() { Replay::Pending } else { Replay::Replayed };
         let run = graphs.replay(captured, stream, engine, |context| {
-            workspace.start(&self.plan, context, parts, way)
+            workspace.start(&self.plan, context, parts, dispatch)
         })?;
         let report = Report { replay: Some(replay), ..report };
         let chain =
-            workspace.detach(stream, parts, (report, run.start), way, Some(captured.clone()));
+            workspace.detach(stream, parts, (report, run.start), dispatch, Some(captured.clone()));
         Ok(self.note(graphs, chain, replay))
     }
 
@@ -171,18 +171,19 @@ impl Launcher {
         &self,
         graphs: &mut Graphs,
         workspace: &mut Workspace,
-        Batch { parts, way, report }: Batch<'_>,
+        Batch { parts, dispatch, report }: Batch<'_>,
         (context, stream): (&mut dyn Context, &Arc<Stream>),
         why: Replay,
         candidate: Option<Candidate>,
     ) -> Result<Launched> {
-        let inputs = Geometry::new(&self.plan, parts, way.size).layouts(parts);
-        let run = graphs
-            .run_plainly(&inputs, stream, || workspace.start(&self.plan, context, parts, way))?;
+        let inputs = Geometry::new(&self.plan, parts, dispatch.size).layouts(parts);
+        let run = graphs.run_plainly(&inputs, stream, || {
+            workspace.start(&self.plan, context, parts, dispatch)
+        })?;
         let due =
             candidate.and_then(|candidate| graphs.count(candidate, workspace.outputs(), run.end));
         let report = Report { replay: Some(why), ..report };
-        let chain = workspace.detach(stream, parts, (report, run.start), way, None);
+        let chain = workspace.detach(stream, parts, (report, run.start), dispatch, None);
         Ok(Launched::Chain(self.note(graphs, chain, why), due))
     }
 

@@ -26,7 +26,7 @@ mod worker;
 
 pub use self::devices::Devices;
 pub use self::executor::Executor;
-pub use self::instance::{Instance, Label, Reserves};
+pub use self::instance::{FallbackEngines, Instance, Label};
 pub use self::plan::Plan;
 pub use self::poll_group::PollGroup;
 pub use self::poller::{EventSource, Poller};

@@ -13,7 +13,7 @@ use super::device::{Device, State};
 use super::direct::DirectCalls;
 use super::executor::Executor;
 use super::geometry::count_rows;
-use super::instance::{Instance, Label, Reserves};
+use super::instance::{FallbackEngines, Instance, Label};
 use super::plan::Plan;
 use super::poll_group::{BRIEF, PollGroup};
 use super::worker::{Part, Worker, finish_all};
@@ -63,8 +63,8 @@ unsafe impl Send for InlineExecutor {}
 
 impl InlineExecutor {
     pub fn new(instance: &Instance, plan: &Arc<Plan>) -> Result<Self> {
-        assert!(instance.model.has_roaming_contexts());
-        let executor = Executor::of(instance, plan, &Reserves::default(), None)?;
+        assert!(instance.model.has_movable_contexts());
+        let executor = Executor::of(instance, plan, &FallbackEngines::default(), None)?;
         Ok(Self { executor, parts: Vec::new(), recorder: None })
     }
 

@@ -41,7 +41,7 @@ impl Plan {
         let length = |&(input, axis): &(usize, usize)| request.inputs[input].layout.shape.get(axis);
         let is_equal = |axes: &Vec<_>| axes.iter().all(|axis| length(axis) == length(&axes[0]));
         self.conditions.as_ref().filter(|it| it.equal_axes.iter().all(is_equal))?;
-        let count = self.max_batch.and(request.rows())?;
+        let count = self.max_batch.and_then(|_| self.common_rows(request))?;
         let bucket = self
             .padding
             .as_ref()
@@ -51,9 +51,6 @@ impl Plan {
         for (index, input) in request.inputs.iter().enumerate() {
             let layout = &input.layout;
             let is_strings = layout.dtype == DType::Bytes;
-            if layout.rows() != Some(count) || (is_strings && !self.is_provided) {
-                return None;
-            }
             let own = layout.with_axis(0, 1);
             let padded = bucket.map(|(padding, bucket)| padding.lengthen(index, &own, bucket));
             let row = padded.as_ref().unwrap_or(&own);
@@ -70,9 +67,15 @@ impl Plan {
 
     /// Those of a request that runs alone on a model with fixed rows, and is filled up with its own.
     pub(super) fn own_rows(&self, request: &Request) -> Option<Range<usize>> {
-        let count = request.rows().filter(|&count| Some(count) <= self.max_batch)?;
-        let fits = |layout: &Layout| layout.rows() == Some(count) && layout.dtype != DType::Bytes;
-        request.inputs.iter().all(|input| fits(&input.layout)).then_some(0..count)
+        Some(0..self.common_rows(request).filter(|&count| Some(count) <= self.max_batch)?)
+    }
+
+    /// `None` unless all inputs have as many, and can be cut between them.
+    fn common_rows(&self, request: &Request) -> Option<usize> {
+        let fits = |layout: &Layout| {
+            layout.rows() == request.rows() && (layout.dtype != DType::Bytes || self.is_provided)
+        };
+        request.rows().filter(|_| request.inputs.iter().all(|input| fits(&input.layout)))
     }
 
     /// The rows of the program that a batch of `rows` runs on.

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -36,6 +36,9 @@ pub struct Poller {
     sources: Mutex<BTreeMap<u64, Weak<dyn EventSource>>>,
     sleepers: AtomicUsize,
     spinner: AtomicU8,
+    created: Instant,
+    /// When a busy thread last read the sources, in nanoseconds from `created`.
+    last_read: AtomicU64,
 }
 
 /// While it lives, [`Poller::wake`] makes no system call. Its owner must then look for work.
@@ -61,8 +64,18 @@ impl Poller {
         for source in [event_fd.as_fd(), timer.as_fd()] {
             epoll::add(&epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
         }
-        let (sources, sleepers, spinner) = Default::default();
-        Ok(Arc::new(Self { epoll, event_fd, timer, sources, sleepers, spinner }))
+        let (created, (sources, sleepers, spinner, last_read)) =
+            (Instant::now(), Default::default());
+        Ok(Arc::new(Self {
+            epoll,
+            event_fd,
+            timer,
+            sources,
+            sleepers,
+            spinner,
+            created,
+            last_read,
+        }))
     }
 
     pub fn add(&self, fd: BorrowedFd<'_>, source: Weak<dyn EventSource>) -> io::Result<()> {
@@ -139,6 +152,15 @@ impl Poller {
         if self.read_sources(Some(&Timespec::default()), || ()) {
             // The alarm was for one of them.
             self.wake();
+        }
+    }
+
+    /// For a thread that spins or stays busy: [`Poller::read_waiting`], once in each `interval`.
+    pub fn read_every(&self, interval: Duration, now: Instant) {
+        let now = now.duration_since(self.created).as_nanos() as u64;
+        if now > self.last_read.load(Ordering::Relaxed) + interval.as_nanos() as u64 {
+            self.last_read.store(now, Ordering::Relaxed);
+            self.read_waiting();
         }
     }
 

@@ -13,6 +13,8 @@ use super::poller::Poller;
 const RINGS: usize = 64;
 /// A thread that spins reads its sockets this often.
 const SOCKET_INTERVAL: Duration = Duration::from_micros(40);
+/// And one that goes from one batch to the next, this often.
+const BUSY_SOCKET_INTERVAL: Duration = Duration::from_millis(1);
 /// A ring that has been empty for this long is no longer polled.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(1);
 /// Between two offers of the core to others, while a GPU's work is about to end.
@@ -54,7 +56,6 @@ struct State {
     spinner: Spinner,
     /// Present while the thread spins from one brief batch to the next.
     core: Option<CoresTaken>,
-    sockets_read: Instant,
     pruned: Instant,
 }
 
@@ -88,7 +89,7 @@ impl RingPoller {
     pub(super) fn new() -> Self {
         let (now, spinner) = (Instant::now(), Spinner::new(*CORES));
         let (registered, has_registered, is_polling, sources, spare) = Default::default();
-        let state = State { sources, spare, spinner, core: None, sockets_read: now, pruned: now };
+        let state = State { sources, spare, spinner, core: None, pruned: now };
         Self { registered, has_registered, is_polling, state: Mutex::new(state) }
     }
 
@@ -143,10 +144,10 @@ impl RingPoller {
         is_done: impl Fn() -> bool,
     ) -> bool {
         self.review(state, now);
-        let State { sources, spinner, sockets_read, .. } = state;
-        read_sockets(poller, sockets_read, now);
+        let State { sources, spinner, .. } = state;
+        poller.read_every(SOCKET_INTERVAL, now);
         let has_news = spinner.spin(|now| {
-            now.into_iter().for_each(|now| read_sockets(poller, sockets_read, now));
+            now.into_iter().for_each(|now| poller.read_every(SOCKET_INTERVAL, now));
             self.poll_each(sources) | is_done()
         });
         if !has_news {
@@ -175,7 +176,7 @@ impl RingPoller {
         let state = &mut *self.state.lock();
         self.review(state, now);
         while now < end {
-            read_sockets(poller, &mut state.sockets_read, now);
+            poller.read_every(SOCKET_INTERVAL, now);
             let mut has_news =
                 || is_done() || self.poll_each(&mut state.sources) || awake.was_woken();
             if (0..POLLS_PER_YIELD).any(|_| has_news()) {
@@ -201,11 +202,8 @@ impl RingPoller {
 
     /// For a thread that may never come to wait: reads the rings, and now and then the sockets.
     pub fn keep_up(&self, poller: &Poller, now: Instant) {
+        poller.read_every(BUSY_SOCKET_INTERVAL, now);
         self.poll(now);
-        let mut state = self.state.lock();
-        if now > state.sockets_read + IDLE_TIMEOUT {
-            read_sockets(poller, &mut state.sockets_read, now);
-        }
     }
 
     /// For a thread that goes from one batch to the next.
@@ -261,13 +259,6 @@ impl RingPoller {
         state.sources.drain(..).for_each(|(source, is_active)| source.release(self, is_active));
         state.core = None;
         self.is_polling.store(false, Relaxed);
-    }
-}
-
-fn read_sockets(poller: &Poller, last: &mut Instant, now: Instant) {
-    if now > *last + SOCKET_INTERVAL {
-        *last = now;
-        poller.read_waiting();
     }
 }
 

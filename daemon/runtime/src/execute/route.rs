@@ -5,35 +5,45 @@ use pillion_protocol::{Fallback, Result, fail};
 use pillion_tensor::Layout;
 
 use super::geometry::{Geometry, Size, count_rows};
-use super::instance::Reserves;
+use super::instance::FallbackEngines;
 use super::plan::Plan;
 use super::worker::Part;
 use crate::programs::{Lease, ProgramTable};
 
 pub enum Route {
-    Run(Way),
+    Run(Dispatch),
     /// The best program at hand takes only this many rows at a time.
     Split(usize),
 }
 
-pub struct Way {
+/// The shapes and the program that a batch runs with.
+pub struct Dispatch {
     pub size: Size,
     pub fallback: Option<Fallback>,
     pub program: Option<Lease>,
 }
 
-/// The way of a batch that needs no fallback. It has no missing program compiled.
-pub fn planned(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Gpu) -> Option<Way> {
+/// For a batch that needs no fallback. It has no missing program compiled.
+pub fn planned(
+    plan: &Plan,
+    fallbacks: &FallbackEngines,
+    parts: &[Part],
+    gpu: Gpu,
+) -> Option<Dispatch> {
     let is_regular = |part: &Part| part.request.too_large().is_none() && !part.request.has_failed();
     if !parts.iter().all(is_regular) || (plan.has_fixed_rows && parts[0].rows.is_none()) {
         return None;
     }
-    let Some(programs) = &reserves.programs else {
-        return Some(Way { size: size_on(Some(gpu), plan, parts), fallback: None, program: None });
+    let Some(programs) = &fallbacks.programs else {
+        return Some(Dispatch {
+            size: size_on(Some(gpu), plan, parts),
+            fallback: None,
+            program: None,
+        });
     };
     let size = Size::bucket(plan, parts);
     let program = programs.find(&Geometry::new(plan, parts, size).layouts(parts))?;
-    Some(Way { size, fallback: None, program: Some(program) })
+    Some(Dispatch { size, fallback: None, program: Some(program) })
 }
 
 /// For an engine that takes any shape. A GPU goes by buckets all the same, since each shape needs
@@ -46,8 +56,13 @@ fn size_on(gpu: Option<Gpu>, plan: &Plan, parts: &[Part]) -> Size {
     }
 }
 
-pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>) -> Result<Route> {
-    let run = |size, fallback, program| Ok(Route::Run(Way { size, fallback, program }));
+pub fn choose(
+    plan: &Plan,
+    fallbacks: &FallbackEngines,
+    parts: &[Part],
+    gpu: Option<Gpu>,
+) -> Result<Route> {
+    let run = |size, fallback, program| Ok(Route::Run(Dispatch { size, fallback, program }));
     let on_cpu = || run(Size::least(plan, parts), Some(Fallback::Cpu), None);
     if plan.has_fixed_rows && parts[0].rows.is_none() {
         let most = plan.fewest_rows();
@@ -57,7 +72,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
         );
     }
     if let Some(why) = parts[0].request.too_large() {
-        if reserves.cpu.is_none() {
+        if fallbacks.cpu.is_none() {
             fail!(
                 InvalidRequest,
                 "{why}; set exact_integers = false to accept rounding, or run it on the CPU"
@@ -65,7 +80,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
         }
         return on_cpu();
     }
-    let Some(programs) = &reserves.programs else {
+    let Some(programs) = &fallbacks.programs else {
         return run(size_on(gpu, plan, parts), None, None);
     };
     let bucket = Size::bucket(plan, parts);
@@ -76,7 +91,7 @@ pub fn choose(plan: &Plan, reserves: &Reserves, parts: &[Part], gpu: Option<Gpu>
     match other_bucket(plan, programs, parts).filter(|_| programs.fallbacks.are_allowed) {
         Some((size, _)) if runs(parts, size) > 1 => Ok(Route::Split(size.rows)),
         Some((size, program)) => run(size, Some(Fallback::Bucket), Some(program)),
-        None if reserves.cpu.is_some() => on_cpu(),
+        None if fallbacks.cpu.is_some() => on_cpu(),
         None => Err(missing),
     }
 }

@@ -12,7 +12,7 @@ use pillion_tensor::Tensor;
 use super::devices::Devices;
 use super::executor::Executor;
 use super::gpu::{self, Message};
-use super::instance::{Instance, Label, Reserves};
+use super::instance::{FallbackEngines, Instance, Label};
 use super::launch::Launcher;
 use super::model_queue::{InlineExecutor, ModelQueue};
 use super::plan::Plan;
@@ -42,7 +42,7 @@ pub struct Runner {
 struct ThreadSetup {
     queue: Arc<ModelQueue>,
     instance: Instance,
-    reserves: Reserves,
+    fallbacks: FallbackEngines,
     sample: Option<Vec<Tensor>>,
 }
 
@@ -50,7 +50,7 @@ impl Runner {
     /// Each engine first runs `sample`, if there is one.
     pub fn start(
         instances: &[Instance],
-        reserves: &Reserves,
+        fallbacks: &FallbackEngines,
         plan: Plan,
         label: Label,
         sample: Option<Vec<Tensor>>,
@@ -63,14 +63,14 @@ impl Runner {
                 None => {
                     // One batch can fill a GPU.
                     let concurrency = if instance.gpu.is_some() { 1 } else { instances.len() };
-                    let fills_buckets = reserves.programs.is_some() || instance.gpu.is_some();
+                    let fills_buckets = fallbacks.programs.is_some() || instance.gpu.is_some();
                     runner.add_queue(instance.gpu, devices, concurrency, fills_buckets)?
                 }
             };
             let setup = ThreadSetup {
                 queue,
                 instance: instance.clone(),
-                reserves: reserves.clone(),
+                fallbacks: fallbacks.clone(),
                 sample: sample.clone(),
             };
             match instance.gpu {
@@ -78,7 +78,7 @@ impl Runner {
                 None => runner.add_thread(setup, None, serve)?,
             }
         }
-        if instances[0].model.has_roaming_contexts() {
+        if instances[0].model.has_movable_contexts() {
             *runner.queues[0].inline.lock() =
                 Some(InlineExecutor::new(&instances[0], &runner.plan)?);
         }
@@ -121,7 +121,7 @@ impl Runner {
             (Launcher::new(&setup.instance, gpu, &self.plan), mpsc::channel());
         let receiver = Arc::new(Mutex::new(receiver));
         // A batch that the CPU takes must not keep the next from the GPU.
-        for _ in 0..1 + usize::from(setup.reserves.cpu.is_some()) {
+        for _ in 0..1 + usize::from(setup.fallbacks.cpu.is_some()) {
             let (receiver, inbox) = (receiver.clone(), inbox.clone());
             let serve = move |queue: &Arc<ModelQueue>, executor: &mut Executor| {
                 gpu::serve(queue, executor, &receiver, &inbox)
@@ -129,21 +129,21 @@ impl Runner {
             self.add_thread(setup.clone(), Some(launcher.clone()), serve)?;
         }
         self.launchers.push(launcher.clone());
-        let ThreadSetup { queue, reserves, .. } = setup;
-        inbox.post(Message::Serve(gpu::Instance { queue, reserves, launcher, tasks }));
+        let ThreadSetup { queue, fallbacks, .. } = setup;
+        inbox.post(Message::Serve(gpu::Instance { queue, fallbacks, launcher, tasks }));
         Ok(())
     }
 
     fn add_thread(
         &mut self,
-        ThreadSetup { queue, instance, reserves, sample }: ThreadSetup,
+        ThreadSetup { queue, instance, fallbacks, sample }: ThreadSetup,
         launcher: Option<Arc<Launcher>>,
         serve: impl FnOnce(&Arc<ModelQueue>, &mut Executor) + Send + 'static,
     ) -> Result<()> {
         let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || {
-                match Executor::of(&instance, &plan, &reserves, launcher) {
+                match Executor::of(&instance, &plan, &fallbacks, launcher) {
                     Ok(mut executor) => {
                         if let Some(sample) = sample {
                             let bytes = sample.iter().map(|input| input.data.len()).sum();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pillion_engine::Wanted;
+use pillion_engine::JobOutput;
 use pillion_protocol::{DType, Result};
 use pillion_tensor::{Copier, Tensor};
 
@@ -12,7 +12,7 @@ use super::worker::Part;
 pub struct Scatter<'a> {
     pub geometry: Geometry<'a>,
     /// Which outputs are computed, and where they lie.
-    pub wanted: &'a [Wanted],
+    pub wanted: &'a [JobOutput],
     pub results: &'a [Tensor],
 }
 
@@ -48,7 +48,7 @@ impl Scatter<'_> {
             None => Ok(result.clone()),
         };
         let mut copied = 0;
-        for (slot, (&Wanted { index, .. }, result)) in
+        for (slot, (&JobOutput { index, .. }, result)) in
             self.wanted.iter().zip(self.results).enumerate()
         {
             let Some(at) = request.outputs.iter().position(|asked| asked.index == index) else {

@@ -17,8 +17,6 @@ use super::worker::{Part, Worker};
 use crate::completions::{Completions, InlineQueue};
 use crate::crash_record::Recorder;
 
-/// A thread that goes from one brief batch to the next reads its sockets at least this often.
-const SOCKET_INTERVAL: Duration = Duration::from_millis(1);
 /// After this long of direct calls, the scheduler is asked whether their client is still alone.
 const RESERVATION: Duration = Duration::from_micros(500);
 
@@ -42,17 +40,8 @@ pub fn serve(queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
 /// As [`serve`], where `home` is what stands for `queue` among completions.
 pub fn serve_for(home: &dyn InlineQueue, queue: &Arc<ModelQueue>, worker: &mut impl Worker) {
     let (group, (parts, done)) = (&queue.poll_group, Default::default());
-    let (recorder, mut last_read) = (queue.recorder(), Instant::now());
-    let mut thread = Thread {
-        queue,
-        home,
-        worker,
-        recorder,
-        parts,
-        done,
-        ended: last_read,
-        took: Duration::MAX,
-    };
+    let (recorder, ended, took) = (queue.recorder(), Instant::now(), Duration::MAX);
+    let mut thread = Thread { queue, home, worker, recorder, parts, done, ended, took };
     group.arrive();
     while let Some(running) = thread.next_batch() {
         let (batch, direct) = (running.batch, queue.direct.as_ref());
@@ -65,12 +54,8 @@ pub fn serve_for(home: &dyn InlineQueue, queue: &Arc<ModelQueue>, worker: &mut i
             Some((direct, 0)) => thread.serve_directly(direct, batch),
             // Direct calls start only on an empty queue, so the rings wait while a short one drains.
             Some((_, 1..DIRECT_CALLS)) => {}
+            _ if is_brief => group.rings.keep_up(&group.poller, thread.ended),
             _ => group.rings.poll(thread.ended),
-        }
-        if thread.ended > last_read + SOCKET_INTERVAL && is_brief {
-            group.poller.read_waiting();
-            group.rings.poll(thread.ended);
-            last_read = thread.ended;
         }
     }
     group.leave(Instant::now(), Duration::MAX);

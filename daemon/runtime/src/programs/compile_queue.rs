@@ -163,12 +163,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn exactly_the_planned_and_the_recurring_are_compiled(asked in prop::collection::vec(0..12_usize, 0..40)) {
             let (mut queue, now) = (CompileQueue::new(vec![shape(0)]), Instant::now());

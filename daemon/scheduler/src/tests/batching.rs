@@ -207,8 +207,6 @@ fn an_engine_is_woken_to_stop_however_its_closed_queue_empties() {
 }
 
 proptest! {
-    #![proptest_config(crate::tests::seeded())]
-
     /// The engine takes no time here, so nothing may wait longer than `max_wait`.
     #[test]
     fn every_row_runs_once_in_order_in_time_and_with_its_own_kind(

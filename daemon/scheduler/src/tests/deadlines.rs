@@ -108,7 +108,7 @@ fn refusals_end_by_themselves_and_hopeless_requests_get_little_of_the_device() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 128, ..crate::tests::seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(128))]
 
     /// The last request is timed with no deadline, and then sent with just that much time.
     #[test]

@@ -6,8 +6,6 @@ mod sizing;
 mod tuning;
 mod world;
 
-use proptest::test_runner::{Config, RngSeed};
-
 use super::*;
 
 const MS: Duration = Duration::from_millis(1);
@@ -26,8 +24,4 @@ fn owner([user, container, process, connection]: [u64; 4]) -> Owner {
 
 fn rows(count: usize, class: usize) -> Work {
     Work::Rows { count, bytes_each: 4, class: [class].into_iter().collect() }
-}
-
-fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -298,7 +298,7 @@ fn any_client() -> impl Strategy<Value = Client> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 32, ..crate::tests::seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
     /// The world fails if work waits and no engine is due to wake.
     #[test]

@@ -163,7 +163,7 @@ fn one_run_that_is_held_up_changes_nothing() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 12, ..crate::tests::seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(12))]
 
     #[test]
     fn on_a_gpu_it_finds_the_best_bucket_in_spite_of_slow_first_runs(

@@ -235,7 +235,8 @@ impl Loop {
     fn start_stage(&mut self, at: usize, mut parts: Vec<Part>) -> Stage {
         let Self { gpu, lanes, in_flight, workspace, .. } = self;
         let InFlight { instance, running: Running { run, batch, .. }, .. } = &in_flight[at];
-        let Instance { queue, reserves, launcher, tasks, .. } = &self.instances[*instance].instance;
+        let Instance { queue, fallbacks, launcher, tasks, .. } =
+            &self.instances[*instance].instance;
         let lane = |behind: Option<&Arc<Stream>>| {
             lanes.choose(batch.is_below_share, behind, |lane| depth(in_flight, lane))
         };
@@ -252,10 +253,14 @@ impl Loop {
                     parts,
                 };
             }
-            if let Some(way) = &route::planned(&queue.plan, reserves, &parts, *gpu) {
+            if let Some(dispatch) = &route::planned(&queue.plan, fallbacks, &parts, *gpu) {
                 let report =
                     Report { reason: batch.reason, fallback: None, gpu: Some(*gpu), replay: None };
-                match launcher.replay(workspace, Batch { parts: &mut parts, way, report }, lane) {
+                match launcher.replay(
+                    workspace,
+                    Batch { parts: &mut parts, dispatch, report },
+                    lane,
+                ) {
                     Some(Ok(chain)) => return Stage::OnGpu(vec![chain]),
                     Some(Err(signal)) => after = Some(signal),
                     None => {}
@@ -361,7 +366,7 @@ impl InFlight {
         match self.stage {
             Stage::Fetching { .. } => false,
             // It may be running on the CPU, and then the instance has another thread.
-            Stage::OnThread => instance.reserves.cpu.is_some(),
+            Stage::OnThread => instance.fallbacks.cpu.is_some(),
             Stage::OnGpu(_) => self.timing.is_some_and(|timing| timing.is_nearly_due(now)),
         }
     }

@@ -9,7 +9,7 @@ use pillion_scheduler::RunId;
 use crate::completions::Completions;
 use crate::execute::chain::Chain;
 use crate::execute::device::Device;
-use crate::execute::instance::Reserves;
+use crate::execute::instance::FallbackEngines;
 use crate::execute::launch::Launcher;
 use crate::execute::model_queue::ModelQueue;
 use crate::execute::poll_group::PollGroup;
@@ -36,7 +36,7 @@ pub enum Message {
 /// The loop lets it go once its queue is closed and empty.
 pub struct Instance {
     pub queue: Arc<ModelQueue>,
-    pub reserves: Reserves,
+    pub fallbacks: FallbackEngines,
     pub launcher: Arc<Launcher>,
     /// Last, so that its threads are the ones that free the model.
     pub tasks: mpsc::Sender<(RunId, Task)>,
