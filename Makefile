@@ -14,6 +14,8 @@ export MIGRAPHX_RUN ?= $(UNPACKED_MIGRAPHX)
 # Builds outside .venv find ONNX Runtime through this.
 export VIRTUAL_ENV := $(VENV)
 export ORT_DISABLE_TELEMETRY := 1
+# What a test prints must not depend on how long its loads take.
+export PILLION_QUIET := 1
 
 # `hip`, `cuda`, or nothing on a machine with no GPU.
 GPU ?= $(if $(wildcard /dev/kfd),hip,$(if $(wildcard /dev/nvidiactl),cuda))
@@ -64,7 +66,8 @@ demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 # BASELINE names a commit for the case `baseline` to race against.
 BASELINE_BUILD := $(if $(BASELINE),.cache/baseline/$(shell git rev-parse --short $(BASELINE))/target/release)
 
-bench: setup .cache/fixtures/.made .cache/resnet/.made bench-clients $(BASELINE_BUILD:%=%/noop-rust)
+bench: setup .cache/fixtures/.made .cache/resnet/.made .cache/vad/.installed bench-clients \
+		$(BASELINE_BUILD:%=%/noop-rust)
 	cargo build --locked --release -p pillion-bench
 	$(BASELINE_BUILD:%=PILLION_BASELINE=$(CURDIR)/%) PILLION=$(VENV)/bin/pillion \
 		$(TARGET)/release/pillion-bench $(CASES)
@@ -189,6 +192,11 @@ clean:
 
 .cache/models/.fetched: scripts/fetch_minilm.py | .venv/.runtime
 	.venv/bin/python $< $(@D)
+	touch $@
+
+# Only for the model in its wheel.
+.cache/vad/.installed: | .venv/.runtime
+	$(PIP) --no-deps --target $(@D) silero-vad==6.3
 	touch $@
 
 .cache/fixtures/.made: tests/fixtures/make_models.py .venv/.tests .cache/models/.fetched

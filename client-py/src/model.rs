@@ -161,6 +161,10 @@ impl Model {
         self.model.info().streams
     }
 
+    fn resending(&self) -> Self {
+        Self::new(raw::resending(&self.model))
+    }
+
     fn forget_source(&self) {
         raw::forget_source(&self.model);
     }

@@ -1,12 +1,15 @@
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pillion_protocol::Result;
 
 use crate::Response;
 use crate::link::{Event, Link, Outgoing, Reply, Timing};
 use crate::loan::Loan;
+
+const SILENCE: Duration = Duration::from_secs(2);
 
 /// The caller's end of a request. Dropping it cancels the request.
 pub(crate) struct Call {
@@ -54,15 +57,40 @@ impl Call {
     /// After a wait that ended early, the request goes on.
     pub fn wait_with_progress(&self, report: &mut dyn FnMut(&str)) -> Result<Reply> {
         loop {
-            match self.link.wait(None, |calls| calls.take_event(self.id, None))? {
-                Some(Event::Settled(outcome)) => {
-                    self.has_left.store(true, Relaxed);
-                    return outcome;
-                }
-                Some(Event::Progress(text)) => report(&text),
-                Some(Event::Part(_)) | None => {}
+            if let Some(outcome) = self.wait_until(None, report)? {
+                return outcome;
             }
         }
+    }
+
+    /// Waits for a load or a lookup. If that takes long, a line on standard error says for what.
+    pub fn wait_for_model(&self, model: &str) -> Result<Reply> {
+        let (limit, mut stage) = (Some(Instant::now() + SILENCE), String::new());
+        if let Some(outcome) = self.wait_until(limit, &mut |text| stage = format!(": {text}"))? {
+            return outcome;
+        } else if std::env::var_os("PILLION_QUIET").is_none_or(|it| it.is_empty()) {
+            let _ = writeln!(std::io::stderr(), "pillion: waiting for model {model:?}{stage}");
+        }
+        self.wait_with_progress(&mut |_| ())
+    }
+
+    /// `None` once `limit` has passed.
+    fn wait_until(
+        &self,
+        limit: Option<Instant>,
+        report: &mut dyn FnMut(&str),
+    ) -> Result<Option<Result<Reply>>> {
+        while let Some(event) = self.link.wait(limit, |calls| calls.take_event(self.id, None))? {
+            match event {
+                Event::Settled(outcome) => {
+                    self.has_left.store(true, Relaxed);
+                    return Ok(Some(outcome));
+                }
+                Event::Progress(text) => report(&text),
+                Event::Part(_) => {}
+            }
+        }
+        Ok(None)
     }
 
     /// Waits for a model's answer.

@@ -33,12 +33,17 @@ impl Client {
 
     /// Finds a model by name. Waits while it is loading.
     pub fn model(&self, name: &str) -> Result<Model> {
-        Model::new(&self.link, self.ask(Control::GetModel(name.into()))?.wait()?, None)
+        Model::new(
+            &self.link,
+            self.ask(Control::GetModel(name.into()))?.wait_for_model(name)?,
+            None,
+        )
     }
 
-    /// Sends a model file to the daemon, and waits until it is ready.
+    /// Sends a model file to the daemon, and waits until it is ready. After 2 s it says on standard
+    /// error what it waits for, unless `PILLION_QUIET` is set.
     pub fn load(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        self.load_with_progress(path, options, |_| ())
+        self.load_source(options.source(path.as_ref())?, None)
     }
 
     /// [`Client::load`], calling `report` with a line of text as each stage starts.
@@ -48,7 +53,7 @@ impl Client {
         options: &LoadOptions,
         mut report: impl FnMut(&str),
     ) -> Result<Model> {
-        self.load_source(options.source(path.as_ref())?, &mut report)
+        self.load_source(options.source(path.as_ref())?, Some(&mut report))
     }
 
     /// [`Client::load`] of a model in memory. `file_name` gives its format and its default name.
@@ -58,16 +63,17 @@ impl Client {
         bytes: &[u8],
         options: &LoadOptions,
     ) -> Result<Model> {
-        self.load_source(options.source_of_bytes(file_name, bytes)?, &mut |_| ())
+        self.load_source(options.source_of_bytes(file_name, bytes)?, None)
     }
 
     /// Serves a pipeline under `name`, in place of any other model. `definition` is TOML: what
     /// `[pipelines.NAME]` holds in `pillion.toml`.
     pub fn load_pipeline(&self, name: &str, definition: &str) -> Result<Model> {
-        self.load_source(ModelSource::of_pipeline(name, definition), &mut |_| ())
+        self.load_source(ModelSource::of_pipeline(name, definition), None)
     }
 
-    /// Removes a model for every client, once the requests that it has accepted are answered.
+    /// Removes a model for every client, once the requests that it has accepted are answered. A run
+    /// that goes on for another second is stopped.
     pub fn unload(&self, name: &str) -> Result<()> {
         let outcome = self.ask(Control::Unload(name.into())).and_then(Call::wait).map(drop);
         // Whether or not a daemon heard of it, no later one should get the model from this client.
@@ -154,8 +160,16 @@ impl Client {
         Call::control(&self.link, Outgoing::Control(control))
     }
 
-    fn load_source(&self, source: Arc<ModelSource>, report: &mut dyn FnMut(&str)) -> Result<Model> {
-        let reply = self.ask(Control::Load(source.clone()))?.wait_with_progress(report)?;
+    fn load_source(
+        &self,
+        source: Arc<ModelSource>,
+        report: Option<&mut dyn FnMut(&str)>,
+    ) -> Result<Model> {
+        let call = self.ask(Control::Load(source.clone()))?;
+        let reply = match report {
+            Some(report) => call.wait_with_progress(report)?,
+            None => call.wait_for_model(source.name.as_ref().unwrap_or(&source.path))?,
+        };
         Model::new(&self.link, reply, Some(source))
     }
 }

@@ -21,7 +21,7 @@ pub struct LoadOptions {
 
 /// What a `Load` says, kept so that a later daemon can be told too.
 pub(crate) struct ModelSource {
-    path: String,
+    pub path: String,
     file: Option<File>,
     pub name: Option<String>,
     settings: String,
@@ -58,6 +58,11 @@ impl LoadOptions {
     /// How many batches can run at once.
     pub fn instances(self, count: u32) -> Self {
         self.set("instances", count.to_string())
+    }
+
+    /// The most threads that one run takes on the CPU. By default that is tuned.
+    pub fn threads(self, count: u32) -> Self {
+        self.set("threads", count.to_string())
     }
 
     /// Lets requests whose lengths along `axis` fall in the same bucket share a batch.

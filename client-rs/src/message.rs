@@ -25,6 +25,7 @@ pub(crate) struct Message<'a> {
     /// 0 unless the caller takes a stream.
     pub window: u32,
     pub may_move: bool,
+    pub is_resent: bool,
 }
 
 /// What the inventory knows of a message's model when it is sent.
@@ -57,6 +58,7 @@ impl Message<'_> {
             inline_limit: self.inline_limit,
             window: self.window,
             may_move: self.may_move,
+            is_resent: self.is_resent,
         }
     }
 
@@ -99,6 +101,7 @@ impl Message<'_> {
                 handle: if follows_swaps { self.model } else { 0 },
                 window: self.window,
                 may_move: self.may_move,
+                resent: self.is_resent,
                 latest_only: self.latest_of.is_some(),
                 stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }

@@ -16,6 +16,7 @@ pub struct Model {
     pub(crate) claim: Arc<Claim>,
     info: Arc<ModelInfo>,
     pub(crate) is_pinned: bool,
+    pub(crate) is_resent: bool,
     pub(crate) sizes: Arc<OutputSizes>,
 }
 
@@ -32,7 +33,7 @@ impl Model {
         let served = ServedModel::new(&info, is_pinned, source);
         let id = link.outbox.lock().add_model(link.new_id(), served, connection);
         let (claim, sizes) = (Arc::new(link.claim(id)), Arc::default());
-        Ok(Self { claim, link, info: info.into(), is_pinned, sizes })
+        Ok(Self { claim, link, info: info.into(), is_pinned, is_resent: false, sizes })
     }
 
     /// Its name, inputs and outputs, as they were when it was found.

@@ -207,6 +207,7 @@ impl<'a> Request<'a> {
             inline_limit,
             window: 0,
             may_move: loan.may_move,
+            is_resent: model.is_resent,
         };
         Ok((message, loan, slots))
     }

@@ -3365,6 +3365,7 @@ impl<'a> Infer<'a> {
   pub const VT_MAY_MOVE: ::flatbuffers::VOffsetT = 26;
   pub const VT_LAST_SEEN: ::flatbuffers::VOffsetT = 28;
   pub const VT_HANDLE: ::flatbuffers::VOffsetT = 30;
+  pub const VT_RESENT: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3388,6 +3389,7 @@ impl<'a> Infer<'a> {
     if let Some(x) = args.outputs { builder.add_outputs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.model { builder.add_model(x); }
+    builder.add_resent(args.resent);
     builder.add_may_move(args.may_move);
     builder.add_latest_only(args.latest_only);
     builder.finish()
@@ -3506,6 +3508,15 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Infer::VT_HANDLE, Some(0)).unwrap()}
   }
+  /// A crash has interrupted it once. It runs with nobody beside it, and a second crash that it is at
+  /// counts in place of the first.
+  #[inline]
+  pub fn resent(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Infer::VT_RESENT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3528,6 +3539,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<bool>("may_move", Self::VT_MAY_MOVE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("last_seen", Self::VT_LAST_SEEN, false)?
      .visit_field::<u64>("handle", Self::VT_HANDLE, false)?
+     .visit_field::<bool>("resent", Self::VT_RESENT, false)?
      .finish();
     Ok(())
   }
@@ -3547,6 +3559,7 @@ pub struct InferArgs<'a> {
     pub may_move: bool,
     pub last_seen: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub handle: u64,
+    pub resent: bool,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3566,6 +3579,7 @@ impl<'a> Default for InferArgs<'a> {
       may_move: false,
       last_seen: None,
       handle: 0,
+      resent: false,
     }
   }
 }
@@ -3632,6 +3646,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Infer::VT_HANDLE, handle, 0);
   }
   #[inline]
+  pub fn add_resent(&mut self, resent: bool) {
+    self.fbb_.push_slot::<bool>(Infer::VT_RESENT, resent, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3664,6 +3682,7 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("may_move", &self.may_move());
       ds.field("last_seen", &self.last_seen());
       ds.field("handle", &self.handle());
+      ds.field("resent", &self.resent());
       ds.finish()
   }
 }

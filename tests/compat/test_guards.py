@@ -148,7 +148,9 @@ def test_a_caller_that_sends_all_of_a_refused_body_still_reads_why(gateway):
     host, port = gateway.http.split(":")
     body = bytes(32 * BODY_SIZE)
     with socket.create_connection((host, int(port)), PATIENCE) as link:
-        link.sendall(f"POST {INFER} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        link.sendall(
+            f"POST {INFER} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        )
         reply = link.makefile("rb").read()
     assert reply.startswith(b"HTTP/1.1 413") and b"Connection: close" in reply
 
@@ -166,3 +168,15 @@ def test_deep_nesting_is_refused(gateway, key):
     tensor = ",".join(f'"{name}":{value}' for name, value in fields.items())
     assert fetch(gateway, INFER, f'{{"inputs":[{{{tensor}}}]}}'.encode())[0] == 400
     assert fetch(gateway, "/v2/health/ready")[0] == 200
+
+
+def test_a_body_counts_against_the_quota_before_it_is_whole(tmp_path, protocol):
+    # Once whole, the gRPC body would be refused for its model instead.
+    with (
+        serving(tmp_path, 'quotas.process.held_bytes = "2 MiB"') as server,
+        Client(server, protocol) as client,
+    ):
+        name = "absent" if protocol == "grpc" else "identity"
+        with pytest.raises(InferenceServerException, match="held_bytes"):
+            client.infer(name, {"input": np.zeros(8 << 20, np.uint8)})
+        assert_serves(client)

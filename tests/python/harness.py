@@ -91,7 +91,7 @@ def assert_agree(actual, expected, tolerance=1e-5):
 
 
 class Daemon:
-    def __init__(self, folder, *arguments, prefix=(), program=PILLION):
+    def __init__(self, folder, *arguments, prefix=(), program=PILLION, slice="2s"):
         self.folder = folder
         self.socket = folder / "socket"
         self.environment = {**os.environ, "PILLION_SOCKET": str(self.socket)}
@@ -99,7 +99,7 @@ class Daemon:
         self.log = Path(tempfile.mkdtemp(dir=folder)) / "log"
         with self.log.open("w") as log:
             # With a long slice, no batch's size depends on how fast the machine is.
-            command = [*prefix, program, "serve", "--slice", "2s", *arguments]
+            command = [*prefix, program, "serve", "--slice", slice, *arguments]
             self.process = subprocess.Popen(command, stderr=log, env=self.environment, cwd=folder)
 
     def wait_until_listening(self):

@@ -272,3 +272,14 @@ def test_rapidocr_reads_the_same_text_as_without_pillion(place, monkeypatch):
     assert json.loads(succeeded(shared)) == json.loads(alone) == picture.LINES
     assert "not shared" not in shared.stderr
     assert [model["requests"] > 0 for model in place.status()["models"]] == [True] * 3
+
+
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
+def test_a_daemon_that_was_stopped_is_started_again(place, end):
+    code = f"{PRINT_DOUBLED}input()\n{PRINT_DOUBLED.removeprefix(DOUBLE)}"
+    with place.spawn("run", "--", sys.executable, "-c", code) as program:
+        assert program.stdout.readline() == DOUBLED
+        (daemon,) = place.daemons()
+        os.kill(daemon, end)
+        eventually(lambda: not place.daemons())
+        assert program.communicate("\n", PATIENCE)[0] == DOUBLED

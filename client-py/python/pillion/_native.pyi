@@ -48,6 +48,7 @@ class Client:
 class Model:
     fingerprint: int
     streams: bool
+    def resending(self) -> Model: ...
     def forget_source(self) -> None: ...
     def info(
         self,

@@ -12,8 +12,8 @@ use crate::ErrorKind;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// The least time that a daemon which is listening gets to answer.
-const GREETING_TIME: Duration = Duration::from_secs(10);
+/// The least time that a daemon which is listening gets to answer: with no timeout, and with one.
+const GREETING_TIMES: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(1)];
 
 pub(crate) struct Dialer {
     path: PathBuf,
@@ -22,6 +22,7 @@ pub(crate) struct Dialer {
     name: String,
     /// How long to wait for a daemon, once its loss is noticed.
     reconnect_timeout: Duration,
+    greeting_time: Duration,
     /// `None` is never.
     gives_up_at: Option<Instant>,
     /// The start of the present run of attempts.
@@ -50,6 +51,7 @@ impl Dialer {
             is_default_path,
             name,
             reconnect_timeout,
+            greeting_time: GREETING_TIMES[usize::from(!timeout.is_zero())],
             gives_up_at: Instant::now().checked_add(timeout),
             trying_since: None,
             pause: FIRST_PAUSE,
@@ -63,6 +65,8 @@ impl Dialer {
     }
 
     pub(super) fn note_loss(&mut self) {
+        // A successor that is starting has its GPUs to open first.
+        self.greeting_time = GREETING_TIMES[0];
         self.gives_up_at = Instant::now().checked_add(self.reconnect_timeout);
     }
 
@@ -78,10 +82,10 @@ impl Dialer {
         let (error, limit) = match self.open() {
             Ok(socket) => {
                 self.check_listener(&socket)?;
-                self.alarm = at_least(now + GREETING_TIME);
+                self.alarm = at_least(now + self.greeting_time);
                 return Ok(Some(socket));
             }
-            Err(Errno::AGAIN) => (self.no_answer(), at_least(since + GREETING_TIME)),
+            Err(Errno::AGAIN) => (self.no_answer(), at_least(since + self.greeting_time)),
             Err(Errno::NOENT | Errno::CONNREFUSED) => {
                 let error = error!(
                     Unavailable,

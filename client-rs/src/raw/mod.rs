@@ -38,6 +38,13 @@ pub const DTYPES: [DType; 14] = {
     ]
 };
 
+/// The same model, for requests that a crash has interrupted once.
+pub fn resending(model: &Model) -> Model {
+    let mut resending = model.clone();
+    resending.is_resent = true;
+    resending
+}
+
 /// The bytes that a tensor of numbers takes.
 pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
     shape::checked_size(dtype, shape)?

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct QuarantineList {
-    /// Processes, by key.
+    /// Processes by key, and by fingerprint the models that were loading.
     pub suspects: Vec<u64>,
     /// With the process's key, or the model's fingerprint.
     pub quarantined: Vec<(u64, Quarantine)>,

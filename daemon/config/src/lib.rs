@@ -32,6 +32,7 @@ pub use self::gateway::{Address, GatewaySettings, Port};
 pub use self::names::{
     builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
 };
+pub use self::pad::Pad;
 pub use self::pipeline::{Definition, StepDefinition, Wiring};
 pub use self::preprocess::Preprocess;
 pub use self::provider::{OfferSettings, Program, START_TIMEOUT};

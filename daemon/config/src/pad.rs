@@ -38,6 +38,11 @@ fn buckets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize>, D::
 }
 
 impl Pad {
+    /// For sentences. Longer ones keep a CPU busy by themselves.
+    pub fn automatic() -> Self {
+        Self { axis: Count(1), buckets: vec![32, 64, 128], fill: None }
+    }
+
     /// Every input whose axis is free gets padded. Which outputs to trim is still open.
     pub fn resolve(&self, signature: &Signature) -> Result<Padding> {
         let (axis, ports) = (self.axis.0, &signature.inputs);
@@ -59,7 +64,7 @@ impl Pad {
             let specs = ports.iter().map(Port::spec).join(", ");
             fail!(InvalidRequest, "pad: axis {axis} is free in no input; the inputs are {specs}");
         }
-        Ok(Padding { axis, buckets: self.buckets.clone(), fills, trimmed: Vec::new() })
+        Ok(Padding { axis, buckets: self.buckets.clone(), fills, trimmed: Vec::new(), mask: None })
     }
 
     fn fill(&self, port: &Port) -> Result<Vec<u8>> {

@@ -12,6 +12,7 @@ use super::preprocess::{self, Preprocess};
 use super::values::{Count, parse, size, time, wait};
 
 pub const RUN_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_BATCH: usize = 32;
 /// `graph_memory` by default is one part in this many of the GPU.
 const GRAPHS_SHARE: usize = 16;
 
@@ -24,14 +25,17 @@ pub struct Settings {
     /// False keeps every request alone and whole, whatever the check at load finds.
     /// True is the user's word that no row affects another.
     pub batch: Option<bool>,
-    pub max_batch: Count<65_536>,
+    /// Only one that is set cuts a larger request.
+    pub max_batch: Option<Count<65_536>>,
     /// Setting it, even to 0, keeps batching from tuning itself.
     #[serde(deserialize_with = "wait")]
     pub max_wait: Option<Duration>,
     #[serde(deserialize_with = "time")]
     pub latency_target: Option<Duration>,
-    /// By default, one on each GPU that has room, or one on the CPU.
+    /// By default, one on each GPU that has room, or on the CPU as many as are of use.
     pub instances: Option<Count<64>>,
+    /// The most that one run takes on the CPU.
+    pub threads: Option<Count<1024>>,
     pub pad: Option<Pad>,
     #[serde(deserialize_with = "preprocess::checked")]
     pub preprocess: Option<Preprocess>,
@@ -71,10 +75,11 @@ impl Default for Settings {
             path: None,
             engine: None,
             batch: None,
-            max_batch: Count(32),
+            max_batch: None,
             max_wait: None,
             latency_target: None,
             instances: None,
+            threads: None,
             pad: None,
             preprocess: None,
             keep_memory: true,
@@ -95,6 +100,10 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn max_batch(&self) -> usize {
+        self.max_batch.map_or(MAX_BATCH, |rows| rows.0)
+    }
+
     /// On a GPU with so much memory. `None` if nothing is to be replayed.
     pub fn graph_memory(&self, of_gpu: usize) -> Option<usize> {
         self.replay.then(|| self.graph_memory.map_or(of_gpu / GRAPHS_SHARE, |size| size.0 as usize))

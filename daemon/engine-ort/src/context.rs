@@ -6,17 +6,18 @@ use std::ptr;
 use std::sync::Arc;
 
 use ort::AsPointer;
-use ort::session::RunOptions;
 use ort::sys::OrtValue;
-use pillion_engine::{Context, Job, can_bind};
+use pillion_engine::{Context, Interrupt, Job, can_bind};
 use pillion_gpu::Stream;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{DType, Result};
+use pillion_protocol::{DType, ErrorKind, Result};
 use pillion_tensor::{Few, Layout, Pool, Tensor, memory_error};
 
+use crate::allocator::with_memory;
+use crate::run_options::RunControl;
 use crate::session::Session;
 use crate::shapes::OutputShapes;
-use crate::status::{call, ort_error};
+use crate::status::call;
 use crate::value::{Value, ValueCache};
 
 /// On the CPU, a larger output is left to ONNX Runtime's allocator, which `keeps_memory` governs.
@@ -25,9 +26,8 @@ const POOLED_BYTES: usize = 64 << 10;
 pub struct OrtContext {
     values: ValueCache,
     arguments: Arguments,
-    waiting: RunOptions,
-    /// With these, a run returns once its work is in the stream.
-    not_waiting: RunOptions,
+    control: Arc<RunControl>,
+    threads: usize,
     pool: Pool,
     shapes: OutputShapes,
     session: Arc<Session>,
@@ -45,13 +45,11 @@ struct Arguments {
 
 impl OrtContext {
     pub fn new(session: Arc<Session>) -> Result<Self> {
-        let waiting = RunOptions::new().map_err(ort_error)?;
-        let mut not_waiting = RunOptions::new().map_err(ort_error)?;
-        not_waiting.disable_device_sync().map_err(ort_error)?;
+        let (control, threads) = (Arc::new(RunControl::new()?), session.options.threads);
         let input_names = session.input_names.iter().map(|name| name.as_ptr()).collect();
         let arguments = Arguments { input_names, ..Arguments::default() };
         let (values, (pool, shapes)) = (ValueCache::new(session.gpu())?, Default::default());
-        Ok(Self { values, arguments, waiting, not_waiting, pool, shapes, session })
+        Ok(Self { values, arguments, control, threads, pool, shapes, session })
     }
 
     /// An output that is given no place is allocated by the run. On a GPU it is also copied to the
@@ -73,7 +71,9 @@ impl OrtContext {
     /// After a failure, `results` is as it was, and nothing is still running.
     fn attempt(&mut self, job: &Job, results: &mut Vec<Tensor>) -> Result<()> {
         let earlier = results.len();
-        let outcome = self.run(job).and_then(|()| self.collect(job, results));
+        let outcome = with_memory(self.session.options.keeps_memory, || self.run(job))
+            .map_err(|error| self.control.reason_to_stop().unwrap_or(error))
+            .and_then(|()| self.collect(job, results));
         self.values.trim();
         match outcome {
             Ok(()) => self.shapes.learn(job, &results[earlier..]),
@@ -105,13 +105,15 @@ impl OrtContext {
         let is_all_on_device = self.session.stream.is_some()
             && tensors(job).all(|tensor| tensor.data.gpu().is_some())
             && !outputs.contains(&ptr::null_mut());
-        let options = if is_all_on_device { &self.not_waiting } else { &self.waiting };
+        let options =
+            if is_all_on_device { &self.control.not_waiting } else { &self.control.waiting };
+        let session = self.session.with_threads(self.threads);
         // SAFETY: each array has the length given and outlives the call. So does the memory under
         // each value, and the stream goes on to hold any that the run has not finished with. A
         // session may run on several threads at once.
         unsafe {
             call!(Run(
-                self.session.raw.ptr().cast_mut(),
+                session.raw.ptr().cast_mut(),
                 options.ptr(),
                 input_names.as_ptr(),
                 inputs.as_ptr(),
@@ -151,6 +153,14 @@ impl Context for OrtContext {
         self.session.gpu()
     }
 
+    fn set_threads(&mut self, threads: usize) {
+        self.threads = threads;
+    }
+
+    fn interrupt(&self) -> Option<Arc<dyn Interrupt>> {
+        Some(self.control.clone())
+    }
+
     fn can_bind(&self, tensor: &Tensor) -> bool {
         let is_for_host = tensor.layout.dtype == DType::Bytes || tensor.data.is_empty();
         can_bind(self.memory().filter(|_| !is_for_host), tensor)
@@ -165,7 +175,7 @@ impl Context for OrtContext {
         self.offer_own_memory(job)?;
         let outcome = self.attempt(job, results);
         // An offer of the wrong shape fails the whole run.
-        if outcome.is_err()
+        if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Overloaded)
             && job.outputs.iter().any(|wanted| wanted.offer.is_some())
             && !self.stream().is_some_and(|stream| stream.is_capturing())
         {

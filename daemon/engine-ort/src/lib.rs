@@ -3,9 +3,11 @@
 //! It may touch that library, NVIDIA's, and the memory and the stream of a job. It knows nothing of
 //! requests or clients.
 
+mod allocator;
 mod context;
 mod cuda;
 mod library;
+mod run_options;
 mod session;
 mod shapes;
 mod status;
@@ -13,14 +15,14 @@ mod value;
 
 use std::sync::Arc;
 
-use pillion_engine::{Backend, Context, Model, OnnxModel, Options};
+use pillion_engine::{Backend, Context, Model, OnnxModel, Options, ThreadCounts};
 use pillion_memory::device::Gpu;
 use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 
 use self::context::OrtContext;
 pub use self::cuda::HOW_TO_GET_CUDA;
-pub use self::library::{check_library, set_threads, threads};
+pub use self::library::{check_library, set_threads, threads, version};
 use self::session::Session;
 
 pub enum OnnxRuntime {
@@ -43,13 +45,18 @@ impl Backend for OnnxRuntime {
         gpu: Option<Gpu>,
         options: Options,
     ) -> Result<Arc<dyn Model>> {
-        Ok(Arc::new(Session::open(model, gpu, &options)?))
+        Ok(Arc::new(Session::open(model, gpu, options)?))
     }
 }
 
 impl Model for Session {
     fn signature(&self) -> &Signature {
         &self.signature
+    }
+
+    /// A second session would draw the first one's random numbers again.
+    fn thread_counts(&self) -> Option<&dyn ThreadCounts> {
+        (self.stream.is_none() && !self.draws).then_some(self)
     }
 
     fn has_movable_contexts(&self) -> bool {

@@ -41,7 +41,7 @@ pub fn environment() -> Result<&'static Environment> {
              or set ORT_DYLIB_PATH to its library"
         )
     })?;
-    // One pool serves all models, or each would start a thread for every core.
+    // For the sessions that have no pool of their own.
     let threads = threads();
     let environment = GlobalThreadPoolOptions::default()
         .with_intra_threads(threads)
@@ -50,6 +50,7 @@ pub fn environment() -> Result<&'static Environment> {
         .map_err(|cause| error!(ModelError, "cannot start ONNX Runtime: {cause}"))?;
     // Its errors come back from the calls; a client's bad request is not for the daemon's log.
     environment.set_log_level(LogLevel::Fatal);
+    crate::allocator::register(&environment)?;
     tracing::info!(library = ?path, threads, "ONNX Runtime started");
     Ok(ENVIRONMENT.get_or_init(|| environment))
 }
@@ -57,6 +58,11 @@ pub fn environment() -> Result<&'static Environment> {
 /// Starts it, and says which library it is.
 pub fn check_library() -> Result<PathBuf> {
     environment().map(|_| find())
+}
+
+/// Starts it, and says which build it is.
+pub fn version() -> Option<String> {
+    environment().ok().map(|_| format!("{} {}", find().display(), ort::info()))
 }
 
 pub fn find() -> PathBuf {

@@ -19,7 +19,7 @@ use pillion_gpu::{Graph, Stream};
 use pillion_memory::device::Gpu;
 use pillion_memory::{ALIGNMENT, Span};
 pub use pillion_onnx::session_options::{Optimization, SessionOptions};
-use pillion_protocol::Result;
+use pillion_protocol::{Error, Result};
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Copier, Layout, Tensor, memory_error};
 
@@ -46,11 +46,18 @@ pub struct Options {
     /// Whether float32 products may round their factors to 10 bits.
     pub allows_tf32: bool,
     pub session: SessionOptions,
+    /// The most that one run takes on the CPU.
+    pub threads: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { keeps_memory: true, allows_tf32: false, session: SessionOptions::default() }
+        Self {
+            keeps_memory: true,
+            allows_tf32: false,
+            session: SessionOptions::default(),
+            threads: 1,
+        }
     }
 }
 
@@ -60,6 +67,11 @@ pub trait Model: Send + Sync {
 
     /// Present if it runs only the shapes that it has been given a compiled program for.
     fn programs(&self) -> Option<&dyn Programs> {
+        None
+    }
+
+    /// Present if its runs can be given other numbers of threads than it was loaded with.
+    fn thread_counts(&self) -> Option<&dyn ThreadCounts> {
         None
     }
 
@@ -91,6 +103,23 @@ pub trait Programs {
 
     /// No job may be using it.
     fn remove(&self, inputs: &[Layout]);
+}
+
+/// Each number of threads may need a copy of the weights, so either call can take seconds.
+pub trait ThreadCounts {
+    /// `model` is the one that it was loaded from.
+    fn open(&self, model: &OnnxModel, threads: usize) -> Result<()>;
+
+    /// Runs that have begun go on. The last number stays.
+    fn close(&self, threads: usize);
+
+    fn copies(&self) -> usize;
+}
+
+/// Stops a context's runs from another thread, between two of their operators.
+pub trait Interrupt: Send + Sync {
+    /// They fail with `reason`, until it is `None` again.
+    fn set(&self, reason: Option<Error>);
 }
 
 /// One run, and the memory that it is bound to.
@@ -145,6 +174,13 @@ pub trait Context {
 
     /// Memory for that input of the next job, if it can use no other. It lies on `gpu`.
     fn make_room(&mut self, _input: usize, _gpu: Option<Gpu>, _len: usize) -> Option<Result<Span>> {
+        None
+    }
+
+    /// For its next runs, if its model is open with that many.
+    fn set_threads(&mut self, _threads: usize) {}
+
+    fn interrupt(&self) -> Option<Arc<dyn Interrupt>> {
         None
     }
 

@@ -36,6 +36,9 @@ pub(crate) const SAFE_ON_GPU: [Distribution; 4] = [
     DISTRIBUTIONS[2],
 ];
 
+/// A mask with no holes, and one with many.
+pub const FOR_MASKS: [Distribution; 2] = [DISTRIBUTIONS[0], DISTRIBUTIONS[2]];
+
 pub const NOT_A_NUMBER: Distribution =
     Distribution { floats: (f64::NAN, f64::NAN), integers: (1, 1) };
 

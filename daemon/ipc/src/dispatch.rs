@@ -1,18 +1,14 @@
 //! What each message from a client means.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use pillion_access::Access;
-use pillion_config::{Settings, is_builtin};
 use pillion_memory::{Region, ring};
-use pillion_models::{Cause, Event, LoadRequest, Models, Origin};
-use pillion_protocol::{
-    Builder, Frame, ModelInfo, PIPELINE, Result, VERSION, body, fail, limits, printable, wire,
-};
+use pillion_models::Models;
+use pillion_protocol::{Builder, Frame, Result, VERSION, body, fail, limits, printable, wire};
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::{Status, trace};
 use pillion_runtime::quota::Resource;
@@ -20,6 +16,7 @@ use pillion_runtime::quota::Resource;
 use super::calls::Calls;
 use super::clients::Clients;
 use super::importer::Importer;
+use super::loads::{find_model, load_request};
 use super::peer::Peer;
 use super::regions::Regions;
 
@@ -158,12 +155,18 @@ impl Dispatcher {
         } else if message.body_as_return().is_some() || id == 0 {
             // What follows is only of use with its reply.
         } else if let Some(request) = message.body_as_get_model() {
-            find_model(id, request.name(), services, peer)?;
+            find_model(id, request.name(), &services.models, peer)?;
         } else if let Some(request) = message.body_as_load() {
             let stays = |name: &&str| services.models.has_precedence(name, request.fingerprint());
             match request.name().filter(|_| request.if_absent()).filter(stays) {
-                Some(name) => find_model(id, name, services, peer)?,
-                None => services.models.load(load_request(id, request, descriptor, peer)?)?,
+                Some(name) => find_model(id, name, &services.models, peer)?,
+                None => services.models.load(load_request(
+                    id,
+                    request,
+                    descriptor,
+                    peer,
+                    &services.models,
+                )?)?,
             }
         } else if let Some(request) = message.body_as_provide() {
             provide(id, request, services, peer)?;
@@ -211,16 +214,6 @@ fn send_status(id: u64, services: &Services, peer: &Arc<Peer>) -> Result<()> {
     Ok(())
 }
 
-fn find_model(id: u64, name: &str, services: &Services, peer: &Arc<Peer>) -> Result<()> {
-    let (claim, asker) = (peer.account().claim(Resource::Requests, 1)?, Arc::downgrade(peer));
-    let waiter = Box::new(move |info: Result<&ModelInfo>| {
-        drop(claim);
-        reply_with_model(&asker, id, info)
-    });
-    services.models.when_loaded(name, &peer.rights(), waiter);
-    Ok(())
-}
-
 fn provide(
     id: u64,
     request: wire::Provide<'_>,
@@ -246,54 +239,4 @@ fn provide(
         }
     });
     Ok(())
-}
-
-fn load_request(
-    id: u64,
-    request: wire::Load<'_>,
-    descriptor: Option<OwnedFd>,
-    peer: &Arc<Peer>,
-) -> Result<LoadRequest> {
-    let (path, rights) = (PathBuf::from(request.path()), peer.rights());
-    rights.check_load()?;
-    if !(path.is_absolute() || is_builtin(&path)) || request.path().len() > libc::PATH_MAX as usize
-    {
-        fail!(InvalidRequest, "expected an absolute path or builtin:NAME, got {path:?}");
-    }
-    let settings = request.settings().unwrap_or_default();
-    match request.path() {
-        PIPELINE if request.name().is_none() => fail!(InvalidRequest, "a pipeline needs a name"),
-        // It can be long, so the loader reads it.
-        PIPELINE => {}
-        _ => drop(Settings::parse(settings)?),
-    }
-    let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
-    let cause = Cause::Client(rights, peer.account().claim(Resource::Loads, 1)?);
-    let peer = Arc::downgrade(peer);
-    Ok(LoadRequest {
-        name: request.name().map(str::to_owned),
-        origin: Origin {
-            file,
-            loader,
-            is_unnamed: request.name().is_none(),
-            is_swap: request.name().is_some() && !request.if_absent(),
-            fingerprint: Some(request.fingerprint()).filter(|&it| it != 0),
-            ..Origin::new(&path, settings)
-        },
-        cause,
-        listener: Box::new(move |event| match event {
-            Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
-            Event::Done(info) => reply_with_model(&peer, id, info),
-        }),
-    })
-}
-
-/// The reference is weak so that a slow load keeps nothing of a client that has left.
-fn reply_with_model(peer: &Weak<Peer>, id: u64, info: Result<&ModelInfo>) {
-    if let Some(peer) = peer.upgrade() {
-        peer.reply(
-            id,
-            info.map(|info| |builder: &mut Builder| wire::ModelInfo::encode(builder, info)),
-        );
-    }
 }

@@ -19,6 +19,7 @@ use super::regions::Regions;
 pub struct Terms {
     priority: i32,
     stream: Option<u64>,
+    is_resent: bool,
 }
 
 impl Terms {
@@ -28,11 +29,14 @@ impl Terms {
             fail!(InvalidRequest, "a stream's key has at most {limit} bytes, got {}", key.len());
         }
         let hash = || BuildHasherDefault::<DefaultHasher>::new().hash_one(key);
-        Ok(Self { priority: infer.priority(), stream: infer.latest_only().then(hash) })
+        let stream = infer.latest_only().then(hash);
+        Ok(Self { priority: infer.priority(), stream, is_resent: infer.resent() })
     }
 
     pub fn urgency(self, rights: &Rights, arrived: Instant, timeout_us: u64) -> Urgency {
-        Urgency { stream: self.stream, ..rights.urgency(self.priority, arrived, timeout_us) }
+        let mut urgency = rights.urgency(self.priority, arrived, timeout_us);
+        urgency.owner.is_suspect |= self.is_resent;
+        Urgency { stream: self.stream, ..urgency }
     }
 }
 
@@ -69,8 +73,18 @@ pub fn request(
         builder.output(name, place, expected.transpose().map_err(context)?)?;
     }
     let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
-    let may_move = infer.may_move();
-    let ticket = Ticket { id, uid, pid, is_pinned, is_kept, may_move, window, ..Ticket::default() };
+    let (may_move, is_resent) = (infer.may_move(), infer.resent());
+    let ticket = Ticket {
+        id,
+        uid,
+        pid,
+        is_pinned,
+        is_kept,
+        may_move,
+        is_resent,
+        window,
+        ..Ticket::default()
+    };
     builder.finish(peer, ticket, urgency, infer.inline_limit() as usize, Some(pool))
 }
 

@@ -7,6 +7,7 @@ mod clients;
 mod dispatch;
 mod importer;
 mod infer;
+mod loads;
 mod offer;
 mod peer;
 mod regions;

@@ -16,8 +16,8 @@ use pillion_runtime::completions::Completions;
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::{ClientStatus, Receipt, Tally};
 use pillion_runtime::quota::{Account, Claim, Resource};
-use pillion_runtime::request::{Answer, Control, Home, ResponseSink, Room, Ticket};
-use pillion_tensor::memory_error;
+use pillion_runtime::request::{Answer, Control, Home, RequestKey, ResponseSink, Room, Ticket};
+use pillion_tensor::{check_memory, memory_error};
 use rustix::net::Shutdown;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -166,13 +166,13 @@ impl Peer {
         task.upgrade().map(|task| Completions::scope(|done| task.credit(parts, done)))
     }
 
-    /// Fails a request, or all of them, unless an engine has it already.
+    /// Fails a request, or all of them. One that an engine has goes on while its batch is of use to others.
     pub fn cancel(&self, id: Option<u64>, devices: &Devices) {
         let matches = |other| id.is_none_or(|id| id == other);
         Completions::scope(|done| {
             let reason = error!(Cancelled, "the request was cancelled");
             self.cancel_controlled(|id, _| matches(id), &reason, done);
-            devices.cancel(self.id, |it| it.is_from(self) && matches(it.ticket.id), done);
+            devices.cancel(self.id, RequestKey::new(self, id), done);
         });
     }
 
@@ -429,7 +429,9 @@ impl ResponseSink for Peer {
     fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
         let (state, mut refusal) = (&mut *self.state.lock(), None);
         let admit = |span: Span| {
-            let holding = state.account.hold(&[(Resource::HeldBytes, span.len())]);
+            let hold = |_| state.account.hold(&[(Resource::HeldBytes, span.len())]);
+            // Its pages are counted against the daemon, which touches them first.
+            let holding = check_memory(room.size).and_then(hold);
             let holding = holding.map_err(|error| refusal = Some(error)).ok()?;
             state.next_region += 1;
             Some((state.next_region, span.guarded_by(holding)))
@@ -460,7 +462,10 @@ impl ResponseSink for Peer {
     fn set_control(&self, ticket: Ticket, task: Weak<dyn Control>, done: &mut Completions) {
         let controls = Controlled { task, unread: (ticket.window > 0).then_some(0) };
         // Against the protocol, a client may use an id twice. Neither may then be out of reach.
-        let displaced = self.state.lock().controls.insert(ticket.id, controls);
+        let mut state = self.state.lock();
+        state.forget_control(ticket.id);
+        let displaced = state.controls.insert(ticket.id, controls);
+        drop(state);
         if let Some(task) = displaced.and_then(|it| it.task.upgrade()) {
             task.cancel(&error!(InvalidRequest, "a later request has the same id"), done);
         }

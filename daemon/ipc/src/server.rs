@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pillion_protocol::{Error, error, limits};
 use tokio::net::UnixListener;
+use tokio::sync::watch;
 
 use super::dispatch::Services;
 use super::peer::Peer;
@@ -16,24 +17,42 @@ use super::session::Session;
 pub struct Server {
     pub services: Arc<Services>,
     is_dying: AtomicBool,
+    listener: watch::Sender<Option<Arc<UnixListener>>>,
 }
 
 impl Server {
     pub fn new(services: Services) -> Arc<Self> {
-        Arc::new(Self { services: Arc::new(services), is_dying: AtomicBool::new(false) })
+        Arc::new(Self {
+            services: Arc::new(services),
+            is_dying: AtomicBool::new(false),
+            listener: watch::Sender::new(None),
+        })
+    }
+
+    /// In place of any earlier socket.
+    pub fn listen(&self, listener: UnixListener) {
+        self.listener.send_replace(Some(Arc::new(listener)));
+    }
+
+    pub fn stop_listening(&self) {
+        self.listener.send_replace(None);
     }
 
     /// Runs until it is dropped. Clients that it has accepted are still served after that.
-    pub async fn accept(&self, listener: &UnixListener) {
-        // Those who come back after it has hung up on all are for the next process.
-        let accept = |context: &mut Context<'_>| {
-            if self.is_dying.load(SeqCst) { Poll::Pending } else { listener.poll_accept(context) }
-        };
+    pub async fn accept(&self) {
+        let mut current = self.listener.subscribe();
         for id in 1.. {
-            match poll_fn(accept)
-                .await
-                .and_then(|(stream, _)| Peer::new(id, stream, &self.services.access))
-            {
+            let listener = current.borrow_and_update().clone();
+            // Those who come back after it has hung up on all are for the next process.
+            let accept = |context: &mut Context<'_>| match &listener {
+                Some(listener) if !self.is_dying.load(SeqCst) => listener.poll_accept(context),
+                _ => Poll::Pending,
+            };
+            let accepted = tokio::select! {
+                accepted = poll_fn(accept) => accepted,
+                _ = current.changed() => continue,
+            };
+            match accepted.and_then(|(stream, _)| Peer::new(id, stream, &self.services.access)) {
                 Ok(peer) => self.admit(peer),
                 Err(cause) => {
                     tracing::warn!("cannot accept a client: {cause}");

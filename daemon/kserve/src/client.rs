@@ -15,7 +15,8 @@ use pillion_runtime::quota::{Account, Claim, Resource};
 
 const NAME: &str = "gateway";
 /// The socket's connections have the numbers below.
-static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 62);
+pub const FIRST_CONNECTION: u64 = 1 << 62;
+static NEXT_ID: AtomicU64 = AtomicU64::new(FIRST_CONNECTION);
 
 pub struct Client {
     pub id: u64,

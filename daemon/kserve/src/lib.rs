@@ -4,6 +4,7 @@
 //! It finds an `Endpoint` by name and submits to it. It knows no engine and no other protocol.
 
 mod amd;
+mod arriving;
 mod call;
 mod catalog;
 mod classify;
@@ -30,5 +31,6 @@ mod proto {
     include!(concat!(env!("OUT_DIR"), "/inference.rs"));
 }
 
+pub use self::client::FIRST_CONNECTION;
 pub use self::gateway::Gateway;
 pub use self::listen::listen;

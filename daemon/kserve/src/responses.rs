@@ -9,7 +9,7 @@ use pillion_protocol::{Error, Result, error};
 use pillion_runtime::completions::Completions;
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::{Account, Resource};
-use pillion_runtime::request::{Answer, Control, Home, ResponseSink, Room, Ticket};
+use pillion_runtime::request::{Answer, Control, Home, RequestKey, ResponseSink, Room, Ticket};
 use pillion_tensor::{Tensor, memory_error};
 use tokio::sync::mpsc;
 
@@ -82,7 +82,7 @@ impl Drop for Responses {
             Completions::scope(|done| {
                 let reason = error!(Cancelled, "the caller has left");
                 self.control().into_iter().for_each(|control| control.cancel(&reason, done));
-                traffic.devices.cancel(*id, |request| request.is_from(&*self.sink), done);
+                traffic.devices.cancel(*id, RequestKey::new(&*self.sink, None), done);
             });
         }
     }

@@ -16,6 +16,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const POLL: Duration = Duration::from_millis(50);
+/// About a tenth of a core that another thread wants.
+const NICE: i32 = 10;
 const TIME_TO_LOG: Duration = Duration::from_secs(5);
 const TIME_TO_END: Duration = Duration::from_secs(10);
 
@@ -110,6 +112,14 @@ pub fn begin() -> io::Result<File> {
     // If memory runs out, the kernel should end this process and not the daemon.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Has the kernel give this process's threads, and those that they start, what others leave.
+pub fn lower_priority() {
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    for id in threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()) {
+        let _ = rustix::process::setpriority_process(rustix::process::Pid::from_raw(id), NICE);
+    }
 }
 
 pub fn report(report: &impl Serialize) -> io::Result<()> {

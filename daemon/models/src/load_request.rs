@@ -1,6 +1,7 @@
 //! What the loader is asked to do.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pillion_access::Rights;
 use pillion_protocol::{ModelInfo, Result};
@@ -22,6 +23,8 @@ pub struct LoadRequest {
     pub origin: Origin,
     pub cause: Cause,
     pub listener: Box<dyn FnMut(Event<'_>) + Send>,
+    /// Set once its client no longer waits.
+    pub is_abandoned: Arc<AtomicBool>,
 }
 
 pub enum Cause {
@@ -33,6 +36,8 @@ pub enum Cause {
     Reload,
     /// A request is waiting for a model that sleeps.
     Wake,
+    /// A model is served already, and its check has found that it can be batched or padded.
+    Upgrade,
 }
 
 pub enum Event<'a> {
@@ -43,7 +48,8 @@ pub enum Event<'a> {
 impl LoadRequest {
     /// One that no client hears the outcome of.
     pub fn unasked(name: String, origin: Origin, cause: Cause) -> Self {
-        Self { name: Some(name), origin, cause, listener: Box::new(|_| ()) }
+        let (listener, is_abandoned) = (Box::new(|_: Event<'_>| ()), Arc::default());
+        Self { name: Some(name), origin, cause, listener, is_abandoned }
     }
 
     /// Empty while it has none, as no model's is.
@@ -57,5 +63,14 @@ impl LoadRequest {
 
     pub(crate) fn is_wake(&self) -> bool {
         matches!(self.cause, Cause::Wake)
+    }
+
+    /// It brings back the model that has its name, and yields to any load of another.
+    pub(crate) fn is_renewal(&self) -> bool {
+        matches!(self.cause, Cause::Wake | Cause::Upgrade)
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
     }
 }

@@ -9,8 +9,14 @@ pub fn for_engine(settings: &Settings) -> Options {
     Options {
         keeps_memory: settings.keep_memory,
         allows_tf32,
+        threads: threads(settings),
         session: settings.onnxruntime.clone(),
     }
+}
+
+/// The most that one run takes on the CPU.
+pub fn threads(settings: &Settings) -> usize {
+    settings.threads.map_or(usize::MAX, |count| count.0).min(pillion_engine_ort::threads())
 }
 
 pub fn for_compiler(settings: &Settings) -> migraphx::Options {

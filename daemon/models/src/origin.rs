@@ -13,7 +13,7 @@ use pillion_repository::Listing;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{Source, read};
-use crate::inspect::sandbox_load::CheckResults;
+use crate::inspect::CheckResults;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Origin {

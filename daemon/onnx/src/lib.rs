@@ -10,6 +10,7 @@ pub mod frames;
 mod graph;
 pub mod integers;
 pub mod labels;
+pub mod mask;
 mod operators;
 mod private_tensors;
 pub mod proto;

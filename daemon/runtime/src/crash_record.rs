@@ -18,6 +18,8 @@ pub const SLOT_BYTES: usize = 4096;
 const NAME_AT: usize = 24;
 const SENDERS_AT: usize = 256;
 pub const SENDERS: usize = (SLOT_BYTES - SENDERS_AT) / 16;
+/// No process id has this bit.
+const RESENT: u64 = 1 << 31;
 
 static CRASH_RECORD: OnceLock<(Span, Mutex<Slab<()>>)> = OnceLock::new();
 
@@ -27,6 +29,8 @@ pub struct Sender {
     pub key: u64,
     pub uid: u32,
     pub pid: u32,
+    /// Its request had been at the crash before.
+    pub is_resent: bool,
 }
 
 /// A model that was running or loading, and whose requests it had.
@@ -68,7 +72,12 @@ pub fn run_in(slot: &[u8; SLOT_BYTES]) -> Option<Run> {
         model: String::from_utf8_lossy(name).into_owned(),
         fingerprint: words[1],
         senders: senders
-            .map(|&[key, ids]| Sender { key, uid: (ids >> 32) as u32, pid: ids as u32 })
+            .map(|&[key, ids]| Sender {
+                key,
+                uid: (ids >> 32) as u32,
+                pid: (ids & !RESENT) as u32,
+                is_resent: ids & RESENT != 0,
+            })
             .collect(),
     })
 }
@@ -96,10 +105,11 @@ impl Recorder {
 
     pub fn begin(&self, senders: impl Iterator<Item = Sender>) {
         let (mut count, mut last) = (0, None);
-        for Sender { key, uid, pid } in
+        for Sender { key, uid, pid, is_resent } in
             senders.filter(|sender| last.replace(sender.key) != Some(sender.key)).take(SENDERS)
         {
-            let words = [key, u64::from(uid) << 32 | u64::from(pid)];
+            let words =
+                [key, u64::from(uid) << 32 | u64::from(pid) | if is_resent { RESENT } else { 0 }];
             self.write(SENDERS_AT + 16 * count, words.map(u64::to_le_bytes).as_flattened());
             count += 1;
         }

@@ -52,6 +52,15 @@ impl Costs {
         curve.estimate(rows) * scale(bytes_each, *known)
     }
 
+    /// A first guess for an engine that takes `factor` times as long.
+    pub fn scaled(&self, factor: f64) -> Self {
+        let scaled = |(bytes_each, curve): &(usize, Curve)| {
+            let points = curve.points.iter().map(|&(rows, seconds)| (rows, seconds * factor));
+            (*bytes_each, Curve::new(points.collect()))
+        };
+        Self(self.0.iter().map(scaled).collect())
+    }
+
     /// Whether rows of about this size have run.
     pub fn knows(&self, bytes_each: usize) -> bool {
         self.alike(bytes_each).is_some()
@@ -140,10 +149,7 @@ impl Costs {
         &mut self,
         Measurement { bytes_each, rows, seconds, is_trial, ended }: Measurement,
     ) {
-        let new = || {
-            let (runs, trials, recent) = Default::default();
-            Curve { points: vec![(rows, seconds)], runs, trials, recent }
-        };
+        let new = || Curve::new(vec![(rows, seconds)]);
         let at =
             self.alike(bytes_each).unwrap_or_else(|| place(&mut self.0, bytes_each, CURVES, new));
         let (known, curve) = &mut self.0[at];
@@ -171,6 +177,10 @@ fn scale(bytes_each: usize, known: usize) -> f64 {
 }
 
 impl Curve {
+    fn new(points: Vec<(usize, f64)>) -> Self {
+        Self { points, runs: 0, trials: Trials::default(), recent: RecentBatches::default() }
+    }
+
     fn most_rows(&self) -> usize {
         self.points.last().map_or(0, |&(rows, _)| rows)
     }

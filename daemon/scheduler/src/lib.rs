@@ -2,16 +2,19 @@
 //!
 //! It does no I/O and reads no clock: the caller brings the time, so tests run it on virtual time.
 
+mod admission;
 mod cost;
 mod deadline;
 mod forecast;
 mod limit;
 mod queue;
 mod rank;
+mod running;
 mod scheduler;
 mod shares;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod trial;
 
 use std::ops::Range;
@@ -20,7 +23,8 @@ use std::time::{Duration, Instant};
 use pillion_protocol::BatchReason;
 use smallvec::SmallVec;
 
-pub use self::scheduler::{QueueId, RunId, Scheduler};
+pub use self::running::{QueueId, Run, RunId};
+pub use self::scheduler::Scheduler;
 
 /// No request joins a batch whose inputs it would take past this. Beyond it, gathering costs more
 /// than batching saves.
@@ -34,8 +38,25 @@ pub struct Policy {
     pub latency_target: Option<Duration>,
     /// How many of its batches can compute side by side.
     pub concurrency: usize,
-    /// Whether a request's rows may go in several batches.
-    pub splits: bool,
+    /// In place of `concurrency`, as many run side by side as the cores hold, and one more beside
+    /// any that overruns.
+    pub is_elastic: bool,
+    /// The most that one batch takes.
+    pub threads: usize,
+    /// Whether its batches may take one thread each instead, where that is measured to gain.
+    pub tunes_threads: bool,
+    pub split: Split,
+}
+
+/// Where a request with more rows than `max_batch` is cut.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Split {
+    Never,
+    AtMaxBatch,
+    /// Only where a piece would take too long.
+    ByTime,
+    /// The same for an engine that pads its rows to a power of two.
+    ByTimeInBuckets,
 }
 
 /// Requests share a batch only if their classes are equal.
@@ -92,6 +113,7 @@ pub struct Batch {
     pub is_contested: bool,
     /// Its first client has no backlog, and has lately had far less of the device than its share.
     pub is_below_share: bool,
+    pub threads: usize,
 }
 
 /// What a free engine should do.
@@ -108,6 +130,20 @@ pub enum Step<T> {
 }
 
 impl Policy {
+    /// For one engine with one thread.
+    pub fn new(max_batch: usize) -> Self {
+        Self {
+            max_batch,
+            max_wait: None,
+            latency_target: None,
+            concurrency: 1,
+            is_elastic: false,
+            threads: 1,
+            tunes_threads: false,
+            split: Split::AtMaxBatch,
+        }
+    }
+
     /// The longest that a batch should take, and that a request should wait: half the target each.
     fn budget(&self) -> Option<Duration> {
         self.latency_target.map(|target| target / 2)

@@ -63,7 +63,7 @@ impl Limits {
         (best >= power(fitting) * WORTH_THE_WAIT).then_some(rows)
     }
 
-    fn rows_within(&self, seconds: f64, time: &impl Fn(usize) -> f64) -> usize {
+    pub fn rows_within(&self, seconds: f64, time: &impl Fn(usize) -> f64) -> usize {
         let (mut fits, mut too_many, mut rows) = (self.fewest, self.most + 1, self.most);
         while too_many - fits > 1 {
             *if time(rows) <= seconds { &mut fits } else { &mut too_many } = rows;

@@ -12,11 +12,16 @@ use super::forecast::Forecast;
 use super::limit::Limits;
 use super::rank::{self, Rank, Situation};
 use super::shares::{SharePath, Shares};
+use super::threads::{Outcome, ThreadTuner, Width};
 use super::trial::Trial;
-use super::{BATCH_BYTES, Class, Part, Policy, Urgency, Work, earliest};
+use super::{BATCH_BYTES, Class, Part, Policy, Split, Urgency, Work, earliest};
 
 /// Emptied buffers that are kept for the next request, and the most entries in each.
 const SPARES: usize = 64;
+/// In seconds: a piece of a large request that nobody waits behind. It bounds the working memory.
+const LONE_PIECE: f64 = 0.1;
+/// The first guess at what each thread adds to a batch's speed.
+const EFFICIENCY: f64 = 0.8;
 
 struct Entry<T> {
     request: T,
@@ -48,7 +53,12 @@ struct Group<T> {
 
 pub struct Queue<T> {
     pub policy: Policy,
+    /// With [`Queue::threads`].
     pub costs: Costs,
+    /// With the tuner's other width, once that has been used.
+    other_costs: Option<Costs>,
+    pub tuner: ThreadTuner,
+    width: Width,
     forecast: Forecast,
     /// None is empty.
     groups: Vec<Group<T>>,
@@ -113,6 +123,9 @@ impl<T: Clone> Queue<T> {
         Self {
             policy,
             costs: Costs::default(),
+            other_costs: None,
+            tuner: ThreadTuner::new(),
+            width: Width::All,
             forecast: Forecast::default(),
             groups: Vec::new(),
             spare_lanes: Vec::new(),
@@ -121,6 +134,37 @@ impl<T: Clone> Queue<T> {
             running_rows: 0,
             next_deadline: None,
             is_closed: false,
+        }
+    }
+
+    /// For the next batch.
+    pub fn threads(&self) -> usize {
+        self.threads_of(self.width)
+    }
+
+    pub fn threads_of(&self, width: Width) -> usize {
+        if width == Width::One { 1 } else { self.policy.threads }
+    }
+
+    pub fn width_of(&self, threads: usize) -> Width {
+        if threads < self.policy.threads { Width::One } else { Width::All }
+    }
+
+    /// How many of its batches compute side by side.
+    pub fn concurrency(&self, cores: usize) -> usize {
+        match self.policy.is_elastic {
+            true if self.tuner.is_brief() => 1,
+            true => (cores / self.threads()).max(1),
+            false => self.policy.concurrency,
+        }
+    }
+
+    /// After a change to the tuner.
+    pub fn follow_tuner(&mut self) {
+        if std::mem::replace(&mut self.width, self.tuner.width()) != self.width {
+            let factor = EFFICIENCY * self.policy.threads as f64;
+            let other = self.other_costs.get_or_insert_with(|| self.costs.scaled(factor));
+            std::mem::swap(&mut self.costs, other);
         }
     }
 
@@ -174,15 +218,22 @@ impl<T: Clone> Queue<T> {
     }
 
     /// Why a request that would take the place of one from `since` cannot meet its deadline.
-    pub fn refusal(&self, work: &Work, urgency: &Urgency, since: Instant) -> Option<Refusal> {
+    pub fn refusal(
+        &self,
+        work: &Work,
+        urgency: &Urgency,
+        since: Instant,
+        cores: usize,
+    ) -> Option<Refusal> {
         let now = urgency.arrived.max(since);
         let left = urgency.deadline?.checked_duration_since(now)?;
-        let Policy { max_batch, concurrency, splits, .. } = self.policy;
+        let (Policy { max_batch, split, .. }, concurrency) = (self.policy, self.concurrency(cores));
         let (rows, bytes_each, class, max_batch) = match *work {
             Work::Whole { bytes } => (1, bytes, None, 1),
             Work::Rows { count: 0, .. } => return None,
             Work::Rows { count, bytes_each, ref class } => {
-                (count, bytes_each, Some(class), max_batch)
+                let piece = if self.splits_by_time() { max_batch.max(count) } else { max_batch };
+                (count, bytes_each, Some(class), piece)
             }
         };
         let (recent, capacity) =
@@ -194,7 +245,7 @@ impl<T: Clone> Queue<T> {
         // Only its own lane is sure to go first. The shares may put it before any other.
         let own = (urgency.owner.connection(), urgency.priority);
         let lanes = group.into_iter().flat_map(|group| &group.lanes);
-        let counted = |rows: usize| if splits { rows } else { rows.min(max_batch) };
+        let counted = |rows: usize| if split != Split::Never { rows } else { rows.min(max_batch) };
         let ahead = (lanes.filter(|lane| (lane.connection, lane.priority) == own))
             .flat_map(|lane| &lane.entries)
             .filter(|entry| entry.since <= since && entry.bytes_each >= bytes_each)
@@ -203,11 +254,20 @@ impl<T: Clone> Queue<T> {
     }
 
     /// Nothing is learned from a batch that `has_failed`.
-    pub fn note_run(&mut self, run: Measurement, has_failed: bool, requests: usize, now: Instant) {
-        let Measurement { bytes_each, rows, .. } = run;
+    pub fn note_run(
+        &mut self,
+        run: Measurement,
+        outcome: &Outcome,
+        has_failed: bool,
+        requests: usize,
+    ) {
+        let (Measurement { bytes_each, rows, .. }, now) = (run, outcome.ended);
         self.running_rows -= rows;
         if !has_failed {
-            self.costs.learn(run);
+            let other = self.other_costs.as_mut().filter(|_| outcome.width != self.width);
+            other.unwrap_or(&mut self.costs).learn(run);
+            self.tuner.learn(outcome);
+            self.follow_tuner();
         }
         if self.policy.max_wait.is_none() && self.policy.max_batch > 1 {
             let worth = Duration::try_from_secs_f64(self.costs.fixed_part(bytes_each) / 2.0);
@@ -252,8 +312,11 @@ impl<T: Clone> Queue<T> {
         situation: &'a Situation,
     ) -> impl Iterator<Item = Result<Candidate, Instant>> {
         self.groups.iter().enumerate().filter_map(move |(at, group)| {
-            let (lane, rank) =
-                group.first_lane(shares, |priority| situation.relieves(priority), |_| true)?;
+            let (lane, rank) = group.first_lane(
+                shares,
+                |lane| situation.relieves(lane.priority, lane.since()),
+                |_| true,
+            )?;
             let Lane { connection, share, priority, is_suspect, ref entries } = group.lanes[lane];
             let bytes_each = entries[0].bytes_each;
             let Size { rows, limit, trial, is_enough } = self.size(group, &entries[0], situation);
@@ -291,7 +354,7 @@ impl<T: Clone> Queue<T> {
 
     fn limits(&self, group: &Group<T>, first: &Entry<T>, situation: &Situation) -> Limits {
         let most = if group.class.is_some() { self.policy.max_batch } else { 1 };
-        let fewest = if self.policy.splits { 1 } else { first.len().min(most) };
+        let fewest = if self.policy.split != Split::Never { 1 } else { first.len().min(most) };
         let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
         Limits { slice: situation.slice, budget, fewest, most }
     }
@@ -300,6 +363,9 @@ impl<T: Clone> Queue<T> {
     fn size(&self, group: &Group<T>, first: &Entry<T>, situation: &Situation) -> Size {
         let (bytes_each, limits) = (first.bytes_each, self.limits(group, first, situation));
         let room = self.costs.room(bytes_each, &limits);
+        if let Some(rows) = self.large_piece(first, &limits).filter(|_| room.rows == limits.most) {
+            return Size { rows, limit: room.seconds, trial: None, is_enough: false };
+        }
         let is_tuned = self.policy.max_wait.is_none();
         let could_take = room.rows.min(group.rows);
         let best = (is_tuned && first.len() < could_take).then(|| {
@@ -317,14 +383,32 @@ impl<T: Clone> Queue<T> {
             }
             (None, best) => (None, room.rows, best.unwrap_or(room.rows)),
         };
-        if is_tuned && self.policy.concurrency > 1 {
+        let concurrency = self.concurrency(situation.cores);
+        if is_tuned && concurrency > 1 {
             let coming = self.forecast.more_by(situation.now).map_or(0, |_| self.forecast.awaited);
-            let even_part =
-                (group.rows + self.running_rows + coming).div_ceil(self.policy.concurrency);
+            let even_part = (group.rows + self.running_rows + coming).div_ceil(concurrency);
             wanted = wanted.min(even_part.max(first.len()));
         }
         let is_enough = wanted < fits.min(group.rows);
         Size { rows: if is_enough { wanted } else { fits }, limit: room.seconds, trial, is_enough }
+    }
+
+    fn splits_by_time(&self) -> bool {
+        matches!(self.policy.split, Split::ByTime | Split::ByTimeInBuckets)
+    }
+
+    /// The rows of a request with more than `max_batch` that may go at once.
+    fn large_piece(&self, first: &Entry<T>, limits: &Limits) -> Option<usize> {
+        let (bytes_each, fewest) = (first.bytes_each, limits.most);
+        if first.len() <= fewest || !self.splits_by_time() || !self.costs.knows(bytes_each) {
+            return None;
+        }
+        let most = first.len().min(BATCH_BYTES / bytes_each.max(1)).max(fewest);
+        let seconds = limits.slice.into_iter().chain(limits.budget).fold(LONE_PIECE, f64::min);
+        let time = |rows| self.costs.estimate(bytes_each, rows);
+        let rows = Limits { fewest, most, ..*limits }.rows_within(seconds, &time);
+        let rows = if self.policy.split == Split::ByTime { rows } else { 1 << rows.ilog2() };
+        (rows > fewest).then_some(rows)
     }
 
     /// Why the group leaves now, or else when it will.
@@ -389,7 +473,7 @@ impl<T: Clone> Queue<T> {
             bytes_each = bytes_each.max(lane.entries[0].bytes_each);
             let part = match &mut lane.entries[0] {
                 Entry { request, rows: Some(rows), .. }
-                    if rows.len() > chosen.rows && self.policy.splits =>
+                    if rows.len() > chosen.rows && self.policy.split != Split::Never =>
                 {
                     let piece = rows.start..rows.start + chosen.rows;
                     rows.start = piece.end;
@@ -479,15 +563,21 @@ impl<T> Group<T> {
     fn first_lane(
         &self,
         shares: &Shares,
-        is_relieved: impl Fn(i32) -> bool,
+        is_relieved: impl Fn(&Lane<T>) -> bool,
         is_eligible: impl Fn(&Entry<T>) -> bool,
     ) -> Option<(usize, Rank)> {
-        let rank = |lane: &Lane<T>| match is_relieved(lane.priority) {
-            true => Rank::of_relief(lane.entries[0].since),
-            false => Rank::new(shares, &lane.share, lane.priority, lane.entries[0].since),
+        let rank = |lane: &Lane<T>| match is_relieved(lane) {
+            true => Rank::of_relief(lane.since()),
+            false => Rank::new(shares, &lane.share, lane.priority, lane.since()),
         };
         let lanes = self.lanes.iter().enumerate().filter(|(_, lane)| is_eligible(&lane.entries[0]));
         rank::first(lanes.map(|(at, lane)| (at, rank(lane))), |&(_, rank)| rank)
+    }
+}
+
+impl<T> Lane<T> {
+    pub fn since(&self) -> Instant {
+        self.entries[0].since
     }
 }
 

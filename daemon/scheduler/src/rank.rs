@@ -17,14 +17,15 @@ pub struct Rank {
 #[derive(Clone, Copy)]
 pub struct Situation {
     pub now: Instant,
+    pub cores: usize,
     /// In seconds. `None` unless clients compete.
     pub slice: Option<f64>,
     /// Clients compete, and for one model only, so a batch may wait for those that it expects.
     pub may_wait: bool,
-    /// The highest priority that is waiting, if a lower one is too.
+    /// The highest priority that is present, if a lower one is waiting.
     pub top: Option<i32>,
-    /// Those below `top` have been passed over for long enough.
-    pub is_relief_due: bool,
+    /// When the oldest request below `top` came, if those have been passed over for long enough.
+    pub relieved: Option<Instant>,
 }
 
 impl Rank {
@@ -36,11 +37,15 @@ impl Rank {
     pub fn of_relief(since: Instant) -> Self {
         Self { priority: Reverse(i64::MAX), lead: Lead::default(), since }
     }
+
+    pub fn is_relief(&self) -> bool {
+        self.priority.0 == i64::MAX
+    }
 }
 
 impl Situation {
-    pub fn relieves(&self, priority: i32) -> bool {
-        self.is_relief_due && self.top.is_some_and(|top| priority < top)
+    pub fn relieves(&self, priority: i32, since: Instant) -> bool {
+        self.relieved == Some(since) && self.top.is_some_and(|top| priority < top)
     }
 }
 

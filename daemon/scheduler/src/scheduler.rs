@@ -4,11 +4,14 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::admission::Admission;
 use super::cost::Measurement;
 use super::deadline::Refusal;
 use super::queue::{Candidate, Lane, Payers, Queue, Taken};
 use super::rank::{self, Situation};
-use super::shares::{SharePath, Shares};
+use super::running::{Clock, QueueId, Run, RunId};
+use super::shares::Shares;
+use super::threads::Outcome;
 use super::{Batch, Part, Policy, Step, Urgency, Work, earliest};
 
 /// A client competes for this long after its last work, since its next is likely to follow.
@@ -17,11 +20,6 @@ const PRESENCE: Duration = Duration::from_secs(2);
 const RELIEF_SHARE: f64 = 1.0 / 9.0;
 /// ...and gets a turn while it has this many seconds saved.
 const RELIEF_DUE: f64 = 0.01;
-/// A run on a GPU that takes this many times both its slice and its estimate may never end.
-const OVERRUN: f64 = 4.0;
-
-pub type QueueId = usize;
-pub type RunId = usize;
 
 pub struct Scheduler<T> {
     /// The most work on the device at once while clients compete, unless a longer batch gains more.
@@ -33,46 +31,21 @@ pub struct Scheduler<T> {
     waiting: Vec<QueueId>,
     unstaffed: Vec<QueueId>,
     closed: Vec<QueueId>,
-    running: Slab<Running>,
+    running: Slab<Run>,
     spare_payers: Vec<Payers>,
     shares: Shares,
     /// The last two connections that had work here, the latest first.
     recent: [Option<(u64, Instant)>; 2],
+    /// The highest priority that has lately started a batch. It may only be between two calls.
+    top: Option<(i32, Instant)>,
     relief: f64,
     clock: Clock,
 }
 
-struct Running {
-    queue: QueueId,
-    started: Instant,
-    /// From then on, no other model waits for it. `None` unless batches are pipelined.
-    overruns: Option<Instant>,
-    /// [`Clock::each`] at its start. `None` once it turns out not to use the device.
-    clock: Option<f64>,
-    bytes_each: usize,
-    row_cost: f64,
-    requests: usize,
-    payers: Payers,
-    connection: u64,
-    is_suspect: bool,
-    is_trial: bool,
-    has_failed: bool,
-}
-
-/// Device time, which batches that run at once have equal parts of.
-#[derive(Default)]
-struct Clock {
-    /// The seconds of a batch that had been running for ever.
-    each: f64,
-    busy: f64,
-    batches: usize,
-    read: Option<Instant>,
-}
-
 impl<T: Clone> Scheduler<T> {
-    pub fn new(slice: Duration, is_pipelined: bool) -> Self {
+    pub fn new(slice: Duration, cores: usize, is_pipelined: bool) -> Self {
         let (queues, waiting, unstaffed, closed) = Default::default();
-        let (running, spare_payers, shares, recent, relief, clock) = Default::default();
+        let (running, spare_payers, shares, recent, top, relief) = Default::default();
         Self {
             slice,
             is_pipelined,
@@ -84,8 +57,9 @@ impl<T: Clone> Scheduler<T> {
             spare_payers,
             shares,
             recent,
+            top,
             relief,
-            clock,
+            clock: Clock::new(cores),
         }
     }
 
@@ -125,15 +99,59 @@ impl<T: Clone> Scheduler<T> {
         latest.is_some_and(|now| self.queues[id].has_full_batch(&self.situation(now)))
     }
 
-    /// Each running batch's queue and start.
-    pub fn running(&self) -> impl Iterator<Item = (QueueId, Instant)> {
-        self.running.iter().map(|(_, run)| (run.queue, run.started))
+    pub fn running(&self) -> impl Iterator<Item = (RunId, &Run)> {
+        self.running.iter()
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.running.iter().map(|(_, run)| run)
+    }
+
+    /// For an elastic queue with requests, whose `engines` all run batches: from when it may have
+    /// use for one more.
+    pub fn needs_engine_at(&self, id: QueueId, engines: usize) -> Option<Instant> {
+        let (queue, own) = (&self.queues[id], || self.runs().filter(|run| run.queue == id));
+        if queue.len == 0 || !queue.policy.is_elastic || own().count() < engines {
+            return None;
+        }
+        let has_a_core = engines < queue.concurrency(self.clock.cores);
+        own().map(|run| if has_a_core { run.started } else { run.started + self.slice }).min()
+    }
+
+    /// The threads of its next batch, and how many such run side by side.
+    pub fn threads(&self, id: QueueId) -> (usize, usize) {
+        (self.queues[id].threads(), self.queues[id].concurrency(self.clock.cores))
+    }
+
+    /// A number of threads that the model is to be opened with. [`Scheduler::note_opened`] follows,
+    /// unless that fails.
+    pub fn take_threads_to_open(&mut self, id: QueueId) -> Option<usize> {
+        let queue = Some(&mut self.queues[id]).filter(|queue| queue.policy.tunes_threads)?;
+        queue.tuner.take_engine_to_open().map(|width| queue.threads_of(width))
+    }
+
+    pub fn note_opened(&mut self, id: QueueId, threads: usize, now: Instant) {
+        let queue = &mut self.queues[id];
+        queue.tuner.note_opened(queue.width_of(threads), now);
+        queue.follow_tuner();
+    }
+
+    /// Whether the model is open with two numbers of threads.
+    pub fn has_threads_to_spare(&self, id: QueueId) -> bool {
+        self.queues[id].tuner.has_two_engines()
+    }
+
+    /// A number of threads that no further batch takes.
+    pub fn take_threads_to_close(&mut self, id: QueueId, now: Instant) -> Option<usize> {
+        let queue = &mut self.queues[id];
+        let closed = queue.tuner.take_engine_to_close(now);
+        queue.follow_tuner();
+        closed.map(|width| queue.threads_of(width))
     }
 
     /// In seconds, since the start.
-    pub fn busy_time(&mut self, now: Instant) -> f64 {
-        self.clock.advance(now, 0);
-        self.clock.busy
+    pub fn busy_time(&self, now: Instant) -> f64 {
+        self.clock.at(now).busy
     }
 
     /// For a run that no client asked for.
@@ -155,7 +173,7 @@ impl<T: Clone> Scheduler<T> {
         if self.queues[id].is_closed {
             return Err((request, Refusal::Closed));
         }
-        if let Some(refusal) = self.queues[id].refusal(&work, urgency, since) {
+        if let Some(refusal) = self.queues[id].refusal(&work, urgency, since, self.clock.cores) {
             return Err((request, refusal));
         }
         self.push_accepted(id, request, work, urgency, since);
@@ -247,7 +265,7 @@ impl<T: Clone> Scheduler<T> {
         parts: &mut Vec<Part<T>>,
     ) -> Option<(RunId, Batch)> {
         let has_expired = self.queues[id].next_deadline.is_some_and(|deadline| deadline <= now);
-        if has_expired || self.running().any(|(queue, _)| queue == id) {
+        if has_expired || self.runs().any(|run| run.queue == id) {
             return None;
         }
         let situation = self.situation(now);
@@ -261,24 +279,8 @@ impl<T: Clone> Scheduler<T> {
     pub fn reserve(&mut self, id: QueueId, now: Instant) -> Option<RunId> {
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         let (connection, _) = self.recent[0].filter(|_| is_idle && !self.queues[id].is_closed)?;
-        self.situation(now).slice.is_none().then(|| {
-            let (overruns, clock, bytes_each, row_cost, requests, payers) = Default::default();
-            let [is_suspect, is_trial, has_failed] = [false; 3];
-            self.running.insert(Running {
-                queue: id,
-                started: now,
-                overruns,
-                clock,
-                bytes_each,
-                row_cost,
-                requests,
-                payers,
-                connection,
-                is_suspect,
-                is_trial,
-                has_failed,
-            })
-        })
+        let run = Run::new(id, connection, self.queues[id].threads(), now);
+        self.situation(now).slice.is_none().then(|| self.running.insert(run))
     }
 
     /// Its requests took `busy`, which nobody else wanted and so is not owed.
@@ -307,7 +309,7 @@ impl<T: Clone> Scheduler<T> {
     /// The batch is running somewhere else, so nothing here waits for it.
     pub fn set_aside(&mut self, run: RunId, now: Instant) {
         if self.running[run].clock.take().is_some() {
-            self.clock.advance(now, -1);
+            self.clock.advance(now, -self.running[run].threads.cast_signed());
         }
     }
 
@@ -318,29 +320,31 @@ impl<T: Clone> Scheduler<T> {
 
     /// Gives the time that the batch is charged.
     pub fn finish(&mut self, run: RunId, now: Instant) -> Duration {
-        let Running {
-            queue,
-            started,
-            clock,
-            bytes_each,
-            row_cost,
-            requests,
-            mut payers,
-            connection,
-            is_trial,
-            has_failed,
-            ..
-        } = self.running.remove(run);
-        let elapsed = now.duration_since(started).as_secs_f64();
-        let used = clock.map_or(elapsed, |start| self.clock.advance(now, -1) - start);
-        let rows = rows(&payers);
-        let seconds = if self.is_pipelined { used } else { elapsed };
+        let waiting = self.waiting.iter().map(|&id| self.queues[id].len);
+        let present = waiting.chain(self.runs().map(|run| run.requests)).sum();
+        let run = self.running.remove(run);
+        if run.clock.is_some() {
+            self.clock.advance(now, -run.threads.cast_signed());
+        }
+        let elapsed = now.duration_since(run.started).as_secs_f64();
+        let (used, rows) = (run.used(&self.clock).unwrap_or(elapsed), run.rows());
+        let (queue, seconds) =
+            (&mut self.queues[run.queue], run.unhindered(&self.clock).unwrap_or(elapsed));
+        let Run { bytes_each, is_trial, connection, mut payers, .. } = run;
         let measured =
-            Measurement { bytes_each, rows, seconds, is_trial, ended: clock.and(Some(now)) };
-        self.queues[queue].note_run(measured, has_failed, requests, now);
+            Measurement { bytes_each, rows, seconds, is_trial, ended: run.clock.and(Some(now)) };
+        let outcome = Outcome {
+            width: queue.width_of(run.threads),
+            bytes: bytes_each * rows,
+            seconds,
+            charged: used,
+            requests: present,
+            ended: now,
+        };
+        queue.note_run(measured, &outcome, run.has_failed, run.requests);
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         for (share, own) in &payers {
-            self.shares.correct(share, (used / rows as f64 - row_cost) * *own as f64);
+            self.shares.correct(share, (used - run.estimate) * *own as f64 / rows as f64);
             self.shares.note_use(share, used.max(0.0) * *own as f64 / rows as f64);
             // Time that nobody else wanted is not owed.
             if is_idle {
@@ -376,13 +380,23 @@ impl<T: Clone> Scheduler<T> {
             .chain(self.running.iter().map(|(_, run)| run.connection))
             .chain(lanes().map(|lane| lane.connection));
         let is_contested = present.next().is_some_and(|first| present.any(|other| other != first));
-        let top = lanes().map(|lane| lane.priority).max();
+        let lately = self.top.filter(|&(_, at)| now < at + PRESENCE).map(|(top, _)| top);
+        let top = lanes().map(|lane| lane.priority).chain(lately).max();
+        let top = top.filter(|&top| lanes().any(|lane| lane.priority < top));
+        let oldest_below = |top| {
+            let is_hung =
+                |id| self.runs().any(|run| run.queue == id && run.overruns_at(self.slice) <= now);
+            let queues = self.waiting.iter().filter(|&&id| !is_hung(id));
+            let lanes = queues.flat_map(|&id| self.queues[id].lanes());
+            lanes.filter(|lane| lane.priority < top).map(Lane::since).min()
+        };
         Situation {
             now,
+            cores: self.clock.cores,
             slice: is_contested.then_some(self.slice.as_secs_f64()),
             may_wait: is_contested && self.waiting.len() == 1,
-            top: top.filter(|&top| lanes().any(|lane| lane.priority < top)),
-            is_relief_due: self.relief >= RELIEF_DUE,
+            top,
+            relieved: top.filter(|_| self.relief >= RELIEF_DUE).and_then(oldest_below),
         }
     }
 
@@ -393,21 +407,27 @@ impl<T: Clone> Scheduler<T> {
             .candidates(&self.shares, situation)
             .filter_map(|candidate| candidate.map_err(|due| wake = earliest(wake, Some(due))).ok());
         let chosen = rank::first(ready, |candidate| candidate.rank).ok_or(wake)?;
-        let Some(slice) = situation.slice else { return Ok(chosen) };
-
-        let is_turn = self.rivals(id, None, situation).all(|rival| chosen.rank <= rival.rank);
-        if is_turn && self.has_room(id, &chosen, slice, situation.now) {
+        if self.running.is_empty() && situation.slice.is_none() {
             return Ok(chosen);
         }
-        let ends = self.running.iter().map(|(_, run)| run.started + self.slice);
-        let overruns = self.running.iter().filter_map(|(_, run)| run.overruns);
-        let changes = ends.filter(|_| chosen.leaves_none).chain(overruns);
-        Err(earliest(wake, changes.filter(|&at| at > situation.now).min()))
+        let (admission, or_wake) = (self.admission(situation.now), |at| earliest(wake, at));
+        admission.within_model(id, chosen.estimate).map_err(or_wake)?;
+        if situation.slice.is_none() {
+            return Ok(chosen);
+        }
+        admission.on_device(id, &chosen).map_err(or_wake)?;
+        let is_turn = (self.rivals(id, None, situation))
+            .all(|rival| chosen.rank <= rival.rank || admission.overtakes(&chosen, &rival));
+        // A rival that waits for a run to end stops being one when that run turns out to be long.
+        let changes = self.runs().map(|run| admission.long_at(run));
+        let change = changes.filter(|&at| at > situation.now).min();
+        if is_turn { Ok(chosen) } else { Err(or_wake(change)) }
     }
 
-    /// A batch holds the device for one slice. After that, small work may pass it.
-    fn holds_device(&self, run: &Running, now: Instant) -> bool {
-        run.clock.is_some() && now < run.started + self.slice
+    fn admission(&self, now: Instant) -> Admission<'_, T> {
+        let &Self { slice, is_pipelined, .. } = self;
+        let Self { queues, running, shares, clock, .. } = self;
+        Admission { queues, running, shares, clock, slice, is_pipelined, now }
     }
 
     /// What other models would start, and this one's groups except `own_group`.
@@ -417,42 +437,16 @@ impl<T: Clone> Scheduler<T> {
         own_group: Option<usize>,
         situation: &'a Situation,
     ) -> impl Iterator<Item = Candidate> {
-        // Waiting for a model that is stuck in a long run would spread its trouble.
-        let is_stuck = move |other: QueueId| {
-            let mut runs = self.running.iter().filter(|(_, run)| run.queue == other);
-            runs.any(|(_, run)| !self.holds_device(run, situation.now))
-        };
-        let queues = (self.waiting.iter()).filter(move |&&other| {
-            if other == id { own_group.is_some() } else { !is_stuck(other) }
-        });
+        let queues = self.waiting.iter().filter(move |&&other| other != id || own_group.is_some());
         queues.flat_map(move |&other| {
             let ready = self.queues[other].candidates(&self.shares, situation).flatten();
-            ready.filter(move |candidate| (other, Some(candidate.group)) != (id, own_group))
+            ready.filter(move |candidate| match other == id {
+                true => Some(candidate.group) != own_group,
+                // A model that is busy keeps its claim on what a batch's spare rows would use up.
+                false if own_group.is_some() => !self.admission(situation.now).is_stuck(other),
+                false => self.admission(situation.now).is_rival(other, candidate),
+            })
         })
-    }
-
-    /// Backlogs of different models take turns, since only then is it known what each has had.
-    fn has_room(&self, id: QueueId, chosen: &Candidate, slice: f64, now: Instant) -> bool {
-        let (mut ahead, mut has_company) = (0.0, false);
-        for (_, run) in &self.running {
-            if run.queue != id && run.overruns.is_some_and(|at| at <= now) {
-                continue;
-            }
-            if run.is_suspect || chosen.is_suspect {
-                return false;
-            }
-            if run.clock.is_none() || (run.queue == id && !self.is_pipelined) {
-                continue;
-            }
-            if run.queue != id && !chosen.leaves_none {
-                return false;
-            }
-            has_company = true;
-            if run.queue == id || self.holds_device(run, now) {
-                ahead += self.queues[run.queue].costs.estimate(run.bytes_each, rows(&run.payers));
-            }
-        }
-        !has_company || ahead + chosen.estimate <= slice
     }
 
     fn start(
@@ -467,15 +461,14 @@ impl<T: Clone> Scheduler<T> {
         };
         // A batch that may pass the slice must not be cut short here.
         let turn = situation.slice.map(|slice| slice.max(chosen.estimate));
-        let first = turn.zip(rank::first(rivals(), |rival| rival.rank));
+        let first = rank::first(rivals(), |rival| rival.rank);
         let overdue = (rivals().min_by_key(|rival| rival.rank.since))
             .filter(|oldest| oldest.rank.since + self.slice <= situation.now);
         let may_join = |shares: &Shares, lane: &Lane<T>| {
             // Riding along in others' batches must not get anyone far ahead of their turn...
-            let is_near_its_turn = first.is_none_or(|(turn, rival)| {
-                lane.priority > rival.priority
-                    || (lane.priority == rival.priority
-                        && shares.excess(&lane.share, &rival.share) <= turn)
+            let is_near_its_turn = turn.is_none_or(|turn| match first {
+                Some(rival) if lane.priority != rival.priority => lane.priority > rival.priority,
+                _ => shares.excess(&lane.share, &first.as_ref().unwrap_or(chosen).share) <= turn,
             });
             // ...nor keep using up the share that another request is waiting for.
             is_near_its_turn
@@ -490,62 +483,47 @@ impl<T: Clone> Scheduler<T> {
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);
         self.waiting.retain(|&id| self.queues[id].len > 0);
 
-        let cost = |payers| row_cost * rows(payers) as f64;
+        let cost =
+            |payers: &[(_, usize)]| payers.iter().map(|it| row_cost * it.1 as f64).sum::<f64>();
+        let mut lanes = self.waiting.iter().flat_map(|&id| self.queues[id].lanes());
         self.relief = match situation.top {
-            None => 0.0,
-            Some(_) if situation.relieves(chosen.priority) => {
+            None if self.waiting.is_empty() => 0.0,
+            Some(_) if situation.relieves(chosen.priority, chosen.rank.since) => {
                 self.relief - cost(&payers[..1]) + cost(&payers[1..]) * RELIEF_SHARE
             }
-            Some(_) => self.relief + cost(&payers) * RELIEF_SHARE,
+            Some(_) if lanes.any(|lane| lane.priority < chosen.priority) => {
+                self.relief + cost(&payers) * RELIEF_SHARE
+            }
+            _ => self.relief,
         };
-        let overruns = self.is_pipelined.then(|| {
-            let expected = cost(&payers).max(self.slice.as_secs_f64());
-            situation.now + Duration::from_secs_f64(OVERRUN * expected)
-        });
-        let run = Running {
-            queue: id,
-            started: situation.now,
-            overruns,
-            clock: Some(self.clock.advance(situation.now, 1)),
-            bytes_each,
-            row_cost,
+        if self.top.is_none_or(|(top, at)| chosen.priority >= top || at + PRESENCE <= situation.now)
+        {
+            self.top = Some((chosen.priority, situation.now));
+        }
+        let threads = self.queues[id].threads();
+        self.clock.advance(situation.now, threads.cast_signed());
+        let run = Run {
             requests: parts.len(),
+            estimate: cost(&payers),
+            clock: Some(self.clock),
+            bytes_each,
             payers,
-            connection: chosen.connection,
+            priority: chosen.priority,
             is_suspect: chosen.is_suspect,
             is_trial,
-            has_failed: false,
+            ..Run::new(id, chosen.connection, threads, situation.now)
         };
         let is_contested = situation.slice.is_some();
         let is_below_share = is_contested
             && !left_backlog
             && situation.top.is_none_or(|top| chosen.priority == top)
             && self.shares.is_below_share(&chosen.share);
-        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share };
+        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share, threads };
         (self.running.insert(run), batch)
     }
 
     #[cfg(test)]
     pub fn remembered(&self) -> usize {
         self.shares.len()
-    }
-}
-
-fn rows(payers: &[(SharePath, usize)]) -> usize {
-    payers.iter().map(|&(_, rows)| rows).sum()
-}
-
-impl Clock {
-    /// Gives `each`. From now on, `change` more batches are running.
-    fn advance(&mut self, now: Instant, change: isize) -> f64 {
-        // Threads read the time before they get here, and so not quite in order.
-        let last = self.read.replace(self.read.map_or(now, |last| last.max(now)));
-        if let Some(last) = last.filter(|_| self.batches > 0) {
-            let seconds = now.duration_since(last).as_secs_f64();
-            self.busy += seconds;
-            self.each += seconds / self.batches as f64;
-        }
-        self.batches = self.batches.saturating_add_signed(change);
-        self.each
     }
 }

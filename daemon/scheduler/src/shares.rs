@@ -144,6 +144,19 @@ impl Shares {
         })
     }
 
+    /// As [`Shares::is_below_share`], against `rival` alone.
+    pub fn has_used_far_less(&self, share: &SharePath, rival: &SharePath) -> bool {
+        let usage = |path: &SharePath, at: usize| self.nodes[path.nodes[at]].usage;
+        share.parting(rival).is_some_and(|at| usage(share, at) < FAR_LESS * usage(rival, at))
+    }
+
+    /// The seconds that `share` must be charged to draw level with `rival`.
+    pub fn time_to_catch_up(&self, share: &SharePath, rival: &SharePath) -> f64 {
+        let clock = |path: &SharePath, at: usize| self.nodes[path.nodes[at]].clock;
+        let gap = |at| (clock(rival, at) - clock(share, at)) / share.rates[at];
+        share.parting(rival).map_or(f64::NEG_INFINITY, gap)
+    }
+
     pub fn needs_sweep(&self) -> bool {
         self.nodes.len() > 2 * self.kept_at_last_sweep + 256
     }

@@ -59,7 +59,7 @@ pub fn inspect(
 ) -> pillion::Result<(Inspected, Plan, ModelInfo)> {
     let engine = settings.engine.or(config.engine).unwrap_or_default();
     let decision = decide(engine, Source::read(path, None)?, settings)?;
-    let inspected = Inspected::new(decision, settings.clone(), listing.clone(), None, progress)?;
+    let inspected = Inspected::check(decision, settings.clone(), listing.clone(), progress)?;
     let plan = inspected.plan(&inspected.signature()?)?;
     let info = inspected.describe(name.to_owned(), &plan);
     Ok((inspected, plan, info))

@@ -16,6 +16,7 @@ mod output;
 mod place;
 mod progress;
 mod run;
+mod running;
 mod serve;
 mod settings;
 pub mod shapes;

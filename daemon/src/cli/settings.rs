@@ -24,9 +24,12 @@ pub struct SettingFlags {
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     #[serde(serialize_with = "time")]
     latency_target: Option<Duration>,
-    /// How many batches can run at once [default: 1, on each GPU that has room]
+    /// How many batches can run at once [default: 1 on each GPU that has room; tuned on the CPU]
     #[arg(long, value_name = "N")]
     instances: Option<u32>,
+    /// The most threads that one run takes on the CPU [default: tuned, up to the daemon's]
+    #[arg(long, value_name = "N")]
+    threads: Option<u32>,
     /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
     #[arg(long, value_name = "TABLE")]
     pad: Option<String>,

@@ -28,6 +28,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         return print_json(json);
     }
     let status: Status = serde_json::from_str(&json)?;
+    let running = super::running::table_of(&status);
     let not_ready = status.reason.map(|reason| format!("not ready: {reason}"));
     if arguments.ready {
         return not_ready.map_or(Ok(()), |line| Err(anyhow!(line)));
@@ -54,6 +55,9 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         print(notes.map(|note| format!("{}: {note}", model.name)))?;
     }
     say!("")?;
+    if !running.is_empty() {
+        print(chain!(running, [String::new()]))?;
+    }
     let heading = ["CLIENT", "PID", "IN FLIGHT", "REGIONS", "MAPPED"];
     print(table(&heading, clients.iter().map(client_row)))
 }

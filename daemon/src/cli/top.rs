@@ -110,6 +110,11 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
         with_rates(["CLIENT", "PID", "IN FLIGHT", "MAPPED"], client_rows.collect(), seconds),
     ];
     sections[..3].iter_mut().for_each(|lines| lines.push(String::new()));
+    // Last, so that the others keep their places as it comes and goes.
+    let running = super::running::table_of(&now.status);
+    if !running.is_empty() {
+        sections.extend([vec![String::new()], running]);
+    }
     sections
 }
 

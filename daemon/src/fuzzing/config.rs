@@ -102,7 +102,7 @@ fn settings(input: &[u8]) -> bool {
 }
 
 fn check_settings(settings: &Settings) {
-    assert!(settings.max_batch.0 > 0 && settings.instances.is_none_or(|count| count.0 > 0));
+    assert!(settings.max_batch() > 0 && settings.instances.is_none_or(|count| count.0 > 0));
     assert!(settings.max_wait <= Some(Duration::from_secs(60)));
     assert!(settings.run_timeout.is_none_or(|time| !time.is_zero()));
     settings.preprocess.iter().for_each(check_preprocess);

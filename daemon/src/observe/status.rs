@@ -17,6 +17,7 @@ pub struct StatusParts {
     pub clients: Arc<Clients>,
     pub gateway: Option<Arc<Gateway>>,
     pub started: Instant,
+    pub exits_when_idle: bool,
     /// What became of this daemon's earlier serving processes.
     pub restarts: u64,
     pub last_crash: Option<String>,
@@ -38,6 +39,7 @@ impl StatusParts {
             uptime_s: self.started.elapsed().as_secs(),
             ready: reason.is_none(),
             reason,
+            exits_when_idle: self.exits_when_idle,
             restarts: *restarts,
             last_crash: last_crash.clone(),
             quarantined: self
@@ -52,6 +54,7 @@ impl StatusParts {
             usage: self.devices.usage(),
             pinned_bytes: pillion_memory::device::pinned_bytes(),
             models: models.into_iter().filter(|model| may_see(&model.name)).collect(),
+            running: self.devices.runs().into_iter().filter(|run| may_see(&run.model)).collect(),
             clients,
             names,
         }

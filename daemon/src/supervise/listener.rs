@@ -29,6 +29,8 @@ pub struct Listener {
     pub path: PathBuf,
     /// `None` where the file is systemd's.
     inode: Option<u64>,
+    is_default: bool,
+    has_failed: bool,
 }
 
 impl Listener {
@@ -56,7 +58,13 @@ impl Listener {
             Ok((socket, fs::metadata(&path)?.ino()))
         };
         let (socket, inode) = listen().with_context(|| format!("cannot listen at {path:?}"))?;
-        Ok(Self { socket: Arc::new(socket.into()), path, inode: Some(inode) })
+        Ok(Self {
+            socket: Arc::new(socket.into()),
+            path,
+            inode: Some(inode),
+            is_default: chosen.is_none(),
+            has_failed: false,
+        })
     }
 
     /// For a socket from systemd, whose unit says who can connect.
@@ -70,7 +78,32 @@ impl Listener {
         let path = path()
             .context("expected a `ListenStream=` with a path, and `Accept=no`, from systemd")?;
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket: Arc::new(socket.into()), path, inode: None })
+        Ok(Self {
+            socket: Arc::new(socket.into()),
+            path,
+            inode: None,
+            is_default: false,
+            has_failed: false,
+        })
+    }
+
+    /// A file that has taken its place may be a successor's, and is left alone.
+    pub fn has_lost_its_file(&self) -> bool {
+        self.inode.is_some() && !self.path.try_exists().unwrap_or(true)
+    }
+
+    pub fn bind_again(&mut self, config: &Config) -> anyhow::Result<()> {
+        let new = Self::bind((!self.is_default).then(|| self.path.clone()))?;
+        new.set_access(config)?;
+        // The new file may have the old one's number.
+        self.inode = None;
+        *self = new;
+        Ok(())
+    }
+
+    /// Gives whether it is the first.
+    pub fn note_failure(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_failed, true)
     }
 
     /// Applies `socket_group` and `socket_mode`.

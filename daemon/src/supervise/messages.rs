@@ -18,6 +18,10 @@ pub enum Instruction {
     /// The configuration's new text.
     Configure(String),
     Quarantine(QuarantineList),
+    /// With the socket that takes the place of one whose file has gone.
+    Listen,
+    /// It is answered with [`Report::Alive`].
+    Heartbeat,
     Stop,
 }
 
@@ -51,6 +55,7 @@ pub enum Report {
     Started,
     /// The models that it started with have loaded, or failed to.
     Ready,
+    Alive,
     /// It has been idle for `--idle-exit`.
     Stopping,
     /// With the fingerprint of the model at fault, if that is known.

@@ -20,6 +20,8 @@ use super::supervisor_link::CHILD_VARIABLE;
 
 /// No signal reaches a process that is stuck in a driver. After this long, we go on without it.
 const TIME_TO_DIE: Duration = Duration::from_secs(10);
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+const MISSED_HEARTBEATS: u32 = 5;
 
 type Outgoing = (Instruction, Vec<Option<Arc<File>>>);
 
@@ -31,6 +33,8 @@ pub struct Process {
     /// Threads do the writing and reading, so that a child that is stuck cannot hold us up.
     instructions: mpsc::Sender<Outgoing>,
     pub has_served: bool,
+    /// Heartbeats are counted and not timed, so that a pause of both processes is no fault.
+    pub unanswered: u32,
     /// Why it said that it was dying, and the fingerprint of the model at fault.
     pub fatal_error: Option<(String, Option<u64>)>,
     /// When it is killed, and then when it is given up on.
@@ -60,6 +64,7 @@ impl Process {
             reports,
             instructions,
             has_served: false,
+            unanswered: 0,
             fatal_error: None,
             deadline: None,
             was_killed: false,
@@ -77,6 +82,20 @@ impl Process {
         models.sort_by_key(|(_, origin)| origin.is_pipeline());
         let files = models.iter().map(|(_, origin)| origin.file.clone()).collect();
         self.tell(Instruction::Load(models), files);
+    }
+
+    /// Kills one that has stopped answering.
+    pub fn check_heartbeat(&mut self) {
+        if !self.has_served || self.deadline.is_some() {
+            return;
+        } else if self.unanswered < MISSED_HEARTBEATS {
+            self.unanswered += 1;
+            return self.tell(Instruction::Heartbeat, Vec::new());
+        }
+        let seconds = (MISSED_HEARTBEATS * HEARTBEAT).as_secs();
+        let reason = format!("the serving process did not answer for {seconds} s");
+        self.fatal_error.get_or_insert((reason, None));
+        self.kill();
     }
 
     /// For one that has no `status` yet. Gives false the second time.

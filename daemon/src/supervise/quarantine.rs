@@ -35,6 +35,18 @@ impl CrashHistory {
     pub fn record(&mut self, runs: &[Run], cause: &str, now: Instant) {
         self.expire(now);
         self.crashes.drain(..self.crashes.len().saturating_sub(REMEMBERED));
+        // A call that is sent again counts once, and shows who was only nearby the first time.
+        for sender in runs.iter().flat_map(|run| &run.senders).filter(|it| it.is_resent) {
+            let own = self
+                .crashes
+                .iter()
+                .rposition(|(_, runs)| runs.iter().any(with_process(sender.key)));
+            let mut senders =
+                own.iter().flat_map(|&at| &self.crashes[at].1).flat_map(|run| &run.senders);
+            if !senders.any(|it| it.is_resent && it.key == sender.key) {
+                own.map(|at| self.crashes.remove(at));
+            }
+        }
         self.crashes.push((now, runs.to_vec()));
         let mut regulars: Vec<(Sender, &Run)> = Vec::new();
         for (&sender, run) in runs.iter().flat_map(|run| run.senders.iter().zip(repeat(run))) {
@@ -69,6 +81,11 @@ impl CrashHistory {
         let senders = self.crashes.iter().flat_map(|(_, runs)| runs).flat_map(|run| &run.senders);
         let keys = BTreeSet::from_iter(senders.map(|sender| sender.key));
         let suspects = keys.into_iter().filter(|&key| self.count(with_process(key)) >= TO_SUSPECT);
+        let loads =
+            self.crashes.iter().flat_map(|(_, runs)| runs).filter(|it| it.senders.is_empty());
+        let loads = BTreeSet::from_iter(loads.map(|run| run.fingerprint)).into_iter();
+        let suspects = suspects
+            .chain(loads.filter(|&it| self.count(|run| run.fingerprint == it) >= TO_SUSPECT));
         let quarantined = self.quarantined.iter().map(|it| (it.key, it.quarantine.clone()));
         QuarantineList { suspects: suspects.collect(), quarantined: quarantined.collect() }
     }
@@ -113,13 +130,18 @@ mod tests {
     use super::*;
 
     const MODEL: u64 = 99;
+    /// Marks a key.
+    const RESENT: u64 = 128;
 
     /// After a crash of `MODEL` each minute with these processes in its batch: the suspects, and
     /// who is quarantined.
     fn after(crashes: &[&[u64]], minutes_apart: u32) -> (Vec<u64>, Vec<u64>) {
         let (mut history, start) = (CrashHistory::default(), Instant::now());
         for (at, keys) in (0..).zip(crashes) {
-            let senders = keys.iter().map(|&key| Sender { key, uid: 1, pid: 2 }).collect();
+            let senders = keys
+                .iter()
+                .map(|&key| Sender { key: key & !RESENT, uid: 1, pid: 2, is_resent: key >= RESENT })
+                .collect();
             let run = Run { model: "m".into(), fingerprint: MODEL, senders };
             let now = start + at * minutes_apart * Duration::from_secs(60);
             history.record(&[run], "a cause", now);
@@ -142,6 +164,15 @@ mod tests {
         assert_eq!(after(&[&[1], &[1], &[1], &[2], &[2], &[2]], 1).1, [MODEL]);
         assert_eq!(after(&[&[1_u64, 2][..]; 4], 1).1, [0; 0]);
         assert_eq!(after(&[&[1_u64, 2][..]; 5], 1).1, [MODEL]);
+    }
+
+    #[test]
+    fn a_call_that_is_sent_again_counts_once_and_that_mark_excuses_nobody() {
+        let call: [&[u64]; 2] = [&[1, 2], &[RESENT | 1]];
+        assert_eq!(after(&call, 1), (vec![], vec![]));
+        assert_eq!(after(&call.repeat(2), 1), (vec![1], vec![]));
+        assert_eq!(after(&call.repeat(3)[..5], 1).1, [1]);
+        assert_eq!(after(&[&[RESENT | 1][..]; 3], 1).1, [1]);
     }
 
     #[test]

@@ -21,7 +21,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 use super::channel::Files;
 use super::listener::Listener;
 use super::messages::{Instruction, Past, Report, Startup};
-use super::process::Process;
+use super::process::{HEARTBEAT, Process};
 use super::quarantine::CrashHistory;
 use super::systemd;
 use crate::observe::http;
@@ -179,9 +179,15 @@ impl Supervisor {
             Some(time) => sleep_until(time.into()).await,
             None => std::future::pending().await,
         };
+        let mut beat = Instant::now() + HEARTBEAT;
         while child.status.is_none() {
             tokio::select! {
                 Some(report) = child.reports.recv() => self.hear(child, report),
+                () = at(Some(beat)) => {
+                    child.check_heartbeat();
+                    self.keep_socket(child);
+                    beat = Instant::now() + HEARTBEAT;
+                }
                 _ = signals.child.recv() => child.reap(),
                 _ = signals.terminate.recv() => self.stop(child),
                 _ = signals.interrupt.recv() => self.stop(child),
@@ -202,6 +208,7 @@ impl Supervisor {
             Report::Started => child.has_served = true,
             Report::Ready if self.listener.is_some() => systemd::notify(NotifyState::Ready),
             Report::Ready => {}
+            Report::Alive => child.unanswered = 0,
             Report::Stopping => self.listener = None,
             Report::Dying(reason, fingerprint) => {
                 child.fatal_error.get_or_insert((reason, fingerprint));
@@ -217,6 +224,23 @@ impl Supervisor {
                 self.past.offered.insert(name, uid);
             }
             Report::Model(name, Change::Unloaded) => self.forget(&name),
+        }
+    }
+
+    /// Binds again if the socket's file or folder has been removed, as a cleaner of /tmp may do.
+    fn keep_socket(&mut self, child: &Process) {
+        let Some(listener) = self.listener.as_mut().filter(|it| it.has_lost_its_file()) else {
+            return;
+        };
+        match listener.bind_again(&self.catalog.config) {
+            Ok(()) => {
+                tracing::warn!("the socket's file had gone, and has been made again");
+                child.tell(Instruction::Listen, vec![Some(listener.socket.clone())]);
+            }
+            Err(cause) if listener.note_failure() => {
+                tracing::error!("no client can connect: {cause:#}")
+            }
+            Err(_) => {}
         }
     }
 

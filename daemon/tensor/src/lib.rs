@@ -4,10 +4,12 @@
 
 mod copier;
 pub mod copy;
+mod memory_limit;
 mod padding;
 mod pool;
 pub mod signature;
 pub mod values;
+pub mod working_memory;
 
 use std::fmt;
 use std::ops::Range;
@@ -17,6 +19,7 @@ use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
 
 pub use self::copier::{Copier, HostCopies};
+pub use self::memory_limit::check_memory;
 pub use self::padding::Padding;
 pub use self::pool::Pool;
 

@@ -3,7 +3,7 @@
 use pillion_protocol::{Result, fail};
 use serde::{Deserialize, Serialize};
 
-use super::{Layout, Tensor};
+use super::{Layout, Tensor, values};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Padding {
@@ -14,6 +14,8 @@ pub struct Padding {
     pub fills: Vec<Option<Vec<u8>>>,
     /// For each output, the axes whose length follows the padded one. The batch check finds them.
     pub trimmed: Vec<Vec<usize>>,
+    /// The input whose zeros hide places, if the graph shows one. It has rows and the padded axis.
+    pub mask: Option<usize>,
 }
 
 impl Padding {
@@ -32,6 +34,18 @@ impl Padding {
         let length =
             lengths.next().filter(|&first| first > 0 && lengths.all(|other| other == first))?;
         Some((length, *self.buckets.iter().find(|&&bucket| bucket >= length)?))
+    }
+
+    /// Attention spreads over all places, the padded ones too, where a mask hides all that it may
+    /// see. For a model that only looks back, that is so unless the first place shows.
+    pub fn hides_padded_places(&self, inputs: &[Tensor]) -> bool {
+        let Some(Tensor { layout, data }) = self.mask.map(|mask| &inputs[mask]) else {
+            return true;
+        };
+        let (rows, one) = (layout.rows().unwrap_or(0), values::encode(layout.dtype, 1.0));
+        let mut first = one.clone();
+        (0..rows)
+            .all(|row| data.read(row * (data.len() / rows), &mut first).is_ok() && first == one)
     }
 
     /// The length along the axis of a program with these inputs.

@@ -4,10 +4,13 @@ use pillion_memory::Span;
 use pillion_memory::device::Gpu;
 use pillion_protocol::Result;
 
+use super::working_memory::Block;
 use super::{Layout, Tensor, memory_error};
 
 /// A larger buffer is given back after each use.
 const KEPT_BYTES: usize = 256 << 20;
+/// A larger one on the host is shared with other threads, and goes when they are idle.
+const KEPT_HOST_BYTES: usize = 2 << 20;
 
 /// A buffer is free again once no span of it is left. It holds what its last user left.
 #[derive(Default)]
@@ -23,7 +26,10 @@ enum Place {
 impl Pool {
     /// On `gpu`, or else on the host.
     pub fn take(&mut self, gpu: Option<Gpu>, len: usize) -> Result<Span> {
-        self.find(gpu.map_or(Place::Host, Place::Device), len)
+        match gpu {
+            None if len > KEPT_HOST_BYTES => Block::span(len),
+            _ => self.find(gpu.map_or(Place::Host, Place::Device), len),
+        }
     }
 
     /// Host memory that `gpu` can copy from and to.
@@ -59,7 +65,7 @@ impl Pool {
         // Room to spare, since growing on a GPU is slow.
         let size = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(64 << 10));
         let span = match place {
-            Place::Host => Span::private(size).map(Span::with_huge_pages),
+            Place::Host => Span::private(size),
             Place::Pinned(gpu) => gpu.allocate_pinned(size),
             Place::Device(gpu) => gpu.allocate(size),
         };

@@ -21,7 +21,7 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 20] = [
+const CASES: [Case; 21] = [
     ("noop", round_trip::run),
     ("baseline", clients::against_baseline),
     ("triton", triton::run),
@@ -33,6 +33,7 @@ const CASES: [Case; 20] = [
     ("resnet", in_process::resnet),
     ("sum", in_process::sum),
     ("sessions", processes::sessions),
+    ("alone", processes::alone),
     ("load", processes::load),
     ("batching", batching::run),
     ("joining", joining::run),

@@ -1,8 +1,10 @@
 //! Many processes on few cores: through the daemon, and each with a session of its own.
 
+use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pillion::LoadOptions;
 use pillion_suite::Daemon;
 
@@ -65,6 +67,15 @@ pub fn sessions() -> Result<()> {
             (Figures::median(&turns[at]), daemon.as_ref().map(judge).unwrap_or_default());
         println!("  {name:<48}{figures}{gain:>7.2}x{memory:>8.0}{share:>7.2}x{verdicts}");
     }
+    Ok(())
+}
+
+/// Its programs are in Python, as those that use onnxruntime mostly are.
+pub fn alone() -> Result<()> {
+    let bench = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut command = Command::new(bench.join("../../.venv/bin/python"));
+    command.arg(bench.join("alone/alone.py")).env("PYTHONPATH", bench.join("rapidocr"));
+    ensure!(command.status()?.success(), "the case `alone` failed");
     Ok(())
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 from . import options, tuning, watch
 
 _LEVELS = {0: "none", 1: "basic", 2: "extended", 3: "layout", 99: "all"}
+_MOST_THREADS = 1024
 _HEEDED = {"graph_optimization_level", "use_deterministic_compute", *watch.CHOOSE_PROVIDERS}
 _UNSEEN = (
     "pillion cannot see what was added to options that were made before it was imported; "
@@ -54,8 +55,10 @@ class SessionRequest:
                 and (key, value) not in tuning.DEFAULT_SESSION_ENTRIES
             },
         }
+        threads = self._attributes.get("intra_op_num_threads", 0)
         settings = {
             "onnxruntime": {name: value for name, value in asked.items() if value} or None,
+            "threads": min(threads, _MOST_THREADS) if threads > 0 else None,
             "keep_memory": self._attributes.get("enable_cpu_mem_arena"),
         }
         return {name: value for name, value in settings.items() if value is not None}

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._device import DeviceTensor
-from .._errors import Cancelled, Error, InvalidRequest, ModelError
+from .._errors import Cancelled, Error, InvalidRequest, ModelError, Unavailable
 from .._result import Result
 from . import description, gpu, options, values, watch
 from .asked import SessionRequest, run_obstacle
@@ -40,8 +40,9 @@ class InferenceSession:
 
     Args:
         path_or_bytes: an ONNX file, or its bytes.
-        sess_options: onnxruntime's. Those that only tune have no effect. Any other reaches the
-            daemon's engine, or else the model runs in process, with a warning.
+        sess_options: onnxruntime's. `intra_op_num_threads` bounds a run's threads, and others that
+            only tune have no effect. Any other reaches the daemon's engine, or else
+            the model runs in process, with a warning.
         providers: the daemon chooses the engine, and `get_providers` says which. If these ask for
             a GPU that the daemon does not use and this Python's onnxruntime can, the model runs
             in process instead, with a warning.
@@ -90,6 +91,8 @@ class InferenceSession:
             on_cpu = self._check_device if self._expects_gpu else None
             try:
                 outputs = self._shared_model.run(output_names, input_feed, on_cpu)
+            except Unavailable as error:
+                return self._run_shared(output_names, input_feed, None, failure=error)
             except Error as error:
                 raise self._error_for(error) from None
             if outputs is not None:
@@ -318,6 +321,7 @@ class InferenceSession:
         feed: Mapping[str, Any],
         run_options: Any,
         places: Mapping[str, Any] | None = None,
+        failure: Unavailable | None = None,
     ) -> list[Any]:
         if run_options is not None and run_options.terminate:
             raise Cancelled("`terminate` is set in the run options")
@@ -332,7 +336,9 @@ class InferenceSession:
                 type(it) is not np.ndarray for it in feed.values()
             ):
                 feed = {name: values.unwrap(value) for name, value in feed.items()}
-            result = self._shared_model.infer(feed, named, places, self._gpu_request.stream)
+            result = self._shared_model.infer(
+                feed, named, places, self._gpu_request.stream, failure
+            )
             if self._expects_gpu:
                 self._check_device(result)
             arrays = {name: _with_text(name, array) for name, array in result.items()}

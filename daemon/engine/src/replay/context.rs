@@ -25,9 +25,7 @@ pub struct Replaying<'a> {
 
 impl Replaying<'_> {
     pub(super) fn follow(&mut self) -> Result<()> {
-        self.behind
-            .take()
-            .map_or(Ok(()), |other| self.stream.follow(&other).map_err(memory_error))
+        self.behind.take().map_or(Ok(()), |other| self.stream.follow(&other).map_err(memory_error))
     }
 
     fn slot(&self, output: usize) -> Option<usize> {

@@ -9,16 +9,19 @@ use std::future::ready;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hyper::body::Incoming;
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
 use prost::Message;
+use tokio_stream::StreamExt;
 use tonic::codec::CompressionEncoding;
 use tonic::server::Grpc;
 use tower::service_fn;
 
 use self::codec::{Codec, Outgoing, decode};
+use crate::arriving::Arriving;
 use crate::catalog::{has_hardware, server_metadata};
-use crate::fault::{Result, blocking, fault};
+use crate::fault::{Fault, Result, blocking, fault};
 use crate::gateway::Connection;
 use crate::proto::{
     AmdLoad, ConfigReply, DeviceRegions, Flag, Health, IndexRequest, ModelName, Name, Names,
@@ -49,14 +52,21 @@ pub async fn answer(
         .accept_compressed(CompressionEncoding::Gzip)
         .accept_compressed(CompressionEncoding::Deflate)
         .max_decoding_message_size(limit.min(policy.body_bytes()));
+    let arriving = Arc::new(Arriving::new(&connection.catalog.client.account));
+    let request = request.map(|body| counted(body, arriving.clone()));
     if method == "ModelStreamInfer" {
         let serve = |calls: tonic::Request<_>| {
-            ready(Ok(stream::serve(connection.clone(), calls.into_inner()).into()))
+            ready(
+                Ok(stream::serve(connection.clone(), calls.into_inner(), arriving.clone()).into()),
+            )
         };
         return grpc.streaming(service_fn(serve), request).await;
     }
     let (connection, is_infer) = (&connection, method == "ModelInfer");
+    let arriving = &arriving;
     let serve = |request: tonic::Request<Bytes>| async move {
+        // From here on, a request counts what it keeps.
+        drop(arriving.take_claims());
         let reply = match request.into_inner() {
             bytes if is_infer => infer::answer(connection, bytes).await,
             // It is large, and would be moved with every call to infer.
@@ -65,6 +75,17 @@ pub async fn answer(
         Ok(reply?.into())
     };
     grpc.unary(service_fn(serve), request).await
+}
+
+fn counted(
+    body: Incoming,
+    arriving: Arc<Arriving>,
+) -> impl Body<Data = Bytes, Error = tonic::Status> + Send {
+    StreamBody::new(BodyStream::new(body).map(move |frame| {
+        let frame = frame.map_err(|cause| tonic::Status::from_error(cause.into()))?;
+        arriving.add(frame.data_ref().map_or(0, Bytes::len)).map_err(Fault::from)?;
+        Ok(frame)
+    }))
 }
 
 async fn call(connection: Arc<Connection>, method: &str, bytes: Bytes) -> Result<Outgoing> {

@@ -8,6 +8,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::codec::Outgoing;
 use super::infer::{self, Parameters};
+use crate::arriving::Arriving;
 use crate::fault::{Fault, Result};
 use crate::gateway::Connection;
 use crate::proto::parameter::Value;
@@ -34,11 +35,12 @@ struct Responder {
 pub fn serve(
     connection: Arc<Connection>,
     calls: tonic::Streaming<Bytes>,
+    arriving: Arc<Arriving>,
 ) -> ReceiverStream<tonic::Result<Outgoing>> {
     let (replies, unsent) = mpsc::channel(UNSENT_REPLIES);
     tokio::spawn(async move {
         let outcome = tokio::select! {
-            outcome = read_all(&connection, calls, &replies) => outcome,
+            outcome = read_all(&connection, calls, &arriving, &replies) => outcome,
             () = replies.closed() => Ok(()),
         };
         if let Err(status) = outcome {
@@ -51,6 +53,7 @@ pub fn serve(
 async fn read_all(
     connection: &Arc<Connection>,
     mut calls: tonic::Streaming<Bytes>,
+    arriving: &Arriving,
     replies: &Replies,
 ) -> tonic::Result<()> {
     let permits = Arc::new(Semaphore::new(IN_FLIGHT));
@@ -67,6 +70,7 @@ async fn read_all(
             }
         };
         let Some(bytes) = bytes else { break };
+        drop(arriving.take_claims());
         let request = infer::read(bytes)?;
         let flag = request.parameters.get("triton_enable_empty_final_response");
         let responder = Responder {

@@ -16,14 +16,13 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use pillion_runtime::quota::{Claim, Resource};
 
+use crate::arriving::Arriving;
 use crate::client::Client;
 use crate::fault::{Fault, Result, blocking, fault, invalid};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
 /// Of the length that a request announces, this much is taken on trust.
 const RESERVED_BYTES: usize = 16 << 20;
-/// A body counts against the quota in steps of this, and any less is free.
-const CLAIM_STEP: usize = 1 << 20;
 
 /// A reply's body, which goes out with no further copy.
 #[derive(Default)]
@@ -53,7 +52,8 @@ pub async fn read(
     if announced > limit {
         return Err(too_large(limit));
     }
-    let (mut first, mut joined, mut claims) = (Bytes::new(), Vec::new(), Vec::new());
+    let (mut first, mut joined, arriving) =
+        (Bytes::new(), Vec::new(), Arriving::new(&client.account));
     while !body.is_end_stream() {
         let frame = tokio::time::timeout(FRAME_TIMEOUT, body.frame()).await;
         let Some(frame) = frame.map_err(|_| invalid!("the body stopped coming"))? else { break };
@@ -65,14 +65,13 @@ pub async fn read(
             first = chunk;
             continue;
         }
-        while claims.len() < (joined.len() + chunk.len()) / CLAIM_STEP {
-            claims.push(client.account.claim(Resource::HeldBytes, CLAIM_STEP)?);
-        }
+        arriving.add(first.len() + chunk.len())?;
         joined.reserve(announced.min(RESERVED_BYTES).saturating_sub(joined.len()));
         joined.extend_from_slice(&std::mem::take(&mut first));
         joined.extend_from_slice(&chunk);
     }
     let bytes = if joined.is_empty() { first } else { joined.into() };
+    let mut claims = arriving.take_claims();
     let Some(coding) = coding else { return Ok((bytes, claims)) };
     let bytes = blocking(move || coding.decompress(&bytes, limit)).await??;
     claims.push(client.account.claim(Resource::HeldBytes, bytes.len())?);

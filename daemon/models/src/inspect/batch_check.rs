@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::iter::zip;
 
-use pillion_engine::samples::{self, DISTRIBUTIONS, Distribution, NOT_A_NUMBER};
+use pillion_engine::samples::{self, DISTRIBUTIONS, Distribution, FOR_MASKS, NOT_A_NUMBER};
 use pillion_engine::{Context, difference, looks_the_same};
 use pillion_protocol::{DType, Error};
 use pillion_tensor::signature::{Axis, Port, Signature};
@@ -65,7 +65,7 @@ impl<'a> BatchCheck<'a> {
 
     /// Runs very different rows alone, together, and at the same places among other neighbours.
     pub fn batching(&mut self, is_proven: bool) -> Checked<()> {
-        let (layouts, rows) = self.rows_that_run(|layouts| layouts)?;
+        let (layouts, rows) = self.rows_that_run(&DISTRIBUTIONS, |layouts| layouts)?;
         for (index, Port { name, .. }) in self.signature.outputs.iter().enumerate() {
             if rows.iter().any(|row| row.outputs[index].layout.rows() != Some(1)) {
                 return Err(format!("output {name:?} has no batch axis"));
@@ -102,7 +102,8 @@ impl<'a> BatchCheck<'a> {
     /// Runs rows that `original` accepts, one at a time, on both.
     pub fn answers_as(&mut self, original: &mut dyn Context) -> Checked<()> {
         let mut original = BatchCheck::new(original, &self.signature, false);
-        for Row { inputs, outputs } in original.rows_that_run(|layouts| layouts)?.1 {
+        for Row { inputs, outputs } in original.rows_that_run(&DISTRIBUTIONS, |layouts| layouts)?.1
+        {
             let own = self.run(&inputs).map_err(fails_on("one row"))?;
             self.compare(&outputs, &own, SLACK_WITH_A_PROOF, "is no longer the original's")?;
         }
@@ -112,6 +113,7 @@ impl<'a> BatchCheck<'a> {
     /// Runs rows as they are and padded to each bucket, and finds the outputs' axes to trim.
     pub fn padding(&mut self, mut padding: Padding) -> Checked<Padding> {
         let mut trimmed: Option<Vec<Vec<usize>>> = None;
+        let distributions = if padding.mask.is_some() { &FOR_MASKS[..] } else { &DISTRIBUTIONS };
         let shortest = std::iter::once(1).chain(padding.buckets.iter().map(|bucket| bucket + 1));
         for (shortest, &bucket) in shortest.zip(&padding.buckets).filter(|(a, b)| a < b) {
             let mut lengths = vec![(shortest - 1 + bucket) / 2, bucket - 1, shortest];
@@ -124,7 +126,7 @@ impl<'a> BatchCheck<'a> {
                     let each = |(at, layout)| padding.lengthen(at, layout, length);
                     layouts.iter().enumerate().map(each).collect()
                 };
-                let rows = match self.rows_that_run(shorten) {
+                let rows = match self.rows_that_run(distributions, shorten) {
                     Ok((_, rows)) => rows,
                     Err(reason) => {
                         outcome = outcome.map_err(|_| format!("in the bucket {bucket}, {reason}"));
@@ -151,12 +153,13 @@ impl<'a> BatchCheck<'a> {
     /// At least two rows, of the first shape that the model accepts.
     fn rows_that_run(
         &mut self,
+        distributions: &[Distribution],
         adjust: impl Fn(Vec<Layout>) -> Vec<Layout>,
     ) -> Checked<(Vec<Layout>, Vec<Row>)> {
         let mut failure =
             "the probe cannot tell, as it cannot make inputs of this type and size".into();
         for layouts in samples::one_row_layouts(&self.signature).into_iter().map(adjust) {
-            let rows = DISTRIBUTIONS.iter().map(|&distribution| self.row(&layouts, distribution));
+            let rows = distributions.iter().map(|&distribution| self.row(&layouts, distribution));
             let rows: Vec<Row> = rows
                 .filter_map(|row| row.map_err(|error| failure = cannot_tell(error)).ok())
                 .collect();

@@ -14,6 +14,7 @@ use crate::files::Source;
 use crate::gpus;
 use crate::options;
 
+#[derive(Clone)]
 pub struct Decision {
     /// Not the one given, where a .mxr file is passed over for its ONNX file.
     pub source: Source,

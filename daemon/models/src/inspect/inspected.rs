@@ -1,20 +1,21 @@
 //! A model that has passed its sandbox load, and the plan for its batches.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use pillion_config::Settings;
 use pillion_engine::{Model, Passthrough};
 use pillion_memory::device::Gpu;
-use pillion_onnx::{first_axis, labels};
-use pillion_protocol::{Error, ModelInfo, Result, printable};
-use pillion_repository::{Dialect, Listing, ports};
+use pillion_onnx::labels;
+use pillion_protocol::{ModelInfo, Result, printable};
+use pillion_repository::{Listing, ports};
 use pillion_runtime::execute::Plan;
-use pillion_tensor::about;
+use pillion_scheduler::Split;
 use pillion_tensor::signature::{Port, Signature};
 
-use super::batch_check::{Checked, EXPORT_AGAIN, free_fixed_rows};
+use super::batch_check::free_fixed_rows;
+use super::check::{Check, CheckResults, fills_fixed_rows};
 use super::decision::Decision;
-use super::sandbox_load::{self, BATCH_IS_OFF, CheckResults, Checks};
 use crate::files::Source;
 use crate::options;
 
@@ -26,67 +27,28 @@ pub struct Inspected {
 }
 
 impl Inspected {
-    /// There is no sandbox load if one has given `earlier` results.
-    pub fn new(
+    /// Waits for the whole check.
+    pub fn check(
+        decision: Decision,
+        settings: Settings,
+        listing: Option<Arc<Listing>>,
+        mut progress: &mut dyn FnMut(&str),
+    ) -> Result<Self> {
+        let check = Check::new(&decision, &settings, listing.as_deref())?;
+        Self::new(decision, settings, listing, check.run(Duration::MAX, &mut progress)?)
+    }
+
+    pub(crate) fn new(
         mut decision: Decision,
         settings: Settings,
         listing: Option<Arc<Listing>>,
-        earlier: Option<CheckResults>,
-        progress: &mut dyn FnMut(&str),
+        results: CheckResults,
     ) -> Result<Self> {
-        if let Some(results) = earlier {
-            decision = results.refusal.iter().fold(decision, |it, why| it.onto_cpu(why));
-            if results.frees_first_axis {
-                decision.source = decision.source.with_first_axis_freed()?;
-            }
-            return Ok(Self { decision, settings, listing, results });
+        decision = results.refusal.iter().fold(decision, |it, why| it.onto_cpu(why));
+        if results.frees_first_axis {
+            decision.source = decision.source.with_first_axis_freed()?;
         }
-        let declared = decision.source.facts().map(|it| it.signature.clone()).unwrap_or_default();
-        let checks = Checks {
-            frees_first_axis: false,
-            batch: settings.batch,
-            fills_fixed_rows: fills_fixed_rows(listing.as_deref()),
-            padding: settings.pad.as_ref().map(|pad| pad.resolve(&declared)).transpose()?,
-            session: settings.onnxruntime.clone(),
-        };
-        let mut results = sandbox_load::run(&decision, &checks, progress);
-        if let (Err(refusal), true) = (&results, decision.is_automatic) {
-            decision = decision.onto_cpu(refusal.message());
-            let refusal = Some(refusal.message().to_owned());
-            let on_cpu = sandbox_load::run(&decision, &checks, progress);
-            results = on_cpu.map(|results| CheckResults { refusal, ..results });
-        }
-        // The notes say how it came to this engine.
-        let explain = |error| decision.notes.iter().rfold(error, |error, note| about(note, error));
-        let results = results.map_err(explain)?;
-        let (batch, max_batch) = (settings.batch, settings.max_batch.0);
-        let mut inspected = Self { decision, settings, listing, results };
-        if batch == Some(false) {
-            inspected.results.batching = Err(BATCH_IS_OFF.into());
-        } else if first_axis::is_fixed_at_one(&declared) && max_batch > 1 {
-            progress("freeing its first axis");
-            if let Err(reason) = inspected.free_first_axis(checks, progress) {
-                inspected.results.batching = Err(format!(
-                    "its first axis is fixed at 1, and cannot be freed ({}); {EXPORT_AGAIN}",
-                    reason.trim_end()
-                ));
-            }
-        }
-        Ok(inspected)
-    }
-
-    /// Changes nothing unless the variant passes, in a child of its own, as it may crash an engine.
-    fn free_first_axis(&mut self, checks: Checks, progress: &mut dyn FnMut(&str)) -> Checked<()> {
-        let reason = |error: Error| error.message().to_owned();
-        let checks = Checks { frees_first_axis: true, ..checks };
-        let results = sandbox_load::run(&self.decision, &checks, progress).map_err(reason)?;
-        results.batching.clone()?;
-        if self.results.runs_on_cpu && !results.runs_on_cpu {
-            return Err("ONNX Runtime would no longer open it".into());
-        }
-        self.decision.source = self.decision.source.with_first_axis_freed().map_err(reason)?;
-        self.results = CheckResults { refusal: self.results.refusal.take(), ..results };
-        Ok(())
+        Ok(Self { decision, settings, listing, results })
     }
 
     /// The built-in model of a repository has the tensors that its configuration states.
@@ -119,27 +81,28 @@ impl Inspected {
         let fixed_rows =
             fills_fixed_rows(listing).then(|| free_fixed_rows(&mut signature)).flatten();
         let conditions = self.results.batching.clone().ok();
+        let is_limited = self.settings.max_batch.is_some() || fixed_rows.is_some();
+        let split = match self.decision.engine {
+            engine if is_limited || engine.has_programs => Split::AtMaxBatch,
+            engine if engine.api.is_some() => Split::ByTimeInBuckets,
+            _ => Split::ByTime,
+        };
         Ok(Plan {
             has_fixed_rows: fixed_rows.is_some(),
-            max_batch: fixed_rows.or(conditions.as_ref().map(|_| self.settings.max_batch.0)),
+            max_batch: fixed_rows.or(conditions.as_ref().map(|_| self.settings.max_batch())),
             conditions,
             signature: Arc::new(signature),
             padding: self.results.padding.clone().and_then(Result::ok),
-            splits: true,
+            split,
             is_provided: false,
         })
     }
 
     pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {
-        let CheckResults { batching, padding, frees_first_axis, .. } = &self.results;
         let mut notes = self.decision.notes.clone();
-        let freed = "its first axis of 1 was freed, so requests of one row share batches";
-        notes.extend(frees_first_axis.then(|| freed.into()));
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.warning()?.into())));
         notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
-        notes.extend(batching.as_ref().err().map(|reason| format!("not batched: {reason}")));
-        let unpadded = padding.iter().filter_map(|padding| padding.as_ref().err());
-        notes.extend(unpadded.map(|reason| format!("not padded: {reason}")));
+        notes.extend(self.results.notes(self.settings.pad.is_some()));
         if self.decision.is_to_compile() && plan.programs().is_empty() {
             notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
         }
@@ -160,8 +123,4 @@ impl Inspected {
         info.notes = notes.iter().map(|note| printable(note)).collect();
         info
     }
-}
-
-fn fills_fixed_rows(listing: Option<&Listing>) -> bool {
-    listing.is_some_and(|it| it.dialect == Dialect::Amd || it.config.max_batch_size > 0)
 }

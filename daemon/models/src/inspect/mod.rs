@@ -1,9 +1,14 @@
 //! What is found out about a model before it is served. `pillion check` ends here.
 
+pub(crate) mod background;
 mod batch_check;
+mod check;
+mod check_cache;
 mod decision;
 mod inspected;
 pub mod sandbox_load;
 
+pub use self::check::{Check, CheckResults, Observer};
+pub use self::check_cache::CacheEntry;
 pub use self::decision::{Decision, decide, gpus_for};
 pub use self::inspected::Inspected;

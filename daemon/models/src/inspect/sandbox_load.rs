@@ -8,21 +8,24 @@ use anyhow::Context as _;
 use pillion_engine::{Context, Options, SessionOptions, samples};
 use pillion_onnx::frames::FrameSteps;
 use pillion_onnx::rows::{self, Conditions, Doubt};
+use pillion_protocol::Result;
 use pillion_protocol::device::Address;
-use pillion_protocol::{Result, error, fail};
 use pillion_tensor::signature::{Port, Signature};
-use pillion_tensor::{Layout, Padding};
+use pillion_tensor::{Layout, Padding, check_memory, working_memory};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::batch_check::{self, BatchCheck, Checked};
-use super::decision::Decision;
 use crate::backends::Engine;
-use crate::child::{self, Child};
+use crate::child;
 use crate::files::Source;
 use crate::gpus;
 
-const TIME_TO_OPEN: Duration = Duration::from_secs(30 * 60);
-const TIME_TO_CHECK: Duration = Duration::from_secs(5 * 60);
+/// Of CPU time, once the model is open.
+const TIME_TO_PROBE: Duration = Duration::from_secs(5 * 60);
+const CLOCK_POLL: Duration = Duration::from_millis(20);
+/// Made-up inputs can ask for any amount. They get a quarter of what is free, and at least this.
+const PROBE_BYTES: usize = 1 << 30;
 
 pub const BATCH_IS_OFF: &str = "the setting `batch` is false";
 
@@ -36,97 +39,42 @@ pub struct Checks {
     /// A fixed number of rows is filled up, as for a repository's model.
     pub fills_fixed_rows: bool,
     pub padding: Option<Padding>,
+    /// Nobody asked for it, and it is of no use without batches.
+    pub is_padding_optional: bool,
     pub session: SessionOptions,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct CheckResults {
-    pub batching: Checked<Conditions>,
-    /// `None` if none was asked for.
-    pub padding: Option<Checked<Padding>>,
-    /// Whether ONNX Runtime could open it on the CPU.
-    pub runs_on_cpu: bool,
-    /// A made-up input that it ran without harm, for [`samples::nth`].
-    pub sample: Option<usize>,
-    /// Why the engine of first choice could not open it.
-    pub refusal: Option<String>,
-    /// They hold for the variant, which is then what must be served.
-    pub frees_first_axis: bool,
-}
-
 /// The child's argument. Its standard input is the model file.
-#[derive(Serialize, Deserialize)]
-struct Task {
-    engine: String,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Task {
+    pub engine: String,
     /// The address of the GPU to open it on.
-    pci: Option<String>,
-    steps: Option<FrameSteps>,
-    checks: Checks,
+    pub pci: Option<String>,
+    pub steps: Option<FrameSteps>,
+    pub checks: Checks,
+    /// After so much CPU time, nobody waits for it. Opening the original does not count, unless this is 0.
+    pub haste: Duration,
 }
 
-/// The lines of the child's standard output, in their order.
+/// The lines of the child's standard output: the first five in their order, the rest at any time.
 #[derive(Serialize, Deserialize)]
-enum Report {
+pub enum Report {
     Opened(Checked<()>),
     RunsOnCpu(bool),
     Batching(Checked<Conditions>),
     Padding(Checked<Padding>),
-    Sample(usize),
+    Sample(Option<Sample>),
+    /// It has used up its `haste`, and goes on at a low priority.
+    Slow,
+    TimedOut(Duration),
 }
 
-pub fn run(
-    decision: &Decision,
-    checks: &Checks,
-    progress: &mut dyn FnMut(&str),
-) -> Result<CheckResults> {
-    let mut results = CheckResults {
-        batching: Ok(Conditions::default()),
-        padding: None,
-        runs_on_cpu: false,
-        sample: None,
-        refusal: None,
-        frees_first_axis: checks.frees_first_axis,
-    };
-    // Each row of a built-in model's answer is that row of its input.
-    let Some(file) = decision.source.file() else { return Ok(results) };
-    // The `ref` target knows the same operators, and compiles in seconds.
-    let engine = if decision.is_to_compile() { Engine::MIGRAPHX_REF } else { decision.engine };
-    let task = Task {
-        engine: engine.name.into(),
-        pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
-        steps: decision.source.steps().cloned(),
-        checks: checks.clone(),
-    };
-    let name = decision.engine.name;
-    progress(&format!("opening it with {name}"));
-    let mut child = (file.file.try_clone())
-        .and_then(|input| Child::start("sandbox-load", &task, &file.path, input))
-        .map_err(|cause| error!(Unavailable, "cannot start a process to try the model: {cause}"))?;
-    match child.next(TIME_TO_OPEN) {
-        Ok(Report::Opened(Ok(()))) => {}
-        Ok(Report::Opened(Err(reason))) => fail!(ModelError, "{reason}{}", child.last_error()),
-        Ok(_) => fail!(ModelError, "the check at load went wrong"),
-        Err(end) => fail!(ModelError, "{name} {end} while opening the model{}", child.last_error()),
-    }
-    results.runs_on_cpu = matches!(child.next(TIME_TO_OPEN), Ok(Report::RunsOnCpu(true)));
-
-    let ended = |how: Option<String>| format!("the probe {}", how.unwrap_or("went wrong".into()));
-    progress("checking that a batch changes no answer");
-    results.batching = match child.next(TIME_TO_CHECK) {
-        Ok(Report::Batching(outcome)) => outcome,
-        other => Err(ended(other.err())),
-    };
-    if checks.padding.is_some() {
-        progress("checking that padding changes no answer");
-        results.padding = Some(match child.next(TIME_TO_CHECK) {
-            Ok(Report::Padding(outcome)) => outcome,
-            other => Err(ended(other.err())),
-        });
-    }
-    if let Ok(Report::Sample(at)) = child.next(TIME_TO_CHECK) {
-        results.sample = Some(at);
-    }
-    Ok(results)
+/// A made-up input that ran without harm.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sample {
+    /// For [`samples::nth`].
+    pub at: usize,
+    pub took: Duration,
 }
 
 /// The child's side.
@@ -134,6 +82,10 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let (file, task): (_, Task) = (child::begin()?, serde_json::from_str(task)?);
     let (checks, is_variant) = (&task.checks, task.checks.frees_first_axis);
     let mut engine = Engine::named(&task.engine).context("there is no such engine")?;
+    // Further threads would spin.
+    pillion_engine_ort::set_threads(1);
+    let starts_at_once = is_variant || task.haste.is_zero();
+    starts_at_once.then(|| watch_cpu_time(task.haste)).transpose()?;
     let opened = Source::read(path, Some(file)).and_then(|read| {
         let original =
             task.steps.clone().map_or(Ok(read.clone()), |steps| read.with_steps(steps))?;
@@ -154,6 +106,8 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
         (context, engine) = (quicker, Engine::CPU);
     }
     child::report(&Report::RunsOnCpu(engine.name == Engine::CPU.name))?;
+    (!starts_at_once).then(|| watch_cpu_time(task.haste)).transpose()?;
+    working_memory::limit_growth(PROBE_BYTES.max(check_memory(0)? / 4));
 
     let mut check = BatchCheck::new(&mut *context, &signature, checks.fills_fixed_rows);
     let batching = checks.batching(&source, &mut check).and_then(|conditions| {
@@ -164,13 +118,35 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
         }
         Ok(conditions)
     });
+    let skips_padding = checks.is_padding_optional && batching.is_err();
     child::report(&Report::Batching(batching))?;
-    if let Some(padding) = checks.padding.clone() {
+    if let Some(padding) = checks.padding.clone().filter(|_| !skips_padding) {
         child::report(&Report::Padding(check.padding(padding)))?;
     }
-    let mut samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
-    let sample = samples.position(|it| context.warm_up(&it, signature.outputs.len()).is_some());
-    Ok(sample.map_or(Ok(()), |at| child::report(&Report::Sample(at)))?)
+    let samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
+    let sample = samples.enumerate().find_map(|(at, inputs)| {
+        Some(Sample { at, took: context.warm_up(&inputs, signature.outputs.len())? })
+    });
+    Ok(child::report(&Report::Sample(sample))?)
+}
+
+/// By CPU time, so that a busy machine changes no outcome.
+fn watch_cpu_time(haste: Duration) -> std::io::Result<()> {
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let started = used();
+    let wait_for = move |time: Duration| {
+        while let Some(left) = time.checked_sub(used() - started) {
+            std::thread::sleep(left.max(CLOCK_POLL));
+        }
+    };
+    let watch = move || {
+        wait_for(haste.min(TIME_TO_PROBE));
+        child::lower_priority();
+        child::report(&Report::Slow)?;
+        wait_for(TIME_TO_PROBE);
+        child::report(&Report::TimedOut(TIME_TO_PROBE))
+    };
+    std::thread::Builder::new().spawn(watch).map(drop)
 }
 
 impl Checks {

@@ -1,100 +1,177 @@
-//! Loads and wakes the models that run on an engine.
+//! Loads and wakes the models that run on an engine. The loader's thread decides on names, and
+//! leaves each slow step to a job.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
-use pillion_config::Settings;
-use pillion_protocol::{ModelInfo, Result, error, fail};
+use pillion_protocol::{ModelInfo, Result, error};
 use pillion_runtime::programs::Readiness;
-use pillion_tensor::about;
 
-use super::loader::{LOADED_AGAIN, Loader, Pending, return_freed_memory};
-use crate::files::{FileHashes, PrivateFolder, Source};
-use crate::inspect::{Decision, Inspected, decide};
+use super::backlog::{Footprint, check_descriptors};
+use super::heap::return_freed_memory;
+use super::job::{Event, Job, in_background};
+use super::loader::{LOADED_AGAIN, Loader, Pending, Stage, Work};
+use super::steps::{self, Circumstances, Read};
+use crate::files::Source;
+use crate::inspect::Decision;
 use crate::load_request::{Cause, LoadRequest};
 use crate::origin::Origin;
-use crate::registry::budget;
+use crate::registry::Models;
 use crate::registry::served::{Body, Served};
 use crate::registry::table::Entry;
-use crate::running::{Candidate, Identity, Model, model_warmup};
-use crate::services::Services;
+use crate::running::{Identity, Model, Start, model_warmup};
 
 enum Loaded {
     Served(Box<ModelInfo>),
     /// By its place in `compiling`.
     Compiling(usize),
+    /// By its place in `working`.
+    Starting(usize),
 }
 
 impl Loader {
-    /// The steps of a load. [`Loader::publish`] follows once the model can answer.
-    fn run_steps(&mut self, request: &mut LoadRequest) -> Result<Loaded> {
-        let started = Instant::now();
-        let (mut candidate, source, decision) = self.read(request)?;
-        if let Some(same) = self.find_same(request, &candidate.identity)? {
-            self.adopt(request, &candidate.origin, &same);
-            return Ok(same);
+    /// The first step of a load. [`Loader::advance`] has the others.
+    pub fn load_on_engine(&mut self, request: LoadRequest, footprint: Footprint) {
+        let own = request.name.as_ref().filter(|_| request.rights().is_none());
+        let named = own.map_or(Ok(()), |name| self.take_name(name, &request));
+        if let Err(error) = named.and_then(|()| check_descriptors(self.working.len())) {
+            return self.finish([request], &Err(error));
         }
-        let name = self.choose_name(request)?;
-        tracing::info!(model = name, engine = decision.engine.name, "loading: {}", decision.why);
-        let hashes = FileHashes::new(source);
-        let inspected = self.inspect(request, &mut candidate, decision)?;
-
-        if !request.is_wake() {
-            self.cancel(&name, LOADED_AGAIN, false);
-        }
-        budget::make_room(&self.models, inspected.decision.source.weight_bytes());
-        self.report(request, "starting the engine");
-        let (services, on_change) = (&self.models.services, Box::new(self.models.reviewer()));
-        let model = Model::start(name.clone(), candidate, &inspected, services, on_change)?;
-        hashes.confirm(&inspected.decision.source, model.identity.digest)?;
-        self.compiling.push(Pending::new(name, None, (model, started)));
-        Ok(Loaded::Compiling(self.compiling.len() - 1))
+        let origin = request.origin.clone();
+        let job = Job::start(&self.models, move |models, observer| {
+            observer.progress("reading the file");
+            steps::read(models, &origin).map(|read| Stage::Read(Box::new(read)))
+        });
+        let work = Work { job, footprint, identity: None, started: Instant::now() };
+        self.working.push(Pending::new(request.name().into(), Some(request), work));
     }
 
-    /// Reads it into private memory, picks its engine and hashes its content.
-    fn read(&self, request: &mut LoadRequest) -> Result<(Candidate, Source, Decision)> {
-        if let (Some(name), None) = (&request.name, request.rights()) {
-            self.take_name(name, request)?;
+    /// What follows each job.
+    fn advance(&mut self, pending: Pending<Work>, stage: Stage) {
+        match stage {
+            Stage::Read(read) => self.start(pending, *read),
+            Stage::Started(model) => {
+                if !pending.is_renewal() {
+                    self.cancel(&pending.name, LOADED_AGAIN, false);
+                }
+                let started = pending.state.started;
+                self.compiling.push(pending.with((*model, started)));
+            }
+            Stage::WarmedUp(model) => {
+                let started = pending.state.started;
+                self.publish(pending.with((*model, started)));
+            }
+            Stage::Retired(info) => self.finish(pending.requests, &Ok(*info)),
         }
-        self.report(request, "reading the file");
-        let (origin, services) = (&request.origin, &self.models.services);
-        let settings = Settings::parse(&origin.settings)?;
-        let explain = |error| match origin.fingerprint {
-            Some(_) => about("its files are no longer as they were loaded", error),
-            None => error,
+    }
+
+    /// Unless the same model is there, or on its way.
+    fn start(&mut self, mut pending: Pending<Work>, read: Read) {
+        let (request, identity) = (&mut pending.requests[0], &read.candidate.identity);
+        let name = match self.find_same(request, identity) {
+            Ok(Some(same)) => {
+                self.adopt(request, &read.candidate.origin, &same);
+                if let Loaded::Served(info) = &same {
+                    let mut table = self.models.table.write();
+                    table
+                        .engine_mut(&info.name)
+                        .into_iter()
+                        .for_each(|it| it.note_file(read.stamps.clone()));
+                }
+                return self.join(pending.requests, same);
+            }
+            Ok(None) => self.choose_name(request),
+            Err(error) => Err(error),
         };
-        let (source, folder) = origin.read(&services.scratch).map_err(explain)?;
-        let choice = settings.engine.unwrap_or_else(|| self.models.table.read().engine);
-        let decision = decide(choice, source.clone(), &settings)?;
-        let identity = Identity {
-            digest: decision.source.digest()?,
-            engine: decision.engine.name,
-            settings: Settings { engine: None, text: String::new(), ..settings },
-            listing: origin.listing.clone(),
+        let name = match name {
+            Ok(name) => name,
+            Err(error) => return self.finish(pending.requests, &Err(error)),
         };
-        origin.check_content(identity.fingerprint())?;
-        if let Some(reason) = services.access.quarantine().on_model(identity.fingerprint()) {
-            fail!(ModelError, "{reason}");
+        let Decision { engine, why, .. } = &read.decision;
+        let table = self.models.table.read();
+        let old = table.by_name.get(&name).and_then(|entry| entry.model.as_ref());
+        let start = match (&request.cause, old.and_then(Served::engine), &request.origin.checked) {
+            (Cause::Upgrade, Some(old), Some((_, results))) => old.pass_on(results),
+            (cause, ..) => {
+                tracing::info!(model = name, engine = engine.name, "loading: {why}");
+                Start {
+                    is_awaited: matches!(cause, Cause::Client(..)) && old.is_none(),
+                    ..Start::default()
+                }
+            }
+        };
+        let other_bytes = self.working.iter().map(|it| it.state.footprint.bytes as usize).sum();
+        let circumstances =
+            Circumstances { name: name.clone(), start, replaces: old.is_some(), other_bytes };
+        drop(table);
+        (pending.name, pending.state.identity) = (name, Some(identity.clone()));
+        pending.state.job = Job::start(&self.models, move |models, observer| {
+            let outcome = steps::start(models, read, circumstances, observer);
+            return_freed_memory();
+            outcome.map(|model| Stage::Started(Box::new(model)))
+        });
+        self.working.push(pending);
+    }
+
+    fn join(&mut self, requests: Vec<LoadRequest>, same: Loaded) {
+        match same {
+            Loaded::Served(info) => self.finish(requests, &Ok(*info)),
+            Loaded::Compiling(at) => self.compiling[at].requests.extend(requests),
+            Loaded::Starting(at) => self.working[at].requests.extend(requests),
         }
-        let origin = origin.holding(&decision.source);
-        Ok((Candidate { origin, identity, folder }, source, decision))
+    }
+
+    /// The identity of a served model, if the request's file is known to hold it.
+    pub fn recognise(&self, request: &LoadRequest) -> Option<Identity> {
+        let Origin { file: Some(file), loader, listing, .. } = &request.origin else { return None };
+        let is_at_home = loader.as_ref().is_none_or(|loader| loader.is_at_home());
+        let folder = request.origin.path().parent().filter(|_| is_at_home);
+        let (settings, choice) = steps::settings(&self.models, &request.origin).ok()?;
+        let table = self.models.table.read();
+        let is_it = |model: &&Model| {
+            (&model.identity.settings, &model.identity.listing) == (&settings, listing)
+                && (model.known_files.iter())
+                    .any(|it| it.1 == choice && it.0.are_those_of(file, folder))
+        };
+        let identity = &table.models().filter(|_| request.rights().is_some()).find(is_it)?.identity;
+        let is_served = table
+            .models()
+            .any(|it| is_wanted(request, identity, &it.identity, &it.info.name, &it.origin));
+        is_served.then(|| identity.clone())
+    }
+
+    /// Answers a request that [`Loader::recognise`] has taken, with no reading. Gives it back if its
+    /// model turns out to be of no use.
+    pub fn share(&mut self, request: LoadRequest, identity: &Identity) -> Option<LoadRequest> {
+        let allowed = steps::check_identity(&self.models, &request.origin, identity);
+        match allowed.and_then(|()| self.find_same(&request, identity)) {
+            Ok(Some(same)) => {
+                self.adopt(&request, &request.origin, &same);
+                self.join(vec![request], same);
+            }
+            Ok(None) => return Some(request),
+            Err(error) => self.finish([request], &Err(error)),
+        }
+        None
     }
 
     /// A model, served or on its way, that is what the request asks for.
     fn find_same(&mut self, request: &LoadRequest, identity: &Identity) -> Result<Option<Loaded>> {
         let is_same = |model: &&Model| {
-            model.identity == *identity
-                && request.name.as_ref().is_none_or(|wanted| *wanted == model.info.name)
-                && (request.origin.is_unnamed || !model.origin.is_unnamed)
-                && request.rights().is_none_or(|rights| rights.may_use(&model.info.name))
+            is_wanted(request, identity, &model.identity, &model.info.name, &model.origin)
         };
         let table = self.models.table.read();
         // One that cannot wake is of no use, whatever it once was.
-        let usable = table.by_name.values().filter(|it| it.lost().is_none() && !request.is_wake());
+        let usable =
+            table.by_name.values().filter(|it| it.lost().is_none() && !request.is_renewal());
         let served = usable.filter_map(Entry::engine).find(is_same);
         let Some(info) = served.map(|model| Box::new(model.info.clone())) else {
-            let at = self.compiling.iter().position(|pending| is_same(&&pending.state.0));
-            return Ok(at.map(Loaded::Compiling));
+            let compiling = self.compiling.iter().position(|pending| is_same(&&pending.state.0));
+            let starting =
+                self.working.iter().position(|Pending { name, requests, state, .. }| {
+                    let is_it = |own| is_wanted(request, identity, own, name, &requests[0].origin);
+                    request.name.is_none() && state.identity.as_ref().is_some_and(is_it)
+                });
+            return Ok(compiling.map(Loaded::Compiling).or(starting.map(Loaded::Starting)));
         };
         drop(table);
         if let Some(name) = &request.name {
@@ -145,72 +222,91 @@ impl Loader {
         self.take_name(request.name(), request).map(|()| request.name().to_owned())
     }
 
-    /// Has a child process open and check it, unless that was done before a crash or a sleep.
-    fn inspect(
-        &self,
-        request: &mut LoadRequest,
-        Candidate { origin, identity, folder }: &mut Candidate,
-        mut decision: Decision,
-    ) -> Result<Inspected> {
-        // MIGraphX goes back to external weights for each compile, and ONNX Runtime maps those of
-        // nodes and subgraphs.
-        if let (Source::Onnx(model), None) = (&decision.source, &folder)
-            && decision.source.has_external_weights()
-            && (model.facts.external.has_nested_tensors || decision.is_to_compile())
-        {
-            let scratch = &self.models.services.scratch;
-            decision.source = folder.insert(PrivateFolder::new(scratch)?).copy(model)?;
-        }
-        let (settings, listing) = (identity.settings.clone(), identity.listing.clone());
-        let key = (identity.digest.into(), identity.engine.to_owned());
-        let earlier = origin.checked.take().filter(|it| it.0 == key).map(|(_, results)| results);
-        let progress = &mut |text: &str| self.report(request, text);
-        let inspected = Inspected::new(decision, settings, listing, earlier, progress)?;
-        origin.checked = Some((key, inspected.results.clone()));
-        origin.fingerprint = Some(identity.fingerprint());
-        Ok(inspected)
+    /// Runs its repository's `model_warmup`, if it has one.
+    fn warm_up(&mut self, pending: Pending<(Model, Instant)>) {
+        let listing = pending.state.0.origin.listing.clone();
+        let Some(listing) = listing.filter(|it| !it.config.model_warmup.is_empty()) else {
+            return self.publish(pending);
+        };
+        self.continue_with(pending, move |models, model| {
+            model_warmup::run(&model, &listing, &models.services.access)?;
+            Ok(Stage::WarmedUp(Box::new(model)))
+        });
     }
 
-    /// Runs its repository's `model_warmup`, and swaps it in.
-    fn publish(&self, (model, started): (Model, Instant)) -> Result<ModelInfo> {
+    /// Swaps it in. The load ends once the model before it has answered what it had accepted.
+    fn publish(
+        &mut self,
+        Pending { name, requests, progress, state: (model, started) }: Pending<(Model, Instant)>,
+    ) {
         let (origin, cache) = (model.origin.clone(), model.identity.settings.cache);
-        let Services { access, devices, .. } = &*self.models.services;
-        origin.listing.iter().try_for_each(|listing| model_warmup::run(&model, listing, access))?;
-        let served = Served::new(Body::Engine(Box::new(model)), cache, devices);
-        let (info, seconds) = (self.serve(served, &origin), started.elapsed().as_secs_f32());
+        let served =
+            Served::new(Body::Engine(Box::new(model)), cache, &self.models.services.devices);
+        let ((info, replaced), seconds) =
+            (self.serve(served, &origin), started.elapsed().as_secs_f32());
         tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
         info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
-        Ok(info)
-    }
-
-    pub fn load_on_engine(&mut self, mut request: LoadRequest) {
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.run_steps(&mut request)));
-        let bug = error!(ModelError, "a bug in pillion stopped the load; please report it");
-        return_freed_memory();
-        match outcome.unwrap_or(Err(bug)) {
-            Ok(Loaded::Compiling(at)) => self.compiling[at].requests.push(request),
-            Ok(Loaded::Served(info)) => self.finish([request], &Ok(*info)),
-            Err(error) => self.finish([request], &Err(error)),
+        if replaced.is_empty() {
+            return self.finish(requests, &Ok(info));
         }
+        self.continue_with(
+            Pending { name, requests, progress, state: (replaced, started) },
+            |_, replaced| {
+                drop(replaced);
+                return_freed_memory();
+                Ok(Stage::Retired(Box::new(info)))
+            },
+        );
     }
 
-    pub fn wake(&mut self, name: String) {
+    fn continue_with<T: Send + 'static>(
+        &mut self,
+        Pending { name, requests, progress, state: (state, started) }: Pending<(T, Instant)>,
+        step: impl FnOnce(&Models, T) -> Result<Stage> + Send + 'static,
+    ) {
+        let job = Job::start(&self.models, move |models, _| step(models, state));
+        let state = Work { job, footprint: Footprint::default(), identity: None, started };
+        self.working.push(Pending { name, requests, progress, state });
+    }
+
+    /// Has the model of that name started again from its own files.
+    pub fn renew(&mut self, name: String, cause: Cause) {
         let mut table = self.models.table.write();
         let model = table.by_name.get(&name).and_then(Entry::engine);
-        let Some(sleeper) = model.filter(|model| model.is_asleep()) else { return };
-        let request = LoadRequest::unasked(name, sleeper.origin.clone(), Cause::Wake);
+        let Some(model) = model.filter(|it| it.is_asleep() == matches!(cause, Cause::Wake)) else {
+            return;
+        };
+        let request = LoadRequest::unasked(name, model.origin.clone(), cause);
         if table.add_load(&request).is_ok() {
-            drop(table);
-            self.load_on_engine(request);
+            self.backlog.push(request);
         }
     }
 
-    /// Serves the models that can now answer, and takes out those that have failed.
+    pub fn review_jobs(&mut self) {
+        let next = |this: &Self| {
+            let mut all = this.working.iter().enumerate();
+            all.find_map(|(at, pending)| Some((at, pending.state.job.next_event()?)))
+        };
+        while let Some((at, event)) = next(self) {
+            let mut pending = self.working.remove(at);
+            match event {
+                Event::Progress(text) => {
+                    self.report_all(&mut pending, text);
+                    self.working.insert(at, pending);
+                }
+                Event::Done(Ok(stage)) => self.advance(pending, stage),
+                Event::Done(Err(error)) => self.finish(pending.requests, &Err(error)),
+            }
+        }
+    }
+
+    /// Serves the models that can now answer, takes out those that have failed, and applies the
+    /// checks that have ended.
     pub fn review_engines(&mut self) {
         for mut pending in std::mem::take(&mut self.compiling) {
             match self.readiness(&pending) {
                 Readiness::Failed(error) => self.finish(pending.requests, &Err(error)),
-                Readiness::Ready => self.finish(pending.requests, &self.publish(pending.state)),
+                Readiness::Ready => self.warm_up(pending),
                 Readiness::Waiting => {
                     let progress = pending.state.0.programs().and_then(|it| it.progress());
                     progress.into_iter().for_each(|text| self.report_all(&mut pending, text));
@@ -218,27 +314,62 @@ impl Loader {
                 }
             }
         }
-        let mut failed = Vec::new();
+        let (mut failed, mut checked) = (Vec::new(), Vec::new());
         for (name, entry) in &mut self.models.table.write().by_name {
             let programs = entry.engine().and_then(Model::programs);
             if let Some(Readiness::Failed(error)) = programs.map(|it| it.readiness(true)) {
                 tracing::error!(model = name, "failed: {}", error.message());
                 entry.failure = Some(error);
                 failed.push(entry.model.take());
+            } else if let Some(Served { body: Body::Engine(model), .. }) = &mut entry.model
+                && let Some(outcome) = model.check.as_ref().and_then(|it| it.take_outcome())
+            {
+                let is_better = model.conclude_check(outcome);
+                checked.push((
+                    name.clone(),
+                    model.origin.clone(),
+                    model.info.engine.clone(),
+                    is_better,
+                ));
             }
         }
-        // Outside the lock: this waits for the requests that they have accepted.
-        drop(failed);
+        if !failed.is_empty() {
+            in_background(move || drop(failed));
+        }
+        for (name, origin, engine, is_better) in checked {
+            self.models.services.report_serving(&name, &origin, Some(engine));
+            if is_better {
+                self.renew(name, Cause::Upgrade);
+            }
+        }
     }
 
     fn readiness(&self, pending: &Pending<(Model, Instant)>) -> Readiness {
         let table = self.models.table.read();
         let old = table.by_name.get(&pending.name).and_then(|entry| entry.model.as_ref());
-        if pending.is_wake() && old.is_some_and(|it| !it.engine().is_some_and(Model::is_asleep)) {
-            return Readiness::Failed(error!(Cancelled, "it was replaced before it had woken"));
+        let is_own = |it: &Model| match pending.requests.iter().any(LoadRequest::is_wake) {
+            true => it.is_asleep(),
+            false => it.identity == pending.state.0.identity && !it.is_asleep(),
+        };
+        if pending.is_renewal() && old.is_some_and(|it| !it.engine().is_some_and(is_own)) {
+            return Readiness::Failed(error!(Cancelled, "it was replaced before it was back"));
         }
         // One that takes the place of a model with programs is not ready while fallbacks would answer.
         let had_none = old.and_then(|old| old.engine()?.programs()?.bytes()).is_none();
         pending.state.0.programs().map_or(Readiness::Ready, |it| it.readiness(had_none))
     }
+}
+
+/// Whether a model of this identity, name and origin is what `request` asks for by `wanted`.
+fn is_wanted(
+    request: &LoadRequest,
+    wanted: &Identity,
+    identity: &Identity,
+    name: &str,
+    origin: &Origin,
+) -> bool {
+    identity == wanted
+        && request.name.as_ref().is_none_or(|wanted| wanted == name)
+        && (request.origin.is_unnamed || !origin.is_unnamed)
+        && request.rights().is_none_or(|rights| rights.may_use(name))
 }

@@ -1,34 +1,47 @@
 //! What loads of all kinds share: waiting, taking a name, and being served, failed or cancelled.
 
+use std::collections::BTreeMap;
+use std::slice;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pillion_access::Rights;
 use pillion_config::Definition;
-use pillion_protocol::{ErrorKind, ModelInfo, Result, error};
+use pillion_protocol::{ErrorKind, ModelInfo, Result, error, printable};
 use pillion_repository::proto::ModelConfig;
 use pillion_runtime::quota::Resource;
 
+use super::backlog::{Backlog, Footprint};
+use super::heap::return_freed_memory;
+use super::job::Job;
+use super::steps::Read;
 use crate::load_request::{Cause, Event, LoadRequest};
 use crate::origin::Origin;
 use crate::provider::Processes;
 use crate::provider::python::Reports;
 use crate::registry::Models;
-use crate::registry::served::Served;
-use crate::registry::table::Owner;
-use crate::running::Model;
+use crate::registry::served::{Body, Served};
+use crate::registry::table::{Hosted, Owner};
+use crate::running::{Identity, Model};
 use crate::services::Change;
 
 pub const LOADED_AGAIN: &str = "it was loaded again";
+const UNLOADED: &str = "it was unloaded";
+/// For a run that an unload meets.
+const TIME_TO_FINISH: Duration = Duration::from_secs(1);
 
 pub struct Loader {
     pub models: Models,
+    pub backlog: Backlog,
+    pub working: Vec<Pending<Work>>,
     /// Models that wait for their programs, each with the time at which its load began.
     pub compiling: Vec<Pending<(Model, Instant)>>,
     /// Pipelines whose models are not all there. One that no client asked for stays after its load
     /// has failed, to be tried again.
     pub pipelines: Vec<Pending<(Arc<Definition>, Origin)>>,
     pub pythons: Vec<Pending<Python>>,
+    /// For each pipeline that is served, what stood behind its steps when it was last checked.
+    pub bound: BTreeMap<String, Vec<StepState>>,
 }
 
 /// A load that is set aside, so that others go on while it waits.
@@ -38,6 +51,36 @@ pub struct Pending<State> {
     /// What they were last told.
     pub progress: String,
     pub state: State,
+}
+
+/// A load while one of its slow steps runs.
+pub struct Work {
+    pub job: Job<Stage>,
+    pub footprint: Footprint,
+    /// Present while it starts, when other loads of the same model can join it.
+    pub identity: Option<Identity>,
+    pub started: Instant,
+}
+
+/// What a slow step gives.
+pub enum Stage {
+    Read(Box<Read>),
+    Started(Box<Model>),
+    WarmedUp(Box<Model>),
+    /// The model before it has gone.
+    Retired(Box<ModelInfo>),
+}
+
+/// A model's version and whether another is loading, or else why there is none.
+pub type StepState = Result<(u64, bool)>;
+
+/// What has lost its name. Dropping it waits for the requests that it has accepted.
+pub struct Replaced(Option<Served>, Option<Hosted>);
+
+impl Replaced {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none() && self.1.is_none()
+    }
 }
 
 /// How far the processes of a `model.py` have come.
@@ -52,33 +95,58 @@ impl<State> Pending<State> {
         Self { name, requests: Vec::from_iter(request), progress: String::new(), state }
     }
 
-    pub fn is_wake(&self) -> bool {
-        !self.requests.is_empty() && self.requests.iter().all(LoadRequest::is_wake)
+    pub fn with<Next>(self, state: Next) -> Pending<Next> {
+        Pending { name: self.name, requests: self.requests, progress: self.progress, state }
     }
 
-    fn is_for(&self, name: &str, counts_wakes: bool) -> bool {
-        self.name == name && (counts_wakes || !self.is_wake())
+    pub fn is_renewal(&self) -> bool {
+        is_renewal(&self.requests)
     }
 
-    fn take(all: &mut Vec<Self>, name: &str, counts_wakes: bool) -> Vec<Vec<LoadRequest>> {
-        all.extract_if(.., |it| it.is_for(name, counts_wakes)).map(|it| it.requests).collect()
+    fn take(all: &mut Vec<Self>, ends: Ends<'_>) -> Vec<Vec<LoadRequest>> {
+        all.extract_if(.., |it| ends(&it.name, &it.requests)).map(|it| it.requests).collect()
     }
+}
+
+/// Is given a pending load's name and requests.
+type Ends<'a> = &'a dyn Fn(&str, &[LoadRequest]) -> bool;
+
+fn is_renewal(requests: &[LoadRequest]) -> bool {
+    !requests.is_empty() && requests.iter().all(LoadRequest::is_renewal)
 }
 
 impl Loader {
     /// Whether a pending load would give this name another model.
     pub fn is_replacing(&self, name: &str) -> bool {
-        self.compiling.iter().any(|it| it.is_for(name, false))
-            || self.pipelines.iter().any(|it| it.is_for(name, false))
-            || self.pythons.iter().any(|it| it.is_for(name, false))
+        let is_for = |own: &String, requests| own == name && !is_renewal(requests);
+        self.compiling.iter().any(|it| is_for(&it.name, &it.requests))
+            || self.pipelines.iter().any(|it| is_for(&it.name, &it.requests))
+            || self.pythons.iter().any(|it| is_for(&it.name, &it.requests))
     }
 
-    /// Ends the pending loads of this name. Gives whether there were any.
-    pub fn cancel(&mut self, name: &str, why: &str, wakes_too: bool) -> bool {
+    /// Ends the loads of this name that have begun. Gives whether there were any.
+    pub fn cancel(&mut self, name: &str, why: &str, renewals_too: bool) -> bool {
+        self.end(why, &|own, requests| own == name && (renewals_too || !is_renewal(requests)))
+    }
+
+    /// Ends the loads that nobody waits for any more.
+    pub fn end_abandoned(&mut self) {
+        let models = self.models.clone();
+        let is_abandoned = |name: &str, requests: &[LoadRequest]| {
+            !requests.is_empty()
+                && requests.iter().all(LoadRequest::is_abandoned)
+                && models.table.read().by_name.get(name).is_none_or(|it| it.waiters.is_empty())
+        };
+        self.end("its client left", &is_abandoned);
+        self.end_waiting("its client left", &is_abandoned);
+    }
+
+    fn end(&mut self, why: &str, ends: Ends<'_>) -> bool {
         let all = [
-            (Pending::take(&mut self.compiling, name, wakes_too), "its programs were compiled"),
-            (Pending::take(&mut self.pipelines, name, wakes_too), "its models were there"),
-            (Pending::take(&mut self.pythons, name, wakes_too), "its Python had started"),
+            (Pending::take(&mut self.working, ends), "it was ready"),
+            (Pending::take(&mut self.compiling, ends), "its programs were compiled"),
+            (Pending::take(&mut self.pipelines, ends), "its models were there"),
+            (Pending::take(&mut self.pythons, ends), "its Python had started"),
         ];
         let were_any = all.iter().any(|(loads, _)| !loads.is_empty());
         for (loads, what) in all {
@@ -87,6 +155,17 @@ impl Loader {
                 &Err(error!(Cancelled, "{why} before {what}")),
             );
         }
+        were_any
+    }
+
+    fn end_waiting(&mut self, why: &str, ends: Ends<'_>) -> bool {
+        let ended = self
+            .backlog
+            .0
+            .extract_if(.., |it| ends(it.request.name(), slice::from_ref(&it.request)));
+        let ended: Vec<_> = ended.map(|it| it.request).collect();
+        let were_any = !ended.is_empty();
+        self.finish(ended, &Err(error!(Cancelled, "{why} before its load began")));
         were_any
     }
 
@@ -122,7 +201,7 @@ impl Loader {
     }
 
     /// Puts it in the place of whatever has its name.
-    pub fn serve(&self, mut served: Served, origin: &Origin) -> ModelInfo {
+    pub fn serve(&self, mut served: Served, origin: &Origin) -> (ModelInfo, Replaced) {
         served.set_listing(origin.listing.clone());
         served.is_swap = origin.is_swap;
         let info = served.info().clone();
@@ -141,11 +220,7 @@ impl Loader {
         if replaced.as_ref().is_some_and(|old| old.info().fingerprint != info.fingerprint) {
             table.renew_step_hashes();
         }
-        drop(table);
-        // Outside the lock: this waits for the requests that the old model has accepted.
-        drop((replaced, hosted));
-        return_freed_memory();
-        info
+        (info, Replaced(replaced, hosted))
     }
 
     /// Answers the requests, and the lookups that have waited for them.
@@ -160,12 +235,23 @@ impl Loader {
             let (mut waiters, mut absence) = (Vec::new(), None);
             if let Some(entry) = table.by_name.get_mut(name) {
                 (entry.loads, entry.progress) = (entry.loads - 1, None);
-                if failure.is_none() || (request.rights().is_none() && !was_cancelled) {
+                let is_own = request.rights().is_none() && !matches!(request.cause, Cause::Upgrade);
+                if failure.is_none() || (is_own && !was_cancelled) {
                     entry.failure = failure.cloned();
                     entry.failed_fingerprint = failure.and(request.origin.fingerprint);
                 }
                 let unwoken = entry.engine().filter(|_| request.is_wake());
                 unwoken.zip(failure).inspect(|(model, error)| model.fail_to_wake(error));
+                if let (Some(error), Cause::Upgrade) =
+                    (failure.filter(|_| !was_cancelled), &request.cause)
+                    && let Some(Served { body: Body::Engine(model), .. }) = &mut entry.model
+                {
+                    let note = format!(
+                        "it has passed its check, and must be loaded again to be batched: {}",
+                        error.message()
+                    );
+                    model.info.notes.push(printable(&note));
+                }
                 if !entry.is_coming() {
                     waiters = std::mem::take(&mut entry.waiters);
                     absence = failure.map(|_| entry.absence(name));
@@ -181,33 +267,40 @@ impl Loader {
         }
     }
 
-    pub fn unload(&mut self, name: &str, rights: Option<&Rights>) -> Result<()> {
+    /// Gives what is left to do, which can take any time.
+    pub fn unload(&mut self, name: &str, rights: Option<&Rights>) -> Result<impl FnOnce() + use<>> {
+        let loader = |request: &LoadRequest| request.origin.loader.as_ref().map(|it| it.uid);
+        let begun = self.working.iter().flat_map(|it| &it.requests);
+        let mut all = begun.chain(self.backlog.0.iter().map(|it| &it.request));
+        let first = all.find(|request| request.name() == name).and_then(loader);
         let mut table = self.models.table.write();
         table.tasks -= 1;
-        let owner = table.by_name.get(name).and_then(|entry| entry.owner.as_ref()?.uid);
-        rights.map(|rights| rights.check_unload(name, owner)).transpose()?;
+        let owner = table.by_name.get(name).and_then(|entry| entry.owner.as_ref());
+        let may_end = |uid| rights.map_or(Ok(()), |rights| rights.check_unload(name, uid));
+        may_end(owner.map_or(first, |owner| owner.uid))?;
         drop(table);
-        let was_pending = self.cancel(name, "it was unloaded", true);
+        let is_own = |own: &str, it: &[LoadRequest]| own == name && may_end(loader(&it[0])).is_ok();
+        let was_pending = self.cancel(name, UNLOADED, true) | self.end_waiting(UNLOADED, &is_own);
         (self.models.services.report)(name, Change::Unloaded);
         let mut table = self.models.table.write();
-        let Some(entry) = table.by_name.get_mut(name) else {
-            return if was_pending { Ok(()) } else { Err(table.not_found(name, rights)) };
+        let replaced = match table.by_name.get_mut(name) {
+            Some(entry) => {
+                (entry.failure, entry.owner) = (None, None);
+                Replaced(entry.model.take(), entry.hosted.take())
+            }
+            None if was_pending => Replaced(None, None),
+            None => return Err(table.not_found(name, rights)),
         };
-        let model = (entry.model.take(), entry.hosted.take());
-        (entry.failure, entry.owner) = (None, None);
         table.remove_if_vacant(name);
-        drop((table, model));
-        return_freed_memory();
-        tracing::info!(model = name, "unloaded");
-        Ok(())
-    }
-}
-
-/// A load passes several copies of the weights through the heap, which glibc would keep.
-pub fn return_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call has no preconditions.
-    unsafe {
-        libc::malloc_trim(0);
+        let name = name.to_owned();
+        Ok(move || {
+            let stopped =
+                error!(NotFound, "model {name:?} has been unloaded, which stopped its runs");
+            let engine = replaced.0.as_ref().and_then(Served::engine).filter(|it| !it.is_asleep());
+            engine.inspect(|model| model.runner.drain(TIME_TO_FINISH, &stopped));
+            drop(replaced);
+            return_freed_memory();
+            tracing::info!(model = name, "unloaded");
+        })
     }
 }

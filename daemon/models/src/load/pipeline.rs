@@ -7,6 +7,7 @@ use pillion_config::{Definition, without_version};
 use pillion_protocol::{Error, Result};
 use pillion_runtime::pipeline::{Graph, Pipeline, in_step};
 
+use super::job::in_background;
 use super::loader::{LOADED_AGAIN, Loader, Pending};
 use crate::load_request::{Cause, LoadRequest};
 use crate::pipeline;
@@ -42,19 +43,13 @@ impl Loader {
         self.take_name(request.name(), request).map(|()| Arc::new(definition))
     }
 
-    /// Not one that would end a pending load of its name, which the review may yet serve.
-    pub fn can_share_a_review(&self, request: &LoadRequest) -> bool {
-        request.origin.is_pipeline() && request.rights().is_none() && !self.waits(request.name())
-    }
-
-    fn waits(&self, name: &str) -> bool {
+    pub fn waits(&self, name: &str) -> bool {
         self.pipelines.iter().any(|pending| pending.name == name)
     }
 
     pub fn review_pipelines(&mut self) {
         // One may be another's step.
         while self.serve_pending() | self.bind_again() {}
-        self.models.table.write().renew_step_hashes();
     }
 
     /// Gives whether any has been served or has failed.
@@ -66,7 +61,12 @@ impl Loader {
             let (name, (definition, origin)) = (&pending.name, &pending.state);
             match self.bind(name, definition, &coming) {
                 Ok(Outcome::Bound(graph)) => {
-                    let info = self.serve(self.pipeline(name, definition, graph), origin);
+                    let (info, replaced) =
+                        self.serve(self.pipeline(name, definition, graph), origin);
+                    self.bound.remove(name);
+                    if !replaced.is_empty() {
+                        in_background(move || drop(replaced));
+                    }
                     tracing::info!(pipeline = name, "ready");
                     self.finish(pending.requests, &Ok(info));
                     has_changed = true;
@@ -98,11 +98,27 @@ impl Loader {
     }
 
     /// For those whose models have been replaced. Gives whether any has changed.
-    fn bind_again(&self) -> bool {
-        let defined = |it: &Served| Some((it.info().name.clone(), it.definition()?.clone()));
-        let all: Vec<_> = self.models.table.read().served().filter_map(defined).collect();
+    fn bind_again(&mut self) -> bool {
+        let (table, before) = (self.models.table.read(), std::mem::take(&mut self.bound));
+        let state = |model: &str| {
+            let is_loading = table.entry(model).is_some_and(|it| it.is_coming() || it.loads > 0);
+            table.model(model, None).map(|it| (it.version, is_loading))
+        };
+        let mut changed = Vec::new();
+        for (name, definition) in
+            table.served().filter_map(|it| Some((&it.info().name, it.definition()?)))
+        {
+            if !self.waits(name) {
+                let states: Vec<_> = definition.models().map(|(_, model)| state(model)).collect();
+                if before.get(name) != Some(&states) {
+                    changed.push((name.clone(), definition.clone()));
+                }
+                self.bound.insert(name.clone(), states);
+            }
+        }
+        drop(table);
         let mut has_changed = false;
-        for (name, definition) in all.iter().filter(|(name, _)| !self.waits(name)) {
+        for (name, definition) in &changed {
             let outcome = self.bind(name, definition, &Definitions::new());
             self.note_failure(name, outcome.as_ref().err().cloned());
             let Ok(Outcome::Bound(graph)) = outcome else { continue };
@@ -115,6 +131,9 @@ impl Loader {
                     (*old, has_changed) = (new, true);
                 }
             }
+        }
+        if !changed.is_empty() {
+            self.models.table.write().renew_step_hashes();
         }
         has_changed
     }

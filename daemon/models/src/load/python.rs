@@ -21,7 +21,10 @@ const TIME_TO_OFFER: Duration = Duration::from_secs(30);
 impl Loader {
     pub fn load_python(&mut self, mut request: LoadRequest) {
         let name = request.name().to_owned();
-        match self.take_name(&name, &request).and_then(|()| self.start(&name, &request.origin)) {
+        match self
+            .take_name(&name, &request)
+            .and_then(|()| self.start_python(&name, &request.origin))
+        {
             Ok(state) => {
                 self.cancel(&name, LOADED_AGAIN, true);
                 self.report(&mut request, "starting its Python");
@@ -31,7 +34,7 @@ impl Loader {
         }
     }
 
-    fn start(&self, name: &str, origin: &Origin) -> Result<Python> {
+    fn start_python(&self, name: &str, origin: &Origin) -> Result<Python> {
         let (launcher, listing) = (&self.models.services.launcher, origin.listing.clone());
         let (processes, reports) =
             python::start(launcher, name, origin.path(), &listing.unwrap_or_default())?;
@@ -44,14 +47,18 @@ impl Loader {
 
     pub fn review_pythons(&mut self) {
         for pending in std::mem::take(&mut self.pythons) {
-            match self.advance(&pending.requests[0], pending.state) {
+            match self.advance_python(&pending.requests[0], pending.state) {
                 Continue(state) => self.pythons.push(Pending { state, ..pending }),
                 Break(outcome) => self.finish(pending.requests, &outcome),
             }
         }
     }
 
-    fn advance(&self, load: &LoadRequest, state: Python) -> ControlFlow<Result<ModelInfo>, Python> {
+    fn advance_python(
+        &self,
+        load: &LoadRequest,
+        state: Python,
+    ) -> ControlFlow<Result<ModelInfo>, Python> {
         match state {
             Python::Starting(processes, outcome) => match outcome.try_recv() {
                 // Dropping `_reports` lets them offer.

@@ -1,11 +1,12 @@
-//! The thread that loads and unloads, so that no request waits for either.
+//! The thread that decides on loads and unloads. It waits for none of them.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::loader::{Loader, return_freed_memory};
-use crate::load_request::{Cause, LoadRequest, Task};
+use super::backlog::{Footprint, Waiting, has_room};
+use super::job::in_background;
+use super::loader::Loader;
+use crate::load_request::{Cause, Event, LoadRequest, Task};
 use crate::registry::{Models, budget};
 use crate::services::Services;
 
@@ -14,10 +15,18 @@ const BUDGET_POLL: Duration = Duration::from_secs(1);
 
 impl Models {
     pub fn start(services: Services) -> std::io::Result<Self> {
-        let ((tasks, inbox), (compiling, pipelines, pythons)) =
-            (mpsc::channel(), Default::default());
+        let (tasks, inbox) = mpsc::channel();
+        let (backlog, working, compiling, pipelines, pythons, bound) = Default::default();
         let models = Self { table: Arc::default(), services: Arc::new(services), tasks };
-        let loader = Loader { models: models.clone(), compiling, pipelines, pythons };
+        let loader = Loader {
+            models: models.clone(),
+            backlog,
+            working,
+            compiling,
+            pipelines,
+            pythons,
+            bound,
+        };
         std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&inbox))?;
         Ok(models)
     }
@@ -25,66 +34,90 @@ impl Models {
 
 impl Loader {
     fn run(mut self, tasks: &mpsc::Receiver<Task>) {
-        let (mut backlog, mut patience) = (VecDeque::new(), Duration::MAX);
+        let mut patience = Duration::MAX;
         loop {
-            if backlog.is_empty() {
-                backlog.extend(tasks.recv_timeout(patience));
-            }
-            backlog.extend(tasks.try_iter());
-            let task = backlog.remove(self.most_urgent(&backlog));
-            let is_pipeline = matches!(&task, Some(Task::Load(it)) if it.origin.is_pipeline());
-            match task {
-                Some(Task::Load(request)) => self.load(*request),
-                Some(Task::Unload(name, rights, done)) => {
-                    done(self.unload(&name, rights.as_deref()))
+            for task in tasks.recv_timeout(patience).into_iter().chain(tasks.try_iter()) {
+                match task {
+                    Task::Load(request) => self.backlog.push(*request),
+                    Task::Unload(name, rights, done) => {
+                        // Those that take no time come first, as they were asked first.
+                        self.review();
+                        match self.unload(&name, rights.as_deref()) {
+                            Ok(finish) => in_background(move || {
+                                finish();
+                                done(Ok(()));
+                            }),
+                            Err(error) => done(Err(error)),
+                        }
+                    }
+                    Task::Wake(name) => self.renew(name, Cause::Wake),
+                    Task::Review => {}
                 }
-                Some(Task::Wake(name)) => self.wake(name),
-                Some(Task::Review) | None => {}
             }
-            // A review checks every pipeline, so one serves for all those of a configuration.
-            while is_pipeline
-                && matches!(backlog.front(), Some(Task::Load(next)) if self.can_share_a_review(next))
-                && let Some(Task::Load(next)) = backlog.pop_front()
-            {
-                self.load(*next);
-            }
-            self.review_engines();
-            self.review_pythons();
-            self.review_pipelines();
+            self.review();
             patience = if budget::make_room(&self.models, 0) { Duration::MAX } else { BUDGET_POLL };
-            return_freed_memory();
         }
     }
 
-    /// What a client is waiting for goes first, where that changes no outcome.
-    fn most_urgent(&self, backlog: &VecDeque<Task>) -> usize {
-        let table = self.models.table.read();
-        let is_start = |it: &Task| matches!(it, Task::Load(it) if matches!(it.cause, Cause::Start));
-        // After a restart, a client asks again for a model that it had loaded with no name.
-        let asked = match backlog.iter().enumerate().find(|(_, task)| !is_start(task)) {
-            Some((at, Task::Load(it))) if it.name.is_none() => Some((at, it.origin.path())),
-            _ => None,
-        };
-        let is_urgent = |(at, task): (usize, &Task)| match task {
-            Task::Load(request) if is_start(task) => {
-                table.by_name.get(request.name()).is_some_and(|entry| !entry.waiters.is_empty())
-                    || asked.is_some_and(|(_, path)| path == request.origin.path())
+    fn review(&mut self) {
+        self.end_abandoned();
+        self.review_jobs();
+        self.review_engines();
+        while let Some(next) = self.next_load() {
+            self.load(next);
+        }
+        self.review_pythons();
+        self.review_pipelines();
+        for Waiting { request, is_told, .. } in &mut self.backlog.0 {
+            if !std::mem::replace(is_told, true) {
+                (request.listener)(Event::Progress("waiting for other models to load"));
             }
-            Task::Load(_) => {
-                asked.is_some_and(|asked| table.models().any(|it| asked == (at, it.origin.path())))
-            }
-            Task::Unload(..) => false,
-            Task::Wake(_) | Task::Review => true,
-        };
-        backlog.iter().enumerate().position(is_urgent).unwrap_or(0)
+        }
     }
 
-    fn load(&mut self, request: LoadRequest) {
+    /// What a client is waiting for goes first.
+    fn next_load(&mut self) -> Option<Waiting> {
+        let begun = || {
+            self.working
+                .iter()
+                .flat_map(|it| it.requests.iter().map(|request| (request, it.state.footprint)))
+        };
+        let running: Vec<Footprint> = self.working.iter().map(|it| it.state.footprint).collect();
+        let unnamed = self.backlog.unnamed_paths();
+        let is_awaited = |request: &LoadRequest| {
+            let table = self.models.table.read();
+            matches!(request.cause, Cause::Client(..) | Cause::Wake)
+                || unnamed.contains(&*request.origin.path)
+                || table.by_name.get(request.name()).is_some_and(|entry| !entry.waiters.is_empty())
+        };
+        let is_urgent = |Waiting { request, footprint, .. }: &Waiting| {
+            request.origin.is_pipeline()
+                || (is_awaited(request) && has_room(&running, *footprint, true))
+                || self.recognise(request).is_some()
+        };
+        let at = (self.backlog.find(begun(), is_urgent))
+            .or_else(|| self.backlog.find(begun(), |it| has_room(&running, it.footprint, false)))?;
+        Some(self.backlog.0.remove(at))
+    }
+
+    fn load(&mut self, Waiting { request, footprint, .. }: Waiting) {
         match request.origin.listing.as_ref().map(|it| (it.check(), it.is_python())) {
             Some((Err(refusal), _)) => self.finish([request], &Err(refusal)),
             Some((_, true)) => self.load_python(request),
-            _ if request.origin.is_pipeline() => self.load_pipeline(request),
-            _ => self.load_on_engine(request),
+            _ if request.origin.is_pipeline() => {
+                // It would end a pending load of its name, which may be ready by now.
+                if self.waits(request.name()) {
+                    self.review_pipelines();
+                }
+                self.load_pipeline(request);
+            }
+            _ => {
+                let unshared = match self.recognise(&request) {
+                    Some(identity) => self.share(request, &identity),
+                    None => Some(request),
+                };
+                unshared.into_iter().for_each(|request| self.load_on_engine(request, footprint));
+            }
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Puts idle models to sleep, least recently used first, while all take more than `model_memory`.
 
 use super::models::Models;
-use super::served::Body;
 use crate::running::Model;
 
 /// Makes room for `coming` bytes. Gives whether the models now fit, or as well as they ever could.
@@ -18,7 +17,7 @@ pub fn make_room(models: &Models, coming: usize) -> bool {
         }
         let idle = awake().filter_map(|it| Some((it.runner.idle_since()?, it.info.name.clone())));
         let Some((_, name)) = idle.min() else { return false };
-        let Some(Body::Engine(model)) = table.served_mut(&name).map(|it| &mut it.body) else {
+        let Some(model) = table.engine_mut(&name) else {
             return false;
         };
         let Ok(engines) = model.fall_asleep(&models.services.devices) else { return false };

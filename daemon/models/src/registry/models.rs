@@ -14,7 +14,7 @@ use pillion_runtime::quota::Resource;
 use super::found::Found;
 use super::served::Served;
 use super::table::{Entry, Table, Waiter};
-use crate::load_request::{Cause, Event, LoadRequest, Task};
+use crate::load_request::{Cause, LoadRequest, Task};
 use crate::origin::Origin;
 use crate::running::{Model, replaced};
 use crate::services::Services;
@@ -98,8 +98,8 @@ impl Models {
         }
     }
 
-    /// Loads and unloads happen one at a time, in the order asked.
-    pub fn load(&self, mut request: LoadRequest) -> Result<()> {
+    /// Loads run side by side, but those of one name in the order asked.
+    pub fn load(&self, request: LoadRequest) -> Result<()> {
         let mut table = self.table.write();
         if let Some(name) = &request.name {
             table.check_room(name)?;
@@ -110,12 +110,8 @@ impl Models {
                 self.services.access.account(loader, rights).claim(Resource::Models, more)?;
             }
         }
-        let ahead = table.tasks;
         table.add_load(&request)?;
         drop(table);
-        if ahead > 0 {
-            (request.listener)(Event::Progress("waiting for other models to load"));
-        }
         self.send(Task::Load(Box::new(request)))
     }
 
@@ -196,7 +192,7 @@ impl Models {
     }
 
     /// Gives a function that has the loader look at its pending loads again.
-    pub(crate) fn reviewer(&self) -> impl Fn() + Send + use<> {
+    pub fn reviewer(&self) -> impl Fn() + Send + Sync + use<> {
         let tasks = self.tasks.clone();
         move || _ = tasks.send(Task::Review)
     }

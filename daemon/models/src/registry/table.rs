@@ -128,6 +128,10 @@ impl Table {
         self.by_name.get_mut(name)?.model.as_mut()
     }
 
+    pub fn engine_mut(&mut self, name: &str) -> Option<&mut Model> {
+        if let Body::Engine(model) = &mut self.served_mut(name)?.body { Some(model) } else { None }
+    }
+
     pub fn models(&self) -> impl Iterator<Item = &Model> {
         self.served().filter_map(Served::engine)
     }

@@ -4,4 +4,4 @@ mod model;
 pub mod model_warmup;
 mod reshape;
 
-pub use self::model::{Candidate, Identity, Model, replaced};
+pub use self::model::{Candidate, Identity, Model, Start, open_instances, replaced};

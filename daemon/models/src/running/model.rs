@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
-use pillion_config::{RUN_TIMEOUT, Settings};
-use pillion_engine::samples;
+use pillion_config::{Choice, RUN_TIMEOUT, Settings};
+use pillion_engine::{ModelFile, OnnxModel, samples};
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Error, ModelInfo, Result, error};
+use pillion_protocol::{Error, ModelInfo, Result, error, fail, printable};
 use pillion_repository::Listing;
 use pillion_runtime::completions::Completions;
-use pillion_runtime::crash_record::Recorder;
-use pillion_runtime::execute::{Devices, FallbackEngines, Instance, Label, PollGroup, Runner};
+use pillion_runtime::execute::{
+    Devices, Engines, FallbackEngines, Instance, Label, PollGroup, Reopen, Runner,
+};
 use pillion_runtime::gpu_load::Reservation;
-use pillion_runtime::observe::{ModelStatus, PadStatus};
+use pillion_runtime::observe::{Meter, ModelStatus, PadStatus};
 use pillion_runtime::programs::{Fallbacks, ProgramTable};
 use pillion_runtime::request::Shared;
 use pillion_runtime::{alarm, gpu_load};
@@ -21,13 +23,20 @@ use pillion_tensor::signature::{Port, Signature, fingerprint};
 use super::reshape::Reshaping;
 use crate::backends::Engine;
 use crate::compile::{Builder, BuilderThread, Recipe};
-use crate::files::PrivateFolder;
-use crate::inspect::{Decision, Inspected};
+use crate::files::{PrivateFolder, Source, Stamps};
+use crate::inspect::background::BackgroundCheck;
+use crate::inspect::sandbox_load::Sample;
+use crate::inspect::{CheckResults, Decision, Inspected};
 use crate::options;
 use crate::origin::Origin;
 use crate::services::Services;
 
+const LONG_WARM_UP: Duration = Duration::from_millis(100);
+const KNOWN_FILES: usize = 8;
+
 pub struct Model {
+    /// Empty unless they are on the CPU, and share their weights.
+    instances: Vec<Instance>,
     pub runner: Runner,
     reshaping: Option<Arc<Reshaping>>,
     builder: Option<BuilderThread>,
@@ -35,6 +44,10 @@ pub struct Model {
     pub identity: Identity,
     pub origin: Origin,
     pub info: ModelInfo,
+    /// Present until its check has ended.
+    pub check: Option<BackgroundCheck>,
+    /// The files that it has lately been asked for by, each with the engine that was chosen.
+    pub known_files: Vec<(Stamps, Choice)>,
     /// The part that never changes.
     status: ModelStatus,
     weight_bytes: usize,
@@ -45,7 +58,7 @@ pub struct Model {
 }
 
 /// Two loads that agree in this give the same model.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Identity {
     pub digest: blake3::Hash,
     /// That of first choice, even if it has refused the model.
@@ -60,6 +73,20 @@ pub struct Candidate {
     pub identity: Identity,
     /// Holds its files.
     pub folder: Option<PrivateFolder>,
+}
+
+/// What a model starts from, beside its files.
+#[derive(Default)]
+pub struct Start {
+    /// Empty if they are still to be opened.
+    pub instances: Vec<Instance>,
+    pub reservations: Vec<Reservation>,
+    /// Those of the same model, as it was served before its check had ended.
+    pub meters: Vec<(Option<Gpu>, Arc<Meter>)>,
+    /// A caller would rather have the first run be its own, if that takes long.
+    pub is_awaited: bool,
+    /// Whether its weights may be opened a second time, with another number of threads.
+    pub may_copy_weights: bool,
 }
 
 impl Identity {
@@ -80,14 +107,15 @@ impl Model {
         name: String,
         Candidate { origin, identity, folder }: Candidate,
         inspected: &Inspected,
+        Start { mut instances, mut reservations, meters, is_awaited, may_copy_weights }: Start,
         Services { devices, cache, .. }: &Services,
         on_change: Box<dyn Fn() + Send>,
     ) -> Result<Self> {
         let Inspected { decision, settings, listing, results } = inspected;
         let (Decision { source, engine, .. }, fingerprint) = (decision, identity.fingerprint());
-        let recorder = Recorder::new(&name, fingerprint);
-        recorder.begin(std::iter::empty());
-        let (instances, reservations) = open_instances(inspected)?;
+        if instances.is_empty() {
+            (instances, reservations) = open_instances(inspected)?;
+        }
         let plan = inspected.plan(instances[0].model.signature())?;
         let mut info = inspected.describe(name.clone(), &plan);
         info.fingerprint = fingerprint;
@@ -129,13 +157,32 @@ impl Model {
             pad: plan.padding.clone().map(|it| PadStatus { axis: it.axis, buckets: it.buckets }),
             ..ModelStatus::of(&info)
         };
+        let is_on_cpu = engine.shares_weights();
+        let is_worth_a_wait = |it: &Sample| !(is_awaited && is_on_cpu && it.took > LONG_WARM_UP);
         let sample = results.sample.filter(|_| settings.warm_up && !plan.has_fixed_rows);
-        let sample = sample.and_then(|at| samples::nth(&plan.signature, at));
-        let (run_timeout, threads) =
-            (settings.run_timeout.or(Some(RUN_TIMEOUT)), pillion_engine_ort::threads());
-        let label = Label { name, fingerprint, max_wait, latency_target, run_timeout, threads };
+        let sample =
+            sample.filter(is_worth_a_wait).and_then(|it| samples::nth(&plan.signature, it.at));
+        let has_threads = engine.name == Engine::CPU.name;
+        let threads = if has_threads { options::threads(settings) } else { 1 };
+        let is_tuned = has_threads && max_wait.is_none();
+        let counts = instances[0].model.thread_counts().zip(source.onnx()).filter(|_| threads > 1);
+        if let Some((counts, model)) = counts {
+            // Its predecessor may have left it with others.
+            counts.open(model, threads)?;
+            counts.close(1);
+        }
+        let may_reopen = is_tuned && may_copy_weights && counts.is_some();
+        let reopen = may_reopen.then(|| reopener(&origin, source, identity.digest)).flatten();
+        let (run_timeout, is_elastic) =
+            (settings.run_timeout.or(Some(RUN_TIMEOUT)), is_tuned && settings.instances.is_none());
+        let label =
+            Label { name, fingerprint, max_wait, latency_target, run_timeout, threads, is_elastic };
+        let engines = Engines { instances: instances.clone(), fallbacks, sample, reopen, meters };
         Ok(Self {
-            runner: Runner::start(&instances, &fallbacks, plan, label, sample, devices)?,
+            runner: Runner::start(engines, plan, label, devices)?,
+            instances: if is_on_cpu { instances } else { Vec::new() },
+            check: None,
+            known_files: Vec::new(),
             reshaping,
             builder,
             folder,
@@ -154,7 +201,40 @@ impl Model {
         let waiting_room = self.runner.waiting_room(devices)?;
         (self.sleep, self.weight_copies) = (Some(AtomicBool::new(false)), 0);
         let runner = std::mem::replace(&mut self.runner, waiting_room);
-        Ok((runner, self.builder.take(), self.folder.take()))
+        Ok((runner, std::mem::take(&mut self.instances), self.builder.take(), self.folder.take()))
+    }
+
+    /// For the same model with these further results of its check.
+    pub fn pass_on(&self, results: &CheckResults) -> Start {
+        let instances = if results.frees_first_axis { Vec::new() } else { self.instances.clone() };
+        Start { instances, meters: self.runner.meters(), is_awaited: true, ..Start::default() }
+    }
+
+    /// Takes the end of its check. Gives whether it must be started again to run by that.
+    pub fn conclude_check(&mut self, outcome: Result<CheckResults>) -> bool {
+        self.check = None;
+        let Some((_, known)) = &mut self.origin.checked else { return false };
+        let asked_for_padding = self.identity.settings.pad.is_some();
+        let (stale, is_new) =
+            (known.notes(asked_for_padding), outcome.as_ref().is_ok_and(|it| !it.plans_as(known)));
+        let notes = match outcome {
+            Ok(results) => {
+                *known = results;
+                known.notes(asked_for_padding)
+            }
+            Err(error) => vec![printable(&format!("its check failed: {}", error.message()))],
+        };
+        if !is_new {
+            self.info.notes.retain(|note| !stale.contains(note));
+            self.info.notes.extend(notes);
+        }
+        is_new && !self.is_asleep()
+    }
+
+    pub fn note_file(&mut self, file: Option<(Stamps, Choice)>) {
+        self.known_files.retain(|known| Some(known) != file.as_ref());
+        self.known_files.splice(..0, file);
+        self.known_files.truncate(KNOWN_FILES);
     }
 
     /// From now on it is loaded again from `origin`, which has the same content.
@@ -216,13 +296,20 @@ impl Model {
     /// An estimate, from its weights and programs.
     pub fn memory_bytes(&self) -> usize {
         let programs = self.programs().map(|it| it.bytes().unwrap_or(0).max(self.weight_bytes));
-        self.weight_bytes * self.weight_copies + programs.unwrap_or(0) * self.status.instances
+        let counts = self.instances.first().and_then(|it| it.model.thread_counts());
+        self.weight_bytes * counts.map_or(self.weight_copies, |it| it.copies())
+            + programs.unwrap_or(0) * self.status.instances
     }
 
     pub fn status(&self) -> ModelStatus {
+        let threads = self.runner.threads().filter(|_| !self.instances.is_empty());
         ModelStatus {
+            instances: threads.map_or(self.status.instances, |(_, side_by_side)| side_by_side),
+            threads: threads.map(|(threads, _)| threads),
+            notes: self.info.notes.clone(),
             path: Some(self.origin.path.to_string_lossy().into_owned()),
-            progress: self.programs().and_then(ProgramTable::progress),
+            progress: (self.programs().and_then(ProgramTable::progress))
+                .or(self.check.as_ref().map(|_| "its check goes on in the background".into())),
             programs: self.programs().map(ProgramTable::status),
             replay: self.runner.replay_status(),
             memory_bytes: self.memory_bytes(),
@@ -233,7 +320,7 @@ impl Model {
 }
 
 /// At least one.
-fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Reservation>)> {
+pub fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Reservation>)> {
     let Inspected { decision: Decision { source, engine, gpus, .. }, settings, .. } = inspected;
     let count = settings.instances.map(|count| count.0);
     let open = |gpu: Option<Gpu>| {
@@ -247,6 +334,22 @@ fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Reservati
         _ => reservations.iter().map(|it| open(Some(it.gpu))).collect::<Result<_>>()?,
     };
     Ok((instances, reservations))
+}
+
+/// `None` for a model with weights in other files, which could change between the check and the read.
+fn reopener(origin: &Origin, source: &Source, digest: blake3::Hash) -> Option<Reopen> {
+    let (file, path) = (origin.file.clone()?, source.file()?.path.clone());
+    let (steps, is_variant) = (source.steps().cloned(), source.original_signature().is_some());
+    let reopen = move || {
+        let file = file.try_clone().map_err(|cause| error!(Overloaded, "{cause}"))?;
+        let model = OnnxModel::new(ModelFile::read(&path, file)?)?;
+        let model = steps.clone().map_or(Ok(model.clone()), |steps| model.with_steps(steps))?;
+        if model.digest()? != digest {
+            fail!(NotFound, "{path:?} has changed on disk since it was loaded");
+        }
+        if is_variant { model.with_first_axis_freed() } else { Ok(model) }
+    };
+    (!source.has_external_weights()).then(|| Arc::new(reopen) as Reopen)
 }
 
 pub fn replaced(name: &str) -> Error {

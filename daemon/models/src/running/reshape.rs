@@ -11,7 +11,7 @@ use pillion_runtime::execute::{Devices, PollGroup, Runner};
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::Account;
 use pillion_runtime::request::{
-    Answer, Control, Home, RequestBuilder, ResponseSink, Room, Shared, Ticket,
+    Answer, Control, Home, RequestBuilder, RequestKey, ResponseSink, Room, Shared, Ticket,
 };
 use pillion_tensor::signature::{Axis, Port, Signature};
 use pillion_tensor::{Few, Layout, Tensor};
@@ -152,7 +152,7 @@ impl ResponseSink for Relay {
 impl Control for Relay {
     fn cancel(self: Arc<Self>, _: &Error, done: &mut Completions) {
         let connection = self.request.urgency.owner.connection();
-        self.reshaping.devices.cancel(connection, |request| request.is_from(&*self), done);
+        self.reshaping.devices.cancel(connection, RequestKey::new(&*self, None), done);
         self.release(done);
     }
 }

@@ -15,7 +15,9 @@ use crate::completions::Completions;
 use crate::execute::Devices;
 use crate::observe::Receipt;
 use crate::quota::{Account, Claim};
-use crate::request::{Answer, Control, Request, RequestBuilder, ResponseSink, Shared, Ticket};
+use crate::request::{
+    Answer, Control, Request, RequestBuilder, RequestKey, ResponseSink, Shared, Ticket,
+};
 
 /// What a cache shares with its flights.
 pub(super) struct State {
@@ -184,7 +186,7 @@ impl Control for Waiter {
         if is_empty {
             control.and_then(|it| it.upgrade()).into_iter().for_each(|it| it.cancel(reason, done));
             let connection = flight.urgency.owner.connection();
-            flight.devices.cancel(connection, |request| request.is_from(&*flight), done);
+            flight.devices.cancel(connection, RequestKey::new(&*flight, None), done);
         }
     }
 }

@@ -13,12 +13,13 @@ use super::gpu::{Inbox, Loop};
 use super::poller::Poller;
 use crate::alarm;
 use crate::completions::Completions;
-use crate::observe::Usage;
-use crate::request::Request;
+use crate::observe::{RunStatus, Usage};
+use crate::request::RequestKey;
 
 pub struct Devices {
     /// Its thread reads the sockets that no model's thread does.
     pub reader: Arc<Poller>,
+    pub cores: usize,
     state: Mutex<State>,
 }
 
@@ -29,10 +30,11 @@ struct State {
 }
 
 impl Devices {
-    pub fn start(slice: Duration) -> io::Result<Arc<Self>> {
+    /// `cores` are the threads that the CPU runs at once.
+    pub fn start(slice: Duration, cores: usize) -> io::Result<Arc<Self>> {
         alarm::start()?;
         let state = Mutex::new(State { slice, shared: Vec::new(), private: Vec::new() });
-        Ok(Arc::new(Self { reader: Poller::start("reader")?, state }))
+        Ok(Arc::new(Self { reader: Poller::start("reader")?, cores, state }))
     }
 
     pub fn set_slice(&self, slice: Duration) {
@@ -46,7 +48,7 @@ impl Devices {
         if let Some(known) = shared.iter().find(|(device, _)| device.gpu == gpu) {
             return Ok(known.clone());
         }
-        let device = Device::new(gpu, *slice);
+        let device = Device::new(gpu, *slice, if gpu.is_some() { 1 } else { self.cores });
         let inbox = gpu.map(|gpu| Loop::start(gpu, &device, &self.reader)).transpose()?;
         shared.push((device.clone(), inbox.clone()));
         Ok((device, inbox))
@@ -55,26 +57,29 @@ impl Devices {
     /// One that nobody else waits for.
     pub(super) fn make_private(&self) -> Arc<Device> {
         let State { slice, private, .. } = &mut *self.state.lock();
-        let device = Device::new(None, *slice);
+        let device = Device::new(None, *slice, usize::MAX);
         private.retain(|device| device.strong_count() > 0);
         private.push(Arc::downgrade(&device));
         device
     }
 
-    /// Fails the matching requests on a connection's share, unless an engine has them already.
-    pub fn cancel(
-        &self,
-        connection: u64,
-        matches: impl Fn(&Request) -> bool,
-        done: &mut Completions,
-    ) {
+    /// Fails these requests on a connection's share, and stops the runs that only they waited for.
+    pub fn cancel(&self, connection: u64, key: RequestKey, done: &mut Completions) {
         for device in self.all() {
             let mut state = device.state.lock();
-            for request in state.scheduler.withdraw(connection, |request| matches(request)) {
+            for request in state.scheduler.withdraw(connection, |it| key.covers(it.key())) {
                 request.reject(error!(Cancelled, "the request was cancelled"), done);
             }
+            state.callers.leave(key);
             state.wake(None, Instant::now());
         }
+    }
+
+    /// The longest first.
+    pub fn runs(&self) -> Vec<RunStatus> {
+        let mut runs: Vec<_> = self.all().iter().flat_map(|device| device.runs()).collect();
+        runs.sort_by(|one, other| other.seconds.total_cmp(&one.seconds));
+        runs
     }
 
     pub fn usage(&self) -> Vec<Usage> {

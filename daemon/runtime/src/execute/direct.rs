@@ -12,7 +12,7 @@ use pillion_tensor::Layout;
 
 use super::instance::Label;
 use super::worker::Part;
-use crate::request::{Request, Shared};
+use crate::request::{Request, RequestKey, Shared};
 
 /// The most that wait. They can no longer be cancelled or passed.
 pub const DIRECT_CALLS: usize = 16;
@@ -33,6 +33,7 @@ pub struct DirectCalls {
 struct State {
     connection: u64,
     priority: i32,
+    key: RequestKey,
     inputs: Vec<Layout>,
     rows: Option<Range<usize>>,
     /// How many may wait.
@@ -62,15 +63,18 @@ impl DirectCalls {
         // Whether larger rows gain from sharing a batch is for the scheduler to find out.
         let is_small = request.inputs.iter().all(|input| input.data.len() <= SMALL_INPUT);
         state.room = if rows.is_none() || is_small { DIRECT_CALLS } else { 1 };
-        state.rows = rows.clone();
+        (state.rows, state.key) = (rows.clone(), request.key().of_its_sink());
         state.inputs.clear();
         state.inputs.extend(request.inputs.iter().map(|input| input.layout.clone()));
         true
     }
 
     /// Under the device's lock, as is [`DirectCalls::stop`]. [`DirectCalls::close`] must follow.
-    pub fn open(&self) {
+    /// Gives the connection whose calls it takes, and their key.
+    pub fn open(&self) -> (u64, RequestKey) {
         self.is_open.store(true, Relaxed);
+        let state = self.state.lock();
+        (state.connection, state.key)
     }
 
     /// The scheduler has a request, which no later one may pass.
@@ -95,6 +99,7 @@ impl DirectCalls {
         let is_taken = self.is_open()
             && state.waiting.len() < state.room
             && origin(&request) == (state.connection, state.priority)
+            && state.key.covers(request.key())
             && request.inputs.iter().map(|input| &input.layout).eq(&state.inputs);
         if !is_taken {
             return Some(request);

@@ -9,6 +9,7 @@ use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Replay, Result};
 use pillion_tensor::Tensor;
 
+use super::callers::Interrupts;
 use super::chain::{Chain, Report, Workspace};
 use super::fetch::Fetch;
 use super::instance::{FallbackEngines, Instance};
@@ -25,6 +26,7 @@ pub struct Executor {
     engine: Box<dyn Context>,
     gpu: Option<Gpu>,
     cpu: Option<Box<dyn Context>>,
+    interrupts: Option<Interrupts>,
     workspace: Workspace,
     /// Present on a GPU.
     launcher: Option<Arc<Launcher>>,
@@ -52,6 +54,7 @@ impl Executor {
             engine,
             gpu,
             cpu,
+            interrupts: None,
             workspace,
             launcher,
             chains,
@@ -68,7 +71,16 @@ impl Executor {
     ) -> Result<Self> {
         let own = Self::new(instance.model.clone().context()?, plan);
         let cpu = fallbacks.cpu.clone().map(|model| model.context()).transpose()?;
-        Ok(Self { fallbacks: fallbacks.clone(), gpu: instance.gpu, cpu, launcher, ..own })
+        let all = std::iter::once(&own.engine).chain(&cpu).filter_map(|it| it.interrupt());
+        let interrupts = Some(Interrupts::from_iter(all)).filter(|all| !all.is_empty());
+        Ok(Self {
+            fallbacks: fallbacks.clone(),
+            gpu: instance.gpu,
+            cpu,
+            interrupts,
+            launcher,
+            ..own
+        })
     }
 
     /// Gives what a run takes once the first is over.
@@ -223,6 +235,14 @@ impl Worker for Executor {
         let attempt = Attempt { reason, fallback: None, on_cpu };
         self.run_parts(parts, attempt, done);
         apart.into_iter().for_each(|part| self.run_parts(&mut vec![part], attempt, done));
+    }
+
+    fn set_threads(&mut self, threads: usize) {
+        self.engine.set_threads(threads);
+    }
+
+    fn interrupts(&self) -> Option<&Interrupts> {
+        self.interrupts.as_ref()
     }
 
     fn take_failure(&mut self) -> bool {

@@ -32,6 +32,8 @@ pub struct Label {
     pub latency_target: Option<Duration>,
     /// `None` if its batches run in another process, where they can do the daemon no harm.
     pub run_timeout: Option<Duration>,
-    /// The cores that one of its batches takes.
+    /// The most cores that one of its batches takes.
     pub threads: usize,
+    /// On the CPU, it has as many engines as it has use for.
+    pub is_elastic: bool,
 }

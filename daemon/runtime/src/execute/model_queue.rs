@@ -1,12 +1,12 @@
 //! A model's queue at one device.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_engine::Context;
-use pillion_protocol::{BatchReason, Result, error};
+use pillion_protocol::{BatchReason, Error, Result, error};
 use pillion_scheduler::{Batch, Policy, QueueId, RunId};
 
 use super::device::{Device, State};
@@ -39,6 +39,27 @@ pub struct ModelQueue {
     pub inline: Mutex<Option<InlineExecutor>>,
     /// How many of its threads are to go. It changes under the device's lock.
     pub leaving: AtomicUsize,
+    /// Present on the CPU, with the number of its threads.
+    pub scaler: OnceLock<Weak<dyn Scaler>>,
+    pub engines: AtomicUsize,
+}
+
+/// Gives a queue the engines that the scheduler has use for. No call blocks.
+pub trait Scaler: Send + Sync {
+    /// Asks the scheduler again by then.
+    fn review_at(self: Arc<Self>, due: Instant);
+
+    fn open_with(self: Arc<Self>, threads: usize);
+}
+
+/// What a queue's batches run on.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// So many can compute side by side. With 0, the queue only holds its requests.
+    pub concurrency: usize,
+    /// Each is padded to its whole bucket.
+    pub fills_buckets: bool,
+    pub tunes_threads: bool,
 }
 
 /// A batch that the scheduler counts as running.
@@ -86,7 +107,9 @@ impl InlineExecutor {
         let (run, batch) = state.scheduler.next_if_brief(queue.id, limit, now, parts)?;
         state.wake(Some(queue.id), now);
         let running = queue.begin(&mut state, run, batch, parts, now);
+        state.callers.attach(run, executor.interrupts());
         drop(state);
+        executor.set_threads(batch.threads);
         *recorder = recorder.take().or_else(|| queue.recorder());
         queue.run((run, batch.reason), executor, parts, recorder.as_ref(), done);
         Some(running)
@@ -94,21 +117,22 @@ impl InlineExecutor {
 }
 
 impl ModelQueue {
-    /// `concurrency` of its batches can compute side by side. With 0, it only holds its requests.
     pub fn new(
         device: Arc<Device>,
         poll_group: Arc<PollGroup>,
         (plan, label): (&Arc<Plan>, &Arc<Label>),
         meter: Arc<Meter>,
-        concurrency: usize,
-        fills_buckets: bool,
+        Capacity { concurrency, fills_buckets, tunes_threads }: Capacity,
     ) -> Arc<Self> {
         let policy = Policy {
             max_batch: plan.max_batch.unwrap_or(1),
             max_wait: label.max_wait,
             latency_target: label.latency_target,
             concurrency: concurrency.max(1),
-            splits: plan.splits,
+            is_elastic: label.is_elastic && concurrency > 0,
+            threads: if device.gpu.is_some() { 1 } else { label.threads },
+            tunes_threads,
+            split: plan.split,
         };
         let mut state = device.state.lock();
         let id = state.scheduler.add_queue(policy, concurrency > 0);
@@ -116,7 +140,8 @@ impl ModelQueue {
         drop(state);
         let direct =
             (concurrency == 1).then(|| DirectCalls::new(label, policy.max_batch)).flatten();
-        let (plan, label, (inline, leaving)) = (plan.clone(), label.clone(), Default::default());
+        let (plan, label, (inline, leaving, scaler, engines)) =
+            (plan.clone(), label.clone(), Default::default());
         Arc::new(Self {
             device,
             poll_group,
@@ -128,6 +153,8 @@ impl ModelQueue {
             direct,
             inline,
             leaving,
+            scaler,
+            engines,
         })
     }
 
@@ -166,6 +193,7 @@ impl ModelQueue {
         let pushed = state.scheduler.push(self.id, request, work, &urgency, since);
         urgency.deadline.into_iter().for_each(|deadline| state.set_alarm(deadline));
         self.direct.iter().for_each(DirectCalls::stop);
+        self.watch_for_backlog(&state);
         drop(state);
         pushed.map_err(|(request, refusal)| request.reject(refusal.into(), done)).is_ok()
     }
@@ -216,7 +244,7 @@ impl ModelQueue {
     pub fn idle_since(&self) -> Option<Instant> {
         let scheduler = &self.device.state.lock().scheduler;
         let is_idle = scheduler.queued(self.id) == 0
-            && scheduler.running().all(|(queue, _)| queue != self.id);
+            && scheduler.running().all(|(_, run)| run.queue != self.id);
         is_idle.then(|| self.meter.last_active())
     }
 
@@ -243,6 +271,24 @@ impl ModelQueue {
         self.label.run_timeout.into_iter().for_each(|limit| state.set_alarm(started + limit));
     }
 
+    fn watch_for_backlog(&self, state: &State) {
+        let due = state.scheduler.needs_engine_at(self.id, self.engines.load(Relaxed));
+        if let Some((due, scaler)) = due.and_then(|due| Some((due, self.scaler()?))) {
+            scaler.review_at(due);
+        }
+    }
+
+    fn scaler(&self) -> Option<Arc<dyn Scaler>> {
+        self.scaler.get()?.upgrade()
+    }
+
+    /// Stops its runs that began before `time`, and gives whether there were any.
+    pub fn stop_runs(&self, time: Instant, reason: &Error) -> bool {
+        let State { scheduler, callers, .. } = &mut *self.device.state.lock();
+        let own = scheduler.running().filter(|(_, run)| run.queue == self.id && run.started < time);
+        own.map(|(run, _)| callers.stop(run, reason)).count() > 0
+    }
+
     /// For a batch that the scheduler has just started.
     pub fn begin(
         &self,
@@ -255,6 +301,7 @@ impl ModelQueue {
         state.watch(run, parts);
         self.watch_for_hang(state, now);
         if self.device.gpu.is_none() && state.scheduler.queued(self.id) > 0 {
+            self.watch_for_backlog(state);
             self.wake();
         }
         let outline = self.meter.outline(&batch, parts.len(), count_rows(parts));
@@ -298,7 +345,11 @@ impl ModelQueue {
         if !batch.is_contested {
             done.deliver_without_waking();
         }
-        let charged = self.device.state.lock().finish(run, ended, done);
+        let mut state = self.device.state.lock();
+        let charged = state.finish(run, ended, done);
+        let threads = state.scheduler.take_threads_to_open(self.id);
+        drop(state);
+        threads.into_iter().for_each(|threads| _ = self.scaler().map(|it| it.open_with(threads)));
         self.meter.note_batch(outline, started..ended, charged);
         drop(busy);
         ended

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use pillion_onnx::rows::Conditions;
 use pillion_protocol::DType;
-use pillion_scheduler::{Class, Work};
+use pillion_scheduler::{Class, Split, Work};
 use pillion_tensor::signature::{Port, Signature};
 use pillion_tensor::{Layout, Padding};
 
@@ -21,8 +21,7 @@ pub struct Plan {
     pub max_batch: Option<usize>,
     /// What a request must meet to share a batch or be split. `None` if none may.
     pub conditions: Option<Conditions>,
-    /// Whether a request's rows may go in several batches.
-    pub splits: bool,
+    pub split: Split,
     /// The engine takes just `max_batch` rows, so every batch is filled up.
     pub has_fixed_rows: bool,
     pub padding: Option<Padding>,
@@ -42,9 +41,8 @@ impl Plan {
         let is_equal = |axes: &Vec<_>| axes.iter().all(|axis| length(axis) == length(&axes[0]));
         self.conditions.as_ref().filter(|it| it.equal_axes.iter().all(is_equal))?;
         let count = self.max_batch.and_then(|_| self.common_rows(request))?;
-        let bucket = self
-            .padding
-            .as_ref()
+        let bucket = (self.padding.as_ref())
+            .filter(|padding| padding.hides_padded_places(&request.inputs))
             .and_then(|padding| Some((padding, padding.measure(&request.inputs)?.1)));
         let (mut class, mut bytes_each) = (Class::new(), 0);
         class.push(usize::from(bucket.is_some()));
@@ -80,7 +78,11 @@ impl Plan {
 
     /// The rows of the program that a batch of `rows` runs on.
     pub(super) fn row_bucket(&self, rows: usize) -> usize {
-        rows.next_power_of_two().clamp(self.fewest_rows(), self.max_batch.unwrap_or(1))
+        let most = self.max_batch.unwrap_or(1);
+        match self.split {
+            Split::ByTimeInBuckets if rows > most => rows.next_power_of_two(),
+            _ => rows.next_power_of_two().clamp(self.fewest_rows(), most),
+        }
     }
 
     pub(super) fn fewest_rows(&self) -> usize {

@@ -15,7 +15,7 @@ use pillion_protocol::Result;
 use super::devices::Devices;
 use super::executor::Executor;
 use super::instance::Label;
-use super::model_queue::{InlineExecutor, ModelQueue};
+use super::model_queue::{Capacity, InlineExecutor, ModelQueue};
 use super::plan::Plan;
 use super::poll_group::PollGroup;
 use super::ring_poller::CoresTaken;
@@ -60,7 +60,8 @@ impl ProviderQueue {
     ) -> Result<Self> {
         let (device, meter) = (devices.make_private(), meter.clone());
         let poll_group = PollGroup::new(&devices.reader).map_err(cannot_start)?;
-        let queue = ModelQueue::new(device, poll_group, (plan, label), meter, 1, false);
+        let capacity = Capacity { concurrency: 1, fills_buckets: false, tunes_threads: false };
+        let queue = ModelQueue::new(device, poll_group, (plan, label), meter, capacity);
         Ok(Self { queue, threads: Mutex::default() })
     }
 

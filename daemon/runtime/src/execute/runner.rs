@@ -1,20 +1,20 @@
 //! One model's queues, and the threads that serve them.
 
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_memory::device::Gpu;
-use pillion_protocol::{Result, error};
+use pillion_protocol::{Error, Result};
 use pillion_tensor::Tensor;
 
 use super::devices::Devices;
+use super::engine_threads::{EngineThreads, Reopen};
 use super::executor::Executor;
 use super::gpu::{self, Message};
 use super::instance::{FallbackEngines, Instance, Label};
 use super::launch::Launcher;
-use super::model_queue::{InlineExecutor, ModelQueue};
+use super::model_queue::{Capacity, InlineExecutor, ModelQueue};
 use super::plan::Plan;
 use super::poll_group::PollGroup;
 use super::serve::serve;
@@ -22,9 +22,6 @@ use super::worker::cannot_start;
 use crate::completions::Completions;
 use crate::observe::{Counts, Meter, ReplayStatus};
 use crate::request::Shared;
-
-/// Or `run_timeout`, if that is longer. A first run can take far longer than any other.
-const TIME_TO_WARM_UP: Duration = Duration::from_secs(10 * 60);
 
 /// Dropping it answers every request that it has accepted, and waits for that.
 pub struct Runner {
@@ -34,49 +31,69 @@ pub struct Runner {
     launchers: Vec<Arc<Launcher>>,
     /// At least one.
     queues: Vec<Arc<ModelQueue>>,
-    threads: Vec<JoinHandle<()>>,
+    threads: Vec<Arc<EngineThreads>>,
 }
 
-/// What an instance's thread starts from.
-#[derive(Clone)]
-struct ThreadSetup {
-    queue: Arc<ModelQueue>,
-    instance: Instance,
-    fallbacks: FallbackEngines,
-    sample: Option<Vec<Tensor>>,
+/// What a model's requests run on.
+#[derive(Default)]
+pub struct Engines {
+    /// At least one.
+    pub instances: Vec<Instance>,
+    pub fallbacks: FallbackEngines,
+    /// Each engine runs this first.
+    pub sample: Option<Vec<Tensor>>,
+    /// Present if the threads of its runs are to be tuned.
+    pub reopen: Option<Reopen>,
+    /// Those of the runner that this one follows, whose counts go on.
+    pub meters: Vec<(Option<Gpu>, Arc<Meter>)>,
 }
 
 impl Runner {
-    /// Each engine first runs `sample`, if there is one.
-    pub fn start(
-        instances: &[Instance],
-        fallbacks: &FallbackEngines,
-        plan: Plan,
-        label: Label,
-        sample: Option<Vec<Tensor>>,
-        devices: &Devices,
-    ) -> Result<Self> {
+    pub fn start(engines: Engines, plan: Plan, label: Label, devices: &Devices) -> Result<Self> {
+        let Engines { instances, fallbacks, sample, reopen, meters } = engines;
         let mut runner = Self::new(Arc::new(plan), Arc::new(label));
-        for instance in instances {
-            let queue = match runner.queues.iter().find(|queue| queue.device.gpu == instance.gpu) {
+        for instance in &instances {
+            let gpu = instance.gpu;
+            let queue = match runner.queues.iter().find(|queue| queue.device.gpu == gpu) {
                 Some(queue) => queue.clone(),
                 None => {
-                    // One batch can fill a GPU.
-                    let concurrency = if instance.gpu.is_some() { 1 } else { instances.len() };
-                    let fills_buckets = fallbacks.programs.is_some() || instance.gpu.is_some();
-                    runner.add_queue(instance.gpu, devices, concurrency, fills_buckets)?
+                    let capacity = Capacity {
+                        // One batch can fill a GPU.
+                        concurrency: if gpu.is_some() { 1 } else { instances.len() },
+                        fills_buckets: fallbacks.programs.is_some() || gpu.is_some(),
+                        tunes_threads: reopen.is_some(),
+                    };
+                    let meter = meters.iter().find(|it| it.0 == gpu).map(|it| it.1.clone());
+                    runner.add_queue(gpu, devices, capacity, meter)?
                 }
             };
-            let setup = ThreadSetup {
-                queue,
-                instance: instance.clone(),
-                fallbacks: fallbacks.clone(),
-                sample: sample.clone(),
+            let threads = EngineThreads::new(
+                queue.clone(),
+                instance.clone(),
+                fallbacks.clone(),
+                reopen.clone(),
+                devices.cores,
+            );
+            runner.threads.push(threads.clone());
+            let Some(gpu) = gpu else {
+                threads.add(sample.clone(), None, serve)?;
+                continue;
             };
-            match instance.gpu {
-                Some(gpu) => runner.add_to_gpu(setup, gpu, devices)?,
-                None => runner.add_thread(setup, None, serve)?,
+            let inbox = devices.get(Some(gpu))?.1.expect("a GPU has a loop");
+            let (launcher, (tasks, receiver)) =
+                (Launcher::new(instance, gpu, &runner.plan), mpsc::channel());
+            let receiver = Arc::new(Mutex::new(receiver));
+            // A batch that the CPU takes must not keep the next from the GPU.
+            for _ in 0..1 + usize::from(fallbacks.cpu.is_some()) {
+                let (receiver, inbox) = (receiver.clone(), inbox.clone());
+                let serve = move |queue: &Arc<ModelQueue>, executor: &mut Executor| {
+                    gpu::serve(queue, executor, &receiver, &inbox)
+                };
+                threads.add(sample.clone(), Some(launcher.clone()), serve)?;
             }
+            runner.launchers.push(launcher.clone());
+            let fallbacks = fallbacks.clone();
+            inbox.post(Message::Serve(gpu::Instance { queue, fallbacks, launcher, tasks }));
         }
         if instances[0].model.has_movable_contexts() {
             *runner.queues[0].inline.lock() =
@@ -88,7 +105,8 @@ impl Runner {
     /// One that takes the same requests, but has no engine and only holds them.
     pub fn waiting_room(&self, devices: &Devices) -> Result<Self> {
         let mut runner = Self::new(self.plan.clone(), self.label.clone());
-        runner.add_queue(None, devices, 0, false)?;
+        let capacity = Capacity { concurrency: 0, fills_buckets: false, tunes_threads: false };
+        runner.add_queue(None, devices, capacity, None)?;
         Ok(runner)
     }
 
@@ -101,75 +119,16 @@ impl Runner {
         &mut self,
         gpu: Option<Gpu>,
         devices: &Devices,
-        concurrency: usize,
-        fills_buckets: bool,
+        capacity: Capacity,
+        meter: Option<Arc<Meter>>,
     ) -> Result<Arc<ModelQueue>> {
         let (device, shared) = devices.get(gpu)?;
         let own = || PollGroup::new(&devices.reader).map_err(cannot_start);
         let poll_group = shared.map_or_else(own, |inbox| Ok(inbox.poll_group))?;
-        let (plan, label, meter) =
-            (&self.plan, &self.label, Meter::new(&self.label.name, device.name()));
-        let queue =
-            ModelQueue::new(device, poll_group, (plan, label), meter, concurrency, fills_buckets);
+        let meter = meter.unwrap_or_else(|| Meter::new(&self.label.name, device.name()));
+        let queue = ModelQueue::new(device, poll_group, (&self.plan, &self.label), meter, capacity);
         self.queues.push(queue.clone());
         Ok(queue)
-    }
-
-    fn add_to_gpu(&mut self, setup: ThreadSetup, gpu: Gpu, devices: &Devices) -> Result<()> {
-        let inbox = devices.get(Some(gpu))?.1.expect("a GPU has a loop");
-        let (launcher, (tasks, receiver)) =
-            (Launcher::new(&setup.instance, gpu, &self.plan), mpsc::channel());
-        let receiver = Arc::new(Mutex::new(receiver));
-        // A batch that the CPU takes must not keep the next from the GPU.
-        for _ in 0..1 + usize::from(setup.fallbacks.cpu.is_some()) {
-            let (receiver, inbox) = (receiver.clone(), inbox.clone());
-            let serve = move |queue: &Arc<ModelQueue>, executor: &mut Executor| {
-                gpu::serve(queue, executor, &receiver, &inbox)
-            };
-            self.add_thread(setup.clone(), Some(launcher.clone()), serve)?;
-        }
-        self.launchers.push(launcher.clone());
-        let ThreadSetup { queue, fallbacks, .. } = setup;
-        inbox.post(Message::Serve(gpu::Instance { queue, fallbacks, launcher, tasks }));
-        Ok(())
-    }
-
-    fn add_thread(
-        &mut self,
-        ThreadSetup { queue, instance, fallbacks, sample }: ThreadSetup,
-        launcher: Option<Arc<Launcher>>,
-        serve: impl FnOnce(&Arc<ModelQueue>, &mut Executor) + Send + 'static,
-    ) -> Result<()> {
-        let (plan, (ready, is_ready)) = (self.plan.clone(), mpsc::channel());
-        let thread =
-            thread::Builder::new().name("engine".into()).spawn(move || {
-                match Executor::of(&instance, &plan, &fallbacks, launcher) {
-                    Ok(mut executor) => {
-                        if let Some(sample) = sample {
-                            let bytes = sample.iter().map(|input| input.data.len()).sum();
-                            executor
-                                .warm_up(&sample)
-                                .into_iter()
-                                .for_each(|time| queue.learn(bytes, time));
-                        }
-                        let _ = ready.send(Ok(()));
-                        serve(&queue, &mut executor);
-                    }
-                    Err(error) => _ = ready.send(Err(error)),
-                }
-            });
-        self.threads.push(thread.map_err(cannot_start)?);
-        match is_ready.recv_timeout(self.label.run_timeout.unwrap_or_default().max(TIME_TO_WARM_UP))
-        {
-            Err(mpsc::RecvTimeoutError::Timeout) => {
-                let Label { name, fingerprint, .. } = &*self.label;
-                crate::fatal::die(
-                    &format!("model {name:?} hung in its warm-up"),
-                    Some(*fingerprint),
-                )
-            }
-            outcome => outcome.map_err(|_| error!(ModelError, "the engine failed to start"))?,
-        }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -208,6 +167,33 @@ impl Runner {
         self.queues.iter().for_each(|queue| queue.close());
     }
 
+    /// Answers what it has accepted, unless a run goes on for `patience` from now or from its start.
+    /// Such a run is stopped, where its engine can, and the queue fails too.
+    pub fn drain(&self, patience: Duration, reason: &Error) {
+        self.close();
+        let called = Instant::now();
+        while self.idle_since().is_none() {
+            std::thread::sleep(Duration::from_millis(2));
+            let limit = Instant::now().checked_sub(patience).filter(|&limit| limit > called);
+            if limit.is_some_and(|at| {
+                self.queues.iter().filter(|it| it.stop_runs(at, reason)).count() > 0
+            }) {
+                let queued = self.withdraw_all().into_iter();
+                Completions::scope(|done| queued.for_each(|it| it.reject(reason.clone(), done)));
+            }
+        }
+    }
+
+    pub fn meters(&self) -> Vec<(Option<Gpu>, Arc<Meter>)> {
+        self.queues.iter().map(|queue| (queue.device.gpu, queue.meter.clone())).collect()
+    }
+
+    /// On the CPU: the threads of its next batch, and how many such run side by side.
+    pub fn threads(&self) -> Option<(usize, usize)> {
+        let queue = self.queues.iter().find(|queue| queue.device.gpu.is_none())?;
+        Some(queue.device.state.lock().scheduler.threads(queue.id))
+    }
+
     /// When it last had work. `None` while it has some.
     pub fn idle_since(&self) -> Option<Instant> {
         let times: Option<Vec<_>> = self.queues.iter().map(|queue| queue.idle_since()).collect();
@@ -228,8 +214,6 @@ impl Runner {
 impl Drop for Runner {
     fn drop(&mut self) {
         self.close();
-        for thread in self.threads.drain(..) {
-            let _ = thread.join();
-        }
+        self.threads.iter().for_each(|threads| threads.join());
     }
 }

@@ -79,7 +79,9 @@ impl<W: Worker> Thread<'_, W> {
             state.wake(Some(*id), now);
             match step {
                 Step::Run(run, batch) => {
-                    return Some(self.queue.begin(&mut state, run, batch, &self.parts, now));
+                    let running = self.queue.begin(&mut state, run, batch, &self.parts, now);
+                    state.callers.attach(run, self.worker.interrupts());
+                    return Some(running);
                 }
                 Step::Expired(requests) => {
                     drop(state);
@@ -103,7 +105,8 @@ impl<W: Worker> Thread<'_, W> {
         let (queue, started) = (self.queue, running.started);
         queue.poll_group.leave(started, self.took);
         let is_long = !PollGroup::is_brief(self.took);
-        let cores = is_long.then(|| CoresTaken::new(queue.label.threads));
+        let cores = is_long.then(|| CoresTaken::new(running.batch.threads));
+        self.worker.set_threads(running.batch.threads);
         self.run_parts(running.run, running.batch);
         self.ended = queue.end(running, &mut self.done);
         self.took = self.ended - started;
@@ -128,7 +131,9 @@ impl<W: Worker> Thread<'_, W> {
         let mut state = device.state.lock();
         while let Some(run) = state.scheduler.reserve(*id, self.ended) {
             self.queue.watch_for_hang(&mut state, self.ended);
-            direct.open();
+            let (connection, key) = direct.open();
+            state.callers.add(run, connection, key);
+            state.callers.attach(run, self.worker.interrupts());
             drop(state);
             poll_group.leave(self.ended, BRIEF);
             let (end, mut busy) = (self.ended + RESERVATION, Duration::ZERO);
@@ -141,6 +146,7 @@ impl<W: Worker> Thread<'_, W> {
             }
             poll_group.arrive();
             state = device.state.lock();
+            state.callers.finish(run);
             state.scheduler.release(run, busy, self.ended);
             if self.ended < end || !PollGroup::is_brief(self.took) {
                 break;

@@ -2,6 +2,7 @@
 
 use pillion_protocol::{BatchReason, Error, error};
 
+use super::callers::Interrupts;
 use crate::completions::Completions;
 use crate::request::Shared;
 
@@ -16,6 +17,13 @@ pub trait Worker {
         on_cpu: &dyn Fn(),
         done: &mut Completions,
     );
+
+    /// For its next runs.
+    fn set_threads(&mut self, _threads: usize) {}
+
+    fn interrupts(&self) -> Option<&Interrupts> {
+        None
+    }
 
     /// Whether a request of the last run failed, so that its time is not that of its rows.
     fn take_failure(&mut self) -> bool {

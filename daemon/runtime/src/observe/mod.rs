@@ -11,5 +11,5 @@ pub use self::names::Names;
 pub use self::records::{Outline, Receipt};
 pub use self::status::{
     ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, Quarantine,
-    ReplayStatus, Status, Usage,
+    ReplayStatus, RunStatus, Status, Usage,
 };

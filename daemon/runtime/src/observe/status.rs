@@ -20,6 +20,8 @@ pub struct Status {
     pub ready: bool,
     /// Why it is not ready.
     pub reason: Option<String>,
+    /// It was started with `--idle-exit`, as `pillion run` starts one.
+    pub exits_when_idle: bool,
     pub restarts: u64,
     pub last_crash: Option<String>,
     pub quarantined: Vec<Quarantine>,
@@ -29,6 +31,8 @@ pub struct Status {
     /// Of clients' memory, for GPUs to copy from and to.
     pub pinned_bytes: usize,
     pub models: Vec<ModelStatus>,
+    /// The batches that are running, the longest first.
+    pub running: Vec<RunStatus>,
     /// One for each connection.
     pub clients: Vec<ClientStatus>,
     pub names: Vec<NameStatus>,
@@ -47,6 +51,8 @@ pub struct ModelStatus {
     pub inputs: Vec<PortStatus>,
     pub outputs: Vec<PortStatus>,
     pub instances: usize,
+    /// On the CPU, those of its next batch.
+    pub threads: Option<usize>,
     /// The number of each instance's GPU.
     pub devices: Vec<usize>,
     pub programs: Option<ProgramsStatus>,
@@ -126,6 +132,21 @@ pub struct DeviceStatus {
     pub total_bytes: usize,
     pub free_bytes: Option<usize>,
     pub running_batches: usize,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunStatus {
+    pub model: String,
+    /// As in [`Usage::device`], or `provider`.
+    pub device: String,
+    /// The ids of those that still wait for it.
+    pub clients: Vec<u64>,
+    pub rows: usize,
+    pub threads: usize,
+    pub seconds: f64,
+    /// The model's requests that wait for this device.
+    pub queued: usize,
 }
 
 /// How much a device has been used.
@@ -243,6 +264,8 @@ impl Status {
     /// Leaves out what would tell this user of others.
     pub fn keep_to_user(&mut self, uid: u32) {
         self.clients.retain(|client| client.uid == uid);
+        let is_own = |id: &u64| self.clients.iter().any(|client| client.id == *id);
+        self.running.iter_mut().for_each(|run| run.clients.retain(is_own));
         self.names.retain(|name| name.uid == Some(uid));
         self.quarantined.retain(|entry| entry.uid.is_none_or(|other| other == uid));
         self.models.iter_mut().for_each(|model| model.path = None);

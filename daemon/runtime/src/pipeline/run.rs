@@ -21,7 +21,9 @@ use crate::endpoint::{Directory, Endpoint};
 use crate::execute::Devices;
 use crate::observe::Receipt;
 use crate::quota::Account;
-use crate::request::{Answer, Control, Home, RequestBuilder, ResponseSink, Room, Shared, Ticket};
+use crate::request::{
+    Answer, Control, Home, RequestBuilder, RequestKey, ResponseSink, Room, Shared, Ticket,
+};
 
 /// What a pipeline's requests in flight share, and keep if it is replaced.
 pub(super) struct Bound {
@@ -248,7 +250,7 @@ impl Run {
             .filter_map(|(_, task)| task.upgrade())
             .for_each(|task| task.cancel(&reason, done));
         let connection = self.request.urgency.owner.connection();
-        self.pipeline.devices.cancel(connection, |request| request.is_from(self), done);
+        self.pipeline.devices.cancel(connection, RequestKey::new(self, None), done);
     }
 }
 

@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use pillion_engine::Context;
 use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ModelInfo, Result, error, fail};
+use pillion_scheduler::Split;
 
 use super::channel::{Channel, Loss};
 use super::streams::StreamQueue;
@@ -65,11 +66,11 @@ impl ProviderPool {
         on_loss: OnLoss,
     ) -> Result<Arc<Self>> {
         let Terms { signature, settings, streams, .. } = terms.clone();
-        let (max_batch, splits) = (settings.max_batch, settings.splits);
+        let split = if settings.splits { Split::AtMaxBatch } else { Split::Never };
         let plan = Arc::new(Plan {
             signature,
-            max_batch,
-            splits,
+            max_batch: settings.max_batch,
+            split,
             has_fixed_rows: false,
             conditions: Some(Default::default()),
             padding: None,
@@ -82,6 +83,7 @@ impl ProviderPool {
             latency_target: settings.latency_target,
             run_timeout: None,
             threads: 1,
+            is_elastic: false,
         });
         let meter = Meter::new(&info.name, info.engine.clone());
         let (providers, free) = Default::default();

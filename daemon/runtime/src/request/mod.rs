@@ -16,5 +16,7 @@ pub(crate) mod tests;
 pub use self::builder::{Data, RequestBuilder};
 pub use self::pool::RENEWED_BYTES;
 pub use self::shared::Shared;
-pub use self::sink::{Answer, Asked, Control, Home, Placed, ResponseSink, Room, StepTally, Ticket};
+pub use self::sink::{
+    Answer, Asked, Control, Home, Placed, RequestKey, ResponseSink, Room, StepTally, Ticket,
+};
 pub use self::state::{Request, RequestPool, Served, Spare};

@@ -69,12 +69,21 @@ pub struct Ticket {
     pub is_kept: bool,
     /// An output that is too large for its place goes where one with no place would.
     pub may_move: bool,
+    /// A crash has interrupted it once.
+    pub is_resent: bool,
     /// The size of the copies that it holds.
     pub private_bytes: usize,
     /// How many parts of a stream its caller has room for. 0 if it takes one answer only.
     pub window: usize,
     /// For a step, higher if its pipeline was called later. Else 0.
     pub sequence: u64,
+}
+
+/// Names requests in flight without holding them: one of a sink's, or all.
+#[derive(Clone, Copy, Default)]
+pub struct RequestKey {
+    sink: usize,
+    id: Option<u64>,
 }
 
 /// An output that the caller asked for.
@@ -128,10 +137,25 @@ pub enum Home {
     Inline,
 }
 
+impl RequestKey {
+    pub fn new(sink: &dyn ResponseSink, id: Option<u64>) -> Self {
+        Self { sink: std::ptr::from_ref(sink).addr(), id }
+    }
+
+    pub fn of_its_sink(self) -> Self {
+        Self { id: None, ..self }
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.sink == other.sink && (self.id.is_none() || self.id == other.id)
+    }
+}
+
 impl Ticket {
     /// That of a request which the daemon makes on behalf of this one.
     pub fn derive(self, id: u64) -> Self {
-        Self { id, uid: self.uid, pid: self.pid, sequence: self.sequence, ..Self::default() }
+        let Self { uid, pid, sequence, is_resent, .. } = self;
+        Self { id, uid, pid, sequence, is_resent, ..Self::default() }
     }
 }
 

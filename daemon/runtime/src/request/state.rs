@@ -14,7 +14,9 @@ use pillion_tensor::{Copier, Tensor};
 
 use super::checks::{self, Checked};
 use super::pool::{Pool, RENEWED_BYTES};
-use super::sink::{Answer, Asked, Control, Home, Placed, ResponseSink, StepTally, Ticket};
+use super::sink::{
+    Answer, Asked, Control, Home, Placed, RequestKey, ResponseSink, StepTally, Ticket,
+};
 use crate::alarm::{self, Alarm};
 use crate::completions::{Completion, Completions};
 use crate::crash_record::Sender;
@@ -182,8 +184,8 @@ impl Request {
         }
     }
 
-    pub fn is_from(&self, sink: &dyn ResponseSink) -> bool {
-        std::ptr::addr_eq(Arc::as_ptr(&self.sink), sink)
+    pub fn key(&self) -> RequestKey {
+        RequestKey::new(&*self.sink, Some(self.ticket.id))
     }
 
     /// For the memory that is held on its behalf.
@@ -213,7 +215,8 @@ impl Request {
     }
 
     pub fn sender(&self) -> Sender {
-        Sender { key: self.urgency.owner.process(), uid: self.ticket.uid, pid: self.ticket.pid }
+        let Ticket { uid, pid, is_resent, .. } = self.ticket;
+        Sender { key: self.urgency.owner.process(), uid, pid, is_resent }
     }
 
     /// Ask after the last access to its memory.

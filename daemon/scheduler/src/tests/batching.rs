@@ -15,17 +15,9 @@ struct Rig {
 
 impl Rig {
     fn new(max_batch: usize, max_wait: u32) -> Self {
-        let mut scheduler = Scheduler::new(SLICE, false);
-        let queue = scheduler.add_queue(
-            Policy {
-                max_batch,
-                max_wait: Some(max_wait * MS),
-                latency_target: None,
-                concurrency: 1,
-                splits: true,
-            },
-            true,
-        );
+        let mut scheduler = Scheduler::new(SLICE, 1, false);
+        let queue = scheduler
+            .add_queue(Policy { max_wait: Some(max_wait * MS), ..Policy::new(max_batch) }, true);
         Self { scheduler, queue, start: Instant::now(), parts: Vec::new() }
     }
 

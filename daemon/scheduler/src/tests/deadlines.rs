@@ -28,7 +28,7 @@ fn measured(policy: Policy) -> LoneEngine {
 
 #[test]
 fn a_request_is_refused_if_its_own_batches_take_too_long() {
-    let policy = LoneEngine::policy(8);
+    let policy = Policy::new(8);
     for (policy, work, timeout, expected) in [
         (policy, rows(1, 0), 10, Some((20, 0))),
         (policy, rows(1, 0), 19, None),
@@ -36,7 +36,7 @@ fn a_request_is_refused_if_its_own_batches_take_too_long() {
         (policy, rows(8, 0), 21, None),
         (policy, rows(33, 0), 50, Some((100, 0))),
         (Policy { concurrency: 5, ..policy }, rows(33, 0), 21, None),
-        (Policy { splits: false, ..policy }, rows(33, 0), 21, None),
+        (Policy { split: Split::Never, ..policy }, rows(33, 0), 21, None),
         (policy, Work::Whole { bytes: 4 }, 10, Some((20, 0))),
         (policy, Work::Whole { bytes: 400 }, 1, None),
         (policy, rows(0, 0), 1, None),
@@ -47,7 +47,7 @@ fn a_request_is_refused_if_its_own_batches_take_too_long() {
 
 #[test]
 fn only_what_is_sure_to_go_first_counts_against_it() {
-    let mut engine = measured(LoneEngine::policy(8));
+    let mut engine = measured(Policy::new(8));
     engine.send(1, 80, 1);
     assert_eq!(refusal(&mut engine, 1, rows(1, 0), 100), Some((220, 80)));
     assert_eq!(refusal(&mut engine, 1, rows(1, 1), 100), None);
@@ -114,7 +114,8 @@ proptest! {
     #[test]
     fn a_request_that_would_have_been_in_time_is_never_refused(
         (fixed, each, has_buckets) in (0.1..20.0, 0.0..5.0, any::<bool>()),
-        (max_batch, splits) in (1..12_usize, any::<bool>()),
+        max_batch in 1..12_usize,
+        split in prop::sample::select(&[Split::Never, Split::AtMaxBatch, Split::ByTime]),
         earlier in prop::collection::vec((1..3_u64, 1..20_usize), 10..30),
         queued in prop::collection::vec((1..3_u64, 1..20_usize, prop::option::of(1..300_u32)), 0..20),
         own_rows in 1..20_usize,
@@ -123,7 +124,7 @@ proptest! {
             fixed + each * if has_buckets { rows.next_power_of_two() } else { rows } as f64
         };
         let prepare = || {
-            let mut engine = LoneEngine::with(Policy { splits, ..LoneEngine::policy(max_batch) });
+            let mut engine = LoneEngine::with(Policy { split, ..Policy::new(max_batch) });
             for &(client, count) in &earlier {
                 engine.offer(client, rows(count, 0), None).unwrap();
                 engine.drain(time);

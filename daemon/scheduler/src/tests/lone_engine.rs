@@ -19,15 +19,11 @@ pub enum Outcome {
 
 impl LoneEngine {
     pub fn new(max_batch: usize) -> Self {
-        Self::with(Self::policy(max_batch))
-    }
-
-    pub fn policy(max_batch: usize) -> Policy {
-        Policy { max_batch, max_wait: None, latency_target: None, concurrency: 1, splits: true }
+        Self::with(Policy::new(max_batch))
     }
 
     pub fn with(policy: Policy) -> Self {
-        let mut scheduler = Scheduler::new(SLICE, false);
+        let mut scheduler = Scheduler::new(SLICE, 1, false);
         let queue = scheduler.add_queue(policy, true);
         Self { scheduler, queue, now: Instant::now(), sent: 0 }
     }

@@ -1,8 +1,10 @@
 mod batching;
 mod deadlines;
 mod lone_engine;
+mod long_runs;
 mod sharing;
 mod sizing;
+mod threads;
 mod tuning;
 mod world;
 

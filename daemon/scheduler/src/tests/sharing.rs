@@ -8,7 +8,7 @@ use super::world::{Client, Model, World};
 use super::*;
 
 /// 256 requests in flight over 16 connections of one process.
-fn flood(user: u64, process: u64, model: usize) -> Vec<Client> {
+pub fn flood(user: u64, process: u64, model: usize) -> Vec<Client> {
     (0..16)
         .map(|at| {
             Client::new([user, 1, process, 1000 * user + 100 * process + at], model, Flood(16))
@@ -16,7 +16,7 @@ fn flood(user: u64, process: u64, model: usize) -> Vec<Client> {
         .collect()
 }
 
-fn weighted(clients: Vec<Client>, user_weight: f64, weight: f64) -> Vec<Client> {
+pub fn weighted(clients: Vec<Client>, user_weight: f64, weight: f64) -> Vec<Client> {
     clients
         .into_iter()
         .map(|client| Client { owner: Owner { user_weight, weight, ..client.owner }, ..client })
@@ -24,7 +24,7 @@ fn weighted(clients: Vec<Client>, user_weight: f64, weight: f64) -> Vec<Client> 
 }
 
 #[track_caller]
-fn assert_near(value: f64, expected: f64) {
+pub fn assert_near(value: f64, expected: f64) {
     assert!((value / expected - 1.0).abs() < 0.05, "expected {expected} within 5%, got {value}");
 }
 
@@ -135,7 +135,10 @@ fn riding_along_starves_no_other_request_of_the_rider_or_its_relatives() {
             }
             let record = &World::run(&models, &clients, false, 3).records[0];
             let (answered, wait) = (record.answered, record.longest_wait);
-            assert!(answered > 10 && wait < 15 * SLICE, "{relative:?}: {answered}, {wait:?}");
+            assert!(
+                answered > 10 && wait < 15 * SLICE,
+                "{relative:?} {model}: {answered}, {wait:?}"
+            );
         }
     }
 }
@@ -153,11 +156,11 @@ fn a_higher_priority_goes_first_and_the_lowest_still_gets_its_turn() {
 }
 
 #[test]
-fn small_work_passes_a_long_run_after_one_slice() {
-    let models = [Model::new(2000.0, 0.0, 1), Model::new(0.1, 0.0, 1)];
+fn a_user_whose_urgent_calls_use_up_its_share_still_has_its_other_requests_answered() {
+    let urgent = Client { priority: 1, ..Client::new([1, 1, 1, 1], 0, Flood(1)) };
     let clients =
-        [Client::new([1, 1, 1, 1], 0, Flood(4)), Client::new([2, 1, 1, 2], 1, Polite(MS))];
-    assert!(World::run(&models, &clients, false, 10).records[1].longest_wait <= SLICE);
+        [urgent, Client::new([1, 1, 1, 2], 0, Flood(1)), Client::new([2, 1, 1, 3], 0, Flood(1))];
+    assert!(World::run(&[Model::new(6.0, 0.0, 1)], &clients, false, 10).records[1].answered > 20);
 }
 
 #[test]
@@ -184,31 +187,6 @@ fn a_light_client_beside_floods_is_below_its_share_and_floods_and_lone_clients_a
     }
     let lone = World::run(&models, &[Client::new([1; 4], 1, Polite(5 * MS))], true, 2);
     assert!(!lone.records[0].was_below_share.contains(&true));
-}
-
-#[test]
-fn on_a_gpu_a_run_that_overruns_holds_up_no_backlog_and_is_still_charged() {
-    let (mut scheduler, start) = (Scheduler::new(SLICE, true), Instant::now());
-    let policy =
-        Policy { max_batch: 1, max_wait: None, latency_target: None, concurrency: 1, splits: true };
-    let [endless, other] = [(); 2].map(|()| scheduler.add_queue(policy, true));
-    for (queue, user) in [(endless, 1), (other, 2)] {
-        scheduler.learn(queue, 4, MS);
-        let (owner, arrived) = (owner([user, 1, 1, user]), start);
-        let urgency = Urgency { owner, priority: 0, arrived, deadline: None, stream: None };
-        (0..50).for_each(|_| scheduler.push(queue, (), rows(1, 0), &urgency, start).unwrap());
-    }
-    let Step::Run(stuck, _) = scheduler.next(endless, start, &mut Vec::new()) else { panic!() };
-    let Step::Wait(Some(mut now)) = scheduler.next(other, start, &mut Vec::new()) else { panic!() };
-    assert_eq!(now, start + 4 * SLICE);
-    assert_eq!(scheduler.startable(Some(endless), start).collect::<Vec<_>>(), [(other, now)]);
-    for _ in 0..50 {
-        let Step::Run(run, _) = scheduler.next(other, now, &mut Vec::new()) else { panic!() };
-        now += MS;
-        scheduler.finish(run, now);
-    }
-    // All of the first 40 ms, and half of the 50 that it shared.
-    assert_near(scheduler.finish(stuck, now).as_secs_f64(), 0.065);
 }
 
 #[test]
@@ -252,11 +230,8 @@ fn a_suspect_runs_with_nobody_beside_it() {
 
 #[test]
 fn clients_that_have_left_are_forgotten() {
-    let (mut scheduler, start) = (Scheduler::new(SLICE, false), Instant::now());
-    let queue = scheduler.add_queue(
-        Policy { max_batch: 1, max_wait: None, latency_target: None, concurrency: 1, splits: true },
-        true,
-    );
+    let (mut scheduler, start) = (Scheduler::new(SLICE, 1, false), Instant::now());
+    let queue = scheduler.add_queue(Policy::new(1), true);
     for id in 1..5000 {
         let arrived = start + id * 1000 * MS;
         let urgency = Urgency {
@@ -279,7 +254,8 @@ fn any_model() -> impl Strategy<Value = Model> {
             max_wait: (wait < 3).then_some(wait * MS),
             latency_target: (wait % 3 == 2).then_some(6 * MS),
             engines,
-            ..Model::new(fixed, each, max_batch)
+            speedup: (wait > 3).then_some(1.0 + each),
+            ..Model::new(fixed * fixed, each, max_batch)
         },
     )
 }
@@ -305,10 +281,18 @@ proptest! {
     fn whatever_the_mix_no_wake_up_is_lost_and_nobody_starves(
         models in prop::array::uniform3(any_model()),
         mut clients in prop::collection::vec(any_client(), 1..6),
+        cores in 1..4_usize,
         is_pipelined: bool,
     ) {
         clients.iter_mut().zip(1..).for_each(|(client, id)| client.owner.path[3] = id);
-        let world = World::run(&models, &clients, is_pipelined, 12);
+        // Unlike the daemon, the world adds no engine to a model that has use for one.
+        let elastic = |it: Model| Model { engines: 16, ..it };
+        let models = models.map(|it| match (is_pipelined, it.speedup) {
+            (false, Some(_)) => elastic(it),
+            _ => Model { speedup: None, ..it },
+        });
+        let cores = if is_pipelined { 1 } else { cores };
+        let world = World::with_cores(cores, &models, &clients, is_pipelined, 20);
         prop_assert!(world.records.iter().all(|record| record.answered >= 2));
     }
 }

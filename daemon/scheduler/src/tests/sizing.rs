@@ -32,7 +32,8 @@ fn a_model_that_takes_20_ms_for_any_batch_is_batched_for_two_clients_as_for_one(
 #[test]
 fn requests_of_any_size_share_its_batches_whether_or_not_they_can_be_split() {
     for (splits, rows_each) in (1..=8).flat_map(|rows| [(true, rows), (false, rows)]) {
-        let mut engine = LoneEngine::with(Policy { splits, ..LoneEngine::policy(32) });
+        let split = if splits { Split::AtMaxBatch } else { Split::Never };
+        let mut engine = LoneEngine::with(Policy { split, ..Policy::new(32) });
         engine.call(usize::from(splits), 20.0);
         engine.send(2, 2000 / rows_each as u64, rows_each);
         let sizes = engine.drain(|_| 20.0);

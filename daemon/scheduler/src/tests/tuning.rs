@@ -87,14 +87,8 @@ fn a_latency_target_bounds_batches_and_waits() {
 
 #[test]
 fn instances_get_equal_parts_of_a_burst() {
-    let (mut scheduler, now) = (Scheduler::new(SLICE, false), Instant::now());
-    let policy = Policy {
-        max_batch: 32,
-        max_wait: None,
-        latency_target: None,
-        concurrency: 3,
-        splits: true,
-    };
+    let (mut scheduler, now) = (Scheduler::new(SLICE, 1, false), Instant::now());
+    let policy = Policy { concurrency: 3, ..Policy::new(32) };
     let queue = scheduler.add_queue(policy, true);
     let owner = owner([1; 4]);
     let urgency = Urgency { owner, priority: 0, arrived: now, deadline: None, stream: None };

@@ -21,6 +21,8 @@ pub struct Model {
     pub cold: &'static [f64],
     /// Each run takes longer by a random share of its time, up to this.
     pub noise: f64,
+    /// If present it tunes its threads and engines, and all cores make it this many times as quick.
+    pub speedup: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +76,7 @@ struct Engine {
     model: usize,
     /// With the milliseconds of work that are left.
     running: Option<(RunId, Vec<Part<Request>>, f64)>,
+    threads: usize,
     wake: Option<Instant>,
 }
 
@@ -85,6 +88,9 @@ pub struct World {
     pub batches: usize,
     /// For each model, the rows of each of its batches.
     pub sizes: Vec<Vec<usize>>,
+    /// And the threads.
+    pub threads: Vec<Vec<usize>>,
+    cores: usize,
     /// For each model, its runs by the logarithm of their bucket.
     runs: Vec<[usize; 16]>,
     random: Rng,
@@ -99,7 +105,7 @@ pub struct World {
 
 impl Model {
     pub fn new(fixed: f64, each: f64, max_batch: usize) -> Self {
-        let (max_wait, latency_target, has_buckets, cold, noise) = Default::default();
+        let (max_wait, latency_target, has_buckets, cold, noise, speedup) = Default::default();
         Self {
             fixed,
             each,
@@ -110,6 +116,7 @@ impl Model {
             has_buckets,
             cold,
             noise,
+            speedup,
         }
     }
 
@@ -137,15 +144,27 @@ impl Client {
 impl World {
     /// Batches that run at once have equal parts of the device.
     pub fn run(models: &[Model], clients: &[Client], is_pipelined: bool, seconds: u64) -> Self {
-        let (mut scheduler, start) = (Scheduler::new(SLICE, is_pipelined), Instant::now());
+        Self::with_cores(1, models, clients, is_pipelined, seconds)
+    }
+
+    pub fn with_cores(
+        cores: usize,
+        models: &[Model],
+        clients: &[Client],
+        is_pipelined: bool,
+        seconds: u64,
+    ) -> Self {
+        let (mut scheduler, start) = (Scheduler::new(SLICE, cores, is_pipelined), Instant::now());
         for model in models {
-            let &Model { max_batch, max_wait, latency_target, .. } = model;
-            let policy =
-                Policy { max_batch, max_wait, latency_target, concurrency: 1, splits: true };
-            let queue = scheduler.add_queue(policy, true);
-            scheduler.learn(queue, 4, MS.mul_f64(model.cost(1)));
+            let &Model { max_batch, max_wait, latency_target, speedup, .. } = model;
+            let (is_elastic, threads) = (speedup.is_some(), cores);
+            let tunes_threads = is_elastic && cores > 1;
+            let policy = Policy { max_wait, latency_target, ..Policy::new(max_batch) };
+            let queue =
+                scheduler.add_queue(Policy { is_elastic, threads, tunes_threads, ..policy }, true);
+            scheduler.learn(queue, 4, MS.mul_f64(model.cost(1) / speedup.unwrap_or(1.0)));
         }
-        let engine = |model| Engine { model, running: None, wake: None };
+        let engine = |model| Engine { model, running: None, threads: 0, wake: None };
         let arrivals = clients.iter().enumerate().flat_map(|(at, client)| {
             vec![
                 (start + client.start, at);
@@ -158,6 +177,8 @@ impl World {
             most_at_once: 0.0,
             batches: 0,
             sizes: vec![Vec::new(); models.len()],
+            threads: vec![Vec::new(); models.len()],
+            cores,
             runs: vec![[0; _]; models.len()],
             random: Rng::with_seed(1),
             did_suspect_have_company: false,
@@ -196,9 +217,11 @@ impl World {
     }
 
     fn step(&mut self) {
-        let left = || self.engines.iter().filter_map(|engine| Some(engine.running.as_ref()?.2));
-        let crowd = left().count() as f64;
-        let ends = left().map(|left| self.now + MS.mul_f64(left * crowd) + Duration::from_nanos(1));
+        let busy = || self.engines.iter().filter(|engine| engine.running.is_some());
+        let crowd =
+            (busy().map(|it| it.threads).sum::<usize>() as f64 / self.cores as f64).max(1.0);
+        let left = busy().filter_map(|engine| Some(engine.running.as_ref()?.2));
+        let ends = left.map(|left| self.now + MS.mul_f64(left * crowd) + Duration::from_nanos(1));
         let wakes = self
             .engines
             .iter()
@@ -286,7 +309,10 @@ impl World {
                 self.batches += 1;
                 self.sizes[model].push(count(&parts));
                 let cost = self.cost(model, &parts) * self.slowdown(model, count(&parts));
-                self.engines[at].running = Some((run, parts, cost));
+                let speedup = self.models[model].speedup.filter(|_| batch.threads > 1);
+                self.engines[at].running = Some((run, parts, cost / speedup.unwrap_or(1.0)));
+                self.engines[at].threads = batch.threads;
+                self.threads[model].push(batch.threads);
                 self.note_company();
                 if self.scheduler.queued(model) > 0 {
                     self.ring(model, self.now);
@@ -324,6 +350,10 @@ impl World {
 
     fn finish(&mut self, at: usize, run: RunId, parts: &[Part<Request>]) {
         self.scheduler.finish(run, self.now);
+        let model = self.engines[at].model;
+        if let Some(threads) = self.scheduler.take_threads_to_open(model) {
+            self.scheduler.note_opened(model, threads, self.now);
+        }
         self.engines[at].wake = Some(self.now);
         let each = self.cost(self.engines[at].model, parts) / count(parts) as f64;
         for Part { request, rows } in parts {

@@ -14,6 +14,7 @@ use anyhow::{Context, bail};
 use pillion::{ConnectOptions, ErrorKind};
 use pillion_models::child::self_command;
 use pillion_protocol::{Envelope, Sender, VERSION, body, socket_path};
+use pillion_runtime::observe::Status;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const CLIENT_NAME: &str = "pillion run";
@@ -21,8 +22,8 @@ const IDLE_EXIT: &str = "30s";
 const TIME_TO_LISTEN: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
-/// Gives a greeted connection, which nobody needs to read.
-pub fn connect_or_start(chosen: Option<&Path>) -> anyhow::Result<OwnedFd> {
+/// Gives a greeted connection, which nobody needs to read, and whether the daemon is one like ours.
+pub fn connect_or_start(chosen: Option<&Path>) -> anyhow::Result<(OwnedFd, bool)> {
     let socket = chosen.map_or_else(socket_path::per_user, Path::to_owned);
     let attempt = || connect(chosen, &socket);
     if let Some(connection) = attempt()? {
@@ -54,10 +55,11 @@ pub fn connect_or_start(chosen: Option<&Path>) -> anyhow::Result<OwnedFd> {
 }
 
 /// `None` if no daemon listens, or if it was just leaving.
-fn connect(chosen: Option<&Path>, socket: &Path) -> anyhow::Result<Option<OwnedFd>> {
+fn connect(chosen: Option<&Path>, socket: &Path) -> anyhow::Result<Option<(OwnedFd, bool)>> {
     // The client checks who listens, and keeps the daemon meanwhile, but lends no descriptor.
     let options = chosen.into_iter().fold(ConnectOptions::new(), ConnectOptions::socket);
-    let _client = match options.name(CLIENT_NAME).connect() {
+    let greeted = options.name(CLIENT_NAME).connect().and_then(|it| Ok((it.status_json()?, it)));
+    let (status, _client) = match greeted {
         Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
         connected => connected?,
     };
@@ -66,7 +68,8 @@ fn connect(chosen: Option<&Path>, socket: &Path) -> anyhow::Result<Option<OwnedF
         let name = Some(builder.create_string(CLIENT_NAME));
         body!(builder, Hello, HelloArgs { version: VERSION, name, ..Default::default() })
     });
-    Ok(greeted.is_ok().then(|| stream.into()))
+    let is_ours = serde_json::from_str::<Status>(&status)?.exits_when_idle;
+    Ok(greeted.is_ok().then(|| (stream.into(), is_ours)))
 }
 
 /// A chosen socket may lie in a folder that others can write.

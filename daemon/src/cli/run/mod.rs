@@ -12,6 +12,7 @@ use anyhow::{Context, bail};
 use pillion_protocol::socket_path;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
+const PROGRAM_VARIABLE: &str = "PILLION_RUN_PROGRAM";
 /// Shell scripts take the lowest descriptors without asking.
 const FIRST_SPARE_DESCRIPTOR: i32 = 100;
 
@@ -35,7 +36,12 @@ pub fn run(arguments: &Arguments, socket: Option<PathBuf>) -> anyhow::Result<()>
     let mut command = Command::new(program);
     command.args(rest).env("PYTHONPATH", hook::python_path(own_folder)?);
     command.envs(chosen.iter().map(|path| ("PILLION_SOCKET", path)));
-    let connection = daemon::connect_or_start(chosen.as_deref())?;
+    let (connection, is_ours) = daemon::connect_or_start(chosen.as_deref())?;
+    // Sessions start it again if it is stopped. One that someone else runs is theirs to start.
+    match std::env::current_exe().ok().filter(|_| is_ours) {
+        Some(own) => command.env(PROGRAM_VARIABLE, own),
+        None => command.env_remove(PROGRAM_VARIABLE),
+    };
     // The program and its children inherit it, so the daemon is not idle while any of them lives.
     let inherited = fcntl_dupfd_cloexec(&connection, FIRST_SPARE_DESCRIPTOR).unwrap_or(connection);
     fcntl_setfd(&inherited, FdFlags::empty())?;

@@ -109,7 +109,8 @@ impl<'a> Child<'a> {
         let threads = arguments.threads.map(usize::from).or(config.threads.map(|count| count.0));
         threads.into_iter().for_each(pillion_engine_ort::set_threads);
 
-        let (devices, access) = (Devices::start(SLICE)?, Arc::new(Access::default()));
+        let (devices, access) =
+            (Devices::start(SLICE, pillion_engine_ort::threads())?, Arc::new(Access::default()));
         access.set_quarantine(quarantine);
         let reporter = link.clone();
         let models = Models::start(Services {
@@ -141,6 +142,7 @@ impl<'a> Child<'a> {
             clients: clients.clone(),
             gateway: gateway.clone(),
             started: Instant::now(),
+            exits_when_idle: arguments.idle_exit.is_some() && gateway.is_none(),
             restarts,
             last_crash,
         };
@@ -177,7 +179,7 @@ impl<'a> Child<'a> {
             bail!("the supervisor has gone")
         };
         self.load(models, files, || Cause::Start);
-        let listener = UnixListener::from_std(listener.into())?;
+        self.server.listen(UnixListener::from_std(listener.into())?);
         let metrics = ports.extract_if(.., |(port, _)| *port == Port::Metrics).next();
         let metrics = metrics.map(|(_, socket)| TcpListener::from_std(socket)).transpose()?;
         let source = server.services.status.clone();
@@ -191,14 +193,14 @@ impl<'a> Child<'a> {
         let idle_time =
             idle_exit.map(|time| if is_first { time } else { time.max(TIME_TO_RETURN) });
         tokio::select! {
-            () = server.accept(&listener) => {}
+            () = server.accept() => {}
             () = self.obey_until_stopped(inbox) => {}
             () = server.until_idle_for(idle_time.unwrap_or(Duration::MAX)) => {
                 tracing::info!("no client has come for the time of --idle-exit");
                 link.report(Report::Stopping);
             }
         }
-        drop(listener);
+        server.stop_listening();
         server.services.models.close();
         tracing::info!("stopping once the accepted requests are answered");
         let drain_gateway = async {
@@ -233,6 +235,13 @@ impl<'a> Child<'a> {
                     self.server.services.access.set_quarantine(list);
                     self.server.review_rights();
                 }
+                Instruction::Listen => {
+                    let sockets = files.into_iter().flatten();
+                    sockets
+                        .flat_map(|it| UnixListener::from_std(it.into()))
+                        .for_each(|it| self.server.listen(it));
+                }
+                Instruction::Heartbeat => self.link.report(Report::Alive),
                 Instruction::Start(_) | Instruction::Stop => return,
             }
         }

@@ -1,6 +1,7 @@
 //! 32 clients check every answer, while all that can go wrong does. `make soak` runs it for ten
 //! minutes.
 
+mod accidents;
 mod worker;
 
 use std::io::{BufRead, BufReader};
@@ -16,6 +17,8 @@ const CLIENTS: usize = 32;
 const MODELS: [&str; 3] = ["double", "sum", "lookup"];
 /// What the allocator may keep, in KiB.
 const SLACK: u64 = 8 << 10;
+/// A run of more than this has time for a frozen process to be noticed.
+const LONG: Duration = Duration::from_secs(30);
 
 struct Soak {
     daemon: Daemon,
@@ -31,6 +34,7 @@ struct Counts {
     clients_killed: u64,
     clients_stopped: u64,
     reloads: u64,
+    accidents: usize,
     crashes: u64,
 }
 
@@ -97,7 +101,7 @@ impl Soak {
                 assert_eq!(worker.0.try_wait().unwrap(), None, "a client found a fault")
             });
             let at = self.random.usize(..CLIENTS);
-            match self.random.u32(..10) {
+            match self.random.u32(..11) {
                 0..3 => {
                     workers[at] = self.start_worker(at);
                     self.counts.clients_killed += 1;
@@ -110,6 +114,11 @@ impl Soak {
                     self.counts.clients_stopped += 1;
                 }
                 5..9 => self.reload(),
+                9 => self.have_accident(),
+                _ if with_crashes && time > LONG && self.counts.crashes == 0 => {
+                    accidents::freeze(&self.daemon);
+                    self.counts.crashes += 1;
+                }
                 _ if with_crashes => {
                     self.daemon.crash(Signal::KILL);
                     self.counts.crashes += 1;
@@ -140,6 +149,11 @@ impl Soak {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         Worker(command.spawn().unwrap())
+    }
+
+    fn have_accident(&mut self) {
+        accidents::ALL[self.counts.accidents % accidents::ALL.len()](&self.daemon);
+        self.counts.accidents += 1;
     }
 
     fn reload(&mut self) {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -198,7 +199,8 @@ fn count_replies(mut random: fastrand::Rng, is_over: impl Fn() -> bool) -> Count
     let (socket, mut counts) =
         (PathBuf::from(std::env::var_os("PILLION_SOCKET").unwrap()), Counts::default());
     'connections: while !is_over() {
-        let mut raw = Raw::at(&socket);
+        // Its file may have been removed.
+        let Ok(mut raw) = UnixStream::connect(&socket).map(Raw::over) else { continue };
         if raw.socket.write_all(&hello(1)).is_err() || raw.receive(|_| ()).is_none() {
             continue;
         }

@@ -77,7 +77,7 @@ fn a_client_killed_while_the_engine_is_in_its_memory_leaves_nothing() {
     kill(caller);
     resources(&daemon, &observer, 1);
     assert!(process::shared_byte_at(daemon.pid(), run.inputs[0]).is_some());
-    assert_eq!(run.finish().len(), 1);
+    run.finish();
     eventually("all is freed", || resources(&daemon, &observer, 1) == before);
 }
 

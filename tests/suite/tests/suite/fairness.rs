@@ -13,7 +13,7 @@ use pillion_suite::raw::{Infer, Raw, frame};
 /// `double`, one request at a time, with its engine held in a run for the first client.
 fn held(config: &str) -> (Daemon, Spy, Model, HeldRun) {
     let (daemon, mut spy) = Spy::start_configured(config);
-    let (_, model) = daemon.load("double", LoadOptions::new().max_batch(1));
+    let (_, model) = daemon.load("double", LoadOptions::new().max_batch(1).instances(1));
     spy.hold_runs();
     std::mem::forget(submit_row(&model, &[0.]));
     let run = spy.next_run();

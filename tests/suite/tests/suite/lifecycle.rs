@@ -134,7 +134,7 @@ fn a_load_reports_progress_and_holds_up_only_those_who_need_it() {
 }
 
 #[test]
-fn an_idle_daemon_is_never_woken() {
+fn an_idle_daemon_sleeps_between_heartbeats() {
     let daemon = Daemon::start(&["builtin:noop"]);
     let (_client, model) = daemon.open("noop");
     (0..20).for_each(|_| {

@@ -11,6 +11,7 @@ use super::messages::{Inbox, Message, Task};
 use crate::completions::{Completions, survive};
 use crate::execute::executor::Executor;
 use crate::execute::model_queue::ModelQueue;
+use crate::execute::worker::Worker;
 
 /// Whichever thread is free takes the next.
 pub type Tasks = Arc<Mutex<mpsc::Receiver<(RunId, Task)>>>;
@@ -23,7 +24,9 @@ pub fn serve(queue: &ModelQueue, executor: &mut Executor, tasks: &Tasks, inbox: 
         match task {
             Task::Run { mut parts, reason, after } => {
                 drop(after);
+                queue.device.state.lock().callers.attach(run, executor.interrupts());
                 queue.run((run, reason), executor, &mut parts, None, &mut done);
+                queue.device.state.lock().callers.detach(run);
             }
             Task::Finish(chains) => {
                 let now = Instant::now();

@@ -1,0 +1,66 @@
+//! A model's threads and engines, tuned on several cores.
+
+use super::lone_engine::LoneEngine;
+use super::sharing::{assert_near, flood, weighted};
+use super::world::Habit::Polite;
+use super::world::{Client, Model, World};
+use super::*;
+
+const CORES: usize = 4;
+
+fn tuned(model: Model, speedup: f64) -> Model {
+    Model { speedup: Some(speedup), engines: CORES + 1, noise: 0.1, ..model }
+}
+
+#[test]
+fn each_load_settles_on_the_threads_that_get_it_most() {
+    let (small, large) = (Model::new(0.2, 0.0, 1), Model::new(30.0, 0.0, 1));
+    let wide_batches = Model::new(8.0, 0.05, 32);
+    for (model, speedup, callers, threads) in [
+        (small, 1.0, 1, 1),
+        (small, 2.0, 1, CORES),
+        (large, 2.5, 1, CORES),
+        (large, 2.5, 8, 1),
+        (large, 3.5, 2, CORES),
+        (wide_batches, 3.0, 8, CORES),
+    ] {
+        let caller = |id| Client::new([1, 1, id, id], 0, Polite(MS / 20));
+        let clients: Vec<_> = (1..=callers).map(caller).collect();
+        let all =
+            &World::with_cores(CORES, &[tuned(model, speedup)], &clients, false, 20).threads[0];
+        let share = all.iter().filter(|&&it| it == threads).count() as f64 / all.len() as f64;
+        assert!(share > 0.9, "{model:?} at {speedup}x for {callers}: {share}");
+    }
+}
+
+#[test]
+fn weights_hold_whatever_threads_the_models_take() {
+    for speedups in [[1.5, 1.5], [4.0, 4.0]] {
+        let models = [Model::new(0.3, 0.5, 32), Model::new(0.0, 3.0, 1)];
+        let models = [0, 1].map(|at| tuned(models[at], speedups[at]));
+        let floods = [weighted(flood(1, 1, 0), 3.0, 1.0), flood(2, 1, 1)];
+        let world = World::with_cores(CORES, &models, &floods.concat(), false, 6);
+        assert_near(world.share(0..16) / world.share(16..32), 3.0);
+    }
+}
+
+#[test]
+fn the_weights_are_opened_twice_only_while_both_ways_are_used() {
+    let policy = Policy { threads: CORES, tunes_threads: true, ..Policy::new(1) };
+    let mut engine = LoneEngine::with(policy);
+    engine.call(200, 20.0);
+    assert_eq!(engine.scheduler.take_threads_to_open(engine.queue), None);
+    engine.call(300, 0.5);
+    let queue = engine.queue;
+    assert_eq!([(); 2].map(|()| engine.scheduler.take_threads_to_open(queue)), [Some(1), None]);
+    assert_eq!(engine.scheduler.threads(queue).0, CORES);
+    engine.scheduler.note_opened(queue, 1, engine.now);
+    engine.call(300, 0.5);
+    assert_eq!(engine.scheduler.threads(queue).0, 1);
+    assert_eq!(engine.scheduler.take_threads_to_close(queue, engine.now), None);
+    assert_eq!(
+        engine.scheduler.take_threads_to_close(queue, engine.now + 60_000 * MS),
+        Some(CORES)
+    );
+    assert!(!engine.scheduler.has_threads_to_spare(queue));
+}
