@@ -176,6 +176,7 @@ impl Context for OrtContext {
         let outcome = self.attempt(job, results);
         // An offer of the wrong shape fails the whole run.
         if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Overloaded)
+            && self.control.reason_to_stop().is_none()
             && job.outputs.iter().any(|wanted| wanted.offer.is_some())
             && !self.stream().is_some_and(|stream| stream.is_capturing())
         {
