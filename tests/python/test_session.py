@@ -293,10 +293,13 @@ def test_it_loads_again_after_a_restart(open_session, daemon, start, tmp_path):
         overwritten.run(None, {"x": X})
 
 
-def test_an_interrupted_request_is_not_replayed(open_session, daemon, client, start, tmp_path):
+def test_an_interrupted_run_in_place_is_not_resent(open_session, daemon, client, start, tmp_path):
     session = open_session(scaling(tmp_path / "m.onnx", 2), settings={"max_wait": 60})
+    binding, x = session.io_binding(), X.copy()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("y", "cpu", 0, x.dtype, x.shape, x.ctypes.data)
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(session.run, None, {"x": X})
+        waiting = pool.submit(session.run_with_iobinding, binding)
         eventually(lambda: any(peer["in_flight"] for peer in client.status()["clients"]))
         daemon.stop()
         successor = start()

@@ -93,9 +93,14 @@ def test_the_daemon_takes_no_entry_that_reaches_beyond_one_model(client, recipro
             client.load(reciprocal, onnxruntime={"config": config})
 
 
+def test_a_session_keeps_to_its_threads(open_session, daemon, reciprocal):
+    answer(open_session(reciprocal, options({}, intra_op_num_threads=1)))
+    assert [model["threads"] for model in daemon.models().values()] == [1]
+
+
 def test_options_that_only_tune_share_the_plain_model(open_session, daemon, reciprocal):
     entries = {"session.intra_op.allow_spinning": "0", "session.set_denormal_as_zero": "0"}
-    given = options(entries, intra_op_num_threads=1, enable_mem_pattern=False, logid="mine")
+    given = options(entries, inter_op_num_threads=1, enable_mem_pattern=False, logid="mine")
     run_options = onnxruntime.RunOptions()
     run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     run_options.log_severity_level = 4
