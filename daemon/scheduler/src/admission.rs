@@ -14,7 +14,7 @@ use super::running::{Clock, QueueId, Run};
 use super::shares::Shares;
 
 /// A run is long if it takes more than this many slices.
-const LONG: u32 = 2;
+pub const LONG: u32 = 2;
 /// A batch is brief beside work that takes this many times as long.
 const BRIEF: f64 = 4.0;
 /// The least that a client which is ahead of a long run's waits before it looks again.

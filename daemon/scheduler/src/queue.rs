@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use pillion_protocol::BatchReason;
 
+use super::admission::LONG;
 use super::cost::{Costs, LEAP, Measurement};
 use super::deadline::{Capacity, Refusal};
 use super::forecast::Forecast;
@@ -356,7 +357,11 @@ impl<T: Clone> Queue<T> {
         let most = if group.class.is_some() { self.policy.max_batch } else { 1 };
         let fewest = if self.policy.split != Split::Never { 1 } else { first.len().min(most) };
         let budget = self.policy.budget().map(|budget| budget.as_secs_f64());
-        Limits { slice: situation.slice, budget, fewest, most }
+        // Where each who waits has one row for this batch, a cut only makes some wait for the next.
+        let is_crowd =
+            situation.may_wait && self.policy.is_elastic && group.rows == group.lanes.len();
+        let slice = situation.slice.map(|it| if is_crowd { it * f64::from(LONG) } else { it });
+        Limits { slice, budget, fewest, most }
     }
 
     /// Only a limit splits a request. The tuner does not.

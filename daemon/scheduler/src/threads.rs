@@ -10,9 +10,11 @@ const ENOUGH: [(u32, f64); 2] = [(8, 0.1), (3, 1.5)];
 /// The measurements between two trials grow by this factor while trials fail, up to `RAREST`.
 const BACKOFF: u32 = 4;
 const RAREST: u32 = 1024;
-/// What all threads must gain over one, for a lone caller and for a crowd. They spin, which takes
-/// time from the clients.
-const LEAST_GAIN: [f64; 2] = [1.1, 1.03];
+/// Noise may have decided a trial that is closer than this factor, and another costs little.
+const CLOSE: f64 = 1.25;
+const RAREST_IF_CLOSE: u32 = 16;
+/// What all threads must gain over one. They spin, which takes time from the clients.
+const LEAST_GAIN: f64 = 1.1;
 /// A lone caller's batch that takes more seconds than this always gets all threads.
 const LONG: f64 = 2e-3;
 /// Waking a second engine is not worth it for batches of fewer seconds.
@@ -140,8 +142,7 @@ impl ThreadTuner {
             *used = Some(ended);
         }
         if self.is_contested() && width == self.wanted() {
-            let at = usize::from(self.is_crowded);
-            self.contests[at].learn(outcome, LEAST_GAIN[at]);
+            self.contests[usize::from(self.is_crowded)].learn(outcome);
         }
         self.seconds += (seconds - self.seconds) * WEIGHT;
         self.requests += (requests.min(MOST_COUNTED) as f64 - self.requests) * WEIGHT;
@@ -167,7 +168,7 @@ impl Contest {
         if self.to_beat.is_some() { self.best.other() } else { self.best }
     }
 
-    fn learn(&mut self, outcome: &Outcome, least_gain: f64) {
+    fn learn(&mut self, outcome: &Outcome) {
         let Some(sums) = &mut self.sums else { return self.sums = Some(Sums::default()) };
         sums.batches += 1;
         sums.bytes += outcome.bytes.max(1) as f64;
@@ -175,14 +176,15 @@ impl Contest {
         if !ENOUGH.iter().any(|&(batches, time)| sums.batches >= batches && sums.charged >= time) {
             return;
         }
-        let handicap = if outcome.width == Width::All { least_gain } else { 1.0 };
+        let handicap = if outcome.width == Width::All { LEAST_GAIN } else { 1.0 };
         let rate = sums.bytes / sums.charged / handicap;
         self.sums = None;
         if let Some(to_beat) = self.to_beat.take() {
             if rate > to_beat {
                 (self.best, self.gap) = (outcome.width, 1);
             }
-            self.gap = RAREST.min(self.gap * BACKOFF);
+            let rarest = if rate * CLOSE > to_beat { RAREST_IF_CLOSE } else { RAREST };
+            self.gap = rarest.min(self.gap * BACKOFF);
             self.until_trial = self.gap;
         } else {
             self.until_trial -= 1;
