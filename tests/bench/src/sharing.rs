@@ -62,7 +62,8 @@ pub fn flood() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// For each client name: its answers a second, and its share of the time.
+/// For each model: its answers a second, and its share of the time, which batches that run at once
+/// divide by their threads.
 fn rates<const N: usize>(
     daemon: &Daemon,
     names: [&str; N],
@@ -71,8 +72,8 @@ fn rates<const N: usize>(
     let read = || {
         let status = daemon.status();
         let of = |name| {
-            let sums = status["names"].as_array()?.iter().find(|sums| sums["name"] == name)?;
-            Some([sums["answered"].as_f64()?, sums["compute_us"].as_f64()? / 1e6])
+            let sums = status["models"].as_array()?.iter().find(|sums| sums["name"] == name)?;
+            Some([sums["requests"].as_f64()?, sums["busy_s"].as_f64()?])
         };
         names.map(of)
     };
@@ -82,7 +83,7 @@ fn rates<const N: usize>(
     let (after, seconds) = (read(), started.elapsed().as_secs_f64());
     let mut rates = [[0.0; 2]; N];
     for (rate, counts) in rates.iter_mut().zip(before.into_iter().zip(after)) {
-        let (before, after) = counts.0.zip(counts.1).context("a flood has not connected")?;
+        let (before, after) = counts.0.zip(counts.1).context("a flood's model is not loaded")?;
         *rate = [0, 1].map(|at| (after[at] - before[at]) / seconds);
     }
     Ok(rates)
@@ -100,11 +101,11 @@ pub fn weights() -> anyhow::Result<()> {
     ] {
         let flood = |name, model| Neighbour::start(&daemon, "flood", name, model);
         let alone = |name, model| {
-            flood(name, model).and_then(|_flood| Ok(rates(&daemon, [name], WATCHED / 2)?[0][0]))
+            flood(name, model).and_then(|_flood| Ok(rates(&daemon, [model], WATCHED / 2)?[0][0]))
         };
         let alone = [alone("gold", gold)?, alone("plain", plain)?];
         let _floods = [flood("gold", gold)?, flood("plain", plain)?];
-        let [gold, plain] = rates(&daemon, ["gold", "plain"], WATCHED)?;
+        let [gold, plain] = rates(&daemon, [gold, plain], WATCHED)?;
         let (ratio, by_answers) =
             (gold[1] / plain[1], (gold[0] / alone[0]) / (plain[0] / alone[1]));
         let verdict = crate::verdict((ratio / 3.0 - 1.0).abs() <= 0.05);
