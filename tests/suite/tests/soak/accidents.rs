@@ -28,7 +28,7 @@ fn unload_an_endless_probe(daemon: &Daemon) {
 }
 
 fn ask_for_too_much_memory(daemon: &Daemon) {
-    let (client, hungry) = daemon.load("hungry", LoadOptions::new().batch(false));
+    let (client, hungry) = daemon.load("hungry", LoadOptions::new().max_batch(1));
     let pending = hungry.request().input("n", Input::slice(&[1], &[1_i64 << 41])).submit();
     assert_eq!(pending.unwrap().wait().unwrap_err().kind(), ErrorKind::Overloaded);
     client.unload("hungry").unwrap();
