@@ -18,7 +18,8 @@ def children(daemon):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if int((process / "stat").read_bytes().rsplit(b")", 1)[1].split()[1]) == pid:
+            parent = int((process / "stat").read_bytes().rsplit(b")", 1)[1].split()[1])
+            if parent == pid and b"sandbox-load" in (process / "cmdline").read_bytes():
                 found.append(int(process.name))
         except OSError:
             continue
