@@ -60,6 +60,18 @@ def test_a_verdict_is_kept_by_content_and_settings(start, tmp_path):
     assert len(verdicts()) == 2
 
 
+def test_a_file_that_is_served_is_not_read_again(daemon, client):
+    def bytes_read():
+        return int(Path(f"/proc/{daemon.serving()[0]}/io").read_text().split()[1])
+
+    path = FIXTURES / "heavy.onnx"
+    name, before = client.load(path).name, bytes_read()
+    assert before >= path.stat().st_size
+    with pillion.connect(daemon.socket) as other:
+        assert other.load(path).name == name
+    assert bytes_read() - before < path.stat().st_size / 16
+
+
 @pytest.fixture
 def stuck(daemon, tmp_path):
     """A process whose load is held up, as its child is stopped."""
