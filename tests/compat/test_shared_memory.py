@@ -5,7 +5,7 @@ import uuid
 import numpy as np
 import pytest
 import tritonclient.utils.shared_memory as shm
-from clients import assert_same, floats, header, strings
+from clients import assert_same, eventually, floats, header, strings
 from differences import (
     EXISTS,
     INVALID,
@@ -13,7 +13,7 @@ from differences import (
     NOT_FOUND,
     OUTPUT_PLACE_TOO_SMALL,
 )
-from tritonclient.utils import serialize_byte_tensor
+from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 SIZE = 8192
 A, B = floats([1, 2, 3, 4]), floats([8, 6, 4, 2])
@@ -33,7 +33,7 @@ class Region:
 
 
 @pytest.fixture
-def new_region(http):
+def new_region(server, http):
     """Each registration gets its own, since Triton 2.51 mishandles a key that it has already."""
     made = []
 
@@ -41,10 +41,20 @@ def new_region(http):
         made.append(Region())
         return made[-1]
 
+    def unregisters():
+        try:
+            http.unregister_system_shared_memory()
+        except InferenceServerException:
+            # Triton can still hold a region for a moment after its answer.
+            if server.name != "triton":
+                raise
+            return False
+        return True
+
     yield make
     for region in made:
         shm.destroy_shared_memory_region(region.handle)
-    http.unregister_system_shared_memory()
+    eventually(unregisters)
 
 
 @pytest.fixture
