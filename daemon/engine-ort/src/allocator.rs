@@ -15,6 +15,8 @@ use crate::status::call;
 
 /// Its kernels need this, and may read as far past the end.
 const ALIGNMENT: usize = 64;
+/// Smaller blocks are kept whatever the session says, as `malloc` keeps them in process.
+const ALWAYS_KEPT: usize = 32 << 20;
 
 /// As `OrtAllocator::Alloc`, whose declaration leaves out that it throws.
 type Allocate = unsafe extern "system-unwind" fn(*mut OrtAllocator, usize) -> *mut c_void;
@@ -74,7 +76,8 @@ unsafe extern "system-unwind" fn allocate(this: *mut OrtAllocator, len: usize) -
         let start = unsafe { libc::malloc(size) };
         (!start.is_null()).then_some((start, Header::Small(start)))
     } else {
-        let block = Block::take(size, KEEPS_MEMORY.get()).map_err(|it| REFUSAL.set(Some(it)));
+        let is_kept = KEEPS_MEMORY.get() || size < ALWAYS_KEPT;
+        let block = Block::take(size, is_kept).map_err(|it| REFUSAL.set(Some(it)));
         block.ok().map(|_block| (_block.start().as_ptr().cast(), Header::Large { _block }))
     };
     // SAFETY: `this` is our own. The place has room to align, for the header and for `len` bytes.

@@ -73,7 +73,7 @@ fn rates<const N: usize>(
         let status = daemon.status();
         let of = |name| {
             let sums = status["models"].as_array()?.iter().find(|sums| sums["name"] == name)?;
-            Some([sums["requests"].as_f64()?, sums["busy_s"].as_f64()?])
+            Some([sums["requests"].as_f64()?, sums["queues"][0]["busy_s"].as_f64()?])
         };
         names.map(of)
     };
