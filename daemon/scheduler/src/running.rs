@@ -40,6 +40,7 @@ pub struct Clock {
     unhindered: f64,
     pub busy: f64,
     threads: usize,
+    starts: u64,
     read: Option<Instant>,
 }
 
@@ -77,6 +78,11 @@ impl Run {
         Some((clock.per_thread - self.clock?.per_thread) * self.threads as f64)
     }
 
+    /// The batches that started after it, until then.
+    pub(super) fn passed_by(&self, clock: &Clock) -> u64 {
+        self.clock.map_or(0, |own| clock.starts - own.starts)
+    }
+
     /// What it would have taken until then, had the device not been overbooked.
     pub(super) fn unhindered(&self, clock: &Clock) -> Option<f64> {
         Some(clock.unhindered - self.clock?.unhindered)
@@ -85,7 +91,8 @@ impl Run {
 
 impl Clock {
     pub fn new(cores: usize) -> Self {
-        Self { cores, per_thread: 0.0, unhindered: 0.0, busy: 0.0, threads: 0, read: None }
+        let (per_thread, unhindered, busy, threads, starts, read) = Default::default();
+        Self { cores, per_thread, unhindered, busy, threads, starts, read }
     }
 
     /// From now on, `change` more threads are running.
@@ -99,6 +106,7 @@ impl Clock {
             self.unhindered += seconds * (self.cores as f64 / self.threads as f64).min(1.0);
         }
         self.threads = self.threads.saturating_add_signed(change);
+        self.starts += u64::from(change > 0);
     }
 
     pub fn at(mut self, now: Instant) -> Self {

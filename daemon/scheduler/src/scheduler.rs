@@ -327,6 +327,8 @@ impl<T: Clone> Scheduler<T> {
             self.clock.advance(now, -run.threads.cast_signed());
         }
         let elapsed = now.duration_since(run.started).as_secs_f64();
+        // With more cores, one thread would cost it far more than its neighbours gain.
+        let passed_by = if self.clock.cores == 2 { run.passed_by(&self.clock) } else { 0 };
         let (used, rows) = (run.used(&self.clock).unwrap_or(elapsed), run.rows());
         let (queue, seconds) =
             (&mut self.queues[run.queue], run.unhindered(&self.clock).unwrap_or(elapsed));
@@ -339,6 +341,7 @@ impl<T: Clone> Scheduler<T> {
             seconds,
             charged: used,
             requests: present,
+            passed_by,
             ended: now,
         };
         queue.note_run(measured, &outcome, run.has_failed, run.requests);

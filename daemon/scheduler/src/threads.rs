@@ -15,8 +15,11 @@ const CLOSE: f64 = 1.25;
 const RAREST_IF_CLOSE: u32 = 16;
 /// What all threads must gain over one. They spin, which takes time from the clients.
 const LEAST_GAIN: f64 = 1.1;
-/// A lone caller's batch that takes more seconds than this always gets all threads.
+/// A lone caller's batch that takes more seconds than this gets all threads, with no trial.
 const LONG: f64 = 2e-3;
+/// The mean batches a second that pass such a batch, above which it leaves them one of two cores,
+/// and below which it takes both again. Each would otherwise wait for the kernel to preempt it.
+const PASSING: (f64, f64) = (100.0, 50.0);
 /// Waking a second engine is not worth it for batches of fewer seconds.
 const BRIEF: f64 = 100e-6;
 /// The mean requests on the device above which there is a crowd, and below which it has gone.
@@ -49,6 +52,8 @@ pub struct ThreadTuner {
     contests: [Contest; 2],
     is_crowded: bool,
     requests: f64,
+    leaves_a_core: bool,
+    passing: f64,
     seconds: f64,
 }
 
@@ -77,6 +82,8 @@ pub struct Outcome {
     pub charged: f64,
     /// Those on the device as it ended, its own too.
     pub requests: usize,
+    /// The batches that started meanwhile, if the device has just two cores.
+    pub passed_by: u64,
     pub ended: Instant,
 }
 
@@ -91,7 +98,8 @@ impl ThreadTuner {
         let contest =
             || Contest { best: Width::All, to_beat: None, until_trial: 1, gap: 1, sums: None };
         let (engines, contests) = ([Engine::Closed, Engine::Open(None)], [contest(), contest()]);
-        Self { engines, contests, is_crowded: false, requests: 1.0, seconds: 0.0 }
+        let (is_crowded, leaves_a_core, passing, seconds) = Default::default();
+        Self { engines, contests, is_crowded, requests: 1.0, leaves_a_core, passing, seconds }
     }
 
     /// For the next batch.
@@ -128,6 +136,7 @@ impl ThreadTuner {
         };
         if is_unused(Width::One) && is_unused(Width::All) {
             (self.is_crowded, self.requests) = (false, 1.0);
+            (self.leaves_a_core, self.passing) = (false, 0.0);
         }
         let spare = self.wanted().other();
         (self.has_two_engines() && is_unused(spare)).then(|| {
@@ -147,6 +156,8 @@ impl ThreadTuner {
         self.seconds += (seconds - self.seconds) * WEIGHT;
         self.requests += (requests.min(MOST_COUNTED) as f64 - self.requests) * WEIGHT;
         self.is_crowded = self.requests > if self.is_crowded { CROWD.1 } else { CROWD.0 };
+        self.passing += (outcome.passed_by as f64 / seconds.max(LONG) - self.passing) * WEIGHT;
+        self.leaves_a_core = self.passing > if self.leaves_a_core { PASSING.1 } else { PASSING.0 };
     }
 
     fn is_open(&self, width: Width) -> bool {
@@ -159,7 +170,11 @@ impl ThreadTuner {
 
     fn wanted(&self) -> Width {
         let contest = &self.contests[usize::from(self.is_crowded)];
-        if self.is_contested() { contest.width() } else { Width::All }
+        match self.is_contested() {
+            true => contest.width(),
+            false if self.leaves_a_core => Width::One,
+            false => Width::All,
+        }
     }
 }
 

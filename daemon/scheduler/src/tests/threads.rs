@@ -2,7 +2,7 @@
 
 use super::lone_engine::LoneEngine;
 use super::sharing::{assert_near, flood, weighted};
-use super::world::Habit::Polite;
+use super::world::Habit::{Cameras, Polite};
 use super::world::{Client, Model, World};
 use super::*;
 
@@ -30,6 +30,17 @@ fn each_load_settles_on_the_threads_that_get_it_most() {
             &World::with_cores(CORES, &[tuned(model, speedup)], &clients, false, 20).threads[0];
         let share = all.iter().filter(|&&it| it == threads).count() as f64 / all.len() as f64;
         assert!(share > 0.9, "{model:?} at {speedup}x for {callers}: {share}");
+    }
+}
+
+#[test]
+fn a_long_run_leaves_one_of_two_cores_to_many_short_calls_but_not_to_a_few() {
+    let models = [tuned(Model::new(400.0, 0.0, 1), 1.6), tuned(Model::new(0.2, 0.0, 1), 1.0)];
+    for (cores, period, threads) in [(2, 3, 1), (2, 50, 2), (CORES, 3, CORES)] {
+        let speaker = Client::new([1, 1, 1, 1], 0, Polite(MS / 20));
+        let stream = Client::new([1, 1, 2, 2], 1, Cameras(period * MS, 1));
+        let all = &World::with_cores(cores, &models, &[speaker, stream], false, 20).threads[0];
+        assert_eq!(all[all.len() - 10..], [threads; 10], "{cores} cores, every {period} ms");
     }
 }
 
