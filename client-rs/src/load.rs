@@ -70,6 +70,15 @@ impl LoadOptions {
         self.set("pad.axis", axis.to_string()).set("pad.buckets", format!("{buckets:?}"))
     }
 
+    /// The same along several axes, each with its buckets: `&[(2, &[320, 640]), (3, &[640])]`.
+    /// It takes the place of [`LoadOptions::pad`]. For a fill, give the whole list to `set("pad", …)`.
+    pub fn pad_axes(mut self, axes: &[(usize, &[usize])]) -> Self {
+        self.settings.retain(|key, _| !matches!(&**key, "pad.axis" | "pad.buckets"));
+        let table =
+            |(axis, buckets): &(_, _)| format!("{{ axis = {axis}, buckets = {buckets:?} }}");
+        self.set("pad", format!("[{}]", axes.iter().map(table).collect::<Vec<_>>().join(", ")))
+    }
+
     /// Any setting, with its value written as in TOML: `set("pad.fill", "1")`.
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.insert(key.into(), value.into());

@@ -195,7 +195,7 @@ def test_a_model_that_works_row_by_row_is_batched(tmp_path, text):
         (LARGEST, "another `fill`"),
         ("(int32[N,L] x) => (int32[N,1] y) { y = ReduceMax<axes=[1]>(x) }", "another `fill`"),
         (LATE_MEAN, "in the bucket 32"),
-        ("(float[N,L] x) => (float[N,M] y) { y = Concat<axis=1>(x, x) }", "cannot be trimmed"),
+        ("(float[N,L] x) => (float[N,M] y) { y = Concat<axis=1>(x, x) }", "padding changes"),
     ],
 )
 def test_padding_that_changes_an_answer_is_not_applied(tmp_path, text, reason):

@@ -332,6 +332,14 @@ def test_padding(reader, start, code):
     assert reader.models()["minilm"]["pad"] == tomllib.loads(code)["pad"]
 
 
+@runs("docs/batching.md#several-axes toml")
+def test_padding_several_axes(reader, start, code):
+    Path("pillion.toml").write_text(f"[models.ocr]\n{code}")
+    start("ocr.onnx")
+    reader.model("ocr")
+    reader.wait_until(lambda: reader.models()["ocr"]["pad_axes"] == tomllib.loads(code)["pad"])
+
+
 @runs("docs/configuration.md#configuration toml")
 def test_a_configuration(reader, code):
     Path("pillion.toml").write_text(code)

@@ -79,6 +79,7 @@ class Client:
 
         The settings are those of `pillion.toml`, such as
         `max_batch=8`, `max_wait="2ms"` or `pad={"axis": 1, "buckets": [32, 64]}`.
+        For several axes, `pad` is a list of such dictionaries.
         """
         if isinstance(model, Pipeline):
             definition = model._definition("steps", settings)

@@ -30,7 +30,7 @@ pub struct SettingFlags {
     /// The most threads that one run takes on the CPU [default: tuned, up to the daemon's]
     #[arg(long, value_name = "N")]
     threads: Option<u32>,
-    /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }'
+    /// Padding as in pillion.toml: '{ axis = 1, buckets = [32, 64] }', or a list with a table for each axis
     #[arg(long, value_name = "TABLE")]
     pad: Option<String>,
     /// Takes uint8 frames with their channels last, as in pillion.toml: '{ mean = 127.5, std = 127.5 }'

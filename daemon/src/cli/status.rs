@@ -51,7 +51,8 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     for model in &models {
         let own = chain!(&model.progress, &model.error, &model.notes, &model.not_batching);
         let programs = model.programs.iter().flat_map(program_notes);
-        let notes = chain!(own.cloned(), programs, model.replay.iter().map(replay_note));
+        let replay = model.replay.iter().map(replay_note);
+        let notes = chain!(own.cloned(), programs, model.rare_shapes.clone(), replay);
         print(notes.map(|note| format!("{}: {note}", model.name)))?;
     }
     say!("")?;

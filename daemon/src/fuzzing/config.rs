@@ -16,6 +16,7 @@ pub const SETTINGS: Parser = Parser {
         texts(&[
             "max_batch = 8\nmax_wait = '1.5ms'\nrun_timeout = '2m 3s'\nlatency_target = '5ms'\nprogram_memory = '1.5 GB'",
             "pad = { axis = 1, buckets = [64, 32], fill = { ids = 1, mask = 0.5 } }",
+            "pad = [{ axis = 2, buckets = [8] }, { axis = 1, buckets = [4, 2], fill = 1 }]",
             "engine = 'migraphx'\nprecision = 'fp16'\n[pad]\naxis = 1\nbuckets = [8]\nfill = -1",
             "preprocess = { mean = [123.5, 116, 103], scale = 0.017, swap_rb = true }",
             "[preprocess]\ninput = 'image'\nlayout = 'nhwc'\nmean = 0.5\nstd = [1e-3, 2, 3, 4]",
@@ -123,7 +124,8 @@ fn check_settings(settings: &Settings) {
     else {
         return;
     };
-    assert!(padding.buckets[0] > 0 && padding.buckets.is_sorted_by(|a, b| a < b));
+    let [axis] = &padding.axes[..] else { panic!("{padding:?}") };
+    assert!(axis.buckets[0] > 0 && axis.buckets.is_sorted_by(|a, b| a < b));
     let [Some(id), Some(mask), None] = &padding.fills[..] else { panic!("{padding:?}") };
     assert!((-100..100).contains(&i64::from_le_bytes(id[..].try_into().unwrap())));
     assert_eq!(mask.len(), 2);

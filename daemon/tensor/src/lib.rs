@@ -20,7 +20,7 @@ use pillion_protocol::{DType, Error, Result, error};
 
 pub use self::copier::{Copier, HostCopies};
 pub use self::memory_limit::check_memory;
-pub use self::padding::Padding;
+pub use self::padding::{Lengths, PADDED_AXES, PaddedAxis, Padding, Trim};
 pub use self::pool::Pool;
 
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -1,14 +1,14 @@
-//! Finds out by running a model whether batching or padding would change its answers. For batching
-//! it is the second line, behind the proof.
+//! Finds out by running a model whether batching would change its answers. It is the second line,
+//! behind the proof.
 
 use std::fmt::Display;
 use std::iter::zip;
 
-use pillion_engine::samples::{self, DISTRIBUTIONS, Distribution, FOR_MASKS, NOT_A_NUMBER};
+use pillion_engine::samples::{self, DISTRIBUTIONS, Distribution, NOT_A_NUMBER};
 use pillion_engine::{Context, difference, looks_the_same};
 use pillion_protocol::{DType, Error};
 use pillion_tensor::signature::{Axis, Port, Signature};
-use pillion_tensor::{Layout, Padding, Tensor, memory_error};
+use pillion_tensor::{Layout, Tensor};
 
 /// The error says why not, for people.
 pub type Checked<T> = Result<T, String>;
@@ -24,16 +24,17 @@ const SLACK_WITH_A_PROOF: f64 = 500.0;
 
 pub struct BatchCheck<'a> {
     engine: &'a mut dyn Context,
-    signature: Signature,
+    pub(super) signature: Signature,
     /// Present if the engine takes just so many rows, though `signature` leaves them free.
     fixed_rows: Option<usize>,
     random: fastrand::Rng,
 }
 
 /// Inputs, and the model's answer to them alone.
-struct Row {
-    inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+pub(super) struct Row {
+    pub inputs: Vec<Tensor>,
+    pub outputs: Vec<Tensor>,
+    pub distribution: Distribution,
 }
 
 impl<'a> BatchCheck<'a> {
@@ -102,7 +103,8 @@ impl<'a> BatchCheck<'a> {
     /// Runs rows that `original` accepts, one at a time, on both.
     pub fn answers_as(&mut self, original: &mut dyn Context) -> Checked<()> {
         let mut original = BatchCheck::new(original, &self.signature, false);
-        for Row { inputs, outputs } in original.rows_that_run(&DISTRIBUTIONS, |layouts| layouts)?.1
+        for Row { inputs, outputs, .. } in
+            original.rows_that_run(&DISTRIBUTIONS, |layouts| layouts)?.1
         {
             let own = self.run(&inputs).map_err(fails_on("one row"))?;
             self.compare(&outputs, &own, SLACK_WITH_A_PROOF, "is no longer the original's")?;
@@ -110,55 +112,18 @@ impl<'a> BatchCheck<'a> {
         Ok(())
     }
 
-    /// Runs rows as they are and padded to each bucket, and finds the outputs' axes to trim.
-    pub fn padding(&mut self, mut padding: Padding) -> Checked<Padding> {
-        let mut trimmed: Option<Vec<Vec<usize>>> = None;
-        let distributions = if padding.mask.is_some() { &FOR_MASKS[..] } else { &DISTRIBUTIONS };
-        let shortest = std::iter::once(1).chain(padding.buckets.iter().map(|bucket| bucket + 1));
-        for (shortest, &bucket) in shortest.zip(&padding.buckets).filter(|(a, b)| a < b) {
-            let mut lengths = vec![(shortest - 1 + bucket) / 2, bucket - 1, shortest];
-            lengths.dedup();
-            // The first bucket gets two lengths, to show that the axes to trim are always the same.
-            let (mut wanted, mut outcome) =
-                (if trimmed.is_none() { 2 } else { 1 }, Err(String::new()));
-            for length in lengths.into_iter().filter(|&length| length >= shortest) {
-                let shorten = |layouts: Vec<Layout>| {
-                    let each = |(at, layout)| padding.lengthen(at, layout, length);
-                    layouts.iter().enumerate().map(each).collect()
-                };
-                let rows = match self.rows_that_run(distributions, shorten) {
-                    Ok((_, rows)) => rows,
-                    Err(reason) => {
-                        outcome = outcome.map_err(|_| format!("in the bucket {bucket}, {reason}"));
-                        continue;
-                    }
-                };
-                for row in rows {
-                    let axes = self.compare_padded(&row, &padding, length, bucket)?;
-                    if *trimmed.get_or_insert_with(|| axes.clone()) != axes {
-                        return Err("the outputs' shapes do not follow the padded axis".into());
-                    }
-                }
-                (wanted, outcome) = (wanted - 1, Ok(()));
-                if wanted == 0 {
-                    break;
-                }
-            }
-            outcome?;
-        }
-        padding.trimmed = trimmed.ok_or("no length is shorter than its bucket")?;
-        Ok(padding)
-    }
-
     /// At least two rows, of the first shape that the model accepts.
-    fn rows_that_run(
+    pub(super) fn rows_that_run(
         &mut self,
         distributions: &[Distribution],
         adjust: impl Fn(Vec<Layout>) -> Vec<Layout>,
     ) -> Checked<(Vec<Layout>, Vec<Row>)> {
         let mut failure =
             "the probe cannot tell, as it cannot make inputs of this type and size".into();
-        for layouts in samples::one_row_layouts(&self.signature).into_iter().map(adjust) {
+        let mut shapes: Vec<_> =
+            samples::one_row_layouts(&self.signature).into_iter().map(adjust).collect();
+        shapes.dedup();
+        for layouts in shapes {
             let rows = distributions.iter().map(|&distribution| self.row(&layouts, distribution));
             let rows: Vec<Row> = rows
                 .filter_map(|row| row.map_err(|error| failure = cannot_tell(error)).ok())
@@ -172,10 +137,10 @@ impl<'a> BatchCheck<'a> {
 
     fn row(&mut self, layouts: &[Layout], distribution: Distribution) -> Result<Row, Error> {
         let inputs = samples::make(&self.signature, layouts, distribution, &mut self.random)?;
-        Ok(Row { outputs: self.run(&inputs)?, inputs })
+        Ok(Row { outputs: self.run(&inputs)?, inputs, distribution })
     }
 
-    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+    pub(super) fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let outputs: Vec<_> = (0..self.signature.outputs.len()).collect();
         let (Some(all), Some(own)) = (self.fixed_rows, inputs[0].layout.rows()) else {
             return self.engine.run_from_host(inputs, &outputs);
@@ -217,48 +182,6 @@ impl<'a> BatchCheck<'a> {
         }
         Ok(())
     }
-
-    /// Gives each output's axes that grew from `length` to `bucket`.
-    fn compare_padded(
-        &mut self,
-        row: &Row,
-        padding: &Padding,
-        length: usize,
-        bucket: usize,
-    ) -> Checked<Vec<Vec<usize>>> {
-        let pad = |(index, input): (usize, &Tensor)| {
-            let padded = Tensor::zeros(padding.lengthen(index, &input.layout, bucket))?;
-            let mut fills = padding.fills[index].iter();
-            fills.try_for_each(|fill| padded.data.fill(fill)).map_err(memory_error)?;
-            padded.copy_from(input).map(|_| padded)
-        };
-        let inputs: Result<Vec<_>, Error> = row.inputs.iter().enumerate().map(pad).collect();
-        let outputs = inputs.and_then(|inputs| self.run(&inputs));
-        let outputs = outputs.map_err(fails_on(format!("length {bucket}")))?;
-
-        let mut trimmed = Vec::new();
-        for (port, (plain, padded)) in zip(&self.signature.outputs, zip(&row.outputs, &outputs)) {
-            let (name, short, long) = (&port.name, &plain.layout.shape, &padded.layout.shape);
-            let axes: Vec<usize> =
-                (0..long.len()).filter(|&axis| short.get(axis) != Some(&long[axis])).collect();
-            let follows = |&axis: &usize| axis > 0 && (short[axis], long[axis]) == (length, bucket);
-            if short.len() != long.len() || !axes.iter().all(follows) {
-                return Err(format!(
-                    "output {name:?} cannot be trimmed back: it is {short:?} at length {length} and {long:?} at {bucket}"
-                ));
-            }
-            let cut = Tensor::zeros(plain.layout.clone())
-                .and_then(|cut| cut.copy_from(padded).map(|_| cut));
-            if let Some(difference) = difference(plain, &cut.map_err(cannot_tell)?, 1.0) {
-                return Err(format!(
-                    "padding changes output {name:?} {difference}, in the bucket {bucket}; the model \
-                     may need another `fill`, or a mask"
-                ));
-            }
-            trimmed.push(axes);
-        }
-        Ok(trimmed)
-    }
 }
 
 /// Of single rows.
@@ -281,7 +204,7 @@ pub fn free_fixed_rows(signature: &mut Signature) -> Option<usize> {
     Some(rows)
 }
 
-fn fails_on(what: impl Display) -> impl Fn(Error) -> String {
+pub(super) fn fails_on(what: impl Display) -> impl Fn(Error) -> String {
     move |error| format!("the model fails on {what}: {}", error.message())
 }
 

@@ -10,11 +10,12 @@ use pillion_onnx::rows::Conditions;
 use pillion_onnx::{first_axis, mask};
 use pillion_protocol::{Error, ErrorKind, Result, error, fail, printable};
 use pillion_repository::{Dialect, Listing};
-use pillion_tensor::{Padding, about};
+use pillion_tensor::{PaddedAxis, Padding, about};
 use serde::{Deserialize, Serialize};
 
 use super::batch_check::{Checked, EXPORT_AGAIN};
 use super::decision::Decision;
+use super::pad_check::PADDING_CHANGES;
 use super::sandbox_load::{BATCH_IS_OFF, Checks, Report, Sample, Task};
 use crate::backends::Engine;
 use crate::child::Child;
@@ -69,10 +70,26 @@ impl CheckResults {
         let unpadded =
             self.padding.iter().filter(|_| asked_for_padding).filter_map(|it| it.as_ref().err());
         let notes = self.frees_first_axis.then(|| freed.into()).into_iter().chain(unbatched);
+        let axes = self.padding.iter().flatten().flat_map(|padding| &padding.axes);
         notes
             .chain(unpadded.map(|reason| format!("not padded: {reason}")))
+            .chain(axes.filter_map(stride_note))
             .map(|it| printable(&it))
             .collect()
+    }
+
+    /// For a compiled model whose requests have too many shapes.
+    pub fn advice_on_shapes(&self) -> &'static str {
+        match &self.padding {
+            None => "set `pad`, or resize the inputs to a few sizes",
+            Some(Ok(_)) => {
+                "`pad` does not cover them, so add buckets or axes, or resize the inputs"
+            }
+            Some(Err(reason)) if reason.starts_with(PADDING_CHANGES) => {
+                "padding would change its answers, so resize the inputs to a few sizes"
+            }
+            Some(Err(_)) => "`pad` has not passed its check, so resize the inputs to a few sizes",
+        }
     }
 }
 
@@ -281,6 +298,11 @@ impl Check {
         }
         results
     }
+}
+
+fn stride_note(PaddedAxis { axis, shortest, step, .. }: &PaddedAxis) -> Option<String> {
+    let multiples = if *step > 1 { format!(", in steps of {step}") } else { String::new() };
+    (*shortest > 1).then(|| format!("axis {axis} is padded from a length of {shortest}{multiples}"))
 }
 
 fn is_pending<T>(outcome: &Checked<T>) -> bool {

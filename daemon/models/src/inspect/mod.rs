@@ -6,6 +6,7 @@ mod check;
 mod check_cache;
 mod decision;
 mod inspected;
+mod pad_check;
 pub mod sandbox_load;
 
 pub use self::check::{Check, CheckResults, Observer};

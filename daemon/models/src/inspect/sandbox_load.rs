@@ -16,6 +16,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::batch_check::{self, BatchCheck, Checked};
+use super::pad_check;
 use crate::backends::Engine;
 use crate::child;
 use crate::files::Source;
@@ -121,7 +122,7 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let skips_padding = checks.is_padding_optional && batching.is_err();
     child::report(&Report::Batching(batching))?;
     if let Some(padding) = checks.padding.clone().filter(|_| !skips_padding) {
-        child::report(&Report::Padding(check.padding(padding)))?;
+        child::report(&Report::Padding(pad_check::check(&mut check, padding)))?;
     }
     let samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
     let sample = samples.enumerate().find_map(|(at, inputs)| {

@@ -14,7 +14,7 @@ use pillion_runtime::execute::{
     Devices, Engines, FallbackEngines, Instance, Label, PollGroup, Reopen, Runner,
 };
 use pillion_runtime::gpu_load::Reservation;
-use pillion_runtime::observe::{Meter, ModelStatus, PadStatus};
+use pillion_runtime::observe::{Meter, ModelStatus};
 use pillion_runtime::programs::{Fallbacks, ProgramTable};
 use pillion_runtime::request::Shared;
 use pillion_runtime::{alarm, gpu_load};
@@ -154,8 +154,7 @@ impl Model {
             instances: instances.len(),
             devices: gpus.map(|gpu| gpu.description().ordinal).collect(),
             max_wait_us: max_wait.unwrap_or_default().as_micros() as u64,
-            pad: plan.padding.clone().map(|it| PadStatus { axis: it.axis, buckets: it.buckets }),
-            ..ModelStatus::of(&info)
+            ..ModelStatus::of(&info).with_padding(plan.padding.as_ref())
         };
         let is_on_cpu = engine.shares_weights();
         let is_worth_a_wait = |it: &Sample| !(is_awaited && is_on_cpu && it.took > LONG_WARM_UP);
@@ -316,6 +315,7 @@ impl Model {
             queues: self.runner.counts(),
             ..self.status.clone()
         }
+        .with_cpu_share(self.origin.checked.as_ref().map_or("", |(_, it)| it.advice_on_shapes()))
     }
 }
 

@@ -1,9 +1,10 @@
 //! How the tensors that an engine gets differ from those of a batch's requests.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use pillion_protocol::Result;
-use pillion_tensor::{Few, Layout, Padding, Tensor};
+use pillion_tensor::{Few, Layout, Lengths, Padding, Tensor};
 
 use super::plan::Plan;
 use super::worker::Part;
@@ -16,16 +17,16 @@ pub const SMALL_COPY: usize = 32 << 10;
 #[derive(Clone, Copy)]
 pub struct Size {
     pub rows: usize,
-    /// Along the padded axis. `None` if the requests are not padded.
-    pub length: Option<usize>,
+    /// Along the padded axes. `None` if the requests are not padded.
+    pub lengths: Option<Lengths>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Geometry<'a> {
     /// The engine's rows. `None` if they are just those of one whole request.
     pub rows: Option<usize>,
-    /// The engine's length along the padded axis. `None` if no request is shorter.
-    pub padded: Option<(&'a Padding, usize)>,
+    /// The engine's lengths along the padded axes. `None` if no request is shorter along any.
+    pub padded: Option<(&'a Padding, Lengths)>,
     /// The engine's rows are those of one part.
     keeps_rows: bool,
 }
@@ -37,9 +38,14 @@ pub fn count_rows(parts: &[Part]) -> usize {
     parts.iter().map(rows).sum()
 }
 
-/// Each part's length along the padded axis, and its bucket.
-fn measures<'a>(plan: &'a Plan, parts: &'a [Part]) -> impl Iterator<Item = (usize, usize)> {
+/// Each part's lengths along the padded axes, and their buckets.
+fn measures<'a>(plan: &'a Plan, parts: &'a [Part]) -> impl Iterator<Item = (Lengths, Lengths)> {
     parts.iter().filter_map(|part| plan.padding.as_ref()?.measure(&part.request.inputs))
+}
+
+/// Along each axis.
+fn longest(all: impl Iterator<Item = Lengths>) -> Option<Lengths> {
+    all.reduce(|most, one| std::array::from_fn(|at| most[at].max(one[at])))
 }
 
 impl Size {
@@ -48,7 +54,7 @@ impl Size {
         // Many graphs fail on zero rows, so the shape of nothing comes from a made-up row.
         Self {
             rows: count_rows(parts).max(plan.fewest_rows()),
-            length: measures(plan, parts).map(|(length, _)| length).max(),
+            lengths: longest(measures(plan, parts).map(|(lengths, _)| lengths)),
         }
     }
 
@@ -56,20 +62,28 @@ impl Size {
     pub fn bucket(plan: &Plan, parts: &[Part]) -> Self {
         Self {
             rows: plan.row_bucket(count_rows(parts)),
-            length: measures(plan, parts).map(|(_, bucket)| bucket).max(),
+            lengths: longest(measures(plan, parts).map(|(_, buckets)| buckets)),
+        }
+    }
+
+    /// Whether it is as long as `other` along every padded axis.
+    pub fn holds_lengths_of(&self, other: Self) -> bool {
+        match (self.lengths, other.lengths) {
+            (Some(own), Some(other)) => zip(own, other).all(|(own, other)| own >= other),
+            (own, other) => own == other,
         }
     }
 }
 
 impl<'a> Geometry<'a> {
     pub fn new(plan: &'a Plan, parts: &[Part], size: Size) -> Self {
-        let is_longer = |&length: &usize| measures(plan, parts).any(|(own, _)| own < length);
+        let is_longer = |lengths: &Lengths| measures(plan, parts).any(|(own, _)| own != *lengths);
         let (Part { request, rows }, own_rows) = (&parts[0], count_rows(parts));
         let keeps_rows = parts.len() == 1 && (rows.is_none() || size.rows == own_rows);
         let is_whole = keeps_rows && (rows.is_none() || request.rows() == Some(own_rows));
         Self {
             rows: (!is_whole).then_some(size.rows),
-            padded: plan.padding.as_ref().zip(size.length.filter(is_longer)),
+            padded: plan.padding.as_ref().zip(size.lengths.filter(is_longer)),
             keeps_rows,
         }
     }
@@ -92,7 +106,7 @@ impl<'a> Geometry<'a> {
         let first = &parts[0].request.inputs[index].layout;
         let layout = self.rows.map_or_else(|| first.clone(), |rows| first.with_axis(0, rows));
         match self.padded {
-            Some((padding, length)) => padding.lengthen(index, &layout, length),
+            Some((padding, lengths)) => padding.lengthen(index, &layout, lengths),
             None => layout,
         }
     }

@@ -5,7 +5,7 @@ use pillion_onnx::rows::Conditions;
 use pillion_protocol::DType;
 use pillion_scheduler::{Class, Split, Work};
 use pillion_tensor::signature::{Port, Signature};
-use pillion_tensor::{Layout, Padding};
+use pillion_tensor::{Layout, Lengths, Padding};
 
 use crate::request::Request;
 
@@ -44,6 +44,8 @@ impl Plan {
         let bucket = (self.padding.as_ref())
             .filter(|padding| padding.hides_padded_places(&request.inputs))
             .and_then(|padding| Some((padding, padding.measure(&request.inputs)?.1)));
+        // A tall row and a wide one make a batch whose rows are larger than either.
+        let fills_bucket = fills_bucket || bucket.is_some_and(|(it, _)| it.axes.len() > 1);
         let (mut class, mut bytes_each) = (Class::new(), 0);
         class.push(usize::from(bucket.is_some()));
         for (index, input) in request.inputs.iter().enumerate() {
@@ -92,30 +94,30 @@ impl Plan {
     /// The inputs of the programs that cover every request, the most useful first. Empty if the
     /// model has a free axis that no bucket covers.
     pub fn programs(&self) -> Vec<Vec<Layout>> {
-        let lengths = self.padding.as_ref().map_or(vec![0], |padding| padding.buckets.clone());
-        let with_length = |&length: &usize| {
+        let padding = self.padding.as_ref();
+        let buckets = padding.map_or(vec![Lengths::default()], Padding::all_buckets);
+        let with_lengths = |lengths: &Lengths| {
             let layout = |(index, port): (usize, &Port)| {
-                let padded = self.padding.as_ref().filter(|padding| padding.fills[index].is_some());
                 port.layout(|axis, _| match axis {
                     // Unbatched, a request usually has one row too, unless that is its only axis.
                     0 => (self.max_batch.is_some() || port.shape.as_ref()?.len() > 1).then_some(1),
-                    _ => padded.filter(|padding| padding.axis == axis).and(Some(length)),
+                    _ => Some(lengths[padding?.position(index, axis)?]),
                 })
             };
             self.signature.inputs.iter().enumerate().map(layout).collect()
         };
-        let rows: Option<Vec<Vec<Layout>>> = lengths.iter().map(with_length).collect();
+        let rows: Option<Vec<Vec<Layout>>> = buckets.iter().map(with_lengths).collect();
         let mut programs = self.for_all_rows(rows.unwrap_or_default());
         programs.truncate(PLANNED_PROGRAMS);
         programs
     }
 
-    /// A request's inputs, lengthened to their bucket if they have one.
+    /// A request's inputs, lengthened to their buckets if they have any.
     pub fn padded(&self, inputs: Vec<Layout>) -> Vec<Layout> {
         let Some((padding, (_, bucket))) = self
             .padding
             .as_ref()
-            .and_then(|padding| Some((padding, padding.measure_layouts(inputs.iter())?)))
+            .and_then(|padding| Some((padding, padding.measure_layouts(&inputs)?)))
         else {
             return inputs;
         };

@@ -100,11 +100,11 @@ pub fn choose(
 fn other_bucket(plan: &Plan, programs: &ProgramTable, parts: &[Part]) -> Option<(Size, Lease)> {
     let least = Size::least(plan, parts);
     let size_of = |inputs: &[Layout]| {
-        let length =
-            least.length.and(plan.padding.as_ref()).and_then(|padding| padding.length_in(inputs));
-        let size = Size { rows: inputs.first()?.rows().unwrap_or(1), length };
-        (length >= least.length && Geometry::new(plan, parts, size).layouts(parts)[..] == *inputs)
-            .then_some(size)
+        let padding = least.lengths.and(plan.padding.as_ref());
+        let lengths = padding.and_then(|padding| padding.buckets_of(inputs));
+        let size = Size { rows: inputs.first()?.rows().unwrap_or(1), lengths };
+        let layouts = || Geometry::new(plan, parts, size).layouts(parts);
+        (size.holds_lengths_of(least) && layouts()[..] == *inputs).then_some(size)
     };
     let cost = |inputs: &[Layout]| {
         Some((runs(parts, size_of(inputs)?), inputs.iter().map(Layout::elements).sum::<usize>()))

@@ -57,8 +57,8 @@ impl Scatter<'_> {
             let source = own_rows(result)?;
             let mut layout = whole(source.layout.clone(), part);
             if let Some((padding, padded)) = self.geometry.padded {
-                let length = padding.measure(&request.inputs).map_or(padded, |(length, _)| length);
-                layout = padding.trim(index, &layout, padded, length)?;
+                let own = padding.measure(&request.inputs).map_or(padded, |(own, _)| own);
+                layout = padding.trim(index, &layout, padded, own)?;
             }
             if layout.dtype == DType::Bytes && layout.rows() != source.layout.rows() {
                 let first_row = part.rows.as_ref().map_or(0, |rows| rows.start);

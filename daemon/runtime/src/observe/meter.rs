@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_protocol::BatchReason;
+use pillion_protocol::{BatchReason, Fallback};
 use pillion_scheduler::{Batch, Urgency};
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,8 @@ pub struct Counts {
     pub busy_s: f64,
     #[serde(flatten)]
     pub tally: Tally,
+    /// Requests that the CPU served in place of a compiled program.
+    pub answered_by_cpu: u64,
     /// Of requests that ran.
     pub queue_s: Histogram,
     /// Of batches.
@@ -149,7 +151,10 @@ impl Meter {
         counts.tally.add(receipt);
         match receipt.failure {
             Some(kind) => count(&mut counts.failures, &format!("{kind:?}")),
-            None => counts.queue_s.add(receipt.stats.queue_us / 1e6),
+            None => {
+                counts.queue_s.add(receipt.stats.queue_us / 1e6);
+                counts.answered_by_cpu += u64::from(receipt.stats.fallback == Some(Fallback::Cpu));
+            }
         }
         trace::request(&self.model, urgency, receipt);
     }

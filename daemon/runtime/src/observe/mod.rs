@@ -1,5 +1,6 @@
 //! What the runtime counts and traces, and the status that tells of it.
 
+mod cpu_share;
 mod meter;
 mod names;
 mod records;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use pillion_engine::replay::Summary;
 use pillion_protocol::{ModelInfo, Replay, TensorSpec};
+use pillion_tensor::Padding;
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, Counts, Tally};
@@ -60,10 +61,16 @@ pub struct ModelStatus {
     pub replay: Option<ReplayStatus>,
     pub max_batch: Option<u32>,
     pub max_wait_us: u64,
+    /// The first of `pad_axes`.
     pub pad: Option<PadStatus>,
+    pub pad_axes: Vec<PadStatus>,
     pub notes: Vec<String>,
     /// Why a model that may be batched mostly is not.
     pub not_batching: Option<String>,
+    /// For a compiled model: the share of its answers that came from the CPU, from 0 to 1.
+    pub cpu_share: Option<f64>,
+    /// Why that share will stay high, and what to do.
+    pub rare_shapes: Option<String>,
     /// What it counts against `model_memory`.
     pub memory_bytes: usize,
     /// What its response caches hold.
@@ -105,6 +112,8 @@ pub struct ProgramsStatus {
     pub bytes: usize,
     pub requests_on_other_bucket: u64,
     pub requests_on_cpu: u64,
+    /// Of those outside the plan that batches have had, up to as many as are remembered.
+    pub shapes_without_program: usize,
     pub problems: Vec<String>,
 }
 
@@ -194,6 +203,13 @@ impl ModelStatus {
     /// Over all of its devices.
     pub fn tally(&self) -> Tally {
         self.queues.iter().fold(Tally::default(), |all, one| all.plus(1, one.tally))
+    }
+
+    pub fn with_padding(self, padding: Option<&Padding>) -> Self {
+        let axes = padding.into_iter().flat_map(|padding| &padding.axes);
+        let pad_axes: Vec<_> =
+            axes.map(|it| PadStatus { axis: it.axis, buckets: it.buckets.clone() }).collect();
+        Self { pad: pad_axes.first().cloned(), pad_axes, ..self }
     }
 
     pub fn of(info: &ModelInfo) -> Self {

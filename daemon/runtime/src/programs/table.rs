@@ -257,6 +257,7 @@ impl ProgramTable {
             bytes: ready.iter().map(|program| program.bytes).sum(),
             requests_on_other_bucket: self.by_bucket.load(Relaxed),
             requests_on_cpu: self.by_cpu.load(Relaxed),
+            shapes_without_program: state.queue.iter().filter(|job| !job.is_planned).count(),
             problems: problems.map(|error| error.message().to_owned()).collect(),
         }
     }

@@ -12,6 +12,7 @@ mod faults;
 mod frames;
 mod graphs;
 mod launches;
+mod padded_axes;
 mod regions;
 mod saved;
 mod several;
