@@ -44,6 +44,10 @@ pub struct Settings {
     pub onnxruntime: SessionOptions,
     pub precision: Option<Precision>,
     pub exhaustive_tune: bool,
+    /// Whether MIGraphX keeps channels last inside convolutions. By default, it chooses.
+    pub nhwc: Option<bool>,
+    /// Whether MIGraphX makes one kernel of each attention block. By default, it chooses.
+    pub fuse_attention: Option<bool>,
     /// Whether another bucket or the CPU answers for a program that is not compiled.
     pub fallback: bool,
     /// False accepts that a GPU rounds integers above 2^24.
@@ -86,6 +90,8 @@ impl Default for Settings {
             onnxruntime: SessionOptions::default(),
             precision: None,
             exhaustive_tune: false,
+            nhwc: None,
+            fuse_attention: None,
             fallback: true,
             exact_integers: true,
             program_memory: None,

@@ -14,36 +14,11 @@ use pillion_onnx as onnx;
 use pillion_protocol::{Result, error, fail};
 use pillion_tensor::memory_error;
 use rustix::fs::{MemfdFlags, memfd_create};
-use serde::{Deserialize, Serialize};
 
 use super::library::{Library, Owned, call, check, make};
 use super::mxr::Mxr;
+use super::options::{Options, Precision};
 use super::program::{Bindings, Program};
-
-/// What a program computes floats in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Precision {
-    #[default]
-    Fp32,
-    Fp16,
-    Bf16,
-}
-
-impl Precision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp32 => "fp32",
-            Self::Fp16 => "fp16",
-            Self::Bf16 => "bf16",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Options {
-    pub precision: Precision,
-    pub exhaustive_tune: bool,
-}
 
 /// Also loads the HIP runtime that MIGraphX links.
 pub fn check_gpu_target() -> Result<()> {
@@ -92,7 +67,7 @@ pub fn compile_to_file(
     gpu.map_or(Ok(()), |gpu| warm_up(&Program::new(program)?, gpu))
 }
 
-/// MigraphxContext it on zeros. rocBLAS looks for its kernels only then, and aborts if it has none for the GPU.
+/// Runs it on zeros. rocBLAS looks for its kernels only then, and aborts if it has none for the GPU.
 fn warm_up(program: &Program, gpu: Gpu) -> Result<()> {
     let (_current, stream) =
         (gpu.enter().map_err(memory_error)?, Stream::new(gpu).map_err(memory_error)?);

@@ -12,8 +12,9 @@ use pillion_protocol::{Result, error, fail};
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, memory_error};
 
-use crate::build::{self, Options};
+use crate::build;
 use crate::loaded::Loaded;
+use crate::options::Options;
 use crate::program::Program;
 
 pub struct Instance {

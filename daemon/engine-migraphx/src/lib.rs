@@ -1,4 +1,4 @@
-//! MigraphxContext models with MIGraphX, on a GPU or on its `ref` target, with one static program for each set
+//! Runs models with MIGraphX, on a GPU or on its `ref` target, with one static program for each set
 //! of input shapes.
 //!
 //! It may touch that library, program files, and the memory and the stream of a job. It knows
@@ -11,6 +11,7 @@ mod instance;
 mod library;
 mod loaded;
 pub mod mxr;
+mod options;
 mod program;
 
 use std::sync::Arc;
@@ -23,13 +24,14 @@ use pillion_protocol::Result;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, memory_error};
 
-pub use self::build::{Options, Precision, check_precision, compile_to_file, version};
+pub use self::build::{check_precision, compile_to_file, version};
 use self::context::MigraphxContext;
 pub use self::differences::{Rounding, check_any_target, check_gpu_model, check_gpu_program};
 use self::instance::Instance;
 use self::library::Library;
 use self::loaded::Loaded;
 pub use self::mxr::Mxr;
+pub use self::options::{Options, Precision};
 
 pub enum Migraphx {
     Gpu,

@@ -25,7 +25,8 @@ pub fn for_compiler(settings: &Settings) -> migraphx::Options {
         Some(Precision::Fp16) => migraphx::Precision::Fp16,
         Some(Precision::Bf16) => migraphx::Precision::Bf16,
     };
-    migraphx::Options { precision, exhaustive_tune: settings.exhaustive_tune }
+    let &Settings { exhaustive_tune, nhwc, fuse_attention, .. } = settings;
+    migraphx::Options { precision, exhaustive_tune, nhwc, fuse_attention }
 }
 
 pub fn rounding(settings: &Settings) -> Rounding {

@@ -48,6 +48,12 @@ pub struct SettingFlags {
     /// With true, MIGraphX tries every kernel, which compiles for far longer [default: false]
     #[arg(long, value_name = "BOOL")]
     exhaustive_tune: Option<bool>,
+    /// Whether MIGraphX keeps channels last inside convolutions [default: its own choice]
+    #[arg(long, value_name = "BOOL")]
+    nhwc: Option<bool>,
+    /// Whether MIGraphX makes one kernel of each attention block [default: its own choice]
+    #[arg(long, value_name = "BOOL")]
+    fuse_attention: Option<bool>,
     /// With false, no other bucket or CPU answers for a program that is not compiled [default: true]
     #[arg(long, value_name = "BOOL")]
     fallback: Option<bool>,

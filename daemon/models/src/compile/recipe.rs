@@ -92,6 +92,8 @@ fn key(
         format!("target {target}"),
         format!("migraphx {migraphx}"),
     ];
+    lines.extend(options.nhwc.map(|nhwc| format!("nhwc {nhwc}")));
+    lines.extend(options.fuse_attention.map(|fuses| format!("fuse_attention {fuses}")));
     lines.extend(inputs.iter().map(|layout| format!("input {layout}")));
     lines.extend(switches);
     blake3::hash(lines.join("\n").as_bytes()).to_hex()[..32].to_owned()
