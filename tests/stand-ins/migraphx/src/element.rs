@@ -124,6 +124,16 @@ impl Element {
         }
     }
 
+    pub fn add_to_floats(self, term: f32, bytes: &mut [u8]) {
+        match self {
+            Half => convert_each!(bytes, f16, |value| value + f16::from_f32(term)),
+            Bf16 => convert_each!(bytes, bf16, |value| value + bf16::from_f32(term)),
+            Float => convert_each!(bytes, f32, |value| value + term),
+            Double => convert_each!(bytes, f64, |value| value + f64::from(term)),
+            _ => {}
+        }
+    }
+
     pub fn quantize(self, precision: Precision, bytes: &mut [u8]) {
         let round: fn(f32) -> f32 = match precision {
             Precision::Fp32 => return,

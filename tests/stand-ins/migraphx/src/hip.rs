@@ -82,8 +82,13 @@ pub struct Device {
 
 impl Device {
     pub fn current() -> Result<Device> {
-        let (mut ordinal, mut text) = (0, [0; 32]);
+        let mut ordinal = 0;
         get_device(&mut ordinal)?;
+        Device::numbered(ordinal)
+    }
+
+    pub fn numbered(ordinal: c_int) -> Result<Device> {
+        let mut text = [0; 32];
         get_bus_id(text.as_mut_ptr(), text.len() as c_int, ordinal)?;
         let pci = CStr::from_bytes_until_nul(&text).unwrap().to_str().unwrap();
         let index = MACHINE.spec().gpus.iter().position(|gpu| gpu.pci.eq_ignore_ascii_case(pci));

@@ -89,7 +89,12 @@ impl Kernel {
             }
             match output.origin {
                 Origin::Input(index) => tensor.bytes.clone_from(&inputs[index]),
-                _ => self.lose_precision(tensor.element, &mut tensor.bytes),
+                _ => {
+                    if let Some(error) = self.plan.error {
+                        tensor.element.add_to_floats(error, &mut tensor.bytes);
+                    }
+                    self.lose_precision(tensor.element, &mut tensor.bytes);
+                }
             }
             outputs.push(tensor);
         }

@@ -6,13 +6,21 @@
 //! | point | detail | |
 //! | --- | --- | --- |
 //! | `parse` | `x=[1, 3] y=[1, 3]` | |
+//! | `compile_variables` | `MIGRAPHX_ENABLE_NHWC=1 MIGRAPHX_GPU_COMPILE_PARALLEL=2` | before each `compile`: whichever are set of those two, `MIGRAPHX_GPU_OPTIONS` and `MIGRAPHX_MLIR_USE_SPECIFIC_OPS` |
 //! | `compile` | `gpu x=[1, 3] precision=fp32 exhaustive=false offload_copy=false fast_math=true` | |
+//! | `miscompile` | that of `compile`, then `rows=one` or `rows=several` | after each `compile` |
 //! | `save`, `load` | the path | |
 //! | `bind` | the parameter's name | pointers: its address |
 //! | `run` | `x=[1, 3]` | pointers: the inputs, then the output parameters by index |
 //! | `garbage` | why the values cannot be computed | the outputs are filled with 0xff |
 //! | `host_fallback` | | bytes: what did not fit on the device |
 //! | `get_context`, `context_finish`, `program_destroy` | | |
+//!
+//! A rule that fails `miscompile` lets the compile succeed, but the program, saved or not, adds 1 to
+//! each float output that it computes. `STAND_IN_MISCOMPILED_BY` names another number to add.
+//!
+//! Before ROCm 7.2, kernels are compiled for the architecture of device 0, whichever is current. So
+//! a compile for a GPU of another architecture fails.
 
 mod api;
 mod context;

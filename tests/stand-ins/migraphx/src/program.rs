@@ -1,5 +1,6 @@
 //! A program's life: empty or parsed, perhaps quantized, then compiled or loaded.
 
+use std::env;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
@@ -7,7 +8,6 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use stand_in_machine::Event;
 
-use crate::MACHINE;
 use crate::context::Context;
 use crate::element::Precision;
 use crate::error::{Error, Result, pass};
@@ -16,6 +16,14 @@ use crate::layout::Layout;
 use crate::runtime::Model;
 use crate::shape::Shape;
 use crate::signature::{Signature, describe};
+use crate::{MACHINE, release};
+
+const LOGGED_VARIABLES: [&str; 4] = [
+    "MIGRAPHX_ENABLE_NHWC",
+    "MIGRAPHX_GPU_COMPILE_PARALLEL",
+    "MIGRAPHX_GPU_OPTIONS",
+    "MIGRAPHX_MLIR_USE_SPECIFIC_OPS",
+];
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Target {
@@ -40,6 +48,8 @@ pub struct Plan {
     pub offload_copy: bool,
     /// What the kernels were compiled for, if there are any.
     pub arch: Option<String>,
+    /// What a miscompiled program adds to each float that it computes.
+    pub error: Option<f32>,
 }
 
 #[derive(Clone)]
@@ -92,8 +102,8 @@ impl Target {
 impl Program {
     pub fn parsed(signature: Signature, model: Arc<Model>) -> Result<Program> {
         let (layout, precision) = (Layout::on_ref(&signature), Precision::Fp32);
-        let plan =
-            Plan { signature, precision, layout, target: None, offload_copy: false, arch: None };
+        let (target, arch, error) = (None, None, None);
+        let plan = Plan { signature, precision, layout, target, offload_copy: false, arch, error };
         Program::new(plan, model)
     }
 
@@ -129,17 +139,29 @@ impl Plan {
             format!("{:?}", self.precision).to_lowercase(),
         );
         let index = device.map(|device| device.index);
-        pass(Event { device: index, ..Event::new("compile").detail(detail) })?;
+        let set = |name: &&str| Some(format!("{name}={}", env::var(name).ok()?));
+        let variables: Vec<_> = LOGGED_VARIABLES.iter().filter_map(set).collect();
+        MACHINE.log(Event::new("compile_variables").detail(variables.join(" ")));
+        pass(Event { device: index, ..Event::new("compile").detail(&detail) })?;
+        self.error = self.injected_error(index, &detail);
         self.target = Some(target);
         let Some(device) = device else { return Ok(self) };
         if self.signature.computes() {
             tempfile::tempdir().map_err(|error| Error::new("tmp_dir.cpp", "tmp_dir", error))?;
-            self.arch = Some(device.arch().to_owned());
+            self.arch = Some(compile_kernels(device)?.to_owned());
         }
         self.offload_copy = offload_copy;
         let lay_out = if offload_copy { Layout::with_offload_copy } else { Layout::in_parameters };
         self.layout = lay_out(&self.signature);
         Ok(self)
+    }
+
+    fn injected_error(&self, device: Option<usize>, detail: &str) -> Option<f32> {
+        let has_rows = self.signature.inputs.iter().any(|input| input.dims.first() > Some(&1));
+        let rows = if has_rows { "several" } else { "one" };
+        let event = Event::new("miscompile").detail(format!("{detail} rows={rows}"));
+        MACHINE.pass(Event { device, ..event }).err()?;
+        Some(env::var("STAND_IN_MISCOMPILED_BY").map_or(1.0, |error| error.parse().unwrap()))
     }
 
     /// The inputs in the graph's order, used or not, then the outputs' parameters by index.
@@ -153,4 +175,16 @@ impl Plan {
         parameters.sort_by_key(|it| BuildHasherDefault::<DefaultHasher>::new().hash_one(&it.0));
         parameters
     }
+}
+
+/// Gives their architecture. Before 7.2 each compiling thread asks for that of its own current
+/// device, and a new thread's is device 0.
+fn compile_kernels(device: Device) -> Result<&'static str> {
+    let arch = if release() < (7, 2, 0) { Device::numbered(0)? } else { device }.arch();
+    if arch != device.arch() {
+        let text =
+            "Failed to load module: no kernel image is available for execution on the device";
+        return Err(Error::new("targets/gpu/kernel.cpp", "load_module", text));
+    }
+    Ok(arch)
 }
