@@ -82,7 +82,7 @@ pub extern "C" fn hipInit(flags: u32) -> Status {
 /// The last five digits are a build number, which does not tell ROCm's patch level.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipRuntimeGetVersion(version: Out<u32>) -> Status {
-    let (major, minor, _) = GPU.machine().spec().release();
+    let (major, minor) = GPU.machine().spec().hip_version();
     status(put(version, major * 10_000_000 + minor * 100_000 + 43_484))
 }
 

@@ -46,7 +46,7 @@ impl Machine {
         fs::create_dir(folder.join("rules")).unwrap();
         fs::write(folder.join("events"), "").unwrap();
         fs::write(folder.join("spec"), serde_json::to_vec(spec).unwrap()).unwrap();
-        let hip = format!("libamdhip64.so.{}", spec.release().0);
+        let hip = spec.hip_soname();
         let mut links = BTreeMap::from([
             (hip.as_str(), "libstand_in_hip.so"),
             ("libcuda.so.1", "libstand_in_cuda.so"),

@@ -23,6 +23,9 @@ pub struct GpuSpec {
     pub arch: String,
     /// In bytes.
     pub memory: usize,
+    /// Whether it is part of the processor, and shares the host's memory.
+    #[serde(default)]
+    pub is_integrated: bool,
 }
 
 impl Spec {
@@ -33,9 +36,16 @@ impl Spec {
             pci: format!("0000:{:02x}:00.0", 3 + 8 * index),
             arch: "gfx1100".to_owned(),
             memory: 4 << 30,
+            is_integrated: false,
         };
         let gpus = (0..gpu_count).map(gpu).collect();
         Spec { rocm: rocm.to_owned(), gpus, has_virtual_memory: true, real_migraphx: None }
+    }
+
+    /// Makes that GPU a desktop processor's own: a gfx1036.
+    pub fn with_integrated(mut self, index: usize) -> Spec {
+        (self.gpus[index].arch, self.gpus[index].is_integrated) = ("gfx1036".to_owned(), true);
+        self
     }
 
     /// Start processes with [`Machine::command`](crate::Machine::command).
@@ -48,5 +58,19 @@ impl Spec {
         let mut parts = self.rocm.split('.').map(|part| part.parse().unwrap());
         let mut next = || parts.next().unwrap_or(0);
         (next(), next(), next())
+    }
+
+    /// HIP's own major and minor version. ROCm 10.0 followed 7.14, and its HIP is 7.15. ROCm 11 and
+    /// later are made up, as releases that pillion does not know: each has a new major version.
+    pub fn hip_version(&self) -> (u32, u32) {
+        match self.release() {
+            (10, minor, _) => (7, 15 + minor),
+            (major @ 11.., minor, _) => (major - 3, minor),
+            (major, minor, _) => (major, minor),
+        }
+    }
+
+    pub fn hip_soname(&self) -> String {
+        format!("libamdhip64.so.{}", self.hip_version().0)
     }
 }

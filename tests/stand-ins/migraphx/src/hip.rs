@@ -14,7 +14,7 @@ pub const DISABLE_TIMING: c_uint = 2;
 const REGISTER_MAPPED: c_uint = 2;
 
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
-    let path = MACHINE.folder().join(format!("lib/libamdhip64.so.{}", release().0));
+    let path = MACHINE.folder().join("lib").join(MACHINE.spec().hip_soname());
     // SAFETY: it is the stand-in HIP, which has no initialisers of note.
     unsafe { Library::new(path) }.ok()
 });

@@ -11,7 +11,7 @@ use stand_in_machine::Machine;
 type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> u32;
 
 static LIBRARIES: LazyLock<[Library; 2]> = LazyLock::new(|| {
-    let hip = format!("libamdhip64.so.{}", Machine::current().spec().release().0);
+    let hip = Machine::current().spec().hip_soname();
     // SAFETY: these are the stand-ins.
     [hip.as_str(), "libmigraphx_c.so.3"].map(|name| unsafe { Library::new(name) }.unwrap())
 });
