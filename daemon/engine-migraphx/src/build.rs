@@ -134,7 +134,8 @@ fn parse(
     file: &ModelFile,
     shapes: &[Vec<usize>],
 ) -> Result<Owned<sys::Program>> {
-    let ports = onnx::read(file.bytes.clone())?.signature.inputs;
+    let facts = onnx::read(file.bytes.clone())?;
+    let (ports, model) = (&facts.signature.inputs, crate::rewrites::apply(&facts)?);
     let folder = c_string(file.folder().as_os_str().as_bytes())?;
     // SAFETY: every handle is live, and each pointer comes with its true length.
     unsafe {
@@ -146,7 +147,7 @@ fn parse(
             let (name, axes, rank) = (name.as_ptr(), shape.as_mut_ptr(), shape.len());
             call!(library, onnx_options_set_input_parameter_shape(options.raw, name, axes, rank))?;
         }
-        let (bytes, len) = (file.bytes.as_ptr().cast(), file.bytes.len());
+        let (bytes, len) = (model.as_ptr().cast(), model.len());
         make!(library, parse_onnx_buffer(bytes, len, options.raw), program_destroy)
     }
 }

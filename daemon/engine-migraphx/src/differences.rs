@@ -1,12 +1,16 @@
 //! Where MIGraphX would answer differently from ONNX, or not at all. Each `Err` says why.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use pillion_engine::OnnxModel;
 use pillion_onnx::integers::{self, Arithmetic};
+use pillion_onnx::Values;
+use pillion_onnx::proto::Node;
 use pillion_protocol::DType;
 
-use super::mxr::{Mxr, pads};
+use super::mxr::Mxr;
+use super::{operators, rewrites};
 
 /// By input, the largest integers that are computed with exactly.
 type Limits = HashMap<String, f64>;
@@ -21,13 +25,36 @@ pub struct Rounding {
 const FLOAT64: &str =
     "MIGraphX computes float64 as float32 on a GPU, which precision = \"fp32\" accepts";
 
+/// A model in two parts, of which MIGraphX can run the first.
+#[derive(Clone)]
+pub struct Cut {
+    pub whole: Arc<OnnxModel>,
+    pub body: Arc<OnnxModel>,
+    pub tail: Arc<OnnxModel>,
+    /// What is wrong with the first node of the tail.
+    pub reason: String,
+}
+
+/// `None` if MIGraphX can run all of the model, or too little. The same model gives the same cut.
+pub fn cut(whole: &Arc<OnnxModel>) -> Option<Cut> {
+    let values = Values::new(&whole.facts);
+    let obstacle = |node: &Node| operators::differs(node, &values).or_else(|| operators::lacks(node));
+    let reason = values.nodes().iter().find_map(|node| obstacle(node))?;
+    let (body, tail) = whole.cut(|node| obstacle(node).is_some()).ok()??;
+    Some(Cut { whole: whole.clone(), body, tail, reason })
+}
+
+/// For the ONNX file of a program that someone else has compiled.
+pub fn check_as_written(model: &OnnxModel) -> Result<(), String> {
+    let misread = rewrites::first_misread(&Values::new(&model.facts));
+    misread.map_or(Ok(()), |op| Err(format!("MIGraphX misreads its {op} unless pillion compiles it")))
+}
+
 pub fn check_any_target(model: &OnnxModel) -> Result<(), String> {
-    let facts = &model.facts;
+    let (facts, values) = (&model.facts, Values::new(&model.facts));
     let mut ports = facts.signature.inputs.iter().chain(&facts.signature.outputs);
-    if let Some(op) =
-        ["NonMaxSuppression", "NonZero"].into_iter().find(|&op| facts.operators.contains(op))
-    {
-        Err(pads(op))
+    if let Some(how) = values.nodes().iter().find_map(|node| operators::differs(node, &values)) {
+        Err(how)
     } else if let Some(port) = ports.find(|port| port.dtype == Some(DType::Bytes)) {
         Err(format!("MIGraphX has no strings, and {:?} holds them", port.name))
     } else if facts.external.has_unusual_order {

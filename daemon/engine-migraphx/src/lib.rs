@@ -11,8 +11,10 @@ mod instance;
 mod library;
 mod loaded;
 pub mod mxr;
+mod operators;
 mod options;
 mod program;
+mod rewrites;
 
 use std::sync::Arc;
 
@@ -26,7 +28,7 @@ use pillion_tensor::{Layout, memory_error};
 
 pub use self::build::{check_precision, compile_to_file, version};
 use self::context::MigraphxContext;
-pub use self::differences::{Rounding, check_any_target, check_gpu_model, check_gpu_program};
+pub use self::differences::{Cut, Rounding, check_any_target, check_as_written, check_gpu_model, check_gpu_program, cut};
 use self::instance::Instance;
 use self::library::Library;
 use self::loaded::Loaded;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use pillion_onnx::frames::{self, FrameSteps};
-use pillion_onnx::{Facts, first_axis};
+use pillion_onnx::proto::Node;
+use pillion_onnx::{Facts, cut, first_axis};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::Signature;
 
@@ -43,6 +44,14 @@ impl OnnxModel {
     pub fn with_first_axis_freed(&self) -> Result<Arc<Self>> {
         let original = Original { signature: self.facts.signature.clone(), hasher: self.hasher() };
         Ok(Arc::new(Self { original: Some(original), ..self.rewritten(first_axis::free)? }))
+    }
+
+    /// Its body and its tail, as [`cut::cut`] makes them. The body is a variant, with its digest.
+    pub fn cut(&self, is_for_tail: impl Fn(&Node) -> bool) -> Result<Option<(Arc<Self>, Arc<Self>)>> {
+        let Some(halves) = cut::cut(&self.facts, is_for_tail)? else { return Ok(None) };
+        let (body, tail) = (self.rewritten(|_| Ok(halves.body))?, self.rewritten(|_| Ok(halves.tail))?);
+        let original = Original { signature: body.facts.signature.clone(), hasher: self.hasher() };
+        Ok(Some((Arc::new(Self { original: Some(original), ..body }), Arc::new(tail))))
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.

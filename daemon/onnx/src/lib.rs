@@ -4,6 +4,7 @@
 //! It may touch a model's bytes, and read the weights beside it. It knows nothing of engines.
 
 mod compose;
+pub mod cut;
 mod facts;
 pub mod first_axis;
 pub mod frames;
@@ -14,12 +15,15 @@ pub mod mask;
 mod operators;
 mod private_tensors;
 pub mod proto;
+pub mod rewrite;
 pub mod rows;
 pub mod session_options;
+mod values;
 mod weights;
 mod wire;
 
 pub use self::facts::{Facts, read};
-pub use self::operators::is_random;
+pub use self::operators::{is_among, is_random};
 pub use self::proto::{code_of, dtype_of};
+pub use self::values::Values;
 pub use self::weights::ExternalData;

@@ -87,6 +87,15 @@ impl Node {
         self.attribute(name).map(Attribute::int)
     }
 
+    /// Empty if it is absent.
+    pub fn ints(&self, name: &str) -> &[i64] {
+        self.attribute(name).map_or(&[], |it| &it.ints)
+    }
+
+    pub fn text(&self, name: &str) -> Option<&[u8]> {
+        self.attribute(name).map(|it| &it.text[..])
+    }
+
     /// `None` unless it is a `Cast` to a type that we serve.
     pub fn cast_type(&self) -> Option<DType> {
         dtype_of(self.int("to").filter(|_| self.op == "Cast")?.try_into().ok()?)

@@ -20,7 +20,8 @@ mod shapes;
 mod value;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 
 use pillion_tensor::signature::{Axis, Port};
 use serde::{Deserialize, Serialize};
@@ -60,10 +61,23 @@ pub fn prove(facts: &Facts) -> Result<Conditions, Doubt> {
     }
 }
 
-fn follow(facts: &Facts, equal_axes: &[Vec<(usize, usize)>]) -> Result<(), Doubt> {
-    let Facts { signature, model, main: graph, .. } = facts;
-    let mut inputs = Vec::new();
-    for (input, Port { name, shape, .. }) in signature.inputs.iter().enumerate() {
+/// The main graph's values whose first axis is proven to be the rows, each apart from the others.
+pub fn kept_by(facts: &Facts) -> HashSet<String> {
+    let names = facts.main.nodes.iter().flat_map(|node| &node.outputs);
+    let outputs = names.map(|name| proto::Value { name: name.clone(), kind: None }).collect();
+    let graph = proto::Graph { outputs, ..facts.main.clone() };
+    let inputs = inputs(facts, &[]).map(|(name, value)| (name, value.map_err(Rc::new)));
+    let known = walk(facts).run(&graph, inputs.collect());
+    let has_rows = |value: &Value| value.is_plain() && value.length(0) == Ok(&Expr::rows());
+    let kept = graph.outputs.into_iter().zip(known).filter(|it| it.1.as_ref().is_ok_and(has_rows));
+    kept.map(|(value, _)| value.name).collect()
+}
+
+fn inputs<'a>(
+    facts: &'a Facts,
+    equal_axes: &'a [Vec<(usize, usize)>],
+) -> impl Iterator<Item = (&'a str, Result<Value, Doubt>)> {
+    facts.signature.inputs.iter().enumerate().map(move |(input, Port { name, shape, .. })| {
         let length = |(at, axis): (usize, &Axis)| match axis {
             _ if at == 0 => Expr::rows(),
             Axis::Fixed(length) => (*length as i64).into(),
@@ -75,17 +89,23 @@ fn follow(facts: &Facts, equal_axes: &[Vec<(usize, usize)>]) -> Result<(), Doubt
         let shape = shape.as_ref().filter(|shape| !shape.is_empty());
         let value = shape
             .and_then(|shape| Value::filled(shape.iter().enumerate().map(length).collect()).ok());
-        let value =
-            value.ok_or_else(|| Doubt::Unproven(format!("input {name:?} has no batch axis")))?;
-        inputs.push((&**name, Ok(value)));
-    }
+        (&**name, value.ok_or_else(|| Doubt::Unproven(format!("input {name:?} has no batch axis"))))
+    })
+}
+
+fn walk(facts: &Facts) -> Walk<'_> {
     let fixed_rows =
-        signature.inputs.first().and_then(|port| match port.shape.as_ref()?.first()? {
+        facts.signature.inputs.first().and_then(|port| match port.shape.as_ref()?.first()? {
             Axis::Fixed(rows) => Some(*rows as i64),
             Axis::Free(_) => None,
         });
-    let walk = Walk::new(model, fixed_rows);
-    let outputs = walk.run(graph, inputs);
+    Walk::new(&facts.model, fixed_rows)
+}
+
+fn follow(facts: &Facts, equal_axes: &[Vec<(usize, usize)>]) -> Result<(), Doubt> {
+    let inputs = inputs(facts, equal_axes).map(|(name, value)| Ok((name, Ok(value?))));
+    let (walk, graph) = (walk(facts), &facts.main);
+    let outputs = walk.run(graph, inputs.collect::<Result<_, Doubt>>()?);
     for (proto::Value { name, .. }, output) in graph.outputs.iter().zip(&outputs) {
         match output {
             Ok(value) if !value.is_plain() => {
