@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import onnx
 
-TYPES = {"float32": "float", "int64": "int64", "int32": "int32", "bool": "bool", "uint8": "uint8"}
+TYPES = {"float32": "float", "int64": "int64"}
 random = np.random.default_rng(1)
 
 
@@ -48,7 +48,9 @@ def pools():
     for (kernel, stride), padding, ceil in product(((2, 2), (3, 2), (2, 3)), paddings, (0, 1)):
         common = f"kernel_shape = {[kernel] * 2}, strides = {[stride] * 2}, {padding}"
         for op, more in (("Max", ""), ("Average", ""), ("Average", ", count_include_pad = 1")):
-            yield case(f"y = {op}Pool <{common}, ceil_mode = {ceil}{more}> (x)", 19, x=x)
+            # ONNX Runtime refuses a negative padding here.
+            if op != "Max" or "SAME" not in padding or kernel >= stride:
+                yield case(f"y = {op}Pool <{common}, ceil_mode = {ceil}{more}> (x)", 19, x=x)
 
 
 def resizes():
@@ -91,9 +93,12 @@ def others():
         yield case(f"y = {op} <axis = {axis}> (x)", opset, x=x)
     yield case("y = Softmax (x)", 11, x=x)
     yield case("y = Softmax (x)", 13, x=x)
-    yield case("y = Softmax (x)", 11, domains=', "com.microsoft": 13', x=x)
+    yield case("y = Softmax (x)", 11, domains=', "org.example": 13', x=x)
     yield case("y = LogSoftmax (x)", x=100 * x)
     yield case("y = Softplus (x)", x=100 * x)
+    yield case("y = Mish (x)", 18, x=100 * x)
+    for it in (x, np.abs(x), 0 * x):
+        yield case("y, scale, zero = DynamicQuantizeLinear (x)", 11, "y, scale, zero", x=it)
     yield case("y = ReduceLogSumExp <axes = [1]> (x)", x=100 * x)
     for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
         weights = {"w": floats(1, 2 * gates, 4), "r": floats(1, 2 * gates, 2)}
@@ -112,7 +117,7 @@ def others():
     statistics = {name: np.abs(floats(3)) for name in "sbmv"}
     training = "y, a, c = BatchNormalization <training_mode = 1> (x, s, b, m, v)"
     yield case(training, 15, "y", statistics, x=x)
-    yield case("y = Dropout (x, ratio, yes)", constants={"ratio": np.float32(0.5), "yes": True}, x=x)
+    yield case("y = Dropout <seed = 1> (x, ratio, yes)", constants={"ratio": np.float32(0.5), "yes": True}, x=x)
     yield case("y = RandomNormalLike <seed = 1.0> (x)", x=x)
 
 

@@ -50,6 +50,8 @@ pub struct Settings {
     pub fuse_attention: Option<bool>,
     /// Whether another bucket or the CPU answers for a program that is not compiled.
     pub fallback: bool,
+    /// Whether a compiled program must answer as ONNX Runtime does before it serves.
+    pub check_answers: bool,
     /// False accepts that a GPU rounds integers above 2^24.
     pub exact_integers: bool,
     /// The most that one instance's programs take of its GPU.
@@ -93,6 +95,7 @@ impl Default for Settings {
             nhwc: None,
             fuse_attention: None,
             fallback: true,
+            check_answers: true,
             exact_integers: true,
             program_memory: None,
             replay: true,

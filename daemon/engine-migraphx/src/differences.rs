@@ -10,7 +10,7 @@ use pillion_onnx::proto::Node;
 use pillion_protocol::DType;
 
 use super::mxr::Mxr;
-use super::{operators, rewrites};
+use super::operators;
 
 /// By input, the largest integers that are computed with exactly.
 type Limits = HashMap<String, f64>;
@@ -46,8 +46,11 @@ pub fn cut(whole: &Arc<OnnxModel>) -> Option<Cut> {
 
 /// For the ONNX file of a program that someone else has compiled.
 pub fn check_as_written(model: &OnnxModel) -> Result<(), String> {
-    let misread = rewrites::first_misread(&Values::new(&model.facts));
-    misread.map_or(Ok(()), |op| Err(format!("MIGraphX misreads its {op} unless pillion compiles it")))
+    let is_cut_short = |node: &&Node| node.op == "Loop" && node.input(0).is_none();
+    match Values::new(&model.facts).nodes().iter().any(is_cut_short) {
+        true => Err("MIGraphX by itself stops a Loop with no trip count after 10 rounds".into()),
+        false => Ok(()),
+    }
 }
 
 pub fn check_any_target(model: &OnnxModel) -> Result<(), String> {

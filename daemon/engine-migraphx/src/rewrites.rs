@@ -18,15 +18,6 @@ pub fn apply(facts: &Facts) -> Result<Bytes> {
     rewrite::apply(facts, &|node, new| _ = replace(node, &values, new))
 }
 
-/// The first operator whose ordinary values a program gets wrong if it was compiled without this.
-pub fn first_misread(values: &Values<'_>) -> Option<String> {
-    let is_misread = |node: &&&Node| {
-        matches!(&*node.op, "ConvTranspose" | "Loop" | "Resize" | "Upsample")
-            && replace(node, values, &mut Replacement::default()).is_some()
-    };
-    values.nodes().iter().find(is_misread).map(|node| node.op.clone())
-}
-
 /// `None` if it stays.
 fn replace(node: &Node, values: &Values<'_>, new: &mut Replacement) -> Option<()> {
     let (op, opset) = (&*node.op, values.opset);

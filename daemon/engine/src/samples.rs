@@ -42,6 +42,14 @@ pub const FOR_MASKS: [Distribution; 2] = [DISTRIBUTIONS[0], DISTRIBUTIONS[2]];
 pub const NOT_A_NUMBER: Distribution =
     Distribution { floats: (f64::NAN, f64::NAN), integers: (1, 1) };
 
+/// For comparing two engines. No mask has holes, and no float is too large for float16.
+pub fn for_answers(layouts: &[Layout]) -> [Distribution; 3] {
+    let integers = if layouts.len() == 1 { (0, 1) } else { (1, 1) };
+    let are_pixels = layouts.iter().all(|layout| layout.dtype == DType::UInt8);
+    let ranges = if are_pixels { [(0.0, 255.0); 3] } else { [(0.1, 1.0), (-1.0, 1.0), (-3.0, 3.0)] };
+    ranges.map(|floats| Distribution { floats, integers })
+}
+
 /// Shapes of one row that the model may accept, the likeliest first.
 pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
     let with_length = |length: usize| {

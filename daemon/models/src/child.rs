@@ -32,6 +32,17 @@ pub struct Child<Report> {
 impl<Report: DeserializeOwned + Send + 'static> Child<Report> {
     /// Runs `pillion VERB TASK -- PATH`, which reads `input`.
     pub fn start(verb: &str, task: &impl Serialize, path: &Path, input: File) -> io::Result<Self> {
+        Self::start_with(verb, task, path, input, &[])
+    }
+
+    /// With further `variables` in its environment.
+    pub fn start_with(
+        verb: &str,
+        task: &impl Serialize,
+        path: &Path,
+        input: File,
+        variables: &[(&str, String)],
+    ) -> io::Result<Self> {
         let (output, output_end) = io::pipe()?;
         let (log, log_end) = io::pipe()?;
         let (report, reports) = mpsc::channel();
@@ -47,6 +58,7 @@ impl<Report: DeserializeOwned + Send + 'static> Child<Report> {
         })?;
         let mut command = self_command();
         command.args([verb, &serde_json::to_string(task)?, "--"]).arg(path);
+        command.envs(variables.iter().cloned());
         let process = command.stdin(input).stdout(output_end).stderr(log_end).spawn()?;
         Ok(Self { process, reports, errors })
     }

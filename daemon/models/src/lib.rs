@@ -3,6 +3,7 @@
 //! It touches model files, engines and child processes, and hands what it loads to the runtime. It
 //! opens no socket, and reports changes through a callback in its [`Services`].
 
+mod answers;
 mod backends;
 pub mod child;
 pub mod compile;

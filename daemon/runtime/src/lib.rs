@@ -19,3 +19,4 @@ pub mod provider;
 pub mod quota;
 pub mod regions;
 pub mod request;
+pub mod tail;

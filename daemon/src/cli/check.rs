@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail};
-use pillion_models::{gpus, pipeline};
+use pillion_models::pipeline;
 use pillion_protocol::printable;
 use pillion_runtime::pipeline::Interface;
 
 use super::catalog::{self, Listed};
+use super::compile::{Request, compare, parse_request};
+use super::place::PlaceFlags;
 use super::inspect::{self, Drawing, inspect, show_pipeline, steps_first};
 use super::progress::for_each_model;
 
@@ -21,9 +23,14 @@ pub struct Arguments {
     /// Check only a repository's configuration, or one config.pbtxt or config.toml, with no weights
     #[arg(long)]
     config_only: bool,
+    /// The request's shape at which MIGraphX's answers are compared with ONNX Runtime's
+    #[arg(long, value_name = "SHAPES", value_parser = parse_request)]
+    shape: Option<Request>,
+    #[command(flatten)]
+    place: PlaceFlags,
 }
 
-pub fn run(Arguments { models, graph, config_only }: &Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { models, graph, config_only, shape, place }: &Arguments) -> anyhow::Result<()> {
     if *config_only || catalog::is_repository(&models.path) {
         if models.settings.pairs().next().is_some() {
             bail!("a repository is taken as it is; put the settings in its configurations");
@@ -31,11 +38,14 @@ pub fn run(Arguments { models, graph, config_only }: &Arguments) -> anyhow::Resu
         return super::check_repository::run(&models.path, *config_only, *graph);
     }
     let (config, listed) = models.list()?;
-    config.devices.clone().into_iter().for_each(gpus::select);
+    let cache = place.apply(&config);
     let mut known = BTreeMap::new();
     let mut check = |name: &str, listed: Listed, progress: &mut dyn FnMut(&str)| {
-        let (_, plan, info) = inspect(name, &listed, &config, progress)?;
-        known.insert(name.to_owned(), Interface::of(&plan.signature, false));
+        let (inspected, plan, mut info) = inspect(name, &listed, &config, progress)?;
+        known.insert(name.to_owned(), Interface::of(inspected.outer_signature(&plan), false));
+        if inspected.decision.is_to_compile() && inspected.settings.check_answers && *graph == Drawing::Text {
+            info.notes.extend(compare(&inspected, &plan, shape.as_slice(), &cache, progress)?);
+        }
         Ok(info)
     };
     match graph {

@@ -1,15 +1,17 @@
-//! `pillion compile`.
+//! `pillion compile`, and the one compile of `pillion check`.
 
 use std::collections::HashSet;
 use std::io;
 
 use itertools::{Itertools, iproduct};
-use pillion_models::compile::{Cache, Recipe};
+use pillion_memory::device::Gpu;
+use pillion_models::compile::{Cache, Recipe, Verdict};
 use pillion_models::{Inspected, gpus_for};
-use pillion_protocol::{Result, error, fail};
+use pillion_protocol::{Result, error, fail, printable};
 use pillion_runtime::execute::Plan;
 use pillion_runtime::programs::show;
 use pillion_tensor::Layout;
+use pillion_tensor::signature::Port;
 
 use super::inspect::{self, inspect};
 use super::place::PlaceFlags;
@@ -41,7 +43,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let engine = listed.settings.engine.or(config.engine).unwrap_or_default();
         let decision = &inspected.decision;
         if decision.is_to_compile() {
-            let programs = programs(&plan, &arguments.shape)?;
+            let programs = programs(&inspected, &plan, &arguments.shape)?;
             info.notes.retain(|note| !note.starts_with("not compiled ahead"));
             info.notes.push(fill(&inspected, &programs, &cache, progress)?);
         } else if let Err(error) = gpus_for(engine) {
@@ -54,8 +56,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     })
 }
 
-fn programs(plan: &Plan, requests: &[Request]) -> Result<Vec<Vec<Layout>>> {
-    let ports = &plan.signature.inputs;
+/// The programs that requests of these shapes would run on.
+fn asked_for(inspected: &Inspected, plan: &Plan, requests: &[Request]) -> Result<Vec<Vec<Layout>>> {
+    let ports = &inspected.outer_signature(plan).inputs;
     let specs = ports.iter().map(|port| port.spec()).collect_vec();
     let requests = requests.iter().map(|Request(shapes)| {
         let layouts = shapes::resolve(&specs, shapes, &specs);
@@ -63,9 +66,15 @@ fn programs(plan: &Plan, requests: &[Request]) -> Result<Vec<Vec<Layout>>> {
         if let Some((port, layout)) = ports.iter().zip(&layouts).find(|it| !it.0.accepts(it.1)) {
             fail!(InvalidRequest, "--shape: input {} does not take {layout}", port.spec());
         }
-        Ok(plan.padded(layouts))
+        // The body of a model that is cut may take only some of them.
+        let is_taken = |port: &Port| plan.signature.inputs.iter().any(|it| it.name == port.name);
+        Ok(plan.padded(ports.iter().zip(layouts).filter(|it| is_taken(it.0)).map(|it| it.1).collect()))
     });
-    let asked = plan.for_all_rows(requests.collect::<Result<_>>()?);
+    Ok(plan.for_all_rows(requests.collect::<Result<_>>()?))
+}
+
+fn programs(inspected: &Inspected, plan: &Plan, requests: &[Request]) -> Result<Vec<Vec<Layout>>> {
+    let asked = asked_for(inspected, plan, requests)?;
     let programs = plan.programs().into_iter().chain(asked).unique().collect_vec();
     if programs.is_empty() {
         fail!(
@@ -83,17 +92,25 @@ fn fill(
     cache: &Cache,
     progress: &mut dyn FnMut(&str),
 ) -> Result<String> {
-    let decision = &inspected.decision;
-    let recipe = Recipe::new(inspected, decision.source.digest()?, cache.clone())?;
-    let gpus = decision.gpus.iter().copied().map(Some).pad_using(1, |_| None).collect_vec();
+    let recipe = recipe(inspected, cache)?;
     let (mut keys, mut compiled) = (HashSet::new(), 0);
-    for ((at, inputs), &gpu) in iproduct!(programs.iter().enumerate(), &gpus) {
+    for ((at, inputs), gpu) in iproduct!(programs.iter().enumerate(), gpus(inspected)) {
         let key = recipe.key(inputs, gpu)?;
-        if keys.insert(key.clone()) && recipe.cached(&key).is_none() {
-            progress(&format!("compiling {}, {} of {}", show(inputs), at + 1, programs.len()));
-            let program = recipe.compile(inputs, gpu, &|| true).map_err(|it| it.error)?;
-            cache.store(&key, &program.file.bytes).map_err(|it| cannot_store(cache, &it))?;
-            compiled += 1;
+        if !keys.insert(key.clone()) {
+            continue;
+        }
+        let built = match recipe.cached(&key) {
+            Some(built) => built,
+            None => {
+                progress(&format!("compiling {}, {} of {}", show(inputs), at + 1, programs.len()));
+                let built = recipe.compile(inputs, gpu, &|| true).map_err(|it| it.error)?;
+                recipe.store(&key, &built).map_err(|it| cannot_store(cache, &it))?;
+                compiled += 1;
+                built
+            }
+        };
+        if let Some(objection) = built.verdict.as_ref().and_then(Verdict::objection) {
+            fail!(ModelError, "for {}, {objection}", show(inputs));
         }
     }
     let count = keys.len();
@@ -104,6 +121,50 @@ fn fill(
         );
     }
     Ok(format!("{count} programs are in the cache, {compiled} of them new"))
+}
+
+/// Compiles one program, unless the cache has it, and says how its answers compare with the CPU's.
+pub fn compare(
+    inspected: &Inspected,
+    plan: &Plan,
+    requests: &[Request],
+    cache: &Cache,
+    progress: &mut dyn FnMut(&str),
+) -> Result<Vec<String>> {
+    let mut candidates = asked_for(inspected, plan, requests)?.into_iter().chain(plan.programs());
+    let Some(inputs) = candidates.next() else {
+        return Ok(vec!["to compare its answers with ONNX Runtime's, give --shape".into()]);
+    };
+    let (recipe, gpu, shapes) = (recipe(inspected, cache)?, gpus(inspected)[0], show(&inputs));
+    let key = recipe.key(&inputs, gpu)?;
+    let built = recipe.cached(&key).map(Ok).unwrap_or_else(|| {
+        progress(&format!("compiling {shapes}, to compare its answers"));
+        let built = recipe.compile(&inputs, gpu, &|| true).map_err(|it| it.error);
+        // Only a later load gains by it.
+        built.inspect(|built| _ = recipe.store(&key, built))
+    });
+    let objection = match built.map(|built| built.verdict) {
+        Ok(Some(Verdict::Agrees(outputs))) => {
+            let title = format!("for {shapes}, MIGraphX answers as ONNX Runtime does:");
+            let lines = outputs.iter().map(|line| printable(&format!("  {line}")));
+            return Ok([title].into_iter().chain(lines).collect());
+        }
+        Ok(verdict) => verdict.and_then(|it| it.objection()).map(|it| format!("for {shapes}, {it}")),
+        Err(error) => Some(error.message().to_owned()),
+    };
+    match objection {
+        Some(objection) if !inspected.decision.is_automatic => fail!(ModelError, "{objection}"),
+        _ => Ok(Vec::from_iter(objection.map(|it| printable(&format!("the CPU would serve it: {it}"))))),
+    }
+}
+
+fn recipe(inspected: &Inspected, cache: &Cache) -> Result<Recipe> {
+    Recipe::new(inspected, inspected.decision.whole().digest()?, cache.clone())
+}
+
+/// One `None` for the `ref` target.
+fn gpus(inspected: &Inspected) -> Vec<Option<Gpu>> {
+    inspected.decision.gpus.iter().copied().map(Some).pad_using(1, |_| None).collect()
 }
 
 fn cannot_store(cache: &Cache, cause: &io::Error) -> pillion::Error {

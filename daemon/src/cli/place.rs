@@ -1,4 +1,4 @@
-//! The flags that `serve` and `compile` share.
+//! The flags that `serve`, `check` and `compile` share.
 
 use std::path::PathBuf;
 

@@ -54,6 +54,9 @@ pub struct SettingFlags {
     /// Whether MIGraphX makes one kernel of each attention block [default: its own choice]
     #[arg(long, value_name = "BOOL")]
     fuse_attention: Option<bool>,
+    /// With false, a compiled program serves even if ONNX Runtime answers differently [default: true]
+    #[arg(long, value_name = "BOOL")]
+    check_answers: Option<bool>,
     /// With false, no other bucket or CPU answers for a program that is not compiled [default: true]
     #[arg(long, value_name = "BOOL")]
     fallback: Option<bool>,

@@ -7,18 +7,21 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use pillion_engine::{Programs, check_room};
 use pillion_engine_migraphx::Mxr;
-use pillion_memory::device::Gpu;
-use pillion_protocol::{ErrorKind, Result, error, fail};
+use pillion_memory::device::{Description, Gpu};
+use pillion_protocol::{Error, ErrorKind, Result, error, fail};
 use pillion_runtime::crash_record::Recorder;
 use pillion_runtime::execute::Instance;
 use pillion_runtime::gpu_load::Reservation;
 use pillion_runtime::programs::{Failure, Job, Lease, ProgramTable, show};
-use pillion_tensor::{Layout, Tensor, about};
+use pillion_tensor::{Layout, Tensor, about, check_memory};
 
+use super::child::Built;
 use super::permit::CompilePermit;
 use super::recipe::Recipe;
+use crate::answers::Verdict;
 
 /// `program_memory` by default: this share of a GPU, or this much of the host for `ref`.
 const SHARE_OF_GPU: usize = 4;
@@ -47,6 +50,25 @@ pub struct Builder {
     pub on_change: Box<dyn Fn() + Send>,
 }
 
+/// Why a job gave no program.
+enum Stop {
+    Failed(Failure),
+    WrongAnswers(Error),
+}
+
+impl Stop {
+    fn error(&self) -> &Error {
+        let (Self::Failed(Failure { error, .. }) | Self::WrongAnswers(error)) = self;
+        error
+    }
+}
+
+impl<T: Into<Failure>> From<T> for Stop {
+    fn from(failure: T) -> Self {
+        Self::Failed(failure.into())
+    }
+}
+
 impl Drop for BuilderThread {
     fn drop(&mut self) {
         self.table.close();
@@ -68,13 +90,22 @@ impl Builder {
         while let Some(job) = self.table.next_job() {
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.fetch(&job, &mut smallest)));
             let error = error!(ModelError, "a bug in pillion; please report it");
-            let mut outcome = outcome.unwrap_or(Err(Failure { error, is_fatal: true }));
-            match &mut outcome {
+            let outcome = match outcome.unwrap_or(Err(Failure { error, is_fatal: true }.into())) {
+                Err(Stop::WrongAnswers(error)) if self.table.fallbacks.may_stay_on_cpu => {
+                    return self.leave_to_the_cpu(&error);
+                }
+                Err(Stop::WrongAnswers(error)) => {
+                    Err(Failure { error, is_fatal: job.is_planned || smallest.is_none() })
+                }
                 // A shape that only some client sends must not cost the others their model.
-                Err(failure) => failure.is_fatal &= job.is_planned && smallest.is_none(),
-                Ok(Some(_)) => self.reservations.clear(),
-                Ok(None) => {}
-            }
+                Err(Stop::Failed(Failure { error, is_fatal })) => {
+                    Err(Failure { error, is_fatal: is_fatal && job.is_planned && smallest.is_none() })
+                }
+                Ok(bytes) => {
+                    self.reservations.retain(|_| bytes.is_none());
+                    Ok(bytes)
+                }
+            };
             if let Some(error) = self.table.settle(&job, outcome) {
                 tracing::warn!(model = self.name, "{}", error.message());
             }
@@ -82,21 +113,43 @@ impl Builder {
         }
     }
 
+    /// Programs that passed may only have been lucky.
+    fn leave_to_the_cpu(&self, why: &Error) {
+        let why = error!(ModelError, "served from the CPU: {}", why.message());
+        tracing::warn!(model = self.name, "{}", why.message());
+        self.table.give_up(why).iter().for_each(|program| self.remove(&program.inputs));
+        (self.on_change)();
+    }
+
     /// Gives the size of the installed program. `None` if it has to be compiled first.
-    fn fetch(&self, job: &Job, smallest: &mut Option<usize>) -> Result<Option<usize>, Failure> {
+    fn fetch(&mut self, job: &Job, smallest: &mut Option<usize>) -> Result<Option<usize>, Stop> {
         let keys = self.instances.iter().map(|it| self.recipe.key(&job.inputs, it.gpu));
-        let keys: Vec<_> = keys.collect::<Result<_>>()?;
+        let mut keys: Vec<_> = keys.collect::<Result<_>>()?;
         self.check_room(job, smallest.unwrap_or(0))?;
         // One for each architecture among the instances.
-        let mut compiled = BTreeMap::new();
-        for (key, instance) in keys.iter().zip(&self.instances) {
-            if !compiled.contains_key(key) {
-                let program = match self.recipe.cached(key) {
-                    Some(program) => program,
-                    None if job.may_compile() => self.compile(key, job, instance.gpu)?,
-                    None => return Ok(None),
-                };
-                compiled.insert(key, program);
+        let (mut compiled, mut failed) = (BTreeMap::new(), BTreeMap::new());
+        for (key, instance) in keys.iter().zip(&self.instances).unique_by(|(key, _)| *key) {
+            let built = match self.recipe.cached(key) {
+                Some(built) => Ok(built),
+                None if job.may_compile() => self.compile(key, job, instance.gpu),
+                None => return Ok(None),
+            };
+            match built.map_err(Stop::from).and_then(|built| approved(built, &job.inputs)) {
+                Ok(program) => _ = compiled.insert(key.clone(), program),
+                // Once a model has programs, all of its GPUs have the same.
+                Err(stop) if smallest.is_some() || stop.error().kind() != ErrorKind::ModelError => {
+                    return Err(stop);
+                }
+                Err(stop) => _ = failed.insert(key.clone(), stop),
+            }
+        }
+        if compiled.is_empty() {
+            return Err(failed.into_values().next().expect("a model has an instance"));
+        }
+        for at in (0..keys.len()).rev() {
+            if let Some(stop) = failed.get(&keys[at]) {
+                self.leave_out(at, stop.error());
+                keys.remove(at);
             }
         }
 
@@ -118,7 +171,16 @@ impl Builder {
         Ok(Some(bytes))
     }
 
-    fn compile(&self, key: &str, job: &Job, gpu: Option<Gpu>) -> Result<Mxr, Failure> {
+    /// An architecture that cannot run the model must not cost the others theirs.
+    fn leave_out(&mut self, instance: usize, why: &Error) {
+        let Some(gpu) = self.instances.remove(instance).gpu else { return };
+        let Description { ordinal, architecture, .. } = gpu.description();
+        let why = error!(ModelError, "GPU {ordinal} ({architecture}) is left out: {}", why.message());
+        tracing::warn!(model = self.name, "{}", why.message());
+        self.table.leave_out(gpu, why);
+    }
+
+    fn compile(&self, key: &str, job: &Job, gpu: Option<Gpu>) -> Result<Built, Failure> {
         let Self { table, name: model, recipe, on_change, .. } = self;
         let is_wanted = || table.is_open();
         // A model that has no program yet goes first.
@@ -128,12 +190,12 @@ impl Builder {
         table.note_compiling(job);
         on_change();
         tracing::info!(model, "compiling {shapes}");
-        let program = recipe.compile(&job.inputs, gpu, &is_wanted)?;
+        let built = recipe.compile(&job.inputs, gpu, &is_wanted)?;
         tracing::info!(model, "compiled {shapes} in {:.1} s", started.elapsed().as_secs_f32());
-        if let Err(cause) = recipe.cache.store(key, &program.file.bytes) {
+        if let Err(cause) = recipe.store(key, &built) {
             tracing::warn!(model, cache = ?recipe.cache.folder(), "the program is not kept for the next start: {cause}");
         }
-        Ok(program)
+        Ok(built)
     }
 
     /// `compiled` has a program for each instance.
@@ -188,7 +250,11 @@ impl Builder {
         }
         let more = bytes.saturating_sub(size(&idle));
         let fits = |gpu| if more > 0 { check_room(gpu, more) } else { Ok(()) };
-        self.gpus().try_for_each(fits).map_err(|error| about(shapes, error))
+        // MIGraphX keeps each program's weights on the host too.
+        let on_host = if idle.is_empty() { self.recipe.weight_bytes() } else { 0 };
+        (self.gpus().try_for_each(fits))
+            .and_then(|()| check_memory(on_host * self.instances.len()).map(drop))
+            .map_err(|error| about(shapes, error))
     }
 
     /// Gives whether any program was idle.
@@ -199,6 +265,14 @@ impl Builder {
     fn remove(&self, inputs: &[Layout]) {
         self.programs().for_each(|programs| programs.remove(inputs));
     }
+}
+
+fn approved(Built { program, verdict }: Built, inputs: &[Layout]) -> Result<Mxr, Stop> {
+    program.ok_or_else(|| {
+        let objection = verdict.as_ref().and_then(Verdict::objection).unwrap_or_default();
+        let error = error!(ModelError, "for {}, {objection}", show(inputs));
+        if matches!(verdict, Some(Verdict::Differs(_))) { Stop::WrongAnswers(error) } else { error.into() }
+    })
 }
 
 fn size(programs: &[Lease]) -> usize {

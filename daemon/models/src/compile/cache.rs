@@ -1,6 +1,6 @@
-//! Compiled programs on disk, as `v1/KEY.CHECKSUM.mxr`. Each is a plain MIGraphX file, and there is
-//! no index, so daemons can share the folder and a copy of it works. They hold weights, so
-//! only their owner may read them.
+//! Compiled programs on disk, as `v1/KEY.CHECKSUM.mxr`, and their verdicts as `v1/KEY.json`. Each
+//! program is a plain MIGraphX file, and there is no index, so daemons can share the folder and a copy
+//! of it works. They hold weights, so only their owner may read them.
 
 use std::env;
 use std::fs::{self, DirEntry, File, Permissions};
@@ -15,6 +15,8 @@ use pillion_engine::ModelFile;
 
 const FORMAT: &str = "v1";
 const DEFAULT_SIZE: ByteSize = ByteSize::gib(20);
+/// Room for several thousand.
+const VERDICTS_SIZE: u64 = 2 << 20;
 const TEMPORARY: &str = ".draft-";
 /// A temporary file this old has lost its writer.
 const ABANDONED: Duration = Duration::from_secs(60 * 60);
@@ -56,6 +58,19 @@ impl Cache {
         })
     }
 
+    pub fn find_verdict(&self, key: &str) -> Option<Vec<u8>> {
+        let path = self.folder()?.join(FORMAT).join(key).with_extension("json");
+        let file = File::open(path).ok()?;
+        let _ = file.set_modified(SystemTime::now());
+        io::read_to_string(file).ok().map(String::into_bytes)
+    }
+
+    pub fn store_verdict(&self, key: &str, verdict: &[u8]) -> io::Result<()> {
+        let folder = self.prepare()?;
+        trim(&folder, "json", VERDICTS_SIZE)?;
+        write(&folder, &format!("{key}.json"), verdict)
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.entries(key).next().is_some()
     }
@@ -68,18 +83,13 @@ impl Cache {
         let folder = self.prepare()?;
         let (size, most) = (ByteSize(program.len() as u64), self.size);
         let too_large = || io::Error::other(format!("it has {size}, and `cache_size` is {most}"));
-        trim(&folder, most.0.checked_sub(size.0).ok_or_else(too_large)?)?;
-        let mut file = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(&folder)?;
-        file.write_all(program)?;
-        make_private(file.as_file(), &folder);
-        file.as_file().sync_all()?;
-        file.persist(folder.join(name(key, program)))?;
-        Ok(())
+        trim(&folder, "mxr", most.0.checked_sub(size.0).ok_or_else(too_large)?)?;
+        write(&folder, &name(key, program), program)
     }
 
     /// Earlier releases left their entries readable by all.
     pub fn close_to_others(&self) {
-        for path in self.entries("").filter(|path| has_extension(path, "mxr")) {
+        for path in self.entries("") {
             let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
             if let Ok(file) = File::options().read(true).custom_flags(flags).open(&path)
                 && file.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o077 != 0)
@@ -108,8 +118,18 @@ impl Cache {
     fn entries(&self, key: &str) -> impl Iterator<Item = PathBuf> {
         let entries = self.folder().and_then(|folder| folder.join(FORMAT).read_dir().ok());
         let has_key = move |entry: &DirEntry| entry.file_name().to_string_lossy().starts_with(key);
-        entries.into_iter().flatten().flatten().filter(has_key).map(|entry| entry.path())
+        let paths = entries.into_iter().flatten().flatten().filter(has_key).map(|it| it.path());
+        paths.filter(|path| has_extension(path, "mxr"))
     }
+}
+
+fn write(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let mut file = tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    make_private(file.as_file(), folder);
+    file.as_file().sync_all()?;
+    file.persist(folder.join(name))?;
+    Ok(())
 }
 
 /// What root compiles into a daemon's folder becomes that daemon's. Nobody else can give a file
@@ -127,13 +147,13 @@ fn name(key: &str, program: &[u8]) -> String {
     format!("{key}.{}.mxr", &blake3::hash(program).to_hex()[..32])
 }
 
-/// Removes the least recently used entries until the rest take at most `room` bytes.
-fn trim(folder: &Path, room: u64) -> io::Result<()> {
+/// Removes the least recently used files of one kind until the rest take at most `room` bytes.
+fn trim(folder: &Path, extension: &str, room: u64) -> io::Result<()> {
     let mut entries = Vec::new();
     for entry in folder.read_dir()?.flatten() {
         let Ok(metadata) = entry.metadata() else { continue };
         let (name, used) = (entry.file_name().to_string_lossy().into_owned(), metadata.modified()?);
-        if name.ends_with(".mxr") {
+        if has_extension(name.as_ref(), extension) {
             entries.push((used, metadata.len(), entry.path()));
         } else if name.starts_with(TEMPORARY) && used.elapsed().is_ok_and(|age| age > ABANDONED) {
             let _ = fs::remove_file(entry.path());

@@ -6,7 +6,10 @@ mod cache;
 pub mod child;
 mod permit;
 mod recipe;
+mod resources;
 
 pub use self::builder::{Builder, BuilderThread};
 pub use self::cache::Cache;
+pub use self::child::Built;
 pub use self::recipe::Recipe;
+pub use crate::answers::Verdict;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-/// MIGraphX uses every core for one compile. A second place keeps a slow model from stopping all.
-const AT_ONCE: usize = 2;
+use super::resources;
+
 const POLL: Duration = Duration::from_millis(100);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { running: 0, waiting: BTreeSet::new(), tickets: 0 });
@@ -28,12 +28,14 @@ impl CompilePermit {
         queue.tickets += 1;
         let place = (rank, queue.tickets);
         queue.waiting.insert(place);
-        let is_next =
-            |queue: &Queue| queue.running < AT_ONCE && queue.waiting.first() == Some(&place);
-        while !is_next(&queue) && is_wanted() {
+        let permit = loop {
+            if queue.waiting.first() == Some(&place) && queue.running < resources::at_once() {
+                break Some(Self(()));
+            } else if !is_wanted() {
+                break None;
+            }
             MOVED.wait_for(&mut queue, POLL);
-        }
-        let permit = is_next(&queue).then(|| Self(()));
+        };
         queue.running += usize::from(permit.is_some());
         queue.waiting.remove(&place);
         MOVED.notify_all();

@@ -1,14 +1,18 @@
 //! All that decides what a compiled program is, but for its shapes and its GPU.
 
+use std::io;
+
 use pillion_engine::ModelFile;
 use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
 use pillion_memory::device::{Description, Gpu, Version};
 use pillion_protocol::{Result, error};
 use pillion_runtime::programs::Failure;
 use pillion_tensor::Layout;
+use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
-use super::child;
+use super::child::{self, Built};
+use crate::answers::Verdict;
 use crate::files::Source;
 use crate::inspect::Inspected;
 use crate::options;
@@ -24,7 +28,18 @@ pub struct Recipe {
     /// Of what is compiled, which for a variant is not the user's file.
     content: blake3::Hash,
     options: Options,
+    checks_answers: bool,
     pub cache: Cache,
+}
+
+/// A verdict in the cache.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// The hash of the program that it let pass.
+    program: Option<String>,
+    /// The versions that came to it.
+    judge: String,
+    verdict: Verdict,
 }
 
 impl Recipe {
@@ -37,7 +52,9 @@ impl Recipe {
             Some(_) => blake3::keyed_hash(digest.as_bytes(), &file.bytes),
             None => digest,
         };
-        Ok(Self { source: source.clone(), file: file.clone(), digest, content, options, cache })
+        let (source, file) = (source.clone(), file.clone());
+        let checks_answers = model.settings.check_answers;
+        Ok(Self { source, file, digest, content, options, checks_answers, cache })
     }
 
     /// Equal for GPUs that can share a program.
@@ -52,8 +69,38 @@ impl Recipe {
         Ok(key(self.content, inputs, self.options, &target, migraphx::version()?, variables))
     }
 
-    pub fn cached(&self, key: &str) -> Option<Mxr> {
-        Mxr::new(self.cache.find(key)?).ok()
+    /// A program that should have a verdict and has none counts as missing.
+    pub fn cached(&self, key: &str) -> Option<Built> {
+        let find = || Mxr::new(self.cache.find(key)?).ok();
+        if !self.checks_answers {
+            return Some(Built { program: Some(find()?), verdict: None });
+        }
+        let record: Record = serde_json::from_slice(&self.cache.find_verdict(key)?).ok()?;
+        // Another release may be able to check it, or think better of it.
+        if !matches!(record.verdict, Verdict::Agrees(_)) && record.judge != judge() {
+            return None;
+        }
+        let program = match record.verdict.objection() {
+            Some(_) => None,
+            None => Some(find().filter(|it| Some(hash(it)) == record.program)?),
+        };
+        Some(Built { program, verdict: Some(record.verdict) })
+    }
+
+    pub fn store(&self, key: &str, Built { program, verdict }: &Built) -> io::Result<()> {
+        if let Some(program) = program {
+            // Compiling twice need not give the same bytes.
+            self.cache.forget(key);
+            self.cache.store(key, &program.file.bytes)?;
+        }
+        let Some(verdict) = verdict.clone() else { return Ok(()) };
+        let record = Record { program: program.as_ref().map(hash), judge: judge(), verdict };
+        self.cache.store_verdict(key, &serde_json::to_vec(&record)?)
+    }
+
+    /// What each of its programs holds of the host's memory, also on a GPU.
+    pub fn weight_bytes(&self) -> usize {
+        self.source.weight_bytes()
     }
 
     /// Gives up, as if after a crash, once `is_wanted` says no.
@@ -62,8 +109,9 @@ impl Recipe {
         inputs: &[Layout],
         gpu: Option<Gpu>,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Mxr, Failure> {
-        let compiled = child::run(&self.file, inputs, self.options, gpu, is_wanted)?;
+    ) -> Result<Built, Failure> {
+        let how = (self.options, self.checks_answers);
+        let compiled = child::run(&self.file, inputs, how, gpu, is_wanted)?;
         // The child has read external weights from their files, which `pillion compile` does not copy.
         if self.source.has_external_weights() && self.source.digest().ok() != Some(self.digest) {
             let changed = "its weights have changed on disk since it was loaded; load it again";
@@ -71,6 +119,14 @@ impl Recipe {
         }
         Ok(compiled)
     }
+}
+
+fn hash(program: &Mxr) -> String {
+    blake3::hash(&program.file.bytes).to_string()
+}
+
+fn judge() -> String {
+    format!("{} {:?}", env!("CARGO_PKG_VERSION"), pillion_engine_ort::version())
 }
 
 /// Stored caches depend on every byte of this: add a line only where its value is not the default.

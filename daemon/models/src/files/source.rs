@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use pillion_config::{Preprocess, builtin_name};
 use pillion_engine::{Builtin, ModelFile, OnnxModel};
-use pillion_engine_migraphx::Mxr;
+use pillion_engine_migraphx::{self as migraphx, Cut, Mxr};
 use pillion_onnx::Facts;
 use pillion_onnx::frames::FrameSteps;
-use pillion_protocol::{Result, fail};
+use pillion_protocol::{Result, error, fail};
 use pillion_tensor::about;
 use pillion_tensor::signature::Signature;
 
@@ -93,6 +93,12 @@ impl Source {
 
     pub fn with_steps(&self, steps: FrameSteps) -> Result<Self> {
         self.graph()?.with_steps(steps).map(Self::Onnx)
+    }
+
+    /// For a model that has been cut before.
+    pub fn cut(&self) -> Result<Cut> {
+        let cut = if let Self::Onnx(model) = self { migraphx::cut(model) } else { None };
+        cut.ok_or_else(|| error!(ModelError, "its graph cannot be cut as it was"))
     }
 
     pub fn steps(&self) -> Option<&FrameSteps> {

@@ -48,7 +48,8 @@ pub struct Check {
     file: Option<(Arc<File>, PathBuf)>,
     task: Task,
     engine: &'static str,
-    may_go_to_cpu: bool,
+    /// Present if the CPU may take the model, should its engine refuse it.
+    on_cpu: Option<Box<Check>>,
     may_free_first_axis: bool,
     /// How it came to this engine.
     notes: Vec<String>,
@@ -145,14 +146,17 @@ impl Check {
             engine: opened_on.name.into(),
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
             steps: source.steps().cloned(),
+            is_cut: decision.cut.is_some(),
+            checks_answers: settings.check_answers && engine.has_programs && !decision.is_to_compile(),
             checks,
             haste: Duration::MAX,
         };
+        let on_cpu = || Self::new(&decision.clone().onto_cpu(""), settings, listing).map(Box::new);
         Ok(Self {
             file: source.file().map(|it| (it.file.clone(), it.path.clone())),
             task,
             engine: engine.name,
-            may_go_to_cpu: decision.is_automatic,
+            on_cpu: decision.is_automatic.then(on_cpu).transpose()?,
             may_free_first_axis: may_batch && first_axis::is_fixed_at_one(&declared),
             notes: decision.notes.clone(),
         })
@@ -166,22 +170,23 @@ impl Check {
 
     /// After `haste` of a probe's CPU time, the observer is asked whether it may be slow.
     pub fn run(&self, haste: Duration, observer: &mut dyn Observer) -> Result<CheckResults> {
-        let (mut task, mut notes) = (Task { haste, ..self.task.clone() }, self.notes.clone());
-        let mut outcome = self.run_child(&task, None, observer);
-        if let Err(refusal) = &outcome
-            && self.may_go_to_cpu
+        let (mut check, mut notes) = (self, self.notes.clone());
+        let task_of = |check: &Self| Task { haste, ..check.task.clone() };
+        let mut outcome = self.run_child(&task_of(self), None, observer);
+        if let (Err(refusal), Some(on_cpu)) = (&outcome, &self.on_cpu)
             && refusal.kind() != ErrorKind::Cancelled
         {
             notes.push(format!("kept on the CPU: {}", refusal.message()));
-            (task.engine, task.pci) = (Engine::CPU.name.into(), None);
-            outcome = self.run_child(&task, Some(refusal.message()), observer);
+            check = on_cpu;
+            outcome = check.run_child(&task_of(check), Some(refusal.message()), observer);
         }
+        let task = task_of(check);
         let explain = |error| notes.iter().rfold(error, |error, note| about(note, error));
         let mut results = outcome.map_err(explain)?;
         if task.checks.batch == Some(false) {
             results.batching = Err(BATCH_IS_OFF.into());
-        } else if self.may_free_first_axis {
-            results = self.free_first_axis(task, results, observer)?;
+        } else if check.may_free_first_axis {
+            results = check.free_first_axis(task, results, observer)?;
         }
         Ok(CheckResults { is_complete: true, ..results })
     }
@@ -237,7 +242,7 @@ impl Check {
         };
         // Each row of a built-in model's answer is that row of its input.
         let Some((file, path)) = &self.file else { return Ok(results) };
-        let name = if refusal.is_some() { Engine::CPU.name } else { self.engine };
+        let name = self.engine;
         observer.progress(&format!("opening it with {name}"));
         let mut child = (file.try_clone())
             .and_then(|input| Child::start("sandbox-load", task, path, input))

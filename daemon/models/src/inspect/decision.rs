@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use pillion_config::{Choice, Precision, Settings};
 use pillion_engine::OnnxModel;
-use pillion_engine_migraphx::{self as migraphx, Mxr};
+use pillion_engine_migraphx::{self as migraphx, Cut, Mxr};
 use pillion_memory::device::{Api, Gpu};
 use pillion_protocol::{Error, Result, error, fail};
 
+use super::batch_check::free_fixed_rows;
 use crate::backends::Engine;
 use crate::files::Source;
 use crate::gpus;
@@ -18,6 +19,8 @@ use crate::options;
 pub struct Decision {
     /// Not the one given, where a .mxr file is passed over for its ONNX file.
     pub source: Source,
+    /// Present if `source` is only the model's body.
+    pub cut: Option<Cut>,
     pub engine: Engine,
     /// Those that can run it. Empty for an engine on the CPU.
     pub gpus: Vec<Gpu>,
@@ -97,8 +100,15 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
     };
     let (gpus, is_automatic) = (engine.gpus()?.to_vec(), chosen.is_none());
     let decision = Decision { gpus, is_automatic, ..Decision::new(source, engine, why) };
+    if !engine.has_programs {
+        return Ok(decision);
+    }
+    // A repository fills up a fixed number of rows, which would have to pass through both halves.
+    let has_fixed_rows = free_fixed_rows(&mut model.facts.signature.clone()).is_some();
+    let cut = migraphx::cut(model).filter(|_| !has_fixed_rows && Engine::CPU.probe().is_ok());
+    let model = &cut.as_ref().map_or(model, |cut| &cut.body).clone();
+    let decision = Decision { source: Source::Onnx(model.clone()), cut, ..decision };
     let limits = match engine.api {
-        _ if !engine.has_programs => return Ok(decision),
         Some(_) => migraphx::check_gpu_model(model, options::rounding(settings)),
         None => migraphx::check_any_target(model).map(|()| HashMap::new()),
     };
@@ -113,6 +123,9 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
 
 fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> Result<Decision> {
     mxr.check_usable()?;
+    if let Some(twin) = source.onnx() {
+        migraphx::check_as_written(twin).map_err(|obstacle| error!(ModelError, "{obstacle}"))?;
+    }
     let on = |engine| Decision::new(source.clone(), engine, "only MIGraphX reads .mxr files");
     match (mxr.target.as_deref(), choice) {
         _ if Engine::chosen(choice).is_some_and(|engine| !engine.has_programs) => {
@@ -141,8 +154,20 @@ fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> R
 
 impl Decision {
     fn new(source: Source, engine: Engine, why: &str) -> Self {
-        let (gpus, notes, integer_limits) = Default::default();
-        Self { source, engine, gpus, why: why.into(), notes, is_automatic: false, integer_limits }
+        let (cut, gpus, notes, is_automatic, integer_limits) = Default::default();
+        Self { source, cut, engine, gpus, why: why.into(), notes, is_automatic, integer_limits }
+    }
+
+    /// The model before any cut.
+    pub fn whole(&self) -> Source {
+        self.cut.as_ref().map_or_else(|| self.source.clone(), |cut| Source::Onnx(cut.whole.clone()))
+    }
+
+    /// From now on it is about this copy of [`Decision::whole`].
+    pub fn move_to(&mut self, copy: Source) -> Result<()> {
+        self.cut = self.cut.as_ref().map(|_| copy.cut()).transpose()?;
+        self.source = self.cut.as_ref().map_or(copy, |cut| Source::Onnx(cut.body.clone()));
+        Ok(())
     }
 
     /// Whether each shape needs a program that we have to compile.
@@ -154,7 +179,7 @@ impl Decision {
     }
 
     pub fn onto_cpu(self, obstacle: &str) -> Self {
-        let on_cpu = Self::new(self.source, Engine::CPU, "the GPU cannot run it");
+        let on_cpu = Self::new(self.whole(), Engine::CPU, "the GPU cannot run it");
         Self { notes: self.notes, ..on_cpu }.noting(format!("kept on the CPU: {obstacle}"))
     }
 

@@ -16,6 +16,7 @@ use pillion_tensor::signature::{Port, Signature};
 use super::batch_check::free_fixed_rows;
 use super::check::{Check, CheckResults, fills_fixed_rows};
 use super::decision::Decision;
+use crate::backends::Engine;
 use crate::files::Source;
 use crate::options;
 
@@ -24,6 +25,8 @@ pub struct Inspected {
     pub settings: Settings,
     pub(crate) listing: Option<Arc<Listing>>,
     pub(crate) results: CheckResults,
+    /// Present if it is cut: that of the whole model.
+    pub(crate) whole: Option<Arc<Signature>>,
 }
 
 impl Inspected {
@@ -48,7 +51,16 @@ impl Inspected {
         if results.frees_first_axis {
             decision.source = decision.source.with_first_axis_freed()?;
         }
-        Ok(Self { decision, settings, listing, results })
+        let mut whole = decision.cut.as_ref().map(|cut| cut.whole.facts.signature.clone());
+        if let Some((listing, whole)) = listing.as_ref().zip(whole.as_mut()) {
+            ports::narrow(&listing.config, whole)?;
+        }
+        Ok(Self { decision, settings, listing, results, whole: whole.map(Arc::new) })
+    }
+
+    /// What requests are held to. `plan` is its own.
+    pub fn outer_signature<'a>(&'a self, plan: &'a Plan) -> &'a Arc<Signature> {
+        self.whole.as_ref().unwrap_or(&plan.signature)
     }
 
     /// The built-in model of a repository has the tensors that its configuration states.
@@ -75,8 +87,10 @@ impl Inspected {
         let mut signature = source.original_signature().unwrap_or(signature).clone();
         for port in &mut signature.inputs {
             port.exact_up_to = integer_limits.get(&port.name).map(|&limit| limit as u64);
+            let mut inputs = self.whole.iter().flat_map(|whole| &whole.inputs);
+            inputs.find(|it| it.name == port.name).inspect(|it| port.shape.clone_from(&it.shape));
         }
-        let listing = self.listing.as_deref();
+        let listing = self.listing.as_deref().filter(|_| self.whole.is_none());
         listing.map(|listing| ports::narrow(&listing.config, &mut signature)).transpose()?;
         let fixed_rows =
             fills_fixed_rows(listing).then(|| free_fixed_rows(&mut signature)).flatten();
@@ -106,7 +120,12 @@ impl Inspected {
         if self.decision.is_to_compile() && plan.programs().is_empty() {
             notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
         }
-        let onnx = self.decision.source.onnx();
+        notes.extend(self.decision.cut.iter().map(|cut| {
+            format!("its tail runs on the CPU, for each request by itself: {}", cut.reason)
+        }));
+        notes.extend(self.why_unchecked().map(|why| format!("its answers are not checked: {why}")));
+        let whole = self.decision.whole();
+        let onnx = whole.onnx();
         let labels = onnx.map(|model| labels::read(&model.facts)).unwrap_or_default();
         if !labels.left_out.is_empty() {
             notes.push(format!("metadata left out, as it is too large: {:?}", labels.left_out));
@@ -117,10 +136,20 @@ impl Inspected {
         info.properties.extend(draws.map(|kind| ("draws".into(), kind.into())));
         info.name = name;
         info.engine = self.decision.engine.name.into();
-        info.inputs = plan.signature.inputs.iter().map(Port::spec).collect();
-        info.outputs = plan.signature.outputs.iter().map(Port::spec).collect();
+        let Signature { inputs, outputs } = &**self.outer_signature(plan);
+        info.inputs = inputs.iter().map(Port::spec).collect();
+        info.outputs = outputs.iter().map(Port::spec).collect();
         info.max_batch = plan.max_batch.map(|rows| rows as u32);
         info.notes = notes.iter().map(|note| printable(note)).collect();
         info
+    }
+
+    fn why_unchecked(&self) -> Option<&'static str> {
+        match &self.decision.source {
+            _ if !self.decision.engine.has_programs || !self.settings.check_answers => None,
+            Source::Mxr { twin: None, .. } => Some("there is no ONNX file beside it"),
+            Source::Mxr { .. } => Engine::CPU.probe().err().map(|_| "ONNX Runtime is missing"),
+            _ => (!self.results.runs_on_cpu).then_some("ONNX Runtime is missing, or cannot open it"),
+        }
     }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use pillion_engine::{Context, Options, SessionOptions, samples};
+use pillion_engine_migraphx::Precision;
 use pillion_onnx::frames::FrameSteps;
 use pillion_onnx::rows::{self, Conditions, Doubt};
-use pillion_protocol::Result;
+use pillion_protocol::{Result, fail};
 use pillion_protocol::device::Address;
 use pillion_tensor::signature::{Port, Signature};
 use pillion_tensor::{Layout, Padding, check_memory, working_memory};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::batch_check::{self, BatchCheck, Checked};
 use super::pad_check;
+use crate::answers::Reference;
 use crate::backends::Engine;
 use crate::child;
 use crate::files::Source;
@@ -52,6 +54,10 @@ pub struct Task {
     /// The address of the GPU to open it on.
     pub pci: Option<String>,
     pub steps: Option<FrameSteps>,
+    /// Whether it is the model's body that is checked.
+    pub is_cut: bool,
+    /// For a program that came compiled.
+    pub checks_answers: bool,
     pub checks: Checks,
     /// After so much CPU time, nobody waits for it. Opening the original does not count, unless this is 0.
     pub haste: Duration,
@@ -88,11 +94,15 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let starts_at_once = is_variant || task.haste.is_zero();
     starts_at_once.then(|| watch_cpu_time(task.haste)).transpose()?;
     let opened = Source::read(path, Some(file)).and_then(|read| {
-        let original =
-            task.steps.clone().map_or(Ok(read.clone()), |steps| read.with_steps(steps))?;
+        let whole = task.steps.clone().map_or(Ok(read.clone()), |steps| read.with_steps(steps))?;
+        let original = if task.is_cut { task.open_tail(&whole)? } else { whole };
         let source = if is_variant { original.with_first_axis_freed()? } else { original.clone() };
         // A variant must not cost the model its engine, which might compile it for one row only.
-        Ok((task.open(engine, &source, if is_variant { 2 } else { 1 })?, source, original))
+        let (mut context, signature) = task.open(engine, &source, if is_variant { 2 } else { 1 })?;
+        if task.checks_answers {
+            check_answers(&source, &mut *context, &signature)?;
+        }
+        Ok(((context, signature), source, original))
     });
     let refusal = opened.as_ref().map(drop).map_err(|error| error.message().to_owned());
     child::report(&Report::Opened(refusal))?;
@@ -129,6 +139,16 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
         Some(Sample { at, took: context.warm_up(&inputs, signature.outputs.len())? })
     });
     Ok(child::report(&Report::Sample(sample))?)
+}
+
+/// Of a program that someone else has compiled, with any precision.
+fn check_answers(source: &Source, program: &mut dyn Context, signature: &Signature) -> Result<()> {
+    let layouts: Vec<_> = signature.inputs.iter().filter_map(|it| it.layout(|_, _| None)).collect();
+    let reference = Reference::open(source, Precision::Bf16)?.ok().filter(|it| it.fits(signature));
+    let verdict = reference.map(|mut it| it.judge(program, &layouts)).transpose()?;
+    verdict.and_then(|it| it.objection()).map_or(Ok(()), |objection| {
+        fail!(ModelError, "{objection}; load its ONNX file, or set check_answers = false")
+    })
 }
 
 /// By CPU time, so that a busy machine changes no outcome.
@@ -173,6 +193,13 @@ impl Checks {
 }
 
 impl Task {
+    /// Gives the body.
+    fn open_tail(&self, whole: &Source) -> Result<Source> {
+        let (cut, session) = (whole.cut()?, self.checks.session.clone());
+        Engine::CPU.load(&Source::Onnx(cut.tail), None, Options { session, ..Options::default() })?;
+        Ok(Source::Onnx(cut.body))
+    }
+
     /// Fails if the engine can take no input of any size that we try, with `rows` on a free first axis.
     fn open(&self, on: Engine, of: &Source, rows: usize) -> Result<(Box<dyn Context>, Signature)> {
         let address = on.api.zip(self.pci.clone()).map(|(api, pci)| Address { api, pci });

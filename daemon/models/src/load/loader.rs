@@ -297,7 +297,7 @@ impl Loader {
             let stopped =
                 error!(NotFound, "model {name:?} has been unloaded, which stopped its runs");
             let engine = replaced.0.as_ref().and_then(Served::engine).filter(|it| !it.is_asleep());
-            engine.inspect(|model| model.runner.drain(TIME_TO_FINISH, &stopped));
+            engine.inspect(|model| model.drain(TIME_TO_FINISH, &stopped));
             drop(replaced);
             return_freed_memory();
             tracing::info!(model = name, "unloaded");

@@ -74,10 +74,10 @@ pub fn read(models: &Models, origin: &Origin) -> Result<Read> {
     let (source, folder) = origin.read(&models.services.scratch).map_err(explain)?;
     let (contents, decision) =
         (Contents::new(&source, read_at)?, decide(choice, source.clone(), &settings)?);
-    let (digest, listing) = (decision.source.digest()?, origin.listing.clone());
+    let (digest, listing) = (decision.whole().digest()?, origin.listing.clone());
     let identity = Identity { digest, engine: decision.engine.name, settings, listing };
     check_identity(models, origin, &identity)?;
-    let candidate = Candidate { origin: origin.holding(&decision.source), identity, folder };
+    let candidate = Candidate { origin: origin.holding(&decision.whole()), identity, folder };
     let stamps = Stamps::new(&source, read_at).map(|stamps| (stamps, choice));
     Ok(Read { candidate, decision, stamps, contents })
 }
@@ -140,12 +140,12 @@ fn copy_weights(
     decision: &mut Decision,
     folder: &mut Option<PrivateFolder>,
 ) -> Result<()> {
-    if let (Source::Onnx(model), None) = (&decision.source, &folder)
-        && decision.source.has_external_weights()
+    if let (whole @ Source::Onnx(model), None) = (&decision.whole(), &folder)
+        && whole.has_external_weights()
         && (model.facts.external.has_nested_tensors || decision.is_to_compile())
     {
-        decision.source =
-            folder.insert(PrivateFolder::new(&models.services.scratch)?).copy(model)?;
+        let folder = folder.insert(PrivateFolder::new(&models.services.scratch)?);
+        decision.move_to(folder.copy(model)?)?;
     }
     Ok(())
 }

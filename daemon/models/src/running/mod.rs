@@ -3,5 +3,6 @@
 mod model;
 pub mod model_warmup;
 mod reshape;
+mod tail;
 
 pub use self::model::{Candidate, Identity, Model, Start, open_instances, replaced};

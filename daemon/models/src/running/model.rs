@@ -17,10 +17,12 @@ use pillion_runtime::gpu_load::Reservation;
 use pillion_runtime::observe::{Meter, ModelStatus};
 use pillion_runtime::programs::{Fallbacks, ProgramTable};
 use pillion_runtime::request::Shared;
+use pillion_runtime::tail::Tail;
 use pillion_runtime::{alarm, gpu_load};
 use pillion_tensor::signature::{Port, Signature, fingerprint};
 
 use super::reshape::Reshaping;
+use super::tail;
 use crate::backends::Engine;
 use crate::compile::{Builder, BuilderThread, Recipe};
 use crate::files::{PrivateFolder, Source, Stamps};
@@ -38,6 +40,8 @@ pub struct Model {
     /// Empty unless they are on the CPU, and share their weights.
     instances: Vec<Instance>,
     pub runner: Runner,
+    /// Present if `runner` has only the body of its graph.
+    tail: Option<Arc<Tail>>,
     reshaping: Option<Arc<Reshaping>>,
     builder: Option<BuilderThread>,
     folder: Option<PrivateFolder>,
@@ -111,7 +115,7 @@ impl Model {
         Services { devices, cache, .. }: &Services,
         on_change: Box<dyn Fn() + Send>,
     ) -> Result<Self> {
-        let Inspected { decision, settings, listing, results } = inspected;
+        let Inspected { decision, settings, listing, results, .. } = inspected;
         let (Decision { source, engine, .. }, fingerprint) = (decision, identity.fingerprint());
         if instances.is_empty() {
             (instances, reservations) = open_instances(inspected)?;
@@ -119,7 +123,8 @@ impl Model {
         let plan = inspected.plan(instances[0].model.signature())?;
         let mut info = inspected.describe(name.clone(), &plan);
         info.fingerprint = fingerprint;
-        let reshape = |it: &Arc<Listing>| Reshaping::new(&it.config, &plan.signature, devices);
+        let outer = inspected.outer_signature(&plan);
+        let reshape = |it: &Arc<Listing>| Reshaping::new(&it.config, outer, devices);
         let reshaping = listing.as_ref().map(reshape).transpose()?.flatten();
         if let Some(Reshaping { outer, .. }) = reshaping.as_deref() {
             info.inputs = outer.inputs.iter().map(Port::spec).collect();
@@ -176,12 +181,14 @@ impl Model {
             (settings.run_timeout.or(Some(RUN_TIMEOUT)), is_tuned && settings.instances.is_none());
         let label =
             Label { name, fingerprint, max_wait, latency_target, run_timeout, threads, is_elastic };
+        let tail = tail::start(inspected, &label, devices)?;
         let engines = Engines { instances: instances.clone(), fallbacks, sample, reopen, meters };
         Ok(Self {
             runner: Runner::start(engines, plan, label, devices)?,
             instances: if is_on_cpu { instances } else { Vec::new() },
             check: None,
             known_files: Vec::new(),
+            tail,
             reshaping,
             builder,
             folder,
@@ -276,15 +283,31 @@ impl Model {
 
     /// As its callers see it.
     pub fn signature(&self) -> &Arc<Signature> {
-        self.reshaping.as_ref().map_or(&self.runner.plan().signature, |it| &it.outer)
+        self.reshaping.as_ref().map_or(self.own_signature(), |it| &it.outer)
+    }
+
+    /// As its file has it.
+    fn own_signature(&self) -> &Arc<Signature> {
+        self.tail.as_ref().map_or(&self.runner.plan().signature, |it| &it.signature)
     }
 
     /// Gives the poll group of the threads that will run it.
     pub fn submit(&self, request: Shared, done: &mut Completions) -> &Arc<PollGroup> {
-        match &self.reshaping {
-            Some(reshaping) => reshaping.submit(request, &self.runner, done),
-            None => self.runner.submit(request, done),
+        let request = match &self.reshaping {
+            Some(reshaping) => reshaping.translate(request, self.own_signature(), done),
+            None => Some(request),
+        };
+        match (request, &self.tail) {
+            (None, _) => self.runner.poll_group(),
+            (Some(request), Some(tail)) => tail.submit(request, &self.runner, done),
+            (Some(request), None) => self.runner.submit(request, done),
         }
+    }
+
+    /// As [`Runner::drain`].
+    pub fn drain(&self, patience: Duration, reason: &Error) {
+        self.runner.drain(patience, reason);
+        self.tail.iter().for_each(|tail| tail.drain(patience, reason));
     }
 
     /// Present if each shape needs a compiled program.
@@ -296,8 +319,11 @@ impl Model {
     pub fn memory_bytes(&self) -> usize {
         let programs = self.programs().map(|it| it.bytes().unwrap_or(0).max(self.weight_bytes));
         let counts = self.instances.first().and_then(|it| it.model.thread_counts());
+        // A program on a GPU keeps its weights on the host too.
+        let on_gpu = self.programs().filter(|_| !self.status.devices.is_empty());
+        let on_host = on_gpu.map_or(0, |it| it.all().len()) * self.weight_bytes;
         self.weight_bytes * counts.map_or(self.weight_copies, |it| it.copies())
-            + programs.unwrap_or(0) * self.status.instances
+            + (programs.unwrap_or(0) + on_host) * self.status.instances
     }
 
     pub fn status(&self) -> ModelStatus {

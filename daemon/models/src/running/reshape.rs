@@ -7,7 +7,7 @@ use pillion_protocol::{Error, Result, fail};
 use pillion_repository::ports::{self, Stated};
 use pillion_repository::proto::ModelConfig;
 use pillion_runtime::completions::Completions;
-use pillion_runtime::execute::{Devices, PollGroup, Runner};
+use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::Receipt;
 use pillion_runtime::quota::Account;
 use pillion_runtime::request::{
@@ -56,18 +56,18 @@ impl Reshaping {
         Ok(is_needed.then(|| Arc::new(Self { outer, inputs, outputs, devices: devices.clone() })))
     }
 
-    pub fn submit<'a>(
+    /// The request for `model` itself. `None` if `request` has failed.
+    pub fn translate(
         self: &Arc<Self>,
         request: Shared,
-        runner: &'a Runner,
+        model: &Arc<Signature>,
         done: &mut Completions,
-    ) -> &'a Arc<PollGroup> {
+    ) -> Option<Shared> {
         let relay = Arc::new(Relay { reshaping: self.clone(), request });
         relay.request.set_control(Arc::<Relay>::downgrade(&relay), done);
-        let inner = relay.inner_request(&runner.plan().signature);
-        let inner = inner.map_err(|error| relay.request.fail(error));
+        let inner = relay.inner_request(model).map_err(|error| relay.request.fail(error));
         relay.release(done);
-        inner.map_or(runner.poll_group(), |request| runner.submit(request, done))
+        inner.ok()
     }
 }
 

@@ -43,7 +43,8 @@ pub fn planned(
     };
     let size = Size::bucket(plan, parts);
     let program = programs.find(&Geometry::new(plan, parts, size).layouts(parts))?;
-    Some(Dispatch { size, fallback: None, program: Some(program) })
+    let dispatch = Dispatch { size, fallback: None, program: Some(program) };
+    programs.obstacle_on(Some(gpu)).is_none().then_some(dispatch)
 }
 
 /// For an engine that takes any shape. A GPU goes by buckets all the same, since each shape needs
@@ -84,11 +85,18 @@ pub fn choose(
         return run(size_on(gpu, plan, parts), None, None);
     };
     let bucket = Size::bucket(plan, parts);
-    let missing = match programs.take(&Geometry::new(plan, parts, bucket).layouts(parts)) {
+    let own = programs.take(&Geometry::new(plan, parts, bucket).layouts(parts));
+    let is_allowed = own.is_err() && programs.fallbacks.are_allowed;
+    let other = is_allowed.then(|| other_bucket(plan, programs, parts)).flatten();
+    // Only after the look-ups, since a GPU is left out just before the first program is added.
+    if let Some(obstacle) = programs.obstacle_on(gpu) {
+        return if fallbacks.cpu.is_some() { on_cpu() } else { Err(obstacle) };
+    }
+    let missing = match own {
         Ok(program) => return run(bucket, None, Some(program)),
         Err(missing) => missing,
     };
-    match other_bucket(plan, programs, parts).filter(|_| programs.fallbacks.are_allowed) {
+    match other {
         Some((size, _)) if runs(parts, size) > 1 => Ok(Route::Split(size.rows)),
         Some((size, program)) => run(size, Some(Fallback::Bucket), Some(program)),
         None if fallbacks.cpu.is_some() => on_cpu(),

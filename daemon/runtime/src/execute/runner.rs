@@ -21,6 +21,7 @@ use super::serve::serve;
 use super::worker::cannot_start;
 use crate::completions::Completions;
 use crate::observe::{Counts, Meter, ReplayStatus};
+use crate::programs::ProgramTable;
 use crate::request::Shared;
 
 /// Dropping it answers every request that it has accepted, and waits for that.
@@ -32,6 +33,7 @@ pub struct Runner {
     /// At least one.
     queues: Vec<Arc<ModelQueue>>,
     threads: Vec<Arc<EngineThreads>>,
+    programs: Option<Arc<ProgramTable>>,
 }
 
 /// What a model's requests run on.
@@ -52,6 +54,7 @@ impl Runner {
     pub fn start(engines: Engines, plan: Plan, label: Label, devices: &Devices) -> Result<Self> {
         let Engines { instances, fallbacks, sample, reopen, meters } = engines;
         let mut runner = Self::new(Arc::new(plan), Arc::new(label));
+        runner.programs.clone_from(&fallbacks.programs);
         for instance in &instances {
             let gpu = instance.gpu;
             let queue = match runner.queues.iter().find(|queue| queue.device.gpu == gpu) {
@@ -111,8 +114,8 @@ impl Runner {
     }
 
     fn new(plan: Arc<Plan>, label: Arc<Label>) -> Self {
-        let (launchers, queues, threads) = Default::default();
-        Self { plan, label, launchers, queues, threads }
+        let (launchers, queues, threads, programs) = Default::default();
+        Self { plan, label, launchers, queues, threads, programs }
     }
 
     fn add_queue(
@@ -142,8 +145,10 @@ impl Runner {
             [only] => only,
             all => {
                 let gpu = request.gpu();
-                let near = all.iter().find(|queue| queue.device.gpu == gpu);
-                near.or_else(|| all.iter().min_by_key(|queue| queue.load())).unwrap_or(&all[0])
+                let obstacle = |gpu| self.programs.as_ref()?.obstacle_on(gpu);
+                let usable = || all.iter().filter(|queue| obstacle(queue.device.gpu).is_none());
+                let near = usable().find(|queue| queue.device.gpu == gpu);
+                near.or_else(|| usable().min_by_key(|queue| queue.load())).unwrap_or(&all[0])
             }
         };
         request.count_in(&queue.meter);

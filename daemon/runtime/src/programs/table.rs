@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
+use pillion_memory::device::Gpu;
 use pillion_protocol::{Error, ErrorKind, Fallback, Result, error, fail};
 use pillion_tensor::Layout;
 
@@ -19,6 +20,8 @@ const PROBLEMS_SHOWN: usize = 8;
 pub struct ProgramTable {
     pub fallbacks: Fallbacks,
     ready: RwLock<Vec<Lease>>,
+    /// The GPUs whose instances have none of them, each with the reason.
+    left_out: RwLock<Vec<(Gpu, Error)>>,
     /// Locked before `ready`.
     state: Mutex<State>,
     /// Wakes [`ProgramTable::next_job`].
@@ -55,6 +58,8 @@ struct State {
     compiles: u64,
     from_cache: u64,
     failure: Option<Error>,
+    /// Why the CPU serves it for good.
+    given_up: Option<Error>,
     is_closed: bool,
 }
 
@@ -109,8 +114,9 @@ impl ProgramTable {
             fail!(InvalidRequest, "MIGraphX takes no empty tensors");
         }
         let mut state = self.state.lock();
+        let end = state.failure.as_ref().or(state.given_up.as_ref());
         // A program is added under this lock.
-        if let Some(outcome) = self.find(inputs).map(Ok).or(state.failure.clone().map(Err)) {
+        if let Some(outcome) = self.find(inputs).map(Ok).or(end.cloned().map(Err)) {
             return outcome;
         }
         self.queued.notify_one();
@@ -196,10 +202,28 @@ impl ProgramTable {
         let (_, at) = idle.min_by_key(|&(since, _)| since)?;
         let program = ready.remove(at);
         drop(ready);
-        while Arc::strong_count(&program) > 1 {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        await_other_leases(&program);
         Some(program)
+    }
+
+    /// From now on it has no programs and asks for none. Gives those that it had, once they are unused.
+    pub fn give_up(&self, why: Error) -> Vec<Lease> {
+        let mut state = self.state.lock();
+        let programs = std::mem::take(&mut *self.ready.write());
+        (state.queue, state.compiling, state.given_up) = (CompileQueue::default(), None, Some(why));
+        drop(state);
+        programs.iter().for_each(await_other_leases);
+        programs
+    }
+
+    /// For a GPU that will get no program. It must come before the first one is added.
+    pub fn leave_out(&self, gpu: Gpu, why: Error) {
+        self.left_out.write().push((gpu, why));
+    }
+
+    /// Why the instances on that GPU have no programs, if the others may.
+    pub fn obstacle_on(&self, gpu: Option<Gpu>) -> Option<Error> {
+        self.left_out.read().iter().find(|it| Some(it.0) == gpu).map(|it| it.1.clone())
     }
 
     pub fn close(&self) {
@@ -248,7 +272,9 @@ impl ProgramTable {
     pub fn status(&self) -> ProgramsStatus {
         let (state, ready) = (self.state.lock(), self.all());
         let shapes = |it: &Lease| it.inputs.iter().map(|layout| layout.shape.to_vec()).collect();
-        let problems = state.queue.iter().filter_map(Job::obstacle).take(PROBLEMS_SHOWN);
+        let left_out = self.left_out.read();
+        let lasting = state.given_up.iter().chain(left_out.iter().map(|(_, why)| why));
+        let problems = lasting.chain(state.queue.iter().filter_map(Job::obstacle));
         ProgramsStatus {
             ready: ready.iter().map(shapes).collect(),
             pending: state.due().count(),
@@ -258,7 +284,7 @@ impl ProgramTable {
             requests_on_other_bucket: self.by_bucket.load(Relaxed),
             requests_on_cpu: self.by_cpu.load(Relaxed),
             shapes_without_program: state.queue.iter().filter(|job| !job.is_planned).count(),
-            problems: problems.map(|error| error.message().to_owned()).collect(),
+            problems: problems.take(PROBLEMS_SHOWN).map(|error| error.message().to_owned()).collect(),
         }
     }
 }
@@ -270,6 +296,12 @@ impl State {
 
     fn is_plan_done(&self) -> bool {
         !self.due().any(|job| job.is_planned)
+    }
+}
+
+fn await_other_leases(program: &Lease) {
+    while Arc::strong_count(program) > 1 {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

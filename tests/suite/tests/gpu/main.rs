@@ -4,9 +4,11 @@
 mod answers;
 mod any_gpu;
 mod cache;
+mod compile_child;
 mod compiling;
 mod cuda;
 mod demo;
+mod detectors;
 mod device_outputs;
 mod faults;
 mod frames;
@@ -17,6 +19,7 @@ mod regions;
 mod saved;
 mod several;
 mod sharing;
+mod verdicts;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
