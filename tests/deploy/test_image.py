@@ -48,6 +48,22 @@ def test_it_serves_a_trained_model_and_keeps_its_cache_in_a_volume(image, models
         docker("exec", daemon, "sh", "-c", 'touch "$PILLION_CACHE_DIR/entry"')
 
 
+def test_a_run_beyond_the_containers_memory_is_refused_and_kills_nobody(image, models):
+    shutil.copy(FIXTURES / "hungry.onnx", models)
+    volume, limits = f"--volume={models}:/models", ("--memory=512m", "--memory-swap=512m")
+    with started(*CONFINED, *limits, volume, image, "serve", "/models") as daemon:
+        containers.wait_until_ready(daemon)
+
+        def infer(floats):
+            np.save(models / "n.npy", np.array([floats]))
+            return docker("exec", daemon, "pillion", "infer", "hungry", "/models/n.npy", check=False)
+
+        assert "the daemon's container has" in infer(2**28).stderr
+        assert infer(2**20).returncode == 0
+        status = json.loads(docker("exec", daemon, "pillion", "status", "--json").stdout)
+        assert status["restarts"] == 0
+
+
 def test_root_in_another_container_is_no_operator_whoever_owns_the_configuration(image, models):
     config = shutil.copy(ROOT / "deploy/pillion.toml", models)
     os.chown(config, 1000, 1000)

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use pillion::LoadOptions;
+use pillion::{Client, LoadOptions};
 use pillion_suite::{Daemon, PATIENCE, eventually, fixture, process};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -17,8 +17,8 @@ const CLIENTS: usize = 32;
 const MODELS: [&str; 3] = ["double", "sum", "lookup"];
 /// What the allocator may keep, in KiB.
 const SLACK: u64 = 8 << 10;
-/// A run of more than this has time for a frozen process to be noticed.
-const LONG: Duration = Duration::from_secs(30);
+/// A soak of more than this has time for the slow accidents, and for a freeze to be noticed.
+const LONG: Duration = Duration::from_secs(60);
 
 struct Soak {
     daemon: Daemon,
@@ -53,9 +53,7 @@ fn soak() {
     if let Ok(seed) = std::env::var("PILLION_SOAK_WORKER") {
         return worker::run(seed.parse().unwrap());
     }
-    let seconds =
-        std::env::var("PILLION_SOAK_SECONDS").map_or(20, |seconds| seconds.parse().unwrap());
-    let time = Duration::from_secs(seconds);
+    let time = time();
     let mut soak = Soak {
         daemon: Daemon::configured(&config(8, false)),
         random: fastrand::Rng::with_seed(1),
@@ -84,11 +82,35 @@ fn soak() {
     );
 }
 
+fn time() -> Duration {
+    let seconds = std::env::var("PILLION_SOAK_SECONDS");
+    Duration::from_secs(seconds.map_or(20, |seconds| seconds.parse().unwrap()))
+}
+
+fn is_long() -> bool {
+    time() > LONG
+}
+
+/// Leaves each model awake, with no budget. Gives the client that loaded them.
+fn wake_all(daemon: &Daemon) -> Client {
+    // A process that is not listening for the file yet would not say that it has taken it.
+    daemon.status();
+    assert!(daemon.reconfigure(&config(8, false)));
+    // This comes after the configuration's loads.
+    let client = daemon.client();
+    for name in MODELS {
+        client.load(fixture(name), &LoadOptions::new().name(name).max_batch(17)).unwrap();
+    }
+    client
+}
+
 /// With `has_budget`, models keep falling asleep and waking.
 fn config(max_batch: u32, has_budget: bool) -> String {
     let table =
         |name| format!("[models.{name}]\npath = {:?}\nmax_batch = {max_batch}\n", fixture(name));
-    format!("{}\n{}", if has_budget { "model_memory = 0" } else { "" }, MODELS.map(table).concat())
+    let budget = if has_budget { "model_memory = 0\n" } else { "" };
+    let further = if is_long() { accidents::SETTINGS } else { "" };
+    format!("{budget}{further}{}", MODELS.map(table).concat())
 }
 
 impl Soak {
@@ -115,7 +137,7 @@ impl Soak {
                 }
                 5..9 => self.reload(),
                 9 => self.have_accident(),
-                _ if with_crashes && time > LONG && self.counts.crashes == 0 => {
+                _ if with_crashes && is_long() && self.counts.crashes == 0 => {
                     accidents::freeze(&self.daemon);
                     self.counts.crashes += 1;
                 }
@@ -152,7 +174,9 @@ impl Soak {
     }
 
     fn have_accident(&mut self) {
-        accidents::ALL[self.counts.accidents % accidents::ALL.len()](&self.daemon);
+        let further = accidents::FURTHER.iter().filter(|_| is_long());
+        let mut all = accidents::ALL.iter().chain(further).cycle();
+        all.nth(self.counts.accidents).unwrap()(&self.daemon);
         self.counts.accidents += 1;
     }
 
@@ -175,12 +199,7 @@ impl Soak {
 
     /// With the same models as at the start, and one client.
     fn level(&mut self) -> Level {
-        assert!(self.daemon.reconfigure(&config(8, false)));
-        // This comes after the configuration's loads, and leaves each model awake.
-        let client = self.daemon.client();
-        for name in MODELS {
-            client.load(fixture(name), &LoadOptions::new().name(name).max_batch(17)).unwrap();
-        }
+        let client = wake_all(&self.daemon);
         eventually("the others have left", || {
             client.status_json().unwrap().matches("\"weight\"").count() == 1
         });
