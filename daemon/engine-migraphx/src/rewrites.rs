@@ -12,10 +12,11 @@ const ENDLESS: f64 = (1 << 30) as f64;
 /// The least that rounds to infinity as a float16.
 const FLOAT16_OVERFLOW: f64 = 65_520.0;
 
-/// MIGraphX goes by the highest opset of any domain, so the others are left out too.
+/// MIGraphX goes by the highest opset of any domain, so those above the standard one go too.
 pub fn apply(facts: &Facts) -> Result<Bytes> {
     let values = Values::new(facts);
-    rewrite::apply(facts, &|node, new| _ = replace(node, &values, new))
+    let rewritten = rewrite::apply(facts, &|node, new| _ = replace(node, &values, new))?;
+    rewrite::without_higher_opsets(rewritten, values.opset)
 }
 
 /// `None` if it stays.

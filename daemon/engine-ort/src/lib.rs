@@ -54,9 +54,8 @@ impl Model for Session {
         &self.signature
     }
 
-    /// A second session would draw the first one's random numbers again.
     fn thread_counts(&self) -> Option<&dyn ThreadCounts> {
-        (self.stream.is_none() && !self.draws).then_some(self)
+        (self.stream.is_none() && self.may_be_copied).then_some(self)
     }
 
     fn has_movable_contexts(&self) -> bool {

@@ -39,7 +39,7 @@ pub struct Session {
     /// It would leave a place for one of these outputs unwritten.
     pub passed_through: HashSet<usize>,
     pub obstacle_to_capture: Option<String>,
-    pub draws: bool,
+    pub may_be_copied: bool,
     pub options: Options,
 }
 
@@ -66,7 +66,7 @@ impl Session {
             signature,
             passed_through: model.facts.passed_through.clone(),
             obstacle_to_capture: model.obstacle_to_capture(),
-            draws: model.facts.draws.is_some(),
+            may_be_copied: model.may_be_copied(),
             options,
         })
     }
@@ -85,7 +85,8 @@ impl Session {
 impl ThreadCounts for Session {
     fn open(&self, model: &OnnxModel, threads: usize) -> Result<()> {
         if self.with_threads(threads).threads != threads {
-            let opened = Opened::new(model, None, &self.options, threads)?;
+            let seeded = model.with_new_seeds()?;
+            let opened = Opened::new(seeded.as_ref().unwrap_or(model), None, &self.options, threads)?;
             self.copies.write().push(opened);
         }
         Ok(())

@@ -92,3 +92,17 @@ fn an_output_may_change_its_shape_with_the_values() {
         assert_eq!(numbers(&run(&mut *context, &input, [1., 0., 0., 1.])), [0., 3.]);
     }
 }
+
+#[test]
+fn a_copy_with_other_threads_does_not_draw_the_same_numbers_again() {
+    let model = OnnxModel::new(ModelFile::open(&fixture("noise")).unwrap()).unwrap();
+    let loaded = OnnxRuntime::Cpu.load(&model, None, Options::default()).unwrap();
+    let mut drawn = std::collections::HashSet::new();
+    for threads in [1, 2, 3] {
+        loaded.thread_counts().unwrap().open(&model, threads).unwrap();
+        let mut context = loaded.clone().context().unwrap();
+        context.set_threads(threads);
+        let outputs = context.run_from_host(&[zeros(&[1, 8])], &[0]).unwrap();
+        assert!(drawn.insert(outputs[0].data.to_vec()));
+    }
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pillion_onnx::frames::{self, FrameSteps};
 use pillion_onnx::proto::Node;
-use pillion_onnx::{Facts, cut, first_axis};
+use pillion_onnx::{Facts, cut, first_axis, rewrite};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::Signature;
 
@@ -52,6 +52,18 @@ impl OnnxModel {
         let (body, tail) = (self.rewritten(|_| Ok(halves.body))?, self.rewritten(|_| Ok(halves.tail))?);
         let original = Original { signature: body.facts.signature.clone(), hasher: self.hasher() };
         Ok(Some((Arc::new(Self { original: Some(original), ..body }), Arc::new(tail))))
+    }
+
+    /// Whether a further session of it can be kept from drawing the first one's random numbers again.
+    pub fn may_be_copied(&self) -> bool {
+        self.facts.draws.is_none() || rewrite::can_be_seeded(&self.facts)
+    }
+
+    /// For such a session. `None` if it draws none.
+    pub fn with_new_seeds(&self) -> Result<Option<Self>> {
+        // A seed is a float32.
+        let seed = |facts: &Facts| rewrite::seed(facts, || fastrand::u32(1..1 << 24) as f32);
+        self.facts.draws.map(|_| self.rewritten(seed)).transpose()
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.

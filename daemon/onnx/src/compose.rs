@@ -11,6 +11,10 @@ pub fn int_attribute(name: &str, value: i64) -> Attribute {
     Attribute { int: Some(value), ..attribute(name, Kind::Int) }
 }
 
+pub fn float_attribute(name: &str, float: f32) -> Attribute {
+    Attribute { float, ..attribute(name, Kind::Float) }
+}
+
 pub fn ints_attribute(name: &str, values: &[i64]) -> Attribute {
     Attribute { ints: values.into(), ..attribute(name, Kind::Ints) }
 }

@@ -8,7 +8,8 @@ use prost::Message;
 use crate::compose;
 pub use crate::compose::{int_attribute, ints_attribute, text_attribute};
 use crate::facts::Facts;
-use crate::proto::{self, Attribute, Node, Tensor, is_standard, tags::*};
+use crate::operators::is_random;
+use crate::proto::{self, Attribute, Node, Tensor, tags::*};
 use crate::wire::{self, Fields};
 
 /// How the name of each value that is added starts.
@@ -49,20 +50,35 @@ impl Replacement {
     }
 }
 
-/// The result names no opset but the standard one.
 pub fn apply(facts: &Facts, rule: Rule<'_>) -> Result<Bytes> {
-    let mut replacement = Replacement::default();
-    let edited = wire::edit(&facts.bytes, |tag, body| match (tag, body) {
-        (MODEL_GRAPH, Some(graph)) => {
-            Ok(Some(Fields::nested(tag, in_graph(&graph, rule, &mut replacement)?)))
-        }
-        (MODEL_OPSETS, Some(opset)) => {
-            let opset: proto::Opset = wire::decode(opset)?;
-            Ok((!is_standard(&opset.domain)).then(Fields::default))
-        }
-        _ => Ok(None),
+    let mut new = Replacement::default();
+    wire::edit_at(&facts.bytes, &[MODEL_GRAPH], &mut |it| in_graph(it, rule, &mut new))?.join()
+}
+
+/// The model without the opsets of other domains that are above `standard`.
+pub fn without_higher_opsets(model: Bytes, standard: i64) -> Result<Bytes> {
+    let edited = wire::edit(&model, |tag, body| {
+        let opset = body.filter(|_| tag == MODEL_OPSETS).map(wire::decode::<proto::Opset>);
+        Ok(opset.transpose()?.filter(|it| it.version > standard).map(|_| Fields::default()))
     });
     edited?.join()
+}
+
+/// Whether [`seed`] reaches all of its random nodes, of which none has a seed yet.
+pub fn can_be_seeded(facts: &Facts) -> bool {
+    let has_others = !facts.model.functions.is_empty() || facts.operators.contains("Dropout");
+    facts.draws == Some("unseeded") && !has_others && !facts.external.has_nested_tensors
+}
+
+/// Gives each random node the next of `seeds`.
+pub fn seed(facts: &Facts, seeds: impl Fn() -> f32) -> Result<Bytes> {
+    apply(facts, &|node, new| {
+        if is_random(&node.op) {
+            let mut node = node.clone();
+            node.attributes.push(compose::float_attribute("seed", seeds()));
+            new.push(node);
+        }
+    })
 }
 
 fn in_graph(graph: &Bytes, rule: Rule<'_>, new: &mut Replacement) -> Result<Fields> {

@@ -342,6 +342,7 @@ impl<T: Clone> Scheduler<T> {
             charged: used,
             requests: present,
             passed_by,
+            has_neighbours: self.recent[1].is_some_and(|(_, at)| now < at + PRESENCE),
             ended: now,
         };
         queue.note_run(measured, &outcome, run.has_failed, run.requests);

@@ -15,6 +15,8 @@ const CLOSE: f64 = 1.25;
 const RAREST_IF_CLOSE: u32 = 16;
 /// What all threads must gain over one. They spin, which takes time from the clients.
 const LEAST_GAIN: f64 = 1.1;
+/// For so many seconds after each batch. Among several clients, that counts against them.
+const SPIN: f64 = 1e-3;
 /// A lone caller's batch that takes more seconds than this gets all threads, with no trial.
 const LONG: f64 = 2e-3;
 /// The mean batches a second that pass such a batch, above which it leaves them one of two cores,
@@ -84,6 +86,8 @@ pub struct Outcome {
     pub requests: usize,
     /// The batches that started meanwhile, if the device has just two cores.
     pub passed_by: u64,
+    /// Whether another client has lately had work on the device.
+    pub has_neighbours: bool,
     pub ended: Instant,
 }
 
@@ -147,11 +151,17 @@ impl ThreadTuner {
 
     pub fn learn(&mut self, outcome: &Outcome) {
         let &Outcome { width, seconds, requests, ended, .. } = outcome;
-        if let Engine::Open(used) = &mut self.engines[width as usize] {
-            *used = Some(ended);
+        let mut spun = 0.0;
+        if let Engine::Open(used) = &mut self.engines[width as usize]
+            && let Some(last) = used.replace(ended)
+            && width == Width::All
+            && outcome.has_neighbours
+        {
+            spun = (ended.duration_since(last).as_secs_f64() - seconds).clamp(0.0, SPIN);
         }
         if self.is_contested() && width == self.wanted() {
-            self.contests[usize::from(self.is_crowded)].learn(outcome);
+            let charged = outcome.charged + spun;
+            self.contests[usize::from(self.is_crowded)].learn(&Outcome { charged, ..*outcome });
         }
         self.seconds += (seconds - self.seconds) * WEIGHT;
         self.requests += (requests.min(MOST_COUNTED) as f64 - self.requests) * WEIGHT;

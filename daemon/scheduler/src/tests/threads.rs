@@ -45,6 +45,21 @@ fn a_long_run_leaves_one_of_two_cores_to_many_short_calls_but_not_to_a_few() {
 }
 
 #[test]
+fn paced_streams_do_without_the_threads_that_would_spin_between_their_calls() {
+    let model = tuned(Model::new(0.3, 0.0, 1), 1.5);
+    for (streams, threads) in [(1, CORES), (16, 1)] {
+        let stream = |at: u64| Client {
+            start: at as u32 * 2 * MS,
+            ..Client::new([1, 1, at, at], 0, Cameras(2 * streams as u32 * MS, 1))
+        };
+        let clients: Vec<_> = (1..=streams).map(stream).collect();
+        let all = &World::with_cores(CORES, &[model], &clients, false, 60).threads[0];
+        let share = all.iter().filter(|&&it| it == threads).count() as f64 / all.len() as f64;
+        assert!(share > 0.85, "{streams} streams: {share}");
+    }
+}
+
+#[test]
 fn weights_hold_whatever_threads_the_models_take() {
     for speedups in [[1.5, 1.5], [4.0, 4.0]] {
         let models = [Model::new(0.3, 0.5, 32), Model::new(0.0, 3.0, 1)];
