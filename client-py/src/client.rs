@@ -43,8 +43,11 @@ impl Client {
         content: Option<&[u8]>,
         name: Option<String>,
         settings: Vec<(String, String)>,
+        is_session: bool,
     ) -> PyResult<Model> {
-        let options = name.into_iter().fold(LoadOptions::new(), LoadOptions::name);
+        let options =
+            if is_session { LoadOptions::new().for_session() } else { LoadOptions::new() };
+        let options = name.into_iter().fold(options, LoadOptions::name);
         let options =
             settings.into_iter().fold(options, |options, (key, value)| options.set(key, value));
         let load = || match content {

@@ -157,6 +157,11 @@ impl Model {
     }
 
     #[getter]
+    fn stands_for(&self) -> u64 {
+        self.model.info().stands_for()
+    }
+
+    #[getter]
     fn streams(&self) -> bool {
         self.model.info().streams
     }

@@ -17,6 +17,7 @@ use rustix::fs::{MemfdFlags, OFlags, memfd_create};
 pub struct LoadOptions {
     name: Option<String>,
     settings: LiteMap<String, String>,
+    is_session: bool,
 }
 
 /// What a `Load` says, kept so that a later daemon can be told too.
@@ -25,6 +26,7 @@ pub(crate) struct ModelSource {
     file: Option<File>,
     pub name: Option<String>,
     settings: String,
+    is_session: bool,
 }
 
 impl LoadOptions {
@@ -37,6 +39,13 @@ impl LoadOptions {
     /// everyone who loads the same bytes with the same settings, and replaces nothing.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
+    }
+
+    /// For a load with no name that stands in for a session of ONNX Runtime. It may get a model that
+    /// an operator has set up for this file, and otherwise its model goes soon after its last handle.
+    /// [`ModelInfo::stands_for`](crate::ModelInfo::stands_for) then tells the file's content.
+    pub fn for_session(self) -> Self {
+        Self { is_session: true, ..self }
     }
 
     /// The most rows in one batch.
@@ -111,7 +120,8 @@ impl LoadOptions {
     }
 
     fn source_in(&self, path: String, file: Option<File>) -> Arc<ModelSource> {
-        Arc::new(ModelSource { path, file, name: self.name.clone(), settings: self.to_toml() })
+        let (name, settings) = (self.name.clone(), self.to_toml());
+        Arc::new(ModelSource { path, file, name, settings, is_session: self.is_session })
     }
 
     pub(crate) fn to_toml(&self) -> String {
@@ -122,7 +132,7 @@ impl LoadOptions {
 impl ModelSource {
     pub fn of_pipeline(name: &str, definition: &str) -> Arc<Self> {
         let (path, name) = (pillion_protocol::PIPELINE.into(), Some(name.into()));
-        Arc::new(Self { path, file: None, name, settings: definition.into() })
+        Arc::new(Self { path, file: None, name, settings: definition.into(), is_session: false })
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -141,6 +151,7 @@ impl ModelSource {
                 settings: Some(builder.create_string(&self.settings)),
                 if_absent: repeat_of.is_some() && self.name.is_some(),
                 fingerprint: repeat_of.unwrap_or(0),
+                session: self.is_session,
             }
         )
     }

@@ -756,10 +756,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 30;
+pub const ENUM_MAX_BODY: u8 = 31;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 31] = [
+pub const ENUM_VALUES_BODY: [Body; 32] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -791,6 +791,7 @@ pub const ENUM_VALUES_BODY: [Body; 31] = [
   Body::NeedRoom,
   Body::Keep,
   Body::Swapped,
+  Body::ReleaseModel,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -829,9 +830,10 @@ impl Body {
   pub const NeedRoom: Self = Self(28);
   pub const Keep: Self = Self(29);
   pub const Swapped: Self = Self(30);
+  pub const ReleaseModel: Self = Self(31);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 30;
+  pub const ENUM_MAX: u8 = 31;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -864,6 +866,7 @@ impl Body {
     Self::NeedRoom,
     Self::Keep,
     Self::Swapped,
+    Self::ReleaseModel,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -899,6 +902,7 @@ impl Body {
       Self::NeedRoom => Some("NeedRoom"),
       Self::Keep => Some("Keep"),
       Self::Swapped => Some("Swapped"),
+      Self::ReleaseModel => Some("ReleaseModel"),
       _ => None,
     }
   }
@@ -1816,6 +1820,7 @@ impl<'a> Load<'a> {
   pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 8;
   pub const VT_IF_ABSENT: ::flatbuffers::VOffsetT = 10;
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1831,6 +1836,7 @@ impl<'a> Load<'a> {
     if let Some(x) = args.settings { builder.add_settings(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_session(args.session);
     builder.add_if_absent(args.if_absent);
     builder.finish()
   }
@@ -1876,6 +1882,15 @@ impl<'a> Load<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Load::VT_FINGERPRINT, Some(0)).unwrap()}
   }
+  /// With no name: it stands in for a session of ONNX Runtime. An operator's model of this content may
+  /// be the reply, and a model that only such loads asked for goes after its last `ReleaseModel`.
+  #[inline]
+  pub fn session(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Load::VT_SESSION, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Load<'_> {
@@ -1889,6 +1904,7 @@ impl ::flatbuffers::Verifiable for Load<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("settings", Self::VT_SETTINGS, false)?
      .visit_field::<bool>("if_absent", Self::VT_IF_ABSENT, false)?
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
+     .visit_field::<bool>("session", Self::VT_SESSION, false)?
      .finish();
     Ok(())
   }
@@ -1899,6 +1915,7 @@ pub struct LoadArgs<'a> {
     pub settings: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub if_absent: bool,
     pub fingerprint: u64,
+    pub session: bool,
 }
 impl<'a> Default for LoadArgs<'a> {
   #[inline]
@@ -1909,6 +1926,7 @@ impl<'a> Default for LoadArgs<'a> {
       settings: None,
       if_absent: false,
       fingerprint: 0,
+      session: false,
     }
   }
 }
@@ -1939,6 +1957,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LoadBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Load::VT_FINGERPRINT, fingerprint, 0);
   }
   #[inline]
+  pub fn add_session(&mut self, session: bool) {
+    self.fbb_.push_slot::<bool>(Load::VT_SESSION, session, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LoadBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     LoadBuilder {
@@ -1962,6 +1984,7 @@ impl ::core::fmt::Debug for Load<'_> {
       ds.field("settings", &self.settings());
       ds.field("if_absent", &self.if_absent());
       ds.field("fingerprint", &self.fingerprint());
+      ds.field("session", &self.session());
       ds.finish()
   }
 }
@@ -4100,6 +4123,104 @@ impl ::core::fmt::Debug for Repeat<'_> {
       ds.finish()
   }
 }
+pub enum ReleaseModelOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has no reply. The client no longer uses the model that a `ModelInfo` of this name told it of.
+pub struct ReleaseModel<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReleaseModel<'a> {
+  type Inner = ReleaseModel<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReleaseModel<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReleaseModel { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReleaseModelArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReleaseModel<'bldr>> {
+    let mut builder = ReleaseModelBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReleaseModel::VT_NAME, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReleaseModel<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReleaseModelArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReleaseModelArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReleaseModelArgs {
+      name: None, // required field
+    }
+  }
+}
+
+pub struct ReleaseModelBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReleaseModelBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReleaseModel::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReleaseModelBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReleaseModelBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReleaseModel<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReleaseModel::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReleaseModel<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReleaseModel");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
 pub enum ForgetOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5031,6 +5152,7 @@ impl<'a> ModelInfo<'a> {
   }
   /// From an ONNX file: producer_name, graph_name, graph_description, domain, description, version;
   /// and if it draws random numbers, draws: "seeded" if a node has its own seed, or else "unseeded".
+  /// If an operator's model answers a session's load, stands_for: the fingerprint of what it sent.
   #[inline]
   pub fn properties(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>> {
     // Safety:
@@ -7219,6 +7341,21 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_release_model(&self) -> Option<ReleaseModel<'a>> {
+    if self.body_type() == Body::ReleaseModel {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReleaseModel::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -7260,6 +7397,7 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::NeedRoom => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NeedRoom>>("Body::NeedRoom", pos),
           Body::Keep => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keep>>("Body::Keep", pos),
           Body::Swapped => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Swapped>>("Body::Swapped", pos),
+          Body::ReleaseModel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReleaseModel>>("Body::ReleaseModel", pos),
           _ => Ok(()),
         }
      })?
@@ -7540,6 +7678,13 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::Swapped => {
           if let Some(x) = self.body_as_swapped() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReleaseModel => {
+          if let Some(x) = self.body_as_release_model() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -42,3 +42,5 @@ pub const FIRST_GRANTED_REGION: u64 = 1 << 63;
 
 /// The `path` of a `Load` whose `settings` define a pipeline.
 pub const PIPELINE: &str = "builtin:pipeline";
+/// The property behind [`ModelInfo::stands_for`].
+pub const STANDS_FOR: &str = "stands_for";

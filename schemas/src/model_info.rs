@@ -44,6 +44,13 @@ pub struct ModelInfo {
 }
 
 impl ModelInfo {
+    /// The fingerprint of the file that was loaded. It is the model's own, unless an operator has
+    /// that file's sessions follow another.
+    pub fn stands_for(&self) -> u64 {
+        let given = self.properties.iter().find(|(key, _)| key == crate::STANDS_FOR);
+        given.and_then(|(_, value)| value.parse().ok()).unwrap_or(self.fingerprint)
+    }
+
     /// What a client that has heard this sends as `last_seen`.
     #[doc(hidden)]
     pub fn seen(&self) -> impl Iterator<Item = u64> {

@@ -4,7 +4,7 @@ import json
 import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -86,10 +86,19 @@ class Client:
             served = Model(self, self._native.load_pipeline(name or model.name, definition))
             served._members = tuple(model._models)
             return served
-        encoded = _settings.encode(settings)
+        return self._load_file(model, name, settings, is_session=False)
+
+    def _load_file(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        name: str | None,
+        settings: Mapping[str, Any],
+        is_session: bool,
+    ) -> Model:
+        how = name, _settings.encode(settings), is_session
         if isinstance(model, (bytes, bytearray, memoryview)):
-            return Model(self, self._native.load("model.onnx", bytes(model), name, encoded))
-        return Model(self, self._native.load(model, None, name, encoded))
+            return Model(self, self._native.load("model.onnx", bytes(model), *how))
+        return Model(self, self._native.load(model, None, *how))
 
     def unload(self, name: str) -> None:
         """Removes a model for every client, once the requests that it has accepted are answered."""

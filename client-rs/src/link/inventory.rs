@@ -89,11 +89,13 @@ impl Inventory {
         }
     }
 
-    pub(super) fn drop_claim_to_model(&mut self, id: u64) {
-        if let Some(model) = self.models.get_mut(&id) {
-            model.claims -= 1;
-            self.prune(id);
-        }
+    /// Gives its name, if that was the last claim to any model of that name.
+    pub(super) fn drop_claim_to_model(&mut self, id: u64) -> Option<String> {
+        let model = self.models.get_mut(&id)?;
+        model.claims -= 1;
+        let name = (model.claims == 0).then(|| model.name.clone());
+        self.prune(id);
+        name.filter(|name| self.models.values().all(|it| it.claims == 0 || it.name != *name))
     }
 
     /// From now on, the model is only looked for under its name.

@@ -238,7 +238,18 @@ impl Outbox {
     /// Ends one claim to a region or a model.
     pub(super) fn remove(&mut self, id: u64) {
         if self.inventory.regions.remove(&id).is_none() {
-            return self.inventory.drop_claim_to_model(id);
+            if let Some(name) = self.inventory.drop_claim_to_model(id)
+                && let Some(writer) = self.greeted_writer()
+            {
+                writer.notify(|it| {
+                    body!(
+                        it,
+                        ReleaseModel,
+                        ReleaseModelArgs { name: Some(it.create_string(&name)) }
+                    )
+                });
+            }
+            return;
         }
         let granted_as = self.writer.as_mut().and_then(|writer| writer.grants.0.remove(&id));
         if self.inventory.missing.remove(&id).is_none() && granted_as.is_none() {

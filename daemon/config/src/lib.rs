@@ -66,6 +66,9 @@ pub struct Config {
     pub slice: Option<Duration>,
     #[serde(deserialize_with = "values::size")]
     pub model_memory: Option<ByteSize>,
+    /// How long a model stays after its last session.
+    #[serde(deserialize_with = "values::time")]
+    pub session_linger: Option<Duration>,
     pub fast_lane: Option<bool>,
     pub metrics: Option<SocketAddr>,
     pub log_format: Option<LogFormat>,

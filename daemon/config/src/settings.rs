@@ -70,6 +70,8 @@ pub struct Settings {
     /// The most that its response cache holds.
     #[serde(deserialize_with = "size")]
     pub cache: Option<ByteSize>,
+    /// Whether the sessions of the model that had its name get this one in its place.
+    pub sessions_follow: bool,
     /// The TOML that [`Settings::parse`] gives these from.
     #[serde(skip)]
     pub text: String,
@@ -103,6 +105,7 @@ impl Default for Settings {
             warm_up: true,
             run_timeout: None,
             cache: None,
+            sessions_follow: false,
             text: String::new(),
         }
     }
@@ -116,6 +119,25 @@ impl Settings {
     /// On a GPU with so much memory. `None` if nothing is to be replayed.
     pub fn graph_memory(&self, of_gpu: usize) -> Option<usize> {
         self.replay.then(|| self.graph_memory.map_or(of_gpu / GRAPHS_SHARE, |size| size.0 as usize))
+    }
+
+    /// For a session's: whether a model with `tuned` gives the same answers, and lacks nothing that
+    /// the session has asked for but what its options imply.
+    pub fn is_served_by(&self, tuned: &Self) -> bool {
+        let deciding = |it: &Self| Self {
+            onnxruntime: it.onnxruntime.clone(),
+            precision: it.precision,
+            exact_integers: it.exact_integers,
+            check_answers: it.check_answers,
+            ..Self::default()
+        };
+        let asked = Self { threads: None, keep_memory: true, text: String::new(), ..self.clone() };
+        asked == deciding(self) && deciding(tuned) == asked
+    }
+
+    /// Those that are set in a load's TOML.
+    pub fn keys_of(text: &str) -> Vec<String> {
+        text.parse::<toml::Table>().into_iter().flatten().map(|(key, _)| key).collect()
     }
 
     /// Those of a `load`.

@@ -34,7 +34,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     Migraphx::Ref.probe()?;
     for line in io::stdin().lines() {
         let (path, shapes): (PathBuf, Vec<_>) = serde_json::from_str(&line?)?;
-        println!("{}", run(&path, &shapes).map_or_else(|why| json!(why.to_string()), |it| json!(it)));
+        println!(
+            "{}",
+            run(&path, &shapes).map_or_else(|why| json!(why.to_string()), |it| json!(it))
+        );
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pillion_engine::OnnxModel;
-use pillion_onnx::integers::{self, Arithmetic};
 use pillion_onnx::Values;
+use pillion_onnx::integers::{self, Arithmetic};
 use pillion_onnx::proto::Node;
 use pillion_protocol::DType;
 
@@ -38,7 +38,8 @@ pub struct Cut {
 /// `None` if MIGraphX can run all of the model, or too little. The same model gives the same cut.
 pub fn cut(whole: &Arc<OnnxModel>) -> Option<Cut> {
     let values = Values::new(&whole.facts);
-    let obstacle = |node: &Node| operators::differs(node, &values).or_else(|| operators::lacks(node));
+    let obstacle =
+        |node: &Node| operators::differs(node, &values).or_else(|| operators::lacks(node));
     let reason = values.nodes().iter().find_map(|node| obstacle(node))?;
     let (body, tail) = whole.cut(|node| obstacle(node).is_some()).ok()??;
     Some(Cut { whole: whole.clone(), body, tail, reason })

@@ -28,7 +28,9 @@ use pillion_tensor::{Layout, memory_error};
 
 pub use self::build::{check_precision, compile_to_file, version};
 use self::context::MigraphxContext;
-pub use self::differences::{Cut, Rounding, check_any_target, check_as_written, check_gpu_model, check_gpu_program, cut};
+pub use self::differences::{
+    Cut, Rounding, check_any_target, check_as_written, check_gpu_model, check_gpu_program, cut,
+};
 use self::instance::Instance;
 use self::library::Library;
 use self::loaded::Loaded;

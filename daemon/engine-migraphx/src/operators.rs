@@ -74,7 +74,10 @@ pub fn differs(node: &Node, values: &Values<'_>) -> Option<String> {
             node.input(2).is_some() && constant(2).is_none_or(|it| it.as_int64() != [0]),
             "ignores the training mode of Dropout",
         ),
-        "ConvTranspose" => when(!node.ints("output_shape").is_empty(), "misplaces the result of a ConvTranspose with `output_shape`"),
+        "ConvTranspose" => when(
+            !node.ints("output_shape").is_empty(),
+            "misplaces the result of a ConvTranspose with `output_shape`",
+        ),
         "ConvInteger" => when(
             node.input(2).or(node.input(3)).is_some(),
             "misreads the zero points of ConvInteger",
@@ -93,13 +96,19 @@ pub fn differs(node: &Node, values: &Values<'_>) -> Option<String> {
             "gives NaN for the Mod of an infinity",
         ),
         "Pad" => when(
-            constant(1).iter().flat_map(|it| it.as_int64()).chain(node.ints("pads").to_vec()).any(|it| it < 0),
+            constant(1)
+                .iter()
+                .flat_map(|it| it.as_int64())
+                .chain(node.ints("pads").to_vec())
+                .any(|it| it < 0),
             "gets the negative lengths of Pad wrong",
         ),
-        "Resize" if values.opset < 11 && node.text("mode").is_none_or(|it| it == b"nearest") => when(
-            constant(1).is_none_or(|scales| scales.as_float32().iter().any(|&it| it < 1.0)),
-            "picks other neighbours when a Resize of opset 10 shrinks",
-        ),
+        "Resize" if values.opset < 11 && node.text("mode").is_none_or(|it| it == b"nearest") => {
+            when(
+                constant(1).is_none_or(|scales| scales.as_float32().iter().any(|&it| it < 1.0)),
+                "picks other neighbours when a Resize of opset 10 shrinks",
+            )
+        }
         "Resize" if !node.ints("axes").is_empty() => Some("ignores `axes` of Resize".into()),
         "Resize" if node.text("keep_aspect_ratio_policy").is_some_and(|it| it != b"stretch") => {
             Some("ignores `keep_aspect_ratio_policy` of Resize".into())

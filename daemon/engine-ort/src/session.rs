@@ -86,7 +86,8 @@ impl ThreadCounts for Session {
     fn open(&self, model: &OnnxModel, threads: usize) -> Result<()> {
         if self.with_threads(threads).threads != threads {
             let seeded = model.with_new_seeds()?;
-            let opened = Opened::new(seeded.as_ref().unwrap_or(model), None, &self.options, threads)?;
+            let opened =
+                Opened::new(seeded.as_ref().unwrap_or(model), None, &self.options, threads)?;
             self.copies.write().push(opened);
         }
         Ok(())

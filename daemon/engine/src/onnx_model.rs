@@ -47,9 +47,13 @@ impl OnnxModel {
     }
 
     /// Its body and its tail, as [`cut::cut`] makes them. The body is a variant, with its digest.
-    pub fn cut(&self, is_for_tail: impl Fn(&Node) -> bool) -> Result<Option<(Arc<Self>, Arc<Self>)>> {
+    pub fn cut(
+        &self,
+        is_for_tail: impl Fn(&Node) -> bool,
+    ) -> Result<Option<(Arc<Self>, Arc<Self>)>> {
         let Some(halves) = cut::cut(&self.facts, is_for_tail)? else { return Ok(None) };
-        let (body, tail) = (self.rewritten(|_| Ok(halves.body))?, self.rewritten(|_| Ok(halves.tail))?);
+        let (body, tail) =
+            (self.rewritten(|_| Ok(halves.body))?, self.rewritten(|_| Ok(halves.tail))?);
         let original = Original { signature: body.facts.signature.clone(), hasher: self.hasher() };
         Ok(Some((Arc::new(Self { original: Some(original), ..body }), Arc::new(tail))))
     }

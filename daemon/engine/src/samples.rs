@@ -46,7 +46,8 @@ pub const NOT_A_NUMBER: Distribution =
 pub fn for_answers(layouts: &[Layout]) -> [Distribution; 3] {
     let integers = if layouts.len() == 1 { (0, 1) } else { (1, 1) };
     let are_pixels = layouts.iter().all(|layout| layout.dtype == DType::UInt8);
-    let ranges = if are_pixels { [(0.0, 255.0); 3] } else { [(0.1, 1.0), (-1.0, 1.0), (-3.0, 3.0)] };
+    let ranges =
+        if are_pixels { [(0.0, 255.0); 3] } else { [(0.1, 1.0), (-1.0, 1.0), (-3.0, 3.0)] };
     ranges.map(|floats| Distribution { floats, integers })
 }
 

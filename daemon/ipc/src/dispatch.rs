@@ -134,6 +134,8 @@ impl Dispatcher {
                 .inspect_err(|_| peer.count_refusal())?;
         } else if let Some(request) = message.body_as_forget() {
             calls.forget(request.call());
+        } else if let Some(request) = message.body_as_release_model() {
+            services.models.release(peer.id, Some(request.name()));
         } else if message.body_as_offer_rings().is_some() {
             self.take_up_rings(descriptor);
         } else if let Some(request) = message.body_as_register_region() {

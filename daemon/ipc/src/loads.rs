@@ -7,12 +7,23 @@ use std::sync::{Arc, Weak};
 
 use pillion_config::{Settings, is_builtin};
 use pillion_models::{Cause, Event, LoadRequest, Models, Origin};
-use pillion_protocol::{Builder, Error, ModelInfo, PIPELINE, Result, fail, wire};
+use pillion_protocol::{Builder, Error, ModelInfo, PIPELINE, Result, error, fail, wire};
 use pillion_runtime::completions::Completions;
+use pillion_runtime::observe::HolderStatus;
 use pillion_runtime::quota::Resource;
 use pillion_runtime::request::{Control, ResponseSink, Ticket};
+use pillion_tensor::about;
 
 use super::peer::Peer;
+
+/// Who is to be told of a model.
+struct Asker {
+    /// Weak, so that a slow load keeps nothing of a client that has left.
+    peer: Weak<Peer>,
+    id: u64,
+    models: Models,
+    is_session: bool,
+}
 
 /// Hears that a load was cancelled, or that its client has left.
 struct LoadControl {
@@ -28,10 +39,11 @@ impl Control for LoadControl {
 }
 
 pub fn find_model(id: u64, name: &str, models: &Models, peer: &Arc<Peer>) -> Result<()> {
-    let (claim, asker) = (peer.account().claim(Resource::Requests, 1)?, Arc::downgrade(peer));
+    let claim = peer.account().claim(Resource::Requests, 1)?;
+    let asker = Asker { peer: Arc::downgrade(peer), id, models: models.clone(), is_session: false };
     let waiter = Box::new(move |info: Result<&ModelInfo>| {
         drop(claim);
-        reply_with_model(&asker, id, info)
+        asker.reply(info)
     });
     models.when_loaded(name, &peer.rights(), waiter);
     Ok(())
@@ -55,7 +67,13 @@ pub fn load_request(
         PIPELINE if request.name().is_none() => fail!(InvalidRequest, "a pipeline needs a name"),
         // It can be long, so the loader reads it.
         PIPELINE => {}
-        _ => drop(Settings::parse(settings)?),
+        // It decides what other users' programs run.
+        _ if Settings::parse(settings)?.sessions_follow => {
+            let name =
+                request.name().ok_or(error!(InvalidRequest, "`sessions_follow` needs a name"))?;
+            rights.check_unload(name, None).map_err(|error| about("`sessions_follow`", error))?;
+        }
+        _ => {}
     }
     let (file, loader) = (descriptor.map(|file| Arc::new(file.into())), Some(peer.credentials()));
     let cause = Cause::Client(rights, peer.account().claim(Resource::Loads, 1)?);
@@ -64,7 +82,8 @@ pub fn load_request(
     let (ticket, task) =
         (Ticket { id, ..Ticket::default() }, Arc::<LoadControl>::downgrade(&control));
     Completions::scope(|done| peer.set_control(ticket, task, done));
-    let peer = Arc::downgrade(peer);
+    let is_session = request.session() && request.name().is_none();
+    let asker = Asker { peer: Arc::downgrade(peer), id, models: models.clone(), is_session };
     Ok(LoadRequest {
         is_abandoned: control.is_abandoned.clone(),
         name: request.name().map(str::to_owned),
@@ -72,6 +91,7 @@ pub fn load_request(
             file,
             loader,
             is_unnamed: request.name().is_none(),
+            is_session,
             is_swap: request.name().is_some() && !request.if_absent(),
             fingerprint: Some(request.fingerprint()).filter(|&it| it != 0),
             ..Origin::new(&path, settings)
@@ -80,18 +100,26 @@ pub fn load_request(
         listener: Box::new(move |event| match event {
             _ if control.is_abandoned.load(Ordering::Relaxed)
                 && matches!(event, Event::Progress(_)) => {}
-            Event::Progress(text) => _ = peer.upgrade().map(|peer| peer.report_progress(id, text)),
-            Event::Done(info) => reply_with_model(&peer, id, info),
+            Event::Progress(text) => {
+                _ = asker.peer.upgrade().map(|peer| peer.report_progress(id, text))
+            }
+            Event::Done(info) => asker.reply(info),
         }),
     })
 }
 
-/// The reference is weak so that a slow load keeps nothing of a client that has left.
-fn reply_with_model(peer: &Weak<Peer>, id: u64, info: Result<&ModelInfo>) {
-    if let Some(peer) = peer.upgrade() {
-        peer.reply(
-            id,
-            info.map(|info| |builder: &mut Builder| wire::ModelInfo::encode(builder, info)),
-        );
+impl Asker {
+    fn reply(&self, info: Result<&ModelInfo>) {
+        let Some(peer) = self.peer.upgrade() else { return };
+        if let Ok(ModelInfo { name: model, .. }) = info {
+            let (name, is_session) = (peer.description.lock().0.name.clone(), self.is_session);
+            self.models.hold(model, HolderStatus { id: peer.id, name, pid: peer.pid, is_session });
+            // Its connection may have ended meanwhile, and released all that it held then.
+            if peer.is_closed() {
+                self.models.release(peer.id, None);
+            }
+        }
+        let encode = |info| move |builder: &mut Builder| wire::ModelInfo::encode(builder, info);
+        peer.reply(self.id, info.map(encode));
     }
 }

@@ -144,6 +144,7 @@ impl Session {
         open.greeting_timer.iter().for_each(JoinHandle::abort);
         self.watcher(&open).remove(peer.as_fd());
         peer.cancel(None, &services.devices);
+        services.models.release(peer.id, None);
         services.clients.remove(peer, open.dispatcher.is_greeted());
     }
 }

@@ -75,7 +75,9 @@ impl Verdict {
     /// Why the program may not serve.
     pub fn objection(&self) -> Option<String> {
         match self {
-            Self::Differs(how) => Some(format!("MIGraphX answers differently from ONNX Runtime: {how}")),
+            Self::Differs(how) => {
+                Some(format!("MIGraphX answers differently from ONNX Runtime: {how}"))
+            }
             Self::Inconclusive(why) => Some(format!("its answers cannot be checked: {why}")),
             Self::Agrees(_) | Self::Unchecked(_) => None,
         }
@@ -84,7 +86,10 @@ impl Verdict {
 
 impl Reference {
     /// `precision` is the one that the program was compiled with.
-    pub fn open(source: &Source, precision: Precision) -> Result<std::result::Result<Self, Verdict>> {
+    pub fn open(
+        source: &Source,
+        precision: Precision,
+    ) -> Result<std::result::Result<Self, Verdict>> {
         let (Source::Onnx(model) | Source::Mxr { twin: Some(model), .. }) = source else {
             return Ok(Err(Verdict::Unchecked("there is no ONNX file to compare with".into())));
         };
@@ -195,7 +200,10 @@ impl Reference {
         for (at, (right, given)) in expected.iter().zip(actual).enumerate() {
             let name = self.signature.outputs[at].name.clone();
             if right.layout != given.layout {
-                return Err(format!("output {name:?} is {}, and not {}", given.layout, right.layout));
+                return Err(format!(
+                    "output {name:?} is {}, and not {}",
+                    given.layout, right.layout
+                ));
             }
             let gap = tolerance.gap(right, given);
             let strays = if self.has_steps { gap.count / STRAYS } else { 0 };
@@ -204,7 +212,8 @@ impl Reference {
                     let inputs = inputs.iter().map(|input| tolerance.disturb(input, random));
                     inputs.collect::<Result<Vec<_>>>().and_then(|inputs| self.run(&inputs))
                 });
-                let natural = disturbed.as_ref().map_or(0, |it| tolerance.gap(right, &it[at]).beyond);
+                let natural =
+                    disturbed.as_ref().map_or(0, |it| tolerance.gap(right, &it[at]).beyond);
                 if gap.beyond > strays + SENSITIVITY * natural {
                     return Err(gap.describe(&name));
                 }
@@ -238,7 +247,8 @@ impl Tolerance {
         let pairs = numbers(expected).into_iter().zip(numbers(actual));
         let pairs: Vec<_> = pairs.filter(|(expected, _)| expected.is_finite()).collect();
         let largest = pairs.iter().map(|pair| pair.0.abs()).fold(0.0, f64::max);
-        let mean_square = pairs.iter().map(|pair| pair.0 * pair.0).sum::<f64>() / pairs.len() as f64;
+        let mean_square =
+            pairs.iter().map(|pair| pair.0 * pair.0).sum::<f64>() / pairs.len() as f64;
         let typical = if self.is_of_largest { largest } else { mean_square.sqrt() };
         let is_float = values::is_float(expected.layout.dtype);
         let allowed = |value: f64| match is_float {

@@ -27,6 +27,10 @@ pub struct Origin {
     pub loader: Option<Credentials>,
     /// Its loader gave no name, so the one that it has says nothing of what it is.
     pub is_unnamed: bool,
+    /// Only sessions have asked for it, so it goes after the last of them.
+    pub is_session: bool,
+    /// The fingerprints of earlier models of its name, whose sessions get this one.
+    pub stands_for: Vec<u64>,
     /// Someone asked for it to take its name, as a `load` or `SIGHUP` does and a start does not.
     /// Only then do handles to another model of that name follow.
     pub is_swap: bool,

@@ -70,7 +70,8 @@ pub fn cut(facts: &Facts, is_for_tail: impl Fn(&Node) -> bool) -> Result<Option<
         let (of_body, of_tail): (Vec<_>, Vec<_>) = outputs.partition(|name| may_cross(name));
         let tail = links.upstream(of_tail.clone(), may_cross);
         let body = links.upstream(of_body.iter().chain(&tail.taken).copied().collect(), |_| false);
-        let fits = facts.signature.inputs.len() + of_body.len() + tail.taken.len() <= limits::TENSORS
+        let fits = facts.signature.inputs.len() + of_body.len() + tail.taken.len()
+            <= limits::TENSORS
             && tail.taken.iter().all(|name| name.len() <= limits::NAME_BYTES);
         let is_worth_it = body.nodes.iter().any(is_heavy) && !tail.nodes.iter().any(is_heavy);
         if fits && is_worth_it && !of_tail.is_empty() {
@@ -172,7 +173,8 @@ impl<'a> Links<'a> {
             half.names.insert(name);
             if is_taken(name) {
                 half.taken.insert(name);
-            } else if let Some(&at) = self.producers.get(name).filter(|&&at| half.nodes.insert(at)) {
+            } else if let Some(&at) = self.producers.get(name).filter(|&&at| half.nodes.insert(at))
+            {
                 wanted.extend(&self.reads[at]);
             }
         }

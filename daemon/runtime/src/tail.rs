@@ -101,7 +101,8 @@ impl Drop for Tail {
     fn drop(&mut self) {
         let mut runner = std::mem::ManuallyDrop::new(self.runner.take());
         runner.iter().for_each(Runner::close);
-        let _ = std::thread::Builder::new().name("unload".into()).spawn(move || drop(runner.take()));
+        let _ =
+            std::thread::Builder::new().name("unload".into()).spawn(move || drop(runner.take()));
     }
 }
 
@@ -149,8 +150,10 @@ impl Relay {
             runner.submit(this.half(TAIL, &runner.plan().signature, urgency)?, done);
             return Ok(());
         }
-        let (so_far, ports) = (std::mem::take(&mut *self.so_far.lock()), &self.tail.signature.outputs);
-        let outputs = self.request.outputs.iter().map(|asked| so_far.value(&ports[asked.index].name));
+        let (so_far, ports) =
+            (std::mem::take(&mut *self.so_far.lock()), &self.tail.signature.outputs);
+        let outputs =
+            self.request.outputs.iter().map(|asked| so_far.value(&ports[asked.index].name));
         let outputs: Few<_> = outputs.collect::<Result<_>>()?;
         self.request.fill(&outputs, so_far.stats, so_far.own_compute_us, Vec::new());
         Ok(())
@@ -171,7 +174,8 @@ impl ResponseSink for Relay {
         let name = self.wanted[ticket.id as usize].get(room.at);
         let is_it = |port: &Port| Some(&port.name) == name;
         let is_read = self.tail.runner().plan().signature.inputs.iter().any(is_it);
-        let mut asked = self.request.outputs.iter().map(|it| &self.tail.signature.outputs[it.index]);
+        let mut asked =
+            self.request.outputs.iter().map(|it| &self.tail.signature.outputs[it.index]);
         if let Some(at) = asked.position(is_it).filter(|_| ticket.id == TAIL || !is_read) {
             return Ok((self.request.place(Room { at, ..room })?.data, Home::Given));
         }

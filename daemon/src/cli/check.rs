@@ -9,8 +9,8 @@ use pillion_runtime::pipeline::Interface;
 
 use super::catalog::{self, Listed};
 use super::compile::{Request, compare, parse_request};
-use super::place::PlaceFlags;
 use super::inspect::{self, Drawing, inspect, show_pipeline, steps_first};
+use super::place::PlaceFlags;
 use super::progress::for_each_model;
 
 #[derive(clap::Args)]
@@ -30,7 +30,9 @@ pub struct Arguments {
     place: PlaceFlags,
 }
 
-pub fn run(Arguments { models, graph, config_only, shape, place }: &Arguments) -> anyhow::Result<()> {
+pub fn run(
+    Arguments { models, graph, config_only, shape, place }: &Arguments,
+) -> anyhow::Result<()> {
     if *config_only || catalog::is_repository(&models.path) {
         if models.settings.pairs().next().is_some() {
             bail!("a repository is taken as it is; put the settings in its configurations");
@@ -43,7 +45,10 @@ pub fn run(Arguments { models, graph, config_only, shape, place }: &Arguments) -
     let mut check = |name: &str, listed: Listed, progress: &mut dyn FnMut(&str)| {
         let (inspected, plan, mut info) = inspect(name, &listed, &config, progress)?;
         known.insert(name.to_owned(), Interface::of(inspected.outer_signature(&plan), false));
-        if inspected.decision.is_to_compile() && inspected.settings.check_answers && *graph == Drawing::Text {
+        if inspected.decision.is_to_compile()
+            && inspected.settings.check_answers
+            && *graph == Drawing::Text
+        {
             info.notes.extend(compare(&inspected, &plan, shape.as_slice(), &cache, progress)?);
         }
         Ok(info)

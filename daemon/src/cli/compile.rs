@@ -68,7 +68,8 @@ fn asked_for(inspected: &Inspected, plan: &Plan, requests: &[Request]) -> Result
         }
         // The body of a model that is cut may take only some of them.
         let is_taken = |port: &Port| plan.signature.inputs.iter().any(|it| it.name == port.name);
-        Ok(plan.padded(ports.iter().zip(layouts).filter(|it| is_taken(it.0)).map(|it| it.1).collect()))
+        Ok(plan
+            .padded(ports.iter().zip(layouts).filter(|it| is_taken(it.0)).map(|it| it.1).collect()))
     });
     Ok(plan.for_all_rows(requests.collect::<Result<_>>()?))
 }
@@ -149,12 +150,16 @@ pub fn compare(
             let lines = outputs.iter().map(|line| printable(&format!("  {line}")));
             return Ok([title].into_iter().chain(lines).collect());
         }
-        Ok(verdict) => verdict.and_then(|it| it.objection()).map(|it| format!("for {shapes}, {it}")),
+        Ok(verdict) => {
+            verdict.and_then(|it| it.objection()).map(|it| format!("for {shapes}, {it}"))
+        }
         Err(error) => Some(error.message().to_owned()),
     };
     match objection {
         Some(objection) if !inspected.decision.is_automatic => fail!(ModelError, "{objection}"),
-        _ => Ok(Vec::from_iter(objection.map(|it| printable(&format!("the CPU would serve it: {it}"))))),
+        _ => Ok(Vec::from_iter(
+            objection.map(|it| printable(&format!("the CPU would serve it: {it}"))),
+        )),
     }
 }
 

@@ -82,6 +82,9 @@ pub struct SettingFlags {
     /// Keeps answers up to this size in all, such as 64MiB [default: none]
     #[arg(long, value_name = "SIZE")]
     cache: Option<String>,
+    /// With true, sessions of the model that had its name get this one instead [default: false]
+    #[arg(long, value_name = "BOOL")]
+    sessions_follow: Option<bool>,
 }
 
 impl SettingFlags {

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use itertools::chain;
-use pillion_protocol::Replay;
+use itertools::{Itertools, chain};
+use pillion_protocol::{Replay, printable};
 use pillion_runtime::observe::{
     ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, Status,
 };
 
 use super::output::{or_dash, print, print_json, say, size, table};
 use super::socket::Socket;
+
+const CLIENTS_SHOWN: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -52,7 +54,14 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         let own = chain!(&model.progress, &model.error, &model.notes, &model.not_batching);
         let programs = model.programs.iter().flat_map(program_notes);
         let replay = model.replay.iter().map(replay_note);
-        let notes = chain!(own.cloned(), programs, model.rare_shapes.clone(), replay);
+        let notes = chain!(
+            source_note(model),
+            use_note(model),
+            own.cloned(),
+            programs,
+            model.rare_shapes.clone(),
+            replay
+        );
         print(notes.map(|note| format!("{}: {note}", model.name)))?;
     }
     say!("")?;
@@ -72,6 +81,23 @@ fn device_row(device: &DeviceStatus) -> Vec<String> {
         size(device.total_bytes),
         device.running_batches.to_string(),
     ]
+}
+
+fn source_note(model: &ModelStatus) -> Option<String> {
+    let path = model.path.as_deref().filter(|path| !path.starts_with("/dev/null/"));
+    let from = path.map(|path| format!("from {}, ", printable(path))).unwrap_or_default();
+    Some(format!("{from}hash {:.12}", model.hash.as_ref()?))
+}
+
+fn use_note(ModelStatus { clients, idle_s, .. }: &ModelStatus) -> Option<String> {
+    let mut names =
+        clients.iter().take(CLIENTS_SHOWN).map(|it| format!("{} ({})", it.name, it.pid));
+    let more = clients.len().checked_sub(CLIENTS_SHOWN).filter(|&more| more > 0);
+    let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
+    let held = (!clients.is_empty()).then(|| format!("held by {}{more}", names.join(", ")));
+    let ago = idle_s.map(|it| humantime::format_duration(Duration::from_secs(it as u64)));
+    Some(chain!(held, ago.map(|it| format!("last used {it} ago"))).join("; "))
+        .filter(|it| !it.is_empty())
 }
 
 fn program_notes(programs: &ProgramsStatus) -> impl Iterator<Item = String> {

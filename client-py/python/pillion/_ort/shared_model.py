@@ -30,6 +30,8 @@ class SharedModel:
             model = self._load(current_client(socket))
         except Unavailable as error:
             model = try_again(error, socket, lambda _: self._load(current_client(socket)), True)
+        # An operator may have it follow other models, but its file must stay the same.
+        self._content = model._native.stands_for
         self._use(model)
 
     def infer(
@@ -64,7 +66,7 @@ class SharedModel:
         self.model, self.run = model, _native.Session(model._native).run
 
     def _load(self, client: Client) -> Model:
-        model = client.load(self.source.original(), **self._settings)
+        model = client._load_file(self.source.original(), None, self._settings, is_session=True)
         # Forks and unloads need `source` anyway, so the client need not hold a second copy.
         model._native.forget_source()
         return model
@@ -77,7 +79,7 @@ class SharedModel:
                 if found._native.fingerprint == self.model._native.fingerprint:
                     return found
         loaded = self._load(client)
-        if loaded._native.fingerprint != self.model._native.fingerprint:
+        if loaded._native.stands_for != self._content:
             raise changed()
         return loaded
 

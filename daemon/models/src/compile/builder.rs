@@ -98,9 +98,10 @@ impl Builder {
                     Err(Failure { error, is_fatal: job.is_planned || smallest.is_none() })
                 }
                 // A shape that only some client sends must not cost the others their model.
-                Err(Stop::Failed(Failure { error, is_fatal })) => {
-                    Err(Failure { error, is_fatal: is_fatal && job.is_planned && smallest.is_none() })
-                }
+                Err(Stop::Failed(Failure { error, is_fatal })) => Err(Failure {
+                    error,
+                    is_fatal: is_fatal && job.is_planned && smallest.is_none(),
+                }),
                 Ok(bytes) => {
                     self.reservations.retain(|_| bytes.is_none());
                     Ok(bytes)
@@ -175,7 +176,8 @@ impl Builder {
     fn leave_out(&mut self, instance: usize, why: &Error) {
         let Some(gpu) = self.instances.remove(instance).gpu else { return };
         let Description { ordinal, architecture, .. } = gpu.description();
-        let why = error!(ModelError, "GPU {ordinal} ({architecture}) is left out: {}", why.message());
+        let why =
+            error!(ModelError, "GPU {ordinal} ({architecture}) is left out: {}", why.message());
         tracing::warn!(model = self.name, "{}", why.message());
         self.table.leave_out(gpu, why);
     }
@@ -271,7 +273,11 @@ fn approved(Built { program, verdict }: Built, inputs: &[Layout]) -> Result<Mxr,
     program.ok_or_else(|| {
         let objection = verdict.as_ref().and_then(Verdict::objection).unwrap_or_default();
         let error = error!(ModelError, "for {}, {objection}", show(inputs));
-        if matches!(verdict, Some(Verdict::Differs(_))) { Stop::WrongAnswers(error) } else { error.into() }
+        if matches!(verdict, Some(Verdict::Differs(_))) {
+            Stop::WrongAnswers(error)
+        } else {
+            error.into()
+        }
     })
 }
 

@@ -77,7 +77,9 @@ pub(super) fn run(
             let read = || Mxr::new(ModelFile::read("compiled.mxr".as_ref(), file)?);
             return Ok(Built { program: is_written.then(read).transpose()?, verdict });
         }
-        Ok(Report::NoMemory(why)) => return Err(error!(Overloaded, "{}: {why}", show(inputs)).into()),
+        Ok(Report::NoMemory(why)) => {
+            return Err(error!(Overloaded, "{}: {why}", show(inputs)).into());
+        }
         Ok(Report::Refused(why)) => (format!("cannot compile for {}: {why}", show(inputs)), false),
         Err(end) => (format!("compiling for {} {end}", show(inputs)), true),
     };
@@ -92,23 +94,29 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     pillion_engine_ort::set_threads(1);
     let report = match ModelFile::read(path, file).and_then(|model| build(&task, &model)) {
         Ok(verdict) => Report::Done(verdict),
-        Err(error) if error.kind() == ErrorKind::Overloaded => Report::NoMemory(error.message().into()),
+        Err(error) if error.kind() == ErrorKind::Overloaded => {
+            Report::NoMemory(error.message().into())
+        }
         Err(error) => Report::Refused(error.message().into()),
     };
     Ok(child::report(&report)?)
 }
 
 fn build(task: &Task, model: &ModelFile) -> Result<Option<Verdict>> {
-    let gpu = task.pci.clone().map(|pci| gpus::find(&Address { api: Api::Hip, pci })).transpose()?;
+    let gpu =
+        task.pci.clone().map(|pci| gpus::find(&Address { api: Api::Hip, pci })).transpose()?;
     let shapes: Vec<_> = task.inputs.iter().map(|(_, shape)| shape.clone()).collect();
     let compile = || migraphx::compile_to_file(model, &shapes, task.options, gpu, &model.file);
     if !task.checks_answers {
         return compile().map(|()| None);
     }
-    let layout = |(code, shape): &(i32, Vec<usize>)| Some(Layout::new(pillion_onnx::dtype_of(*code)?, shape));
+    let layout = |(code, shape): &(i32, Vec<usize>)| {
+        Some(Layout::new(pillion_onnx::dtype_of(*code)?, shape))
+    };
     let layouts: Vec<_> = task.inputs.iter().filter_map(layout).collect();
     // External weights are found only beside a file that is at its path.
-    let at_its_path = || Ok(ModelFile { bytes: model.bytes.clone(), ..ModelFile::open(&model.path)? });
+    let at_its_path =
+        || Ok(ModelFile { bytes: model.bytes.clone(), ..ModelFile::open(&model.path)? });
     let source = Source::of(model.clone()).or_else(|_| at_its_path().and_then(Source::of))?;
     // An uncompiled .mxr file is read from the descriptor that its program is about to overwrite.
     let engine = if gpu.is_some() { Engine::MIGRAPHX } else { Engine::MIGRAPHX_REF };

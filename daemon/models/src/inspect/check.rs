@@ -147,7 +147,9 @@ impl Check {
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
             steps: source.steps().cloned(),
             is_cut: decision.cut.is_some(),
-            checks_answers: settings.check_answers && engine.has_programs && !decision.is_to_compile(),
+            checks_answers: settings.check_answers
+                && engine.has_programs
+                && !decision.is_to_compile(),
             checks,
             haste: Duration::MAX,
         };

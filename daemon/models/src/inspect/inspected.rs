@@ -149,7 +149,9 @@ impl Inspected {
             _ if !self.decision.engine.has_programs || !self.settings.check_answers => None,
             Source::Mxr { twin: None, .. } => Some("there is no ONNX file beside it"),
             Source::Mxr { .. } => Engine::CPU.probe().err().map(|_| "ONNX Runtime is missing"),
-            _ => (!self.results.runs_on_cpu).then_some("ONNX Runtime is missing, or cannot open it"),
+            _ => {
+                (!self.results.runs_on_cpu).then_some("ONNX Runtime is missing, or cannot open it")
+            }
         }
     }
 }

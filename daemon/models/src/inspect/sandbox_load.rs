@@ -9,8 +9,8 @@ use pillion_engine::{Context, Options, SessionOptions, samples};
 use pillion_engine_migraphx::Precision;
 use pillion_onnx::frames::FrameSteps;
 use pillion_onnx::rows::{self, Conditions, Doubt};
-use pillion_protocol::{Result, fail};
 use pillion_protocol::device::Address;
+use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::{Port, Signature};
 use pillion_tensor::{Layout, Padding, check_memory, working_memory};
 use rustix::time::{ClockId, clock_gettime};
@@ -98,7 +98,8 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
         let original = if task.is_cut { task.open_tail(&whole)? } else { whole };
         let source = if is_variant { original.with_first_axis_freed()? } else { original.clone() };
         // A variant must not cost the model its engine, which might compile it for one row only.
-        let (mut context, signature) = task.open(engine, &source, if is_variant { 2 } else { 1 })?;
+        let (mut context, signature) =
+            task.open(engine, &source, if is_variant { 2 } else { 1 })?;
         if task.checks_answers {
             check_answers(&source, &mut *context, &signature)?;
         }
@@ -196,7 +197,11 @@ impl Task {
     /// Gives the body.
     fn open_tail(&self, whole: &Source) -> Result<Source> {
         let (cut, session) = (whole.cut()?, self.checks.session.clone());
-        Engine::CPU.load(&Source::Onnx(cut.tail), None, Options { session, ..Options::default() })?;
+        Engine::CPU.load(
+            &Source::Onnx(cut.tail),
+            None,
+            Options { session, ..Options::default() },
+        )?;
         Ok(Source::Onnx(cut.body))
     }
 

@@ -10,6 +10,7 @@ use super::backlog::{Footprint, check_descriptors};
 use super::heap::return_freed_memory;
 use super::job::{Event, Job, in_background};
 use super::loader::{LOADED_AGAIN, Loader, Pending, Stage, Work};
+use super::sessions;
 use super::steps::{self, Circumstances, Read};
 use crate::files::Source;
 use crate::inspect::Decision;
@@ -75,11 +76,12 @@ impl Loader {
                     table
                         .engine_mut(&info.name)
                         .into_iter()
+                        .filter(|it| it.identity == *identity)
                         .for_each(|it| it.note_file(read.stamps.clone()));
                 }
                 return self.join(pending.requests, same);
             }
-            Ok(None) => self.choose_name(request),
+            Ok(None) => self.choose_name(request, identity),
             Err(error) => Err(error),
         };
         let name = match name {
@@ -114,7 +116,17 @@ impl Loader {
 
     fn join(&mut self, requests: Vec<LoadRequest>, same: Loaded) {
         match same {
-            Loaded::Served(info) => self.finish(requests, &Ok(*info)),
+            Loaded::Served(info) => {
+                let mut table = self.models.table.write();
+                if let Some(model) = table.engine_mut(&info.name)
+                    && keep_for(&requests, model)
+                {
+                    let (origin, engine) = (model.origin.clone(), Some(model.info.engine.clone()));
+                    self.models.services.report_serving(&info.name, &origin, engine);
+                }
+                drop(table);
+                self.finish(requests, &Ok(*info));
+            }
             Loaded::Compiling(at) => self.compiling[at].requests.extend(requests),
             Loaded::Starting(at) => self.working[at].requests.extend(requests),
         }
@@ -160,6 +172,9 @@ impl Loader {
             is_wanted(request, identity, &model.identity, &model.info.name, &model.origin)
         };
         let table = self.models.table.read();
+        if let Some(info) = sessions::find_configured(&table, request, identity) {
+            return Ok(Some(Loaded::Served(Box::new(info))));
+        }
         // One that cannot wake is of no use, whatever it once was.
         let usable =
             table.by_name.values().filter(|it| it.lost().is_none() && !request.is_renewal());
@@ -207,12 +222,16 @@ impl Loader {
     }
 
     /// The request's own, or else one that is free, made of its file's.
-    fn choose_name(&self, request: &mut LoadRequest) -> Result<String> {
+    fn choose_name(&self, request: &mut LoadRequest, identity: &Identity) -> Result<String> {
         if request.name.is_none() {
-            let stem = Source::default_name(request.origin.path());
+            let Origin { is_session, .. } = request.origin;
+            let name_for = if is_session { sessions::name_for } else { Source::default_name };
+            let stem = name_for(request.origin.path());
             let mut table = self.models.table.write();
+            // Unlike a number, it does not depend on what else was loaded first.
+            let hashed = is_session.then(|| format!("{stem}-{:.8}", identity.digest.to_hex()));
             let numbered = (2..).map(|number| format!("{stem}-{number}"));
-            let mut names = std::iter::once(stem.clone()).chain(numbered);
+            let mut names = std::iter::once(stem.clone()).chain(hashed).chain(numbered);
             let name = names.find(|name| !table.by_name.contains_key(name)).unwrap_or_default();
             table.check_room(&name)?;
             request.rights().map(|rights| rights.check_use(&name)).transpose()?;
@@ -237,13 +256,24 @@ impl Loader {
     /// Swaps it in. The load ends once the model before it has answered what it had accepted.
     fn publish(
         &mut self,
-        Pending { name, requests, progress, state: (model, started) }: Pending<(Model, Instant)>,
+        Pending { name, requests, progress, state: (mut model, started) }: Pending<(
+            Model,
+            Instant,
+        )>,
     ) {
+        let is_renewal = requests.iter().all(LoadRequest::is_renewal);
+        // It may have been asked for since its renewal began.
+        if is_renewal && let Some(old) = self.models.table.write().engine_mut(&name) {
+            model.origin.is_session &= old.origin.is_session;
+        }
+        keep_for(&requests, &mut model);
+        let of_swap = if is_renewal { Vec::new() } else { self.succeed(&mut model) };
         let (origin, cache) = (model.origin.clone(), model.identity.settings.cache);
         let served =
             Served::new(Body::Engine(Box::new(model)), cache, &self.models.services.devices);
-        let ((info, replaced), seconds) =
+        let ((mut info, replaced), seconds) =
             (self.serve(served, &origin), started.elapsed().as_secs_f32());
+        info.notes.extend(of_swap);
         tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
         info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
         if replaced.is_empty() {
@@ -358,6 +388,12 @@ impl Loader {
         let had_none = old.and_then(|old| old.engine()?.programs()?.bytes()).is_none();
         pending.state.0.programs().map_or(Readiness::Ready, |it| it.readiness(had_none))
     }
+}
+
+/// A client that is no session expects it to stay. Gives whether that is new.
+fn keep_for(requests: &[LoadRequest], model: &mut Model) -> bool {
+    let is_kept = requests.iter().any(|it| it.rights().is_some() && !it.origin.is_session);
+    is_kept && std::mem::take(&mut model.origin.is_session)
 }
 
 /// Whether a model of this identity, name and origin is what `request` asks for by `wanted`.

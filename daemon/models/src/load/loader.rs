@@ -42,6 +42,8 @@ pub struct Loader {
     pub pythons: Vec<Pending<Python>>,
     /// For each pipeline that is served, what stood behind its steps when it was last checked.
     pub bound: BTreeMap<String, Vec<StepState>>,
+    /// The models of sessions that nobody holds, each with when that was noticed.
+    pub unheld: BTreeMap<String, Instant>,
 }
 
 /// A load that is set aside, so that others go on while it waits.
@@ -292,6 +294,7 @@ impl Loader {
             None => return Err(table.not_found(name, rights)),
         };
         table.remove_if_vacant(name);
+        self.models.holders.take(name, |_| true);
         let name = name.to_owned();
         Ok(move || {
             let stopped =

@@ -7,5 +7,6 @@ mod job;
 mod loader;
 mod pipeline;
 mod python;
+mod sessions;
 mod steps;
 mod thread;

@@ -17,7 +17,8 @@ impl Models {
     pub fn start(services: Services) -> std::io::Result<Self> {
         let (tasks, inbox) = mpsc::channel();
         let (backlog, working, compiling, pipelines, pythons, bound) = Default::default();
-        let models = Self { table: Arc::default(), services: Arc::new(services), tasks };
+        let (table, holders, unheld) = Default::default();
+        let models = Self { table, holders, services: Arc::new(services), tasks };
         let loader = Loader {
             models: models.clone(),
             backlog,
@@ -26,6 +27,7 @@ impl Models {
             pipelines,
             pythons,
             bound,
+            unheld,
         };
         std::thread::Builder::new().name("loader".into()).spawn(move || loader.run(&inbox))?;
         Ok(models)
@@ -56,6 +58,7 @@ impl Loader {
             }
             self.review();
             patience = if budget::make_room(&self.models, 0) { Duration::MAX } else { BUDGET_POLL };
+            patience = patience.min(self.unload_unheld());
         }
     }
 

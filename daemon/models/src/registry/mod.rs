@@ -2,6 +2,7 @@
 
 pub mod budget;
 mod found;
+mod holders;
 mod models;
 mod providers;
 pub mod served;

@@ -1,6 +1,7 @@
 //! The handle that the rest of the daemon has on its models.
 
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use pillion_access::Rights;
@@ -8,10 +9,11 @@ use pillion_config::{Choice, split_version};
 use pillion_protocol::{Result, error, fail};
 use pillion_repository::Metadata;
 use pillion_runtime::endpoint::{Directory, Endpoint};
-use pillion_runtime::observe::{ModelStatus, Quarantine};
+use pillion_runtime::observe::{HolderStatus, ModelStatus, Quarantine};
 use pillion_runtime::quota::Resource;
 
 use super::found::Found;
+use super::holders::Holders;
 use super::served::Served;
 use super::table::{Entry, Table, Waiter};
 use crate::load_request::{Cause, LoadRequest, Task};
@@ -26,6 +28,7 @@ pub struct Models {
     /// A model is only taken out under the write lock, so a request that found it under the read
     /// lock gets into its queue.
     pub(crate) table: Arc<RwLock<Table>>,
+    pub(crate) holders: Arc<Holders>,
     pub(crate) services: Arc<Services>,
     pub(crate) tasks: mpsc::Sender<Task>,
 }
@@ -37,10 +40,22 @@ pub enum ModelState {
 }
 
 impl Models {
-    pub fn configure(&self, engine: Choice, budget: Option<usize>) {
+    pub fn configure(&self, engine: Choice, budget: Option<usize>, session_linger: Duration) {
         let mut table = self.table.write();
-        (table.engine, table.budget) = (engine, budget);
+        (table.engine, table.budget, table.session_linger) = (engine, budget, session_linger);
         let _ = self.send(Task::Review);
+    }
+
+    /// For a connection that has been told of the model. Any lock may be held.
+    pub fn hold(&self, name: &str, holder: HolderStatus) {
+        self.holders.add(name, holder);
+    }
+
+    /// Ends its hold on one model, or on all.
+    pub fn release(&self, connection: u64, name: Option<&str>) {
+        if self.holders.remove(connection, name) {
+            let _ = self.send(Task::Review);
+        }
     }
 
     /// Gives `action` the model, which stays loaded meanwhile. A `fingerprint` of 0 takes any.
@@ -163,7 +178,9 @@ impl Models {
         let (table, quarantine) = (self.table.read(), self.services.access.quarantine());
         let status = |(name, entry): (&String, &Entry)| {
             let mut status = entry.model.as_ref().map(Served::status).unwrap_or_default();
-            status.name = name.clone();
+            (status.name, status.clients) = (name.clone(), self.holders.of(name));
+            let last_use = status.queues.iter().filter_map(|queue| queue.last_active).max();
+            status.idle_s = last_use.map(|it| it.elapsed().as_secs_f64());
             status.progress = entry.progress.clone().or(status.progress);
             status.error = entry.failure.as_ref().map(|error| error.message().to_owned());
             let explains = |it: &Quarantine| status.error.as_ref() == Some(&it.reason);

@@ -33,6 +33,7 @@ pub struct Table {
     /// For models that name none.
     pub engine: Choice,
     pub budget: Option<usize>,
+    pub session_linger: Duration,
     /// The names that the daemon's own providers offer, and how long each may take to start.
     pub own_offers: BTreeMap<String, Duration>,
 }

@@ -246,7 +246,8 @@ impl Model {
     /// From now on it is loaded again from `origin`, which has the same content.
     pub fn adopt(&mut self, origin: &Origin) {
         let (fingerprint, checked) = (self.origin.fingerprint, self.origin.checked.take());
-        self.origin = Origin { fingerprint, checked, ..origin.clone() };
+        let stands_for = std::mem::take(&mut self.origin.stands_for);
+        self.origin = Origin { fingerprint, checked, stands_for, ..origin.clone() };
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -333,6 +334,8 @@ impl Model {
             threads: threads.map(|(threads, _)| threads),
             notes: self.info.notes.clone(),
             path: Some(self.origin.path.to_string_lossy().into_owned()),
+            hash: Some(self.identity.digest.to_string()),
+            settings: Some(self.origin.settings.clone()),
             progress: (self.programs().and_then(ProgramTable::progress))
                 .or(self.check.as_ref().map(|_| "its check goes on in the background".into())),
             programs: self.programs().map(ProgramTable::status),

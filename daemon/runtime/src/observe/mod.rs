@@ -11,6 +11,6 @@ pub use self::meter::{Activity, Counts, Histogram, Meter, Tally, why_not_batchin
 pub use self::names::Names;
 pub use self::records::{Outline, Receipt};
 pub use self::status::{
-    ClientStatus, DeviceStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus, Quarantine,
-    ReplayStatus, RunStatus, Status, Usage,
+    ClientStatus, DeviceStatus, HolderStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus,
+    Quarantine, ReplayStatus, RunStatus, Status, Usage,
 };

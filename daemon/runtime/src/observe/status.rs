@@ -48,6 +48,14 @@ pub struct ModelStatus {
     pub progress: Option<String>,
     pub error: Option<String>,
     pub path: Option<String>,
+    /// BLAKE3, of its file and then of any external weights' hashes.
+    pub hash: Option<String>,
+    /// Those that it was loaded with, as TOML.
+    pub settings: Option<String>,
+    /// The connections that have loaded it or looked it up, and still have that handle.
+    pub clients: Vec<HolderStatus>,
+    /// Since its last request, if it has had any.
+    pub idle_s: Option<f64>,
     pub engine: Option<String>,
     pub inputs: Vec<PortStatus>,
     pub outputs: Vec<PortStatus>,
@@ -83,6 +91,16 @@ pub struct ModelStatus {
     pub activity: Activity,
     /// One for each device that it is on.
     pub queues: Vec<Counts>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HolderStatus {
+    /// As in [`ClientStatus`].
+    pub id: u64,
+    pub name: String,
+    pub pid: u32,
+    pub is_session: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -282,6 +300,7 @@ impl Status {
         self.clients.retain(|client| client.uid == uid);
         let is_own = |id: &u64| self.clients.iter().any(|client| client.id == *id);
         self.running.iter_mut().for_each(|run| run.clients.retain(is_own));
+        self.models.iter_mut().for_each(|model| model.clients.retain(|it| is_own(&it.id)));
         self.names.retain(|name| name.uid == Some(uid));
         self.quarantined.retain(|entry| entry.uid.is_none_or(|other| other == uid));
         self.models.iter_mut().for_each(|model| model.path = None);

@@ -284,7 +284,10 @@ impl ProgramTable {
             requests_on_other_bucket: self.by_bucket.load(Relaxed),
             requests_on_cpu: self.by_cpu.load(Relaxed),
             shapes_without_program: state.queue.iter().filter(|job| !job.is_planned).count(),
-            problems: problems.take(PROBLEMS_SHOWN).map(|error| error.message().to_owned()).collect(),
+            problems: problems
+                .take(PROBLEMS_SHOWN)
+                .map(|error| error.message().to_owned())
+                .collect(),
         }
     }
 }

@@ -32,6 +32,7 @@ use crate::supervise::{
 
 const PINNED_MEMORY: ByteSize = ByteSize::gib(4);
 const SLICE: Duration = Duration::from_millis(10);
+const SESSION_LINGER: Duration = Duration::from_secs(10);
 /// The least idle time after a restart, since a client connects again only with its next call.
 const TIME_TO_RETURN: Duration = Duration::from_secs(60 * 60);
 const READINESS_POLL: Duration = Duration::from_millis(50);
@@ -262,7 +263,9 @@ impl<'a> Child<'a> {
         }
         server.services.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
         let budget = config.model_memory.map(|size| size.0 as usize);
-        server.services.models.configure(engine.or(config.engine).unwrap_or_default(), budget);
+        let engine = engine.or(config.engine).unwrap_or_default();
+        let linger = config.session_linger.unwrap_or(SESSION_LINGER);
+        server.services.models.configure(engine, budget, linger);
         server.services.takes_rings.store(config.fast_lane.unwrap_or(true), Ordering::Relaxed);
         server.services.access.set_rules(rules);
         server.review_rights();

@@ -71,7 +71,8 @@ fn each_programs_weights_count_on_the_host_too() {
     on_stand_ins(one_gpu(), |rig| {
         let daemon = rig.daemon(&[]);
         daemon.load("heavy", compiled(2));
-        let (status, weights) = (daemon.model_status("heavy"), fixture("heavy").metadata().unwrap());
+        let (status, weights) =
+            (daemon.model_status("heavy"), fixture("heavy").metadata().unwrap());
         let on_gpu = status["programs"]["bytes"].as_u64().unwrap();
         assert_eq!(status["memory_bytes"], on_gpu + 2 * weights.len());
     });

@@ -21,7 +21,8 @@ fn three_clients_share_a_batch_of_the_body_and_each_gets_its_own_rows() {
         let (client, model) = daemon.load("detector", compiled(3).set("max_wait", "'60s'"));
         assert_eq!(model.info().engine, "migraphx");
         assert!(notes(&daemon, "detector").contains("its tail runs on the CPU"));
-        let (whole, clients) = (on_cpu(&client, "detector"), [(); 3].map(|()| daemon.open("detector")));
+        let (whole, clients) =
+            (on_cpu(&client, "detector"), [(); 3].map(|()| daemon.open("detector")));
         for _ in 0..6 {
             let images = [(); 3].map(|()| random_floats(&mut random, &IMAGE));
             let submit = |((_, model), x): (&(Client, Model), &Vec<f32>)| {
@@ -49,7 +50,8 @@ fn a_request_of_several_images_on_the_gpu_is_split_for_the_body_and_whole_for_th
         assert_found(&response, &on_cpu(&client, "detector"), &shape, &x);
 
         let expected = floats(&response, "found");
-        let place = OnDevice::empty(&client, rig.gpus()[0], DType::Float32, &[expected.len() / 7, 7]);
+        let place =
+            OnDevice::empty(&client, rig.gpus()[0], DType::Float32, &[expected.len() / 7, 7]);
         model.request().input("x", &images.view).output_into("found", &place.view).infer().unwrap();
         assert_close(&place.read(), &expected);
     });

@@ -23,7 +23,8 @@ fn start(rig: &Rig, cache: &Path) -> Daemon {
 #[test]
 fn one_wrong_program_leaves_the_model_to_the_cpu_and_a_restart_compiles_nothing() {
     on_stand_ins(one_gpu(), |rig| {
-        let (_rule, cache) = (rig.machine().inject(miscompile("rows=several")), TempDir::new().unwrap());
+        let (_rule, cache) =
+            (rig.machine().inject(miscompile("rows=several")), TempDir::new().unwrap());
         for _ in 0..2 {
             let daemon = start(rig, cache.path());
             let (_client, model) = daemon.load("pair", LoadOptions::new().max_batch(4));
@@ -60,7 +61,8 @@ fn the_tolerance_follows_the_precision_and_check_shows_the_gap() {
     on_stand_ins(one_gpu(), |rig| {
         let (_rule, cache) = (rig.machine().inject(miscompile("")), TempDir::new().unwrap());
         let check = |flags: &[&str]| {
-            let mut command = rig.command(&["check", "--cache-dir", cache.path().to_str().unwrap()]);
+            let mut command =
+                rig.command(&["check", "--cache-dir", cache.path().to_str().unwrap()]);
             command.arg(fixture("detector")).args(flags).env("STAND_IN_MISCOMPILED_BY", "0.02");
             let output = command.output().unwrap();
             let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();

@@ -322,3 +322,13 @@ fn a_pipeline_opens_its_steps_to_its_callers_but_not_to_its_loader() {
     let response = model.request().input("x", Input::slice(&[1, 1], &[3_f32])).infer().unwrap();
     assert_eq!(response.get::<f32>("y").unwrap().to_vec(), [6.]);
 }
+
+#[test]
+fn only_an_operator_can_have_sessions_follow_a_model() {
+    let config = "socket_mode = '666'\nusers.4001.load = true";
+    let Some(daemon) = start(config) else { return };
+    let follows = LoadOptions::new().name("m").set("sessions_follow", "true");
+    let refused = connect(&daemon, ALICE).unwrap().load(fixture("double"), &follows);
+    assert_fails(refused, PermissionDenied, &["sessions_follow", "`unload = true`"]);
+    daemon.client().load(fixture("double"), &follows).unwrap();
+}
