@@ -130,8 +130,7 @@ test-crates: setup .venv/.tests
 
 # `make test` runs a sample of these.
 test-operators: setup debug-build .cache/fixtures/.made
-	.venv/bin/pytest $(addprefix tests/python/test_,operators.py migraphx_operators.py row_proof.py) \
-		--all-operators -s
+	.venv/bin/pytest tests/python/test_operators.py tests/python/test_row_proof.py --all-operators -s
 
 # These three take several GB, so CI leaves them out.
 test-dali: setup .cache/fixtures/.made .cache/resnet/.made .cache/dali/.installed

@@ -67,6 +67,7 @@ def resizes():
             if op == "Resize" or factor > 1:
                 nodes = f'y = {op} <mode = "{mode}"> (x, s) # by {factor}\n'
                 yield case(nodes, opset, constants=scales, x=x)
+    yield case('y = Upsample <mode = "linear", scales = [1.0, 1.0, 2.0, 2.0]> (x)', 7, x=x)
     yield case('y = Resize <mode = "linear", antialias = 1> (x, "", s)', 18, "y", scales, x=x)
     scales = {"s": np.array([1, 1, 2, 3], np.float32)}
     yield case('y = Resize <axes = [0, 1, 3, 2]> (x, "", s)', 18, "y", scales, x=x)
@@ -96,9 +97,12 @@ def others():
     yield case("y = Softmax (x)", 11, domains=', "org.example": 13', x=x)
     yield case("y = LogSoftmax (x)", x=100 * x)
     yield case("y = Softplus (x)", x=100 * x)
+    edges = np.float32([-np.inf, np.inf, 0, -3e38])
+    yield case("y = Equal (x, least)", constants={"least": edges[0]}, x=edges)
     yield case("y = Mish (x)", 18, x=100 * x)
     for it in (x, np.abs(x), 0 * x):
-        yield case("y, scale, zero = DynamicQuantizeLinear (x)", 11, "y, scale, zero", x=it)
+        outputs = "y, float scale, uint8 zero"
+        yield case("y, scale, zero = DynamicQuantizeLinear (x)", 11, outputs, x=it)
     yield case("y = ReduceLogSumExp <axes = [1]> (x)", x=100 * x)
     for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
         weights = {"w": floats(1, 2 * gates, 4), "r": floats(1, 2 * gates, 2)}

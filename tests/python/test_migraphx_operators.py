@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import random
 import subprocess
 import warnings
 from pathlib import Path
@@ -18,7 +17,6 @@ from onnx.backend.test.case.node import collect_testcases
 from test_operators import prepare
 
 RUNNER = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/examples/run_on_ref")
-SAMPLE = 200
 # For float16, ONNX Runtime rounds only once.
 TOLERANCES = {2: (1e-2, 1e-3), 4: (2e-3, 1e-5), 8: (2e-3, 1e-5)}
 
@@ -73,12 +71,11 @@ def with_constants(name, model, feeds, expected):
         yield f"{name}, with constants", stored, {first: x}, expected
 
 
-def of_onnx(count):
+def of_onnx():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = sorted(collect_testcases(None), key=lambda case: case.name)
-    random.Random(1).shuffle(cases)
-    prepared = ((case, prepare(case)) for case in cases[:count])
+    prepared = ((case, prepare(case)) for case in cases)
     return [(case.name, case.model, *it) for case, it in prepared if it]
 
 
@@ -88,9 +85,8 @@ def of_our_own():
 
 
 @pytest.mark.parametrize("source", ["onnx", "our own"])
-def test_no_case_differs_in_silence(start, tmp_path, request, source):
-    count = None if request.config.getoption("--all-operators") else SAMPLE
-    cases = of_onnx(count) if source == "onnx" else of_our_own()
+def test_no_case_differs_in_silence(start, tmp_path, source):
+    cases = of_onnx() if source == "onnx" else of_our_own()
     runner, outcomes, silent = Runner(tmp_path), collections.Counter(), []
     daemon = start("--engine", "migraphx-ref", prefix=[MIGRAPHX_RUN])
     with pillion.connect(daemon.socket) as client:
@@ -99,7 +95,8 @@ def test_no_case_differs_in_silence(start, tmp_path, request, source):
                 try:
                     client.load(runner.path, name="case", batch=False, fallback=False)
                     silent.append(name)
-                except pillion.ModelError:
+                except pillion.ModelError as error:
+                    print(" ".join(name.split()), error, sep=": ")
                     outcome = "kept off by the check"
             outcomes[outcome] += 1
     runner.close()
@@ -117,8 +114,9 @@ def test_no_case_differs_in_silence(start, tmp_path, request, source):
         "y = LogSoftmax",
         "y = Softplus",
         "y = Mish",
+        "y = Equal",
         "y = Cast",
-        'y = Upsample <mode = "linear">',
+        "y = Upsample",
         "DynamicQuantizeLinear",
     ],
 )

@@ -78,6 +78,12 @@ pub fn differs(node: &Node, values: &Values<'_>) -> Option<String> {
             !node.ints("output_shape").is_empty(),
             "misplaces the result of a ConvTranspose with `output_shape`",
         ),
+        "Equal" => when(
+            node.inputs.iter().any(|name| values.float(name).is_some_and(f64::is_infinite))
+                && (node.inputs.iter().filter_map(|name| values.producer(name)))
+                    .any(|it| is_among(&it.op, "ReduceMax ReduceMin")),
+            "never gives an infinity from ReduceMax or ReduceMin, which the model tests for",
+        ),
         "ConvInteger" => when(
             node.input(2).or(node.input(3)).is_some(),
             "misreads the zero points of ConvInteger",

@@ -33,14 +33,25 @@ fn replace(node: &Node, values: &Values<'_>, new: &mut Replacement) -> Option<()
             return Some(());
         }
         "Resize" | "Upsample" if opset < 11 => {
-            let mut node = node.clone();
+            let mut node = Node { op: "Resize".into(), ..node.clone() };
+            let scales = node.attributes.extract_if(.., |it| it.name == "scales");
+            node.inputs.extend(scales.map(|scales| new.floats(&scales.floats)));
             node.attributes.push(text_attribute("coordinate_transformation_mode", "asymmetric"));
             node.attributes.push(text_attribute("nearest_mode", "floor"));
             new.push(node);
             return Some(());
         }
-        "Cast" => cast(node, values, new)?,
+        "Cast" | "CastLike" => cast(node, values, new)?,
         "Softmax" | "LogSoftmax" => softmax(node, opset, new)?,
+        // On `ref`, no infinity equals another.
+        "Equal" => {
+            let infinity = values.float(node.input(1)?).filter(|it| it.is_infinite())?;
+            let zero = new.scalar(values.dtype(x?)?, 0.0);
+            let has_its_sign =
+                new.add(if infinity > 0.0 { "Greater" } else { "Less" }, &[x?, &zero], &[]);
+            let is_infinite = new.add("IsInf", &[x?], &[]);
+            new.add("And", &[&has_its_sign, &is_infinite], &[])
+        }
         "Softplus" => softplus(x?, new),
         "Mish" => {
             let soft = softplus(x?, new);
@@ -69,7 +80,8 @@ fn without_output_padding(node: &Node) -> Option<Node> {
 }
 
 fn cast(node: &Node, values: &Values<'_>, new: &mut Replacement) -> Option<String> {
-    let (x, y, to) = (node.input(0)?, &node.outputs[0], node.cast_type()?);
+    let (x, y) = (node.input(0)?, &node.outputs[0]);
+    let to = node.cast_type().or_else(|| values.dtype(node.input(1)?))?;
     let from = values.dtype(x).filter(|&from| is_float(from))?;
     // Further on in a graph, the largest number does what an infinity would, and a plain cast fuses.
     let tests_it = |it: &&Node| it.op == "IsInf" && it.input(0) == Some(y);
@@ -92,7 +104,7 @@ fn cast(node: &Node, values: &Values<'_>, new: &mut Replacement) -> Option<Strin
         let fits = new.add("Less", &[&size, &limit], &[]);
         let [one, two] = [1.0, 2.0].map(|it| new.scalar(to, it));
         let factor = new.add("Where", &[&fits, &one, &two], &[]);
-        let saturated = new.add("Cast", &[x], &node.attributes);
+        let saturated = new.add("Cast", &[x], &[int_attribute("to", code_of(to)?.into())]);
         Some(new.add("Mul", &[&saturated, &factor], &[]))
     } else {
         None

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use bytes::Bytes;
 use pillion_protocol::{DType, Result, limits};
 use pillion_tensor::signature::{Axis, Port};
+use pillion_tensor::values::is_float;
 use prost::Message;
 
 use crate::facts::Facts;
@@ -62,9 +63,12 @@ pub fn cut(facts: &Facts, is_for_tail: impl Fn(&Node) -> bool) -> Result<Option<
 
     for with_rows in [Some(keeping_rows(facts)?), None] {
         let may_cross = |name: &str| {
+            let dtype = values.dtype(name).filter(|&dtype| dtype != DType::Bytes);
+            // A mask or a class may never change on made-up rows, and the batch check cannot tell then.
+            let is_batched =
+                |names: &HashSet<_>| names.contains(name) && dtype.is_some_and(is_float);
             links.producers.get(name).is_some_and(is_early)
-                && values.dtype(name).is_some_and(|dtype| dtype != DType::Bytes)
-                && with_rows.as_ref().is_none_or(|names| names.contains(name))
+                && with_rows.as_ref().map_or(dtype.is_some(), is_batched)
         };
         let outputs = facts.signature.outputs.iter().map(|port| &*port.name);
         let (of_body, of_tail): (Vec<_>, Vec<_>) = outputs.partition(|name| may_cross(name));

@@ -45,6 +45,12 @@ impl Replacement {
         self.add("Constant", &[], &[compose::value_attribute(tensor)])
     }
 
+    pub fn floats(&mut self, values: &[f32]) -> String {
+        let raw = values.iter().flat_map(|value| value.to_le_bytes());
+        let tensor = Tensor::new(DType::Float32, vec![values.len() as i64], raw);
+        self.add("Constant", &[], &[compose::value_attribute(tensor)])
+    }
+
     pub fn integers(&mut self, values: &[i64]) -> String {
         self.add("Constant", &[], &[compose::value_attribute(compose::integer_list(values))])
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use pillion_protocol::DType;
+use pillion_tensor::values::{decode, is_float};
 
 use crate::facts::Facts;
 use crate::graph::Graph;
@@ -44,6 +45,26 @@ impl<'a> Values<'a> {
     /// Only those of the main graph are found.
     pub fn constant(&self, name: &str) -> Option<&'a proto::Tensor> {
         self.graph.constant(name)
+    }
+
+    /// Of the main graph.
+    pub fn producer(&self, name: &str) -> Option<&'a Node> {
+        self.graph.producers.get(name).copied()
+    }
+
+    /// The value, if it is one stored float, or a cast of one.
+    pub fn float(&self, name: &str) -> Option<f64> {
+        let cast = self.producer(name).filter(|node| is_among(&node.op, "Cast CastLike"));
+        let name = cast.and_then(|node| node.input(0)).unwrap_or(name);
+        let Some(tensor) = self.constant(name) else {
+            return Some(self.producer(name)?.attribute("value_float")?.float.into());
+        };
+        let dtype = tensor.dtype().filter(|&dtype| is_float(dtype))?;
+        let is_one = tensor.dims.iter().all(|&length| length == 1);
+        match tensor.raw_data.as_ref().filter(|_| is_one) {
+            Some(raw) => decode(dtype, raw).first().copied(),
+            None => tensor.float_data.first().filter(|_| is_one).map(|&it| it.into()),
+        }
     }
 
     /// Those of all graphs and functions.
