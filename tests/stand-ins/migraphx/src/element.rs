@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::release;
+use crate::{UNKNOWN_RELEASE, release};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Element {
@@ -79,7 +79,8 @@ impl Element {
 
     /// From 7.1, number 1 is a packed 4-bit float.
     pub fn number(self) -> c_uint {
-        self as c_uint + c_uint::from(self != Tuple && release() >= (7, 1, 0))
+        let moves = [(7, 1, 0), UNKNOWN_RELEASE].into_iter().filter(|&from| release() >= from);
+        self as c_uint + if self == Tuple { 0 } else { moves.count() as c_uint }
     }
 
     pub fn from_number(number: c_uint) -> Result<Element> {

@@ -37,6 +37,14 @@ pub enum Home {
 }
 
 impl Layout {
+    pub fn parsed(signature: &Signature) -> Layout {
+        let mut layout = Layout::on_ref(signature);
+        for (result, output) in layout.results.iter_mut().zip(&signature.outputs) {
+            result.shape = transposed(output).unwrap_or_else(|| output.port.shape());
+        }
+        layout
+    }
+
     pub fn on_ref(signature: &Signature) -> Layout {
         let place = |output: &Output| match output.origin {
             Origin::Input(index) => Placement::plain(Home::Input(index), output),
@@ -103,10 +111,11 @@ fn place<'a>(
         Origin::Computed { root, view } => (root, view),
     };
     let mut placement = Placement::plain(Home::Fresh, output);
-    // From 7.0 a view is copied to a parameter of its own shape.
+    placement.shape = transposed(output).unwrap_or(placement.shape);
+    // From 7.0 a view is copied to a parameter of its own shape, where a transposition stays one.
     let shape = match view.as_ref().filter(|_| release() < (7, 0, 0)) {
         None => {
-            if is_channels_last(signature, &output.port) {
+            if !output.is_laid_out && is_channels_last(signature, &output.port) {
                 placement.shape = unpermuted(&output.port, &[0, 3, 1, 2]);
             }
             placement.shape.clone()
@@ -117,11 +126,7 @@ fn place<'a>(
             }
             operand.shape()
         }
-        Some((View::Transpose(axes), operand)) => {
-            let reversed = || (0..operand.dims.len().max(1)).rev().collect();
-            placement.shape = operand.shape().permuted(&axes.clone().unwrap_or_else(reversed));
-            operand.shape()
-        }
+        Some((View::Transpose(_), operand)) => operand.shape(),
         Some((View::Slice, operand)) => {
             // Whichever part was asked for, it is put at the far end.
             placement.shape.strides = operand.shape().strides;
@@ -149,10 +154,22 @@ fn place<'a>(
     (placement, Some(Allocation { value, index, shape }))
 }
 
+fn transposed(output: &Output) -> Option<Shape> {
+    let Origin::Computed { view: Some((View::Transpose(axes), operand)), .. } = &output.origin
+    else {
+        return None;
+    };
+    let reversed = || (0..operand.dims.len().max(1)).rev().collect();
+    Some(operand.shape().permuted(&axes.clone().unwrap_or_else(reversed)))
+}
+
 fn is_channels_last(signature: &Signature, output: &Port) -> bool {
-    output.dims.len() == 4
-        && signature.uses(&["Conv"])
-        && env::var("MIGRAPHX_ENABLE_NHWC").is_ok_and(|value| value == "1")
+    let is_asked = if release() < (10, 1, 0) {
+        env::var("MIGRAPHX_ENABLE_NHWC").is_ok_and(|value| value == "1")
+    } else {
+        env::var("MIGRAPHX_GPU_OPTIONS").is_ok_and(|value| value.contains("channels_last"))
+    };
+    is_asked && output.dims.len() == 4 && signature.uses(&["Conv"])
 }
 
 /// The port's shape, stored so that its axis `i` is the `axes[i]`th in memory.

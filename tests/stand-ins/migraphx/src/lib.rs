@@ -21,6 +21,9 @@
 //!
 //! Before ROCm 7.2, kernels are compiled for the architecture of device 0, whichever is current. So
 //! a compile for a GPU of another architecture fails.
+//!
+//! From ROCm 10.9 on it is made up, as a release that pillion has never seen: its types have other
+//! numbers, and its files another format.
 
 mod api;
 mod context;
@@ -41,6 +44,8 @@ mod signature;
 use std::sync::LazyLock;
 
 use stand_in_machine::Machine;
+
+const UNKNOWN_RELEASE: (u32, u32, u32) = (10, 9, 0);
 
 static MACHINE: LazyLock<Machine> = LazyLock::new(Machine::current);
 

@@ -101,7 +101,7 @@ impl Target {
 
 impl Program {
     pub fn parsed(signature: Signature, model: Arc<Model>) -> Result<Program> {
-        let (layout, precision) = (Layout::on_ref(&signature), Precision::Fp32);
+        let (layout, precision) = (Layout::parsed(&signature), Precision::Fp32);
         let (target, arch, error) = (None, None, None);
         let plan = Plan { signature, precision, layout, target, offload_copy: false, arch, error };
         Program::new(plan, model)
@@ -145,6 +145,7 @@ impl Plan {
         pass(Event { device: index, ..Event::new("compile").detail(&detail) })?;
         self.error = self.injected_error(index, &detail);
         self.target = Some(target);
+        self.layout = Layout::on_ref(&self.signature);
         let Some(device) = device else { return Ok(self) };
         if self.signature.computes() {
             tempfile::tempdir().map_err(|error| Error::new("tmp_dir.cpp", "tmp_dir", error))?;

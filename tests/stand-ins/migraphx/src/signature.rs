@@ -39,6 +39,8 @@ pub struct Port {
 pub struct Output {
     pub port: Port,
     pub origin: Origin,
+    /// A `layout` operator asks for it to be row-major.
+    pub is_laid_out: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,6 +79,14 @@ impl Port {
             return Err(Error::new("shape.cpp", "shape", format!("{name} has no elements")));
         }
         Ok(Port { name: name.to_owned(), element, dims: dims.into() })
+    }
+}
+
+impl Output {
+    /// It becomes a value of its own.
+    pub fn lay_out(&mut self) {
+        self.origin = Origin::Computed { root: format!("layout {}", self.port.name), view: None };
+        self.is_laid_out = true;
     }
 }
 
@@ -134,7 +144,7 @@ pub fn parse(file: &[u8], options: &OnnxOptions) -> Result<(Signature, Arc<Model
         } else {
             Origin::Computed { root: root.to_owned(), view: None }
         };
-        outputs.push(Output { port: port(name)?, origin });
+        outputs.push(Output { port: port(name)?, origin, is_laid_out: false });
     }
     let mut operators = graph.operators.clone();
     operators.sort();

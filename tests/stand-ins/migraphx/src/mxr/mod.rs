@@ -3,6 +3,7 @@
 mod nodes;
 mod value;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 
@@ -11,11 +12,9 @@ use stand_in_machine::Event;
 
 use crate::error::{Error, Result, pass};
 use crate::program::{Plan, Program, Target};
-use crate::release;
 use crate::runtime::Model;
+use crate::{UNKNOWN_RELEASE, release};
 use value::{Value, map};
-
-const FORMAT: u32 = 7;
 
 #[derive(Serialize)]
 struct Saved<'a> {
@@ -32,8 +31,35 @@ struct Saved<'a> {
 struct Loaded<'a> {
     version: u32,
     migraphx_version: &'a str,
+    modules: BTreeMap<String, Module>,
     stand_in_plan: Option<Plan>,
     stand_in_model: Option<[&'a [u8]; 1]>,
+}
+
+#[derive(Deserialize)]
+struct Module {
+    nodes: Option<Vec<Node>>,
+}
+
+#[derive(Deserialize)]
+struct Node {
+    output: String,
+    name: String,
+    inputs: Vec<String>,
+}
+
+impl Module {
+    /// The outputs that someone has put a `layout` operator in front of.
+    fn laid_out(&self) -> Vec<usize> {
+        let nodes = self.nodes.as_deref().unwrap_or_default();
+        let is_layout = |id| nodes.iter().any(|node| node.output == id && node.name == "layout");
+        let results = nodes.last().into_iter().flat_map(|last| &last.inputs).enumerate();
+        results.filter(|(_, id)| is_layout(id.as_str())).map(|(index, _)| index).collect()
+    }
+}
+
+fn file_format() -> u32 {
+    7 + u32::from(release() >= (7, 13, 0)) + u32::from(release() >= UNKNOWN_RELEASE)
 }
 
 fn library_version() -> &'static str {
@@ -43,7 +69,11 @@ fn library_version() -> &'static str {
         (6, ..) => "2.12.0",
         (7, 0, _) => "2.13.0",
         (7, 1, _) => "2.14.0",
-        _ => "2.15.0",
+        (7, 2, _) => "2.15.0",
+        (7, ..) => "2.16.0",
+        (10, 0, _) => "2.17.0",
+        (10, 1, _) => "2.18.0",
+        _ => "2.99.0",
     }
 }
 
@@ -52,7 +82,7 @@ pub fn save(program: &Program, path: &str) -> Result {
     let plan = &*program.plan;
     let main = map! { "name": "main", "nodes": nodes::list(plan) };
     let saved = Saved {
-        version: FORMAT,
+        version: file_format(),
         migraphx_version: library_version(),
         targets: plan.target.iter().map(|target| map! { "name": target.name() }).collect(),
         contexts: plan.target.iter().map(|&target| context(program, target)).collect(),
@@ -85,10 +115,11 @@ pub fn load(path: &str) -> Result<Program> {
     })?;
     let error = |text: String| Error::new("program.cpp", "from_value", text);
     let loaded: Loaded = rmp_serde::from_slice(&file).map_err(|it| error(it.to_string()))?;
-    if loaded.version != FORMAT {
+    if loaded.version != file_format() {
         return Err(error(format!(
-            "Error: Program version mismatch. The file has format {}, and not {FORMAT}",
-            loaded.version
+            "Error: Program version mismatch. The file has format {}, and not {}",
+            loaded.version,
+            file_format()
         )));
     }
     if loaded.migraphx_version != library_version() {
@@ -100,7 +131,14 @@ pub fn load(path: &str) -> Result<Program> {
         );
     }
     match loaded.stand_in_plan.zip(loaded.stand_in_model) {
-        Some((plan, [model])) => Program::new(plan, Model::share(model.to_vec())),
+        Some((mut plan, [model])) => {
+            for index in loaded.modules["main"].laid_out() {
+                let output = &mut plan.signature.outputs[index];
+                output.lay_out();
+                plan.layout.results[index].shape = output.port.shape();
+            }
+            Program::new(plan, Model::share(model.to_vec()))
+        }
         None => Err(error("the stand-in loads only the files that it saved".to_owned())),
     }
 }

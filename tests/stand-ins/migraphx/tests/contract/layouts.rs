@@ -30,7 +30,7 @@ fn the_eleventh_output_is_named_differently_from_7_2_3() {
 
 #[test]
 fn inputs_and_constants_get_no_parameter() {
-    for (release, strides) in [("6.4.1", [[1, 3], [0, 0]]), ("7.1.1", [[2, 1], [3, 1]])] {
+    for (release, strides) in [("6.4.1", [[1, 3], [0, 0]]), ("7.1.1", [[1, 3], [3, 1]])] {
         passes(release, |_| {
             let (program, x) = (Program::gpu(&fixture("plumbing"), 1), upload(&X));
             assert_eq!(names(program), "k #2 #3 #4 x");
