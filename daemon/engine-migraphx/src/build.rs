@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
@@ -16,9 +17,10 @@ use pillion_tensor::memory_error;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::library::{Library, Owned, call, check, make};
-use super::mxr::Mxr;
+use super::mxr::Header;
 use super::options::{Options, Precision};
-use super::program::{Bindings, Program};
+use super::program::{Bindings, Program, output_shapes};
+use super::row_major;
 
 /// Also loads the HIP runtime that MIGraphX links.
 pub fn check_gpu_target() -> Result<()> {
@@ -39,19 +41,21 @@ pub fn check_precision(precision: Precision, gpu: Option<Gpu>) -> Result<()> {
     Ok(())
 }
 
-/// The library has no call for it, but writes it into what it saves.
 pub fn version() -> Result<&'static str> {
-    static VERSION: OnceLock<String> = OnceLock::new();
-    if let Some(version) = VERSION.get() {
-        return Ok(version);
+    Ok(&empty_program()?.made_by)
+}
+
+/// The library has no call for its version or its file format, but writes both into what it saves.
+pub(super) fn empty_program() -> Result<&'static Header> {
+    static HEADER: OnceLock<Header> = OnceLock::new();
+    if let Some(header) = HEADER.get() {
+        return Ok(header);
     }
     let library = Library::get()?;
-    let file = memfd_create("pillion", MemfdFlags::CLOEXEC).map(File::from);
-    let file = file.map_err(|cause| error!(Overloaded, "cannot make a file in memory: {cause}"))?;
     // SAFETY: the call only fills its first argument.
-    save(&unsafe { make!(library, program_create(), program_destroy) }?, &file)?;
-    let empty = Mxr::new(ModelFile::read("empty.mxr".as_ref(), file)?)?;
-    Ok(VERSION.get_or_init(|| empty.made_by))
+    let empty = unsafe { make!(library, program_create(), program_destroy) }?;
+    let header = Header::read(&save_in_memory(&empty)?)?;
+    Ok(HEADER.get_or_init(|| header))
 }
 
 /// `source` is an ONNX file or an uncompiled .mxr file, and `shapes` are its inputs'.
@@ -88,9 +92,36 @@ pub(super) fn compile(
 ) -> Result<Owned<sys::Program>> {
     let library = Library::get()?;
     let _current = gpu.map(Gpu::enter).transpose().map_err(memory_error)?;
-    let program =
-        if source.is_mxr() { load(&source.file)? } else { parse(library, source, shapes)? };
+    let read = || if source.is_mxr() { load(&source.file) } else { parse(library, source, shapes) };
+    let program = read()?;
     check_precision(options.precision, gpu)?;
+    let Some(ordered) = with_row_major_outputs(&program) else {
+        return lower(program, options, gpu);
+    };
+    drop(program);
+    // Copies put the outputs in order for a release that does not take the change.
+    lower(ordered, options, gpu).or_else(|_| lower(read()?, options, gpu))
+}
+
+/// `None` if there is nothing to change, or no way to.
+fn with_row_major_outputs(program: &Owned<sys::Program>) -> Option<Owned<sys::Program>> {
+    let outputs = row_major::outputs_to_order(&output_shapes(program).ok()?);
+    if outputs.is_empty() {
+        return None;
+    }
+    let edited = row_major::order_outputs(&save_in_memory(program).ok()?.bytes, &outputs)?;
+    let mut file = memory_file().ok()?;
+    file.write_all(&edited).ok()?;
+    drop(edited);
+    load(&file).ok()
+}
+
+fn lower(
+    program: Owned<sys::Program>,
+    options: Options,
+    gpu: Option<Gpu>,
+) -> Result<Owned<sys::Program>> {
+    let library = Library::get()?;
     let target = target(library, if gpu.is_some() { c"gpu" } else { c"ref" })?;
     // SAFETY: every handle is live.
     unsafe {
@@ -127,6 +158,17 @@ fn save(program: &Owned<sys::Program>, file: &File) -> Result<()> {
         let options = make!(library, file_options_create(), file_options_destroy)?;
         call!(library, save(program.raw, path.as_ptr(), options.raw))
     }
+}
+
+fn save_in_memory(program: &Owned<sys::Program>) -> Result<ModelFile> {
+    let file = memory_file()?;
+    save(program, &file)?;
+    ModelFile::read("saved.mxr".as_ref(), file)
+}
+
+fn memory_file() -> Result<File> {
+    let file = memfd_create("pillion", MemfdFlags::CLOEXEC).map(File::from);
+    file.map_err(|cause| error!(Overloaded, "cannot make a file in memory: {cause}"))
 }
 
 fn parse(

@@ -10,6 +10,7 @@ use pillion_protocol::{Result, fail};
 use pillion_tensor::copy::pack;
 use pillion_tensor::{Copier, Few, Layout, Pool, Tensor, memory_error};
 
+use crate::gather;
 use crate::instance::Instance;
 use crate::library::Strided;
 use crate::loaded::{Loaded, Role};
@@ -27,13 +28,15 @@ impl MigraphxContext {
         Self { pool: Pool::default(), copier, instance }
     }
 
+    /// The job's place for an output, if the program's can go there.
+    fn offer(&self, loaded: &Loaded, job: &Job, index: usize) -> Option<Span> {
+        let offer = job.outputs.iter().find(|wanted| wanted.index == index)?.offer.as_ref()?;
+        let fits = offer.layout == loaded.outputs[index] && can_bind(self.memory(), offer);
+        fits.then(|| offer.data.clone())
+    }
+
     fn buffers(&mut self, loaded: &Loaded, job: &Job) -> Result<Few<Span>> {
         let memory = self.memory();
-        let offer = |index: usize| {
-            let offer = job.outputs.iter().find(|wanted| wanted.index == index)?.offer.as_ref()?;
-            (offer.layout == loaded.outputs[index] && can_bind(memory, offer))
-                .then(|| offer.data.clone())
-        };
         let mut buffers = Few::new();
         for (role, parameter) in loaded.roles.iter().zip(&loaded.program.parameters) {
             let given = match *role {
@@ -41,7 +44,7 @@ impl MigraphxContext {
                     Some(job.inputs[index].data.clone())
                 }
                 Role::Input(_) => fail!(ModelError, "an input does not lie where the program runs"),
-                Role::Output(index) => offer(index),
+                Role::Output(index) => self.offer(loaded, job, index),
                 Role::Indirect => None,
             };
             buffers.push(given.map_or_else(|| self.pool.take(memory, parameter.bytes), Ok)?);
@@ -62,29 +65,41 @@ impl MigraphxContext {
         // `Loaded` checked against the parameters, and `buffers` checked their place.
         let results = unsafe { loaded.program.run(&mut bindings, buffers, stream) }?;
         for wanted in &job.outputs {
-            let (shape, mut data, is_in_buffer) = results.output(wanted.index, buffers)?;
-            // It lies in the program's own memory, which the next run may change.
-            if data.gpu().is_some() && !is_in_buffer {
-                let copy = self.pool.take(data.gpu(), data.len())?;
-                self.copier.join(&copy, [&data].into_iter())?;
-                data = copy;
+            let (shape, data, is_in_buffer) = results.output(wanted.index, buffers)?;
+            let layout = loaded.outputs[wanted.index].clone();
+            if shape.layout.size()? != layout.size()? {
+                fail!(ModelError, "MIGraphX gave {} in place of {layout}", shape.layout);
             }
-            outputs.push(self.dense(loaded.outputs[wanted.index].clone(), &shape, data)?);
+            // The program's own memory on a GPU may change with its next run.
+            let can_stay = is_in_buffer || data.gpu().is_none();
+            outputs.push(if data.is_empty() || (can_stay && shape.is_row_major()) {
+                Tensor { layout, data }
+            } else {
+                let is_bound = |place: &Span| buffers.iter().any(|buffer| buffer.overlaps(place));
+                let place = self.offer(loaded, job, wanted.index).filter(|place| !is_bound(place));
+                self.copy_in_order(layout, &shape, &data, place)?
+            });
         }
         Ok(())
     }
 
-    fn dense(&mut self, layout: Layout, shape: &Strided, data: Span) -> Result<Tensor> {
-        if shape.layout.size()? != layout.size()? {
-            fail!(ModelError, "MIGraphX gave {} in place of {layout}", shape.layout);
+    fn copy_in_order(
+        &mut self,
+        layout: Layout,
+        shape: &Strided,
+        data: &Span,
+        place: Option<Span>,
+    ) -> Result<Tensor> {
+        let (lengths, element) = (&shape.layout.shape, layout.dtype.size().unwrap_or(1));
+        if let Some(stream) = &self.instance.stream
+            && let Some(copies) = gather::copies(lengths, &shape.strides, element)
+        {
+            let to = place.map_or_else(|| self.pool.take(data.gpu(), layout.size()?), Ok)?;
+            let copy = |runs| stream.copy(&to, data, runs).map_err(memory_error);
+            copies.into_iter().try_for_each(copy)?;
+            return Ok(Tensor { layout, data: to });
         }
-        if shape.is_row_major() || data.is_empty() {
-            return Ok(Tensor { layout, data });
-        }
-        // We have no kernel of our own, so the host puts the elements in order.
-        let bytes = self.copier.download(&data)?;
-        let element = layout.dtype.size().unwrap_or(1);
-        let packed = pack(&bytes.to_vec(), &shape.layout.shape, &shape.strides, element);
+        let packed = pack(&self.copier.download(data)?.to_vec(), lengths, &shape.strides, element);
         Tensor::from_bytes(layout, &packed.unwrap_or_default())
     }
 

@@ -7,6 +7,8 @@
 mod build;
 mod context;
 mod differences;
+mod gather;
+mod installation;
 mod instance;
 mod library;
 mod loaded;
@@ -15,6 +17,7 @@ mod operators;
 mod options;
 mod program;
 mod rewrites;
+mod row_major;
 
 use std::sync::Arc;
 
@@ -31,6 +34,7 @@ use self::context::MigraphxContext;
 pub use self::differences::{
     Cut, Rounding, check_any_target, check_as_written, check_gpu_model, check_gpu_program, cut,
 };
+pub use self::installation::build_id;
 use self::instance::Instance;
 use self::library::Library;
 use self::loaded::Loaded;

@@ -1,6 +1,5 @@
 //! MIGraphX's C API, with owned handles and checked statuses.
 
-use std::ffi::OsString;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -8,6 +7,8 @@ use migraphx_sys::{self as sys, Api};
 use pillion_protocol::shape::Shape;
 use pillion_protocol::{DType, Result, error, fail};
 use pillion_tensor::Layout;
+
+use crate::installation;
 
 /// `call!(library, function(arguments))` calls the API and checks its status.
 macro_rules! call {
@@ -93,15 +94,30 @@ impl Library {
             return Ok(library);
         }
         let mut library = Self { api: load()?, first_type: 1 };
-        // Type 4 is double before ROCm 7.1 and float from it on, under the same soname.
-        let mut bytes = 0;
-        // SAFETY: every release knows type 4, and the shape outlives its use.
-        unsafe {
-            let shape = make!(library, shape_create_scalar(4), shape_destroy)?;
-            call!(library, shape_bytes(&mut bytes, shape.raw))?;
-        }
-        library.first_type += u32::from(bytes == 4);
+        library.first_type = library.find_first_type()?;
         Ok(LIBRARY.get_or_init(|| library))
+    }
+
+    /// ROCm 7.1 put a new type in front of the others under the same soname, and so may a later
+    /// release. Their sizes tell where they are.
+    fn find_first_type(&self) -> Result<sys::DataType> {
+        const FLOAT64: sys::DataType = 3;
+        let size = |code| {
+            let mut bytes = 0;
+            // SAFETY: the calls check the code, and the shape outlives its use.
+            unsafe {
+                let shape = make!(self, shape_create_scalar(code), shape_destroy).ok()?;
+                call!(self, shape_bytes(&mut bytes, shape.raw)).ok().map(|()| bytes)
+            }
+        };
+        let have_their_sizes = |&first: &sys::DataType| {
+            let mut known = TYPES.iter().map_while(|dtype| *dtype).zip(first..);
+            known.all(|(dtype, code)| size(code) == dtype.size())
+        };
+        let first = (1..16).find(|first| size(first + FLOAT64) == Some(8));
+        first.filter(have_their_sizes).ok_or_else(|| {
+            error!(ModelError, "this MIGraphX numbers its types in a new way; update pillion")
+        })
     }
 
     /// # Safety
@@ -137,17 +153,19 @@ impl Library {
 }
 
 fn load() -> Result<Api> {
-    let in_rocm = pillion_memory::device::rocm_folder().join("lib").join(sys::SONAME);
-    let path = if in_rocm.exists() { in_rocm.into() } else { OsString::from(sys::SONAME) };
-    // SAFETY: that is the name of MIGraphX's C library.
-    unsafe { Api::load(&path) }.map_err(|cause| {
-        error!(
-            ModelError,
-            "cannot load MIGraphX: {}; install it, and set ROCM_PATH or LD_LIBRARY_PATH if it is \
-             not under /opt/rocm",
-            pillion_engine::with_causes(&cause)
-        )
-    })
+    let mut reason = String::new();
+    for path in installation::candidates(&pillion_memory::device::rocm_folder()) {
+        // SAFETY: that is the name of MIGraphX's C library.
+        match unsafe { Api::load(path.as_os_str()) } {
+            Ok(api) => return Ok(api),
+            Err(cause) => reason = pillion_engine::with_causes(&cause),
+        }
+    }
+    fail!(
+        ModelError,
+        "cannot load MIGraphX: {reason}; install it, and set ROCM_PATH or LD_LIBRARY_PATH if it is \
+         not under /opt/rocm"
+    )
 }
 
 pub fn check(status: sys::Status, function: &str) -> Result<()> {

@@ -10,19 +10,18 @@ use pillion_tensor::values::is_index;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::build;
 use super::library::Strided;
 use super::program::Program;
 
-/// The format of every release from ROCm 6.0 to 7.2.
-const FORMAT: u32 = 7;
+/// That of ROCm 6.0 to 7.2. Format 8, from 7.14, only adds fields.
+const OLDEST_FORMAT: u32 = 7;
 /// In each compiled kernel, before the architecture that it is for.
 const TRIPLE: &[u8] = b"amdgcn-amd-amdhsa--";
 
 pub struct Mxr {
     pub file: ModelFile,
-    format: u32,
-    /// The version of MIGraphX.
-    pub made_by: String,
+    header: Header,
     /// `None` if it is not compiled.
     pub target: Option<String>,
     /// The device memory that it takes: its weights, and its scratch space.
@@ -36,14 +35,23 @@ pub struct Mxr {
 
 /// A .mxr file is one MessagePack map.
 #[derive(Deserialize)]
-struct Header {
-    version: u32,
+pub(super) struct Header {
+    #[serde(rename = "version")]
+    format: u32,
+    /// The version of MIGraphX.
+    #[serde(default, rename = "migraphx_version")]
+    pub made_by: String,
+}
+
+impl Header {
+    pub fn read(file: &ModelFile) -> Result<Self> {
+        decode(file)
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Contents {
-    migraphx_version: String,
     targets: Option<Vec<Target>>,
     modules: BTreeMap<String, Module>,
 }
@@ -81,8 +89,9 @@ struct Operator {
 
 impl Mxr {
     pub fn new(file: ModelFile) -> Result<Self> {
-        let Header { version: format } = decode(&file)?;
-        let contents: Contents = if format < FORMAT { Contents::default() } else { decode(&file)? };
+        let header = Header::read(&file)?;
+        let is_known = header.format >= OLDEST_FORMAT;
+        let contents: Contents = if is_known { decode(&file)? } else { Contents::default() };
         let nodes = || contents.modules.values().flat_map(|module| module.nodes.iter().flatten());
         let bytes = |node: &Node| {
             node.shape
@@ -99,21 +108,31 @@ impl Mxr {
         let main = contents.modules.get("main").and_then(|main| main.nodes.as_ref());
         let has = |op: &&str| nodes().any(|node| node.name.ends_with(&op.to_ascii_lowercase()));
         Ok(Self {
-            format,
+            header,
             target: contents.targets.iter().flatten().next().map(|target| target.name.clone()),
             footprint: scratch.fold(file.bytes.len(), usize::saturating_add).min(usize::MAX / 2),
             inputs: main.into_iter().flatten().filter_map(input).collect(),
             copies_to_host: has(&"hip::copy_from_gpu"),
             has_control_flow: ["If", "Loop"].iter().any(has),
             padded_operator: ["NonMaxSuppression", "NonZero"].into_iter().find(has),
-            made_by: contents.migraphx_version.clone(),
             file,
         })
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        if self.format < FORMAT {
-            fail!(ModelError, "the .mxr file has format {}, from before ROCm 6.0", self.format);
+        let Header { format, made_by } = &self.header;
+        if *format < OLDEST_FORMAT {
+            fail!(ModelError, "the .mxr file has format {format}, from before ROCm 6.0");
+        }
+        // If there is no library, whoever goes on to use it says so.
+        if let Some(ours) = build::empty_program().ok().filter(|ours| ours.format != *format) {
+            fail!(
+                ModelError,
+                "the .mxr file has format {format}, from MIGraphX {made_by}, and MIGraphX {} reads \
+                 only format {}",
+                ours.made_by,
+                ours.format
+            );
         }
         self.padded_operator.map_or(Ok(()), |op| Err(error!(ModelError, "{}", pads(op))))
     }

@@ -100,13 +100,7 @@ impl Program {
             // They come in hash order.
             parameters.sort_by(|a, b| a.name.cmp(&b.name));
 
-            let results = make!(library, program_get_output_shapes(raw.raw), shapes_destroy)?;
-            call!(library, shapes_size(&mut count, results.raw))?;
-            let describe = |index| {
-                call!(library, shapes_get(&mut shape, results.raw, index))?;
-                library.describe(shape)
-            };
-            let outputs = (0..count).map(describe).collect::<Result<_>>()?;
+            let outputs = output_shapes(&raw)?;
             Ok(Self { library, raw, _shapes: shapes, parameters, outputs })
         }
     }
@@ -167,6 +161,20 @@ impl Program {
             }
             Ok(known.entry(addresses).or_insert(bound).raw)
         }
+    }
+}
+
+pub fn output_shapes(program: &Owned<sys::Program>) -> Result<Vec<Strided>> {
+    let (library, mut count, mut shape) = (Library::get()?, 0, ptr::null());
+    // SAFETY: every handle is live, and a shape lives as long as the collection that gave it.
+    unsafe {
+        let shapes = make!(library, program_get_output_shapes(program.raw), shapes_destroy)?;
+        call!(library, shapes_size(&mut count, shapes.raw))?;
+        let describe = |index| {
+            call!(library, shapes_get(&mut shape, shapes.raw, index))?;
+            library.describe(shape)
+        };
+        (0..count).map(describe).collect()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, c_char, c_uint, c_void};
 
 use libloading::Library;
 
-/// The same in every ROCm release from 6.2 to 7.2.
+/// The same in every ROCm release from 6.2 to 10.1.
 pub const SONAME: &str = "libmigraphx_c.so.3";
 
 /// `migraphx_status`. The text of an error goes to stderr only.

@@ -15,6 +15,8 @@ mod frames;
 mod graphs;
 mod launches;
 mod padded_axes;
+mod layouts;
+mod migraphx_releases;
 mod regions;
 mod saved;
 mod several;

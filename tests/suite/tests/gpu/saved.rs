@@ -89,3 +89,23 @@ fn one_that_cannot_run_here_is_rebuilt_from_the_onnx_file_beside_it_or_refused()
         }
     });
 }
+
+#[test]
+fn one_of_another_releases_format_is_rebuilt_or_refused() {
+    for (rocm, ours, theirs) in [("7.2.4", 7, 8), ("7.14.0", 8, 7)] {
+        on_stand_ins(Spec::new(rocm, 1), |rig| {
+            let (folder, daemon) = (TempDir::new().unwrap(), rig.daemon(&[]));
+            let (client, path) = (daemon.client(), save(folder.path(), "pair.mxr", &[]));
+            let mut bytes = fs::read(&path).unwrap();
+            let format = bytes.windows(7).position(|window| window == b"version").unwrap() + 7;
+            bytes[format] = theirs;
+            fs::write(&path, bytes).unwrap();
+            let words = [&*format!("has format {theirs}"), &format!("only format {ours}")];
+            assert_fails(client.load(&path, &compiled(1)), ErrorKind::ModelError, &words);
+
+            fs::copy(fixture("pair"), folder.path().join("pair.onnx")).unwrap();
+            let model = client.load(&path, &compiled(1)).unwrap();
+            assert_eq!(call_pair(&model, 1).unwrap().device, Some(0));
+        });
+    }
+}
