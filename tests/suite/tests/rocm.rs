@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use pillion::{Client, DType, ErrorKind, Input, LoadOptions, Model, Request, Response};
+use pillion::{Client, DType, ErrorKind, Input, LoadOptions, Model, Replay, Request, Response};
 use pillion_suite::{Daemon, OnDevice, Rig, assert_fails, eventually, fixture, on_stand_ins};
 use stand_in_machine::{Event, Place, Spec};
 
@@ -360,5 +360,73 @@ fn kernels_read_a_camera_frame_where_it_lies() {
             assert_eq!(response.get::<f32>("y").unwrap().shape(), [1, 3, 4, 8]);
             assert_given(rig, &kernels, &[&frame]);
         }
+    });
+}
+
+fn names(kernels: &[Event]) -> Vec<&str> {
+    kernels.iter().map(|kernel| kernel.detail.as_str()).collect()
+}
+
+/// `plumbing` returns an input, so its answer changes even here, and its graph can be proven.
+#[test]
+#[ignore = "needs 5 GB of ROCm: make test-rocm"]
+fn a_replay_runs_the_kernels_of_a_plain_run_without_migraphx() {
+    on_twin_gpus(|rig| {
+        let daemon = start(rig, &["--devices", "1"]);
+        let (_client, model) = daemon.load("plumbing", gpu_only());
+        let call = |value: f32| {
+            let (x, k) = ([value; 6], [value]);
+            let request = model.request().input("x", Input::slice(&[2, 3], &x));
+            let response = request.input("k", Input::slice(&[], &k)).infer().unwrap();
+            assert_eq!(response.get::<f32>("x").unwrap()[..], x);
+            assert_eq!(response.get::<f32>("w").unwrap()[..], [1., 0., 0., 1., 2., -1.]);
+            response.stats().replay
+        };
+        let (_, plain) = watch(rig, "launch", || call(1.));
+        eventually("it is replayed", || call(2.) == Some(Replay::Replayed));
+        let ((replay, kernels), launches) =
+            watch(rig, "launch", || watch(rig, "kernel", || call(3.)));
+        assert_eq!((replay, launches), (Some(Replay::Replayed), vec![]));
+        assert!(!plain.is_empty());
+        assert_eq!(names(&kernels), names(&plain));
+    });
+}
+
+#[test]
+#[ignore = "needs 5 GB of ROCm: make test-rocm"]
+fn a_capture_has_rocblas_kernels_too_and_is_not_trusted_while_its_answer_never_changes() {
+    on_twin_gpus(|rig| {
+        let daemon = start(rig, &["--devices", "1"]);
+        let (_client, model) = daemon.load("pair", one_row());
+        let row = || Input::slice(&[1, 3], &[1_f32; 3]);
+        let request = || model.request().input("a", row()).input("b", row());
+        let (_, plain) = launch(rig, request());
+        // That is how Tensile names a product.
+        assert!(
+            names(&plain).iter().any(|name| name.starts_with("Cijk_") || name.contains("rocblas")),
+            "{plain:#?}"
+        );
+        let replay = || request().infer().unwrap().stats().replay;
+        eventually("it is decided", || replay() != Some(Replay::Pending));
+
+        let nodes: Vec<_> = names(&plain).iter().map(|name| format!("kernel {name}")).collect();
+        assert_eq!(names(&rig.machine().events_at("graph_instantiate")), [nodes.join(", ")]);
+        let reason = daemon.model_status("pair")["replay"]["reason"].to_string();
+        assert!(reason.contains("no made-up input changed its answer"), "{reason}");
+    });
+}
+
+#[test]
+#[ignore = "needs 5 GB of ROCm: make test-rocm"]
+fn a_kernel_writes_a_transposed_output_in_the_clients_place() {
+    on_twin_gpus(|rig| {
+        let daemon = start(rig, &["--devices", "0"]);
+        let (client, model) = daemon.load("views", one_row());
+        let empty = |shape| OnDevice::empty(&client, rig.gpus()[0], DType::Float32, shape);
+        let [x, turned] = [&[1, 2, 3], &[1, 3, 2]].map(|shape| empty(shape));
+        let request = model.request().input("x", &x.view).output_into("turned", &turned.view);
+        let ((_, kernels), copies) = watch(rig, "copy", || launch(rig, request));
+        assert!(!places(&copies).contains(&place(rig, &turned)), "{copies:#?}");
+        assert_given(rig, &kernels, &[&turned]);
     });
 }
