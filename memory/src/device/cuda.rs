@@ -66,6 +66,7 @@ fn describe(ordinal: i32) -> Outcome<Opened> {
             pci: text(&address).to_ascii_lowercase(),
             name: text(&name),
             architecture: format!("sm_{major}{minor}"),
+            compute_units: None,
             memory: make!(cuDeviceTotalMem_v2(device))?,
         };
         Ok((description, Box::new(Cuda { device, context: OnceLock::new() })))

@@ -128,6 +128,7 @@ impl Hip {
             pci: text(&address).to_ascii_lowercase(),
             name: text(&properties.name),
             architecture: text(&properties.gcnArchName),
+            compute_units: Some(properties.multiProcessorCount.unsigned_abs()),
             memory: properties.totalGlobalMem,
         })
     }

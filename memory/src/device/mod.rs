@@ -43,6 +43,8 @@ pub struct Description {
     pub pci: String,
     pub name: String,
     pub architecture: String,
+    /// As HIP counts them. `None` under CUDA, where nothing depends on it.
+    pub compute_units: Option<u32>,
     pub memory: usize,
 }
 

@@ -75,7 +75,9 @@ pub struct hipDeviceProp_tR0600 {
     pub name: [c_char; 256],
     pub _identity: [u8; 32],
     pub totalGlobalMem: usize,
-    pub _limits: [u8; 864],
+    pub _sizes: [u8; 92],
+    pub multiProcessorCount: c_int,
+    pub _limits: [u8; 768],
     pub gcnArchName: [c_char; 256],
     pub _features: [u8; 56],
 }

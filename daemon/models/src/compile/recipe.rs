@@ -4,7 +4,7 @@ use std::io;
 
 use pillion_engine::ModelFile;
 use pillion_engine_migraphx::{self as migraphx, Mxr, Options};
-use pillion_memory::device::{Description, Gpu, Version};
+use pillion_memory::device::{Description, Gpu};
 use pillion_protocol::{Result, error};
 use pillion_runtime::programs::Failure;
 use pillion_tensor::Layout;
@@ -17,9 +17,18 @@ use crate::files::Source;
 use crate::inspect::Inspected;
 use crate::options;
 
-/// How MIGraphX's own variables start, of those that change what it compiles.
-const SWITCHES: [&str; 5] =
-    ["MIGRAPHX_DISABLE_", "MIGRAPHX_ENABLE_", "MIGRAPHX_MLIR_", "MIGRAPHX_SET_", "MIGRAPHX_USE_"];
+/// What follows `MIGRAPHX_` in the variables that change no program. Any other may, in some release.
+const HARMLESS: [&str; 9] = [
+    "DEBUG_",
+    "GPU_COMPILE_PARALLEL",
+    "GPU_DUMP_",
+    "LOG_",
+    "MLIR_DUMP",
+    "TIME_",
+    "TRACE_",
+    "VALIDATE_",
+    "VERIFY_",
+];
 
 pub struct Recipe {
     source: Source,
@@ -62,11 +71,11 @@ impl Recipe {
         let variables = std::env::vars_os()
             .map(|(name, value)| format!("{}={}", name.display(), value.display()));
         let target = gpu.map_or("ref".into(), |gpu| {
-            let Description { architecture, runtime: Version(major, minor, _), .. } =
-                gpu.description();
-            format!("{architecture} hip {major}.{minor}")
+            let Description { architecture, compute_units, runtime, .. } = gpu.description();
+            format!("{architecture} units {} hip {runtime}", compute_units.unwrap_or(0))
         });
-        Ok(key(self.content, inputs, self.options, &target, migraphx::version()?, variables))
+        let migraphx = format!("{} {}", migraphx::version()?, migraphx::build_id()?);
+        Ok(key(self.content, inputs, self.options, &target, &migraphx, variables))
     }
 
     /// A program that should have a verdict and has none counts as missing.
@@ -138,8 +147,9 @@ fn key(
     migraphx: &str,
     variables: impl Iterator<Item = String>,
 ) -> String {
+    let matters = |name: &str| !HARMLESS.iter().any(|start| name.starts_with(start));
     let mut switches: Vec<_> =
-        variables.filter(|line| SWITCHES.iter().any(|start| line.starts_with(start))).collect();
+        variables.filter(|line| line.strip_prefix("MIGRAPHX_").is_some_and(matters)).collect();
     switches.sort();
     let mut lines = vec![
         format!("model {model}"),

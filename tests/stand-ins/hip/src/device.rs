@@ -7,8 +7,6 @@ use stand_in_machine::{Event, GpuSpec};
 
 use crate::{GPU, call};
 
-const COMPUTE_UNITS: u32 = 48;
-
 /// Offsets in `hipDeviceProp_t`. The name is at 0, and the fields that are not listed read as zero.
 struct Layout {
     total_memory: usize,
@@ -66,7 +64,7 @@ fn properties<const SIZE: usize>(gpu: &GpuSpec, layout: &Layout) -> [u8; SIZE] {
     set_ints(layout.major, &[major.parse().unwrap(), hex(&minor_and_stepping[..1])]);
     set_ints(layout.warp_size, &[warp_size(gpu)]);
     set_ints(layout.limits, &[1024, 1024, 1024, 1024, i32::MAX as u32, 65536, 65536]);
-    set_ints(layout.compute_units, &[COMPUTE_UNITS]);
+    set_ints(layout.compute_units, &[gpu.compute_units]);
     set_ints(layout.threads_per_unit, &[2048]);
     for (at, part) in layout.pci.into_iter().zip(gpu.pci.split([':', '.'])) {
         set_ints(at, &[hex(part)]);
@@ -123,7 +121,7 @@ pub extern "C" fn hipDeviceGetAttribute(out: Out<u32>, attribute: u32, ordinal: 
     call(|gpu| {
         let spec = gpu.spec(ordinal)?;
         match attribute {
-            63 => put(out, COMPUTE_UNITS),
+            63 => put(out, spec.compute_units),
             87 => put(out, warp_size(spec)),
             89 => put(out, gpu.machine().spec().has_virtual_memory.into()),
             _ => Err(Error::InvalidValue),

@@ -61,6 +61,11 @@ impl Machine {
                 symlink(library, folder.join("lib").join(name)).unwrap();
             }
         }
+        // MIGraphX's version is the same for all of a release's patches, and only its files differ.
+        let ((major, minor, patch), private) = (spec.release(), folder.join("lib/migraphx/lib"));
+        fs::create_dir_all(&private).unwrap();
+        fs::write(private.join(format!("libmigraphx_gpu.so.0.{major}{minor:02}{patch:02}")), "")
+            .unwrap();
         Machine { folder, spec: spec.clone(), _owned: Some(owned) }
     }
 

@@ -21,11 +21,17 @@ pub struct GpuSpec {
     pub pci: String,
     /// Such as "gfx1100" or "gfx942:sramecc+:xnack-".
     pub arch: String,
+    #[serde(default = "usual_compute_units")]
+    pub compute_units: u32,
     /// In bytes.
     pub memory: usize,
     /// Whether it is part of the processor, and shares the host's memory.
     #[serde(default)]
     pub is_integrated: bool,
+}
+
+fn usual_compute_units() -> u32 {
+    48
 }
 
 impl Spec {
@@ -35,6 +41,7 @@ impl Spec {
         let gpu = |index| GpuSpec {
             pci: format!("0000:{:02x}:00.0", 3 + 8 * index),
             arch: "gfx1100".to_owned(),
+            compute_units: usual_compute_units(),
             memory: 4 << 30,
             is_integrated: false,
         };

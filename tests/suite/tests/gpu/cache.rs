@@ -4,9 +4,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use pillion_suite::{PATIENCE, on_stand_ins};
+use pillion_suite::{PATIENCE, built, on_stand_ins};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use stand_in_machine::Machine;
 use tempfile::TempDir;
 
 use crate::*;
@@ -137,6 +139,51 @@ fn each_architecture_gets_programs_of_its_own() {
             (compiles(rig).len(), &daemon.model_status("pair")["instances"]),
             (2, &3.into())
         );
+    });
+}
+
+#[test]
+fn gpus_that_differ_in_compute_units_share_no_program() {
+    let mut spec = Spec::new("7.2.4", 3);
+    spec.gpus[2].compute_units = 42;
+    on_stand_ins(spec, |rig| {
+        rig.daemon(&[]).load("pair", compiled(1));
+        assert_eq!(compiles(rig).len(), 2);
+    });
+}
+
+/// Whether `pillion compile`, so adjusted, finds its program in the cache.
+fn is_cached(rig: &Rig, cache: &Path, adjust: impl FnOnce(&mut Command) -> &mut Command) -> bool {
+    let mut command = rig.command(&["compile", "--max-batch", "1", "--cache-dir"]);
+    let output = adjust(command.arg(cache).arg(fixture("pair"))).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8([output.stdout, output.stderr].concat()).unwrap().contains("0 of them new")
+}
+
+#[test]
+fn a_copy_of_the_cache_serves_its_own_patch_release_and_no_other() {
+    on_stand_ins(Spec::new("7.2.2", 1), |rig| {
+        let (cache, library) = (TempDir::new().unwrap(), built("libstand_in_hip.so"));
+        let is_cached_on = |rocm| {
+            let machine = Machine::create(&Spec::new(rocm, 1), library.parent().unwrap());
+            is_cached(rig, cache.path(), |command| command.envs(machine.environment()))
+        };
+        assert_eq!(["7.2.2", "7.2.2", "7.2.3"].map(is_cached_on), [false, true, false]);
+    });
+}
+
+#[test]
+fn a_variable_or_a_setting_that_can_change_a_program_gets_one_of_its_own() {
+    on_stand_ins(one_gpu(), |rig| {
+        let cache = TempDir::new().unwrap();
+        let with = |name| is_cached(rig, cache.path(), |command| command.env(name, "1"));
+        assert_eq!(
+            ["MIGRAPHX_TRACE_COMPILE", "MIGRAPHX_GPU_COMPILE_PARALLEL"].map(with),
+            [false, true]
+        );
+        assert_eq!(["MIGRAPHX_GPU_OPTIMIZE", "MIGRAPHX_OF_A_LATER_RELEASE"].map(with), [false; 2]);
+        let with = |flag| is_cached(rig, cache.path(), |command| command.arg(flag));
+        assert_eq!(["--nhwc=true", "--nhwc=false", "--fuse-attention=false"].map(with), [false; 3]);
     });
 }
 
