@@ -1,8 +1,9 @@
 //! Has MIGraphX compile a program whose outputs are row-major.
 //!
-//! Left alone, it keeps a last transposition in an output's strides. Its operator `layout` asks for
-//! an order, at the cost of at most one kernel. ONNX has no such operator and the C API cannot reach
-//! a parsed program's results, so it is added to the saved form.
+//! Where it changes a convolution's layout, it keeps each output's strides as they were parsed, a
+//! last transposition included. Its operator `layout` asks for an order, at the cost of at most one
+//! kernel. ONNX has no such operator and the C API cannot reach a parsed program's results, so it is
+//! added to the saved form.
 
 use pillion_protocol::DType;
 use rmpv::ValueRef as Value;

@@ -25,8 +25,13 @@ fn on_twin_gpus(body: impl FnOnce(&Rig)) {
 }
 
 /// A load then waits for its programs, and nothing else can answer.
-fn gpu_only() -> LoadOptions {
+fn replaying() -> LoadOptions {
     LoadOptions::new().set("fallback", "false")
+}
+
+/// The same, with no capture whose launches and copies would mix with a request's.
+fn gpu_only() -> LoadOptions {
+    replaying().set("replay", "false")
 }
 
 /// One row at a time, so that a model with a free first axis has one program.
@@ -373,7 +378,7 @@ fn names(kernels: &[Event]) -> Vec<&str> {
 fn a_replay_runs_the_kernels_of_a_plain_run_without_migraphx() {
     on_twin_gpus(|rig| {
         let daemon = start(rig, &["--devices", "1"]);
-        let (_client, model) = daemon.load("plumbing", gpu_only());
+        let (_client, model) = daemon.load("plumbing", replaying());
         let call = |value: f32| {
             let (x, k) = ([value; 6], [value]);
             let request = model.request().input("x", Input::slice(&[2, 3], &x));
@@ -397,7 +402,7 @@ fn a_replay_runs_the_kernels_of_a_plain_run_without_migraphx() {
 fn a_capture_has_rocblas_kernels_too_and_is_not_trusted_while_its_answer_never_changes() {
     on_twin_gpus(|rig| {
         let daemon = start(rig, &["--devices", "1"]);
-        let (_client, model) = daemon.load("pair", one_row());
+        let (_client, model) = daemon.load("pair", replaying().max_batch(1));
         let row = || Input::slice(&[1, 3], &[1_f32; 3]);
         let request = || model.request().input("a", row()).input("b", row());
         let (_, plain) = launch(rig, request());
@@ -418,15 +423,15 @@ fn a_capture_has_rocblas_kernels_too_and_is_not_trusted_while_its_answer_never_c
 
 #[test]
 #[ignore = "needs 5 GB of ROCm: make test-rocm"]
-fn a_kernel_writes_a_transposed_output_in_the_clients_place() {
+fn the_layout_operator_writes_a_transposed_output_in_the_clients_place() {
     on_twin_gpus(|rig| {
         let daemon = start(rig, &["--devices", "0"]);
-        let (client, model) = daemon.load("views", one_row());
-        let empty = |shape| OnDevice::empty(&client, rig.gpus()[0], DType::Float32, shape);
-        let [x, turned] = [&[1, 2, 3], &[1, 3, 2]].map(|shape| empty(shape));
-        let request = model.request().input("x", &x.view).output_into("turned", &turned.view);
-        let ((_, kernels), copies) = watch(rig, "copy", || launch(rig, request));
-        assert!(!places(&copies).contains(&place(rig, &turned)), "{copies:#?}");
-        assert_given(rig, &kernels, &[&turned]);
+        let (client, model) = daemon.load("plumbing", gpu_only());
+        let turned = OnDevice::empty(&client, rig.gpus()[0], DType::Float32, &[3, 2]);
+        let request = model.request().input("x", Input::slice(&[2, 3], &[1_f32; 6]));
+        let request = request.input("k", Input::slice(&[], &[3_f32]));
+        let (_, mut kernels) = launch(rig, request.output_into("transposed", &turned.view));
+        kernels.retain(|kernel| kernel.places.contains(&Some(place(rig, &turned))));
+        assert_eq!(names(&kernels), ["layout_kernel"]);
     });
 }

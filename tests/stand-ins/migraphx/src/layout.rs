@@ -112,7 +112,8 @@ fn place<'a>(
     };
     let mut placement = Placement::plain(Home::Fresh, output);
     placement.shape = transposed(output).unwrap_or(placement.shape);
-    // From 7.0 a view is copied to a parameter of its own shape, where a transposition stays one.
+    // From 7.0 a view is copied to a parameter of its own shape. A transposition can stay one there,
+    // as it does behind a convolution whose layout was changed.
     let shape = match view.as_ref().filter(|_| release() < (7, 0, 0)) {
         None => {
             if !output.is_laid_out && is_channels_last(signature, &output.port) {
