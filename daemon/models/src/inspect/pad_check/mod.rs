@@ -16,7 +16,7 @@ use self::trims::{Pair, Run};
 use super::batch_check::{BatchCheck, Checked, Row, cannot_tell, fails_on};
 
 /// How the reason starts where an answer was seen to change.
-pub const PADDING_CHANGES: &str = "padding changes";
+pub const PADDING_CHANGES: &str = "padding changes output ";
 
 struct PadCheck<'a, 'engine> {
     model: &'a mut BatchCheck<'engine>,
@@ -202,7 +202,7 @@ impl PadCheck<'_, '_> {
                 if let Some(difference) = difference(plain, &cut.map_err(cannot_tell)?, 1.0) {
                     let Port { name, .. } = &self.model.signature.outputs[index];
                     return Err(format!(
-                        "{PADDING_CHANGES} output {name:?} {difference}, in the bucket {}; the \
+                        "{PADDING_CHANGES}{name:?} {difference}, in the bucket {}; the \
                          model may need another `fill`, or a mask",
                         self.show(buckets)
                     ));
