@@ -51,6 +51,7 @@ pub extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, ordinal:
         let digits = gpu.spec(ordinal)?.arch.strip_prefix("sm_");
         let capability = digits.and_then(|digits| digits.parse().ok()).unwrap_or(90);
         match attribute {
+            18 => put(value, gpu.spec(ordinal)?.is_integrated.into()),
             75 => put(value, capability / 10),
             76 => put(value, capability % 10),
             // Virtual memory, and sharing it by descriptor.

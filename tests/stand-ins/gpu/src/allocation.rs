@@ -23,7 +23,7 @@ pub struct Allocation {
 #[derive(Clone, Copy)]
 pub enum Origin {
     Allocated { leaks: bool },
-    Opened { times: usize, claimed_bytes: usize },
+    Opened { times: usize, claimed_bytes: usize, handle_key: (u64, u64) },
     Mapped,
 }
 

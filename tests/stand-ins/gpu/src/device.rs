@@ -6,23 +6,31 @@ use std::ffi::c_int;
 
 use stand_in_machine::{Event, GpuSpec};
 
-use crate::{Api, Error, Gpu, Result, block};
+use crate::{Api, Error, Gpu, Result, State, block};
 
 const SCHEDULE_MASK: u32 = 7;
 const BLOCKING_SYNC: u32 = 4;
 
 thread_local!(static CURRENT_ORDINAL: Cell<Option<c_int>> = const { Cell::new(None) });
 
-/// The list ends at the first entry that names no GPU.
+/// ROCr filters first, and HIP counts in what that leaves. To HIP, an empty list is none at all.
 pub fn visible(api: Api, installed: usize) -> Vec<usize> {
-    let for_hip = env::var("HIP_VISIBLE_DEVICES").ok().filter(|_| api == Api::Hip);
-    match for_hip.or_else(|| env::var("CUDA_VISIBLE_DEVICES").ok()) {
-        Some(list) => list
-            .split(',')
-            .map_while(|entry| entry.trim().parse().ok().filter(|&device| device < installed))
-            .collect(),
-        None => (0..installed).collect(),
+    let (all, list) = ((0..installed).collect(), |name| env::var(name).ok());
+    match api {
+        Api::Cuda => filter(all, list("CUDA_VISIBLE_DEVICES")),
+        Api::Hip => {
+            let lists = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"].map(list);
+            let own = lists.into_iter().flatten().find(|list| !list.is_empty());
+            filter(filter(all, list("ROCR_VISIBLE_DEVICES")), own)
+        }
     }
+}
+
+/// The list ends at the first entry that names no GPU.
+fn filter(devices: Vec<usize>, list: Option<String>) -> Vec<usize> {
+    let Some(list) = list else { return devices };
+    let named = |entry: &str| devices.get(entry.trim().parse::<usize>().ok()?).copied();
+    list.split(',').map_while(named).collect()
 }
 
 impl Gpu {
@@ -45,15 +53,26 @@ impl Gpu {
         CURRENT_ORDINAL.get().or((self.api == Api::Hip).then_some(0)).ok_or(Error::InvalidContext)
     }
 
-    /// They choose how the host waits, which makes no difference here.
+    /// They choose how all of the process's threads wait for that device.
     pub fn set_flags(&self, ordinal: c_int, flags: u32) -> Result {
         let detail = match flags & SCHEDULE_MASK {
             BLOCKING_SYNC => "blocking_sync".to_owned(),
             0..=2 => flags.to_string(),
             _ => return Err(Error::InvalidValue),
         };
-        let event = Event::new("device_flags").device(self.device(ordinal)?).detail(detail);
-        self.pass(event, Error::InvalidValue)
+        let device = self.device(ordinal)?;
+        self.pass(Event::new("device_flags").device(device).detail(detail), Error::InvalidValue)?;
+        match flags & SCHEDULE_MASK {
+            BLOCKING_SYNC => self.state.lock().blocking_sync.insert(device),
+            _ => self.state.lock().blocking_sync.remove(&device),
+        };
+        Ok(())
+    }
+
+    pub(crate) fn log_spin(&self, state: &State, device: usize, wait: &str) {
+        if self.api == Api::Hip && !state.blocking_sync.contains(&device) {
+            self.machine.log(Event::new("spin").device(device).detail(wait));
+        }
     }
 
     /// The current device's free and total bytes.

@@ -79,6 +79,8 @@ impl Gpu {
     pub fn wait_for_event(&self, event: usize) -> Result {
         let mut state = self.state.lock();
         let (point, logged) = self.point_for_host(&mut state, event, "event_wait")?;
+        let device = self.marker(&mut state, event).device;
+        self.log_spin(&state, device, "event_wait");
         self.wait(&mut state, &point)?;
         drop(state);
         self.pass(logged, Error::InvalidValue)

@@ -1,8 +1,8 @@
 //! Sharing an allocation by a handle of 64 bytes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
-use std::{env, process};
+use std::path::{Path, PathBuf};
+use std::{env, fs, process};
 
 use stand_in_machine::Event;
 
@@ -16,7 +16,8 @@ const LAZY_PEER_ACCESS: u32 = 1;
 #[repr(C, packed)]
 #[derive(Clone, Copy)]
 pub struct IpcHandle {
-    block: u64,
+    /// The block's id, or in dma-buf mode only its address, which a later block may have too.
+    name: u64,
     network: u64,
     mode: u64,
     host_pid: u64,
@@ -46,8 +47,18 @@ impl Gpu {
             return Err(Error::InvalidValue);
         };
         *leaks = mode == Mode::DmaBuf && !self.is_hip_before(7, 2);
+        let mut name = allocation.block.entry.id;
+        if mode == Mode::DmaBuf {
+            // Others may be reading it.
+            let record = self.record_of_export(process::id().into(), base as u64);
+            let draft = record.with_extension("draft");
+            let written =
+                fs::write(&draft, name.to_string()).and_then(|()| fs::rename(draft, record));
+            written.map_err(|_| Error::InvalidValue)?;
+            name = base as u64;
+        }
         Ok(IpcHandle {
-            block: allocation.block.entry.id,
+            name,
             network: network(),
             mode: mode as u64,
             host_pid: process::id().into(),
@@ -82,10 +93,20 @@ impl Gpu {
             return Err(failure);
         }
 
+        let key = (handle.host_pid, handle.name);
+        let id = match mode {
+            Mode::DmaBuf => fs::read_to_string(self.record_of_export(key.0, key.1))
+                .ok()
+                .and_then(|id| id.parse().ok())
+                .ok_or(failure)?,
+            _ => handle.name,
+        };
+        // Later releases know an open handle by its bytes, and do not ask the exporter again.
+        let goes_by_bytes = !self.is_hip_before(7, 1);
         let mut state = self.state.lock();
         for (&base, allocation) in &mut state.allocations {
-            if let Origin::Opened { times, .. } = &mut allocation.origin
-                && allocation.block.entry.id == handle.block
+            if let Origin::Opened { times, handle_key, .. } = &mut allocation.origin
+                && (allocation.block.entry.id == id || goes_by_bytes && *handle_key == key)
             {
                 *times += 1;
                 allocation.device = device;
@@ -93,10 +114,10 @@ impl Gpu {
                 return Ok(base);
             }
         }
-        let block = Block::with_id(&self.machine, handle.block).ok_or(failure)?;
+        let block = Block::with_id(&self.machine, id).ok_or(failure)?;
         let base = self.addresses.take(block.entry.bytes).ok_or(Error::OutOfMemory)?;
         let claimed_bytes = if self.api == Api::Hip { handle.bytes } else { block.entry.bytes };
-        let origin = Origin::Opened { times: 1, claimed_bytes };
+        let origin = Origin::Opened { times: 1, claimed_bytes, handle_key: key };
         self.add_allocation(&mut state, base, Allocation::new(block, origin, device));
         Ok(base)
     }
@@ -125,6 +146,11 @@ impl Gpu {
             _ => not_open(),
         }
         Ok(())
+    }
+
+    /// The file that says which block a process last exported from an address.
+    fn record_of_export(&self, pid: u64, address: u64) -> PathBuf {
+        self.machine.folder().join(format!("export-{pid}-{address}"))
     }
 
     fn ipc_mode(&self) -> Mode {

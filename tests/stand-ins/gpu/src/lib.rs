@@ -5,7 +5,9 @@
 //!
 //! | variable | effect |
 //! | --- | --- |
-//! | `HIP_VISIBLE_DEVICES`, `CUDA_VISIBLE_DEVICES`, `HSA_ENABLE_IPC_MODE_LEGACY` | as in the real ones |
+//! | `ROCR_VISIBLE_DEVICES`, `HIP_VISIBLE_DEVICES`, `CUDA_VISIBLE_DEVICES` | as in the real ones, by number |
+//! | `HSA_ENABLE_IPC_MODE_LEGACY`, `GPU_MAX_HW_QUEUES`, `DEBUG_HIP_IGNORE_STREAM_PRIORITY` | as in the real ones |
+//! | `STAND_IN_SHARE_QUEUES=1` | streams on one hardware queue take turns, which hides their races |
 //! | `STAND_IN_PID` | the PID that HIP sees, as inside a container |
 //! | `STAND_IN_NETWORK` | names the network namespace |
 //! | `STAND_IN_MAINLINE_KERNEL=1` | HIP's legacy IPC mode does not work |
@@ -24,7 +26,9 @@
 //! | `begin_capture`, `end_capture` | | the mode; `ok`, or why not |
 //! | `graph_instantiate`, `graph_destroy` | | the nodes; `graph` or `exec` |
 //! | `event_record`, `stream_wait_event`, `event_wait`, `event_query` | | |
-//! | `stream_create`, `stream_wait`, `stream_query` | | |
+//! | `stream_create` | | its hardware queue, for HIP |
+//! | `stream_wait`, `stream_query` | | |
+//! | `spin` | | the wait that HIP spends spinning, for want of `blocking_sync` |
 //! | `device_sync` | | the call that waits for the whole device |
 //! | `device_flags` | | `blocking_sync`, or the number |
 //! | `graph_outlives_memory` | | the call that gave up memory which an instantiated graph uses |
@@ -41,6 +45,7 @@ mod copy;
 mod device;
 mod event;
 mod graph;
+mod hardware_queue;
 mod ipc;
 mod kernel;
 mod operation;
@@ -50,7 +55,7 @@ mod stream;
 mod virtual_memory;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -94,6 +99,10 @@ struct State {
     reservations: BTreeMap<usize, usize>,
     handles: BTreeMap<usize, virtual_memory::Handle>,
     streams: BTreeMap<usize, stream::Stream>,
+    /// The end of each queue's work, if streams take turns there.
+    hardware_queues: BTreeMap<hardware_queue::HardwareQueue, clock::Clock>,
+    /// The devices for which a thread waits asleep.
+    blocking_sync: BTreeSet<usize>,
     events: BTreeMap<usize, event::Marker>,
     captures: BTreeMap<usize, capture::Capture>,
     graphs: BTreeMap<usize, graph::Graph>,

@@ -8,8 +8,9 @@ use stand_in_machine::Event;
 
 use crate::access::Access;
 use crate::clock::Clock;
+use crate::hardware_queue::HardwareQueue;
 use crate::worker::{Job, Work};
-use crate::{Api, Error, Gpu, Out, Result, State, put};
+use crate::{Api, Error, Gpu, Out, Result, State, is_set, put};
 
 const NON_BLOCKING: u32 = 1;
 
@@ -20,6 +21,7 @@ pub struct Stream {
     pub device: usize,
     kind: Kind,
     priority: c_int,
+    pub hardware_queue: Option<HardwareQueue>,
     /// Work stays here while it runs.
     pub queue: VecDeque<Work>,
     pub finished: usize,
@@ -79,7 +81,7 @@ impl Gpu {
         if self.api == Api::Hip { (1, -1) } else { (0, -5) }
     }
 
-    /// The priority is only logged: each stream has a thread, so none waits for another.
+    /// The priority only chooses its hardware queue: each stream has a thread.
     pub fn create_stream(&'static self, flags: u32, priority: c_int) -> Result<usize> {
         let kind = match flags {
             0 => Kind::Blocking,
@@ -88,8 +90,11 @@ impl Gpu {
         };
         let (device, (least, greatest)) = (self.current()?, self.priorities());
         let priority = priority.clamp(greatest, least);
-        let stream = self.add_stream(&mut self.state.lock(), device, kind, priority);
-        let event = self.state.lock().event_on(stream, "stream_create");
+        let mut state = self.state.lock();
+        let stream = self.add_stream(&mut state, device, kind, priority);
+        let queue = state.stream(stream).hardware_queue.map(|queue| format!("{queue:?}"));
+        let event = state.event_on(stream, "stream_create").detail(queue.unwrap_or_default());
+        drop(state);
         self.pass(event, Error::OutOfMemory).inspect_err(|_| _ = self.destroy_stream(stream))?;
         Ok(stream)
     }
@@ -112,6 +117,7 @@ impl Gpu {
         let mut state = self.state.lock();
         let name = self.find_stream_for_host(&mut state, stream, "stream_wait")?;
         let (tail, event) = (state.tail(name), state.event_on(name, "stream_wait"));
+        self.log_spin(&state, state.streams[&name].device, "stream_wait");
         self.wait(&mut state, &tail)?;
         drop(state);
         self.pass(event, Error::InvalidValue)
@@ -162,6 +168,7 @@ impl Gpu {
     pub(crate) fn wait_for_device(&self, device: usize, call: &str) -> Result {
         self.pass(Event::new("device_sync").device(device).detail(call), Error::LaunchFailure)?;
         let mut state = self.state.lock();
+        self.log_spin(&state, device, call);
         let mut end = Clock::default();
         for stream in state.streams.values().filter(|stream| stream.device == device) {
             end.join(&stream.clock);
@@ -228,10 +235,16 @@ impl Gpu {
         accesses: Vec<Access>,
         job: Job,
     ) -> Clock {
-        let after = state.tail(stream);
+        let mut after = state.tail(stream);
         self.check_ordered(state, &name, &accesses, &after);
+        let shared =
+            state.stream(stream).hardware_queue.filter(|_| is_set("STAND_IN_SHARE_QUEUES"));
+        if let Some(earlier) = shared.and_then(|queue| state.hardware_queues.get(&queue)) {
+            after.join(earlier);
+        }
         let mut end = after.clone();
         end.advance(stream, after.count(stream) + 1);
+        state.hardware_queues.extend(shared.map(|queue| (queue, end.clone())));
         state.stream(stream).queue.push_back(Work { name, accesses, after, job: Some(job) });
         state.stream(stream).clock = end.clone();
         end
@@ -280,6 +293,7 @@ impl Gpu {
             device,
             kind,
             priority,
+            hardware_queue: self.choose_queue(state, device, priority),
             queue: VecDeque::new(),
             finished: 0,
             demanded: 0,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
-use std::{fs, slice};
+use std::{fs, mem, slice};
 
 use stand_in_machine::Event;
 
@@ -43,13 +43,15 @@ pub struct Handle {
     /// For a handle that HIP imported, whichever device was current then.
     device: usize,
     is_exportable: bool,
+    /// Releasing it gives nothing back, until the process ends.
+    leaks: bool,
 }
 
 impl Gpu {
     pub fn granularity(&self, properties: Option<&AllocationProperties>) -> Result<usize> {
         let properties = properties.filter(|it| it.kind == PINNED).ok_or(Error::InvalidValue)?;
         self.located(&properties.location)?;
-        self.granule()
+        Ok(self.granule())
     }
 
     pub fn create_handle(
@@ -59,6 +61,7 @@ impl Gpu {
         flags: u64,
     ) -> Result<usize> {
         let granule = self.granularity(properties)?;
+        self.check_supported(Error::OutOfMemory)?;
         let properties = properties.unwrap();
         if bytes == 0 || !bytes.is_multiple_of(granule) || flags != 0 {
             return Err(Error::InvalidValue);
@@ -70,7 +73,10 @@ impl Gpu {
         let event = Event::new("allocate").device(device).bytes(bytes).detail("virtual");
         self.pass(event, Error::OutOfMemory)?;
         let block = Block::create(&self.machine, device, bytes).ok_or(Error::OutOfMemory)?;
-        Ok(self.add_handle(block, device, properties.handle_type == AS_DESCRIPTOR))
+        let is_exportable = properties.handle_type == AS_DESCRIPTOR;
+        let leaks = self.api == Api::Hip
+            && matches!(self.machine.spec().release(), (6, ..=2, _) | (6, 4, ..=1));
+        Ok(self.add_handle(Handle { block: Arc::new(block), device, is_exportable, leaks }))
     }
 
     /// The memory lives on while it is mapped, or a descriptor of it is open.
@@ -79,7 +85,7 @@ impl Gpu {
         let released = self.handle(&state, handle);
         let event = Event::new("release").device(released.device).bytes(released.block.entry.bytes);
         self.machine.log(event);
-        state.handles.remove(&handle);
+        mem::forget(state.handles.remove(&handle).filter(|handle| handle.leaks));
         Ok(())
     }
 
@@ -94,7 +100,7 @@ impl Gpu {
 
     /// The descriptor stays the caller's.
     pub fn import_handle(&self, descriptor: usize, handle_type: u32) -> Result<usize> {
-        self.granule()?;
+        self.check_supported(Error::InvalidValue)?;
         let file = fs::metadata(format!("/proc/self/fd/{descriptor}")).ok();
         let block = file.and_then(|file| Block::in_file(&self.machine, &file));
         let block = block.filter(|_| handle_type == AS_DESCRIPTOR).ok_or(Error::InvalidValue)?;
@@ -103,12 +109,14 @@ impl Gpu {
             Event::new("import").device(device).bytes(block.entry.bytes),
             Error::InvalidValue,
         )?;
-        Ok(self.add_handle(block, device, false))
+        let leaks = self.is_hip_before(7, 1);
+        Ok(self.add_handle(Handle { block: Arc::new(block), device, is_exportable: false, leaks }))
     }
 
     pub fn reserve(&self, bytes: usize, alignment: usize, flags: u64) -> Result<usize> {
+        self.check_supported(Error::OutOfMemory)?;
         let is_aligned = alignment == 0 || alignment.is_power_of_two();
-        if !bytes.is_multiple_of(self.granule()?) || bytes == 0 || !is_aligned || flags != 0 {
+        if !bytes.is_multiple_of(self.granule()) || bytes == 0 || !is_aligned || flags != 0 {
             let is_hip_bad_size = self.api == Api::Hip && flags == 0;
             return Err(if is_hip_bad_size { Error::OutOfMemory } else { Error::InvalidValue });
         }
@@ -191,7 +199,7 @@ impl Gpu {
     }
 
     fn try_map(&self, base: usize, bytes: usize, handle: usize) -> Result {
-        let granule = self.granule()?;
+        let granule = self.granule();
         let device = self.handle(&self.state.lock(), handle).device;
         self.pass(
             Event::new("map").device(device).bytes(bytes).pointers([base]),
@@ -218,9 +226,14 @@ impl Gpu {
         Ok(())
     }
 
-    fn granule(&self) -> Result<usize> {
-        let granule = if self.api == Api::Hip { PAGE } else { 2 << 20 };
-        self.machine.spec().has_virtual_memory.then_some(granule).ok_or(Error::NotSupported)
+    fn granule(&self) -> usize {
+        if self.api == Api::Hip { PAGE } else { 2 << 20 }
+    }
+
+    /// HIP never looks, and reports the refusal from below as it would any other.
+    fn check_supported(&self, from_hip: Error) -> Result {
+        let error = if self.api == Api::Hip { from_hip } else { Error::NotSupported };
+        self.machine.spec().has_virtual_memory.then_some(()).ok_or(error)
     }
 
     fn located(&self, location: &Location) -> Result<usize> {
@@ -228,10 +241,10 @@ impl Gpu {
         device.filter(|_| location.kind == ON_DEVICE).ok_or(Error::InvalidValue)
     }
 
-    fn add_handle(&self, block: Block, device: usize, is_exportable: bool) -> usize {
+    fn add_handle(&self, handle: Handle) -> usize {
         let mut state = self.state.lock();
         let name = state.new_name();
-        state.handles.insert(name, Handle { block: Arc::new(block), device, is_exportable });
+        state.handles.insert(name, handle);
         name
     }
 

@@ -16,6 +16,7 @@ struct Layout {
     /// Followed by the minor number.
     major: usize,
     compute_units: usize,
+    integrated: usize,
     threads_per_unit: usize,
     pci: [usize; 3],
     arch: usize,
@@ -27,6 +28,7 @@ const HIP_5: Layout = Layout {
     limits: 280,
     major: 328,
     compute_units: 336,
+    integrated: 652,
     threads_per_unit: 344,
     pci: [364, 368, 372],
     arch: 396,
@@ -38,6 +40,7 @@ const HIP_6: Layout = Layout {
     limits: 320,
     major: 360,
     compute_units: 388,
+    integrated: 396,
     threads_per_unit: 624,
     pci: [592, 584, 588],
     arch: 1160,
@@ -65,6 +68,7 @@ fn properties<const SIZE: usize>(gpu: &GpuSpec, layout: &Layout) -> [u8; SIZE] {
     set_ints(layout.warp_size, &[warp_size(gpu)]);
     set_ints(layout.limits, &[1024, 1024, 1024, 1024, i32::MAX as u32, 65536, 65536]);
     set_ints(layout.compute_units, &[gpu.compute_units]);
+    set_ints(layout.integrated, &[gpu.is_integrated.into()]);
     set_ints(layout.threads_per_unit, &[2048]);
     for (at, part) in layout.pci.into_iter().zip(gpu.pci.split([':', '.'])) {
         set_ints(at, &[hex(part)]);
@@ -122,6 +126,7 @@ pub extern "C" fn hipDeviceGetAttribute(out: Out<u32>, attribute: u32, ordinal: 
         let spec = gpu.spec(ordinal)?;
         match attribute {
             63 => put(out, spec.compute_units),
+            16 => put(out, spec.is_integrated.into()),
             87 => put(out, warp_size(spec)),
             89 => put(out, gpu.machine().spec().has_virtual_memory.into()),
             _ => Err(Error::InvalidValue),

@@ -99,6 +99,7 @@ impl Scenario {
         let mut command = Scenario::peer();
         command.env(CHOSEN, name).envs(machine.environment());
         command.env_remove("HIP_VISIBLE_DEVICES").env_remove("CUDA_VISIBLE_DEVICES");
+        command.env_remove("ROCR_VISIBLE_DEVICES").env_remove("GPU_MAX_HW_QUEUES");
         command.env_remove("HSA_ENABLE_IPC_MODE_LEGACY").envs(self.variables);
         // A core file, if there is one, goes with the machine.
         let output = command.process_group(0).current_dir(machine.folder()).output().unwrap();

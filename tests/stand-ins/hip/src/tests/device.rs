@@ -19,6 +19,27 @@ fn visible_devices_are_renumbered() {
 }
 
 #[test]
+fn hip_counts_in_what_rocr_leaves() {
+    for (list, device) in [("1", 0), ("", 1)] {
+        on("7.1.1").with("ROCR_VISIBLE_DEVICES", "1,0").with("HIP_VISIBLE_DEVICES", list).passes(
+            || {
+                malloc();
+                assert_eq!(GPU.machine().events_at("allocate")[0].device, Some(device));
+            },
+        );
+    }
+}
+
+#[test]
+fn a_wait_spins_until_its_device_is_told_otherwise() {
+    on("7.1.1").passes(|| {
+        ok(hipDeviceSynchronize() | hipSetDeviceFlags(4) | hipDeviceSynchronize());
+        ok(hipSetDevice(1) | hipStreamSynchronize(0));
+        assert_eq!(details("spin"), ["hipDeviceSynchronize", "stream_wait"]);
+    });
+}
+
+#[test]
 fn each_thread_has_its_own_device() {
     on("7.1.1").passes(|| {
         ok(hipSetDevice(1));

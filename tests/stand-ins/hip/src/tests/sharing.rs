@@ -7,6 +7,8 @@ use super::*;
 use crate::sharing::*;
 
 const FIRST_DEVICE: Location = Location { kind: 1, ordinal: 0 };
+const SHAREABLE: AllocationProperties =
+    AllocationProperties { kind: 1, handle_type: 1, location: FIRST_DEVICE, reserved: [0; 2] };
 
 /// Has a peer with these variables export the second half of an allocation that is full of sevens.
 /// The peer stays until the child is dropped.
@@ -34,9 +36,7 @@ fn open(handle: IpcHandle) -> usize {
 }
 
 fn create() -> usize {
-    let properties =
-        AllocationProperties { kind: 1, handle_type: 1, location: FIRST_DEVICE, reserved: [0; 2] };
-    get(|out| hipMemCreate(out, BYTES, Some(&properties), 0))
+    get(|out| hipMemCreate(out, BYTES, Some(&SHAREABLE), 0))
 }
 
 fn map(handle: usize, bytes: usize) -> usize {
@@ -128,6 +128,16 @@ fn exported_memory_leaks_in_7_2() {
 }
 
 #[test]
+fn released_virtual_memory_leaks_in_6_2_and_early_in_6_4() {
+    for (rocm, left) in [("6.2.4", BYTES), ("6.3.3", 0), ("6.4.1", BYTES), ("6.4.2", 0)] {
+        on(rocm).passes(|| {
+            ok(hipMemRelease(create()));
+            assert_eq!(bytes_in_use(), left);
+        });
+    }
+}
+
+#[test]
 fn a_descriptor_goes_by_pointer_until_7_1() {
     let export = |handle| get(|out| hipMemExportToShareableHandle(out, handle, 1, 0));
     // SAFETY: the argument is a descriptor, or points to one.
@@ -167,6 +177,7 @@ fn mapping_fails_silently_and_unmapping_does_not_wait() {
         ok(grant(base, BYTES) | increment(base, stream()) | hipMemUnmap(base, BYTES));
     });
     Scenario::on(Spec { has_virtual_memory: false, ..Spec::new("7.1.1", 1) }).passes(|| {
-        fails(hipMemAddressReserve(unused(), BYTES, 0, 0, 0), Error::NotSupported);
+        fails(hipMemAddressReserve(unused(), BYTES, 0, 0, 0), Error::OutOfMemory);
+        fails(hipMemCreate(unused(), BYTES, Some(&SHAREABLE), 0), Error::OutOfMemory);
     });
 }
