@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustix::io::FdFlags;
 
+use super::closing::{self, Closing};
 use super::driver::{Cause, Device, Raw, pointer};
 use super::{Dependents, Gpu, IPC_HANDLE_BYTES, Stream};
 use crate::{Backing, Error, Span, check_range, os_error};
@@ -31,7 +32,7 @@ struct Allocation {
 enum Kind {
     Own,
     PinnedHost,
-    Opened,
+    Opened(closing::Key),
     Mapped { pages: Raw, len: usize },
 }
 
@@ -53,13 +54,15 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         self.dependents.invalidate();
         let (start, kind) = (self.start, self.kind);
+        let closing = if let Kind::Opened(key) = kind { Some(Closing::new(key)) } else { None };
         // SAFETY: each call undoes the one that made the allocation, and no stream uses it, since
         // streams hold the spans that they use.
         self.gpu.release(move |device| unsafe {
+            let _closing = closing;
             match kind {
                 Kind::Own => device.free(start),
                 Kind::PinnedHost => device.free_pinned(start),
-                Kind::Opened => device.close_ipc(start),
+                Kind::Opened(_) => device.close_ipc(start),
                 Kind::Mapped { pages, len } => device
                     .unmap(start, len)
                     .and(device.unreserve(start, len))
@@ -134,8 +137,10 @@ impl Gpu {
     pub fn import(self, share: &Share) -> Result<Span, Error> {
         match share {
             Share::Ipc(handle) => {
+                let key = closing::key(handle);
+                closing::wait_for(&key);
                 let allocation =
-                    self.adopt(self.with(|device| device.open_ipc(handle))?, Kind::Opened);
+                    self.adopt(self.with(|device| device.open_ipc(handle))?, Kind::Opened(key));
                 let (start, len) = self.with(|device| device.allocation_at(allocation.start))?;
                 let len = len - (allocation.start - start);
                 allocation.span(len)

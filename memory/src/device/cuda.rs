@@ -68,6 +68,8 @@ fn describe(ordinal: i32) -> Outcome<Opened> {
             architecture: format!("sm_{major}{minor}"),
             compute_units: None,
             memory: make!(cuDeviceTotalMem_v2(device))?,
+            is_integrated: make!(cuDeviceGetAttribute(CU_DEVICE_ATTRIBUTE_INTEGRATED, device))?
+                != 0,
         };
         Ok((description, Box::new(Cuda { device, context: OnceLock::new() })))
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -15,6 +15,9 @@ use super::{Description, IPC_HANDLE_BYTES, Runs, Version};
 const OLDEST: Version = Version(6, 2, 0);
 /// From here on, a descriptor is imported by value. Before, by a pointer to it.
 const IMPORTS_BY_VALUE: Version = Version(7, 1, 0);
+/// Before it, HIP keeps the virtual memory that a process has imported, and some releases what it
+/// has made, until that process ends.
+pub const FREES_VIRTUAL_MEMORY: Version = Version(7, 1, 0);
 
 struct Hip {
     api: &'static Api,
@@ -67,12 +70,19 @@ pub fn runtime() -> Result<&'static Api, String> {
 
 /// A process must have one runtime, so one that is loaded already wins: MIGraphX's, or PyTorch's.
 fn load() -> Result<Api, String> {
-    let rocm = super::rocm_folder().join("lib");
-    let loaded = SONAMES.map(|name| (Path::new(name).to_owned(), libc::RTLD_NOLOAD));
-    let installed = SONAMES.map(|name| (rocm.join(name), 0));
-    let searched = SONAMES.map(|name| (Path::new(name).to_owned(), 0));
+    let (rocm, anywhere) = (super::rocm_folder(), PathBuf::new);
+    // From ROCm 7.14 the library lies in `core`, and not every installation links it into `lib`.
+    let places = [
+        (anywhere(), libc::RTLD_NOLOAD),
+        (rocm.join("lib"), 0),
+        (rocm.join("core/lib"), 0),
+        (anywhere(), 0),
+    ];
     let mut reason = format!("found neither {} nor {}", SONAMES[0], SONAMES[1]);
-    for (path, flag) in loaded.into_iter().chain(installed).chain(searched) {
+    for (path, flag) in places
+        .iter()
+        .flat_map(|(folder, flag)| SONAMES.iter().map(move |name| (folder.join(name), *flag)))
+    {
         // SAFETY: a library of this name is the HIP runtime.
         match unsafe {
             Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL | flag)
@@ -130,7 +140,15 @@ impl Hip {
             architecture: text(&properties.gcnArchName),
             compute_units: Some(properties.multiProcessorCount.unsigned_abs()),
             memory: properties.totalGlobalMem,
+            is_integrated: self.has(hipDeviceAttributeIntegrated)?,
         })
+    }
+
+    fn has(&self, which: hipDeviceAttribute_t) -> Outcome<bool> {
+        let mut value = 0;
+        // SAFETY: the result goes to a valid place.
+        unsafe { call!(self, hipDeviceGetAttribute(&mut value, which, self.ordinal)) }?;
+        Ok(value != 0)
     }
 
     fn attribute(&self, which: hipPointer_attribute, address: Raw) -> Outcome<u64> {
@@ -243,6 +261,10 @@ impl Device for Hip {
     }
 
     fn granularity(&self) -> Outcome<usize> {
+        // Without it, HIP's own calls say that memory has run out.
+        if !self.has(hipDeviceAttributeVirtualMemoryManagementSupported)? {
+            check(self.api, hipErrorNotSupported, "virtual memory management")?;
+        }
         let (mut bytes, least) = (0, hipMemAllocationGranularityMinimum);
         unsafe { call!(self, hipMemGetAllocationGranularity(&mut bytes, &self.shareable(), least)) }
             .map(|()| bytes)

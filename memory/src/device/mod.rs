@@ -1,6 +1,7 @@
 //! GPUs and their memory, the same for HIP and CUDA. No driver is loaded until one is asked for.
 
 mod allocation;
+mod closing;
 pub mod cuda;
 mod dependents;
 mod driver;
@@ -36,6 +37,7 @@ pub struct Version(pub u32, pub u32, pub u32);
 #[derive(Debug)]
 pub struct Description {
     pub api: Api,
+    /// HIP's is ROCm's up to 7.14. ROCm 10.0 has HIP 7.15, and 10.1 has 7.16.
     pub runtime: Version,
     /// Its number in this process, which another may not share.
     pub ordinal: usize,
@@ -46,6 +48,8 @@ pub struct Description {
     /// As HIP counts them. `None` under CUDA, where nothing depends on it.
     pub compute_units: Option<u32>,
     pub memory: usize,
+    /// Whether it is part of the processor, and shares the host's memory.
+    pub is_integrated: bool,
 }
 
 /// One GPU. It stays open for the rest of the process's life.
@@ -95,6 +99,12 @@ impl Gpu {
 
     pub fn free_memory(self) -> Result<usize, Error> {
         self.with(|device| device.free_memory())
+    }
+
+    /// Whether memory that is shared by descriptor stays taken after it is released.
+    pub fn leaks_virtual_memory(self) -> bool {
+        let Description { api, runtime, .. } = *self.description();
+        api == Api::Hip && runtime < hip::FREES_VIRTUAL_MEMORY
     }
 
     /// Waits for the work in every stream that this process has on it, other libraries' too.

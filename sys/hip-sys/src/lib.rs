@@ -1,4 +1,4 @@
-//! Thin bindings to the HIP runtime of ROCm 6.2 to 7.2, under its own names. The library is
+//! Thin bindings to the HIP runtime of ROCm 6.2 to 10.1, under its own names. The library is
 //! opened at run time, so building needs no ROCm.
 //! It may touch nothing else, and checks no status.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
@@ -7,8 +7,14 @@ use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
 use libloading::os::unix::Library;
 
-/// The newest first.
-pub const SONAMES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
+/// That of ROCm 7.0 to 10.1, that of ROCm 6, and then those that later releases may have.
+pub const SONAMES: [&str; 5] = [
+    "libamdhip64.so.7",
+    "libamdhip64.so.6",
+    "libamdhip64.so.8",
+    "libamdhip64.so.9",
+    "libamdhip64.so.10",
+];
 
 pub type hipError_t = c_uint;
 pub const hipSuccess: hipError_t = 0;
@@ -22,6 +28,9 @@ pub const hipErrorAssert: hipError_t = 710;
 pub const hipErrorLaunchFailure: hipError_t = 719;
 pub const hipErrorNotSupported: hipError_t = 801;
 
+pub type hipDeviceAttribute_t = c_uint;
+pub const hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
+pub const hipDeviceAttributeVirtualMemoryManagementSupported: hipDeviceAttribute_t = 89;
 pub type hipMemcpyKind = c_uint;
 pub const hipMemcpyDefault: hipMemcpyKind = 4;
 pub type hipMemAllocationType = c_uint;
@@ -142,6 +151,7 @@ macro_rules! api {
 }
 
 api! {
+    hipDeviceGetAttribute(*mut c_int, hipDeviceAttribute_t, c_int) -> hipError_t;
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
     hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> hipError_t;
     hipDeviceSynchronize() -> hipError_t;
