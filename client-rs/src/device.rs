@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use pillion_memory::device::{Api, Gpu, Share, Stream, parse_pci};
 use pillion_memory::sync::Mutex;
@@ -13,7 +13,8 @@ use pillion_protocol::{DType, Result, error, fail};
 
 use crate::call::Call;
 use crate::errors::{device_error, out_of_memory};
-use crate::link::{Control, Outgoing, Reply};
+use crate::gpu::capacity_for;
+use crate::link::{Control, Link, Outgoing, Reply};
 use crate::live_buffers::ForkEpoch;
 use crate::memory::{Memory, SharedMemory, duplicate};
 use crate::{Client, Region, View};
@@ -23,11 +24,18 @@ use crate::{Client, Region, View};
 pub struct Device(pub(crate) Gpu);
 
 /// Memory on a GPU that the daemon allocated, and that this process has mapped.
+///
+/// Dropping it waits for this process's work on that GPU, as `hipFree` does.
 pub struct DeviceBuffer {
     // Dropped first: the daemon frees the memory once the region is released.
-    span: Mapped,
+    whole: Mapped,
     pub(crate) gpu: Gpu,
+    /// It has the size that was asked for.
     pub(crate) region: Region,
+    /// Whether the program's own kernels may use it.
+    pub(crate) is_open_to_kernels: bool,
+    /// Whose spares it joins when it is dropped, if anyone's.
+    home: Weak<Link>,
 }
 
 /// A child of `fork` must not call its parent's driver.
@@ -133,18 +141,35 @@ impl Device {
 impl Client {
     /// Zeroed memory on a GPU, which works across containers.
     pub fn allocate_on(&self, device: &Device, size: usize) -> Result<DeviceBuffer> {
-        let (gpu, id) = (device.0, self.link.new_id());
+        if !device.0.leaks_virtual_memory() {
+            return self.allocate_anew(device.0, size, Weak::new());
+        }
+        self.link.check_open()?;
+        let home = Arc::downgrade(&self.link);
+        let Some(mut spare) = self.link.spares.take(device.0, size) else {
+            let mut buffer = self.allocate_anew(device.0, capacity_for(size), home)?;
+            buffer.region.resize_if_sole(size);
+            return Ok(buffer);
+        };
+        (spare.home, spare.is_open_to_kernels) = (home, true);
+        let whole = spare.whole.get()?;
+        device.copy(&mut |stream| stream.zero(whole))?;
+        Ok(spare)
+    }
+
+    fn allocate_anew(&self, gpu: Gpu, size: usize, home: Weak<Link>) -> Result<DeviceBuffer> {
+        let id = self.link.new_id();
         match self.ask(Control::Allocate { region: id, gpu, size })?.wait()? {
             Reply::Allocated(share, connection) => {
                 let span = gpu.import(&share).and_then(|whole| whole.slice(0, size));
-                let memory = match share {
-                    Share::Ipc(_) => Memory::OfDaemon,
-                    share => Memory::Device(gpu, share),
+                let (memory, home) = match share {
+                    Share::Ipc(_) => (Memory::OfDaemon, Weak::new()),
+                    share => (Memory::Device(gpu, share), home),
                 };
                 let memory = SharedMemory::new(memory, 0, size);
                 let region = Region::adopt(&self.link, id, memory, Some(connection));
-                let span = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.epoch);
-                Ok(DeviceBuffer { span, gpu, region })
+                let whole = Mapped(ManuallyDrop::new(span.map_err(device_error)?), self.link.epoch);
+                Ok(DeviceBuffer { whole, gpu, region, is_open_to_kernels: true, home })
             }
             other => other.unexpected(),
         }
@@ -194,12 +219,20 @@ impl Client {
 impl DeviceBuffer {
     /// Its address on the device, for the program's own kernels, while the buffer lives.
     pub fn as_ptr(&self) -> *mut c_void {
-        self.span.0.as_ptr().cast()
+        self.whole.0.as_ptr().cast()
     }
 
     /// Its size in bytes.
     pub fn size(&self) -> usize {
-        self.span.0.len()
+        self.region.size()
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.whole.0.len()
+    }
+
+    fn span(&self) -> Result<Span> {
+        self.whole.get()?.slice(0, self.size()).map_err(device_error)
     }
 
     /// The tensor that starts `offset` bytes into it.
@@ -209,21 +242,40 @@ impl DeviceBuffer {
 
     /// Copies `bytes` to the device, and waits for that.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let span = self.span.get()?;
+        let span = self.span()?;
         self.region.check_not_lost()?;
         let source = Span::private_from(bytes).map_err(out_of_memory)?;
         let runs = Runs::one(offset, 0, bytes.len());
-        Device(self.gpu).copy(&mut |stream| stream.copy(span, &source, runs))
+        Device(self.gpu).copy(&mut |stream| stream.copy(&span, &source, runs))
     }
 
     /// Copies `len` bytes from the device, and waits for that.
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        let source = self.span.get()?.slice(offset, len).map_err(device_error)?;
+        let source = self.span()?.slice(offset, len).map_err(device_error)?;
         self.region.check_not_lost()?;
         let fetched = Span::private(len).map_err(out_of_memory)?;
         Device(self.gpu)
             .copy(&mut |stream| stream.copy(&fetched, &source, Runs::one(0, 0, len)))?;
         Ok(fetched.to_vec())
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        let Ok(whole) = self.whole.get() else { return };
+        // Unmapping does not wait for the program's kernels. If we cannot, it has to stay mapped.
+        if self.is_open_to_kernels && self.gpu.wait_for_all().is_err() {
+            return std::mem::forget(whole.clone());
+        }
+        if let Some(link) = Link::if_own(&self.home).filter(|link| link.check_open().is_ok()) {
+            link.spares.keep(Self {
+                whole: Mapped(ManuallyDrop::new(whole.clone()), link.epoch),
+                gpu: self.gpu,
+                region: self.region.clone(),
+                is_open_to_kernels: false,
+                home: Weak::new(),
+            });
+        }
     }
 }
 

@@ -89,6 +89,11 @@ impl Region {
         claim.link().map_or(Ok(()), |link| link.outbox.lock().inventory.check_not_lost(claim.id))
     }
 
+    /// Gives false if a clone, a view or a request has it. `size` must be within what is registered.
+    pub(crate) fn resize_if_sole(&mut self, size: usize) -> bool {
+        Arc::get_mut(&mut self.0).map(|registration| registration.size = size).is_some()
+    }
+
     /// Its size in bytes.
     pub fn size(&self) -> usize {
         self.0.size

@@ -69,8 +69,10 @@ impl Pool {
             Some(block) => block,
             None => {
                 let size = len.max(held.min(LARGEST_STEP)).next_multiple_of(SMALLEST_CHUNK);
+                let mut buffer = Client { link: link.clone() }.allocate_on(device, size)?;
+                buffer.is_open_to_kernels = stream.is_some();
                 let chunk = Arc::new(Chunk {
-                    buffer: Client { link: link.clone() }.allocate_on(device, size)?,
+                    buffer,
                     stream,
                     free: Mutex::new(RangeAllocator::new(0..size)),
                     unordered_drops: 0.into(),
@@ -142,15 +144,6 @@ impl Chunk {
             self.awaited_drops.fetch_max(drops, Relaxed);
         }
         Ok(())
-    }
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        // Unmapping does not wait for the program's kernels.
-        if self.stream.is_some() && !self.epoch.is_inherited() {
-            let _ = self.buffer.gpu.wait_for_all();
-        }
     }
 }
 

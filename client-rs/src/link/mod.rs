@@ -43,7 +43,7 @@ pub(crate) use self::reply::Reply;
 pub(crate) use self::waiting::IS_INTERRUPTED;
 use crate::buffer::{Buffer, Home, Returns};
 use crate::errors::out_of_memory;
-use crate::gpu::Pool;
+use crate::gpu::{Pool, Spares};
 use crate::live_buffers::ForkEpoch;
 use crate::loan::Loan;
 use crate::memory::{Memory, SharedMemory};
@@ -68,6 +68,7 @@ pub(crate) struct Link {
     pub returns: Returns,
     notifier: Arc<Notifier>,
     pub pool: Pool,
+    pub spares: Spares,
     #[cfg(feature = "raw")]
     pub directory: crate::raw::Directory,
     #[cfg(feature = "tokio")]
@@ -113,6 +114,7 @@ impl Link {
             returns,
             notifier,
             pool: Pool::default(),
+            spares: Spares::default(),
             #[cfg(feature = "tokio")]
             runtimes: Mutex::default(),
         }))
@@ -157,6 +159,7 @@ impl Link {
         *self.arena.lock() = Arena::new(0);
         self.inbox.try_lock().into_iter().for_each(|mut inbox| inbox.forget_connection());
         self.pool.clear();
+        self.spares.clear();
         #[cfg(feature = "raw")]
         self.directory.opened.clear();
     }
