@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use cudarc::driver::sys::*;
 use pillion_memory::device::{Gpu, Outcome, Raw, cuda, pointer};
 
+use crate::Priority;
 use crate::driver::{Driver, handle, list_nodes};
 
 pub struct Cuda(pub Gpu);
@@ -38,11 +39,12 @@ impl Driver for Cuda {
         }
     }
 
-    fn create_high_priority_stream(&self) -> Outcome<Raw> {
+    fn create_stream(&self, priority: Priority) -> Outcome<Raw> {
         let (mut lowest, mut highest) = (0, 0);
         unsafe { call!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest)) }?;
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        handle(|stream| unsafe { call!(cuStreamCreateWithPriority(stream, flags, highest)) })
+        let priority = priority.among(lowest, highest);
+        handle(|stream| unsafe { call!(cuStreamCreateWithPriority(stream, flags, priority)) })
     }
 
     unsafe fn write_word(&self, stream: Raw, word: Raw, value: u32) -> Outcome {

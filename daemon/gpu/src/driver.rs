@@ -2,6 +2,8 @@
 
 use pillion_memory::device::{Outcome, Raw};
 
+use crate::Priority;
+
 /// Every call needs its GPU to be current.
 ///
 /// # Safety
@@ -11,7 +13,7 @@ use pillion_memory::device::{Outcome, Raw};
 pub trait Driver {
     fn sleep_in_waits(&self) -> Outcome;
     /// One that never waits for the null stream.
-    fn create_high_priority_stream(&self) -> Outcome<Raw>;
+    fn create_stream(&self, priority: Priority) -> Outcome<Raw>;
     /// `word` is pinned host memory.
     unsafe fn write_word(&self, stream: Raw, word: Raw, value: u32) -> Outcome;
 

@@ -3,6 +3,7 @@
 use hip_sys::*;
 use pillion_memory::device::{Outcome, Raw, hip, pointer};
 
+use crate::Priority;
 use crate::driver::{Driver, handle, list_nodes};
 
 pub struct Hip(pub &'static Api);
@@ -22,11 +23,12 @@ impl Driver for Hip {
         unsafe { call!(self, hipSetDeviceFlags(hipDeviceScheduleBlockingSync)) }
     }
 
-    fn create_high_priority_stream(&self) -> Outcome<Raw> {
+    fn create_stream(&self, priority: Priority) -> Outcome<Raw> {
         let (mut lowest, mut highest) = (0, 0);
         unsafe { call!(self, hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest)) }?;
+        let priority = priority.among(lowest, highest);
         handle(|stream| unsafe {
-            call!(self, hipStreamCreateWithPriority(stream, hipStreamNonBlocking, highest))
+            call!(self, hipStreamCreateWithPriority(stream, hipStreamNonBlocking, priority))
         })
     }
 

@@ -8,10 +8,12 @@ mod dispatch;
 mod driver;
 mod graph;
 mod hip;
+mod priority;
 mod signal;
 mod stream;
 
 pub use self::dispatch::sleep_in_waits;
 pub use self::graph::{CaptureError, Graph, exclude_captures};
+pub use self::priority::{IGNORE_PRIORITIES, Priority, keep_priorities};
 pub use self::signal::{Mark, Signal};
 pub use self::stream::Stream;

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use pillion_memory::device::{self, Gpu, Raw};
 use pillion_memory::{Error, Runs, Span};
 
+use crate::Priority;
 use crate::dispatch::{release, with_driver};
 
 /// It holds the memory that its work uses, until a wait, a signal or a graph takes that over.
@@ -32,9 +33,9 @@ impl Stream {
         device::Stream::new(gpu).map(Self::of)
     }
 
-    /// Its kernels go before those of other streams that are waiting too.
-    pub fn with_high_priority(gpu: Gpu) -> Result<Arc<Self>, Error> {
-        let raw = with_driver(gpu, |driver| driver.create_high_priority_stream())?;
+    /// Of the kernels that are waiting, those of a higher priority go first.
+    pub fn with_priority(gpu: Gpu, priority: Priority) -> Result<Arc<Self>, Error> {
+        let raw = with_driver(gpu, |driver| driver.create_stream(priority))?;
         // SAFETY: it has just been made on this GPU.
         Ok(Self::of(unsafe { device::Stream::from_raw(gpu, raw) }))
     }

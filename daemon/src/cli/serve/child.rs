@@ -49,6 +49,8 @@ struct Child<'a> {
 type Ports = Vec<(Port, std::net::TcpListener)>;
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
+    // SAFETY: no other thread exists yet.
+    unsafe { pillion_gpu::keep_priorities() };
     let (link, mut inbox) = SupervisorLink::open()?;
     let Some((Instruction::Start(startup), files)) = inbox.blocking_recv() else {
         bail!("the supervisor has gone")

@@ -1,13 +1,16 @@
 //! The streams that a GPU's replays go on, whichever model they are of.
+//!
+//! None has the default priority. Under ROCm it would share a hardware queue with the streams of
+//! instances and of MIGraphX's programs, and wait behind their plain runs.
 
 use std::sync::Arc;
 
-use pillion_gpu::Stream;
+use pillion_gpu::{Priority, Stream};
 use pillion_memory::device::Gpu;
 use pillion_protocol::Result;
 use pillion_tensor::memory_error;
 
-/// Beside the one of high priority. ROCm gives a process four hardware queues.
+/// Beside the one of high priority. ROCm has four hardware queues for each priority.
 const ORDINARY: usize = 2;
 /// One batch runs and one waits. What is queued can no longer be joined or passed.
 const DEPTH: usize = 2;
@@ -17,8 +20,8 @@ pub struct Lanes(Vec<Arc<Stream>>);
 
 impl Lanes {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        let ordinary = (0..ORDINARY).map(|_| Stream::new(gpu));
-        let all = ordinary.chain([Stream::with_high_priority(gpu)]);
+        let ordinary = (0..ORDINARY).map(|_| Stream::with_priority(gpu, Priority::Lowest));
+        let all = ordinary.chain([Stream::with_priority(gpu, Priority::Highest)]);
         all.collect::<Result<_, _>>().map(Self).map_err(memory_error)
     }
 
