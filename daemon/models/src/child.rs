@@ -123,6 +123,7 @@ pub fn begin() -> io::Result<File> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // If memory runs out, the kernel should end this process and not the daemon.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    crate::gpus::select_all();
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 

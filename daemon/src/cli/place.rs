@@ -8,7 +8,8 @@ use pillion_models::gpus;
 
 #[derive(clap::Args)]
 pub struct PlaceFlags {
-    /// The GPUs to use, by number or PCI address, such as 0,2 [default: all]
+    /// The GPUs to use, by number or PCI address, such as 0,2 [default: all, but no integrated
+    /// GPU beside a discrete one]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     devices: Option<Vec<Selector>>,
     /// Where compiled programs are kept [default: $PILLION_CACHE_DIR, else ~/.cache/pillion]

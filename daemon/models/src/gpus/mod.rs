@@ -4,4 +4,6 @@ mod import;
 mod owned;
 
 pub use self::import::{allocate, import};
-pub use self::owned::{are_selected, find, of_any_api, owned, select, status};
+pub use self::owned::{
+    are_selected, find, is_left_out, of_any_api, owned, select, select_all, status,
+};

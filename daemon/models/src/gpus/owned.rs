@@ -12,16 +12,32 @@ use pillion_runtime::gpu_load::Busy;
 use pillion_runtime::observe::DeviceStatus;
 use pillion_tensor::memory_error;
 
-static SELECTION: OnceLock<Vec<Selector>> = OnceLock::new();
+enum Selection {
+    Named(Vec<Selector>),
+    All,
+}
+
+static SELECTION: OnceLock<Selection> = OnceLock::new();
 static OWNED: [OnceLock<Vec<Gpu>>; 2] = [const { OnceLock::new() }; 2];
 
-/// Call it before any GPU is used. Without it, the daemon owns all that it sees.
+/// Call it before any GPU is used. Without it, the daemon owns all that are not left out.
 pub fn select(devices: Vec<Selector>) {
-    SELECTION.get_or_init(|| devices);
+    SELECTION.get_or_init(|| Selection::Named(devices));
+}
+
+/// For a child process, whose parent has chosen its GPU.
+pub fn select_all() {
+    SELECTION.get_or_init(|| Selection::All);
+}
+
+/// Whether it is used only when it is named. Beside a discrete GPU, an integrated one is slow, and
+/// ROCm often has no kernels for it.
+pub fn is_left_out(gpu: Gpu, seen: &[Gpu]) -> bool {
+    gpu.description().is_integrated && seen.iter().any(|other| !other.description().is_integrated)
 }
 
 pub fn are_selected() -> bool {
-    SELECTION.get().is_some_and(|selection| !selection.is_empty())
+    matches!(SELECTION.get(), Some(Selection::Named(named)) if !named.is_empty())
 }
 
 /// At least one.
@@ -34,18 +50,41 @@ pub fn owned(api: Api) -> Result<&'static [Gpu]> {
         let _ = Migraphx::Gpu.probe();
     }
     let seen = api.gpus().map_err(memory_error)?;
+    let gpus = choose(seen)?;
+    Ok(OWNED[api as usize].get_or_init(|| {
+        // For CUDA this takes memory on the GPU, so it is left to the loop of one that is used.
+        for &gpu in gpus.iter().filter(|_| api == Api::Hip) {
+            if let Err(cause) = pillion_gpu::sleep_in_waits(gpu) {
+                tracing::warn!("a thread that waits for {gpu} will spin: {cause}");
+            }
+        }
+        gpus
+    }))
+}
+
+fn choose(seen: &[Gpu]) -> Result<Vec<Gpu>> {
     let mut gpus = seen.to_vec();
-    if let Some(selection) = SELECTION.get() {
-        if selection.is_empty() {
-            fail!(NotFound, "`devices` is empty, so the daemon uses no GPU");
+    match SELECTION.get() {
+        Some(Selection::All) => {}
+        Some(Selection::Named(named)) => {
+            if named.is_empty() {
+                fail!(NotFound, "`devices` is empty, so the daemon uses no GPU");
+            }
+            let is_missing = |selector: &&Selector| !seen.iter().any(|&gpu| selector.matches(gpu));
+            if let Some(missing) = named.iter().find(is_missing) {
+                fail!(NotFound, "`devices` names {missing}, but this process sees {seen:?}");
+            }
+            gpus.retain(|&gpu| named.iter().any(|selector| selector.matches(gpu)));
         }
-        let is_missing = |selector: &&Selector| !seen.iter().any(|&gpu| selector.matches(gpu));
-        if let Some(missing) = selection.iter().find(is_missing) {
-            fail!(NotFound, "`devices` names {missing}, but this process sees {seen:?}");
+        None => {
+            for gpu in gpus.extract_if(.., |gpu| is_left_out(*gpu, seen)) {
+                tracing::info!(
+                    "{gpu} is an integrated GPU, so it is used only if `devices` names it"
+                );
+            }
         }
-        gpus.retain(|&gpu| selection.iter().any(|selector| selector.matches(gpu)));
     }
-    Ok(OWNED[api as usize].get_or_init(|| gpus))
+    Ok(gpus)
 }
 
 /// AMD's, or else NVIDIA's.
