@@ -109,6 +109,8 @@ def test_the_api_server_takes_it_and_its_pod(kubectl, kind, name):
         has_gpu = kind == "rocm" and container["name"] in DAEMONS
         assert container.get("resources", {}).get("limits", {}).get(GPU) == (has_gpu or None)
         assert container["image"] == "pillion-rocm" or not has_gpu
+        # With it, a daemon whose GPU is unusable does not start.
+        assert ("--devices=0" in container.get("args", [])) == has_gpu
 
 
 def test_the_api_server_refuses_what_it_should(kubectl):
