@@ -9,8 +9,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use stand_in_machine::{Action, Rule, Spec};
 use tempfile::TempDir;
 
-const STEPS: [&str; 11] = [
+const STEPS: [&str; 15] = [
     "model",
+    "library's memory",
     "sealed memfd, staged",
     "sealed memfd, pinned",
     "named region",
@@ -19,6 +20,9 @@ const STEPS: [&str; 11] = [
     "daemon's allocation",
     "after_stream",
     "mixed batch",
+    "replay from the host",
+    "replay on the device",
+    "stream priorities",
     "calls from the host",
     "calls on the device",
 ];
@@ -106,7 +110,7 @@ impl Report {
         let fits = |(its_level, found): &(String, String)| {
             its_level == level
                 && words.iter().all(|word| found.contains(word))
-                && found.contains(" fix: ") == (level != "ok")
+                && found.contains(" fix: ") == matches!(level, "warning" | "problem")
         };
         assert!(!findings.is_empty() && findings.iter().all(fits), "{subject}: {findings:?}");
     }
@@ -137,7 +141,9 @@ fn the_self_test_passes_on_every_gpu() {
         }
         report.has("ok", "sealed memfd, staged", &["4096 bytes copied"]);
         report.has("ok", "sealed memfd, pinned", &["2048 bytes copied"]);
+        report.has("ok", "replay on the device", &[" 0 bytes copied"]);
         report.has("ok", "calls on the device", &["p50", "p99"]);
+        assert!(!report.text.contains("skipped"));
     });
 }
 
@@ -155,6 +161,18 @@ fn each_release_shows_its_versions_and_ipc_mode() {
             assert!(
                 report.findings("CUDA driver").is_empty() && report.findings("model").is_empty()
             );
+            assert_eq!(report.findings("virtual memory").len(), usize::from(rocm == "6.2.0"));
+            assert_eq!(report.status, Some(0));
+        });
+    }
+}
+
+#[test]
+fn a_release_that_is_not_known_is_a_warning() {
+    for (rocm, level, hip) in [("10.1.0", "ok", "7.16"), ("11.0.0", "warning", "8.0")] {
+        on_stand_ins(Spec::new(rocm, 1), |rig| {
+            let report = Doctor::new(rig, &[]).run();
+            report.has(level, "HIP", &[hip, &rig.machine().spec().hip_soname()]);
             assert_eq!(report.status, Some(0));
         });
     }
@@ -243,8 +261,43 @@ fn a_kind_of_memory_that_fails_does_not_stop_the_others() {
         report.fails_only(&["IPC handle"]);
         report.has("problem", "IPC handle", &["the exporter has the daemon's process id"]);
     });
-    on_stand_ins(Spec { has_virtual_memory: false, ..one_gpu() }, |rig| {
-        Doctor::self_test(rig).run().fails_only(&["memory descriptor"]);
+}
+
+#[test]
+fn what_was_not_run_is_skipped() {
+    let spec = Spec { has_virtual_memory: false, ..Spec::new("7.2.4", 2).with_integrated(0) };
+    on_stand_ins(spec, |rig| {
+        let _rule = rig.machine().inject(Rule::new("graph_instantiate", Action::Fail));
+        let report = Doctor::self_test(rig).run();
+        report.has("ok", "GPU hip:0", &["integrated", "--devices"]);
+        report.has("skipped", "self-test", &["leaves this GPU out"]);
+        report.has("skipped", "memory descriptor", &["no virtual memory"]);
+        report.has("ok", "daemon's allocation", &[]);
+        for step in ["replay from the host", "replay on the device"] {
+            report.has("skipped", step, &["no graph answered", "capture"]);
+        }
+        assert!(report.text.ends_with(", 4 steps skipped\n") && report.status == Some(0));
+    });
+    on_stand_ins(one_gpu(), |rig| {
+        let _rule = rig.machine().inject(Rule::new("compile", Action::Fail));
+        let report = Doctor::self_test(rig).run();
+        report.has("problem", "model", &[]);
+        STEPS[1..].iter().for_each(|step| report.has("skipped", step, &["not run"]));
+    });
+}
+
+#[test]
+fn a_wrong_graph_and_a_priority_that_is_ignored_are_warnings() {
+    on_stand_ins(Spec::new("10.1.0", 1), |rig| {
+        let doctor = || Doctor::self_test(rig).with("STAND_IN_SHARE_QUEUES", "1");
+        doctor().run().fails_only(&[]);
+
+        let _rule = rig.machine().inject(Rule::new("replay_node", Action::Fail));
+        let report = doctor().with("DEBUG_HIP_IGNORE_STREAM_PRIORITY", "1").run();
+        report.has("warning", "stream priorities", &["unset DEBUG_HIP_IGNORE_STREAM_PRIORITY"]);
+        for step in ["replay from the host", "replay on the device"] {
+            report.has("warning", step, &["plain runs answer instead"]);
+        }
     });
 }
 
@@ -274,7 +327,8 @@ fn a_wrong_answer_is_a_problem() {
         drop(compiling);
 
         let report = doctor.finish(child);
-        for step in &STEPS[1..8] {
+        // The mixed batch has a load of its own, which comes later too.
+        for step in STEPS[1..9].iter().chain(&STEPS[10..12]) {
             report.has("problem", step, &["wrong answer", "the CPU gives"]);
         }
         assert_eq!(report.status, Some(1));

@@ -7,6 +7,8 @@ use strum::Display;
 #[strum(serialize_all = "lowercase")]
 pub enum Level {
     Ok,
+    /// A step of the self-test that was not run, and so has shown nothing.
+    Skipped,
     /// Models run on the GPU, but some feature may not work.
     Warning,
     Problem,
@@ -28,6 +30,10 @@ pub struct Subject<'a>(pub &'a str);
 impl Subject<'_> {
     pub fn ok(self, found: impl Into<String>) -> Finding {
         self.finding(Level::Ok, found, "")
+    }
+
+    pub fn skipped(self, why: impl Into<String>) -> Finding {
+        self.finding(Level::Skipped, why, "")
     }
 
     pub fn warning(self, found: impl Into<String>, fix: impl Into<String>) -> Finding {

@@ -2,7 +2,7 @@
 
 use super::finding::{Finding, Subject};
 use super::host::KernelDriver;
-use super::probe::Release;
+use super::probe::{Release, name_of};
 
 pub const VARIABLE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
 const FIRST_WITH_DMA_BUF: Release = (6, 3);
@@ -34,8 +34,7 @@ impl IpcMode {
 
 pub fn check(release: Release, setting: Option<&str>, driver: &KernelDriver) -> Finding {
     let (subject, mode) = (Subject("IPC mode"), IpcMode::of(release, setting));
-    let (rocm, has_choice) =
-        (format!("ROCm {}.{}", release.0, release.1), release >= FIRST_WITH_DMA_BUF);
+    let (rocm, has_choice) = (name_of(release), release >= FIRST_WITH_DMA_BUF);
     let found = match setting {
         _ if !has_choice => format!("{mode}, the only one of {rocm}"),
         Some("0" | "1") => format!("{mode}, by {}", mode.setting()),
@@ -78,6 +77,7 @@ mod tests {
             ((7, 0), None, mainline, Warning, "set HSA_ENABLE_IPC_MODE_LEGACY=0"),
             ((7, 0), Some("0"), mainline, Ok, "dma-buf, by HSA_ENABLE_IPC_MODE_LEGACY=0"),
             ((7, 2), None, mainline, Ok, "dma-buf, the default"),
+            ((7, 16), None, mainline, Ok, "dma-buf, the default of ROCm 10.1"),
             ((7, 2), Some("1"), mainline, Warning, "amdgpu-dkms"),
             ((7, 2), Some("true"), dkms, Warning, "\"true\""),
         ] {

@@ -1,23 +1,27 @@
 //! What to make of the libraries and GPUs that the probes found.
 
+use pillion_memory::device::Version;
+use pillion_memory::device::hip::FREES_VIRTUAL_MEMORY;
+
 use super::finding::{Finding, Level, Subject};
-use super::probe::{Failure, Probed, ProbedGpu, Release};
+use super::probe::{Failure, Probed, ProbedGpu, Release, name_of};
 use crate::cli::output::size;
 
 const OLDEST_ROCM: Release = (6, 2);
-const NEWEST_ROCM: Release = (7, 2);
+/// That of ROCm 10.1.
+const NEWEST_HIP: Release = (7, 16);
 /// With less, few models fit.
 const LITTLE_MEMORY: usize = 256 << 20;
 const READ_DMESG: &str = "look for the driver's errors in `sudo dmesg`";
 const NO_REASON: &str = "it gives no reason";
 const INSTALL_ROCM: &str =
-    "install ROCm 6.2 to 7.2, and set ROCM_PATH if it is not under /opt/rocm";
+    "install ROCm 6.2 to 10.1, and set ROCM_PATH if it is not under /opt/rocm";
 pub const PASS_NVIDIA_GPUS: &str =
     "`nvidia-smi` must list the GPU; start a container with `--gpus all`";
 
 /// Each can hide GPUs from a process.
-pub const GPU_FILTERS: [&str; 4] =
-    ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+pub const GPU_FILTERS: [&str; 3] =
+    ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
 
 /// `filters` are those of [`GPU_FILTERS`] that are set.
 pub fn hip(probed: &Probed, filters: &[&str]) -> Finding {
@@ -32,12 +36,28 @@ pub fn hip(probed: &Probed, filters: &[&str]) -> Finding {
             subject.problem(format!("{found}, finds no GPU: {why}"), fix)
         }
         (Some(failure), _) => failed(subject, failure, INSTALL_ROCM),
-        (None, Some(release)) if release > NEWEST_ROCM => subject.warning(
-            format!("{found}, is newer than this pillion supports"),
-            "run `pillion doctor --self-test`, and install ROCm 7.2 if that fails",
+        (None, Some(release)) if release > NEWEST_HIP => subject.warning(
+            format!("{found}, is newer than this pillion knows, and is tried"),
+            format!(
+                "run `pillion doctor --self-test`, and install {} if that fails",
+                name_of(NEWEST_HIP)
+            ),
         ),
         (None, _) => subject.ok(found),
     }
+}
+
+/// `None` for a release that gives back what is released.
+pub fn virtual_memory(release: Release) -> Option<Finding> {
+    (Version(release.0, release.1, 0) < FREES_VIRTUAL_MEMORY).then(|| {
+        Subject("virtual memory").warning(
+            format!(
+                "{} can keep GPU memory that was shared by descriptor, until the process ends",
+                name_of(release)
+            ),
+            "install ROCm 7.1 or later, or let clients with tensors on a GPU stay connected",
+        )
+    })
 }
 
 /// `hip` is the runtime that a client finds by itself.
@@ -88,6 +108,9 @@ pub fn gpu(gpu: &ProbedGpu) -> Finding {
     let what = format!("{} ({}) at {}", gpu.name, gpu.architecture, gpu.pci);
     let found = |free| format!("{what}, {} free of {}", size(free), size(gpu.total_bytes));
     match gpu.free_bytes {
+        _ if gpu.is_left_out => {
+            subject.ok(format!("{what} is integrated, and used only if `--devices` names it"))
+        }
         Ok(free @ LITTLE_MEMORY..) => subject.ok(found(free)),
         Ok(free) => subject
             .warning(found(free), "stop what fills it, or leave it out with `serve --devices`"),
@@ -122,7 +145,15 @@ mod tests {
     fn seen(free_bytes: Result<usize, String>) -> ProbedGpu {
         let [label, pci, name, architecture] =
             ["hip:0", "0000:03:00.0", "Radeon", "gfx1100"].map(String::from);
-        ProbedGpu { label, pci, name, architecture, total_bytes: 1 << 30, free_bytes }
+        ProbedGpu {
+            label,
+            pci,
+            name,
+            architecture,
+            total_bytes: 1 << 30,
+            free_bytes,
+            is_left_out: false,
+        }
     }
 
     fn working(release: Release) -> Probed {
@@ -138,8 +169,8 @@ mod tests {
     fn hip_must_be_supported_and_see_a_gpu() {
         hip(&working((6, 1)), &[]).assert(Level::Problem, &["install ROCm 6.2"]);
         hip(&working((6, 2)), &[]).assert(Level::Ok, &["1.2.3"]);
-        hip(&working((7, 2)), &[]).assert(Level::Ok, &[]);
-        hip(&working((7, 3)), &[]).assert(Level::Warning, &["newer"]);
+        hip(&working((7, 16)), &[]).assert(Level::Ok, &[]);
+        hip(&working((7, 17)), &[]).assert(Level::Warning, &["newer", "ROCm 10.1"]);
         let blind = failing(Failure::NoGpu("hipErrorNoDevice".into()));
         hip(&blind, &[]).assert(Level::Problem, &["1.2.3", "hipErrorNoDevice", "rocminfo"]);
         hip(&blind, &["HIP_VISIBLE_DEVICES"]).assert(Level::Problem, &["unset HIP_VISIBLE"]);

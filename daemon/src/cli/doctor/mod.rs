@@ -30,7 +30,7 @@ use super::socket::Socket;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Also run a small model on each GPU, through every kind of region
+    /// Also run a small model on each GPU, through every kind of region and as a graph
     #[arg(long)]
     self_test: bool,
     /// The engine to check for [default: migraphx, unless there are only NVIDIA GPUs]
@@ -100,5 +100,6 @@ fn check_rocm(host: &Host, hip: &Probed, migraphx: &Probed) -> Vec<Finding> {
     findings.extend([libraries::hip(hip, &filters), libraries::migraphx(migraphx, hip)]);
     findings.extend(gpus.iter().map(libraries::gpu));
     findings.extend(migraphx.hip.or(hip.hip).map(check_mode));
+    findings.extend(migraphx.hip.or(hip.hip).and_then(libraries::virtual_memory));
     findings
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use pillion_engine_migraphx as migraphx;
 use pillion_memory::device::{Api, Gpu};
-use pillion_models::Engine;
 use pillion_models::child::{self, Child};
+use pillion_models::{Engine, gpus};
 use serde::{Deserialize, Serialize};
 
 use super::loaded;
@@ -43,7 +43,17 @@ pub struct Probed {
     pub failure: Option<Failure>,
 }
 
+/// HIP's major and minor version.
 pub type Release = (u32, u32);
+
+/// ROCm 10.0 followed 7.14, and HIP's numbers went on as before.
+pub fn name_of(release: Release) -> String {
+    match release {
+        (7, minor @ 15..) => format!("ROCm 10.{}", minor - 15),
+        (major @ ..=7, minor) => format!("ROCm {major}.{minor}"),
+        (major, minor) => format!("HIP {major}.{minor}"),
+    }
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Failure {
@@ -64,6 +74,8 @@ pub struct ProbedGpu {
     pub architecture: String,
     pub total_bytes: usize,
     pub free_bytes: Result<usize, String>,
+    /// The daemon uses it only if it is named.
+    pub is_left_out: bool,
 }
 
 impl Library {
@@ -143,13 +155,13 @@ impl Probed {
             pillion_memory::Error::NoGpu { reason, .. } => reason,
             other => other.to_string(),
         })?;
-        self.gpus = gpus.iter().copied().map(ProbedGpu::of).collect();
+        self.gpus = gpus.iter().map(|&gpu| ProbedGpu::of(gpu, gpus)).collect();
         Ok(gpus)
     }
 }
 
 impl ProbedGpu {
-    fn of(gpu: Gpu) -> Self {
+    fn of(gpu: Gpu, seen: &[Gpu]) -> Self {
         let description = gpu.description();
         Self {
             label: format!("{}:{}", description.api.name(), description.ordinal),
@@ -158,6 +170,7 @@ impl ProbedGpu {
             architecture: description.architecture.clone(),
             total_bytes: description.memory,
             free_bytes: gpu.free_memory().map_err(|cause| cause.to_string()),
+            is_left_out: gpus::is_left_out(gpu, seen),
         }
     }
 }

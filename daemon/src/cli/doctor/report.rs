@@ -11,13 +11,14 @@ const SUBJECT_WIDTH: usize = 22;
 
 pub struct Report {
     privacy: Privacy,
+    skipped: usize,
     warnings: usize,
     problems: usize,
 }
 
 impl Report {
     pub fn new() -> Self {
-        Self { privacy: Privacy::of_this_user(), warnings: 0, problems: 0 }
+        Self { privacy: Privacy::of_this_user(), skipped: 0, warnings: 0, problems: 0 }
     }
 
     /// All output passes here, since much of it is the words of drivers and of other processes.
@@ -30,6 +31,7 @@ impl Report {
     }
 
     pub fn add(&mut self, Finding { level, subject, found, fix }: &Finding) -> Result<()> {
+        self.skipped += usize::from(*level == Level::Skipped);
         self.warnings += usize::from(*level == Level::Warning);
         self.problems += usize::from(*level == Level::Problem);
         self.line(&format!("{level:LEVEL_WIDTH$} {subject:SUBJECT_WIDTH$} {found}"))?;
@@ -47,7 +49,11 @@ impl Report {
         };
         let (problems, warnings) =
             (count(self.problems, "problem"), count(self.warnings, "warning"));
-        self.heading(&format!("{problems}, {warnings}"))?;
+        let skipped = match self.skipped {
+            0 => String::new(),
+            steps => format!(", {} skipped", count(steps, "step")),
+        };
+        self.heading(&format!("{problems}, {warnings}{skipped}"))?;
         anyhow::ensure!(self.problems == 0, "the report says how to fix each problem");
         Ok(())
     }

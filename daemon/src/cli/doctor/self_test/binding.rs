@@ -31,7 +31,7 @@ impl Binding {
     }
 }
 
-fn compare(got: &[u8], expected: &[u8]) -> Result<()> {
+pub fn compare(got: &[u8], expected: &[u8]) -> Result<()> {
     let floats = |bytes: &[u8]| {
         bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect::<Vec<_>>()
     };

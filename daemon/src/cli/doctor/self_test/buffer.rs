@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use pillion::{Client, DType, Device, DeviceBuffer, Region, View};
 use pillion_memory::device::{Gpu, Share, Stream};
 use pillion_memory::{Runs, Span};
@@ -70,6 +70,7 @@ impl Buffer {
             }
             Kind::Allocated => {
                 let buffer = client.allocate_on(device, SIZE)?;
+                ensure!(buffer.read(0, SIZE)? == [0; SIZE], "it does not start as zeros");
                 let view = buffer.view(OFFSET, DType::Float32, &[1, WIDTH])?;
                 Ok(Self { view, memory: Memory::Allocated(buffer) })
             }

@@ -4,26 +4,33 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use pillion::{Client, ConnectOptions, DType, Device, Input, LoadOptions, Model, Stats};
-use pillion_memory::device::{Api, Gpu, Stream};
+use pillion::{Client, ConnectOptions, DType, Device, Input, LoadOptions, Model, Replay, Stats};
+use pillion_memory::device::{Api, Cause, Gpu, Stream};
 use pillion_models::child;
 use pillion_runtime::observe::Status;
 use rustix::process::{Resource, getrlimit};
 
 use super::super::finding::Finding;
 use super::super::probe::GpuEngine;
-use super::binding::Binding;
+use super::binding::{Binding, compare};
 use super::buffer::{Buffer, Kind, pinned};
 use super::model::{self, INPUT, OUTPUT, ROW_BYTES, WIDTH};
-use super::step::{Loss, Outcome, Plan, Step};
+use super::priority;
+use super::step::{Loss, Outcome, Plan, REPORT_IT, Step};
 use super::workspace::{MODEL_FILE, SOCKET_FILE};
 
 const TIME_TO_PIN: Duration = Duration::from_secs(3);
 const TIME_TO_FILL_A_BATCH: Duration = Duration::from_secs(10);
+const TIME_TO_CAPTURE: Duration = Duration::from_secs(20);
+/// Each has new values, so that a graph which gives an old answer shows.
+const REPLAYS: usize = 3;
 const BENCHMARK_TIME: Duration = Duration::from_secs(1);
 const WARM_UP_CALLS: usize = 10;
 /// Fills that keep a stream busy for much longer than a request takes.
 const BUSY_WORK: (usize, usize) = (64, 32 << 20);
+
+/// The model's name on the GPU.
+const ON_GPU: &str = "on-gpu";
 
 struct Tester {
     client: Client,
@@ -42,6 +49,8 @@ struct Refusal;
 
 /// Reports on [`Step::Load`], and then on each of the plan's steps.
 pub fn run(plan: &str, folder: &Path) -> Result<()> {
+    // SAFETY: no other thread exists yet.
+    unsafe { pillion_gpu::keep_priorities() };
     child::begin()?;
     let (plan, started): (Plan, _) = (serde_json::from_str(plan)?, Instant::now());
     let options = ConnectOptions::new().socket(folder.join(SOCKET_FILE));
@@ -72,7 +81,7 @@ impl Tester {
             let options = options.set("engine", format!("{engine:?}")).set("fallback", "false");
             client.load(file, &options).with_context(|| format!("cannot load it on {engine}"))
         };
-        let on_gpu = load("on-gpu", &plan.engine.to_string(), Duration::ZERO)?;
+        let on_gpu = load(ON_GPU, &plan.engine.to_string(), Duration::ZERO)?;
         let in_pairs = load("in-pairs", &plan.engine.to_string(), TIME_TO_FILL_A_BATCH)?;
         let on_cpu = load("on-cpu", "onnxruntime", Duration::ZERO)?;
         let api = if plan.engine == GpuEngine::Migraphx { Api::Hip } else { Api::Cuda };
@@ -86,18 +95,66 @@ impl Tester {
         let through = |kind| self.call(&self.binding(kind)?).map(|stats| describe(&stats));
         let found = match step {
             Step::Load => bail!("the model is loaded already"),
+            Step::Arena => self.call_in_arena(),
             Step::Staged => through(Kind::Sealed),
             Step::Pinned => return self.call_until_pinned(),
             Step::Named => through(Kind::Named),
             Step::IpcHandle => through(Kind::IpcHandle),
-            Step::Descriptor => through(Kind::Descriptor),
+            Step::Descriptor => match through(Kind::Descriptor) {
+                Err(error) if is_unsupported(&error) => {
+                    return Ok(step.subject().skipped("the driver has no virtual memory"));
+                }
+                found => found,
+            },
             Step::Allocated => through(Kind::Allocated),
             Step::AfterStream => self.call_after_stream(),
             Step::MixedBatch => self.mix_a_batch(),
+            Step::HostReplay => return self.replay(step, &self.binding(Kind::Sealed)?),
+            Step::DeviceReplay => return self.replay(step, &self.binding_on_device()?),
+            Step::Priorities => return priority::check(self.gpu),
             Step::HostCalls => self.measure(&self.binding(Kind::Sealed)?),
             Step::DeviceCalls => self.measure(&self.binding_on_device()?),
         };
         Ok(step.subject().ok(found?))
+    }
+
+    /// The input lies in the client's arena, and the output in the daemon's.
+    fn call_in_arena(&self) -> Result<String> {
+        let row = model::random_row();
+        let input = self.client.tensor_from_bytes(DType::Float32, &[1, WIDTH], &row)?;
+        let response = self.on_gpu.request().input(INPUT, &input).infer()?;
+        compare(response.get_any(OUTPUT)?.as_bytes(), &self.expected(&row, response.stats())?)?;
+        Ok(describe(response.stats()))
+    }
+
+    /// Repeats a call until graphs have answered it. On the device, only a graph on the client's
+    /// own tensors counts.
+    fn replay(&self, step: Step, binding: &Binding) -> Result<Finding> {
+        let (subject, started, mut replays) = (step.subject(), Instant::now(), 0);
+        while started.elapsed() < TIME_TO_CAPTURE {
+            let stats = self.call(binding)?;
+            match stats.replay {
+                Some(Replay::Replayed) if step == Step::HostReplay || stats.bytes_copied == 0 => {
+                    replays += 1;
+                    if replays == REPLAYS {
+                        return Ok(subject.ok(describe(&stats)));
+                    }
+                }
+                Some(Replay::Replayed | Replay::Pending) => {}
+                Some(Replay::Mismatch) => {
+                    let found = format!("plain runs answer instead: {}", self.replay_reason());
+                    return Ok(subject.warning(found, REPORT_IT));
+                }
+                _ => break,
+            }
+        }
+        Ok(subject.skipped(format!("no graph answered: {}", self.replay_reason())))
+    }
+
+    fn replay_reason(&self) -> String {
+        let mut models = status(&self.client).into_iter().flat_map(|status| status.models);
+        let reason = models.find(|model| model.name == ON_GPU).and_then(|it| it.replay?.reason);
+        reason.unwrap_or_else(|| "the daemon gives no reason".into())
     }
 
     /// The daemon pins a region in the background, once it has been used.
@@ -185,10 +242,15 @@ impl Tester {
     }
 
     fn verify(&self, binding: &Binding, row: &[u8], stats: &Stats) -> Result<()> {
+        binding.compare_with(&self.expected(row, stats)?)
+    }
+
+    /// The CPU's answer, to compare with the one that has these `stats`.
+    fn expected(&self, row: &[u8], stats: &Stats) -> Result<Vec<u8>> {
         ensure!(stats.device.is_some(), "the CPU answered, and not the GPU");
         let input = Input::bytes(DType::Float32, &[1, WIDTH], row);
         let expected = self.on_cpu.request().input(INPUT, input).infer()?;
-        binding.compare_with(expected.get_any(OUTPUT)?.as_bytes())
+        Ok(expected.get_any(OUTPUT)?.as_bytes().to_vec())
     }
 }
 
@@ -197,9 +259,17 @@ fn describe(stats: &Stats) -> String {
     format!("equals the CPU's answer; GPU {device}, {} bytes copied", stats.bytes_copied)
 }
 
+fn is_unsupported(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<pillion_memory::Error>();
+    matches!(cause, Some(pillion_memory::Error::Device(it)) if it.cause == Cause::NotSupported)
+}
+
+fn status(client: &Client) -> Option<Status> {
+    serde_json::from_str(&client.status_json().ok()?).ok()
+}
+
 fn loss(client: &pillion::Result<Client>) -> Option<Loss> {
-    let json = client.as_ref().ok().and_then(|client| client.status_json().ok());
-    match json.and_then(|json| serde_json::from_str::<Status>(&json).ok()) {
+    match client.as_ref().ok().and_then(status) {
         Some(status) => status.last_crash.map(Loss::Crashed),
         None => Some(Loss::Silent),
     }

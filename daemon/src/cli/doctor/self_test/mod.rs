@@ -5,6 +5,7 @@ mod buffer;
 pub mod client;
 mod daemon;
 mod model;
+mod priority;
 mod step;
 mod workspace;
 
@@ -47,18 +48,28 @@ pub fn run(engine: GpuEngine, gpus: &[ProbedGpu], report: &mut Report) -> Result
             return report.add(&SUBJECT.problem(format!("not run: {cause}"), fix));
         }
     };
-    for ProbedGpu { label, pci, .. } in gpus {
+    for ProbedGpu { label, pci, is_left_out, .. } in gpus {
         report.heading(&format!("Self-test of {label} at {pci}, with {engine}"))?;
+        if *is_left_out {
+            let why = "the daemon leaves this GPU out; to test it, make it the only visible one";
+            report.add(&SUBJECT.skipped(why))?;
+            continue;
+        }
         let steps = Step::iter().filter(|&step| step != Step::Load).collect();
-        test_gpu(Plan { engine, pci: pci.clone(), steps }, folder.path(), report)?;
+        let mut plan = Plan { engine, pci: pci.clone(), steps };
+        test_gpu(&mut plan, folder.path(), report)?;
+        for step in plan.steps {
+            report.add(&step.subject().skipped("not run, after the problem above"))?;
+        }
     }
     Ok(())
 }
 
-/// A crash or a hang fails one step, and a new pair takes up the rest.
-fn test_gpu(mut plan: Plan, folder: &Path, report: &mut Report) -> Result<()> {
+/// A crash or a hang fails one step, and a new pair takes up the rest. The plan keeps the steps that
+/// were not run.
+fn test_gpu(plan: &mut Plan, folder: &Path, report: &mut Report) -> Result<()> {
     for crashes in 0..MAX_CRASHES {
-        let mut pair = match Pair::start(&plan, folder) {
+        let mut pair = match Pair::start(plan, folder) {
             Ok(pair) => pair,
             Err(cause) => {
                 return report.add(&Step::Load.failed(format!("cannot start a process: {cause}")));

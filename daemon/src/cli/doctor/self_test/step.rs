@@ -14,6 +14,7 @@ pub const REPORT_IT: &str =
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, strum::EnumIter)]
 pub enum Step {
     Load,
+    Arena,
     Staged,
     Pinned,
     Named,
@@ -22,6 +23,9 @@ pub enum Step {
     Allocated,
     AfterStream,
     MixedBatch,
+    HostReplay,
+    DeviceReplay,
+    Priorities,
     HostCalls,
     DeviceCalls,
 }
@@ -53,6 +57,7 @@ impl Step {
     pub fn subject(self) -> Subject<'static> {
         Subject(match self {
             Self::Load => "model",
+            Self::Arena => "library's memory",
             Self::Staged => "sealed memfd, staged",
             Self::Pinned => "sealed memfd, pinned",
             Self::Named => "named region",
@@ -61,6 +66,9 @@ impl Step {
             Self::Allocated => "daemon's allocation",
             Self::AfterStream => "after_stream",
             Self::MixedBatch => "mixed batch",
+            Self::HostReplay => "replay from the host",
+            Self::DeviceReplay => "replay on the device",
+            Self::Priorities => "stream priorities",
             Self::HostCalls => "calls from the host",
             Self::DeviceCalls => "calls on the device",
         })
