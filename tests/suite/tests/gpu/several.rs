@@ -133,3 +133,37 @@ fn tensors_on_a_gpu_without_an_instance_are_copied_across() {
         assert_eq!((y.read(), stats.device, stats.bytes_copied), (vec![2., 4.], Some(0), 4 * 8));
     });
 }
+
+#[test]
+fn an_integrated_gpu_serves_only_if_it_is_named_or_alone() {
+    on_stand_ins(Spec::new("7.2.4", 2).with_integrated(0), |rig| {
+        for (visible, arguments, used) in
+            [("0,1", &[][..], 1), ("0,1", &["--devices", "0"], 0), ("0", &[], 0)]
+        {
+            let daemon = rig.daemon_with(|command| {
+                command.env("HIP_VISIBLE_DEVICES", visible).args(arguments);
+            });
+            let (_client, model) = daemon.load("pair", compiled(1));
+            assert_eq!(daemon.model_status("pair")["devices"], json!([used]));
+            assert_eq!(call_pair(&model, 1).unwrap().device, Some(used));
+            assert_eq!(daemon.log().contains("is an integrated GPU"), used == 1);
+        }
+    });
+}
+
+#[test]
+fn with_the_flags_of_the_rocm_overlays_a_daemon_whose_gpu_is_unusable_does_not_start() {
+    let overlay = pillion_suite::repository().join("deploy/kubernetes/rocm/gpu/kustomization.yaml");
+    let overlay = std::fs::read_to_string(overlay).unwrap();
+    let added = overlay.lines().filter_map(|line| line.split_once("/args/-, value: "));
+    let flags: Vec<_> = added.map(|(_, flag)| flag.trim_end_matches(" }")).collect();
+    // Each patch that gives a GPU gives the same flag.
+    assert_eq!(flags.len(), overlay.matches("amd.com/gpu").count());
+    assert!(flags.iter().all(|flag| *flag == flags[0]));
+    on_stand_ins(Spec::new("7.1.1", 0), |rig| {
+        let arguments = ["serve", flags[0], "--socket", "never", "--idle-exit", "1ms"];
+        let output = rig.command(&arguments).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && said.contains("no AMD GPU can be used"), "{said}");
+    });
+}
