@@ -89,6 +89,8 @@ def test_memory_is_used_again_only_after_its_readers(model, way):
 def test_memory_goes_back_beyond_what_is_kept_for_later_calls(client, identity):
     if "STAND_IN_MACHINE" in os.environ:
         pytest.skip("needs a real GPU, as a stand-in takes minutes for so much memory")
+    if library.leaks_virtual_memory():
+        pytest.skip("before ROCm 7.1 the client keeps all that it has allocated")
     small = identity.infer(X, device=DEVICE)["output"]
     large = identity.infer(client.empty((257 << 20) // 4), device=DEVICE)["output"]
     held = own_status(client)["mapped_bytes"]

@@ -35,6 +35,12 @@ def call(hip, cuda, *arguments):
     assert getattr(_driver, hip if API == "hip" else cuda)(*arguments) == 0
 
 
+def leaks_virtual_memory():
+    version = ctypes.c_int()
+    call("hipRuntimeGetVersion", "cuDriverGetVersion", byref(version))
+    return API == "hip" and version.value < 70_100_000
+
+
 def new_stream():
     """One that the default stream does not wait for."""
     stream = c_void_p()
