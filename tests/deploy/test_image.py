@@ -56,7 +56,9 @@ def test_a_run_beyond_the_containers_memory_is_refused_and_kills_nobody(image, m
 
         def infer(floats):
             np.save(models / "n.npy", np.array([floats]))
-            return docker("exec", daemon, "pillion", "infer", "hungry", "/models/n.npy", check=False)
+            return docker(
+                "exec", daemon, "pillion", "infer", "hungry", "/models/n.npy", check=False
+            )
 
         assert "the daemon's container has" in infer(2**28).stderr
         assert infer(2**20).returncode == 0

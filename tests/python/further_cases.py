@@ -121,7 +121,11 @@ def others():
     statistics = {name: np.abs(floats(3)) for name in "sbmv"}
     training = "y, a, c = BatchNormalization <training_mode = 1> (x, s, b, m, v)"
     yield case(training, 15, "y", statistics, x=x)
-    yield case("y = Dropout <seed = 1> (x, ratio, yes)", constants={"ratio": np.float32(0.5), "yes": True}, x=x)
+    yield case(
+        "y = Dropout <seed = 1> (x, ratio, yes)",
+        constants={"ratio": np.float32(0.5), "yes": True},
+        x=x,
+    )
     yield case("y = RandomNormalLike <seed = 1.0> (x)", x=x)
 
 

@@ -122,6 +122,8 @@ def test_no_case_differs_in_silence(start, tmp_path, source):
 )
 def test_what_is_rewritten_runs_on_migraphx(tmp_path, words):
     runner, cases = Runner(tmp_path), [it for it in further_cases() if words in it[0]]
-    outcomes = {runner.outcome(m, feeds, direct(m.SerializeToString())(feeds)) for _, m, feeds in cases}
+    outcomes = {
+        runner.outcome(m, feeds, direct(m.SerializeToString())(feeds)) for _, m, feeds in cases
+    }
     runner.close()
     assert outcomes == {"equal"}

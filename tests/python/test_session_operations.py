@@ -91,11 +91,15 @@ def test_a_swap_keeps_the_settings_and_says_who_stays_with_the_old_model(configu
     assert daemon.models()["m"]["max_batch"] == 32
 
 
-def test_sessions_follow_a_name_through_swaps_and_a_crash_until_told_not_to(daemon, client, tmp_path):
+def test_sessions_follow_a_name_through_swaps_and_a_crash_until_told_not_to(
+    daemon, client, tmp_path
+):
     first = times(tmp_path / "m.onnx", 2)
     session, handle = pillion.InferenceSession(first, socket=daemon.socket), client.load(first)
     for version in (3, 4):
-        daemon.load(times(tmp_path / f"v{version}.onnx", version), "--name=m", "--sessions-follow=true")
+        daemon.load(
+            times(tmp_path / f"v{version}.onnx", version), "--name=m", "--sessions-follow=true"
+        )
         assert [factor(session) for _ in range(8)] == [version] * 8
     with pytest.raises(pillion.NotFound):
         handle.infer(X)
@@ -106,7 +110,9 @@ def test_sessions_follow_a_name_through_swaps_and_a_crash_until_told_not_to(daem
     later = pillion.InferenceSession(first, socket=daemon.socket)
     assert (factor(session), factor(later)) == (4, 4)
 
-    assert "its inputs or outputs differ" in daemon.load(times(tmp_path / "z.onnx", 5, "z"), "--name=m")
+    assert "its inputs or outputs differ" in daemon.load(
+        times(tmp_path / "z.onnx", 5, "z"), "--name=m"
+    )
     assert (factor(session), factor(later)) == (2, 2)
 
 
@@ -133,7 +139,9 @@ def test_ten_deploys_of_a_web_service_fail_no_request_and_leave_no_model(configu
 
     def call(port):
         while not stop.wait(0.01):
-            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as link:
+            with contextlib.closing(
+                http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+            ) as link:
                 link.request("GET", "/")
                 answers.append(int(link.getresponse().read()))
 
@@ -142,8 +150,17 @@ def test_ten_deploys_of_a_web_service_fail_no_request_and_leave_no_model(configu
         return json.loads(succeeded(daemon.run("status", "--json")))["resident_bytes"]
 
     deploy(0)
-    with socket.create_server(("127.0.0.1", 0)) as listener, concurrent.futures.ThreadPoolExecutor() as pool:
-        gunicorn = "-m", "gunicorn", "--workers=2", "--timeout=0", f"--bind=fd://{listener.fileno()}"
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+        gunicorn = (
+            "-m",
+            "gunicorn",
+            "--workers=2",
+            "--timeout=0",
+            f"--bind=fd://{listener.fileno()}",
+        )
         command = [PILLION, "run", "--", sys.executable, *gunicorn, "service:app"]
         how = {"cwd": tmp_path, "env": daemon.environment, "pass_fds": [listener.fileno()]}
         with subprocess.Popen(command, **how) as service:

@@ -24,9 +24,9 @@ fn on_twin_gpus(body: impl FnOnce(&Rig)) {
     on_gpus(["gfx1100"; 2], body);
 }
 
-/// A load then waits for its programs, and nothing else can answer.
+/// A load then waits for its programs, which compute nothing here, and nothing else can answer.
 fn replaying() -> LoadOptions {
-    LoadOptions::new().set("fallback", "false")
+    LoadOptions::new().set("fallback", "false").set("check_answers", "false")
 }
 
 /// The same, with no capture whose launches and copies would mix with a request's.
@@ -433,5 +433,15 @@ fn the_layout_operator_writes_a_transposed_output_in_the_clients_place() {
         let (_, mut kernels) = launch(rig, request.output_into("transposed", &turned.view));
         kernels.retain(|kernel| kernel.places.contains(&Some(place(rig, &turned))));
         assert_eq!(names(&kernels), ["layout_kernel"]);
+    });
+}
+
+#[test]
+#[ignore = "needs `make test-rocm`"]
+fn the_check_of_answers_notices_that_these_kernels_compute_nothing() {
+    on_twin_gpus(|rig| {
+        let checked = one_row().set("check_answers", "true");
+        let refused = start(rig, &[]).client().load(fixture("pair"), &checked);
+        assert_fails(refused, ErrorKind::ModelError, &["answers differently"]);
     });
 }

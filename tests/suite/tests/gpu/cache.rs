@@ -20,6 +20,7 @@ fn start(rig: &Rig, cache: &Path) -> Daemon {
 fn entries(cache: &Path) -> Vec<PathBuf> {
     let mut entries: Vec<_> =
         cache.join("v1").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    entries.retain(|path| path.extension().is_some_and(|it| it == "mxr"));
     entries.sort();
     entries
 }

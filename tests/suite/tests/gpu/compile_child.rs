@@ -67,6 +67,18 @@ fn a_compile_takes_threads_by_the_daemons_own_cores_unless_it_is_told() {
 }
 
 #[test]
+fn the_settings_for_layout_and_attention_reach_migraphx() {
+    on_stand_ins(one_gpu(), |rig| {
+        rig.daemon(&[])
+            .load("pair", compiled(1).set("nhwc", "true").set("fuse_attention", "false"));
+        let variables = rig.machine().events_at("compile_variables").pop().unwrap().detail;
+        for set in ["MIGRAPHX_ENABLE_NHWC=1", "channels_last", "SPECIFIC_OPS=~attention"] {
+            assert!(variables.contains(set), "{variables}");
+        }
+    });
+}
+
+#[test]
 fn each_programs_weights_count_on_the_host_too() {
     on_stand_ins(one_gpu(), |rig| {
         let daemon = rig.daemon(&[]);
