@@ -1,4 +1,4 @@
-"""Operator cases that the `onnx` package lacks: old opsets, and attributes as exporters set them."""
+"""Operator cases that the `onnx` package lacks: old opsets, and exporters' attributes."""
 
 from itertools import product
 
@@ -28,8 +28,8 @@ def convolutions():
     x, constants = floats(1, 2, 5, 6), {"w": floats(2, 2, 3, 3), "b": floats(2)}
     pads = ([0, 0, 0, 0], [1, 1, 1, 1], [0, 1, 2, 0])
     settings = [
-        f"strides = [{stride}, 2], dilations = [{dilation}, 1], pads = {pad}, output_padding = {out}"
-        for stride, dilation, pad, out in product((2, 3), (1, 2), pads, ([0, 0], [1, 1], [0, 1]))
+        f"strides = [{stride}, 2], dilations = [{gap}, 1], pads = {pad}, output_padding = {out}"
+        for stride, gap, pad, out in product((2, 3), (1, 2), pads, ([0, 0], [1, 1], [0, 1]))
     ]
     settings += ["strides = [3, 3], pads = [1, 1, 1, 1], output_padding = [2, 2]"]
     settings += [f"strides = [2, 2], output_shape = {it}" for it in ([11, 13], [10, 12], [12, 14])]
@@ -77,7 +77,8 @@ def loops():
     def loop(operands, more=""):
         return f"""{"y, all" if more else "y"} = Loop ({operands}, x) <body =
             round (int64 i, bool go, float[1] a) => (bool again, float[1] b {more}) {{
-                b = Add(a, one)  less = Less(b, limit)  again = Squeeze(less)  c = Identity(b) }}>"""
+                b = Add(a, one)  c = Identity(b)
+                less = Less(b, limit)  again = Squeeze(less) }}>"""
 
     x, scan = np.zeros(1, np.float32), ", float[1] c"
     for limit in (4, 25):

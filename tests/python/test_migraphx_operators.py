@@ -22,7 +22,7 @@ TOLERANCES = {2: (1e-2, 1e-3), 4: (2e-3, 1e-5), 8: (2e-3, 1e-5)}
 
 
 class Runner:
-    """Applies the daemon's rules and rewrites, but not its check, and is far quicker than a load."""
+    """Applies the daemon's rules and rewrites, but not its check. It is quicker than a load."""
 
     def __init__(self, folder):
         self.path, self.process = folder / "case.onnx", None
@@ -61,7 +61,7 @@ def is_equal(given, right):
 
 
 def with_constants(name, model, feeds, expected):
-    """The case, and then the same with all inputs but the first stored, as real models have them."""
+    """The case, and the same with all inputs but the first stored, as real models have them."""
     yield name, model, feeds, expected
     if len(feeds) > 1 and all(array.dtype.kind != "U" for array in feeds.values()):
         (first, x), *others = feeds.items()
@@ -90,7 +90,7 @@ def test_no_case_differs_in_silence(start, tmp_path, source):
     runner, outcomes, silent = Runner(tmp_path), collections.Counter(), []
     daemon = start("--engine", "migraphx-ref", prefix=[MIGRAPHX_RUN])
     with pillion.connect(daemon.socket) as client:
-        for name, *case in (it for case in cases for it in with_constants(*case)):
+        for name, *case in (it for plain in cases for it in with_constants(*plain)):
             if (outcome := runner.outcome(*case)) == "different":
                 try:
                     client.load(runner.path, name="case", batch=False, fallback=False)

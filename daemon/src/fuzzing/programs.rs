@@ -80,6 +80,7 @@ fn cache_entry(input: &[u8]) -> bool {
     let is_intact = name == right_name.as_bytes() && !program.is_empty();
     assert_eq!(found.as_ref().map(|file| &file.bytes[..]), is_intact.then_some(program));
     // Only a damaged entry of that key is removed.
-    assert_eq!(path.exists(), is_intact || !name.starts_with(b"key"));
+    let is_entry = name.starts_with(b"key") && pillion_config::has_extension(&path, "mxr");
+    assert_eq!(path.exists(), is_intact || !is_entry);
     is_intact
 }

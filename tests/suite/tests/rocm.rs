@@ -437,7 +437,7 @@ fn the_layout_operator_writes_a_transposed_output_in_the_clients_place() {
 }
 
 #[test]
-#[ignore = "needs `make test-rocm`"]
+#[ignore = "needs 5 GB of ROCm: make test-rocm"]
 fn the_check_of_answers_notices_that_these_kernels_compute_nothing() {
     on_twin_gpus(|rig| {
         let checked = one_row().set("check_answers", "true");
