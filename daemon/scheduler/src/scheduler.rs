@@ -20,8 +20,6 @@ const PRESENCE: Duration = Duration::from_secs(2);
 const RELIEF_SHARE: f64 = 1.0 / 9.0;
 /// ...and gets a turn while it has this many seconds saved.
 const RELIEF_DUE: f64 = 0.01;
-/// The slices by which a client may pass one that waits, before the other's claim to them lapses.
-const MOST_OWED: f64 = 4.0;
 
 pub struct Scheduler<T> {
     /// The most work on the device at once while clients compete, unless a longer batch gains more.
@@ -354,7 +352,7 @@ impl<T: Clone> Scheduler<T> {
             self.shares.note_use(share, used.max(0.0) * *own as f64 / rows as f64);
             // Time that nobody else wanted is not owed.
             if is_idle {
-                self.shares.level_with(share, 0.0);
+                self.shares.level_with(share);
             }
         }
         payers.clear();
@@ -483,13 +481,7 @@ impl<T: Clone> Scheduler<T> {
                         || !overdue.share.sides_with(&lane.share, &chosen.share)
                 })
         };
-        // Who only waits for an engine of a busy model has not given up its turn.
-        let others = self.waiting.iter().filter(|&&other| other != id);
-        let passed = others.flat_map(|&other| self.queues[other].lanes());
-        let passed = passed.filter(|lane| lane.priority == chosen.priority);
-        let owed =
-            passed.map(|lane| self.shares.excess(&chosen.share, &lane.share)).fold(0.0, f64::max);
-        self.shares.level_with(&chosen.share, owed.min(MOST_OWED * self.slice.as_secs_f64()));
+        self.shares.level_with(&chosen.share);
         let mut payers = self.spare_payers.pop().unwrap_or_default();
         let Taken { reason, left_other_shapes, row_cost, left_backlog, bytes_each, is_trial } =
             self.queues[id].take(chosen, &mut self.shares, may_join, parts, &mut payers);

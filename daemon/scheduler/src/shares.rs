@@ -90,11 +90,9 @@ impl Shares {
         parting.map_or(0.0, |at| (self.lead(share)[at] - self.lead(rival)[at]) / share.rates[at])
     }
 
-    /// Brings up those who are behind `share`, to where it was so many `seconds` of its time ago.
-    pub fn level_with(&mut self, share: &SharePath, seconds: f64) {
-        let clock =
-            |level: usize| self.nodes[share.nodes[level]].clock - seconds * share.rates[level];
-        let clocks: [f64; LEVELS] = std::array::from_fn(clock);
+    /// Brings up those who are behind `share`, and have not been waiting.
+    pub fn level_with(&mut self, share: &SharePath) {
+        let clocks = share.nodes.map(|at| self.nodes[at].clock);
         self.floor = self.floor.max(clocks[0]);
         for (&parent, &clock) in share.nodes.iter().zip(&clocks[1..]) {
             let floor = &mut self.nodes[parent].floor;
