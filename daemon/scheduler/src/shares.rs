@@ -33,6 +33,8 @@ struct Node {
     clock: f64,
     /// The clock of the child that was served last, when that began.
     floor: f64,
+    /// How far it may stay behind its siblings, since that much of a charge was given back.
+    refund: f64,
     used: Instant,
     /// Its recent time over its weight, in the unit of [`Shares::inflation`].
     usage: f64,
@@ -66,7 +68,8 @@ impl SharePath {
 impl Shares {
     pub fn path_of(&mut self, owner: &Owner, now: Instant) -> SharePath {
         let nodes = owner.path.map(|id| {
-            let node = Node { clock: 0.0, floor: 0.0, used: now, usage: 0.0, busiest: 0.0 };
+            let node =
+                Node { clock: 0.0, floor: 0.0, refund: 0.0, used: now, usage: 0.0, busiest: 0.0 };
             let new = || self.nodes.insert(node);
             let at = *self.by_id.entry(id).or_insert_with(new);
             self.nodes[at].used = now;
@@ -104,14 +107,18 @@ impl Shares {
         let mut floor = self.floor;
         for (&at, rate) in share.nodes.iter().zip(share.rates) {
             let node = &mut self.nodes[at];
-            node.clock = node.clock.max(std::mem::replace(&mut floor, node.floor)) + seconds * rate;
+            let least = std::mem::replace(&mut floor, node.floor);
+            node.clock = node.clock.max(least - node.refund) + seconds * rate;
+            node.refund = (least - node.clock).max(0.0);
         }
     }
 
     /// Changes an earlier charge by `seconds`.
     pub fn correct(&mut self, share: &SharePath, seconds: f64) {
         for (&at, rate) in share.nodes.iter().zip(share.rates) {
-            self.nodes[at].clock += seconds * rate;
+            let node = &mut self.nodes[at];
+            node.clock += seconds * rate;
+            node.refund -= seconds.min(0.0) * rate;
         }
     }
 

@@ -90,3 +90,14 @@ fn the_weights_are_opened_twice_only_while_both_ways_are_used() {
     );
     assert!(!engine.scheduler.has_threads_to_spare(queue));
 }
+
+#[test]
+fn weights_hold_where_batches_side_by_side_cost_half_their_estimate() {
+    let models = [tuned(Model::new(2.0, 1.5, 32), 1.2), tuned(Model::new(0.2, 1.2, 32), 1.2)];
+    for gold in [0, 1] {
+        let floods = [weighted(flood(1, 1, gold), 3.0, 1.0), flood(2, 1, 1 - gold)];
+        let world = World::with_cores(2, &models, &floods.concat(), false, 10);
+        let ratio = world.share(0..16) / world.share(16..32);
+        assert!((ratio / 3.0 - 1.0).abs() < 0.035, "{ratio}");
+    }
+}
