@@ -9,6 +9,7 @@ use std::time::Duration;
 use pillion_memory::device::{Gpu, Share};
 use pillion_memory::sync::Mutex;
 
+use crate::link::Link;
 use crate::live_buffers::ForkEpoch;
 use crate::memory::{Memory, SharedMemory};
 use crate::{Client, Device, ErrorKind, Region, Result};
@@ -19,6 +20,8 @@ const SWEEP_EVERY: Duration = Duration::from_millis(100);
 /// Held during a sweep, since a driver must not be called while its destructors run.
 static IS_EXITING: Mutex<bool> = Mutex::new(false);
 static FIRST_SWEEPER: OnceLock<ForkEpoch> = OnceLock::new();
+/// The connections that have had any open.
+static OPENERS: Mutex<Vec<Weak<Link>>> = Mutex::new(Vec::new());
 
 #[derive(Default)]
 pub(crate) struct Opened(Mutex<State>);
@@ -28,6 +31,9 @@ struct State {
     /// The last used last.
     allocations: Vec<Allocation>,
     has_sweeper: bool,
+    /// How many have been found freed, and of how many the daemon is known to have heard.
+    freed: u64,
+    confirmed: u64,
     /// The daemon could not open a handle, as from another container. Each try can take seconds.
     is_refused: bool,
 }
@@ -83,6 +89,7 @@ impl Opened {
         else {
             return Ok(None);
         };
+        close_freed_elsewhere(&client.link);
         let whole = SharedMemory::new(Memory::Device(gpu, Share::Ipc(handle)), 0, len);
         // Only its next use shows that it has not been freed.
         let region = Region::register(&client.link, SharedMemory { is_eager: false, ..whole });
@@ -111,7 +118,31 @@ impl Opened {
 impl State {
     #[cold]
     fn sweep(&mut self) {
+        let before = self.allocations.len();
         self.allocations.retain(|it| it.gpu.allocation_id(it.start).is_ok_and(|id| id == it.id));
+        self.freed += (before - self.allocations.len()) as u64;
+    }
+}
+
+/// In dma-buf mode a new allocation has the handle of a freed one at its address, and the daemon
+/// would get the old memory while another of this process's connections has that open.
+#[cold]
+fn close_freed_elsewhere(own: &Arc<Link>) {
+    let mut openers = OPENERS.lock();
+    openers.retain(|link| link.strong_count() > 0 && link.as_ptr() != Arc::as_ptr(own));
+    let others: Vec<_> = openers.iter().filter_map(Link::if_own).collect();
+    openers.push(Arc::downgrade(own));
+    drop(openers);
+    for link in others {
+        let other = Client { link };
+        let state = || other.link.directory.opened.0.lock();
+        state().sweep();
+        let freed = state().freed;
+        // Any answer comes after what was sent before its request.
+        if freed > state().confirmed {
+            let _ = other.status_json();
+            state().confirmed = freed;
+        }
     }
 }
 

@@ -34,6 +34,7 @@ fn file(input: &[u8]) -> bool {
     // The rewriter also reads `value_info`, so it may refuse what the reader takes.
     accepted(first_axis::free(&facts)).into_iter().for_each(|freed| check_freed(&facts, freed));
     check_frames(&facts);
+    check_cut(&facts);
     // The check of a request relies on these.
     let equal_axes = rows::prove(&facts).unwrap_or_default().equal_axes;
     assert!(equal_axes.iter().all(|axes| axes.len() > 1));
@@ -65,6 +66,18 @@ fn file(input: &[u8]) -> bool {
 }
 
 /// Clients get the original's signature, and the engine the variant's.
+fn check_cut(facts: &Facts) {
+    let cut = pillion_onnx::cut::cut(facts, |node| node.op == "NonZero");
+    let Some(halves) = accepted(cut).flatten() else { return };
+    let halves = [halves.body, halves.tail].map(|half| accepted(pillion_onnx::read(half)));
+    let [Some(body), Some(tail)] = halves else { return };
+    let (whole, body, tail) = (&facts.signature, body.signature, tail.signature);
+    let has = |ports: &[&[Port]], port: &Port| ports.concat().iter().any(|it| it.name == port.name);
+    assert!(body.inputs.iter().all(|port| has(&[&whole.inputs], port)));
+    assert!(tail.inputs.iter().all(|port| has(&[&whole.inputs, &body.outputs], port)));
+    assert!(whole.outputs.iter().all(|port| has(&[&body.outputs, &tail.outputs], port)));
+}
+
 fn check_freed(original: &Facts, freed: Bytes) {
     let freed = pillion_onnx::read(freed).unwrap();
     assert_eq!(freed.external.files, original.external.files);

@@ -2,6 +2,7 @@
 
 use std::{fs, thread};
 
+use pillion::raw::{Placement, locate};
 use pillion::{DType, ErrorKind};
 use pillion_memory::device::Stream;
 use pillion_memory::{Runs, Span};
@@ -110,5 +111,33 @@ fn an_allocation_with_the_handle_of_a_freed_one_gives_its_own_values() {
             drop(closing);
             assert_eq!(second.join().unwrap(), (vec![2.], handle));
         });
+    });
+}
+
+#[test]
+fn nor_does_another_connection_of_its_process_keep_the_freed_one_open() {
+    on_stand_ins(Spec::new("7.2.4", 1), |rig| {
+        // SAFETY: the scenario's only other thread sleeps.
+        unsafe { std::env::set_var("STAND_IN_REUSE_ADDRESSES", "1") };
+        let (daemon, gpu) = (rig.daemon(&["builtin:identity"]), rig.gpus()[0]);
+        let (both, device) = ([(); 2].map(|()| daemon.open("identity")), OnDevice::device(gpu));
+        let (mut stream, staged) = (Stream::new(gpu).unwrap(), gpu.allocate_pinned(4).unwrap());
+        for round in 0..20_u8 {
+            let memory = gpu.allocate(4).unwrap();
+            staged.write(0, &[round; 4]).unwrap();
+            stream.copy(&memory, &staged, Runs::one(0, 0, 4)).unwrap();
+            stream.wait().unwrap();
+            let (device, pointer) = (Some(&device), memory.as_ptr());
+            let placed = Placement { device, pointer, dtype: DType::UInt8, shape: &[4] };
+            let (client, model) = &both[usize::from(round % 2)];
+            let x = locate(client, placed).unwrap().unwrap();
+            let response = model.request().input("input", &x).infer().unwrap();
+            assert_eq!(response.get::<u8>("output").unwrap()[..], [round; 4]);
+            drop((x, memory));
+            // It is freed on another thread.
+            let (freed, wait) = std::sync::mpsc::channel::<()>();
+            pillion_memory::device::release(move || drop(freed));
+            wait.recv().unwrap_err();
+        }
     });
 }

@@ -164,6 +164,8 @@ fn control_flow_and_random_numbers_are_never_replayed_and_status_says_why() {
         let status = daemon.command(&["status"]).output().unwrap().stdout;
         let status = String::from_utf8(status).unwrap();
         assert!(status.contains("not replayed: it has control flow (If)"), "{status}");
-        assert!(replay_reason(&daemon, "noise").contains("RandomUniformLike"));
+        // MIGraphX would draw only once, so the CPU has it there.
+        let why = if rig.api == "hip" { notes } else { replay_reason };
+        assert!(why(&daemon, "noise").contains("RandomUniformLike"));
     });
 }
