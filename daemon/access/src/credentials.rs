@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// All who call the gateway. The kernel gives this number to no user.
 pub const GATEWAY_USER: u32 = u32::MAX;
+/// All of Frigate's detectors that come over TCP. NFS has the number in between, for nobody.
+pub const FRIGATE_USER: u32 = u32::MAX - 2;
 
 /// Who is at the other end of a socket.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use parking_lot::RwLock;
 use pillion_config::Rules;
 use pillion_runtime::quota::{Account, Ledger};
 
-pub use self::credentials::{Credentials, GATEWAY_USER};
+pub use self::credentials::{Credentials, FRIGATE_USER, GATEWAY_USER};
 pub use self::files::{Mode, open_as};
 pub use self::quarantine::QuarantineList;
 pub use self::rights::Rights;

@@ -6,7 +6,7 @@ use pillion_runtime::quota::Quota;
 use pillion_scheduler::{Owner, Urgency};
 use wildmatch::WildMatch;
 
-use super::credentials::{Credentials, GATEWAY_USER};
+use super::credentials::{Credentials, FRIGATE_USER, GATEWAY_USER};
 use super::quarantine::QuarantineList;
 
 /// What the rules come to for one client.
@@ -111,7 +111,7 @@ impl Rights {
     }
 
     pub fn is_over_tcp(&self) -> bool {
-        self.uid == GATEWAY_USER
+        matches!(self.uid, GATEWAY_USER | FRIGATE_USER)
     }
 
     pub fn may_use(&self, model: &str) -> bool {
@@ -163,6 +163,7 @@ impl Rights {
     fn who(&self) -> String {
         match self.uid {
             GATEWAY_USER => "[gateway.callers]".into(),
+            FRIGATE_USER => "[frigate.callers]".into(),
             uid if self.is_in_another_container => format!("user {uid} in another container"),
             uid => format!("user {uid}"),
         }

@@ -34,12 +34,13 @@ pub struct GatewaySettings {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub SocketAddr);
 
-/// What a TCP socket is for.
+/// What a listening socket is for. Frigate's may be a Unix socket, and the others are TCP's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Port {
     Metrics,
     Http,
     Grpc,
+    Frigate,
 }
 
 impl GatewaySettings {

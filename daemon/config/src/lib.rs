@@ -4,6 +4,7 @@
 
 mod choices;
 pub mod diagnose;
+mod frigate;
 mod gateway;
 mod names;
 mod ownership;
@@ -28,6 +29,7 @@ use toml::Spanned;
 
 pub use self::choices::{Choice, LogFormat, Precision};
 pub use self::diagnose::FILE_BYTES;
+pub use self::frigate::{FRIGATE_SOCKET, FrigateAddress, FrigateSettings};
 pub use self::gateway::{Address, GatewaySettings, Port};
 pub use self::names::{
     builtin_name, has_extension, is_builtin, split_version, versioned, without_version,
@@ -78,6 +80,7 @@ pub struct Config {
     #[serde(deserialize_with = "values::size")]
     pub response_cache: Option<ByteSize>,
     pub gateway: GatewaySettings,
+    pub frigate: FrigateSettings,
     users: BTreeMap<User, UserRule>,
     groups: BTreeMap<Group, UserRule>,
     clients: BTreeMap<String, ClientRule>,
@@ -111,6 +114,8 @@ struct Tables {
     models: BTreeMap<String, toml::Table>,
     #[serde(default)]
     pipelines: BTreeMap<String, toml::Table>,
+    #[serde(default)]
+    frigate: toml::Table,
 }
 
 impl Config {
@@ -131,7 +136,7 @@ impl Config {
         let paths = config.models.values_mut().filter_map(|settings| settings.path.as_mut());
         let paths = paths.filter(|path| !is_builtin(path));
         let python = config.python.iter_mut().filter(|program| program.components().count() > 1);
-        let paths = paths.chain(python).chain(config.gateway.paths());
+        let paths = paths.chain(python).chain(config.gateway.paths()).chain(config.frigate.path());
         for path in paths.chain(&mut config.socket).chain(&mut config.cache_dir) {
             *path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
@@ -177,6 +182,7 @@ impl Config {
             ("metrics", self.metrics != old.metrics),
             ("gateway.http", self.gateway.http != old.gateway.http),
             ("gateway.grpc", self.gateway.grpc != old.gateway.grpc),
+            ("frigate.address", self.frigate.address != old.frigate.address),
             ("log_format", self.log_format != old.log_format),
         ];
         changes.into_iter().filter_map(|(key, has_changed)| has_changed.then_some(key))
@@ -194,12 +200,15 @@ impl Config {
             );
         }
         let mut config: Self = toml::from_str(text).map_err(explain)?;
-        let Tables { mut models, pipelines } = toml::from_str(text).map_err(explain)?;
+        let Tables { mut models, pipelines, frigate } = toml::from_str(text).map_err(explain)?;
         for (name, settings) in &mut config.models {
             let mut table = models.remove(name.get_ref()).unwrap_or_default();
             table.remove("path");
             settings.text = table.to_string();
         }
+        let uploads = frigate.get("settings").and_then(toml::Value::as_table);
+        config.frigate.settings.text = uploads.map(toml::Table::to_string).unwrap_or_default();
+        config.frigate.check()?;
         config.check_names(text)?;
         config.gateway.check()?;
         let pipeline_texts = pipelines.into_iter().map(|(name, table)| (name, table.to_string()));

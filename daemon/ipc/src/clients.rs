@@ -27,11 +27,11 @@ impl Default for Clients {
 }
 
 impl Clients {
-    /// With `other`, which stands for another protocol's callers.
-    pub fn status(&self, other: Option<ClientStatus>) -> (Vec<ClientStatus>, Vec<NameStatus>) {
+    /// With `others`, which stand for other protocols' callers.
+    pub fn status(&self, others: Vec<ClientStatus>) -> (Vec<ClientStatus>, Vec<NameStatus>) {
         let State { connected, names, .. } = &mut *self.0.lock();
-        other.iter().for_each(|other| names.arrive(other.uid, &other.name));
-        let all: Vec<_> = connected.values().map(|(peer, _)| peer.status()).chain(other).collect();
+        others.iter().for_each(|other| names.arrive(other.uid, &other.name));
+        let all: Vec<_> = connected.values().map(|(peer, _)| peer.status()).chain(others).collect();
         let sums = names.sums(&all);
         (all, sums)
     }

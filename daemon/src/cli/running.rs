@@ -12,6 +12,7 @@ pub fn table_of(status: &Status) -> Vec<String> {
     let client = |&id: &u64| match status.clients.iter().find(|client| client.id == id) {
         Some(client) => format!("{} ({})", client.name, client.pid),
         None if id >= pillion_kserve::FIRST_CONNECTION => "gateway".into(),
+        None if id >= pillion_frigate::FIRST_CONNECTION => "frigate".into(),
         None => "one that has left".into(),
     };
     let row = |RunStatus { model, device, clients, rows, threads, seconds, queued }: &RunStatus| {

@@ -12,6 +12,7 @@ mod requests;
 mod tests;
 
 use pillion::raw::fuzzing as client;
+use pillion_frigate::fuzzing as frigate;
 use pillion_kserve::fuzzing as gateway;
 use pillion_protocol::fuzzing::{self as protocol, Target};
 
@@ -30,7 +31,7 @@ pub const RING: Target = Target(&[protocol::RING]);
 pub const REQUEST: Target = Target(&[requests::DRAFT]);
 pub const CONFIG: Target = Target(&[config::FILE, config::SETTINGS, config::TIME]);
 pub const REPOSITORY: Target = Target(&[repository::PROTOBUF_TEXT, repository::TOML]);
-pub const GATEWAY: Target = Target(&[gateway::JSON, gateway::PROTOBUF]);
+pub const GATEWAY: Target = Target(&[gateway::JSON, gateway::PROTOBUF, frigate::REQUEST]);
 pub const ONNX: Target = Target(&[onnx::FILE, onnx::GRAPH]);
 pub const PROGRAMS: Target = Target(&[programs::MXR, programs::ARCHITECTURE, programs::CACHE]);
 pub const ARRAYS: Target = Target(&[arrays::NPY, arrays::NPZ, arrays::LAYOUTS, client::DLPACK]);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pillion_access::Access;
+use pillion_frigate::Frigate;
 use pillion_ipc::Clients;
 use pillion_kserve::Gateway;
 use pillion_models::{Models, gpus};
@@ -16,6 +17,7 @@ pub struct StatusParts {
     pub devices: Arc<Devices>,
     pub clients: Arc<Clients>,
     pub gateway: Option<Arc<Gateway>>,
+    pub frigate: Option<Arc<Frigate>>,
     pub started: Instant,
     pub exits_when_idle: bool,
     /// What became of this daemon's earlier serving processes.
@@ -31,7 +33,9 @@ impl StatusParts {
             _ => reason,
         });
         let (devices, models) = (gpus::status(), self.models.status());
-        let (clients, names) = self.clients.status(self.gateway.as_ref().map(|it| it.status()));
+        let gateway = self.gateway.iter().map(|it| it.status());
+        let others = gateway.chain(self.frigate.iter().flat_map(|it| it.status()));
+        let (clients, names) = self.clients.status(others.collect());
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::os::unix::process::parent_id(),

@@ -20,6 +20,8 @@ pub enum Instruction {
     Quarantine(QuarantineList),
     /// With the socket that takes the place of one whose file has gone.
     Listen,
+    /// The same, for Frigate's.
+    ListenForFrigate,
     /// It is answered with [`Report::Alive`].
     Heartbeat,
     Stop,

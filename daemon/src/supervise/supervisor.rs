@@ -39,6 +39,8 @@ pub struct Setup {
     pub socket: Option<PathBuf>,
     /// A listening socket, which takes the place of `socket`.
     pub activated: Option<OwnedFd>,
+    /// Frigate has either this, or one of `ports`.
+    pub frigate_socket: Option<PathBuf>,
     pub ports: Vec<(Port, SocketAddr)>,
     pub trace: Option<PathBuf>,
     /// For `SIGHUP`.
@@ -57,6 +59,7 @@ struct Supervisor {
     read_again: Box<dyn Fn() -> anyhow::Result<Catalog>>,
     /// `None` once the daemon is stopping, so that a successor can take the path.
     listener: Option<Listener>,
+    frigate: Option<Listener>,
     ports: BTreeMap<Port, TcpListener>,
     trace: Option<Arc<File>>,
     scratch: PathBuf,
@@ -88,9 +91,12 @@ pub fn run(setup: Setup, catalog: Catalog) -> anyhow::Result<i32> {
 
 impl Supervisor {
     fn new(setup: Setup, catalog: Catalog) -> anyhow::Result<Self> {
-        let Setup { socket, activated, ports: addresses, trace, read_again } = setup;
+        let Setup { socket, activated, frigate_socket, ports: addresses, trace, read_again } =
+            setup;
         let listener = activated.map_or_else(|| Listener::bind(socket), Listener::adopt)?;
         listener.set_access(&catalog.config)?;
+        let frigate = frigate_socket.map(|path| Listener::bind(Some(path))).transpose()?;
+        frigate.iter().try_for_each(|listener| listener.set_access(&catalog.config))?;
         let mut ports = BTreeMap::new();
         for (port, address) in addresses {
             let context = format!("cannot serve {port:?} at {address}").to_lowercase();
@@ -101,12 +107,14 @@ impl Supervisor {
         let create = |path: PathBuf| trace::create(&path).context(format!("cannot write {path:?}"));
         let trace = trace.map(create).transpose()?.map(Arc::new);
         let address = |port| ports.get(&port)?.local_addr().ok().map(tracing::field::display);
+        let endpoint = frigate.as_ref().map(|it| format!("ipc://{}", it.path.display()));
         tracing::info!(
             socket = &*listener.path.to_string_lossy(),
             config = catalog.path.as_ref().map(|path| path.to_string_lossy().into_owned()),
             metrics = address(Port::Metrics),
             http = address(Port::Http),
             grpc = address(Port::Grpc),
+            frigate = endpoint.or(address(Port::Frigate).map(|it| format!("tcp://{it:?}"))),
             "listening"
         );
         let mut models = catalog.listed.clone();
@@ -115,7 +123,18 @@ impl Supervisor {
         let scratch = format!("pillion-weights-{:032x}", fastrand::u128(..));
         let (listener, scratch) = (Some(listener), std::env::temp_dir().join(scratch));
         let (past, crashes) = Default::default();
-        Ok(Self { catalog, read_again, listener, ports, trace, scratch, models, past, crashes })
+        Ok(Self {
+            catalog,
+            read_again,
+            listener,
+            frigate,
+            ports,
+            trace,
+            scratch,
+            models,
+            past,
+            crashes,
+        })
     }
 
     async fn supervise(&mut self, signals: &mut Signals) -> anyhow::Result<i32> {
@@ -157,7 +176,12 @@ impl Supervisor {
             config_path: self.catalog.path.clone().unwrap_or_default().into(),
             config_text: self.catalog.config.text.clone(),
             socket: path::absolute(&listener.path)?.into(),
-            ports: self.ports.keys().copied().collect(),
+            ports: self
+                .ports
+                .keys()
+                .copied()
+                .chain(self.frigate.iter().map(|_| Port::Frigate))
+                .collect(),
             scratch: self.scratch.clone().into(),
             quarantine: self.crashes.quarantine_list(),
             past: self.past.clone(),
@@ -166,6 +190,7 @@ impl Supervisor {
         for socket in self.ports.values() {
             files.push(Some(Arc::new(OwnedFd::from(socket.try_clone()?).into())));
         }
+        files.extend(self.frigate.iter().map(|listener| Some(listener.socket.clone())));
         let child = Process::start().context("cannot start the serving process")?;
         files[1] = Some(child.crash_record.clone());
         child.tell(Instruction::Start(Box::new(startup)), files);
@@ -185,7 +210,7 @@ impl Supervisor {
                 Some(report) = child.reports.recv() => self.hear(child, report),
                 () = at(Some(beat)) => {
                     child.check_heartbeat();
-                    self.keep_socket(child);
+                    self.keep_sockets(child);
                     beat = Instant::now() + HEARTBEAT;
                 }
                 _ = signals.child.recv() => child.reap(),
@@ -227,20 +252,26 @@ impl Supervisor {
         }
     }
 
-    /// Binds again if the socket's file or folder has been removed, as a cleaner of /tmp may do.
-    fn keep_socket(&mut self, child: &Process) {
-        let Some(listener) = self.listener.as_mut().filter(|it| it.has_lost_its_file()) else {
-            return;
-        };
-        match listener.bind_again(&self.catalog.config) {
-            Ok(()) => {
-                tracing::warn!("the socket's file had gone, and has been made again");
-                child.tell(Instruction::Listen, vec![Some(listener.socket.clone())]);
+    /// Binds again if a socket's file or folder has been removed, as a cleaner of /tmp may do.
+    fn keep_sockets(&mut self, child: &Process) {
+        for (listener, instruction) in [
+            (&mut self.listener, Instruction::Listen),
+            (&mut self.frigate, Instruction::ListenForFrigate),
+        ] {
+            let Some(listener) = listener.as_mut().filter(|it| it.has_lost_its_file()) else {
+                continue;
+            };
+            match listener.bind_again(&self.catalog.config) {
+                Ok(()) => {
+                    let socket = &*listener.path.to_string_lossy();
+                    tracing::warn!(socket, "the socket's file had gone, and has been made again");
+                    child.tell(instruction, vec![Some(listener.socket.clone())]);
+                }
+                Err(cause) if listener.note_failure() => {
+                    tracing::error!("no client can connect: {cause:#}")
+                }
+                Err(_) => {}
             }
-            Err(cause) if listener.note_failure() => {
-                tracing::error!("no client can connect: {cause:#}")
-            }
-            Err(_) => {}
         }
     }
 
@@ -252,6 +283,7 @@ impl Supervisor {
 
     fn stop(&mut self, child: &mut Process) {
         systemd::notify(NotifyState::Stopping);
+        self.frigate = None;
         self.ports.retain(|&port, _| port == Port::Metrics);
         let time = if self.listener.take().is_some() { TIME_TO_DRAIN } else { TIME_TO_EXIT };
         child.deadline = child.deadline.into_iter().chain([Instant::now() + time]).min();
@@ -289,7 +321,10 @@ impl Supervisor {
 
     fn reload(&mut self, child: Option<&Process>) {
         let Some(listener) = &self.listener else { return };
-        let read = (self.read_again)().and_then(|it| listener.set_access(&it.config).map(|()| it));
+        let mut listeners = std::iter::once(listener).chain(&self.frigate);
+        let read = (self.read_again)().and_then(|catalog| {
+            listeners.try_for_each(|it| it.set_access(&catalog.config)).map(|()| catalog)
+        });
         let old = match read.map_err(|cause| printable(&format!("{cause:#}"))) {
             Ok(catalog) => std::mem::replace(&mut self.catalog, catalog),
             Err(cause) => return tracing::error!("the configuration stays as it was: {cause}"),

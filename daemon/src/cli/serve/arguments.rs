@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pillion_config::{Address, Choice, LogFormat, parse_time};
+use pillion_config::{Address, Choice, FrigateAddress, LogFormat, parse_time};
 
 use crate::cli::bench::parse_duration;
 use crate::cli::place::PlaceFlags;
@@ -45,6 +45,10 @@ pub struct Arguments {
     /// Let those callers load AMD's workers from here, as from a repository. Repeat it for more
     #[arg(long, value_name = "FOLDER")]
     pub worker_folder: Vec<PathBuf>,
+    /// Be Frigate's detector here: ipc://PATH, a port on loopback, or tcp://IP:PORT. With no ADDR,
+    /// where Frigate looks by itself [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    pub frigate: Option<Option<FrigateAddress>>,
     /// Serve /metrics, /ready and /live here, such as 127.0.0.1:9464 [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<SocketAddr>,

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
-use pillion_access::{Access, GATEWAY_USER};
+use pillion_access::{Access, FRIGATE_USER, GATEWAY_USER};
 use pillion_config::{Choice, Config, Port};
+use pillion_frigate::Frigate;
 use pillion_ipc::{Clients, Server, StatusSource};
 use pillion_kserve::Gateway;
 use pillion_memory::device::{Failure, Service};
@@ -43,6 +44,7 @@ struct Child<'a> {
     config_path: PathBuf,
     server: Arc<Server>,
     gateway: Option<Arc<Gateway>>,
+    frigate: Option<Arc<Frigate>>,
     link: SupervisorLink,
 }
 
@@ -63,7 +65,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
     drop(record);
     trace.map(|file| trace::start(file.into())).transpose()?;
     let ports = startup.ports.iter().zip(files);
-    let ports: Ports = ports.filter_map(|(&port, socket)| Some((port, socket?.into()))).collect();
+    let mut ports: Vec<_> = ports.filter_map(|(&port, socket)| Some((port, socket?))).collect();
+    let frigate = ports.extract_if(.., |(port, _)| *port == Port::Frigate).next().map(|it| it.1);
+    let ports: Ports = ports.into_iter().map(|(port, socket)| (port, socket.into())).collect();
 
     let is_first = startup.past.last_crash.is_none();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -76,7 +80,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
             Err(cause) if !is_first => fatal::die(&format!("{cause:#}"), None),
             child => child?,
         };
-        let outcome = child.serve(&mut inbox, listener, ports, is_first).await;
+        let outcome = child.serve(&mut inbox, listener, ports, frigate, is_first).await;
         child.server.services.models.stop_providers();
         outcome
     });
@@ -89,7 +93,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<i32> {
 impl<'a> Child<'a> {
     fn new(
         arguments: &'a Arguments,
-        Startup { config_path, config_text, socket, scratch, quarantine, past, .. }: Startup,
+        Startup { config_path, config_text, socket, ports: purposes, scratch, quarantine, past }: Startup,
         ports: &Ports,
         link: SupervisorLink,
     ) -> anyhow::Result<Self> {
@@ -137,6 +141,9 @@ impl<'a> Child<'a> {
                 is_on_loopback,
             )
         });
+        let start_frigate = || Frigate::start(models.clone(), access.clone(), devices.clone());
+        let frigate =
+            purposes.contains(&Port::Frigate).then(start_frigate).transpose()?.map(Arc::new);
         let (clients, takes_rings) = (Arc::new(Clients::default()), true.into());
         let parts = StatusParts {
             models: models.clone(),
@@ -144,8 +151,11 @@ impl<'a> Child<'a> {
             devices: devices.clone(),
             clients: clients.clone(),
             gateway: gateway.clone(),
+            frigate: frigate.clone(),
             started: Instant::now(),
-            exits_when_idle: arguments.idle_exit.is_some() && gateway.is_none(),
+            exits_when_idle: arguments.idle_exit.is_some()
+                && gateway.is_none()
+                && frigate.is_none(),
             restarts,
             last_crash,
         };
@@ -162,7 +172,7 @@ impl<'a> Child<'a> {
         fatal::add_hook(move |reason, _| {
             dying.hang_up_on_all(&error!(Unavailable, "the daemon is restarting: {reason}"))
         });
-        let child = Self { arguments, config_path, server, gateway, link };
+        let child = Self { arguments, config_path, server, gateway, frigate, link };
         child.configure(config)?;
         for (name, uid) in offered {
             child.server.services.models.expect(name, Some(uid), LINGER);
@@ -175,9 +185,10 @@ impl<'a> Child<'a> {
         inbox: &mut Inbox<Instruction>,
         listener: OwnedFd,
         mut ports: Ports,
+        frigate_socket: Option<OwnedFd>,
         is_first: bool,
     ) -> anyhow::Result<()> {
-        let Self { server, gateway, link, .. } = self;
+        let Self { server, gateway, frigate, link, .. } = self;
         let Some((Instruction::Load(models), files)) = inbox.recv().await else {
             bail!("the supervisor has gone")
         };
@@ -189,10 +200,11 @@ impl<'a> Child<'a> {
         let status = Arc::new(move || source(&|_| true));
         tokio::spawn(async move { http::serve(metrics.as_ref(), status).await });
         gateway.as_ref().map(|gateway| pillion_kserve::listen(gateway, ports)).transpose()?;
+        self.listen_for_frigate(frigate_socket)?;
         link.report(Report::Started);
         tokio::spawn(report_readiness(server.services.models.clone(), link.clone()));
 
-        let idle_exit = self.arguments.idle_exit.filter(|_| gateway.is_none());
+        let idle_exit = self.arguments.idle_exit.filter(|_| gateway.is_none() && frigate.is_none());
         let idle_time =
             idle_exit.map(|time| if is_first { time } else { time.max(TIME_TO_RETURN) });
         tokio::select! {
@@ -211,8 +223,13 @@ impl<'a> Child<'a> {
                 gateway.drain().await;
             }
         };
+        let drain_frigate = async {
+            if let Some(frigate) = frigate {
+                frigate.drain().await;
+            }
+        };
         tokio::select! {
-            _ = async { tokio::join!(server.drain(), drain_gateway) } => Ok(()),
+            _ = async { tokio::join!(server.drain(), drain_gateway, drain_frigate) } => Ok(()),
             () = self.obey_until_stopped(inbox) => bail!("stopped by a second signal, with requests unanswered"),
             () = tokio::time::sleep(TIME_TO_DRAIN) => {
                 bail!("stopped after {} s, with requests unanswered", TIME_TO_DRAIN.as_secs())
@@ -244,10 +261,20 @@ impl<'a> Child<'a> {
                         .flat_map(|it| UnixListener::from_std(it.into()))
                         .for_each(|it| self.server.listen(it));
                 }
+                Instruction::ListenForFrigate => {
+                    if let Err(cause) = self.listen_for_frigate(files.into_iter().flatten().next())
+                    {
+                        tracing::error!("Frigate cannot connect: {cause}");
+                    }
+                }
                 Instruction::Heartbeat => self.link.report(Report::Alive),
                 Instruction::Start(_) | Instruction::Stop => return,
             }
         }
+    }
+
+    fn listen_for_frigate(&self, socket: Option<OwnedFd>) -> std::io::Result<()> {
+        self.frigate.iter().zip(socket).try_for_each(|(frigate, socket)| frigate.listen(socket))
     }
 
     /// Applies all that can change while the daemon runs.
@@ -262,6 +289,10 @@ impl<'a> Child<'a> {
         let (mut rules, config) = (config.rules(), &Arc::new(config));
         if let Some(gateway) = &self.gateway {
             rules.users.insert(Some(GATEWAY_USER), gateway.configure(config)?);
+        }
+        if let Some(frigate) = &self.frigate {
+            frigate.configure(config.frigate.clone());
+            rules.users.insert(Some(FRIGATE_USER), config.frigate.rule_for_callers());
         }
         server.services.devices.set_slice(slice.or(config.slice).unwrap_or(SLICE));
         let budget = config.model_memory.map(|size| size.0 as usize);

@@ -3,13 +3,16 @@
 mod arguments;
 mod child;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use pillion_config::{Config, Port, Settings, has_extension, is_builtin};
+use pillion_config::{
+    Config, FRIGATE_SOCKET, FrigateAddress, Port, Settings, has_extension, is_builtin,
+};
 use pillion_models::Origin;
 use pillion_protocol::{PIPELINE, socket_path};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 pub use self::arguments::Arguments;
 use super::catalog::{self, Listed};
@@ -24,7 +27,8 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
         return child::run(&arguments);
     }
     let activated = supervise::take_socket().context("socket activation")?;
-    let Arguments { paths, config, metrics, http, grpc, log_format, trace, .. } = arguments;
+    let Arguments { paths, config, metrics, http, grpc, frigate, log_format, trace, .. } =
+        arguments;
     if let Some(toml) = paths.iter().find(|path| has_extension(path, "toml")) {
         bail!("{toml:?} is not a model; pass a configuration with --config");
     }
@@ -46,19 +50,43 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> anyhow::Result<i32>
         }
         Ok(catalog)
     };
+    let frigate = match (frigate, catalog.config.frigate.address.clone()) {
+        (Some(None), None) => Some(frigates_default()?),
+        (asked, configured) => asked.flatten().or(configured),
+    };
+    let (frigate_socket, frigate_port) = match frigate {
+        Some(FrigateAddress::Ipc(path)) => (Some(path), None),
+        Some(FrigateAddress::Tcp(address)) => (None, Some(address)),
+        None => (None, None),
+    };
     let ports = [
         (Port::Metrics, metrics.or(catalog.config.metrics)),
         (Port::Http, http.or(catalog.config.gateway.http).map(|address| address.0)),
         (Port::Grpc, grpc.or(catalog.config.gateway.grpc).map(|address| address.0)),
+        (Port::Frigate, frigate_port),
     ];
     let setup = Setup {
         socket: socket_path::chosen(socket.as_deref()).or(catalog.config.socket.clone()),
         activated,
+        frigate_socket,
         ports: ports.into_iter().filter_map(|(port, address)| Some((port, address?))).collect(),
         trace,
         read_again: Box::new(read_again),
     };
     supervise::run(setup, catalog)
+}
+
+/// Its folder lies in /tmp, where anyone may have made it, and could then take the socket's place.
+fn frigates_default() -> anyhow::Result<FrigateAddress> {
+    let path = Path::new(FRIGATE_SOCKET);
+    let folder = path.parent().and_then(|folder| folder.symlink_metadata().ok());
+    if folder.is_some_and(|folder| ![0, geteuid().as_raw()].contains(&folder.uid())) {
+        bail!(
+            "the folder of {path:?} belongs to another user; if that is Frigate's, give \
+             `--frigate ipc://{FRIGATE_SOCKET}`"
+        );
+    }
+    Ok(FrigateAddress::Ipc(path.into()))
 }
 
 fn read(path: Option<&Path>, is_named: bool, paths: &[PathBuf]) -> anyhow::Result<Catalog> {
