@@ -1,9 +1,11 @@
 # docs/deployment.md has the targets and the arguments. It needs BuildKit.
 ARG BASE=debian:bookworm-slim
 ARG ROCM_BASE=rocm/dev-ubuntu-24.04:7.1.1
-ARG BUILDER=rust:1.92-bookworm
+ARG BUILDER=rust:1.93-bookworm
 # With `prebuilt`, what `make dist` has left in dist/ is used.
 ARG DIST=source
+# What the target `with-python` adds to: `cpu` or `rocm`.
+ARG VARIANT=cpu
 
 FROM ${BUILDER} AS builder
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make python3-venv
@@ -73,7 +75,13 @@ FROM ${BASE} AS example-c
 COPY --from=compiler /app /
 CMD ["/app"]
 
-# It is last, so that it is the default.
+# It copies what `pillion run` needs to a volume, for an image that is not to be rebuilt.
+FROM python AS client
+COPY --from=dist /pillion-*.whl /*.tar.gz /dist/
+RUN pip install --no-deps --no-compile --target /opt/pillion/python /dist/*.whl \
+    && tar -xf /dist/*.tar.gz -C /opt/pillion --strip-components=1 --no-same-owner
+CMD ["cp", "--recursive", "--remove-destination", "/opt/pillion/.", "/client"]
+
 FROM ${BASE} AS cpu
 COPY --from=files /files /
 ENV PATH=/opt/pillion/bin:$PATH ORT_DYLIB_PATH=/opt/pillion/lib/libonnxruntime.so.1 \
@@ -86,3 +94,16 @@ VOLUME /run/pillion /var/cache/pillion /tmp
 HEALTHCHECK --interval=5s --start-period=1h CMD ["pillion", "status", "--ready"]
 ENTRYPOINT ["pillion"]
 CMD ["serve"]
+
+# For a model.py, and for providers in Python.
+FROM ${VARIANT} AS with-python
+ARG PACKAGES=
+USER root
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/venv
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
+RUN --mount=from=dist,target=/dist pip install --no-cache-dir /dist/pillion-*.whl ${PACKAGES}
+USER 65532:65532
+
+# The last stage is the default.
+FROM cpu
