@@ -20,6 +20,8 @@ from pathlib import Path
 import numpy as np
 import pillion
 import pytest
+from frigate_client import Detector
+from frigate_models import HEIGHT, WIDTH, expected, yolov8
 from harness import MIGRAPHX_RUN, PATIENCE, PILLION, ROOT, save, succeeded
 from PIL import Image, ImageDraw, ImageFont
 from test_examples import seeded_yolo
@@ -30,6 +32,8 @@ NOT_RUN = {
     "docs/c.md#c-client sh": "builds and installs, as `make test-c` does",
     "docs/c.md#example sh": "needs an installation; `make test-c` runs this example",
     "docs/cpp.md#examples sh": "needs an installation; `make test-c` runs these examples",
+    "docs/frigate.md#frigate yaml": "needs Frigate",
+    "docs/frigate.md#with-compose sh": "needs their images; `make test-deploy` checks the files",
     "docs/python.md#on-a-gpu python": "needs PyTorch and a GPU",
     "docs/python.md#python-client sh": "installs, as test_install.py does",
     "examples/pipelines/README.md#pipeline-examples python 2": "needs PyTorch and DALI",
@@ -466,6 +470,19 @@ def test_the_gateway(reader, code):
     Path("models").symlink_to(ROOT / "tests/fixtures/triton/tutorial")
     answer = json.loads(reader.play(with_free_ports(code))[-1])
     assert answer["outputs"][0]["data"] == [1, 2, 3, 4]
+
+
+@runs("docs/frigate.md#frigate sh")
+@then_runs("docs/frigate.md#settings toml")
+def test_frigates_detector(reader, code, sequel):
+    """With the table, the flag listens there and not in /tmp."""
+    (port,) = free_ports(1)
+    Path("pillion.toml").write_text(replace(sequel, "5555", port))
+    reader.play(code)
+    with contextlib.closing(Detector(f"tcp://127.0.0.1:{port}", yolov8())) as detector:
+        detector.shake_hands()
+        white = np.full((1, HEIGHT, WIDTH, 3), 255, np.uint8)
+        np.testing.assert_allclose(detector.detect(white), expected(1), atol=1e-2)
 
 
 @runs("docs/repositories.md#coming-from-triton-or-amd-inference-server sh")
