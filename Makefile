@@ -55,6 +55,7 @@ setup: .venv/.runtime
 	rm -rf $(WHEELS)
 	$(MATURIN) --target-dir $(TARGET)/python
 	cd daemon && $(MATURIN)
+	$(VENV)/bin/python daemon/packaging/wheel_backend.py $(WHEELS)/pillion_daemon-*.whl $(PROFILE)
 	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
 # It measures no speed, so it does not wait for an optimised build.
@@ -118,7 +119,7 @@ test-inputs: .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN)
 test-rust: setup debug-build test-inputs
 	$(TEST_RUST)
 
-test-python: setup debug-build test-inputs
+test-python: setup debug-build test-inputs c-api-inputs
 	PILLION_DEMO=$(TARGET)/debug/pillion-demo .venv/bin/pytest --ignore $(TEST_INSTALL)
 
 test-install: setup .cache/fixtures/.made
@@ -168,6 +169,7 @@ endif
 include client-c/rules.mk
 include deploy/rules.mk
 include tests/bench/peers/rules.mk
+include tests/c-api/rules.mk
 include tests/compat/rules.mk
 include tests/fuzz/rules.mk
 include tests/gpu-pack/rules.mk

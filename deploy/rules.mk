@@ -2,6 +2,8 @@
 
 # The `pillion` that `make install` installs.
 PROGRAM ?= $(C_BUILD)/pillion
+# The library that stands in for libonnxruntime.so, where that program finds it.
+ORT_LIBRARY = $(abspath $(dir $(PROGRAM))../lib/pillion/libpillion_onnxruntime.so)
 INSTALLED = $(DESTDIR)$(C_PREFIX)
 PACKED := pillion-$(C_VERSION)-linux-$(shell uname -m)
 DEPLOY_TOOLS := .cache/deploy
@@ -9,10 +11,11 @@ TEST_DEPLOY := .venv/bin/pytest tests/deploy
 
 .PHONY: build install dist deploy-inputs test-deploy test-images bench-containers
 
-build: $(PROGRAM) c-library
+build: $(PROGRAM) $(ORT_LIBRARY) c-library
 
 install: build install-c
 	install -D -T $(PROGRAM) '$(INSTALLED)/bin/pillion'
+	install -D -t '$(INSTALLED)/lib/pillion' $(ORT_LIBRARY)
 	umask 022 && $(PROGRAM) manual '$(INSTALLED)/share'
 	install -D -m 644 -t '$(INSTALLED)/share/doc/pillion' LICENSE
 	install -D -m 644 -t '$(INSTALLED)/lib/systemd/system' deploy/systemd/pillion.socket
@@ -32,6 +35,11 @@ dist: setup c-library
 $(C_BUILD)/pillion: $(call sources,daemon)
 	cargo build --locked --release -p pillion-daemon
 	install -D $(TARGET)/release/pillion $@
+
+$(abspath $(TARGET))/lib/pillion/libpillion_onnxruntime.so: $(call sources,client-ort) \
+		client-py/python/pillion/_ort/rules.json
+	cargo build --locked --release -p pillion-onnxruntime
+	install -D $(TARGET)/release/$(@F) $@
 
 deploy-inputs: $(DEPLOY_TOOLS)/.installed
 

@@ -22,3 +22,8 @@ def test_each_command_has_a_man_page_and_completes(unpacked):
     assert offered == commands | {"help"}
     for script in "zsh/site-functions/_pillion", "fish/vendor_completions.d/pillion.fish":
         assert "idle-exit" in (unpacked / "share" / script).read_text()
+
+
+def test_it_has_the_library_for_onnxruntimes_c_api(unpacked):
+    library = unpacked / "lib/pillion/libpillion_onnxruntime.so"
+    assert "OrtGetApiBase" in run("nm", "--dynamic", "--defined-only", library).stdout

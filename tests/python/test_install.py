@@ -57,9 +57,11 @@ def test_the_readmes_python_example_runs(tmp_path, source):
     try:
         served.wait_until_listening()
         printed = run(python, "-c", example, cwd=tmp_path, PILLION_SOCKET=str(served.socket))
+        maps = run(pillion, "run", "--socket", served.socket, "cat", "/proc/self/maps")
     finally:
         served.stop()
     assert printed.startswith("0.5 Stats(batch_size=1") and "[[2. 4.]]" in printed
+    assert str(tmp_path / "venv/lib/pillion/libpillion_onnxruntime.so") in maps
     assert str(tmp_path / "venv") in served.log.read_text()
 
 

@@ -34,6 +34,7 @@ NOT_RUN = {
     "docs/cpp.md#examples sh": "needs an installation; `make test-c` runs these examples",
     "docs/frigate.md#frigate yaml": "needs Frigate",
     "docs/frigate.md#with-compose sh": "needs their images; `make test-deploy` checks the files",
+    "docs/onnxruntime-c-api.md#onnx-runtimes-c-api sh": "needs a program; test_c_api.py builds one",
     "docs/python.md#on-a-gpu python": "needs PyTorch and a GPU",
     "docs/python.md#python-client sh": "installs, as test_install.py does",
     "examples/pipelines/README.md#pipeline-examples python 2": "needs PyTorch and DALI",

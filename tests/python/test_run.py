@@ -39,6 +39,7 @@ class Place:
         self.folder, self.socket = folder, folder / "pillion/pillion.sock"
         self.environment = {**os.environ, "XDG_RUNTIME_DIR": str(folder)}
         self.environment["PILLION_CACHE_DIR"] = str(folder / "cache")
+        self.environment["PILLION_QUIET"] = "1"
         self.environment.pop("PILLION_SOCKET", None)
 
     def pillion(self, *arguments):

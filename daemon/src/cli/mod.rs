@@ -46,7 +46,7 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Serve(serve::Arguments),
-    /// Run a Python program with the daemon in place of onnxruntime, starting one if none runs
+    /// Run a program with the daemon in place of ONNX Runtime, starting one if none runs
     Run(run::Arguments),
     /// Show the daemon's models and clients
     Status(status::Arguments),
@@ -72,6 +72,9 @@ enum Command {
     /// Writes man pages and shell completions below a `share` folder.
     #[command(hide = true)]
     Manual { share: PathBuf },
+    /// The process that says what was shared when the command of `run` ends.
+    #[command(hide = true)]
+    Summary { program: PathBuf },
     /// The daemon's child process that compiles one program.
     #[command(hide = true)]
     Build { task: String, path: PathBuf },
@@ -89,6 +92,10 @@ enum Command {
 /// Gives the exit status.
 pub fn run() -> i32 {
     let Cli { socket, command } = Cli::parse();
+    if !matches!(command, Command::Run(_)) {
+        // SAFETY: no other thread exists yet.
+        unsafe { run::preload::undo() };
+    }
     let outcome = match command {
         Command::Serve(arguments) => match serve::run(arguments, socket.socket) {
             Ok(status) => return status,
@@ -107,6 +114,7 @@ pub fn run() -> i32 {
         Command::Compile(arguments) => compile::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, &socket),
         Command::Manual { share } => manual::write(Cli::command(), &share),
+        Command::Summary { program } => run::summary::collect(&program),
         Command::Probe { task, .. } => doctor::probe::run_child(&task),
         Command::SelfTest { task, path } => doctor::self_test::client::run(&task, &path),
         Command::Build { task, path } => pillion_models::compile::child::serve(&task, &path),

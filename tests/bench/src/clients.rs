@@ -4,8 +4,8 @@
 //! makes `input`, a float32 [1, 4] in shared memory. For each line of its stdin, which holds a
 //! count, it makes that many blocking calls, and then prints one line with each call's nanoseconds,
 //! separated by spaces. A call's time includes freeing its result. It exits when stdin ends.
-//! With the argument `prepared`, it prepares the call. Those of the `python` case call a tiny ONNX
-//! model instead.
+//! With the argument `prepared`, it prepares the call. Those of the cases `python` and `c-api` call a
+//! tiny ONNX model instead.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
@@ -116,6 +116,20 @@ pub fn python_calls() -> Result<()> {
         entry("`out` in private memory", "private", level),
     ];
     race("Model.infer of the same", places)
+}
+
+/// An unchanged program on ONNX Runtime's C API, by itself and under `pillion run`.
+pub fn c_api() -> Result<()> {
+    let program = std::env::current_exe()?.with_file_name("ort-program");
+    let mut shared = Command::new(pillion_suite::program());
+    shared.args(["run", "--"]).arg(&program);
+    let [own, shared] = [Command::new(&program), shared].map(|mut command| {
+        command.arg(fixture("double")).arg("time");
+        command.env("ORT_DYLIB_PATH", pillion_suite::onnxruntime_library());
+        command
+    });
+    let target = Some(Target::MicrosecondsMore(5.0));
+    race("The C API's Run of one Add", vec![("in process", own, None), ("pillion", shared, target)])
 }
 
 /// Each build's Rust client calls that build's daemon.

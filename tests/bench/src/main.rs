@@ -21,7 +21,7 @@ mod triton;
 
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 21] = [
+const CASES: [Case; 22] = [
     ("noop", round_trip::run),
     ("baseline", clients::against_baseline),
     ("triton", triton::run),
@@ -29,6 +29,7 @@ const CASES: [Case; 21] = [
     ("many", processes::many),
     ("clients", clients::run),
     ("python", clients::python_calls),
+    ("c-api", clients::c_api),
     ("minilm", in_process::minilm),
     ("resnet", in_process::resnet),
     ("sum", in_process::sum),

@@ -9,7 +9,8 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection, onnxruntime_pybind11_state
 
 from .._errors import Error, InvalidRequest, ModelError, Unavailable
-from . import session, watch
+from . import rules, session, watch
+from .asked import cannot_honour
 from .description import NodeArg
 
 _RealSession = onnxruntime.InferenceSession
@@ -49,8 +50,9 @@ class InferenceSession(session.InferenceSession):
 
     def _open_model(self) -> None:
         try:
-            if getattr(self._sess_options, "enable_profiling", False):
-                raise InvalidRequest("a shared model cannot honour enable_profiling")
+            given = (it for it in rules.ONLY_IN_PROCESS if getattr(self._sess_options, it, False))
+            if obstacle := cannot_honour(given):
+                raise InvalidRequest(obstacle)
             super()._open_model()
             return
         except Unavailable:

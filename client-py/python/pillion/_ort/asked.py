@@ -7,11 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import options, tuning, watch
+from . import options, rules, watch
 
-_LEVELS = {0: "none", 1: "basic", 2: "extended", 3: "layout", 99: "all"}
-_MOST_THREADS = 1024
-_HEEDED = {"graph_optimization_level", "use_deterministic_compute", *watch.CHOOSE_PROVIDERS}
 _UNSEEN = (
     "pillion cannot see what was added to options that were made before it was imported; "
     "import it first"
@@ -39,26 +36,26 @@ class SessionRequest:
         if self._unseen is not None:
             return _UNSEEN
         used = {*self._attributes, *(name for name, *_ in self._calls)}
-        keywords = self._keywords - tuning.SESSION_KEYWORDS
-        return cannot_honour((used - tuning.SESSION_OPTIONS - _HEEDED) | keywords)
+        keywords = self._keywords - rules.SESSION_KEYWORDS
+        return cannot_honour((used - rules.SESSION_OPTIONS - rules.HEEDED) | keywords)
 
     def settings(self) -> dict[str, Any]:
         """For the load. The daemon refuses any config entry that it cannot honour."""
         level = self._attributes.get("graph_optimization_level")
         asked = {
-            "optimization": None if level is None else _LEVELS.get(int(level), str(level)),
+            "optimization": None if level is None else rules.LEVELS.get(str(int(level)), str(level)),
             "deterministic": self._attributes.get("use_deterministic_compute"),
             "config": {
                 key: value
                 for key, value in self._entries.items()
-                if key not in tuning.SESSION_ENTRIES
-                and (key, value) not in tuning.DEFAULT_SESSION_ENTRIES
+                if key not in rules.SESSION_ENTRIES
+                and value != rules.DEFAULT_SESSION_ENTRIES.get(key)
             },
         }
         threads = self._attributes.get("intra_op_num_threads", 0)
         settings = {
             "onnxruntime": {name: value for name, value in asked.items() if value} or None,
-            "threads": min(threads, _MOST_THREADS) if threads > 0 else None,
+            "threads": min(threads, rules.MOST_THREADS) if threads > 0 else None,
             "keep_memory": self._attributes.get("enable_cpu_mem_arena"),
         }
         return {name: value for name, value in settings.items() if value is not None}
@@ -83,7 +80,7 @@ def run_obstacle(given: Any) -> str | None:
     if notes is None:
         return _UNSEEN
     used = {*_changed_attributes(given, notes.kind), *(name for name, *_ in notes.calls)}
-    return cannot_honour((used - tuning.RUN_OPTIONS) | (notes.entries.keys() - tuning.RUN_ENTRIES))
+    return cannot_honour((used - rules.RUN_OPTIONS) | (notes.entries.keys() - rules.RUN_ENTRIES))
 
 
 def cannot_honour(names: Iterable[str]) -> str | None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from .._model import Model, TensorSpec
+from . import rules
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_PROVIDERS = {"migraphx": "MIGraphXExecutionProvider", "onnxruntime-cuda": CUDA_PROVIDER}
 _ONNX_TYPES = {"float32": "float", "float64": "double", "bytes": "string", None: "undefined"}
 _NO_VERSION = 2**63 - 1
 
@@ -73,5 +73,5 @@ def metadata(model: Model) -> ModelMetadata:
 
 def providers(model: Model) -> list[str]:
     """The provider that matches its engine. As in onnxruntime, the CPU's is always last."""
-    provider = _PROVIDERS.get(model.engine)
+    provider = rules.GPU_ENGINES.get(model.engine)
     return [provider, CPU_PROVIDER] if provider else [CPU_PROVIDER]

@@ -7,20 +7,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from . import real, tuning
+from . import real, rules
 from .asked import cannot_honour
 from .description import CPU_PROVIDER, CUDA_PROVIDER
 
 _MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"
-_GPU_PROVIDERS = (
-    CUDA_PROVIDER,
-    _MIGRAPHX_PROVIDER,
-    "NvTensorRTRTXExecutionProvider",
-    "ROCMExecutionProvider",
-    "TensorrtExecutionProvider",
-    "WebGpuExecutionProvider",
-)
-_HEEDED = {(CUDA_PROVIDER, "use_tf32"), (_MIGRAPHX_PROVIDER, "migraphx_fp16_enable")}
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ class GpuRequest:
 
     def is_met_by(self, providers: list[str]) -> bool:
         """Any GPU will do."""
-        return not self.providers or any(name in _GPU_PROVIDERS for name in providers)
+        return not self.providers or any(name in rules.GPU_PROVIDERS for name in providers)
 
     def session_class(self) -> Any:
         """onnxruntime's own, if this Python has a build with one of the providers."""
@@ -66,7 +57,7 @@ def parse(providers: Any, provider_options: Any, added: list[Any]) -> GpuRequest
         own = provider_options[at] if at < len(provider_options or ()) else own
         chosen.setdefault(name, own or {})
     before_cpu = list(takewhile(lambda name: name != CPU_PROVIDER, chosen))
-    for_gpu = tuple(name for name in before_cpu if name in _GPU_PROVIDERS)
+    for_gpu = tuple(name for name in before_cpu if name in rules.GPU_PROVIDERS)
     uses_tf32 = (
         CUDA_PROVIDER in for_gpu
         and _is_on(chosen[CUDA_PROVIDER].get("use_tf32", True))
@@ -82,8 +73,8 @@ def parse(providers: Any, provider_options: Any, added: list[Any]) -> GpuRequest
         (name, key)
         for name in (*before_cpu, CPU_PROVIDER)
         for key, value in chosen.get(name, {}).items()
-        if key not in tuning.PROVIDER_OPTIONS and (name, key) not in _HEEDED
-        if key not in tuning.PROVIDER_SWITCHES or _is_on(value)
+        if key not in rules.PROVIDER_OPTIONS and key != rules.HEEDED_PROVIDER_OPTIONS.get(name)
+        if key not in rules.PROVIDER_SWITCHES or _is_on(value)
     )
     return GpuRequest(for_gpu, precision, next(filter(None, streams), None), unheeded)
 

@@ -16,7 +16,7 @@ from .. import _dtypes
 from .._device import DeviceTensor
 from .._errors import Cancelled, Error, InvalidRequest, ModelError, Unavailable
 from .._result import Result
-from . import description, gpu, options, values, watch
+from . import description, gpu, options, summary, values, watch
 from .asked import SessionRequest, run_obstacle
 from .binding import IOBinding
 from .description import ModelMetadata, NodeArg
@@ -238,6 +238,8 @@ class InferenceSession:
         self._is_shared, self._expects_gpu = True, bool(self._gpu_request.providers)
         if not self._gpu_request.is_met_by(description.providers(model)):
             self._stay_on_gpu("; ".join(("the daemon has it on the CPU", *model.notes)))
+        if self._is_shared:
+            summary.record(self._model_path or self._model_bytes)
         return None
 
     def _stay_in_process(self, model: str | bytes | None, reason: str) -> None:
@@ -259,6 +261,7 @@ class InferenceSession:
             raise InvalidRequest(f"{reason}; with onnxruntime installed, it would run in process")
         # A model that neither can open raises onnxruntime's own error, and needs no warning.
         self._real_session = kind(model, self._request.for_onnxruntime(), **self._real_keywords)
+        summary.record(self._model_path or self._model_bytes, reason)
         self._warn(f"is loaded in this process, and that copy is not shared: {reason}")
         return self._real_session
 
@@ -273,6 +276,7 @@ class InferenceSession:
             self._warn_of_cpu(f"{reason}; nor can this Python's onnxruntime use that provider")
             return
         self._real_session, self._is_shared = real, False
+        summary.record(self._model_path or self._model_bytes, f"it asks for a GPU, and {reason}")
         self._warn(f"stays on the GPU in this process, and that copy is not shared: {reason}")
 
     def _check_device(self, result: Result) -> None:

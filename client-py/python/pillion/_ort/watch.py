@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _ADD_ENTRIES = ("add_run_config_entry", "add_session_config_entry")
-CHOOSE_PROVIDERS = ("add_provider", "add_provider_for_devices", "set_provider_selection_policy")
+_CHOOSE_PROVIDERS = ("add_provider", "add_provider_for_devices", "set_provider_selection_policy")
 _HAVE_SET_SEED = (
     "onnxruntime",
     "onnxruntime.capi._pybind_state",
@@ -89,7 +89,7 @@ def _noting(kind: type, name: str, method: Callable[..., Any]) -> Callable[..., 
             known.entries[key] = value
         else:
             known.calls.append((name, arguments, keywords))
-            known.providers += _chosen_providers(*arguments) if name in CHOOSE_PROVIDERS else []
+            known.providers += _chosen_providers(*arguments) if name in _CHOOSE_PROVIDERS else []
         return result
 
     return noted

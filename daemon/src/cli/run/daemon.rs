@@ -91,6 +91,7 @@ fn start(socket: &Path, log: File) -> io::Result<PipeWriter> {
     let (input, pipe) = io::pipe()?;
     let mut command = self_command();
     command.args(["serve", "--idle-exit", IDLE_EXIT, "--socket"]).arg(socket);
+    command.env_remove(super::summary::VARIABLE);
     command.stdin(input).stdout(Stdio::null()).stderr(log);
     // SAFETY: `detach` makes only calls that are safe in a child of `fork`.
     unsafe { command.pre_exec(detach) };
@@ -100,7 +101,7 @@ fn start(socket: &Path, log: File) -> io::Result<PipeWriter> {
 
 /// Leaves the terminal's signals, the caller's pipes, and the command's children, which it may
 /// wait for.
-fn detach() -> io::Result<()> {
+pub fn detach() -> io::Result<()> {
     rustix::process::setsid()?;
     // SAFETY: none of these calls touches memory, and this process has one thread.
     unsafe {

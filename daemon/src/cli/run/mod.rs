@@ -1,7 +1,10 @@
-//! `pillion run`: becomes a program whose onnxruntime sessions are the daemon's.
+//! `pillion run`: becomes a program whose ONNX Runtime sessions are the daemon's.
 
 mod daemon;
 mod hook;
+pub mod preload;
+mod static_link;
+pub mod summary;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -18,6 +21,9 @@ const FIRST_SPARE_DESCRIPTOR: i32 = 100;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Leave LD_PRELOAD and ORT_DYLIB_PATH alone, and so share only Python's sessions
+    #[arg(long)]
+    no_preload: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -36,14 +42,25 @@ pub fn run(arguments: &Arguments, socket: Option<PathBuf>) -> anyhow::Result<()>
     let mut command = Command::new(program);
     command.args(rest).env("PYTHONPATH", hook::python_path(own_folder)?);
     command.envs(chosen.iter().map(|path| ("PILLION_SOCKET", path)));
+    if let Some(library) = preload::find().filter(|_| !arguments.no_preload) {
+        preload::arrange(&mut command, &library, own_folder)?;
+    }
     let (connection, is_ours) = daemon::connect_or_start(chosen.as_deref())?;
     // Sessions start it again if it is stopped. One that someone else runs is theirs to start.
     match std::env::current_exe().ok().filter(|_| is_ours) {
         Some(own) => command.env(PROGRAM_VARIABLE, own),
         None => command.env_remove(PROGRAM_VARIABLE),
     };
+    let is_quiet = std::env::var_os("PILLION_QUIET").is_some_and(|it| !it.is_empty());
+    // The command matters more than its summary, which a kernel before 5.3 cannot have.
+    let summary = if is_quiet { None } else { summary::start(program).ok().flatten() };
+    command.envs(summary.iter().map(|name| (summary::VARIABLE, name)));
     // The program and its children inherit it, so the daemon is not idle while any of them lives.
     let inherited = fcntl_dupfd_cloexec(&connection, FIRST_SPARE_DESCRIPTOR).unwrap_or(connection);
     fcntl_setfd(&inherited, FdFlags::empty())?;
-    Err(command.exec()).with_context(|| format!("cannot run {program:?}"))
+    let cause = command.exec();
+    if let Some(name) = &summary {
+        summary::cancel(name);
+    }
+    Err(cause).with_context(|| format!("cannot run {program:?}"))
 }

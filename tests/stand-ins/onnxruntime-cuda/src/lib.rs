@@ -65,6 +65,7 @@ extern "system" fn get_api(version: u32) -> *const OrtApi {
         ReleaseAvailableProviders: release_providers,
         CreateCUDAProviderOptions: options::create,
         UpdateCUDAProviderOptions: options::update,
+        GetCUDAProviderOptionsAsString: options::as_text,
         ReleaseCUDAProviderOptions: options::release,
         SessionOptionsAppendExecutionProvider_CUDA_V2: session::append_provider,
         CloneSessionOptions: session::clone_options,

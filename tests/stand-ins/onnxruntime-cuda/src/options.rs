@@ -1,11 +1,11 @@
 //! The provider's options, checked against the keys that the real one takes.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 
-use ort_sys::{OrtCUDAProviderOptionsV2, OrtStatusPtr};
+use ort_sys::{OrtAllocator, OrtCUDAProviderOptionsV2, OrtStatusPtr};
 
-use crate::{Result, driver, failure, status};
+use crate::{REAL, Result, check, driver, failure, status};
 
 const FLAGS: &str = "has_user_compute_stream do_copy_in_default_stream enable_cuda_graph \
     cudnn_conv_use_max_workspace cudnn_conv1d_pad_to_nc1d enable_cudnn tunable_op_enable \
@@ -78,6 +78,21 @@ pub unsafe extern "system" fn update(
         };
         let entries = (0..count).map(|index| (text(keys, index), text(values, index)));
         status(Options::new(entries.collect()).map(|new| *options.cast() = new))
+    }
+}
+
+/// The real one lists the defaults too.
+pub unsafe extern "system" fn as_text(
+    options: *const OrtCUDAProviderOptionsV2,
+    allocator: *mut OrtAllocator,
+    out: *mut *mut c_char,
+) -> OrtStatusPtr {
+    // SAFETY: the options came from `create`, and the block has room for the text.
+    unsafe {
+        let text = CString::new((*options.cast::<Options>()).describe().replace(' ', ";")).unwrap();
+        let size = text.count_bytes() + 1;
+        let block = check((REAL.AllocatorAlloc)(allocator, size, out.cast()));
+        status(block.map(|()| text.as_ptr().copy_to(*out, size)))
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod answers;
 mod any_gpu;
+mod c_api;
 mod cache;
 mod compile_child;
 mod compiling;
