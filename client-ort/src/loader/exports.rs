@@ -120,7 +120,11 @@ unsafe fn append_provider(
         locate::find(symbol, own.unwrap_or(caller))
     };
     let Some(function) = CString::new(symbol).ok().and_then(|symbol| find(&symbol)) else {
-        // Only a library that has given its table can have made the options.
+        if BASES.get().is_none() {
+            // Only ONNX Runtime can make a status. The dynamic linker would have ended it too.
+            not_found();
+            std::process::abort();
+        }
         return status::catching(|| Err(Status::failed(format!("ONNX Runtime has no {symbol}"))));
     };
     // SAFETY: the caller's promise, with the symbol's type.
