@@ -226,6 +226,9 @@ impl Binding {
                 };
                 call.outputs.push((name.to_string_lossy(), place));
             }
+            if let Some(reason) = call.adapt(session) {
+                return Ok(Some(reason));
+            }
             // As in ONNX Runtime, the next run writes into these unless they are bound again.
             for ((name, _), made) in self.outputs.iter().zip(call.run(session, &model)?) {
                 if let Some(value) = made {

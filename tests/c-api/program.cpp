@@ -12,7 +12,7 @@
 #include <iterator>
 #include <map>
 #include <sstream>
-#include <thread>
+#include <type_traits>
 
 extern "C" OrtStatus *OrtSessionOptionsAppendExecutionProvider_CPU(OrtSessionOptions *, int);
 
@@ -44,7 +44,8 @@ template <class Visit> bool with_numbers(Ort::Value &value, Visit visit) {
 void fill(Ort::Value &value, size_t seed) {
     size_t count = value.GetTensorTypeAndShapeInfo().GetElementCount();
     auto numbers = [&](auto *data) {
-        for (size_t at = 0; at < count; at++) data[at] = (at + seed) % 3;
+        size_t limit = std::is_integral_v<std::remove_pointer_t<decltype(data)>> ? 2 : 3;
+        for (size_t at = 0; at < count; at++) data[at] = (at + seed) % 3 % limit;
     };
     if (with_numbers(value, numbers)) return;
     for (size_t at = 0; at < count; at++) {
@@ -106,7 +107,7 @@ struct Program {
     std::vector<Ort::AllocatedStringPtr> texts;
     Names inputs, outputs;
     Values kept;
-    size_t seed = 0;
+    size_t seed = 0, least_rank = 0;
 
     void open(Ort::Session opened) {
         session = std::move(opened);
@@ -149,6 +150,7 @@ struct Program {
             auto info = type.GetTensorTypeAndShapeInfo();
             auto shape = info.GetShape();
             std::replace(shape.begin(), shape.end(), int64_t{-1}, length);
+            shape.resize(std::max(shape.size(), least_rank), 1);
             auto element = info.GetElementType();
             values.push_back(Ort::Value::CreateTensor(allocator, shape.data(), shape.size(), element));
             fill(values.back(), first);
@@ -261,6 +263,7 @@ struct Program {
             {"past-inputs", [&] { session.GetInputNameAllocated(inputs.size(), allocator); }},
             {"overridable", [&] { std::cout << session.GetOverridableInitializerCount() << '\n'; }},
             {"allocator", [&] { Ort::Allocator(session, cpu).GetAllocation(64); }},
+            {"scalars-with-axis", [&] { least_rank = 1; }},
             {"run", [&] { print(run(number)); }},
             {"keep", [&] { kept = run(number); }},
             {"feed-back", [&] { kept = run(kept, inputs); }},

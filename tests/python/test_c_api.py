@@ -54,7 +54,7 @@ def built(tmp_path_factory):
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     """One for all of these tests, which count only the requests that they add."""
-    daemon = Daemon(tmp_path_factory.mktemp("daemon"))
+    daemon = Daemon(keeping_models(tmp_path_factory.mktemp("daemon")))
     yield daemon.wait_until_listening()
     daemon.stop()
 
@@ -71,11 +71,17 @@ def compare(daemon, tmp_path):
         alone = succeeded(subprocess.run(command, **options))
         before = requests(daemon)
         shared = subprocess.run([PILLION, "run", "--", *command], **options)
-        assert words(succeeded(shared)) == pytest.approx(words(alone), 1e-3, 1e-4), shared.stderr
-        assert alone
+        near = [it if isinstance(it, str) else pytest.approx(it, 1e-3, 1e-4) for it in words(alone)]
+        assert near and words(succeeded(shared)) == near, shared.stderr
         return shared.stderr, requests(daemon) - before
 
     return both
+
+
+def keeping_models(folder):
+    """A daemon that starts there keeps its models, and so their counts."""
+    (folder / "pillion.toml").write_text('session_linger = "1h"')
+    return folder
 
 
 def requests(daemon):
@@ -99,8 +105,8 @@ def scaling(tmp_path):
 
 @pytest.mark.parametrize("release", ["new", "old"])
 def test_a_cpp_program_gets_the_same_answers_from_the_daemon(built, compare, release):
-    steps = "tune cpu clone open describe allocator", "run:2 " * 8, "run:1000 run:0 bind:2 bind:1000"
-    said, count = compare(built / release, PAIR, *" ".join(steps).split())
+    steps = f"tune cpu clone open describe allocator {'run:2 ' * 8} run:1000 run:0 bind:2 bind:1000"
+    said, count = compare(built / release, PAIR, *steps.split())
     assert (said, count) == (f"pillion: shared: {PAIR}\n", 18)
 
 
@@ -123,6 +129,25 @@ def test_an_output_has_the_shape_that_onnxruntime_infers(built, compare, tmp_pat
     text = "(float[N,50] x) => (float[A,B] y) { y = MatMul(x, w) }"
     model = save(tmp_path / "m.onnx", text, w=np.ones((50, 60), "float32"))
     assert compare(built / "new", model, "open", "describe", "run:2")[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shared_runs"),
+    [
+        ("y = Gather(x, n)", 0),
+        ("y = Cast<to=1>(n)", 0),
+        (
+            """same = Equal(n, n)  y = If(same) <
+                then_branch = a () => (float[2] b) { b = Neg(x) },
+                else_branch = c () => (float[2] d) { d = Abs(x) }>""",
+            1,
+        ),
+    ],
+)
+def test_a_scalar_that_is_given_an_axis(built, compare, tmp_path, nodes, shared_runs):
+    model = save(tmp_path / "m.onnx", f"(float[2] x, int64 n) => (float[] y) {{ {nodes} }}")
+    said, count = compare(built / "new", model, "open", "scalars-with-axis", "run:1")
+    assert count == shared_runs and ('[1] for the scalar "n"' in said) == (count == 0), said
 
 
 def test_an_output_whose_shape_depends_on_values(built, compare):
@@ -194,6 +219,7 @@ options.add_session_config_entry("session.x64quantprecision", "1")
 onnxruntime.InferenceSession({str(DOUBLE)!r}, options).run(None, {{"x": [[1]]}})
 """
     place.environment["PILLION_SESSION_SETTINGS"] = '{"max_batch": 5, "run_timeout": 90.5}'
+    keeping_models(place.folder)
     succeeded(place.python(code))
     same = "threads:1", "level:1", "entry:session.x64quantprecision"
     for steps in same, same[1:], same[:2], same[::2]:
@@ -204,7 +230,7 @@ onnxruntime.InferenceSession({str(DOUBLE)!r}, options).run(None, {{"x": [[1]]}})
 def test_a_session_outlasts_its_file_an_unload_and_its_daemon(built, place):
     model = shutil.copy(DOUBLE, place.folder)
     place.environment["ORT_DYLIB_PATH"] = str(REAL)
-    steps = "open", *["run:1"] * 6, *["pause", "run:1", "run:1", "run:1"] * 2
+    steps = "open", *["run:1"] * 6, *["pause", "run:1", "run:1", "run:1"] * 2, "pause"
 
     def until_pause():
         return list(iter(lambda: program.stdout.readline() or "paused\n", "paused\n"))
@@ -219,10 +245,22 @@ def test_a_session_outlasts_its_file_an_unload_and_its_daemon(built, place):
         eventually(lambda: not place.daemons())
         print(file=program.stdin, flush=True)
         assert until_pause() == expected
-    # The session has started this daemon, which must use the real library.
-    assert [model["requests"] for model in place.status()["models"]] == [3]
-    maps = Path(f"/proc/{place.status()['serving_pid']}/maps").read_text()
+        # The session has started this daemon, which must use the real library.
+        assert [model["requests"] for model in place.status()["models"]] == [3]
+        maps = Path(f"/proc/{place.status()['serving_pid']}/maps").read_text()
     assert REAL.name in maps and "libpillion_onnxruntime" not in maps
+
+
+def test_a_model_goes_once_its_session_is_released(built, place):
+    (place.folder / "pillion.toml").write_text('session_linger = "10ms"')
+    succeeded(place.pillion("run", "true"))
+    steps = "open", *["run:1"] * 6, "keep:100", "pause", "close", "pause", "show-kept"
+    with place.spawn("run", built / "new", DOUBLE, *steps) as program:
+        assert "paused\n" in iter(program.stdout.readline, "")
+        assert len(place.status()["models"]) == 1
+        print(file=program.stdin, flush=True)
+        eventually(lambda: not place.status()["models"])
+        assert "100 100 : 0 4 2" in program.communicate("\n", PATIENCE)[0]
 
 
 def test_a_program_holds_no_weights(built, daemon):

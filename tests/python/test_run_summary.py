@@ -10,7 +10,8 @@ from pathlib import Path
 import onnxruntime
 import pytest
 from harness import FIXTURES, PATIENCE, PILLION, assert_fails, succeeded
-from test_run import DOUBLE, place as place
+from test_run import DOUBLE
+from test_run import place as place
 
 SHARED = f"pillion: shared: {FIXTURES / 'double.onnx'}\n"
 NOTHING = "pillion: nothing was shared"

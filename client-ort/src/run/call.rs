@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 use std::ptr;
 
-use pillion::{AnyTensor, Device, Input, Model, Response, raw};
+use pillion::{Device, Input, Model, Response, raw};
 use smallvec::SmallVec;
 
+use super::repeats::Places;
 use crate::session::Session;
 use crate::session::shared_model::{Loaded, SharedModel};
 use crate::status::{Result, Status};
 use crate::value::{self, Memory, Tensor, Value};
 
 pub const UNFIT: &str = "a shared model takes only dense tensors of the usual types, on the host or \
-                         in CUDA's or HIP's memory, and gives each output once";
+                         in CUDA's or HIP's memory";
 
 #[derive(Default)]
 pub struct Call<'a> {
@@ -36,10 +37,19 @@ impl Place {
 }
 
 impl Call<'_> {
-    /// The daemon would refuse an output that is asked for twice.
-    pub fn is_fit(&self) -> bool {
+    /// Puts it as the daemon takes it, or gives the reason why only ONNX Runtime does.
+    pub fn adapt(&mut self, session: &Session) -> Option<String> {
+        for (name, tensor) in self.inputs.iter_mut().filter(|(_, it)| !it.shape.is_empty()) {
+            if let Some(scalar) = session.scalars.iter().find(|scalar| scalar.name == **name) {
+                if !scalar.ignores_rank || tensor.shape.iter().any(|&length| length != 1) {
+                    return Some(format!("it is given {:?} for the scalar {name:?}", tensor.shape));
+                }
+                tensor.shape.clear();
+            }
+        }
         let names = || self.outputs.iter().map(|(name, _)| name);
-        names().enumerate().all(|(at, name)| names().take(at).all(|earlier| earlier != name))
+        let twice = names().enumerate().find(|&(at, name)| names().take(at).any(|it| it == name));
+        twice.map(|(_, name)| format!("it is asked for {name:?} twice"))
     }
 
     pub fn run(&self, session: &Session, model: &SharedModel) -> Result<Values> {
@@ -119,12 +129,11 @@ impl Call<'_> {
         request.infer()
     }
 
-    /// `prepared` has the outputs that went to tensors of a prepared call.
     fn deliver(
         &self,
         session: &Session,
         mut response: Response,
-        prepared: &[Option<AnyTensor>],
+        prepared: &Places,
     ) -> Result<Values> {
         session.check_device(response.stats());
         let on_device = raw::take_device_outputs(&mut response);

@@ -129,7 +129,10 @@ impl Arguments {
                 Route::InProcess(reason) => return self.run_in_process(session.copy(&reason)?),
                 Route::Daemon(model) => (model, self.call()?),
             };
-            let Some(call) = call else { return self.run_in_process(session.copy(UNFIT)?) };
+            let Some(mut call) = call else { return self.run_in_process(session.copy(UNFIT)?) };
+            if let Some(reason) = call.adapt(session) {
+                return self.run_in_process(session.copy(&reason)?);
+            }
             for (at, made) in call.run(session, &model)?.into_iter().enumerate() {
                 if let Some(value) = made {
                     self.outputs.add(at).write(value.into_raw());
@@ -162,7 +165,7 @@ impl Arguments {
                 call.outputs.push((name, place));
             }
         }
-        Ok(Some(call).filter(Call::is_fit))
+        Ok(Some(call))
     }
 
     unsafe fn run_in_process(&self, session: *mut OrtSession) -> Result {

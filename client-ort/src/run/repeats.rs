@@ -11,6 +11,9 @@ use crate::value::SMALL_BYTES;
 /// How many like runs in a row are worth preparing.
 const FIRST_THRESHOLD: u32 = 4;
 
+/// For each output, the prepared call's tensor that it went to, if it is small.
+pub type Places = [Option<AnyTensor>];
+
 #[derive(Default)]
 pub struct Repeats {
     prepared: Option<PreparedRun>,
@@ -32,8 +35,8 @@ struct PreparedRun {
 }
 
 impl Repeats {
-    /// Gives the outputs that are not in the response too, or `None` if a plain call must answer.
-    pub fn run(&mut self, call: &Call<'_>) -> Result<Option<(Response, &[Option<AnyTensor>])>> {
+    /// `None` if a plain call must answer.
+    pub fn run(&mut self, call: &Call<'_>) -> Result<Option<(Response, &Places)>> {
         let Some(prepared) = self.prepared.as_ref().filter(|it| it.fits(call)) else {
             return Ok(None);
         };

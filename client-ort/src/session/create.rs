@@ -12,6 +12,7 @@ use ort_sys::{OrtEnv, OrtPrepackedWeightsContainer, OrtSession, OrtSessionOption
 use pillion::ModelInfo;
 use pillion_memory::sync::Mutex;
 
+use super::scalars::Scalar;
 use super::shared_model::SharedModel;
 use super::skeleton::Skeleton;
 use super::source::{Given, Source};
@@ -160,6 +161,7 @@ unsafe fn share(
     } else if info.inputs.len() + skeleton.weights != all_inputs {
         return Err("the daemon's model has other inputs".into());
     }
+    let scalars = info.inputs.iter().filter(|it| it.shape.as_ref().is_some_and(Vec::is_empty));
     Ok(Session {
         model: Mutex::new(Some(Arc::new(model))),
         source,
@@ -168,6 +170,7 @@ unsafe fn share(
         draws: draws.is_some(),
         inputs: info.inputs.len(),
         lacks_overridable_weights: skeleton.lacks_overridable_weights,
+        scalars: scalars.map(|input| Scalar::of(&input.name, &skeleton.model)).collect(),
         skeleton: handle,
         copy: Mutex::default(),
         on_providers: Mutex::default(),

@@ -7,6 +7,8 @@
 mod connection;
 pub mod create;
 pub mod describe;
+mod proto;
+mod scalars;
 pub mod shared_model;
 mod skeleton;
 mod source;
@@ -18,6 +20,7 @@ use ort_sys::{OrtEnv, OrtRunOptions, OrtSession, OrtSessionOptions};
 use pillion::{BatchReason, Stats};
 use pillion_memory::sync::Mutex;
 
+use self::scalars::Scalar;
 use self::shared_model::SharedModel;
 use self::source::Source;
 use crate::options::{self, GpuRequest};
@@ -42,6 +45,7 @@ pub struct Session {
     /// The skeleton has these, and then one for each weight.
     inputs: usize,
     lacks_overridable_weights: bool,
+    pub scalars: Vec<Scalar>,
     pub skeleton: Owned<OrtSession>,
     /// For what a shared model cannot do. It is opened at its first use.
     copy: Mutex<Option<Owned<OrtSession>>>,

@@ -50,7 +50,8 @@ impl SharedModel {
             }
             // Threads need not take turns here: loading a model twice gives the same one.
             let again = load(&self.source, &self.settings)?;
-            if again.model.info().fingerprint != known.model.info().fingerprint {
+            // An operator may have it follow other models, but its file must stay the same.
+            if again.model.info().stands_for() != known.model.info().stands_for() {
                 return Err(source::changed());
             }
             *self.loaded.lock() = again.clone();
@@ -62,7 +63,7 @@ impl SharedModel {
 /// Every load of a session's model goes through here.
 fn load(source: &Source, settings: &LoadOptions) -> Result<Arc<Loaded>> {
     let client = connection::client()?;
-    let model = source.load(&client, settings)?;
+    let model = source.load(&client, &settings.clone().for_session())?;
     // Forks and unloads need `source` anyway, so the client need not hold a second copy.
     raw::forget_source(&model);
     Ok(Arc::new(Loaded { client, model, repeats: Mutex::default() }))

@@ -1,46 +1,17 @@
 //! A model whose weights have become further inputs. It has the model's types, shapes and metadata,
 //! takes little memory, and cannot be run by mistake.
-//!
-//! It is made field by field from the protobuf encoding, so the weights are never read, and fields
-//! of any release of ONNX pass through.
 
 use std::collections::BTreeSet;
-use std::iter;
 
-use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+use prost::encoding::{WireType, decode_varint};
+
+use super::proto::*;
 
 /// Smaller tensors stay, since shapes are inferred from their values.
 const WEIGHT_BYTES: usize = 4096;
 const DEEPEST_SUBGRAPH: usize = 32;
 /// Before this IR version, initializers had to be listed as inputs, and could not be overridden.
 const OVERRIDABLE_SINCE: u64 = 4;
-
-// Field numbers in onnx.proto.
-const MODEL_IR_VERSION: u32 = 1;
-const MODEL_GRAPH: u32 = 7;
-const MODEL_OPSET: u32 = 8;
-const OPSET_VERSION: u32 = 2;
-const GRAPH_NODE: u32 = 1;
-const GRAPH_INITIALIZER: u32 = 5;
-const GRAPH_INPUT: u32 = 11;
-const GRAPH_OUTPUT: u32 = 12;
-const NODE_INPUT: u32 = 1;
-const NODE_OUTPUT: u32 = 2;
-const NODE_OP_TYPE: u32 = 4;
-const NODE_ATTRIBUTE: u32 = 5;
-const ATTRIBUTE_TENSOR: u32 = 5;
-const ATTRIBUTE_GRAPH: u32 = 6;
-const TENSOR_DIMS: u32 = 1;
-const TENSOR_DATA_TYPE: u32 = 2;
-const TENSOR_NAME: u32 = 8;
-const TENSOR_EXTERNAL_DATA: u32 = 13;
-const VALUE_NAME: u32 = 1;
-const VALUE_TYPE: u32 = 2;
-const TYPE_TENSOR: u32 = 1;
-const TYPE_ELEMENT: u32 = 1;
-const TYPE_SHAPE: u32 = 2;
-const SHAPE_DIM: u32 = 1;
-const DIM_VALUE: u32 = 1;
 
 #[derive(Default)]
 pub struct Skeleton {
@@ -164,73 +135,4 @@ fn port(field: u32, name: &[u8], tensor_type: &[u8]) -> Vec<u8> {
 fn identity(input: &[u8], output: &[u8]) -> Vec<u8> {
     let parts = [(NODE_INPUT, input), (NODE_OUTPUT, output), (NODE_OP_TYPE, b"Identity")];
     message(GRAPH_NODE, &parts.map(|(field, text)| message(field, text)).concat())
-}
-
-struct Field<'a> {
-    number: u32,
-    wire_type: WireType,
-    /// A varint's value, or else the length of `bytes`.
-    value: u64,
-    bytes: &'a [u8],
-    /// With its key.
-    encoded: &'a [u8],
-}
-
-/// Ends with `None` at a field that is damaged.
-fn fields(mut rest: &[u8]) -> impl Iterator<Item = Option<Field<'_>>> {
-    iter::from_fn(move || {
-        let field = (!rest.is_empty()).then(|| first_field(rest))?;
-        rest = field.as_ref().map_or(&[], |field| &rest[field.encoded.len()..]);
-        Some(field)
-    })
-}
-
-fn first_field(message: &[u8]) -> Option<Field<'_>> {
-    let mut rest = message;
-    let (number, wire_type) = decode_key(&mut rest).ok()?;
-    let value = match wire_type {
-        WireType::Varint | WireType::LengthDelimited => decode_varint(&mut rest).ok()?,
-        WireType::ThirtyTwoBit => 4,
-        WireType::SixtyFourBit => 8,
-        WireType::StartGroup | WireType::EndGroup => return None,
-    };
-    let length = if wire_type == WireType::Varint { 0 } else { value.try_into().ok()? };
-    let (bytes, rest) = rest.split_at_checked(length)?;
-    Some(Field { number, wire_type, value, bytes, encoded: &message[..message.len() - rest.len()] })
-}
-
-fn find(message: &[u8], number: u32) -> Option<&[u8]> {
-    fields(message).flatten().find(|field| field.number == number).map(|field| field.bytes)
-}
-
-/// The same message, with each field of that number changed.
-fn rewrite(
-    original: &[u8],
-    number: u32,
-    mut change: impl FnMut(&[u8]) -> Option<Vec<u8>>,
-) -> Option<Vec<u8>> {
-    fields(original).try_fold(Vec::new(), |mut changed, field| {
-        match field? {
-            field if field.number == number => {
-                changed.extend(message(number, &change(field.bytes)?))
-            }
-            field => changed.extend(field.encoded),
-        }
-        Some(changed)
-    })
-}
-
-fn message(field: u32, bytes: &[u8]) -> Vec<u8> {
-    let mut encoded = Vec::new();
-    encode_key(field, WireType::LengthDelimited, &mut encoded);
-    encode_varint(bytes.len() as u64, &mut encoded);
-    encoded.extend(bytes);
-    encoded
-}
-
-fn number(field: u32, value: u64) -> Vec<u8> {
-    let mut encoded = Vec::new();
-    encode_key(field, WireType::Varint, &mut encoded);
-    encode_varint(value, &mut encoded);
-    encoded
 }

@@ -42,8 +42,9 @@ class SessionRequest:
     def settings(self) -> dict[str, Any]:
         """For the load. The daemon refuses any config entry that it cannot honour."""
         level = self._attributes.get("graph_optimization_level")
+        number = None if level is None else str(int(level))
         asked = {
-            "optimization": None if level is None else rules.LEVELS.get(str(int(level)), str(level)),
+            "optimization": number and rules.LEVELS.get(number, number),
             "deterministic": self._attributes.get("use_deterministic_compute"),
             "config": {
                 key: value

@@ -7,7 +7,7 @@ use ort::AsPointer;
 use ort::memory::{AllocationDevice, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::Session;
 use ort::value::{Tensor, TensorRefMut};
-use pillion_suite::{OnDevice, built, on_cuda_stand_ins, on_stand_ins};
+use pillion_suite::{OnDevice, built, configure, on_cuda_stand_ins, on_stand_ins};
 
 use crate::*;
 
@@ -55,7 +55,8 @@ fn bind_tensors_on_the_gpu(rig: &Rig) {
     let [x, y] = [[1., 2., 3., 4.], [0.; 4]].map(|it| OnDevice::floats(&client, gpu, &[1, 4], &it));
     // SAFETY: each has four floats there, and outlives its value.
     let [x_value, y_value] = [&x, &y].map(|tensor| unsafe {
-        TensorRefMut::<f32>::from_raw(memory(), tensor.span.as_ptr().cast(), [1, 4].into()).unwrap()
+        TensorRefMut::<f32>::from_raw(memory(), tensor.span.as_ptr().cast(), [1_i64, 4].into())
+            .unwrap()
     });
 
     let mut binding = session.create_binding().unwrap();
@@ -63,18 +64,16 @@ fn bind_tensors_on_the_gpu(rig: &Rig) {
     binding.bind_output_to_device("y", &memory()).unwrap();
     binding.synchronize_inputs().unwrap();
     let doubled = session.run_binding(&binding).unwrap().remove("y").unwrap();
-    assert!(
-        !doubled
-            .downcast_ref::<ort::value::DynTensorValueType>()
-            .unwrap()
-            .memory_info()
-            .is_cpu_accessible()
-    );
+    let doubled: Tensor<f32> = doubled.downcast().unwrap();
+    assert!(!doubled.memory_info().is_cpu_accessible());
     drop(binding);
 
     let mut binding = session.create_binding().unwrap();
     binding.bind_input("x", &doubled).unwrap();
-    binding.bind_output("y", y_value).unwrap();
+    // SAFETY: both are live. `bind_output` would bind a copy of a borrowed tensor.
+    let status =
+        unsafe { (ort::api().BindOutput)(binding.ptr_mut(), c"y".as_ptr(), y_value.ptr()) };
+    assert!(status.0.is_null());
     session.run_binding(&binding).unwrap();
     assert_eq!(y.read(), [4., 8., 12., 16.]);
     let outputs = session.run(ort::inputs![&doubled]).unwrap();
@@ -87,7 +86,7 @@ fn tensors_on_a_gpu_go_to_the_daemon() {
         if rig.role().is_some() {
             return bind_tensors_on_the_gpu(rig);
         }
-        let daemon = rig.daemon(&[]);
+        let daemon = rig.daemon_with(|command| configure(command, "session_linger = '1h'"));
         let said = run_program(rig, &daemon, "program");
         assert!(!said.contains("pillion:"), "{said}");
         assert_eq!(daemon.model_status("double")["requests"], 3);
