@@ -275,7 +275,7 @@ def test_a_program_holds_no_weights(built, daemon):
 
 def test_a_rust_program_on_ort(compare):
     said = compare(ORT_PROGRAM, DOUBLE, ORT_DYLIB_PATH=REAL)
-    assert said == (f"pillion: shared: {DOUBLE}\n", 1)
+    assert said == (f"pillion: shared: {DOUBLE}\n", 2)
 
 
 def test_a_program_that_is_given_the_librarys_path(daemon, place):
@@ -284,7 +284,7 @@ def test_a_program_that_is_given_the_librarys_path(daemon, place):
     options = {"capture_output": True, "text": True, "timeout": PATIENCE}
     before, environment = requests(daemon), {**daemon.environment, **variables}
     shared = subprocess.run([ORT_PROGRAM, DOUBLE], env=environment, **options)
-    assert "[2.0, 4.0, 6.0, 8.0]" in succeeded(shared) and requests(daemon) == before + 1
+    assert "[2.0, 4.0, 6.0, 8.0]" in succeeded(shared) and requests(daemon) == before + 2
 
     environment["PILLION_SOCKET"] = str(place.folder / "nobody")
     alone = subprocess.run([ORT_PROGRAM, DOUBLE], env=environment, **options)

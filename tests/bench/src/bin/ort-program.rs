@@ -1,5 +1,5 @@
 //! An ordinary program on the crate `ort`, which knows nothing of pillion. It gives a model a
-//! `float[1, 4]`, and prints the answer. With `time` after the model, it is a contender of
+//! `float[1, 4]`, and a larger one, and prints the answers. With `time` after the model, it is a contender of
 //! `clients.rs`.
 
 use std::time::Instant;
@@ -17,6 +17,8 @@ fn main() -> Result<()> {
     if env::args().nth(2).is_none_or(|mode| mode != "time") {
         println!("{:?} {:?}", session.inputs()[0].dtype(), session.outputs()[0].dtype());
         println!("{:?}", session.run(ort::inputs![&x])?[0].try_extract_tensor::<f32>()?);
+        let large = Tensor::from_array(([1, 2000], vec![5_f32; 2000]))?;
+        println!("{}", session.run(ort::inputs![large])?[0].try_extract_tensor::<f32>()?.1[1999]);
         return Ok(());
     }
     for line in io::stdin().lines() {

@@ -72,6 +72,7 @@ extern "system" fn get_api(version: u32) -> *const OrtApi {
         ReleaseSessionOptions: session::release_options,
         CreateSession: session::create_from_file,
         CreateSessionFromArray: session::create_from_array,
+        CreateAllocator: session::create_allocator,
         ReleaseSession: session::release,
         CreateTensorWithDataAsOrtValue: tensor::create_with_data,
         AddRunConfigEntry: run_options::add_entry,

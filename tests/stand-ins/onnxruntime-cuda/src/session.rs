@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::{fs, slice};
+use std::{fs, ptr, slice};
 
-use ort_sys::{OrtCUDAProviderOptionsV2, OrtEnv, OrtSession, OrtSessionOptions, OrtStatusPtr};
+use ort_sys::{
+    OrtAllocator, OrtCUDAProviderOptionsV2, OrtEnv, OrtMemoryInfo, OrtSession, OrtSessionOptions,
+    OrtStatusPtr,
+};
 use parking_lot::Mutex;
 
 use crate::call::Contents;
@@ -115,6 +118,24 @@ pub unsafe extern "system" fn release(session: *mut OrtSession) {
     if on_device.is_none() {
         drop(RealSession(session as usize));
     }
+}
+
+/// A session on CUDA has one for any memory. It gives the host's, so it is only good to hold.
+pub unsafe extern "system" fn create_allocator(
+    session: *const OrtSession,
+    mut memory: *const OrtMemoryInfo,
+    out: *mut *mut OrtAllocator,
+) -> OrtStatusPtr {
+    // SAFETY: the arguments are those of the real call, and the default allocator lives for ever.
+    let mut create = || unsafe {
+        if find(session).is_some() {
+            let mut host = ptr::null_mut();
+            check((REAL.GetAllocatorWithDefaultOptions)(&mut host))?;
+            check((REAL.AllocatorGetInfo)(host, &mut memory))?;
+        }
+        check((REAL.CreateAllocator)(session, memory, out))
+    };
+    status(create())
 }
 
 fn create(

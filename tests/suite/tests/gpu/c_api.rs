@@ -1,11 +1,12 @@
 //! A program on ONNX Runtime's C API, with its tensors on a GPU.
 
-use std::ffi::CStr;
-use std::ptr::null_mut;
+use std::ffi::{CStr, CString, c_void};
+use std::ptr::{null, null_mut};
 
 use ort::AsPointer;
-use ort::memory::{AllocationDevice, AllocatorType, MemoryInfo, MemoryType};
+use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::Session;
+use ort::sys::OrtStatusPtr;
 use ort::value::{Tensor, TensorRefMut};
 use pillion_suite::{OnDevice, built, configure, on_cuda_stand_ins, on_stand_ins};
 
@@ -32,20 +33,25 @@ fn open(option: Option<(&CStr, &CStr)>) -> Session {
         let (api, mut cuda) = (ort::api(), null_mut());
         // SAFETY: each object is live, and there is one key and one value.
         unsafe {
-            assert!((api.CreateCUDAProviderOptions)(&mut cuda).0.is_null());
-            assert!(
-                (api.UpdateCUDAProviderOptions)(cuda, &key.as_ptr(), &value.as_ptr(), 1)
-                    .0
-                    .is_null()
-            );
+            check((api.CreateCUDAProviderOptions)(&mut cuda));
+            check((api.UpdateCUDAProviderOptions)(cuda, &key.as_ptr(), &value.as_ptr(), 1));
             let append = api.SessionOptionsAppendExecutionProvider_CUDA_V2;
-            assert!(append(builder.ptr_mut(), cuda).0.is_null());
+            check(append(builder.ptr_mut(), cuda));
             (api.ReleaseCUDAProviderOptions)(cuda);
         }
     }
     builder.commit_from_file(fixture("double")).unwrap()
 }
 
+#[track_caller]
+fn check(status: OrtStatusPtr) {
+    // SAFETY: a status that is not null is live, and holds its message.
+    assert!(status.0.is_null(), "{:?}", unsafe {
+        CStr::from_ptr((ort::api().GetErrorMessage)(status.0))
+    });
+}
+
+/// By the entries themselves, as `ort`'s methods would bind copies.
 fn bind_tensors_on_the_gpu(rig: &Rig) {
     let mut session = open((rig.api == "cuda").then_some((c"device_id", c"0")));
     let kind = if rig.api == "cuda" { AllocationDevice::CUDA } else { AllocationDevice::HIP };
@@ -53,30 +59,34 @@ fn bind_tensors_on_the_gpu(rig: &Rig) {
         || MemoryInfo::new(kind.clone(), 0, AllocatorType::Device, MemoryType::Default).unwrap();
     let (client, gpu) = (Client::connect().unwrap(), rig.gpus()[0]);
     let [x, y] = [[1., 2., 3., 4.], [0.; 4]].map(|it| OnDevice::floats(&client, gpu, &[1, 4], &it));
-    // SAFETY: each has four floats there, and outlives its value.
-    let [x_value, y_value] = [&x, &y].map(|tensor| unsafe {
-        TensorRefMut::<f32>::from_raw(memory(), tensor.span.as_ptr().cast(), [1_i64, 4].into())
-            .unwrap()
-    });
+    // SAFETY: each address has four floats on the GPU, which outlive the value.
+    let value_at = |address: *mut c_void| unsafe {
+        TensorRefMut::<f32>::from_raw(memory(), address, [1_i64, 4].into()).unwrap()
+    };
+    let (api, mut owned) = (ort::api(), session.create_binding().unwrap());
+    let (binding, allocator) = (owned.ptr_mut(), Allocator::default());
+    let (mut outputs, mut count, mut address) = (null_mut(), 0, null_mut());
+    // SAFETY: each object is live, the names are C strings, and the run has one output.
+    unsafe {
+        check((api.BindInput)(binding, c"x".as_ptr(), value_at(x.span.as_ptr().cast()).ptr()));
+        check((api.BindOutputToDevice)(binding, c"y".as_ptr(), memory().ptr()));
+        check((api.SynchronizeBoundInputs)(binding));
+        check((api.RunWithBinding)(session.ptr_mut(), null(), binding));
+        check((api.GetBoundOutputValues)(
+            binding,
+            allocator.ptr().cast_mut(),
+            &mut outputs,
+            &mut count,
+        ));
+        check((api.GetTensorMutableData)(*outputs, &mut address));
 
-    let mut binding = session.create_binding().unwrap();
-    binding.bind_input("x", &x_value).unwrap();
-    binding.bind_output_to_device("y", &memory()).unwrap();
-    binding.synchronize_inputs().unwrap();
-    let doubled = session.run_binding(&binding).unwrap().remove("y").unwrap();
-    let doubled: Tensor<f32> = doubled.downcast().unwrap();
-    assert!(!doubled.memory_info().is_cpu_accessible());
-    drop(binding);
-
-    let mut binding = session.create_binding().unwrap();
-    binding.bind_input("x", &doubled).unwrap();
-    // SAFETY: both are live. `bind_output` would bind a copy of a borrowed tensor.
-    let status =
-        unsafe { (ort::api().BindOutput)(binding.ptr_mut(), c"y".as_ptr(), y_value.ptr()) };
-    assert!(status.0.is_null());
-    session.run_binding(&binding).unwrap();
+        check((api.BindInput)(binding, c"x".as_ptr(), *outputs));
+        check((api.BindOutput)(binding, c"y".as_ptr(), value_at(y.span.as_ptr().cast()).ptr()));
+        check((api.RunWithBinding)(session.ptr_mut(), null(), binding));
+    }
     assert_eq!(y.read(), [4., 8., 12., 16.]);
-    let outputs = session.run(ort::inputs![&doubled]).unwrap();
+    assert_eq!(Allocator::new(&session, memory()).is_ok(), rig.api == "cuda");
+    let outputs = session.run(ort::inputs![value_at(address)]).unwrap();
     assert_eq!(outputs[0].try_extract_tensor::<f32>().unwrap().1, [4., 8., 12., 16.]);
 }
 
@@ -102,7 +112,7 @@ fn tensors_on_a_gpu_go_to_the_daemon() {
 fn a_session_keeps_its_gpu_and_its_providers_options() {
     on_cuda_stand_ins(|rig| {
         if let Some(key) = rig.role() {
-            let key = std::ffi::CString::new(key).unwrap();
+            let key = CString::new(key).unwrap();
             let x = Tensor::from_array(([1, 1], vec![3_f32])).unwrap();
             let mut session = open(Some((&key, c"1")));
             let outputs = session.run(ort::inputs![x]).unwrap();
