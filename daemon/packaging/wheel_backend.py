@@ -29,7 +29,7 @@ prepare_metadata_for_build_wheel = maturin.prepare_metadata_for_build_wheel
 def build_wheel(
     wheel_directory: str, config_settings: Any = None, metadata_directory: str | None = None
 ) -> str:
-    name = maturin.build_wheel(wheel_directory, config_settings, metadata_directory)
+    name: str = maturin.build_wheel(wheel_directory, config_settings, metadata_directory)
     parser = argparse.ArgumentParser()
     parser.add_argument("--profile", default="release")
     chosen, _ = parser.parse_known_args(maturin.get_maturin_pep517_args(config_settings))

@@ -123,11 +123,16 @@ pub fn c_api() -> Result<()> {
     let program = std::env::current_exe()?.with_file_name("ort-program");
     let mut shared = Command::new(pillion_suite::program());
     shared.args(["run", "--"]).arg(&program);
-    let [own, shared] = [Command::new(&program), shared].map(|mut command| {
+    let [own, mut shared] = [Command::new(&program), shared].map(|mut command| {
         command.arg(fixture("double")).arg("time");
         command.env("ORT_DYLIB_PATH", pillion_suite::onnxruntime_library());
         command
     });
+    // With no library beside `pillion`, both would run in process.
+    let daemon = Daemon::configured("");
+    Contender::start(&mut shared, &daemon)?.time(1)?;
+    ensure!(daemon.status()["models"][0]["requests"].as_u64() > Some(0), "it was not shared");
+    drop(daemon);
     let target = Some(Target::MicrosecondsMore(5.0));
     race("The C API's Run of one Add", vec![("in process", own, None), ("pillion", shared, target)])
 }

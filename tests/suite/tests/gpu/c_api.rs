@@ -102,7 +102,12 @@ fn tensors_on_a_gpu_go_to_the_daemon() {
         assert_eq!(daemon.model_status("double")["requests"], 3);
         assert_eq!(daemon.model_status("double")["engine"], rig.engine());
         let sessions = rig.machine().events_at("create_session");
-        assert!(sessions.iter().all(|session| session.detail.contains("use_tf32=1")));
+        let (mut served, on_cuda) =
+            (sessions.iter().filter(|it| it.pid == daemon.pid()), rig.api == "cuda");
+        assert_eq!(
+            served.next_back().map(|it| it.detail.contains("use_tf32=1")),
+            on_cuda.then_some(true)
+        );
     };
     on_stand_ins(one_gpu(), body);
     on_cuda_stand_ins(body);
