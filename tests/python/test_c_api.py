@@ -181,7 +181,7 @@ def test_errors_have_onnxruntimes_codes(built, compare, tmp_path):
         ("initializer clone open run:2", "add_initializer", 0),
         ("operators open run:2", "custom operators", 0),
         ("profile open run:2", "enable_profiling", 0),
-        ("entry:session.set_denormal_as_zero open run:2", "set_denormal_as_zero", 0),
+        ("entry:some.later.entry open run:2", "some.later.entry", 0),
         ("open override:2 run:2", "takes its 1 inputs, and got 2", 1),
         ("open-bytes run:2 run-entry:some.key run:2", "some.key", 1),
         ("open run-entry:gpu_graph_id bind-with-entry:some.key", "some.key", 1),

@@ -59,18 +59,18 @@ def test_a_program_with_no_gpu_of_its_own_shares_and_is_told(daemon, build):
 
 
 def test_tf32_is_on_as_it_would_be_in_process(daemon, monkeypatch):
-    load, asked = pillion.Client.load, []
+    load, asked = pillion.Client._load_file, []
 
-    def note_precision(client, model, **settings):
+    def note_precision(client, model, name, settings, is_session):
         asked.append(settings.get("precision"))
-        return load(client, model, **settings)
+        return load(client, model, name, settings, is_session)
 
     def precision(*arguments, options=None, **keywords):
         with pytest.warns(RuntimeWarning, match="runs on the CPU"):
             pillion.InferenceSession(DOUBLE, options, *arguments, socket=daemon.socket, **keywords)
         return asked.pop()
 
-    monkeypatch.setattr(pillion.Client, "load", note_precision)
+    monkeypatch.setattr(pillion.Client, "_load_file", note_precision)
     for providers in [CUDA], [(CUDA, {"use_tf32": 1})], ["TensorrtExecutionProvider", CUDA, CPU]:
         assert precision(providers) == "tf32", providers
     for providers in [(CUDA, {"use_tf32": False})], ["MIGraphXExecutionProvider", CPU, CUDA]:

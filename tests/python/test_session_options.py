@@ -85,7 +85,6 @@ def test_the_check_at_load_has_the_options(daemon, tmp_path):
 def test_the_daemon_takes_no_entry_that_reaches_beyond_one_model(client, reciprocal, tmp_path):
     for words, config in [
         ("cannot honour", {"session.collect_node_memory_stats_to_file": str(tmp_path / "f")}),
-        ("cannot honour", {"session.set_denormal_as_zero": "1"}),
         ("no NUL", {"session.x64quantprecision": "1\0"}),
         ("1024 bytes", {"session.x64quantprecision": "1" * 1025}),
     ]:
@@ -96,6 +95,28 @@ def test_the_daemon_takes_no_entry_that_reaches_beyond_one_model(client, recipro
 def test_a_session_keeps_to_its_threads(open_session, daemon, reciprocal):
     answer(open_session(reciprocal, options({}, intra_op_num_threads=1)))
     assert [model["threads"] for model in daemon.models().values()] == [1]
+
+
+def test_denormals_are_zero_for_that_session_alone(open_session, daemon, tmp_path):
+    path = save(tmp_path / "m.onnx", "(float[N,K] x) => (float[N,K] y) { y = Add(x, x) }")
+    # It comes first, as ONNX Runtime sets a process up by its first session.
+    flushing = open_session(path, options({"session.set_denormal_as_zero": "1"}))
+    plain = open_session(path)
+    # The second is large enough for all threads.
+    for width in [3, 1 << 20] * 5:
+        feed = {"x": np.full((1, width), 1e-39, np.float32)}
+        assert not flushing.run(None, feed)[0].any() and plain.run(None, feed)[0].all()
+    assert requests(daemon) == [10, 10]
+
+
+def test_sessions_that_fix_an_axis_share_one_model(open_session, daemon, reciprocal):
+    for rows in (1, 2):
+        fixed = options()
+        fixed.add_free_dimension_override_by_name("N", rows)
+        session = open_session(reciprocal, fixed)
+        assert [it.shape for it in session.get_inputs() + session.get_outputs()] == [[rows, 3]] * 2
+        assert answer(session, {"x": np.ones((rows, 3), np.float32)}) == [[1] * 3] * rows
+    assert requests(daemon) == [2]
 
 
 def test_options_that_only_tune_share_the_plain_model(open_session, daemon, reciprocal):
@@ -113,10 +134,10 @@ def test_options_that_only_tune_share_the_plain_model(open_session, daemon, reci
 
 def test_any_other_option_keeps_the_model_in_process(open_session, daemon, reciprocal):
     fixed = options()
-    fixed.add_free_dimension_override_by_name("N", 1)
+    fixed.add_free_dimension_override_by_denotation("DATA_BATCH", 1)
     for words, value, keywords in [
         ("some.later.entry", 1, {"sess_options": options({"some.later.entry": "1"})}),
-        ("add_free_dimension_override_by_name", 1, {"sess_options": fixed}),
+        ("add_free_dimension_override_by_denotation", 1, {"sess_options": fixed}),
         (f"{CPU}'s later", 1, {"providers": [CPU], "provider_options": [{"later": "1"}]}),
         ("disabled_optimizers", np.inf, {"disabled_optimizers": ["DivMulFusion"]}),
     ]:

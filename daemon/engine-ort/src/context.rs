@@ -14,6 +14,7 @@ use pillion_protocol::{DType, ErrorKind, Result};
 use pillion_tensor::{Few, Layout, Pool, Tensor, memory_error};
 
 use crate::allocator::with_memory;
+use crate::denormals;
 use crate::run_options::RunControl;
 use crate::session::Session;
 use crate::shapes::OutputShapes;
@@ -111,7 +112,7 @@ impl OrtContext {
         // SAFETY: each array has the length given and outlives the call. So does the memory under
         // each value, and the stream goes on to hold any that the run has not finished with. A
         // session may run on several threads at once.
-        unsafe {
+        denormals::with(self.session.flushes_denormals, || unsafe {
             call!(Run(
                 session.raw.ptr().cast_mut(),
                 options.ptr(),
@@ -122,7 +123,7 @@ impl OrtContext {
                 output_names.len(),
                 outputs.as_mut_ptr()
             ))
-        }
+        })
     }
 
     /// Must follow each run that succeeds, once.

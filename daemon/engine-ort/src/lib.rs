@@ -6,6 +6,7 @@
 mod allocator;
 mod context;
 mod cuda;
+mod denormals;
 mod library;
 mod run_options;
 mod session;

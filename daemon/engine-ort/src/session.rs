@@ -18,7 +18,7 @@ use pillion_tensor::memory_error;
 use pillion_tensor::signature::{Port, Signature};
 
 use crate::status::call;
-use crate::{allocator, cuda, library};
+use crate::{allocator, cuda, denormals, library};
 
 /// How long a session's own threads spin for more work. The shared pool's take tens of milliseconds.
 const SPIN_MICROSECONDS: &str = "1000";
@@ -40,6 +40,7 @@ pub struct Session {
     pub passed_through: HashSet<usize>,
     pub obstacle_to_capture: Option<String>,
     pub may_be_copied: bool,
+    pub flushes_denormals: bool,
     pub options: Options,
 }
 
@@ -67,6 +68,7 @@ impl Session {
             passed_through: model.facts.passed_through.clone(),
             obstacle_to_capture: model.obstacle_to_capture(),
             may_be_copied: model.may_be_copied(),
+            flushes_denormals: options.session.flushes_denormals(),
             options,
         })
     }
@@ -116,7 +118,8 @@ impl Opened {
             |cause: ort::Error| error!(ModelError, "ONNX Runtime refused the model: {cause}");
         // The CUDA provider waits for the whole GPU as it starts.
         let _no_captures = stream.map(|_| pillion_gpu::exclude_captures());
-        let may_share = threads == library::threads() && threads > 1;
+        let flushes = options.session.flushes_denormals();
+        let may_share = threads == library::threads() && threads > 1 && !flushes;
         let shares_pool =
             may_share && (stream.is_some() || OWN_THREADS.load(Relaxed) >= MOST_OWN_THREADS);
         let builder = ort::session::Session::builder(library::environment()?).map_err(refused)?;
@@ -129,11 +132,13 @@ impl Opened {
         let raw = allocator::with_memory(false, || {
             if model.facts.external.has_nested_tensors {
                 // ONNX Runtime takes these from files only.
-                return builder.commit_from_file(&model.file.path).map_err(refused);
+                let commit = || builder.commit_from_file(&model.file.path);
+                return denormals::with(flushes, commit).map_err(refused);
             }
             // Left to itself it would map the files, and crash when someone saves over them.
             let _weights = lend_external_files(&mut builder, model)?;
-            builder.commit_from_memory(&model.file.bytes).map_err(refused)
+            denormals::with(flushes, || builder.commit_from_memory(&model.file.bytes))
+                .map_err(refused)
         })?;
         let own_threads = own_pool.map_or(0, |threads| threads - 1);
         OWN_THREADS.fetch_add(own_threads, Relaxed);

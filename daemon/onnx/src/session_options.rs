@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+/// In process too, it changes nothing on a GPU.
+const DENORMALS: &str = "session.set_denormal_as_zero";
 /// Each decides only how one session's graph is rewritten or computed. Other entries name files,
-/// or change the whole process as `session.set_denormal_as_zero` does.
-const CONFIG_KEYS: [&str; 17] = [
+/// or change the whole process.
+const CONFIG_KEYS: [&str; 18] = [
+    DENORMALS,
     "mlas.disable_kleidiai",
     "mlas.enable_gemm_fastmath_arm64_bfloat16",
     "optimization.disable_specified_optimizers",
@@ -51,8 +54,12 @@ impl SessionOptions {
     /// One that no other engine can honour. A lower level is none of those: it only leaves out
     /// rewrites that no other engine has.
     pub fn only_for_onnxruntime(&self) -> Option<&str> {
-        let entry = self.config.keys().next().map(String::as_str);
+        let entry = self.config.keys().map(String::as_str).find(|&key| key != DENORMALS);
         entry.or(self.deterministic.then_some("deterministic"))
+    }
+
+    pub fn flushes_denormals(&self) -> bool {
+        self.config.get(DENORMALS).is_some_and(|value| value == "1")
     }
 }
 

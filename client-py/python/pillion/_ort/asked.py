@@ -9,6 +9,7 @@ from typing import Any
 
 from . import options, rules, watch
 
+_FIX_AXIS = "add_free_dimension_override_by_name"
 _UNSEEN = (
     "pillion cannot see what was added to options that were made before it was imported; "
     "import it first"
@@ -35,9 +36,13 @@ class SessionRequest:
         """Why no shared model can do this, as far as that is known without asking the daemon."""
         if self._unseen is not None:
             return _UNSEEN
-        used = {*self._attributes, *(name for name, *_ in self._calls)}
+        used = {*self._attributes, *(name for name, *_ in self._calls)} - {_FIX_AXIS}
         keywords = self._keywords - rules.SESSION_KEYWORDS
         return cannot_honour((used - rules.SESSION_OPTIONS - rules.HEEDED) | keywords)
+
+    def fixed_axes(self) -> dict[str, int]:
+        """By name. A length changes no answer, so sessions of all lengths share one model."""
+        return dict(arguments for name, arguments, _ in self._calls if name == _FIX_AXIS)
 
     def settings(self) -> dict[str, Any]:
         """For the load. The daemon refuses any config entry that it cannot honour."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 from .._model import Model, TensorSpec
 from . import rules
@@ -50,14 +52,14 @@ def onnx_type(dtype: str | None) -> str:
     return f"tensor({_ONNX_TYPES.get(dtype, dtype)})"
 
 
-def node_arg(spec: TensorSpec) -> NodeArg:
-    """Describes an input or output."""
+def node_arg(spec: TensorSpec, fixed: Mapping[Any, int]) -> NodeArg:
+    """Describes an input or output, with the `fixed` lengths for the free axes of those names."""
     lengths = spec.shape or ()
     axes = zip_longest(lengths, spec.axis_names[: len(lengths)])
     return NodeArg(
         spec.name,
         onnx_type(spec.dtype),
-        tuple(name if length < 0 else length for length, name in axes),
+        tuple(fixed.get(name, name) if length < 0 else length for length, name in axes),
     )
 
 

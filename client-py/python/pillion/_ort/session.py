@@ -232,8 +232,9 @@ class InferenceSession:
             if session_class() is not None:
                 return _OWN_SEED
             self._warn(f"will not repeat its answers without onnxruntime installed: {_OWN_SEED}")
-        self._inputs_meta = [description.node_arg(spec) for spec in model.inputs]
-        self._outputs_meta = [description.node_arg(spec) for spec in model.outputs]
+        fixed = self._request.fixed_axes()
+        self._inputs_meta = [description.node_arg(spec, fixed) for spec in model.inputs]
+        self._outputs_meta = [description.node_arg(spec, fixed) for spec in model.outputs]
         self._model_meta = description.metadata(model)
         self._is_shared, self._expects_gpu = True, bool(self._gpu_request.providers)
         if not self._gpu_request.is_met_by(description.providers(model)):
