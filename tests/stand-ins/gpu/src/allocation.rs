@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem;
 use std::sync::Arc;
 
 use stand_in_machine::{Event, Place};
@@ -84,7 +83,7 @@ impl Gpu {
             self.state.lock().freed.insert(bytes, base);
         }
         if let Origin::Allocated { leaks: true } = allocation.origin {
-            mem::forget(allocation);
+            self.state.lock().kept_allocations.push(allocation);
         }
         Ok(())
     }

@@ -98,6 +98,9 @@ struct State {
     /// The size of each reserved range, by device address.
     reservations: BTreeMap<usize, usize>,
     handles: BTreeMap<usize, virtual_memory::Handle>,
+    /// What the program has released, and this version of HIP keeps until the process ends.
+    kept_handles: Vec<virtual_memory::Handle>,
+    kept_allocations: Vec<allocation::Allocation>,
     streams: BTreeMap<usize, stream::Stream>,
     /// The end of each queue's work, if streams take turns there.
     hardware_queues: BTreeMap<hardware_queue::HardwareQueue, clock::Clock>,

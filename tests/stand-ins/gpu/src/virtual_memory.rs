@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
-use std::{fs, mem, slice};
+use std::{fs, slice};
 
 use stand_in_machine::Event;
 
@@ -85,7 +85,8 @@ impl Gpu {
         let released = self.handle(&state, handle);
         let event = Event::new("release").device(released.device).bytes(released.block.entry.bytes);
         self.machine.log(event);
-        mem::forget(state.handles.remove(&handle).filter(|handle| handle.leaks));
+        let kept = state.handles.remove(&handle).filter(|handle| handle.leaks);
+        state.kept_handles.extend(kept);
         Ok(())
     }
 
