@@ -21,6 +21,8 @@ def test_format_1_sets_everything(start, tmp_path, encoding, newline):
     (folder / "pillion.toml").write_text(text, encoding, newline=newline)
     daemon = start("--config", folder / "pillion.toml", FIXTURES / "pair.onnx")
     succeeded(daemon.run("bench", "pair", "--duration", "1ms"))
+    # Models load side by side.
+    eventually(lambda: all(daemon.models()[name]["engine"] for name in ("embeddings", "nothing")))
 
     models = daemon.models()
     assert list(models) == ["embeddings", "nothing", "pair", "twice"]

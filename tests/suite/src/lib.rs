@@ -57,6 +57,15 @@ pub fn fixture(name: &str) -> PathBuf {
     path
 }
 
+/// The programs in a compile cache, in order, without the verdicts beside them.
+pub fn cached_programs(cache: &Path) -> Vec<PathBuf> {
+    let entries = cache.join("v1").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut programs: Vec<_> =
+        entries.filter(|it| it.extension() == Some("mxr".as_ref())).collect();
+    programs.sort();
+    programs
+}
+
 /// The library in the wheel that `make setup` installed.
 pub fn onnxruntime_library() -> PathBuf {
     let entry = |folder: PathBuf, start: &str| {

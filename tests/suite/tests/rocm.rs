@@ -50,8 +50,7 @@ fn start(rig: &Rig, arguments: &[&str]) -> Daemon {
 }
 
 fn cached_programs(rig: &Rig) -> Vec<PathBuf> {
-    let entries = rig.machine().folder().join("cache/v1").read_dir().unwrap();
-    entries.map(|entry| entry.unwrap().path()).collect()
+    pillion_suite::cached_programs(&rig.machine().folder().join("cache"))
 }
 
 /// The one program that the daemon compiles for a fixture on this GPU, as a model file.

@@ -76,7 +76,7 @@ fn a_wrong_alias() {
 
 #[test]
 fn a_wrong_struct() {
-    assert_edit_caught(&HIP, "[u8; 864]", "[u8; 860]", "gcnArchName has the wrong offset");
+    assert_edit_caught(&HIP, "[u8; 768]", "[u8; 764]", "gcnArchName has the wrong offset");
     assert_edit_caught(&HIP, "[u8; 56]", "[u8; 48]", "hipDeviceProp_tR0600 has the wrong size");
     assert_edit_caught(&HIP, "id: c_int", "id: c_uint", "hipMemLocation.id has the wrong type");
     assert_edit_caught(&HIP, "pub gpuDirectRDMACapable: c_uchar,", "", "missing-field-init");

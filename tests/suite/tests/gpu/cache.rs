@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use pillion_suite::{PATIENCE, built, on_stand_ins};
+use pillion_suite::{PATIENCE, built, cached_programs, on_stand_ins};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use stand_in_machine::Machine;
 use tempfile::TempDir;
@@ -15,14 +15,6 @@ use crate::*;
 
 fn start(rig: &Rig, cache: &Path) -> Daemon {
     rig.daemon(&["--cache-dir", cache.to_str().unwrap()])
-}
-
-fn entries(cache: &Path) -> Vec<PathBuf> {
-    let mut entries: Vec<_> =
-        cache.join("v1").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    entries.retain(|path| path.extension().is_some_and(|it| it == "mxr"));
-    entries.sort();
-    entries
 }
 
 /// Gives what it printed, to either stream.
@@ -60,7 +52,7 @@ fn a_damaged_entry_is_rebuilt_and_the_others_are_kept() {
     on_stand_ins(one_gpu(), |rig| {
         let cache = TempDir::new().unwrap();
         start(rig, cache.path()).load("pair", compiled(4));
-        let before = entries(cache.path());
+        let before = cached_programs(cache.path());
         let mut flipped = fs::read(&before[0]).unwrap();
         *flipped.last_mut().unwrap() ^= 1;
         fs::write(&before[0], flipped).unwrap();
@@ -69,7 +61,7 @@ fn a_damaged_entry_is_rebuilt_and_the_others_are_kept() {
         let daemon = start(rig, cache.path());
         let (_client, model) = daemon.load("pair", compiled(4));
         [1, 2, 4].iter().for_each(|&rows| _ = call_pair(&model, rows).unwrap());
-        assert_eq!((compiles(rig).len(), entries(cache.path())), (3 + 2, before));
+        assert_eq!((compiles(rig).len(), cached_programs(cache.path())), (3 + 2, before));
         assert!(daemon.log().contains("damaged"));
     });
 }

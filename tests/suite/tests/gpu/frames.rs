@@ -1,7 +1,7 @@
 //! The setting `preprocess` on a GPU.
 
 use pillion::ErrorKind;
-use pillion_suite::{assert_fails, on_each_gpu, on_stand_ins};
+use pillion_suite::{assert_fails, cached_programs, on_each_gpu, on_stand_ins};
 
 use crate::*;
 
@@ -54,8 +54,7 @@ fn each_setting_has_its_own_entry_in_the_cache() {
             assert_eq!(compiles(rig).len(), compiles_so_far);
         }
 
-        let mut entries = daemon.folder().join("cache/v1").read_dir().unwrap();
-        let program = entries.next().unwrap().unwrap().path();
+        let program = cached_programs(&daemon.folder().join("cache")).remove(0);
         let outcome = daemon.client().load(program, &normalising(1.).name("program"));
         assert_fails(outcome, ErrorKind::InvalidRequest, &["preprocess: a .mxr file"]);
     });

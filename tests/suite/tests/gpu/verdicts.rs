@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use pillion::{ErrorKind, Fallback};
-use pillion_suite::{assert_fails, on_stand_ins};
+use pillion_suite::{assert_fails, cached_programs, on_stand_ins};
 use stand_in_machine::{Action, Rule};
 use tempfile::TempDir;
 
@@ -98,7 +98,7 @@ fn a_program_that_came_compiled_is_held_to_the_onnx_file_beside_it() {
         let (_rule, folder) = (rig.machine().inject(miscompile("")), TempDir::new().unwrap());
         let daemon = start(rig, folder.path());
         daemon.load("pair", compiled(1).set("check_answers", "false"));
-        let made = folder.path().join("v1").read_dir().unwrap().next().unwrap().unwrap().path();
+        let made = cached_programs(folder.path()).remove(0);
         let path = folder.path().join("saved.mxr");
         fs::copy(made, &path).unwrap();
         let load = || daemon.client().load(&path, &LoadOptions::new());
