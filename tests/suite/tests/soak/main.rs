@@ -201,7 +201,9 @@ impl Soak {
     fn level(&mut self) -> Level {
         let client = wake_all(&self.daemon);
         eventually("the others have left", || {
-            client.status_json().unwrap().matches("\"weight\"").count() == 1
+            let status: serde_json::Value = client.status_json().unwrap().parse().unwrap();
+            let clients = status["clients"].as_array().unwrap();
+            clients.iter().filter(|client| client["name"] != "gateway").count() == 1
         });
         std::thread::sleep(Duration::from_millis(500));
         let pids = [self.daemon.pid(), self.daemon.supervisor_pid()];
