@@ -10,7 +10,7 @@ use pillion_protocol::{DType, Result, error, fail};
 use pillion_runtime::completions::Completions;
 use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::observe::Receipt;
-use pillion_runtime::quota::{Account, Resource};
+use pillion_runtime::quota::Account;
 use pillion_runtime::request::{
     Answer, Control, Data, Home, RequestBuilder, RequestKey, ResponseSink, Room, Ticket,
 };
@@ -45,7 +45,7 @@ pub async fn run(
     let (sender, outputs) = oneshot::channel();
     let (client, rights) = (client.clone(), client.rights());
     let sink = Arc::new(Sink { client, outputs: Mutex::new(Some(sender)), control: None.into() });
-    let pixels = sink.allocate(data.len())?;
+    let pixels = sink.client.account.allocate(data.len())?;
     pixels.write(0, &data).map_err(memory_error)?;
     let submit = |found: Found<'_>, done: &mut Completions| {
         let signature = found.signature();
@@ -76,13 +76,6 @@ pub async fn run(
     outputs.await.expect("the sink holds the sender until it has answered")
 }
 
-impl Sink {
-    fn allocate(&self, len: usize) -> Result<Span> {
-        let holding = self.client.account.hold(&[(Resource::HeldBytes, len)])?;
-        Ok(Span::private(len).map_err(memory_error)?.guarded_by(holding))
-    }
-}
-
 impl ResponseSink for Sink {
     fn admit(&self, ticket: Ticket) -> Result<()> {
         self.client.account.admit(ticket.private_bytes)?;
@@ -95,7 +88,7 @@ impl ResponseSink for Sink {
     }
 
     fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
-        Ok((self.allocate(room.size)?, Home::Given))
+        Ok((self.client.account.allocate(room.size)?, Home::Given))
     }
 
     fn set_control(&self, _: Ticket, control: Weak<dyn Control>, _: &mut Completions) {

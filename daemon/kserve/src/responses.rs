@@ -8,9 +8,9 @@ use pillion_memory::Span;
 use pillion_protocol::{Error, Result, error};
 use pillion_runtime::completions::Completions;
 use pillion_runtime::observe::Receipt;
-use pillion_runtime::quota::{Account, Resource};
+use pillion_runtime::quota::Account;
 use pillion_runtime::request::{Answer, Control, Home, RequestKey, ResponseSink, Room, Ticket};
-use pillion_tensor::{Tensor, memory_error};
+use pillion_tensor::Tensor;
 use tokio::sync::mpsc;
 
 use crate::client::Client;
@@ -107,8 +107,7 @@ impl ResponseSink for Sink {
     }
 
     fn make_room(&self, _: Ticket, room: Room<'_>) -> Result<(Span, Home)> {
-        let holding = self.client.account.hold(&[(Resource::HeldBytes, room.size)])?;
-        Ok((Span::private(room.size).map_err(memory_error)?.guarded_by(holding), Home::Given))
+        Ok((self.client.account.allocate(room.size)?, Home::Given))
     }
 
     fn set_control(&self, _: Ticket, control: Weak<dyn Control>, _: &mut Completions) {

@@ -6,8 +6,9 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
-use pillion_memory::QuotaGuard;
+use pillion_memory::{QuotaGuard, Span};
 use pillion_protocol::{Result, fail};
+use pillion_tensor::memory_error;
 use smallvec::SmallVec;
 
 const KIB: usize = 1 << 10;
@@ -150,6 +151,12 @@ impl Account {
             _claims: claims.collect::<Result<_>>()?,
             pinned: OnceLock::new(),
         })
+    }
+
+    /// The daemon's own memory, which counts against `held_bytes` for as long as it lives.
+    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Span> {
+        let holding = self.hold(&[(Resource::HeldBytes, len)])?;
+        Ok(Span::private(len).map_err(memory_error)?.guarded_by(holding))
     }
 }
 
