@@ -1,7 +1,11 @@
 //! The GPUs that this process sees, and their streams.
 
+use std::ptr;
+
+use pillion::raw::Copier;
 use pillion::{Device, raw};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::errors::OrRaise;
 
@@ -14,6 +18,20 @@ pub fn device_name(py: Python<'_>, device: &str) -> PyResult<String> {
 #[pyfunction]
 pub fn device_at(py: Python<'_>, address: usize) -> PyResult<String> {
     Ok(raw::device_name(&raw::device_at(address).or_raise(py)?))
+}
+
+/// Waits for all of this process's work on the GPU first.
+#[pyfunction]
+pub fn download<'py>(
+    py: Python<'py>,
+    device: &str,
+    address: usize,
+    len: usize,
+) -> PyResult<Bound<'py, PyBytes>> {
+    let source = || ptr::with_exposed_provenance(address);
+    // SAFETY: the Python side passes the memory of a dense tensor that it keeps meanwhile.
+    let fetch = || unsafe { Copier::new(&Device::open(device)?)?.fetch_from(source(), len) };
+    Ok(PyBytes::new(py, &py.detach(fetch).or_raise(py)?))
 }
 
 #[pyfunction]

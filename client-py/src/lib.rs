@@ -30,7 +30,7 @@ mod _native {
         calls::{Pending, Prepared, Stream},
         capsule::Foreign,
         client::Client,
-        gpus::{device_at, device_name, order_after, synchronize},
+        gpus::{device_at, device_name, download, order_after, synchronize},
         memory::{DeviceMemory, DeviceOutput, Listing, Placed},
         model::{Mode, Model},
         parameters::request_parameters,

@@ -27,7 +27,33 @@ WARMED = """
         inputs { key: "ids" value { data_type: TYPE_INT64 dims: [ 1 ] input_data_file: "ids" } }
     }
 """
+SCALED = """(float[N,3] x, float k) => (float[N,3] y, float top) {
+    y = Mul(x, k)
+    top = ReduceMax<keepdims=0>(y)
+}"""
+SCALARS = """
+    input { name: "x" data_type: TYPE_FP32 dims: [ -1, 3 ] }
+    input { name: "k" data_type: TYPE_FP32 dims: [ 1 ] }
+    output { name: "y" data_type: TYPE_FP32 dims: [ -1, 3 ] }
+    output { name: "top" data_type: TYPE_FP32 dims: [ 1, 1 ] }
+"""
+TWICE_NEGATED = """
+    platform: "ensemble" max_batch_size: 4
+    input { name: "x" data_type: TYPE_FP32 dims: [ 1 ] }
+    output { name: "y" data_type: TYPE_FP32 dims: [ 1 ] }
+    ensemble_scheduling { step [
+        { model_name: "flat" input_map { key: "x" value: "x" } output_map { key: "y" value: "z" } },
+        { model_name: "flat" input_map { key: "x" value: "z" } output_map { key: "y" value: "y" } }
+    ] }
+"""
 FILES = {
+    "flat/1/model.onnx": "(float[N] x) => (float[N] y) { y = Neg(x) }",
+    "twice_flat/config.pbtxt": TWICE_NEGATED,
+    "scalars/config.pbtxt": SCALARS,
+    "scalars/1/model.onnx": SCALED,
+    "bare_scalars/1/model.onnx": SCALED,
+    "long_scalar/config.pbtxt": 'input { name: "k" data_type: TYPE_FP32 dims: [ 2 ] }',
+    "long_scalar/1/model.onnx": SCALED,
     "bare/1/model.onnx": FIXTURES / "pair.onnx",
     "conv/1/model.onnx": FIXTURES / "conv.onnx",
     "reshaped/config.pbtxt": RESHAPED,
@@ -51,6 +77,7 @@ FILES = {
 }
 REFUSED = {
     "cold": ["model_warmup"],
+    "long_scalar": ["float32 [2]", "float32 []"],
     "mistyped": ["int32", "float32"],
     "stateful": ["TensorRT", "`sequence_batching`"],
 }
@@ -77,6 +104,31 @@ def test_a_model_with_no_configuration_describes_itself(client):
     dims = {it["name"]: list(map(int, it["dims"])) for it in config["input"] + config["output"]}
     assert dims == {"a": [3], "b": [3], "sum": [3], "mixed": [2]}
     assert_same(client.infer("bare", {"a": X, "b": X}).as_numpy("sum"), 2 * X)
+
+
+def shapes(client, model):
+    found = client.get_model_metadata(model)
+    return {it["name"]: list(map(int, it["shape"])) for it in found["inputs"] + found["outputs"]}
+
+
+def test_a_tensor_of_one_axis_gets_a_second(gateway, client):
+    assert shapes(client, "flat") == {"x": [-1, 1], "y": [-1, 1]}
+    [x] = client.config("flat")["input"]
+    assert (list(map(int, x["dims"])), x["reshape"]) == ([1], {"shape": []})
+    assert_same(client.infer("flat", {"x": X.T}).as_numpy("y"), -X.T)
+    assert_same(client.infer("twice_flat", {"x": X.T}).as_numpy("y"), X.T)
+    # Native clients have the file's own shapes.
+    assert "float32 [-1] is missing" in gateway.run("infer", "flat").stderr
+
+
+@pytest.mark.parametrize("model, top", [("scalars", [1, 1]), ("bare_scalars", [1])])
+def test_a_scalar_has_dims_of_one(client, model, top):
+    assert shapes(client, model) == {"x": [-1, 3], "k": [1], "y": [-1, 3], "top": top}
+    result = client.infer(model, {"x": X, "k": floats(5)})
+    assert_same(result.as_numpy("y"), 5 * X)
+    assert_same(result.as_numpy("top"), np.full(top, 15, np.float32))
+    with client.refused(INVALID, "[1]"):
+        client.infer(model, {"x": X, "k": floats(5, 6)})
 
 
 def test_reshape(client):

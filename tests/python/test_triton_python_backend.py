@@ -42,7 +42,7 @@ def test_initialize_gets_its_arguments_and_siblings_can_be_imported(shared):
     assert config["parameters"]["greeting"]["string_value"] == "hello"
     assert seen["args"] == {
         "model_instance_kind": "CPU",
-        "model_instance_name": "witness_0_0",
+        "model_instance_name": "witness_0",
         "model_instance_device_id": "0",
         "model_repository": str(REPOSITORY / "witness"),
         "model_version": "1",

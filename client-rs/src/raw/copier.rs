@@ -41,8 +41,21 @@ impl Copier {
     }
 
     pub fn fetch(&mut self, tensor: &BatchTensor) -> Result<Vec<u8>> {
-        let staged = self.0.gpu().allocate_pinned(tensor.size()).map_err(device_error)?;
-        self.copy(&staged, &tensor.span).map_err(device_error)?;
+        self.fetch_span(&tensor.span)
+    }
+
+    /// # Safety
+    /// `source` must have `len` bytes on this GPU.
+    pub unsafe fn fetch_from(&mut self, source: *const u8, len: usize) -> Result<Vec<u8>> {
+        let start = NonNull::new(source.cast_mut());
+        let start = start.ok_or_else(|| error!(InvalidRequest, "its address is null"))?;
+        // SAFETY: the caller's promise. It is only read, and not after the copy has returned.
+        self.fetch_span(&unsafe { Span::borrowed(start, len, Some(self.0.gpu())) })
+    }
+
+    fn fetch_span(&mut self, span: &Span) -> Result<Vec<u8>> {
+        let staged = self.0.gpu().allocate_pinned(span.len()).map_err(device_error)?;
+        self.copy(&staged, span).map_err(device_error)?;
         Ok(staged.to_vec())
     }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use pillion_protocol::limits::{RANK, TENSORS};
 use pillion_protocol::{DType, shape};
-use pillion_repository::{Metadata, ports};
+use pillion_repository::{Labels, Metadata, ports};
 use pillion_tensor::Layout;
 
 use crate::fault::{Fault, Result, invalid, refuse};
@@ -33,6 +33,8 @@ pub struct Output {
     pub name: String,
     /// Unless 0, this many of the best classes stand in for it.
     pub classes: usize,
+    /// Of those classes, once the call has been submitted.
+    pub labels: Option<Labels>,
     pub extent: Option<Extent>,
     /// Over HTTP, it follows the JSON.
     pub is_binary: bool,
@@ -49,7 +51,7 @@ impl Output {
     pub fn new(name: String, parameters: TensorParameters) -> Result<Self> {
         let classes = parameters.classification.unwrap_or(0);
         let is_binary = parameters.binary_data.unwrap_or(false);
-        Ok(Self { name, classes, is_binary, extent: parameters.extent()? })
+        Ok(Self { name, classes, labels: None, is_binary, extent: parameters.extent()? })
     }
 }
 

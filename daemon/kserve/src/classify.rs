@@ -21,7 +21,7 @@ pub fn best(
     let rows = layout.rows().filter(|_| model.has_rows());
     let classes = layout.elements().checked_div(rows.unwrap_or(1)).unwrap_or(0);
     let (count, mut encoded) = (asked.classes.min(classes), Vec::new());
-    let labels = model.listing.labels.get(&asked.name).map_or(&[][..], Vec::as_slice);
+    let labels = asked.labels.as_deref().unwrap_or_default();
     for row in bytes.chunks((classes * size).max(1)) {
         let scores = values::decode(layout.dtype, row);
         // NaN is nobody's best.

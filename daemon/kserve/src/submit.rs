@@ -65,7 +65,7 @@ pub fn submit(
             check_input(&model, input, &inputs[0]).map_err(|it| it.about("input", &input.name))?;
         }
     }
-    let outputs = find_outputs(&model, regions, outputs)?;
+    let mut outputs = find_outputs(&model, regions, outputs)?;
     let uses_regions = outputs.iter().any(|(_, place)| place.is_some())
         || inputs.iter().any(|it| matches!(it.content, Content::Shared(_)));
     let data = inputs.iter().map(|input| {
@@ -77,6 +77,10 @@ pub fn submit(
     let urgency = rights.urgency(priority, Instant::now(), timeout_us);
     let ticket = Ticket { uid: GATEWAY_USER, window, ..Ticket::default() };
     let submit = |found: Found<'_>, done: &mut Completions| {
+        for (output, _) in outputs.iter_mut().filter(|(output, _)| output.classes > 0) {
+            output.labels = found.labels(&output.name);
+        }
+        let found = found.as_configured();
         let mut builder = RequestBuilder::derived(found.signature());
         builder.parameters = parameters;
         for (input, data) in inputs.iter().zip(data) {

@@ -103,6 +103,8 @@ fn visit(message: &DynamicMessage, outer: &str, listing: &mut Listing) {
         } else if HONOURED.iter().any(|honoured| honoured.starts_with(&inside)) {
             let all = value.as_list().unwrap_or(std::slice::from_ref(value));
             all.iter().filter_map(Value::as_message).for_each(|it| visit(it, &inside, listing));
+        } else if listing.is_python() && path == "instance_group.gpus" {
+            continue;
         } else if !HONOURED.contains(&&*path) {
             let instead = INSTEAD.iter().find(|(tuning, _)| path.starts_with(tuning));
             let instead = instead.map_or("", |&(_, instead)| instead);

@@ -4,6 +4,7 @@
 //! It reads folders and text. It loads no model and serves nothing.
 
 mod amd;
+mod defaults;
 mod ensemble;
 mod entry;
 mod fields;
@@ -25,9 +26,10 @@ use std::path::Path;
 
 use pillion_config::has_extension;
 
+pub use self::defaults::with_defaults;
 pub use self::entry::{Entry, Scope};
 pub use self::folders::{is_repository, model_folders};
-pub use self::listing::{Dialect, Listing};
+pub use self::listing::{Dialect, Labels, Listing};
 pub use self::metadata::Metadata;
 pub use self::misnamed::is_tritons_config;
 pub use self::triton::validate;

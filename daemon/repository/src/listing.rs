@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 
 use pillion_protocol::{Result, fail};
 use serde::{Deserialize, Serialize};
 
 use super::worker::Worker;
 use crate::proto::{self, ModelConfig};
+
+/// By class.
+pub type Labels = Arc<[String]>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
@@ -22,10 +26,13 @@ pub struct Listing {
     #[serde(with = "proto::as_bytes")]
     pub config: ModelConfig,
     /// By output.
-    pub labels: BTreeMap<String, Vec<String>>,
+    pub labels: BTreeMap<String, Labels>,
     pub worker: Option<Worker>,
     /// For a `model.py`, which may yet enable its response cache: the size of that.
     pub cache_bytes: u64,
+    /// For a `model.py` that has started: the GPUs of its instances.
+    #[serde(skip)]
+    pub gpus: Vec<usize>,
     pub warnings: Vec<String>,
     pub refusals: Vec<String>,
 }
@@ -50,6 +57,11 @@ impl Listing {
 
     pub fn is_python(&self) -> bool {
         self.config.backend == "python"
+    }
+
+    /// Whether it is from a folder of Triton's, and not AMD's or no repository's.
+    pub fn is_tritons(&self) -> bool {
+        self.dialect == Dialect::Triton && !self.folder.is_empty()
     }
 
     pub fn warn(&mut self, warning: impl Into<String>) {

@@ -6,7 +6,6 @@ use pillion_config::has_extension;
 
 use super::folders;
 use crate::proto::ModelConfig;
-use crate::proto::model_config::Scheduling;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Platform {
@@ -31,7 +30,7 @@ const LACKING: [(&str, &str, &str); 6] = [
 impl Platform {
     /// `version` is a folder to guess from, for a configuration that does not say.
     pub fn of(config: &ModelConfig, version: &Path) -> Result<Self, String> {
-        let is_ensemble = matches!(config.scheduling, Some(Scheduling::EnsembleScheduling(_)));
+        let is_ensemble = config.is_ensemble();
         let named = if config.backend.is_empty() { &config.platform } else { &config.backend };
         match &**named {
             "" | "ensemble" if is_ensemble => Ok(Self::Ensemble),

@@ -26,6 +26,7 @@ const TYPES: [(DType, DataType, &str); 14] = [
 ];
 
 /// One input or output, with any batch axis.
+#[derive(Clone)]
 pub struct Stated {
     /// As callers see it.
     pub outer: Port,
@@ -104,6 +105,13 @@ fn stated(
     Ok(Stated { outer, inner })
 }
 
+/// Triton has no scalars, and writes one with `dims` of 1.
+pub(super) fn holds_a_scalar(config: &ModelConfig, stated: &Port) -> bool {
+    let batch_axes = usize::from(config.max_batch_size > 0);
+    let dims = stated.shape.as_ref().and_then(|axes| axes.get(batch_axes..)).unwrap_or_default();
+    !dims.is_empty() && dims.iter().all(|axis| *axis == Axis::Fixed(1))
+}
+
 /// What the identity engine takes and gives.
 pub fn passthrough(config: &ModelConfig) -> Result<Signature> {
     let inputs: Vec<_> = self::inputs(config)?.into_iter().map(|it| it.inner).collect();
@@ -128,6 +136,9 @@ pub fn narrow(config: &ModelConfig, model: &mut Signature) -> Result<()> {
         let at = find(&model.inputs, "input", &inner)?;
         let own = &mut model.inputs[at];
         let mismatch = differs(own, &inner);
+        if holds_a_scalar(config, &inner) && own.shape.as_ref().is_some_and(Vec::is_empty) {
+            continue;
+        }
         let Some((axes, stated)) = own.shape.as_mut().zip(inner.shape) else { continue };
         let clashes =
             |pair| matches!(pair, (&Axis::Fixed(one), &Axis::Fixed(other)) if one != other);

@@ -27,6 +27,10 @@ impl ModelConfig {
         Some(batching)
     }
 
+    pub fn is_ensemble(&self) -> bool {
+        matches!(self.scheduling, Some(Scheduling::EnsembleScheduling(_)))
+    }
+
     pub fn is_decoupled(&self) -> bool {
         self.model_transaction_policy.is_some_and(|policy| policy.decoupled)
     }

@@ -32,12 +32,12 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
     let (folder, found) = (bare.folder(), folders::versions(bare.folder()));
     let newest = folder.join(found.last().unwrap_or(&1).to_string());
     let platform = Platform::of(&listing.config, &newest).map_err(|it| listing.refuse(it)).ok();
+    platform.inspect(|platform| platform.name_in(&mut listing.config));
     validate(&mut listing);
     complete(&mut listing, scope);
     let Some(platform) = platform else {
         return vec![Entry::new(listing, folder.into(), toml::Table::new())];
     };
-    platform.name_in(&mut listing.config);
     let table = match platform {
         Platform::Ensemble => ensemble::definition(&mut listing),
         _ => tuning::settings(&mut listing, platform),

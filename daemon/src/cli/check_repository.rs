@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use pillion_config::{Config, Definition, versioned, without_version};
 use pillion_models::pipeline;
 use pillion_protocol::{ModelInfo, Result, fail, printable};
-use pillion_repository::{self as repository, Entry, Listing, Scope, ports};
+use pillion_repository::{self as repository, Entry, Listing, Metadata, Scope, ports};
 use pillion_runtime::pipeline::{Graph, Interface};
 use pillion_tensor::signature::{Port, Signature};
 
@@ -68,19 +68,22 @@ pub fn run(path: &Path, is_config_only: bool, drawing: Drawing) -> anyhow::Resul
 }
 
 impl Checker {
-    fn check(&mut self, name: &str, listed: Listed, listing: &Listing) -> Result<Outcome> {
+    fn check(&mut self, name: &str, listed: Listed, listing: &Arc<Listing>) -> Result<Outcome> {
         let (outcome, own) = if listing.is_python() {
             (Outcome::Accepted("runs in Python; its code is first run when it is served"), None)
         } else if !listed.is_on_an_engine() {
-            let graph = self.bind(&Definition::parse(&listed.settings.text)?)?;
+            let graph = self.bind(&Definition::parse(&listed.settings.text)?, listing)?;
             let interface = graph.interface();
             (Outcome::Pipeline(graph), Some(interface))
         } else if self.is_config_only {
             (Outcome::Accepted("has a configuration that pillion takes"), None)
         } else {
-            let (_, plan, mut info) = inspect(name, &listed, &Config::default(), &mut |_| ())?;
+            let (_, _, mut info) = inspect(name, &listed, &Config::default(), &mut |_| ())?;
             info.notes.retain(|note| !listing.warnings.iter().any(|it| printable(it) == *note));
-            (Outcome::Model(info), Some(Interface::of(&plan.signature, false)))
+            let Metadata { inputs, outputs, batches_in_triton: has_rows, .. } =
+                Metadata::new(&info, Some(listing));
+            let interface = Interface::of(&Arc::new(Signature { inputs, outputs }), false);
+            (Outcome::Model(info), Some(Interface { has_rows, ..interface }))
         };
         let interface = stated(listing)?.or(own);
         self.passed.insert(versioned(&listing.name, listing.version), interface.clone());
@@ -88,7 +91,7 @@ impl Checker {
         Ok(outcome)
     }
 
-    fn bind(&self, definition: &Definition) -> Result<Graph> {
+    fn bind(&self, definition: &Definition, listing: &Listing) -> Result<Graph> {
         let mut missing =
             definition.models().filter(|(_, model)| !self.passed.contains_key(*model));
         if let Some((step, model)) = missing.next().filter(|_| !self.is_config_only) {
@@ -97,7 +100,8 @@ impl Checker {
                 "step {step:?}: the model {model:?} is refused, in a cycle, or not in the repository"
             );
         }
-        pipeline::bind(definition, &|model| self.passed.get(model).cloned().flatten())
+        let find = |model: &str| self.passed.get(model).cloned().flatten();
+        pipeline::bind_listed(definition, Some(listing), &find)
     }
 }
 
@@ -108,7 +112,8 @@ fn stated(listing: &Listing) -> Result<Option<Interface>> {
         ports::outputs(&listing.config)?.into_iter().map(|it| Port { shape: None, ..it.outer });
     let signature = Arc::new(Signature { inputs, outputs: outputs.collect() });
     let is_listed = !signature.inputs.is_empty() && !signature.outputs.is_empty();
-    Ok(is_listed.then(|| Interface::of(&signature, listing.config.is_decoupled())))
+    let interface = Interface::of(&signature, listing.config.is_decoupled());
+    Ok(is_listed.then_some(Interface { has_rows: listing.config.max_batch_size > 0, ..interface }))
 }
 
 fn show(name: &str, outcome: Result<Outcome>, listing: &Listing) -> anyhow::Result<()> {

@@ -15,7 +15,7 @@ from typing import Any
 from .. import Error, connect
 from . import log, process
 from .batches import serve_batches
-from .completion import complete
+from .completion import KEPT, complete
 from .instance import Instance, import_model
 from .offers import Offers
 from .signature import Signature
@@ -33,6 +33,7 @@ def main() -> int:
         try:
             task = json.loads(os.environ["PILLION_TRITON_MODEL"])
             process.name, process.folder = task["offer"], os.path.dirname(task["file"])
+            process.gpu_api = task["gpu_api"]
             process.client = client = connect(name=task["offer"], timeout=5)
             model_class = import_model(task["file"])
             config = complete(model_class, task["config"])
@@ -40,8 +41,8 @@ def main() -> int:
             instance = Instance(model_class, _arguments(task, config), signature)
             cleanup.callback(instance.finalize)
             warm_up(instance, signature, config, task["folder"])
-            offers = Offers(client, task["offer"], signature)
-            _report(pipe, {"config": config})
+            offers = Offers(client, task["offer"], signature, task["inputs_on"])
+            _report(pipe, {"config": {key: config[key] for key in KEPT if key in config}})
             _await_turn(pipe, offers)
         except (Exception, SystemExit) as error:
             log.exception("it cannot start", error)
@@ -62,7 +63,7 @@ def _arguments(task: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
     return {
         "model_config": json.dumps(config),
         "model_instance_kind": task["kind"],
-        "model_instance_name": f"{task['name']}_0_{task['instance']}",
+        "model_instance_name": task["instance"],
         "model_instance_device_id": str(task["device_id"]),
         "model_repository": task["folder"],
         "model_version": str(task["version"]),

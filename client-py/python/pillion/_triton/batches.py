@@ -10,14 +10,15 @@ from typing import Any, Union
 import numpy as np
 
 from .. import Error, InvalidRequest, ModelError
-from .datatypes import Array
+from .arrays import Data, keepable, on_host, rows_of
 from .instance import Instance
 from .mailbox import Mailbox, Outputs
 from .offers import Offers
 from .request import arrived_parameters
 from .signature import Signature
+from .tensor import Tensor
 
-Inputs = Mapping[str, Array]
+Inputs = Mapping[str, Data]
 # With its parameters, as JSON.
 Request = tuple[Inputs, str]
 Outcome = Union[Outputs, Error]
@@ -35,14 +36,14 @@ def serve_batches(
     offers: Offers,
     cache_bytes: int,
 ) -> None:
-    batches, settings = _Batches(instance, signature), {}
+    batches, settings = _Batches(instance, signature, offers.gpu), {}
     if cache_bytes and config.get("response_cache", {}).get("enable"):
         settings["cache"] = f"{cache_bytes} B"
 
-    def answer_one(**inputs: Array) -> Outputs:
+    def answer_one(**inputs: Data) -> Outputs:
         return batches.answer(inputs, [])
 
-    def answer_several(out: Any, **inputs: Array) -> Outputs:
+    def answer_several(out: Any, **inputs: Data) -> Outputs:
         return batches.answer(inputs, out.request_rows)
 
     # An input of that name would hide the provider's own `out`, which tells the requests apart.
@@ -62,8 +63,8 @@ def serve_batches(
 
 
 class _Batches:
-    def __init__(self, instance: Instance, signature: Signature) -> None:
-        self._instance, self._signature = instance, signature
+    def __init__(self, instance: Instance, signature: Signature, gpu: str | None) -> None:
+        self._instance, self._signature, self._gpu = instance, signature, gpu
         self._unclaimed = _Unclaimed()
 
     def answer(self, inputs: Inputs, rows: list[int]) -> Outputs:
@@ -71,7 +72,7 @@ class _Batches:
             return self._answer_alone((inputs, arrived_parameters(1)[0]))
         self._unclaimed.keep([], [])
         pieces = (
-            {name: array[end - count : end] for name, array in inputs.items()}
+            {name: rows_of(data, end - count, count) for name, data in inputs.items()}
             for count, end in zip(rows, itertools.accumulate(rows))
         )
         requests: list[Request] = list(zip(pieces, arrived_parameters(len(rows))))
@@ -96,10 +97,15 @@ class _Batches:
     def _execute(self, requests: list[Request]) -> tuple[list[Outcome], bool]:
         signature, jobs = self._signature, []
         for inputs, parameters in requests:
-            # The model may keep them or write to them.
-            copies = {name: array.copy() for name, array in inputs.items()}
+            copies = {name: keepable(data) for name, data in inputs.items()}
             jobs.append((signature.to_model(copies), parameters, Mailbox()))
-        went_well = self._instance.execute(jobs, signature.from_model)
+
+        def export(tensors: list[Tensor], is_returned: bool) -> Outputs:
+            # A lone request's outputs are copied before the model runs again.
+            stays_on = self._gpu if is_returned and len(jobs) == 1 else None
+            return signature.from_model(tensors, stays_on)
+
+        went_well = self._instance.execute(jobs, export)
         return [_outcome_of(mailbox) for _, _, mailbox in jobs], went_well
 
 
@@ -135,7 +141,7 @@ def _contents(request: Request) -> object:
     inputs, parameters = request
     return parameters, [
         (array.shape, array.tolist() if array.dtype == object else array.tobytes())
-        for array in inputs.values()
+        for array in map(on_host, inputs.values())
     ]
 
 
@@ -154,4 +160,4 @@ def _join(outcomes: list[Outcome], rows: list[int]) -> Outputs | None:
     for name, first in answers[0].items():
         if any(it[name].shape != (count, *first.shape[1:]) for it, count in zip(answers, rows)):
             return None
-    return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+    return {name: np.concatenate([on_host(it[name]) for it in answers]) for name in answers[0]}

@@ -5,34 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .. import Error, InvalidRequest, Model, Result, Stream
+from .. import DeviceTensor, Error, InvalidRequest, Model, Result, Stream
 from . import process
 from .datatypes import is_text, to_strings, to_text
 from .errors import to_triton
 from .response import InferenceResponse
-from .tensor import Tensor
+from .tensor import Tensor, data_of, tensor_of
 
 
 class Call:
     def __init__(
-        self, model: str, version: int, inputs: list[Tensor], outputs: list[str], timeout_us: int
+        self,
+        model: str,
+        version: int,
+        inputs: list[Tensor],
+        outputs: list[str],
+        timeout_us: int,
+        gpu: int | None,
     ) -> None:
+        """Its outputs stay on `gpu`, if this instance runs on any."""
         self._name = model if version < 0 else f"{model}@{version}"
         self._inputs = {}
         for tensor in inputs:
-            array = tensor.as_numpy()
-            self._inputs[tensor.name()] = to_strings(array) if is_text(array.dtype) else array
+            data = data_of(tensor)
+            is_strings = not isinstance(data, DeviceTensor) and is_text(data.dtype)
+            self._inputs[tensor.name()] = to_strings(tensor.as_numpy()) if is_strings else data
         self._options: dict[str, Any] = {
             "outputs": outputs or None,
             "timeout": timeout_us / 1e6 or None,
         }
+        self._device = None if gpu is None or not process.gpu_api else f"{process.gpu_api}:{gpu}"
 
     def infer(self) -> InferenceResponse:
         try:
             model = self._find()
             if model.streams:
                 raise InvalidRequest(f"{self._name!r} is decoupled; call it with decoupled=True")
-            return _answered(model.infer(self._inputs, **self._options))
+            return _answered(model.infer(self._inputs, device=self._device, **self._options))
         except Error as error:
             return _failed(error)
 
@@ -86,7 +95,7 @@ def _read(stream: Stream) -> Iterator[InferenceResponse]:
 
 
 def _answered(result: Result) -> InferenceResponse:
-    return InferenceResponse(Tensor(name, array) for name, array in result.items())
+    return InferenceResponse(tensor_of(name, data) for name, data in result.items())
 
 
 def _failed(error: Error) -> InferenceResponse:

@@ -13,7 +13,7 @@ from .process import Refusal
 Config = dict[str, Any]
 
 # Triton too ignores a change to any other field.
-_KEPT = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
+KEPT = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
 _REQUIRED = {"name", "data_type", "dims"}
 _SHARED_DEFAULTS = {"is_shape_tensor": False, "is_non_linear_format_io": False}
 _DEFAULTS: dict[str, Config] = {
@@ -90,7 +90,7 @@ def complete(model_class: Any, config: Config) -> Config:
         changed = json.loads(json.dumps(returned.as_dict(), default=operator.index))
         if "sequence_batching" in changed:
             raise Refusal("pillion has no sequence_batching; pass the state in inputs and outputs")
-        config = {**config, **{key: changed[key] for key in _KEPT if key in changed}}
+        config = {**config, **{key: changed[key] for key in KEPT if key in changed}}
     rows = config.get("max_batch_size", 0)
     if type(rows) is not int or not 0 <= rows < 2**31:
         raise Refusal(f"expected a max_batch_size of 0 or more, got {rows!r}")
@@ -100,6 +100,9 @@ def complete(model_class: Any, config: Config) -> Config:
             _check_tensors(key, config[key])
         elif key in config:
             config[key] = {**defaults, **config[key]}
+    if rows and "dynamic_batching" in config:
+        batching = config["dynamic_batching"]
+        batching["preferred_batch_size"] = batching["preferred_batch_size"] or [rows]
     return config
 
 

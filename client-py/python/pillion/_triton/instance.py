@@ -105,7 +105,7 @@ def _send_returned(
         )
     for sender, response in zip(senders, responses):
         if response is not None:
-            sender.send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            sender._send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL, True)
 
 
 def _fail(mailboxes: list[Mailbox], error: Exception) -> None:

@@ -6,10 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from .. import Error, ModelError
-from .datatypes import Array
+from .. import DeviceTensor, Error, ModelError
+from .arrays import Data
 
-Outputs = dict[str, Array]
+Outputs = dict[str, Data]
 
 _CAPACITY = 64 << 20
 # What a part and a string count for beyond their bytes, so that small ones are bounded too.
@@ -76,7 +76,10 @@ class Mailbox:
             return part
 
 
-def _size_of(array: Array) -> int:
+def _size_of(array: Data) -> int:
+    if isinstance(array, DeviceTensor):
+        # Only a request's one response stays there.
+        return 0
     if array.dtype != object:
         return array.nbytes
     return sum(len(string) + _STRING_COST for string in array.flat)

@@ -8,14 +8,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import Client
+from .. import Client, _native
 from .._offer import Offer
 from .signature import Signature
 
 
 class Offers:
-    def __init__(self, client: Client, name: str, signature: Signature) -> None:
+    def __init__(self, client: Client, name: str, signature: Signature, gpu: str | None) -> None:
         self._client, self._name = client, name
+        self.gpu = gpu and _native.device_name(gpu)
+        """Where inputs come, unless on the host."""
         self._inputs = {key: (port.dtype, port.shape) for key, port in signature.inputs.items()}
         # Triton does not hold a model.py to the dims of its outputs.
         self._outputs = {key: (port.dtype, None) for key, port in signature.outputs.items()}
@@ -30,7 +32,7 @@ class Offers:
         if self.stopped.is_set():
             return None
         specs = self._inputs, self._outputs
-        offer = Offer(self._client._native, self._name, function, *specs, None, settings)
+        offer = Offer(self._client._native, self._name, function, *specs, self.gpu, settings)
         self._made.append(offer)
         if self.stopped.is_set():
             offer.stop()

@@ -7,6 +7,8 @@ from .. import Client
 name = "model.py"
 folder = ""
 client: Client
+# "hip" or "cuda", if it runs on a GPU.
+gpu_api: str | None = None
 is_initialized = False
 
 

@@ -17,12 +17,13 @@ from .sender import InferenceResponseSender
 from .tensor import Tensor, tensor_list
 
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 NO_PARAMETERS = "{}"
 
 
 @dataclass
 class PreferredMemory:
-    """Only a preference, and tensors are always on the host."""
+    """Where a call's outputs are to lie. A stream's are always on the host."""
 
     preferred_memory_type: int
     preferred_device_id: int = 0
@@ -53,6 +54,7 @@ class InferenceRequest:
         self._outputs = list(dict.fromkeys(map(to_text, requested_output_names)))
         self._model, self._version, self._timeout = to_text(model_name), model_version, timeout
         self._parameters = dict(parameters or {})
+        self._memory = preferred_memory or PreferredMemory(TRITONSERVER_MEMORY_CPU)
         self._sender: InferenceResponseSender | None = None
 
     def inputs(self) -> list[Tensor]:
@@ -103,7 +105,9 @@ class InferenceRequest:
             )
         if self._parameters:
             raise TritonModelException("a call to another model takes no parameters; use an input")
-        call = Call(self._model, self._version, self._inputs, self._outputs, self._timeout)
+        wants_a_gpu = self._memory.preferred_memory_type == TRITONSERVER_MEMORY_GPU
+        gpu = self._memory.preferred_device_id if wants_a_gpu else None
+        call = Call(self._model, self._version, self._inputs, self._outputs, self._timeout, gpu)
         return ResponseIterator(call) if decoupled else call.infer()
 
     def async_exec(

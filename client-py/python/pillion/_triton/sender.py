@@ -14,8 +14,9 @@ from .tensor import Tensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
-# Gives a copy of what the caller gets, or None for nothing.
-Export = Callable[[list[Tensor]], "Outputs | None"]
+# Gives what the caller gets, or None for nothing. It is told whether `execute` has returned them,
+# and else the model may write to them again at once.
+Export = Callable[[list[Tensor], bool], "Outputs | None"]
 
 # In seconds: how long one stalled reader may block a thread that all requests need.
 _PATIENCE = 30
@@ -27,10 +28,13 @@ class InferenceResponseSender:
         self._is_closed = self._has_sent = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        self._send(response, flags, False)
+
+    def _send(self, response: InferenceResponse | None, flags: int, is_returned: bool) -> None:
         self._check(response, flags)
         self._has_sent, self._is_closed = True, bool(flags)
         if response is not None and not self.is_cancelled():
-            self._deliver(response)
+            self._deliver(response, is_returned)
         if flags or not self._is_decoupled:
             self._mailbox.end()
 
@@ -54,7 +58,7 @@ class InferenceResponseSender:
         if not self._is_decoupled and self._has_sent == (response is not None):
             raise TritonModelException("a model that is not decoupled sends exactly one response")
 
-    def _deliver(self, response: InferenceResponse) -> None:
+    def _deliver(self, response: InferenceResponse, is_returned: bool) -> None:
         error = response.error()
         if error is not None:
             return self._mailbox.end(from_triton(error))
@@ -62,7 +66,7 @@ class InferenceResponseSender:
         if self._is_decoupled and not tensors:
             return
         try:
-            part = self._export(tensors)
+            part = self._export(tensors, is_returned)
         except ModelError as misfit:
             return self._mailbox.end(misfit)
         if part is not None:

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import InvalidRequest, ModelError, _convert, _dtypes
+from .. import DeviceTensor, InvalidRequest, ModelError, _convert, _dtypes
+from .arrays import Data, on_host, reshaped
 from .datatypes import NAMES, Array, is_text, to_strings
 from .mailbox import Outputs
-from .tensor import Tensor
+from .tensor import Tensor, data_of, tensor_of
 
 
 class Port:
@@ -22,15 +23,19 @@ class Port:
         if "reshape" in entry:
             self.inner_shape = batch_axis + entry["reshape"].get("shape", [])
 
-    def to_model(self, array: Array) -> Tensor:
+    def to_model(self, data: Data) -> Tensor:
         if self.inner_shape is not None:
-            array = array.reshape(_carry_over(array.shape, self.shape, self.inner_shape))
-        return Tensor(self.name, array)
+            data = reshaped(data, _carry_over(data.shape, self.shape, self.inner_shape))
+        return tensor_of(self.name, data)
 
-    def from_model(self, array: Array) -> Array:
-        """A copy, since the model may write to its own again."""
+    def from_model(self, data: Data, stays_on: str | None) -> Data:
+        """A copy, since the model may write to its own again, unless it lies on that GPU."""
+        stays = isinstance(data, DeviceTensor) and (data.device, data.dtype) == (
+            stays_on,
+            self.dtype,
+        )
         try:
-            return self._reshaped(self._converted(array))
+            return self._reshaped(data if stays else self._converted(on_host(data)))
         except ValueError as error:
             raise ModelError(f"output {self.name!r}: {error}") from None
 
@@ -47,13 +52,13 @@ class Port:
         # Triton would send the other type. Here callers rely on the config's.
         return _convert.from_numbers(array, self.dtype)
 
-    def _reshaped(self, array: Array) -> Array:
+    def _reshaped(self, data: Data) -> Data:
         if self.inner_shape is None:
-            return array
-        shape = _carry_over(array.shape, self.inner_shape, self.shape)
-        if -1 in shape or math.prod(shape) != array.size:
-            raise ValueError(f"its `reshape` is from {self.inner_shape}, got {list(array.shape)}")
-        return array.reshape(shape)
+            return data
+        shape = _carry_over(data.shape, self.inner_shape, self.shape)
+        if -1 in shape or math.prod(shape) != math.prod(data.shape):
+            raise ValueError(f"its `reshape` is from {self.inner_shape}, got {list(data.shape)}")
+        return reshaped(data, shape)
 
 
 class Signature:
@@ -66,20 +71,20 @@ class Signature:
             for role in ("input", "output")
         )
 
-    def check_rows(self, inputs: Mapping[str, Array]) -> None:
+    def check_rows(self, inputs: Mapping[str, Data]) -> None:
         """A model relies on these, and the daemon knows only that the first axis is free."""
         if not self.max_rows:
             return
-        rows = {name: len(array) for name, array in inputs.items()}
+        rows = {name: data.shape[0] for name, data in inputs.items()}
         if len(set(rows.values())) > 1:
             raise InvalidRequest(f"expected as many rows in each input, got {rows}")
         if (most := max(rows.values(), default=0)) > self.max_rows:
             raise InvalidRequest(f"its max_batch_size is {self.max_rows}, got {most} rows")
 
-    def to_model(self, inputs: Mapping[str, Array]) -> list[Tensor]:
-        return [self.inputs[name].to_model(array) for name, array in inputs.items()]
+    def to_model(self, inputs: Mapping[str, Data]) -> list[Tensor]:
+        return [self.inputs[name].to_model(data) for name, data in inputs.items()]
 
-    def from_model(self, tensors: list[Tensor]) -> Outputs:
+    def from_model(self, tensors: list[Tensor], stays_on: str | None = None) -> Outputs:
         """As in Triton, those that the config does not list are left out."""
         outputs: Outputs = {}
         for tensor in tensors:
@@ -87,7 +92,7 @@ class Signature:
             if name in outputs:
                 raise ModelError(f"the response has the output {name!r} twice")
             if name in self.outputs:
-                outputs[name] = self.outputs[name].from_model(tensor.as_numpy())
+                outputs[name] = self.outputs[name].from_model(data_of(tensor), stays_on)
         if len(outputs) < len(self.outputs):
             missing = [name for name in self.outputs if name not in outputs]
             raise ModelError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._offer import Offer
-from .datatypes import Array
+from .arrays import Data
 from .instance import Instance, Job
 from .mailbox import Mailbox, Outputs
 from .offers import Offers
@@ -30,7 +30,7 @@ def serve_streams(
     unfinished: set[Mailbox] = set()
     errors: list[BaseException] = []
 
-    def stream(**inputs: Array) -> Iterator[Outputs]:
+    def stream(**inputs: Data) -> Iterator[Outputs]:
         signature.check_rows(inputs)
         mailbox = Mailbox()
         unfinished.add(mailbox)
@@ -63,7 +63,7 @@ def serve_streams(
         thread.start()
     while (arrival := arrivals.get()) is not None:
         if not arrival[2].is_cancelled:
-            instance.execute([arrival], signature.from_model)
+            instance.execute([arrival], lambda tensors, _: signature.from_model(tensors))
     for thread in threads:
         thread.join(_TIME_TO_WITHDRAW / len(threads))
     if errors:

@@ -19,7 +19,13 @@ from .datatypes import (
 from .errors import TritonError, TritonModelException
 from .log import Logger
 from .metrics import MetricFamily
-from .request import TRITONSERVER_REQUEST_RELEASE_ALL, InferenceRequest, PreferredMemory
+from .request import (
+    TRITONSERVER_MEMORY_CPU,
+    TRITONSERVER_MEMORY_GPU,
+    TRITONSERVER_REQUEST_RELEASE_ALL,
+    InferenceRequest,
+    PreferredMemory,
+)
 from .response import InferenceResponse
 from .sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, InferenceResponseSender
 from .signature import using_decoupled_model_transaction_policy
@@ -58,7 +64,6 @@ __all__ = [
     "using_decoupled_model_transaction_policy",
 ]
 
-TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 

@@ -51,7 +51,7 @@ def _run(instance: Instance, signature: Signature, sample: Mapping[str, Any], fo
     for _ in range(max(1, sample.get("count", 1))):
         copies = ({name: array.copy() for name, array in inputs.items()} for _ in range(size))
         requests = [(signature.to_model(copy), NO_PARAMETERS, Mailbox()) for copy in copies]
-        instance.execute(requests, lambda _: None)
+        instance.execute(requests, lambda *_: None)
         for _, _, mailbox in requests:
             list(mailbox)
 

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use pillion_config::{Definition, without_version};
 use pillion_protocol::{Error, Result};
+use pillion_repository::Listing;
+use pillion_runtime::endpoint::Directory;
 use pillion_runtime::pipeline::{Graph, Pipeline, in_step};
 
 use super::job::in_background;
 use super::loader::{LOADED_AGAIN, Loader, Pending};
 use crate::load_request::{Cause, LoadRequest};
 use crate::pipeline;
+use crate::registry::AsConfigured;
 use crate::registry::served::{Body, Served};
 
 enum Outcome {
@@ -59,10 +62,11 @@ impl Loader {
             self.pipelines.iter().map(|it| (it.name.clone(), it.state.0.clone())).collect();
         for mut pending in std::mem::take(&mut self.pipelines) {
             let (name, (definition, origin)) = (&pending.name, &pending.state);
-            match self.bind(name, definition, &coming) {
+            let listing = origin.listing.as_deref();
+            match self.bind(name, definition, listing, &coming) {
                 Ok(Outcome::Bound(graph)) => {
                     let (info, replaced) =
-                        self.serve(self.pipeline(name, definition, graph), origin);
+                        self.serve(self.pipeline(name, definition, listing, graph), origin);
                     self.bound.remove(name);
                     if !replaced.is_empty() {
                         in_background(move || drop(replaced));
@@ -105,26 +109,26 @@ impl Loader {
             table.model(model, None).map(|it| (it.version, is_loading))
         };
         let mut changed = Vec::new();
-        for (name, definition) in
-            table.served().filter_map(|it| Some((&it.info().name, it.definition()?)))
+        for (name, definition, listing) in
+            table.served().filter_map(|it| Some((&it.info().name, it.definition()?, it.listing())))
         {
             if !self.waits(name) {
                 let states: Vec<_> = definition.models().map(|(_, model)| state(model)).collect();
                 if before.get(name) != Some(&states) {
-                    changed.push((name.clone(), definition.clone()));
+                    changed.push((name.clone(), definition.clone(), listing.cloned()));
                 }
                 self.bound.insert(name.clone(), states);
             }
         }
         drop(table);
         let mut has_changed = false;
-        for (name, definition) in &changed {
-            let outcome = self.bind(name, definition, &Definitions::new());
+        for (name, definition, listing) in &changed {
+            let outcome = self.bind(name, definition, listing.as_deref(), &Definitions::new());
             self.note_failure(name, outcome.as_ref().err().cloned());
             let Ok(Outcome::Bound(graph)) = outcome else { continue };
             let is_stale = |it: &Served| it.pipeline().is_some_and(|it| *it.graph() != graph);
             if self.models.table.read().find(name).is_some_and(is_stale) {
-                let mut new = self.pipeline(name, definition, graph);
+                let mut new = self.pipeline(name, definition, listing.as_deref(), graph);
                 if let Some(old) = self.models.table.write().served_mut(name) {
                     new.set_listing(old.listing().cloned());
                     new.is_swap = old.is_swap;
@@ -139,7 +143,13 @@ impl Loader {
     }
 
     /// `coming` has the pipelines that are pending, this one among them.
-    fn bind(&self, name: &str, definition: &Definition, coming: &Definitions) -> Result<Outcome> {
+    fn bind(
+        &self,
+        name: &str,
+        definition: &Definition,
+        listing: Option<&Listing>,
+        coming: &Definitions,
+    ) -> Result<Outcome> {
         let table = self.models.table.read();
         let definitions = |model: &str| {
             let coming = coming.get(model).or(coming.get(without_version(model)));
@@ -154,11 +164,24 @@ impl Loader {
             }
             table.model(model, None).map_err(|error| in_step(step, error))?;
         }
-        pipeline::bind(definition, &|it| table.find(it).map(Served::interface)).map(Outcome::Bound)
+        let interface =
+            if is_ensemble(listing) { Served::configured_interface } else { Served::interface };
+        pipeline::bind_listed(definition, listing, &|it| table.find(it).map(interface))
+            .map(Outcome::Bound)
     }
 
-    fn pipeline(&self, name: &str, definition: &Arc<Definition>, graph: Graph) -> Served {
-        let (devices, models) = (&self.models.services.devices, Arc::new(self.models.clone()));
+    fn pipeline(
+        &self,
+        name: &str,
+        definition: &Arc<Definition>,
+        listing: Option<&Listing>,
+        graph: Graph,
+    ) -> Served {
+        let (devices, models) = (&self.models.services.devices, self.models.clone());
+        let models: Arc<dyn Directory> = match is_ensemble(listing) {
+            true => Arc::new(AsConfigured(models)),
+            false => Arc::new(models),
+        };
         let mut pipeline = Pipeline::new(name, &format!("{definition:?}"), graph, models, devices);
         pipeline.info.steps = self.models.table.read().step_hashes(&pipeline);
         Served::new(
@@ -174,4 +197,8 @@ impl Loader {
             self.models.table.write().entry_mut(name).failure = failure;
         }
     }
+}
+
+fn is_ensemble(listing: Option<&Listing>) -> bool {
+    listing.is_some_and(|listing| listing.config.is_ensemble())
 }

@@ -88,6 +88,7 @@ impl Loader {
     ) -> Result<Instant> {
         let (name, listed) = (request.name(), request.origin.listing.as_deref().cloned());
         let mut listing = Listing { config: config?, ..listed.unwrap_or_default() };
+        listing.gpus = python::gpus_for(&listing.config);
         repository::validate(&mut listing);
         listing.check()?;
         listing.warnings.iter().for_each(|warning| tracing::warn!(model = name, "{warning}"));

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use pillion_config::{Definition, StepDefinition, Wiring};
 use pillion_protocol::{Result, error, fail};
+use pillion_repository::proto::ModelConfig;
+use pillion_repository::{Listing, ports};
 use pillion_runtime::pipeline::graph::{
     Graph, Interface, Scope, Step, StepId, Value, ValueId, Work, in_step,
 };
-use pillion_runtime::pipeline::types;
+use pillion_runtime::pipeline::{Refit, types};
 use pillion_tensor::about;
 use pillion_tensor::signature::{Port, Signature, find_port};
 
@@ -16,7 +18,10 @@ use super::outline::{self, Reference};
 
 struct Binder<'a> {
     definition: &'a Definition,
+    ensemble: Option<&'a ModelConfig>,
     steps: Vec<Step>,
+    /// Of the steps whose models are known.
+    has_rows: BTreeMap<StepId, bool>,
     /// For each step, all that it could give. `None` if its model is not known.
     outputs: Vec<Option<Vec<Port>>>,
     values: Vec<Value>,
@@ -25,11 +30,22 @@ struct Binder<'a> {
 
 /// A step whose model `find` does not know is taken at its word.
 pub fn bind(definition: &Definition, find: &dyn Fn(&str) -> Option<Interface>) -> Result<Graph> {
+    bind_listed(definition, None, find)
+}
+
+/// As [`bind`], and by Triton's rules if `listing` is an ensemble's.
+pub fn bind_listed(
+    definition: &Definition,
+    listing: Option<&Listing>,
+    find: &dyn Fn(&str) -> Option<Interface>,
+) -> Result<Graph> {
+    let ensemble = listing.map(|it| &it.config).filter(|it| it.is_ensemble());
     let input = |port: &Port| Value { port: port.clone(), scope: None, maker: None, uses: 0 };
     let values = definition.inputs.iter().map(input).collect();
     let by_reference = (0..definition.inputs.len()).map(|at| (Reference::Input(at), at)).collect();
+    let (steps, has_rows, outputs) = Default::default();
     let mut binder =
-        Binder { definition, steps: Vec::new(), outputs: Vec::new(), values, by_reference };
+        Binder { definition, ensemble, steps, has_rows, outputs, values, by_reference };
     for (name, step) in outline::order(definition)? {
         let added = match &step.collect {
             Some(tensors) => binder.add_collect(name, tensors),
@@ -49,8 +65,10 @@ impl<'a> Binder<'a> {
     ) -> Result<()> {
         let model = written.model.as_deref().unwrap_or(name);
         let (interface, mut inputs) = (find(model), self.wire(&written.inputs)?);
-        if let Some(Interface { signature, .. }) = &interface {
-            inputs = self.check_inputs(&signature.inputs, inputs)?;
+        let mut refits = Vec::new();
+        if let Some(interface) = &interface {
+            inputs = self.check_inputs(interface, inputs, &mut refits)?;
+            self.has_rows.insert(self.steps.len(), interface.has_rows);
         }
         let known = interface.as_ref().and_then(|interface| interface.streams);
         let streams = known == Some(true);
@@ -61,7 +79,7 @@ impl<'a> Binder<'a> {
             );
         }
         let work = Work::Run { model: model.into(), streams, is_known: known.is_some() };
-        let mut step = Step { cache: written.cache, ..new_step(name, work, inputs) };
+        let mut step = Step { cache: written.cache, refits, ..new_step(name, work, inputs) };
         if let Some(tensor) = written.when.as_ref().or(written.unless.as_ref()) {
             let value = self.value(tensor)?;
             if !types::may_be_a_flag(&self.values[value].port) {
@@ -118,9 +136,11 @@ impl<'a> Binder<'a> {
     /// Gives them in the model's order. The pipeline's own inputs learn what the model needs.
     fn check_inputs(
         &mut self,
-        ports: &[Port],
+        model: &Interface,
         mut given: Vec<(String, ValueId)>,
+        refits: &mut Vec<Option<Refit>>,
     ) -> Result<Vec<(String, ValueId)>> {
+        let ports = &model.signature.inputs;
         for (name, _) in &mut given {
             *name = port_called(ports, "input", name)?.name.clone();
         }
@@ -128,17 +148,37 @@ impl<'a> Binder<'a> {
             let Some(&(_, value)) = given.iter().find(|(name, _)| *name == port.name) else {
                 fail!(InvalidRequest, "the model's input {} is given no tensor", port.spec());
             };
+            let refit = self.refit(value, model.has_rows, port);
             let Value { port: tensor, maker, .. } = &mut self.values[value];
-            let Some(both) = types::meet(tensor, port) else {
+            let refitted = refit.as_ref().map(|it| it.describe(tensor)).filter(|it| it != tensor);
+            let Some(both) = types::meet(refitted.as_ref().unwrap_or(tensor), port) else {
                 let (taken, given) = (port.spec(), tensor.spec());
                 fail!(InvalidRequest, "the model takes {taken}, but is given {given}");
             };
-            if maker.is_none() {
+            if maker.is_none() && refitted.is_none() {
                 *tensor = both;
             }
+            refits.extend(self.ensemble.map(|_| refit));
             Ok((port.name.clone(), value))
         };
         ports.iter().map(check).collect()
+    }
+
+    fn refit(&self, value: ValueId, user_has_rows: bool, wanted: &Port) -> Option<Refit> {
+        let of_ensemble = self.ensemble?.max_batch_size > 0;
+        let maker = self.values[value].maker;
+        let has_rows = maker.map_or(Some(&of_ensemble), |step| self.has_rows.get(&step))?;
+        Refit::new(*has_rows, user_has_rows, wanted)
+    }
+
+    fn output_refits(&self, outputs: &[(String, ValueId)]) -> Result<Vec<Option<Refit>>> {
+        let Some(config) = self.ensemble else { return Ok(Vec::new()) };
+        let stated = ports::outputs(config)?;
+        let refit = |(name, value): &(String, ValueId)| {
+            let wanted = &stated.iter().find(|it| it.outer.name == *name)?.outer;
+            self.refit(*value, config.max_batch_size > 0, wanted)
+        };
+        Ok(outputs.iter().map(refit).collect())
     }
 
     fn wire(&mut self, wiring: &'a Wiring) -> Result<Vec<(String, ValueId)>> {
@@ -200,15 +240,16 @@ impl<'a> Binder<'a> {
         }
         self.count_uses(&outputs, streamed);
         self.check_collects()?;
-        let may_be_skipped = self.may_be_skipped();
-        let output = |&(ref name, value): &(String, ValueId)| {
+        let (may_be_skipped, refits) = (self.may_be_skipped(), self.output_refits(&named)?);
+        let output = |(at, &(ref name, value)): (usize, &(String, ValueId))| {
             let describe = if may_be_skipped[value] { types::or_empty } else { types::bare };
-            describe(name, &self.values[value].port)
+            let port = describe(name, &self.values[value].port);
+            refits.get(at).into_iter().flatten().fold(port, |port, refit| refit.describe(&port))
         };
         let inputs = self.values[..self.definition.inputs.len()].iter().map(|it| it.port.clone());
-        let (inputs, ports) = (inputs.collect(), named.iter().map(output).collect());
+        let (inputs, ports) = (inputs.collect(), named.iter().enumerate().map(output).collect());
         let signature = Arc::new(Signature { inputs, outputs: ports });
-        Ok(Graph { signature, steps: self.steps, values: self.values, outputs, streamed })
+        Ok(Graph { signature, steps: self.steps, values: self.values, outputs, refits, streamed })
     }
 
     fn count_uses(&mut self, outputs: &[ValueId], streamed: Scope) {
@@ -260,6 +301,7 @@ fn port_called<'a>(ports: &'a [Port], role: &str, name: &str) -> Result<&'a Port
 }
 
 fn new_step(name: &str, work: Work, inputs: Vec<(String, ValueId)>) -> Step {
-    let (scope, outputs, condition, otherwise, cache, borrowed) = Default::default();
-    Step { name: name.into(), work, scope, inputs, outputs, condition, otherwise, cache, borrowed }
+    let (scope, refits, outputs, condition, otherwise, cache, borrowed) = Default::default();
+    let name = name.into();
+    Step { name, work, scope, inputs, refits, outputs, condition, otherwise, cache, borrowed }
 }

@@ -6,5 +6,5 @@ mod outline;
 #[cfg(test)]
 mod tests;
 
-pub use self::bind::bind;
+pub use self::bind::{bind, bind_listed};
 pub use self::outline::check_nesting;

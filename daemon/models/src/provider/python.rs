@@ -5,16 +5,19 @@ use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use itertools::Itertools;
+use pillion_memory::device::Description;
 use pillion_protocol::{Result, error, fail};
-use pillion_repository::Listing;
 use pillion_repository::proto::instance_group::Kind;
 use pillion_repository::proto::{self, ModelConfig};
+use pillion_repository::{Listing, with_defaults};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::launch::{Launcher, Processes};
 use crate::gpus;
 
+const ONLY_ON_THE_HOST: &str = "FORCE_CPU_ONLY_INPUT_TENSORS";
 const INSTANCES: usize = 64;
 const REPORT_BYTES: u64 = 1 << 20;
 /// The kernel takes no longer variable.
@@ -25,14 +28,23 @@ const START: &str = "import sys; sys.path[:] = filter(None, sys.path); import ru
 
 /// No process offers the model before this is dropped.
 pub struct Reports {
+    written: ModelConfig,
     python: PathBuf,
     pipes: Vec<PipeReader>,
+}
+
+struct Place {
+    /// Its name.
+    instance: String,
+    kind: Kind,
+    gpu: Option<i32>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Report {
-    Config(serde_json::Value),
+    /// The fields of its configuration that `auto_complete_config` may change.
+    Config(serde_json::Map<String, serde_json::Value>),
     Error(String),
 }
 
@@ -47,16 +59,21 @@ pub fn start(
         None => launcher.python(),
     };
     let (mut commands, mut pipes) = (Vec::new(), Vec::new());
-    for (instance, gpu) in places(&listing.config)?.into_iter().enumerate() {
+    let config = with_defaults(listing.config.clone(), &gpus_for(&listing.config));
+    let places = places(&config)?;
+    let inputs_on = gpu_of_inputs(&config, &places);
+    for Place { instance, kind, gpu } in places {
         let task = json!({
             "offer": name,
             "name": listing.name,
             "version": listing.version,
             "folder": listing.folder().to_string_lossy(),
             "file": file.to_string_lossy(),
-            "config": proto::to_json(&listing.config),
-            "kind": if gpu.is_some() { "GPU" } else { "CPU" },
+            "config": proto::to_json(&config),
+            "kind": kind.as_str_name().trim_start_matches("KIND_"),
             "device_id": gpu.unwrap_or(0),
+            "gpu_api": gpu.and_then(describe).map(|it| it.api.name()),
+            "inputs_on": inputs_on,
             "instance": instance,
             "cache_bytes": listing.cache_bytes,
         });
@@ -71,7 +88,7 @@ pub fn start(
         commands.push(command);
         pipes.push(reader);
     }
-    Ok((launcher.keep(name, commands), Reports { python, pipes }))
+    Ok((launcher.keep(name, commands), Reports { written: listing.config.clone(), python, pipes }))
 }
 
 fn environment(written: &str, folder: &Path) -> Result<PathBuf> {
@@ -84,39 +101,67 @@ fn environment(written: &str, folder: &Path) -> Result<PathBuf> {
     })
 }
 
-/// For each instance, its GPU. As in Triton, a group that is not for the CPU is on every GPU.
-fn places(config: &ModelConfig) -> Result<Vec<Option<usize>>> {
-    let (mut places, only) = (Vec::new(), [Default::default()]);
-    for group in if config.instance_group.is_empty() { &only } else { &config.instance_group[..] } {
-        let gpus = match group.kind() {
-            Kind::Cpu | Kind::Model => &[],
-            Kind::Gpu | Kind::Auto => gpus::of_any_api().unwrap_or_default(),
-        };
-        let gpus = gpus.iter().map(|gpu| Some(gpu.description().ordinal));
-        let devices: Vec<_> = gpus.clone().chain((gpus.len() == 0).then_some(None)).collect();
-        if group.kind() == Kind::Gpu && devices == [None] {
-            fail!(
+/// As in Triton, a group that is not for the CPU is on every GPU. This may load a driver.
+pub fn gpus_for(config: &ModelConfig) -> Vec<usize> {
+    let groups = &config.instance_group;
+    if !groups.is_empty() && groups.iter().all(|it| matches!(it.kind(), Kind::Cpu | Kind::Model)) {
+        return Vec::new();
+    }
+    gpus::of_any_api().unwrap_or_default().iter().map(|gpu| gpu.description().ordinal).collect()
+}
+
+/// `config` must have its defaults.
+fn places(config: &ModelConfig) -> Result<Vec<Place>> {
+    let mut places = Vec::new();
+    for group in &config.instance_group {
+        let devices = match group.kind() {
+            Kind::Gpu if group.gpus.is_empty() => fail!(
                 ModelError,
                 "`instance_group` asks for a GPU, and the daemon has none; use KIND_CPU"
-            );
-        }
-        places.extend(devices.repeat((group.count.max(1) as usize).min(INSTANCES + 1)));
-        if places.len() > INSTANCES {
-            fail!(ModelError, "a model.py has at most {INSTANCES} instances");
+            ),
+            Kind::Gpu => group.gpus.iter().copied().map(Some).collect(),
+            _ => vec![None],
+        };
+        for (number, gpu) in (0..group.count).cartesian_product(devices) {
+            if places.len() == INSTANCES {
+                fail!(ModelError, "a model.py has at most {INSTANCES} instances");
+            }
+            let instance = format!("{}_{number}", group.name);
+            places.push(Place { instance, kind: group.kind(), gpu });
         }
     }
     Ok(places)
 }
 
+/// By its name. All who offer one model must take their inputs on the same device.
+fn gpu_of_inputs(config: &ModelConfig, places: &[Place]) -> Option<String> {
+    config.parameters.get(ONLY_ON_THE_HOST).filter(|it| it.string_value == "no")?;
+    let Ok(ordinal) = places.iter().map(|place| place.gpu).all_equal_value() else {
+        tracing::warn!(
+            model = config.name,
+            "its inputs come on the host, as its instances are on several devices; name one in `gpus`"
+        );
+        return None;
+    };
+    describe(ordinal?).map(|gpu| format!("{}:{}", gpu.api.name(), gpu.pci))
+}
+
+fn describe(ordinal: i32) -> Option<&'static Description> {
+    let mut all = gpus::of_any_api().ok()?.iter().map(|gpu| gpu.description());
+    all.find(|it| Ok(it.ordinal) == ordinal.try_into())
+}
+
 impl Reports {
     /// Blocks until all have started. Gives the configuration as the model has completed it.
     pub fn read(&self) -> Result<ModelConfig> {
-        let mut completed = serde_json::Value::Null;
+        let mut completed = proto::to_json(&self.written);
         for pipe in &self.pipes {
             let mut line = String::new();
             let _ = BufReader::new(pipe.take(REPORT_BYTES)).read_line(&mut line);
-            completed = match serde_json::from_str(&line) {
-                Ok(Report::Config(config)) => config,
+            match serde_json::from_str(&line) {
+                Ok(Report::Config(fields)) => {
+                    fields.into_iter().for_each(|(key, value)| completed[key] = value)
+                }
                 Ok(Report::Error(message)) => fail!(ModelError, "{message}"),
                 Err(_) => fail!(
                     ModelError,
@@ -124,7 +169,7 @@ impl Reports {
                      package, and `python` in pillion.toml names another",
                     self.python
                 ),
-            };
+            }
         }
         proto::from_json(completed)
             .map_err(|cause| error!(ModelError, "`auto_complete_config`: {cause}"))

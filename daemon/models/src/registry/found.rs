@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pillion_protocol::{ModelInfo, Result, error, fail};
-use pillion_repository::{Metadata, ports};
+use pillion_repository::{Labels, Metadata, ports};
 use pillion_runtime::completions::Completions;
 use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::execute::PollGroup;
@@ -13,15 +13,39 @@ use pillion_tensor::signature::Signature;
 
 use super::served::{Body, Served};
 use super::table::{Table, step_hash};
+use crate::running::Configured;
 
 /// A model that stays loaded while this lives.
 #[derive(Clone, Copy)]
 pub struct Found<'a> {
     pub(super) served: &'a Served,
-    pub(super) table: &'a Table,
+    table: &'a Table,
+    /// Present if requests go through it.
+    configured: Option<&'a Configured>,
 }
 
 impl<'a> Found<'a> {
+    pub(super) fn new(served: &'a Served, table: &'a Table) -> Self {
+        Self { served, table, configured: None }
+    }
+
+    /// As Triton's clients and ensembles see it: with the tensors of its [`Metadata`].
+    pub fn as_configured(self) -> Self {
+        Self { configured: self.served.configured(), ..self }
+    }
+
+    /// Its own, or else those of the step that makes the output.
+    pub fn labels(&self, output: &str) -> Option<Labels> {
+        let of_step = || {
+            let graph = self.served.pipeline()?.graph();
+            let at = graph.signature.outputs.iter().position(|port| port.name == output)?;
+            let step = &graph.steps[graph.values[graph.outputs[at]].maker?];
+            let (name, _) = step.outputs.iter().find(|(_, value)| *value == graph.outputs[at])?;
+            self.step(step.model()?)?.labels(name)
+        };
+        self.served.listing().and_then(|it| it.labels.get(output).cloned()).or_else(of_step)
+    }
+
     pub fn metadata(&self) -> &Arc<Metadata> {
         self.served.metadata()
     }
@@ -78,7 +102,7 @@ impl<'a> Found<'a> {
     }
 
     fn step(&self, name: &str) -> Option<Self> {
-        Some(Self { served: self.table.find(name)?, ..*self })
+        Some(Self::new(self.table.find(name)?, self.table))
     }
 
     /// Where its requests start.
@@ -93,7 +117,7 @@ impl<'a> Found<'a> {
 
 impl Endpoint for Found<'_> {
     fn signature(&self) -> &Arc<Signature> {
-        self.served.signature()
+        self.configured.map_or(self.served.signature(), Configured::signature)
     }
 
     fn version(&self) -> u64 {
@@ -102,6 +126,10 @@ impl Endpoint for Found<'_> {
     }
 
     fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>> {
+        let request = match self.configured {
+            Some(configured) => configured.translate(request, self.served.signature(), done)?,
+            None => request,
+        };
         if self.served.info().streams
             && let Err(error) = self.check_stream(&request)
         {

@@ -9,5 +9,5 @@ pub mod served;
 pub mod table;
 
 pub use self::found::Found;
-pub use self::models::{ModelState, Models};
+pub use self::models::{AsConfigured, ModelState, Models};
 pub use self::providers::{LINGER, Offer};

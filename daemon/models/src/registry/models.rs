@@ -33,6 +33,9 @@ pub struct Models {
     pub(crate) tasks: mpsc::Sender<Task>,
 }
 
+/// Where an ensemble finds its steps: as [`Found::as_configured`] gives them.
+pub struct AsConfigured(pub Models);
+
 pub enum ModelState {
     Served(Arc<Metadata>),
     Loading,
@@ -71,7 +74,7 @@ impl Models {
         match table.model(name, Some(rights)) {
             Ok(_) if table.is_closed => fail!(Unavailable, "the daemon is stopping"),
             Ok(served) if [0, served.info().fingerprint].contains(&fingerprint) => {
-                self.lend(Found { served, table: &table }, action)
+                self.lend(Found::new(served, &table), action)
             }
             Err(error) if fingerprint == 0 || table.entry(name).is_some() => Err(error),
             _ => Err(replaced(name)),
@@ -228,6 +231,17 @@ impl Directory for Models {
         action: &mut dyn FnMut(&dyn Endpoint) -> Result<()>,
     ) -> Result<()> {
         let table = self.table.read();
-        self.lend(Found { served: table.model(model, None)?, table: &table }, |it| action(&it))
+        self.lend(Found::new(table.model(model, None)?, &table), |it| action(&it))
+    }
+}
+
+impl Directory for AsConfigured {
+    fn with_step(
+        &self,
+        model: &str,
+        action: &mut dyn FnMut(&dyn Endpoint) -> Result<()>,
+    ) -> Result<()> {
+        let table = self.0.table.read();
+        self.0.lend(Found::new(table.model(model, None)?, &table), |it| action(&it.as_configured()))
     }
 }

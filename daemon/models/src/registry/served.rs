@@ -14,7 +14,7 @@ use pillion_runtime::pipeline::{Interface, Pipeline};
 use pillion_runtime::provider::Provided;
 use pillion_tensor::signature::Signature;
 
-use crate::running::Model;
+use crate::running::{Configured, Model};
 
 pub struct Served {
     pub body: Body,
@@ -24,6 +24,8 @@ pub struct Served {
     pub version: u64,
     listing: Option<Arc<Listing>>,
     metadata: OnceLock<Arc<Metadata>>,
+    configured: OnceLock<Option<Configured>>,
+    devices: Arc<Devices>,
 }
 
 pub enum Body {
@@ -34,8 +36,10 @@ pub enum Body {
 
 impl Served {
     pub fn new(body: Body, cache: Option<ByteSize>, devices: &Arc<Devices>) -> Self {
-        let (cache, metadata) = (Cache::new(cache, devices), OnceLock::new());
-        let mut served = Self { body, is_swap: true, cache, version: 0, listing: None, metadata };
+        let (cache, devices) = (Cache::new(cache, devices), devices.clone());
+        let (version, listing, metadata, configured) = Default::default();
+        let mut served =
+            Self { body, is_swap: true, cache, version, listing, metadata, configured, devices };
         served.renew();
         served
     }
@@ -52,11 +56,22 @@ impl Served {
     }
 
     pub fn set_listing(&mut self, listing: Option<Arc<Listing>>) {
-        (self.listing, self.metadata) = (listing, OnceLock::new());
+        (self.listing, self.metadata, self.configured) =
+            (listing, OnceLock::new(), OnceLock::new());
     }
 
     pub fn metadata(&self) -> &Arc<Metadata> {
-        self.metadata.get_or_init(|| Arc::new(Metadata::new(self.info(), self.listing())))
+        self.metadata.get_or_init(|| {
+            let of_python = self.listing().map_or(&[][..], |listing| &listing.gpus);
+            let gpus = self.engine().map_or(of_python.into(), |model| model.status().devices);
+            Arc::new(Metadata::new(self.info(), self.listing()).with_defaults(&gpus))
+        })
+    }
+
+    /// `None` if its configuration shows it as it is.
+    pub fn configured(&self) -> Option<&Configured> {
+        let new = || Configured::new(self.metadata(), self.signature(), &self.devices);
+        self.configured.get_or_init(new).as_ref()
     }
 
     pub fn engine(&self) -> Option<&Model> {
@@ -81,6 +96,12 @@ impl Served {
 
     pub fn interface(&self) -> Interface {
         Interface::of(self.signature(), self.info().streams)
+    }
+
+    pub fn configured_interface(&self) -> Interface {
+        let signature = self.configured().map_or(self.signature(), Configured::signature);
+        let has_rows = self.metadata().batches_in_triton;
+        Interface { has_rows, ..Interface::of(signature, self.info().streams) }
     }
 
     pub fn definition(&self) -> Option<&Arc<Definition>> {

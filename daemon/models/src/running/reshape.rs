@@ -37,6 +37,16 @@ impl Reshaping {
         model: &Signature,
         devices: &Arc<Devices>,
     ) -> Result<Option<Arc<Self>>> {
+        Ok(Self::between(ports::inputs(config)?, ports::outputs(config)?, model, devices))
+    }
+
+    /// Likewise, for these of the model's tensors.
+    pub fn between(
+        inputs: Vec<Stated>,
+        outputs: Vec<Stated>,
+        model: &Signature,
+        devices: &Arc<Devices>,
+    ) -> Option<Arc<Self>> {
         let pair = |ports: &[Port], mut stated: Vec<Stated>| -> (Vec<_>, Vec<_>) {
             stated.retain(|it| it.outer != it.inner);
             let pair = |port: &Port| {
@@ -49,11 +59,11 @@ impl Reshaping {
             };
             ports.iter().map(pair).unzip()
         };
-        let (takes, inputs) = pair(&model.inputs, ports::inputs(config)?);
-        let (gives, outputs) = pair(&model.outputs, ports::outputs(config)?);
+        let (takes, inputs) = pair(&model.inputs, inputs);
+        let (gives, outputs) = pair(&model.outputs, outputs);
         let is_needed = inputs.iter().chain(&outputs).any(Option::is_some);
         let outer = Arc::new(Signature { inputs: takes, outputs: gives });
-        Ok(is_needed.then(|| Arc::new(Self { outer, inputs, outputs, devices: devices.clone() })))
+        is_needed.then(|| Arc::new(Self { outer, inputs, outputs, devices: devices.clone() }))
     }
 
     /// The request for `model` itself. `None` if `request` has failed.
@@ -99,6 +109,7 @@ impl Relay {
         for asked in &request.outputs {
             builder.output(&model.outputs[asked.index].name, None, None)?;
         }
+        builder.parameters = request.parameters.clone();
         let ticket = Ticket { is_pinned: true, ..request.ticket.derive(0) };
         builder.finish(self, ticket, request.urgency, 0, None)
     }

@@ -7,6 +7,8 @@ use pillion_protocol::Error;
 use pillion_tensor::about;
 use pillion_tensor::signature::{Port, Signature};
 
+use super::refit::Refit;
+
 /// The most that a pipeline has.
 pub const STEPS: usize = 256;
 
@@ -21,6 +23,8 @@ pub struct Interface {
     pub signature: Arc<Signature>,
     /// `None` for a pipeline that has a step whose model is not known.
     pub streams: Option<bool>,
+    /// Whether Triton takes its tensors' first axis for a batch's. Only ensembles ask.
+    pub has_rows: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -31,6 +35,8 @@ pub struct Graph {
     pub values: Vec<Value>,
     /// In the signature's order.
     pub outputs: Vec<ValueId>,
+    /// By output. Empty unless it is an ensemble.
+    pub refits: Vec<Option<Refit>>,
     /// Present if the pipeline streams.
     pub streamed: Scope,
 }
@@ -53,6 +59,8 @@ pub struct Step {
     pub scope: Scope,
     /// By the model's names. Of a step that collects, in the order of its outputs.
     pub inputs: Vec<(String, ValueId)>,
+    /// By input. Empty unless it is an ensemble's.
+    pub refits: Vec<Option<Refit>>,
     /// Those that anything uses.
     pub outputs: Vec<(String, ValueId)>,
     /// With the truth that it must have.
@@ -79,14 +87,14 @@ pub enum Work {
 
 impl Interface {
     pub fn of(signature: &Arc<Signature>, streams: bool) -> Self {
-        Self { signature: signature.clone(), streams: Some(streams) }
+        Self { signature: signature.clone(), streams: Some(streams), has_rows: false }
     }
 }
 
 impl Graph {
     pub fn interface(&self) -> Interface {
         let streams = self.steps.iter().all(Step::is_known).then_some(self.streamed.is_some());
-        Interface { signature: self.signature.clone(), streams }
+        Interface { signature: self.signature.clone(), streams, has_rows: false }
     }
 }
 

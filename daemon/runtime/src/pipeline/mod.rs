@@ -3,6 +3,7 @@
 
 pub mod flow;
 pub mod graph;
+mod refit;
 mod run;
 mod tally;
 mod tensors;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use pillion_protocol::ModelInfo;
 
 pub use self::graph::{Graph, Interface, in_step};
+pub use self::refit::Refit;
 use self::run::{Bound, Run};
 use self::tensors::Scratch;
 use crate::cache::Cache;

@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, Stats, error};
 use pillion_scheduler::Urgency;
-use pillion_tensor::{Copier, Few, Tensor};
+use pillion_tensor::{Copier, Few, Layout, Tensor};
 
 use super::flow::{Action, FAN_OUT, Flow, Place};
 use super::graph::{Graph, STEPS, StepId, ValueId, in_step};
+use super::refit::Refit;
 use super::tally::Tally;
 use super::tensors::{self, Scratch};
 use crate::cache::Cache;
@@ -22,7 +23,7 @@ use crate::execute::Devices;
 use crate::observe::Receipt;
 use crate::quota::Account;
 use crate::request::{
-    Answer, Control, Home, RequestBuilder, RequestKey, ResponseSink, Room, Shared, Ticket,
+    Answer, Asked, Control, Home, RequestBuilder, RequestKey, ResponseSink, Room, Shared, Ticket,
 };
 
 /// What a pipeline's requests in flight share, and keep if it is replaced.
@@ -149,7 +150,8 @@ impl Run {
         directory.with_step(step.model().unwrap_or_default(), &mut |model: &dyn Endpoint| {
             let mut builder = RequestBuilder::derived(model.signature());
             builder.parameters = self.request.parameters.clone();
-            for ((name, _), input) in step.inputs.iter().zip(&mut inputs) {
+            for (at, ((name, _), mut input)) in step.inputs.iter().zip(&mut inputs).enumerate() {
+                refit(&step.refits, at, &mut input.layout);
                 builder.tensor(name, input)?;
             }
             step.outputs.iter().try_for_each(|(name, _)| builder.output(name, None, None))?;
@@ -197,7 +199,11 @@ impl Run {
             value.filter(|&value| graph.streamed.is_none() && graph.values[value].uses == 1);
         let mut asked = self.request.outputs.iter().map(|asked| graph.outputs[asked.index]);
         match asked.position(|output| Some(output) == only_use) {
-            Some(at) => Ok(self.request.place(Room { at, ..room })?.data),
+            Some(at) => {
+                let mut layout = room.layout.clone();
+                refit(&graph.refits, self.request.outputs[at].index, &mut layout);
+                Ok(self.request.place(Room { at, layout: &layout, ..room })?.data)
+            }
             None => {
                 self.has_used_a_gpu.fetch_or(room.gpu.is_some(), Relaxed);
                 self.pipeline.scratch.take(room.gpu, room.size, &self.account)
@@ -206,9 +212,13 @@ impl Run {
     }
 
     fn deliver_outputs(&self, outputs: &[Option<Tensor>]) -> Result<()> {
-        let ports = &self.pipeline.graph.signature.outputs;
-        let asked = self.request.outputs.iter().map(|asked| {
-            outputs[asked.index].clone().map_or_else(|| tensors::empty(&ports[asked.index]), Ok)
+        let Graph { signature, refits, .. } = &*self.pipeline.graph;
+        let asked = self.request.outputs.iter().map(|&Asked { index, .. }| {
+            let Some(mut output) = outputs[index].clone() else {
+                return tensors::empty(&signature.outputs[index]);
+            };
+            refit(refits, index, &mut output.layout);
+            Ok(output)
         });
         let copied = self.request.deliver_all(&asked.collect::<Result<Few<_>>>()?)?;
         let (mut stats, compute_us, steps) = self.state.lock().tally.take();
@@ -252,6 +262,10 @@ impl Run {
         let connection = self.request.urgency.owner.connection();
         self.pipeline.devices.cancel(connection, RequestKey::new(self, None), done);
     }
+}
+
+fn refit(refits: &[Option<Refit>], at: usize, layout: &mut Layout) {
+    refits.get(at).into_iter().flatten().for_each(|refit| refit.apply(layout));
 }
 
 fn place(ticket: Ticket) -> Place {
