@@ -1,8 +1,12 @@
 //! What a model takes and gives.
 
 use pillion_protocol::{DType, ModelInfo, Result, TensorSpec, fail, limits, wire};
+use serde::{Deserialize, Serialize};
 
-use super::Layout;
+use super::{Layout, Tensor};
+
+/// The most bytes of an input with no batch axis that are compared with other requests'.
+pub const COMPARED_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Signature {
@@ -24,6 +28,34 @@ pub struct Port {
     pub indexes: Vec<IndexedAxis>,
     /// The largest magnitude in it that the engine computes with exactly, if there is one.
     pub exact_up_to: Option<u64>,
+    pub batch_axis: BatchAxis,
+    /// It is a scalar input, for which the shape `[1]` gives the same answers.
+    pub may_have_an_axis: bool,
+}
+
+/// Where a tensor has its rows. It is the first axis unless the check at load has found otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BatchAxis {
+    At(usize),
+    /// All the requests of a batch have the same values in it.
+    Absent,
+}
+
+impl Default for BatchAxis {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
+impl BatchAxis {
+    pub const FIRST: Self = Self::At(0);
+
+    pub fn get(self) -> Option<usize> {
+        match self {
+            Self::At(axis) => Some(axis),
+            Self::Absent => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +99,19 @@ impl Port {
     /// Whether the daemon reads its values.
     pub fn is_checked(&self) -> bool {
         self.private || !self.indexes.is_empty() || self.exact_up_to.is_some()
+    }
+
+    /// Whether so many bytes of it decide which requests share a batch, and so must not change.
+    pub fn is_compared(&self, len: usize) -> bool {
+        self.batch_axis == BatchAxis::Absent && len <= COMPARED_BYTES
+    }
+
+    pub fn rows(&self, layout: &Layout) -> Option<usize> {
+        layout.shape.get(self.batch_axis.get()?).copied()
+    }
+
+    pub fn with_rows(&self, layout: &Layout, rows: usize) -> Layout {
+        self.batch_axis.get().map_or_else(|| layout.clone(), |axis| layout.with_axis(axis, rows))
     }
 
     pub fn is_free(&self, axis: usize) -> bool {
@@ -131,6 +176,21 @@ impl Signature {
         info.outputs = self.outputs.iter().map(Port::spec).collect();
         info.fingerprint = fingerprint(blake3::hash(content.as_bytes()).as_bytes());
         info
+    }
+
+    /// Those of the first input that has a batch axis.
+    pub fn rows<'a>(&self, inputs: impl IntoIterator<Item = &'a Layout>) -> Option<usize> {
+        let mut inputs = self.inputs.iter().zip(inputs);
+        let (port, layout) = inputs.find(|(port, _)| port.batch_axis != BatchAxis::Absent)?;
+        port.rows(layout)
+    }
+
+    /// Those of `inputs` that have no batch axis, each with its port.
+    pub fn unbatched<'a>(
+        &'a self,
+        inputs: &'a [Tensor],
+    ) -> impl Iterator<Item = (&'a Port, &'a Tensor)> {
+        self.inputs.iter().zip(inputs).filter(|(port, _)| port.batch_axis == BatchAxis::Absent)
     }
 
     /// Each named axis of the inputs: its name, its input, and its length in `layouts`.

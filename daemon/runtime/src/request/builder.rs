@@ -148,13 +148,17 @@ impl<'a> RequestBuilder<'a> {
         Ok(Shared(owner))
     }
 
-    fn admit(&mut self, index: usize, layout: Layout, data: Data<'_>) -> Result<Tensor> {
+    fn admit(&mut self, index: usize, mut layout: Layout, data: Data<'_>) -> Result<Tensor> {
         let port = &self.signature.inputs[index];
         let len = match &data {
             Data::Shared(span) => span.len(),
             Data::Inline(bytes) => bytes.len(),
         };
+        if port.may_have_an_axis && layout.shape[..] == [1] {
+            layout.shape.clear();
+        }
         port.check(&layout)?;
+        let is_private = port.private || port.is_compared(len) || layout.dtype == DType::Bytes;
         shape::check_len(layout.dtype, &layout.shape, len)?;
         if let Data::Shared(span) = &data {
             check_alignment(span, layout.dtype)?;
@@ -171,7 +175,7 @@ impl<'a> RequestBuilder<'a> {
                 self.reserve(if port.is_checked() { len } else { 0 })?;
                 span
             }
-            Data::Shared(span) if !port.private && layout.dtype != DType::Bytes => span,
+            Data::Shared(span) if !is_private => span,
             Data::Shared(span) => {
                 self.reserve(len)?;
                 let copy = span.to_private().map_err(memory_error)?;

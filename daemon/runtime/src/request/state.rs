@@ -119,7 +119,12 @@ impl Request {
     }
 
     pub fn rows(&self) -> Option<usize> {
-        self.inputs.first()?.layout.rows()
+        self.signature.rows(self.inputs.iter().map(|input| &input.layout))
+    }
+
+    /// A request without rows counts as one.
+    fn rows_to_serve(&self) -> usize {
+        self.rows().unwrap_or(1).max(1)
     }
 
     /// The GPU that holds its largest input, or else a place for an output.
@@ -232,7 +237,7 @@ impl Request {
 
     pub fn record(&self, served: Served) {
         let State { stats, rows_left, own_compute_us, .. } = &mut *self.state.lock();
-        if *rows_left == rows_to_serve(&self.inputs) {
+        if *rows_left == self.rows_to_serve() {
             stats.queue_us = micros(served.started.duration_since(self.urgency.arrived));
             stats.batch_reason = served.reason;
         }
@@ -283,9 +288,9 @@ impl Request {
         self.sink.admit(ticket)?;
         (self.ticket, self.urgency) = (ticket, urgency);
         (self.pool, self.is_owed) = (pool.cloned(), true);
-        let state = self.state.get_mut();
+        let (rows, state) = (self.rows_to_serve(), self.state.get_mut());
         state.placed.resize_with(self.outputs.len(), || None);
-        (state.rows_left, state.own_compute_us) = (rows_to_serve(&self.inputs), 0.0);
+        (state.rows_left, state.own_compute_us) = (rows, 0.0);
         state.stats = Stats::default();
         state.stats.bytes_copied = ticket.private_bytes as u64;
         Ok(())
@@ -376,11 +381,6 @@ impl Drop for Request {
 
 fn lost() -> Error {
     error!(Unavailable, "the daemon lost the request; its log says why")
-}
-
-/// A request without rows counts as one.
-fn rows_to_serve(inputs: &[Tensor]) -> usize {
-    inputs.first().and_then(|input| input.layout.rows()).unwrap_or(1).max(1)
 }
 
 fn micros(duration: Duration) -> f64 {
