@@ -1,4 +1,4 @@
-"""Seeded random graphs on one input, whose rows are anywhere and may or may not be kept apart."""
+"""Seeded random graphs, whose rows are anywhere and may or may not be kept apart."""
 
 import numpy as np
 import onnx
@@ -11,9 +11,33 @@ FIRST, LAST = -(2**63), 2**63 - 1
 class Graph:
     """Each value goes with an array of its shape in a sample run, so that most steps are valid."""
 
-    def __init__(self, random, sample):
+    def __init__(self, random, rows, length):
         self.random, self.nodes, self.weights = random, [], []
-        self.values = [("x", sample.shape)]
+        self.lengths = {"N": rows, "L": length, "M": random.choice([2, 3, 4])}
+        # By name, each input's type and declared shape.
+        self.inputs, self.values = {}, []
+        self.values.append(
+            self.input(random.choice([["N", "L", 4], random.sample(["N", "L", 4], 3)]))
+        )
+
+    def input(self, declared, dtype=np.float32):
+        name = f"x{len(self.inputs) or ''}"
+        self.inputs[name] = np.dtype(dtype), declared
+        return name, [self.lengths.get(axis, axis) for axis in declared]
+
+    def meant_axes(self):
+        return [shape.index("N") if "N" in shape else None for _, shape in self.inputs.values()]
+
+    def feeds(self, numbers, rows, length):
+        """An integer is one of those that mean something else to `Reshape`, or a length."""
+        lengths, feeds = {**self.lengths, "N": rows, "L": length}, {}
+        for name, (dtype, declared) in self.inputs.items():
+            shape = [lengths.get(axis, axis) for axis in declared]
+            values = (
+                numbers.normal(size=shape) if dtype.kind == "f" else numbers.integers(-1, 5, shape)
+            )
+            feeds[name] = np.asarray(values, dtype)
+        return feeds
 
     def constant(self, value, dtype=np.int64):
         name = f"k{len(self.weights)}"
@@ -41,14 +65,19 @@ class Graph:
         if (made := step(self, name, list(shape))) and 0 < np.prod(made[1]) <= LARGEST:
             self.values += [made] if 0 < len(made[1]) <= 5 else []
 
-    def model(self, first_axis):
-        """Its output has that axis of the last value in front."""
-        name, shape = self.values[-1]
-        order = [first_axis, *(axis for axis in range(len(shape)) if axis != first_axis)]
-        last = helper.make_node("Transpose", [name], ["y"], perm=order)
-        x = helper.make_tensor_value_info("x", 1, ["N", "L", 4])
+    def model(self):
+        last = helper.make_node("Identity", [self.values[-1][0]], ["y"])
+        has_names = self.random.random() < 0.7
+        inputs = [
+            helper.make_tensor_value_info(
+                name,
+                helper.np_dtype_to_tensor_dtype(dtype),
+                [axis if has_names or axis not in self.lengths else None for axis in declared],
+            )
+            for name, (dtype, declared) in self.inputs.items()
+        ]
         y = helper.make_tensor_value_info("y", 1, None)
-        graph = helper.make_graph([*self.nodes, last], "g", [x], [y], self.weights)
+        graph = helper.make_graph([*self.nodes, last], "g", inputs, [y], self.weights)
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
@@ -108,6 +137,31 @@ def combine(g, x, shape):
 
 def add_weight(g, x, shape):
     return g.op("Add", x, g.weight(*(g.random.choice([1, 1, it]) for it in shape))), shape
+
+
+def add_state(g, x, shape):
+    """A further input with rows, on an axis that may or may not be where `x` has them."""
+    at = g.axis(shape)
+    if shape[at] == g.lengths["N"]:
+        order = g.random.sample(range(len(shape)), len(shape))
+        declared = ["N" if axis == at else g.random.choice([1, int(shape[axis])]) for axis in order]
+        state = g.op("Transpose", g.input(declared)[0], perm=np.argsort(order).tolist())
+        return g.op("Add", x, state), shape
+
+
+def scale(g, x, shape):
+    return g.op("Mul", x, g.input(g.random.choice([[], [1], [int(shape[-1])]]))[0]), shape
+
+
+def look_up(g, x, shape):
+    table, (_, columns) = g.input([int(shape[-1]), "M"])
+    return g.op("MatMul", x, table), [*shape[:-1], columns]
+
+
+def reshape_as_told(g, x, shape):
+    lengths = [g.length(x, axis) for axis in range(len(shape))]
+    lengths[g.axis(shape)] = g.input([1], np.int64)[0]
+    return g.op("Reshape", x, g.op("Concat", *lengths, axis=0)), shape
 
 
 def add_length(g, x, shape):
@@ -213,8 +267,9 @@ def in_a_subgraph(g, x, shape):
             key: helper.make_graph([node], key, [], [info(node.output[0], 1, None)])
             for key, node in nodes.items()
         }
-        is_long = g.op("Greater", g.length(x, g.axis(shape)), g.constant([2]))
-        return g.op("If", is_long, **branches), shape
+        is_told = g.random.random() < 0.5
+        number = g.input([], np.int64)[0] if is_told else g.length(x, g.axis(shape))
+        return g.op("If", g.op("Greater", number, g.constant([2])), **branches), shape
     # The second iteration works on another axis than the first.
     swap = [1, 0, *range(2, len(shape))] if len(shape) > 1 else [0]
     order = g.random.choice([swap, list(range(len(shape)))])
@@ -234,4 +289,5 @@ STEPS = [
     *[transpose, merge, divide, reshape_as, combine] * 3,
     *[flatten, unsqueeze, add_weight, add_length, add_places, gather_places, gather_flat],
     *[along, along, reduce, cut, pad, double, spread, multiply, pool, in_a_subgraph],
+    *[add_state, add_state, scale, look_up, reshape_as_told, in_a_subgraph],
 ]

@@ -57,21 +57,31 @@ UNBATCHED = {
         "(float[N,4] x) => (bool[N,4] y) { y = Greater(x, thousand) }",
         "cannot tell",
     ),
-    "rows last": ("(float[N,4] x) => (float[A,B] y) { y = Transpose(x) }", "no batch axis"),
+    "rows in one axis with others": (
+        "(float[N,4] x) => (float[1,A] y) { y = Flatten<axis=0>(x) }",
+        "no batch axis",
+    ),
+    "no rows in the answer": (
+        "(float[N,L] x) => (int64[1] y) { y = Shape<start=2>(x) }",
+        "no output has",
+    ),
     "rows by rows": (
         "(float[N,4] x) => (float[N,N] y) { t = Transpose(x)  y = MatMul(x, t) }",
         "MatMul works across the rows",
     ),
     "fixed batch": ("(float[2,4] x) => (float[2,4] y) { y = Relu(x) }", "free batch axis"),
-    "one row in only one input": (
-        "(float[N,4] x, float[1,4] k) => (float[N,4] y) { y = Mul(x, k) }",
-        "free batch axis",
-    ),
+    "an answer of one row": ("(float[N,4] x) => (float[1,4] y) { y = Relu(x) }", "free batch axis"),
     "one row, centred": (
         f"(float[1,4] x) => (float[1,4] y) {{ {ACROSS}  y = Add(x, mean) }}",
         "dynamic_shapes",
     ),
-    "scalar input": ("(float[N,4] x, float k) => (float[N,4] y) { y = Mul(x, k) }", "scalar"),
+    "only a scalar": ("(float k) => (float y) { y = Neg(k) }", "scalar"),
+    "mixed in one branch": (
+        """(float[N,4] x, bool k) => (float[N,4] y) { y = If(k) <
+            then_branch = a () => (float[N,4] b) { b = Neg(x) },
+            else_branch = c () => (float[N,4] d) { d = Softmax<axis=0>(x) }> }""",
+        "Softmax works",
+    ),
     "no probe size fits": (
         "(float[N,L] x) => (float[N,1] y) { y = MatMul(x, odd) }",
         "cannot tell",

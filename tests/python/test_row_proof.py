@@ -1,5 +1,7 @@
 """The proof that rows are kept apart, against running each row alone."""
 
+import collections
+import itertools
 import os
 import random
 import subprocess
@@ -35,32 +37,51 @@ def verdicts(folder, models):
     return verdicts_on_files(paths)
 
 
-def rows_are_kept_apart(model, feeds):
-    """None if ONNX Runtime cannot run the batch."""
+def batch_axes(verdict):
+    """Those of the inputs and then of the outputs, with None for one that has no rows."""
+    return [None if it == "-" else int(it) for it in verdict.partition(" along ")[2].split()]
+
+
+def rows_are_kept_apart(model, feeds, axes=()):
+    """None if ONNX Runtime cannot run the batch. An axis that is not given is the first."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    axes = itertools.chain(axes, itertools.repeat(0))
+    of_input = dict(zip(feeds, axes, strict=False))
+    counts = {feeds[name].shape[axis] for name, axis in of_input.items() if axis is not None}
+    if len(counts) > 1:
+        return None
+    (rows,) = counts
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         together = session.run(None, feeds)
     except Exception:
         return None
-    rows = len(next(iter(feeds.values())))
+    # The proof takes no computed length to be 0.
+    if any(output.size == 0 for output in together):
+        return None
+
+    def row(array, axis, at):
+        return array if axis is None else array.take([at], axis)
+
     try:
         alone = [
-            session.run(None, {k: v[at : at + 1] for k, v in feeds.items()}) for at in range(rows)
+            session.run(None, {k: row(v, of_input[k], at) for k, v in feeds.items()})
+            for at in range(rows)
         ]
     except Exception:
         return False
-    for output, *pieces in zip(together, *alone, strict=True):
-        if output.shape[:1] != (rows,) or any(it.shape != (1, *output.shape[1:]) for it in pieces):
+    for output, axis, *pieces in zip(together, axes, *alone, strict=False):
+        if axis is not None and output.shape[axis : axis + 1] != (rows,):
             return False
         tolerance = 1e-2 if output.dtype == np.float16 else 1e-4
-        is_close = np.allclose(
-            output.astype(float), np.concatenate(pieces).astype(float), tolerance, tolerance, True
-        )
-        if not is_close:
-            return False
+        for at, piece in enumerate(pieces):
+            own = row(output, axis, at).astype(float)
+            if own.shape != piece.shape or not np.allclose(
+                own, piece.astype(float), tolerance, tolerance, True
+            ):
+                return False
     return True
 
 
@@ -68,30 +89,34 @@ def test_no_random_graph_that_mixes_its_rows_is_proven_and_most_others_are(tmp_p
     draw, numbers, cases = random.Random(1), np.random.default_rng(1), []
     for _ in range(GRAPHS):
         # Equal lengths let a step take one axis for another.
-        sample = numbers.normal(size=(draw.choice([2, 3, 4]), draw.choice([2, 3, 4]), 4))
-        graph = Graph(draw, sample)
+        lengths = draw.choice([2, 3, 4]), draw.choice([2, 3, 4])
+        graph = Graph(draw, *lengths)
         for _ in range(draw.randrange(2, 9)):
             graph.grow()
-        axes = [at for at, length in enumerate(graph.values[-1][1]) if length == len(sample)]
-        cases += [(graph.model(axis), sample) for axis in axes]
+        cases.append((graph, graph.model(), lengths))
 
     proven = missed = refused = 0
-    found = verdicts(tmp_path, [model for model, _ in cases])
-    for at, ((model, sample), verdict) in enumerate(zip(cases, found, strict=True)):
-        is_proven = verdict.startswith("proven")
-        if not is_proven and at % 4:
-            continue
-        samples = [sample, numbers.normal(size=(9, 1, 4)), numbers.normal(size=(6, 5, 4))]
-        truths = [rows_are_kept_apart(model, {"x": x.astype(np.float32)}) for x in samples]
-        assert not (is_proven and False in truths), onnx.printer.to_text(model)
-        proven += is_proven and True in truths
-        missed += 4 * (not is_proven and all(truths))
-        refused += 4 * (False in truths)
-    print(f"of {len(cases)}: {proven} proven, about {missed} missed and {refused} rightly refused")
-    assert proven > GRAPHS / 5 and refused > GRAPHS / 5 and missed < proven / 4
+    kinds = collections.Counter()
+    found = verdicts(tmp_path, [model for _, model, _ in cases])
+    for at, ((graph, model, lengths), verdict) in enumerate(zip(cases, found, strict=True)):
+        samples = [graph.feeds(numbers, *it) for it in [lengths, (9, 1), (1, 9), (6, 5)]]
+        if verdict.startswith("proven"):
+            axes = batch_axes(verdict)
+            truths = [rows_are_kept_apart(model, feeds, axes) for feeds in samples]
+            assert False not in truths, f"{verdict}\n{onnx.printer.to_text(model)}"
+            proven += True in truths
+            kinds.update({*axes} if True in truths else ())
+        elif at % 4 == 0:
+            ways = [[*graph.meant_axes(), axis] for axis in range(len(graph.values[-1][1]))]
+            truths = [[rows_are_kept_apart(model, it, way) for it in samples] for way in ways]
+            missed += 4 * any(map(all, truths))
+            refused += 4 * all(False in it for it in truths)
+    print(f"{proven} proven ({kinds}), about {missed} missed and {refused} rightly refused")
+    assert proven > GRAPHS / 5 and refused > GRAPHS / 10 and missed < proven / 4
+    assert all(kinds[axis] > GRAPHS / 20 for axis in [0, 1, 2, None])
 
 
-def with_rows(case, feeds, batched, axis, output, output_axis):
+def with_rows(case, feeds, batched, axis, output):
     """The case with its rows on that axis of those inputs, and the other inputs as weights."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
@@ -110,9 +135,8 @@ def with_rows(case, feeds, batched, axis, output, output_axis):
             helper.make_tensor_value_info(f"{name}_rows", kind, ["N", *rows.shape[1:]])
         )
         graph.node.append(swap(f"{name}_rows", name, array.ndim, axis))
-    name, rank = output
-    graph.node.extend([*nodes, swap(name, "answer_rows", rank, output_axis)])
-    graph.output.add(name="answer_rows")
+    graph.node.extend(nodes)
+    graph.output.add(name=output)
     return model, [{name: both[at] for name, both in new_feeds.items()} for at in range(2)]
 
 
@@ -134,11 +158,8 @@ def variants(case):
     for axis, rows in enumerate(first.shape):
         alike = [name for name, array in feeds.items() if array.shape[axis : axis + 1] == (rows,)]
         for batched in sorted({tuple(alike[:count]) for count in (1, 2, len(alike))}):
-            for port, array in zip(graph.output, arrays[len(feeds) :], strict=False):
-                for output_axis in range(array.ndim):
-                    yield with_rows(
-                        case, feeds, batched, axis, (port.name, array.ndim), output_axis
-                    )
+            for port in graph.output:
+                yield with_rows(case, feeds, batched, axis, port.name)
 
 
 def test_no_operator_case_that_mixes_its_rows_is_proven(tmp_path, request):
@@ -154,7 +175,7 @@ def test_no_operator_case_that_mixes_its_rows_is_proven(tmp_path, request):
     operators, wrong = set(), []
     for (name, model, batches), verdict in zip(tried, found, strict=True):
         if verdict.startswith("proven"):
-            truths = [rows_are_kept_apart(model, feeds) for feeds in batches]
+            truths = [rows_are_kept_apart(model, feeds, batch_axes(verdict)) for feeds in batches]
             wrong += [f"{name}: {onnx.printer.to_text(model.graph)[:600]}"] * (False in truths)
             operators |= {node.op_type for node in model.graph.node if True in truths}
     print(f"{len(operators)} operators are proven and right, in {len(tried)} variants")
@@ -189,7 +210,10 @@ COORDINATES = """(float[N,4] x) => (float[N,1] y)
     points = Concat<axis=-1>({})  y = GatherND(x, points) }}"""
 TEXTS = {
     "function": (f"{ROWS} {{ y = own.Shares<over=2>(x) }} {FUNCTION}", "proven []"),
-    "function over rows": (f"{ROWS} {{ y = own.Shares<over=0>(x) }} {FUNCTION}", "mixes Softmax"),
+    "function over the first axis": (
+        f"{ROWS} {{ y = own.Shares<over=0>(x) }} {FUNCTION}",
+        "proven [] along 1 1",
+    ),
     "scan": (ROWS + SCAN.format(1), "proven []"),
     "scan over rows": (ROWS + SCAN.format(0), "mixes Softmax"),
     "contrib": (
@@ -197,10 +221,15 @@ TEXTS = {
         "  y = com.microsoft.SkipLayerNormalization(a, x, w) }",
         "proven []",
     ),
-    "contrib over rows": (
+    "contrib over the first axis": (
         f"{ROWS} {{ a = Transpose<perm=[1, 0, 2]>(x)"
         "  b = com.microsoft.MultiHeadAttention<num_heads=2>(a, a, a)"
         "  y = Transpose<perm=[1, 0, 2]>(b) }",
+        "proven [] along 1 1",
+    ),
+    "attention over all rows": (
+        "(float[N,3,4] x) => (float[?,?,4] y) { a = Transpose<perm=[1, 0, 2]>(x)"
+        "  y = com.microsoft.MultiHeadAttention<num_heads=2>(a, a, a) }",
         "mixes com.microsoft.MultiHeadAttention",
     ),
     "attention": (
@@ -222,19 +251,22 @@ TEXTS = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_functions_subgraphs_and_other_domains(tmp_path, name):
     model, expected = text_model(TEXTS[name][0]), TEXTS[name][1]
-    assert verdicts(tmp_path, [model])[0].startswith(expected)
+    (verdict,) = verdicts(tmp_path, [model])
+    assert verdict.startswith(expected)
     numbers = np.random.default_rng(1)
     shapes = {
         it.name: [axis.dim_value or 4 for axis in it.type.tensor_type.shape.dim]
         for it in model.graph.input
     }
     feeds = {name: numbers.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    assert rows_are_kept_apart(model, feeds) is expected.startswith("proven")
+    assert rows_are_kept_apart(model, feeds, batch_axes(verdict)) is expected.startswith("proven")
+    assert rows_are_kept_apart(model, feeds) is (set(batch_axes(verdict)) == {0})
 
 
 def test_the_trained_models_are_proven():
     paths = [FIXTURES / f"{name}.onnx" for name in ["minilm", "ocr_cls", "ocr_det", "ocr_rec"]]
-    assert verdicts_on_files(paths) == ["proven []"] * len(paths)
+    for verdict in verdicts_on_files(paths):
+        assert verdict.startswith("proven []") and set(batch_axes(verdict)) == {0}
 
 
 @pytest.mark.skipif(not EXPORTS.exists(), reason="needs PyTorch: `make test-exports`")

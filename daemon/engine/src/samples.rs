@@ -1,7 +1,7 @@
 //! Made-up inputs for a model that we know only by its signature.
 
 use pillion_protocol::{DType, Result};
-use pillion_tensor::signature::{IndexedAxis, Signature};
+use pillion_tensor::signature::{IndexedAxis, Port, Signature};
 use pillion_tensor::{Layout, Tensor, memory_error, values};
 
 /// For free axes, in the order tried. Image models often need a multiple of 32, or one exact size.
@@ -54,9 +54,12 @@ pub fn for_answers(layouts: &[Layout]) -> [Distribution; 3] {
 /// Shapes of one row that the model may accept, the likeliest first.
 pub fn one_row_layouts(signature: &Signature) -> Vec<Vec<Layout>> {
     let with_length = |length: usize| {
-        let free = |axis, _: Option<&str>| Some(if axis == 0 { 1 } else { length });
-        let layouts: Vec<_> =
-            signature.inputs.iter().map(|port| port.layout(free)).collect::<Option<_>>()?;
+        let one_row = |port: &Port| {
+            port.layout(|axis, _| {
+                Some(if port.batch_axis.get() == Some(axis) { 1 } else { length })
+            })
+        };
+        let layouts: Vec<_> = signature.inputs.iter().map(one_row).collect::<Option<_>>()?;
         let bytes: usize = layouts.iter().map(|layout| layout.size().ok()).sum::<Option<_>>()?;
         (bytes <= ROW_BYTES).then_some(layouts)
     };

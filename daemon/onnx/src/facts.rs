@@ -1,5 +1,6 @@
 //! What an ONNX file says about its model, read without an engine.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use bytes::Bytes;
@@ -7,6 +8,7 @@ use pillion_protocol::{Result, fail, limits};
 use pillion_tensor::signature::{Axis, Port, Signature};
 
 use crate::graph::Graph;
+use crate::scalars::Readers;
 use crate::weights::{self, ExternalData};
 use crate::{private_tensors, proto, wire};
 
@@ -50,6 +52,10 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
     let is_passed = |&at: &usize| !graph.producers.contains_key(&*signature.outputs[at].name);
     let passed_through = (0..signature.outputs.len()).filter(is_passed).collect();
     private_tensors::mark(&graph, &mut signature, &passed_through);
+    let readers = LazyCell::new(|| Readers::new(&graph));
+    for port in signature.inputs.iter_mut().filter(|port| port.shape.as_deref() == Some(&[])) {
+        port.may_have_an_axis = readers.only_decides(&port.name);
+    }
     Ok(Facts {
         signature,
         passed_through,

@@ -1,6 +1,6 @@
 //! Rewrites a model that was exported for one row, so that it may take several.
 //!
-//! The result is only a guess: `rows::prove` decides whether it is the same model.
+//! The result is only a guess: `rows::prove_first_axes` decides whether it is the same model.
 
 use std::collections::{HashMap, HashSet};
 

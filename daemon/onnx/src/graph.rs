@@ -64,6 +64,25 @@ impl<'a> Graph<'a> {
         weights.any(|weights| weights.dtype() == Some(DType::Float16))
     }
 
+    /// Of all its graphs, but for those whose name is given to several values.
+    pub fn constants(&self) -> HashMap<&'a str, &'a proto::Tensor> {
+        let mut all = HashMap::new();
+        let mut add = |name: &'a str, tensor| {
+            _ = all.entry(name).and_modify(|it| *it = None).or_insert(tensor)
+        };
+        for graph in &self.graphs {
+            graph.initializers.iter().for_each(|it| add(&it.name, Some(it)));
+            graph.sparse_values().for_each(|it| add(&it.name, None));
+            graph.inputs.iter().for_each(|it| add(&it.name, None));
+        }
+        for &node in &self.nodes {
+            let value =
+                node.attribute("value").filter(|_| node.is_standard() && node.op == "Constant");
+            node.outputs.iter().for_each(|it| add(it, value.and_then(|it| it.tensor.as_deref())));
+        }
+        all.into_iter().filter_map(|(name, tensor)| Some((name, tensor?))).collect()
+    }
+
     pub fn constant(&self, name: &str) -> Option<&'a proto::Tensor> {
         self.initializers.get(name).copied().or_else(|| {
             let node = self.producers.get(name).filter(|node| node.op == "Constant")?;

@@ -17,6 +17,7 @@ mod private_tensors;
 pub mod proto;
 pub mod rewrite;
 pub mod rows;
+pub mod scalars;
 pub mod session_options;
 mod values;
 mod weights;

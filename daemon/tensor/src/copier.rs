@@ -8,7 +8,7 @@ use pillion_memory::device::Gpu;
 use pillion_memory::{Runs, Span};
 use pillion_protocol::{DType, Result};
 
-use super::copy::each_run;
+use super::copy::{Rows, common, each_run};
 use super::{Layout, Pool, Tensor, memory_error};
 
 /// A copy that involves a GPU is only done after [`Copier::finish`].
@@ -25,15 +25,15 @@ pub struct Copier {
 
 /// Each destination, and the staged tensor that it is copied from once a stream has filled that.
 #[derive(Default)]
-pub struct HostCopies(Vec<(Tensor, Tensor)>);
+pub struct HostCopies(Vec<(Tensor, Tensor, Option<Rows>)>);
 
 impl HostCopies {
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|(to, _)| to.data.len()).sum()
+        self.0.iter().map(|(to, ..)| to.data.len()).sum()
     }
 
     pub fn run(&mut self) -> Result<()> {
-        self.0.drain(..).try_for_each(|(to, staged)| to.copy_from(&staged).map(drop))
+        self.0.drain(..).try_for_each(|(to, from, rows)| to.copy_rows_from(&from, rows).map(drop))
     }
 }
 
@@ -66,28 +66,36 @@ impl Copier {
 
     /// As [`Tensor::copy_from`]. Bytes that have to stop on the way count twice.
     pub fn copy(&mut self, to: &Tensor, from: &Tensor) -> Result<usize> {
+        self.copy_rows(to, from, None)
+    }
+
+    /// As [`Copier::copy`], for only these rows if any are named.
+    pub fn copy_rows(&mut self, to: &Tensor, from: &Tensor, rows: Option<Rows>) -> Result<usize> {
+        let into_stage = rows.map(|rows| Rows { to: 0, ..rows });
+        let out_of_stage = rows.map(|rows| Rows { from: 0, ..rows });
         match (to.data.gpu(), from.data.gpu()) {
-            (None, None) => to.copy_from(from),
+            (None, None) => to.copy_rows_from(from, rows),
             _ if to.data.is_empty() || from.data.is_empty() => Ok(0),
-            (Some(gpu), Some(other)) if gpu == other => self.enqueue(gpu, to, from),
-            (Some(gpu), None) if from.data.pin(gpu) => self.enqueue(gpu, to, from),
-            (None, Some(gpu)) if to.data.pin(gpu) => self.enqueue(gpu, to, from),
+            _ if rows.is_some_and(|rows| rows.count == 0) => Ok(0),
+            (Some(gpu), Some(other)) if gpu == other => self.enqueue(gpu, to, from, rows),
+            (Some(gpu), None) if from.data.pin(gpu) => self.enqueue(gpu, to, from, rows),
+            (None, Some(gpu)) if to.data.pin(gpu) => self.enqueue(gpu, to, from, rows),
             (None, Some(gpu)) => {
-                let staged = self.stage(gpu, to, from)?;
-                self.enqueue(gpu, &staged, from)?;
-                Ok(2 * self.copy_staged(to, staged))
+                let staged = self.stage(gpu, to, from, rows)?;
+                self.enqueue(gpu, &staged, from, into_stage)?;
+                Ok(2 * self.copy_staged(to, staged, out_of_stage))
             }
             (Some(gpu), source) => {
-                let staged = self.stage(gpu, to, from)?;
+                let staged = self.stage(gpu, to, from, rows)?;
                 match source {
                     // Not every two GPUs can reach each other's memory.
                     Some(other) => {
-                        self.enqueue(other, &staged, from)?;
+                        self.enqueue(other, &staged, from, into_stage)?;
                         self.stream(other)?.wait().map_err(memory_error)?;
                     }
-                    None => _ = staged.copy_from(from)?,
+                    None => _ = staged.copy_rows_from(from, into_stage)?,
                 }
-                Ok(2 * self.enqueue(gpu, to, &staged)?)
+                Ok(2 * self.enqueue(gpu, to, &staged, out_of_stage)?)
             }
         }
     }
@@ -120,10 +128,10 @@ impl Copier {
         queued.map(|()| staged).map_err(memory_error)
     }
 
-    /// As [`Tensor::copy_from`], once the copies so far have filled `staged`.
-    pub fn copy_staged(&mut self, to: &Tensor, staged: Tensor) -> usize {
-        let copied = to.data.len().min(staged.data.len());
-        self.unfinished.0.push((to.clone(), staged));
+    /// As [`Tensor::copy_rows_from`], once the copies so far have filled `staged`.
+    pub fn copy_staged(&mut self, to: &Tensor, staged: Tensor, rows: Option<Rows>) -> usize {
+        let copied = common(&to.layout, &staged.layout, rows).size().unwrap_or(to.data.len());
+        self.unfinished.0.push((to.clone(), staged, rows));
         copied
     }
 
@@ -166,17 +174,27 @@ impl Copier {
     }
 
     /// Room for what the two have in common.
-    fn stage(&mut self, gpu: Gpu, to: &Tensor, from: &Tensor) -> Result<Tensor> {
-        let shape =
-            to.layout.shape.iter().zip(&from.layout.shape).map(|(&ours, &theirs)| ours.min(theirs));
-        let layout = Layout { dtype: from.layout.dtype, shape: shape.collect() };
+    fn stage(
+        &mut self,
+        gpu: Gpu,
+        to: &Tensor,
+        from: &Tensor,
+        rows: Option<Rows>,
+    ) -> Result<Tensor> {
+        let layout = common(&to.layout, &from.layout, rows);
         let len = if layout == from.layout { from.data.len() } else { layout.size()? };
         Ok(Tensor { data: self.staging.take_pinned(gpu, len)?, layout })
     }
 
-    fn enqueue(&mut self, gpu: Gpu, to: &Tensor, from: &Tensor) -> Result<usize> {
+    fn enqueue(
+        &mut self,
+        gpu: Gpu,
+        to: &Tensor,
+        from: &Tensor,
+        rows: Option<Rows>,
+    ) -> Result<usize> {
         let stream = self.stream(gpu)?;
-        each_run(to, from, |runs| stream.copy(&to.data, &from.data, runs))
+        each_run(to, from, rows, |runs| stream.copy(&to.data, &from.data, runs))
     }
 
     fn stream(&mut self, gpu: Gpu) -> Result<&Stream> {

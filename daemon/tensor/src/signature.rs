@@ -34,7 +34,7 @@ pub struct Port {
 }
 
 /// Where a tensor has its rows. It is the first axis unless the check at load has found otherwise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum BatchAxis {
     At(usize),
     /// All the requests of a batch have the same values in it.

@@ -94,7 +94,9 @@ class InferenceSession:
             except Unavailable as error:
                 return self._run_shared(output_names, input_feed, None, failure=error)
             except Error as error:
-                raise self._error_for(error) from None
+                if not self._scalar_obstacle(input_feed):
+                    raise self._error_for(error) from None
+                outputs = None
             if outputs is not None:
                 return outputs
         return self._run_model(output_names, input_feed, run_options)
@@ -236,6 +238,8 @@ class InferenceSession:
         self._inputs_meta = [description.node_arg(spec, fixed) for spec in model.inputs]
         self._outputs_meta = [description.node_arg(spec, fixed) for spec in model.outputs]
         self._model_meta = description.metadata(model)
+        scalars = (spec.name for spec in model.inputs if spec.shape == ())
+        self._scalars = {name: f"may_have_an_axis:{name}" in model._properties for name in scalars}
         self._is_shared, self._expects_gpu = True, bool(self._gpu_request.providers)
         if not self._gpu_request.is_met_by(description.providers(model)):
             self._stay_on_gpu("; ".join(("the daemon has it on the CPU", *model.notes)))
@@ -318,7 +322,17 @@ class InferenceSession:
             return self._real_session
         if run_options is not None and (obstacle := run_obstacle(run_options)):
             return self._real(obstacle)
+        if self._scalars and (obstacle := self._scalar_obstacle(feed)):
+            return self._real(obstacle)
         return self._real(_SET_SEED) if self._draws and watch.may_be_seeded else None
+
+    def _scalar_obstacle(self, feed: Mapping[str, Any]) -> str | None:
+        """onnxruntime takes any shape for a scalar. The daemon says where it takes `[1]`."""
+        for name, may_have_an_axis in self._scalars.items() if isinstance(feed, Mapping) else ():
+            shape = values.shape_of(feed.get(name))
+            if shape and not (may_have_an_axis and shape == [1]):
+                return f"it is given {shape} for the scalar {name!r}"
+        return None
 
     def _run_shared(
         self,

@@ -135,3 +135,11 @@ def at(
     if device_type.lower() == "cpu" or 0 in shape:
         return array_at(address, _dtypes.to_numpy(dtype), shape, None, False, owner)
     return DeviceTensor(_native.device_at(address), address, dtype, shape, owner)
+
+
+def shape_of(value: Any) -> list[int]:
+    """Of an array, an `OrtValue` or nested lists, and else none."""
+    if isinstance(value, list):
+        return [len(value), *(shape_of(value[0]) if value else ())]
+    shape = getattr(value, "shape", ())
+    return list(shape() if callable(shape) else shape)

@@ -214,6 +214,13 @@ impl Check {
                 }
                 Ok(results) => return Ok(results),
             };
+        // Its rows lie on other axes.
+        if original.batching.is_ok() {
+            return Ok(CheckResults {
+                is_repeatable: is_repeatable && original.is_repeatable,
+                ..original
+            });
+        }
         let batching = Err(format!(
             "its first axis is fixed at 1, and cannot be freed ({}); {EXPORT_AGAIN}",
             reason.trim_end()
@@ -273,7 +280,10 @@ impl Check {
                     (results.batching, has_batching) = (outcome, true);
                 }
                 Ok(Report::Padding(outcome)) => results.padding = Some(outcome),
-                Ok(Report::Sample(sample)) => return Ok(CheckResults { sample, ..results }),
+                Ok(Report::Sample(sample)) => {
+                    let padding = results.padding.filter(|it| !is_pending(it));
+                    return Ok(CheckResults { sample, padding, ..results });
+                }
                 Ok(Report::TimedOut(time)) => {
                     break format!("took more than {}", humantime::format_duration(time));
                 }

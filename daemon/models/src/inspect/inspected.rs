@@ -13,6 +13,7 @@ use pillion_runtime::execute::Plan;
 use pillion_scheduler::Split;
 use pillion_tensor::signature::{Port, Signature};
 
+use super::batch_axes;
 use super::batch_check::free_fixed_rows;
 use super::check::{Check, CheckResults, fills_fixed_rows};
 use super::decision::Decision;
@@ -95,6 +96,7 @@ impl Inspected {
         let fixed_rows =
             fills_fixed_rows(listing).then(|| free_fixed_rows(&mut signature)).flatten();
         let conditions = self.results.batching.clone().ok();
+        conditions.iter().for_each(|it| it.set_batch_axes(&mut signature));
         let is_limited = self.settings.max_batch.is_some() || fixed_rows.is_some();
         let split = match self.decision.engine {
             engine if is_limited || engine.has_programs => Split::AtMaxBatch,
@@ -117,6 +119,7 @@ impl Inspected {
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.warning()?.into())));
         notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
         notes.extend(self.results.notes(self.settings.pad.is_some()));
+        notes.extend(batch_axes::notes(&plan.signature));
         if self.decision.is_to_compile() && plan.programs().is_empty() {
             notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
         }
@@ -134,6 +137,9 @@ impl Inspected {
         (info.properties, info.metadata) = (labels.properties, labels.metadata);
         let draws = onnx.and_then(|model| model.facts.draws);
         info.properties.extend(draws.map(|kind| ("draws".into(), kind.into())));
+        let scalars = self.outer_signature(plan).inputs.iter().filter(|it| it.may_have_an_axis);
+        info.properties
+            .extend(scalars.map(|it| (format!("may_have_an_axis:{}", it.name), "1".into())));
         info.name = name;
         info.engine = self.decision.engine.name.into();
         let Signature { inputs, outputs } = &**self.outer_signature(plan);

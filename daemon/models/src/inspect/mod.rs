@@ -1,6 +1,7 @@
 //! What is found out about a model before it is served. `pillion check` ends here.
 
 pub(crate) mod background;
+mod batch_axes;
 mod batch_check;
 mod check;
 mod check_cache;

@@ -5,13 +5,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use itertools::Itertools;
 use pillion_engine::{Context, Options, SessionOptions, samples};
 use pillion_engine_migraphx::Precision;
 use pillion_onnx::frames::FrameSteps;
 use pillion_onnx::rows::{self, Conditions, Doubt};
+use pillion_onnx::scalars;
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, fail};
-use pillion_tensor::signature::{Port, Signature};
+use pillion_tensor::signature::{BatchAxis, Port, Signature};
 use pillion_tensor::{Layout, Padding, check_memory, working_memory};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -107,7 +109,7 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     });
     let refusal = opened.as_ref().map(drop).map_err(|error| error.message().to_owned());
     child::report(&Report::Opened(refusal))?;
-    let Ok(((mut context, signature), source, original)) = opened else { return Ok(()) };
+    let Ok(((mut context, mut signature), source, original)) = opened else { return Ok(()) };
 
     // A compiled program warms up on zeros, and `ref` is too slow to be worth it.
     let needs_sample = engine.name != Engine::MIGRAPHX_REF.name;
@@ -130,7 +132,11 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
         }
         Ok(conditions)
     });
-    let skips_padding = checks.is_padding_optional && batching.is_err();
+    let conditions = batching.clone().unwrap_or_default();
+    conditions.set_batch_axes(&mut check.signature);
+    conditions.set_batch_axes(&mut signature);
+    let is_usual = conditions.batch_axes.iter().all(|axis| *axis == BatchAxis::FIRST);
+    let skips_padding = checks.is_padding_optional && !(batching.is_ok() && is_usual);
     child::report(&Report::Batching(batching))?;
     if let Some(padding) = checks.padding.clone().filter(|_| !skips_padding) {
         child::report(&Report::Padding(pad_check::check(&mut check, padding)))?;
@@ -177,19 +183,39 @@ impl Checks {
         if self.batch == Some(false) {
             return Err(BATCH_IS_OFF.into());
         }
-        check.signature()?;
-        let no_graph = Doubt::Unproven("there is no ONNX file in which to follow its rows".into());
-        match source.onnx().map_or(Err(no_graph), |model| rows::prove(&model.facts)) {
-            Ok(conditions) => check.batching(true).map(|()| conditions),
+        check.types()?;
+        let on_first_axes = check.batch_axes();
+        // A compiled program and a repository's fixed batch have their rows in front.
+        let searches = matches!(source, Source::Onnx(_))
+            && check.fixed_rows.is_none()
+            && !self.frees_first_axis;
+        let has_usual_input = check.signature.inputs.iter().any(|port| port.is_free(0));
+        let proof = match source.onnx() {
+            Some(model) if searches => rows::prove(&model.facts),
+            Some(model) => on_first_axes.clone().map(|()| rows::prove_first_axes(&model.facts))?,
+            None => {
+                Err(Doubt::Unproven("there is no ONNX file in which to follow its rows".into()))
+            }
+        };
+        let is_proven = proof.is_ok();
+        let conditions = match (proof, on_first_axes) {
+            (Ok(conditions), _) => conditions,
+            (Err(_), Err(why)) if !(searches && has_usual_input) => return Err(why),
             // Nobody can vouch for a variant that they have never seen.
-            Err(Doubt::Unproven(why)) if !self.frees_first_axis => match self.batch {
-                Some(_) => check.batching(false).map(|()| Conditions::default()),
+            (Err(Doubt::Unproven(why)), _) if !self.frees_first_axis => match self.batch {
+                Some(_) => Conditions::by_signature(&check.signature),
                 None => {
-                    Err(format!("{why}; if no row affects another, say so with `batch = true`"))
+                    return Err(format!(
+                        "{why}; if no row affects another, say so with `batch = true`"
+                    ));
                 }
             },
-            Err(Doubt::Mixes(why) | Doubt::Unproven(why)) => Err(why),
-        }
+            (Err(Doubt::Mixes(why) | Doubt::Unproven(why)), _) => return Err(why),
+        };
+        conditions.set_batch_axes(&mut check.signature);
+        check.batch_axes()?;
+        let likely = source.facts().filter(|_| searches).map(scalars::compared_with);
+        check.batching(is_proven, &likely.unwrap_or_default()).map(|()| conditions)
     }
 }
 
@@ -217,8 +243,10 @@ impl Task {
             true => layout.with_axis(0, rows),
             false => layout,
         };
-        let mut outcome = Ok(());
-        for layouts in samples::one_row_layouts(&signature) {
+        let (mut outcome, mut guessed) = (Ok(()), signature.clone());
+        Conditions::by_signature(&signature).set_batch_axes(&mut guessed);
+        let all = [&signature, &guessed].into_iter().flat_map(samples::one_row_layouts);
+        for layouts in all.unique() {
             let layouts: Vec<_> = signature.inputs.iter().zip(layouts).map(with_rows).collect();
             outcome = context.prepare(&layouts);
             if outcome.is_ok() {

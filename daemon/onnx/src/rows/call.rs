@@ -16,6 +16,8 @@ pub struct Call<'a> {
     pub opset: i64,
     /// Present if the file has this many rows written into its shapes.
     pub fixed_rows: Option<i64>,
+    /// If so, a number that is the same for all rows may be a caller's choice.
+    pub has_unbatched_inputs: bool,
 }
 
 impl<'a> Call<'a> {

@@ -89,6 +89,11 @@ impl Expr {
         !self.has(|kind| kind >= Kind::Real)
     }
 
+    /// Whether it is made of constants and lengths alone.
+    pub fn is_of_lengths(&self) -> bool {
+        !self.has(|kind| kind > Kind::Length)
+    }
+
     /// As a cast to an integer leaves it.
     pub fn truncated(&self) -> Self {
         if self.is_integer() { self.clone() } else { Self::opaque(Kind::Integer, "cast", &[self]) }

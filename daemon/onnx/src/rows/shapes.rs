@@ -151,7 +151,12 @@ pub fn reshape(call: &Call<'_>) -> Outcome {
         *first = if starts_with_rows { Expr::rows() } else { first.clone() };
     }
     for (axis, length) in target.iter_mut().enumerate() {
-        if length.is(0) && call.int("allowzero", 0) == 0 {
+        // A caller may give 0 or -1, and then the axis has another length than that number.
+        if call.has_unbatched_inputs && !length.is_of_lengths() {
+            let copies_rows = input.row_axis() == Some(axis);
+            (!length.counts_rows() && !copies_rows).then_some(()).ok_or(Stop::Unclear)?;
+            *length = Expr::fresh(Kind::Length);
+        } else if length.is(0) && call.int("allowzero", 0) == 0 {
             *length = input.length(axis)?.clone();
         }
     }

@@ -18,7 +18,9 @@ const DEEPEST: usize = 48;
 pub struct Walk<'a> {
     functions: HashMap<[&'a str; 3], &'a Function>,
     opset: i64,
-    fixed_rows: Option<i64>,
+    pub fixed_rows: Option<i64>,
+    pub has_unbatched_inputs: bool,
+    /// Of all its runs.
     visits: Cell<usize>,
     /// Even a node that reaches no output is run, and might fail for a row alone.
     pub first_doubt: OnceCell<Rc<Doubt>>,
@@ -33,7 +35,7 @@ struct Scope<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(model: &'a Model, fixed_rows: Option<i64>) -> Self {
+    pub fn new(model: &'a Model) -> Self {
         let opset =
             model.opsets.iter().find(|it| is_standard(&it.domain)).map_or(0, |it| it.version);
         // An engine would prefer its own operator of such a name.
@@ -43,7 +45,8 @@ impl<'a> Walk<'a> {
         };
         let functions = model.functions.iter().filter(is_own);
         let functions = functions.map(|it| ([&*it.domain, &it.name, &it.overload], it)).collect();
-        Self { functions, opset, fixed_rows, visits: Cell::new(0), first_doubt: OnceCell::new() }
+        let (fixed_rows, has_unbatched_inputs, visits, first_doubt) = Default::default();
+        Self { functions, opset, fixed_rows, has_unbatched_inputs, visits, first_doubt }
     }
 
     pub fn run(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
@@ -130,8 +133,9 @@ impl<'a> Scope<'a> {
             return Err(inherited);
         }
         let inputs = inputs.iter().map(|&input| input?.as_ref().ok()).collect();
-        let Walk { opset, fixed_rows, .. } = *self.walk;
-        let call = Call { node, inputs, bindings: self.bindings, opset, fixed_rows };
+        let Walk { opset, fixed_rows, has_unbatched_inputs, .. } = *self.walk;
+        let bindings = self.bindings;
+        let call = Call { node, inputs, bindings, opset, fixed_rows, has_unbatched_inputs };
         // A subgraph can read any value of the graph around it, and one may come by reference.
         let has_subgraph = node.attributes.iter().any(|it| {
             resolve(it, self.bindings).is_some_and(|it| it.graph.is_some() || !it.graphs.is_empty())

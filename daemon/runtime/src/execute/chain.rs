@@ -89,8 +89,10 @@ impl Workspace {
         }
 
         for (wanted, result) in job.outputs.iter().zip(&*results) {
-            if let Some(rows) = geometry.rows.filter(|&rows| result.layout.rows() != Some(rows)) {
-                let name = &plan.signature.outputs[wanted.index].name;
+            let port = &plan.signature.outputs[wanted.index];
+            let rows = port.batch_axis.get().and(geometry.rows);
+            if let Some(rows) = rows.filter(|&rows| port.rows(&result.layout) != Some(rows)) {
+                let name = &port.name;
                 fail!(
                     ModelError,
                     "output {name:?} is {} for {rows} rows, so it cannot be divided",

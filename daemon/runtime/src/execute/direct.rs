@@ -11,6 +11,7 @@ use pillion_protocol::BatchReason;
 use pillion_tensor::Layout;
 
 use super::instance::Label;
+use super::plan::have_equal_values;
 use super::worker::Part;
 use crate::request::{Request, RequestKey, Shared};
 
@@ -113,7 +114,9 @@ impl DirectCalls {
     pub fn take(&self, parts: &mut Vec<Part>) -> Option<BatchReason> {
         let State { rows, waiting, .. } = &mut *self.has_waiting().then(|| self.state.lock())?;
         let fitting = rows.as_ref().map_or(1, |rows| (self.max_batch / rows.len()).max(1));
-        let taken = waiting.drain(..fitting.min(waiting.len()));
+        let others = waiting.iter().take(fitting).skip(1);
+        let count = 1 + others.take_while(|other| have_equal_values(&waiting[0], other)).count();
+        let taken = waiting.drain(..count.min(waiting.len()));
         parts.extend(taken.map(|request| Part { request, rows: rows.clone() }));
         self.has_waiting.store(!waiting.is_empty(), Relaxed);
         Some(match rows {

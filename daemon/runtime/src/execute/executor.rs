@@ -8,6 +8,7 @@ use pillion_engine::{Context, Fault};
 use pillion_memory::device::Gpu;
 use pillion_protocol::{BatchReason, Error, ErrorKind, Fallback, Replay, Result};
 use pillion_tensor::Tensor;
+use pillion_tensor::signature::Signature;
 
 use super::callers::Interrupts;
 use super::chain::{Chain, Report, Workspace};
@@ -150,8 +151,11 @@ impl Executor {
 
     /// An unbatched model gets zero rows as they are, and a made-up row only if it fails on them.
     fn may_make_up_a_row(&self, part: &Part) -> bool {
-        let is_empty = part.request.inputs.iter().all(|input| input.layout.rows() == Some(0));
-        let has_rows = self.plan.signature.outputs.iter().all(|port| port.is_free(0));
+        let Signature { inputs, outputs } = &*self.plan.signature;
+        let is_empty = inputs.iter().zip(&part.request.inputs).all(|(port, input)| {
+            port.batch_axis.get().is_none() || port.rows(&input.layout) == Some(0)
+        });
+        let has_rows = outputs.iter().all(|it| it.batch_axis.get().is_none_or(|at| it.is_free(at)));
         part.rows.is_none() && is_empty && has_rows && !self.plan.is_provided
     }
 

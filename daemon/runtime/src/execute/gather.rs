@@ -4,9 +4,11 @@ use pillion_engine::{Context, Job, JobOutput};
 use pillion_memory::device::Gpu;
 use pillion_memory::{Span, WORTH_MAPPING};
 use pillion_protocol::{DType, Result};
+use pillion_tensor::copy::Rows;
+use pillion_tensor::signature::BatchAxis;
 use pillion_tensor::{Copier, Few, Layout, Pool, Tensor};
 
-use super::geometry::{Geometry, SMALL_COPY, share, whole};
+use super::geometry::{Geometry, SMALL_COPY, share, share_of_input, whole};
 use super::plan::Plan;
 use super::worker::Part;
 
@@ -52,7 +54,7 @@ impl Gather<'_> {
         let is_strings = self.parts[0].request.inputs[index].layout.dtype == DType::Bytes;
         let memory = self.context.memory().filter(|_| !is_strings);
         if self.geometry.keeps(index) {
-            let input = share(self.parts[0].request.input(index), &self.parts[0])?;
+            let input = share_of_input(&self.parts[0], index)?;
             if self.context.can_bind(&input) {
                 return Ok(input);
             }
@@ -108,7 +110,7 @@ impl Gather<'_> {
     }
 
     fn join_strings(&mut self, index: usize, layout: Layout) -> Result<Tensor> {
-        let piece = |part: &Part| Ok(share(part.request.input(index), part)?.data);
+        let piece = |part: &Part| Ok(share_of_input(part, index)?.data);
         let pieces: Vec<_> = self.parts.iter().map(piece).collect::<Result<_>>()?;
         let block = self.block(index, None, layout, pieces.iter().map(Span::len).sum())?;
         self.copier.join(&block.data, pieces.iter())?;
@@ -118,10 +120,13 @@ impl Gather<'_> {
 
     fn side_by_side(&self, index: usize, layout: &Layout) -> Option<Tensor> {
         let size = layout.size().ok()?;
-        if size / self.parts.len() < WORTH_MAPPING || self.context.memory().is_some() {
+        if size / self.parts.len() < WORTH_MAPPING
+            || self.context.memory().is_some()
+            || self.plan.signature.inputs[index].batch_axis != BatchAxis::FIRST
+        {
             return None;
         }
-        let piece = |part: &Part| Some(share(part.request.input(index), part).ok()?.data);
+        let piece = |part: &Part| Some(share_of_input(part, index).ok()?.data);
         let pieces: Vec<_> = self.parts.iter().map(piece).collect::<Option<_>>()?;
         // Padding and spare rows are in no client's memory.
         if pieces.iter().map(Span::len).sum::<usize>() != size {
@@ -135,22 +140,24 @@ impl Gather<'_> {
     /// bytes. Each byte counts `times`.
     fn stack(&mut self, block: &Tensor, index: usize, times: usize) -> Result<()> {
         self.geometry.fill(index).map(|fill| self.copier.fill(&block.data, fill)).transpose()?;
+        let axis = self.plan.signature.inputs[index].batch_axis.get().unwrap_or(0);
         let mut next = 0;
         for (part, copied) in self.parts.iter().zip(&mut *self.copied) {
-            let source = share(part.request.input(index), part)?;
-            let rows = source.layout.rows().unwrap_or(0);
-            *copied += times * self.copier.copy(&block.rows(next..next + rows)?, &source)?;
-            next += rows;
+            let source = part.request.input(index);
+            let own = part.rows.clone().unwrap_or_else(|| 0..source.layout.shape[axis]);
+            let rows = Rows { axis, to: next, from: own.start, count: own.len() };
+            *copied += times * self.copier.copy_rows(block, source, Some(rows))?;
+            next += own.len();
         }
         if next == 0 {
             return self.copier.fill(&block.data, &[0]);
         }
         // Spare rows repeat real ones, which the model is known to accept.
-        let all = block.layout.rows().unwrap_or(0);
+        let all = block.layout.shape[axis];
         while next < all {
-            let rows = next.min(all - next);
-            self.copier.copy(&block.rows(next..next + rows)?, &block.rows(0..rows)?)?;
-            next += rows;
+            let count = next.min(all - next);
+            self.copier.copy_rows(block, block, Some(Rows { axis, to: next, from: 0, count }))?;
+            next += count;
         }
         Ok(())
     }
@@ -176,11 +183,14 @@ pub fn offer(
     predict: impl FnOnce() -> Option<Layout>,
 ) -> Option<Tensor> {
     let (request, asked) = (&part.request, &part.request.outputs[at]);
-    if request.signature.outputs[asked.index].private {
+    let port = &request.signature.outputs[asked.index];
+    if port.private {
         return None;
     }
-    let layout = asked.expected.clone().or_else(|| Some(whole(predict()?, part)))?;
-    share(&request.offer(at, &layout, memory)?, part).ok()
+    let is_piece = part.rows.as_ref().is_some_and(|rows| Some(rows.len()) != request.rows());
+    let predicted = || predict().map(|it| if is_piece { whole(port, &it, part) } else { it });
+    let layout = asked.expected.clone().or_else(predicted)?;
+    share(port, &request.offer(at, &layout, memory)?, part).ok()
 }
 
 /// The outputs that any part asks for, in rising order.

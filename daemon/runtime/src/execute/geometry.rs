@@ -3,7 +3,8 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use pillion_protocol::Result;
+use pillion_protocol::{Result, fail};
+use pillion_tensor::signature::{BatchAxis, Port, Signature};
 use pillion_tensor::{Few, Layout, Lengths, Padding, Tensor};
 
 use super::plan::Plan;
@@ -27,7 +28,8 @@ pub struct Geometry<'a> {
     pub rows: Option<usize>,
     /// The engine's lengths along the padded axes. `None` if no request is shorter along any.
     pub padded: Option<(&'a Padding, Lengths)>,
-    /// The engine's rows are those of one part.
+    signature: &'a Signature,
+    /// The engine's rows are those of one part, and each tensor has them in one stretch.
     keeps_rows: bool,
 }
 
@@ -79,11 +81,14 @@ impl<'a> Geometry<'a> {
     pub fn new(plan: &'a Plan, parts: &[Part], size: Size) -> Self {
         let is_longer = |lengths: &Lengths| measures(plan, parts).any(|(own, _)| own != *lengths);
         let (Part { request, rows }, own_rows) = (&parts[0], count_rows(parts));
-        let keeps_rows = parts.len() == 1 && (rows.is_none() || size.rows == own_rows);
-        let is_whole = keeps_rows && (rows.is_none() || request.rows() == Some(own_rows));
+        let is_one_part = parts.len() == 1 && (rows.is_none() || size.rows == own_rows);
+        let is_whole = is_one_part && (rows.is_none() || request.rows() == Some(own_rows));
+        let signature = &*plan.signature;
+        let keeps_rows = is_whole || (is_one_part && has_pieces_in_one_stretch(signature));
         Self {
             rows: (!is_whole).then_some(size.rows),
             padded: plan.padding.as_ref().zip(size.lengths.filter(is_longer)),
+            signature,
             keeps_rows,
         }
     }
@@ -95,7 +100,8 @@ impl<'a> Geometry<'a> {
 
     /// Whether the engine's input `index` has just the shape of one part's.
     pub fn keeps(&self, index: usize) -> bool {
-        self.keeps_rows && self.fill(index).is_none()
+        let is_unbatched = || self.signature.inputs[index].batch_axis == BatchAxis::Absent;
+        (self.keeps_rows || is_unbatched()) && self.fill(index).is_none()
     }
 
     pub fn fill(&self, index: usize) -> Option<&'a [u8]> {
@@ -103,8 +109,8 @@ impl<'a> Geometry<'a> {
     }
 
     pub fn layout(&self, parts: &[Part], index: usize) -> Layout {
-        let first = &parts[0].request.inputs[index].layout;
-        let layout = self.rows.map_or_else(|| first.clone(), |rows| first.with_axis(0, rows));
+        let (port, first) = (&self.signature.inputs[index], &parts[0].request.inputs[index].layout);
+        let layout = self.rows.map_or_else(|| first.clone(), |rows| port.with_rows(first, rows));
         match self.padded {
             Some((padding, lengths)) => padding.lengthen(index, &layout, lengths),
             None => layout,
@@ -116,18 +122,30 @@ impl<'a> Geometry<'a> {
     }
 }
 
-/// A part's rows of one of its request's tensors.
-pub fn share(tensor: &Tensor, part: &Part) -> Result<Tensor> {
+fn has_pieces_in_one_stretch(Signature { inputs, outputs }: &Signature) -> bool {
+    inputs.iter().all(|port| port.batch_axis.get().is_none_or(|axis| axis == 0))
+        && outputs.iter().all(|port| port.batch_axis == BatchAxis::FIRST)
+}
+
+/// A part's rows of one of its request's tensors, which must have them in one stretch.
+pub fn share(port: &Port, tensor: &Tensor, part: &Part) -> Result<Tensor> {
     match &part.rows {
-        Some(rows) if Some(rows.len()) != part.request.rows() => tensor.rows(rows.clone()),
+        Some(rows) if Some(rows.len()) != part.request.rows() => match port.batch_axis {
+            BatchAxis::FIRST => tensor.rows(rows.clone()),
+            BatchAxis::Absent => Ok(tensor.clone()),
+            BatchAxis::At(axis) => fail!(ModelError, "rows on axis {axis} are not in one stretch"),
+        },
         _ => Ok(tensor.clone()),
     }
 }
 
-/// The layout of an output for all of a request's rows, from that for one part's.
-pub fn whole(layout: Layout, part: &Part) -> Layout {
-    match (&part.rows, part.request.rows()) {
-        (Some(rows), Some(all)) if rows.len() != all => layout.with_axis(0, all),
-        _ => layout,
-    }
+/// As [`share`], for one of its inputs.
+pub fn share_of_input(part: &Part, index: usize) -> Result<Tensor> {
+    share(&part.request.signature.inputs[index], part.request.input(index), part)
+}
+
+/// The layout of an output for all of a request's rows, from that for any other number.
+pub fn whole(port: &Port, layout: &Layout, part: &Part) -> Layout {
+    let rows = part.rows.as_ref().and_then(|_| part.request.rows());
+    rows.map_or_else(|| layout.clone(), |rows| port.with_rows(layout, rows))
 }

@@ -13,7 +13,7 @@ use pillion_tensor::{Layout, Tensor, memory_error};
 
 use super::chain::{Chain, Report, Workspace};
 use super::gather::{asked_outputs, offer};
-use super::geometry::{Geometry, share};
+use super::geometry::{Geometry, share_of_input};
 use super::instance::Instance;
 use super::plan::Plan;
 use super::route::Dispatch;
@@ -134,8 +134,7 @@ impl Launcher {
         results: &[Layout],
     ) -> Borrowed {
         let (request, memory) = (&part.request, Some(self.gpu));
-        let input =
-            |index| geometry.keeps(index).then(|| share(request.input(index), part).ok())?;
+        let input = |index| geometry.keeps(index).then(|| share_of_input(part, index).ok())?;
         let output = |(&index, layout): (&usize, &Layout)| {
             let at = request.outputs.iter().position(|asked| asked.index == index);
             let offer = offer(part, at.filter(|_| geometry.is_in_place())?, memory, || {

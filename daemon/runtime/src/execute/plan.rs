@@ -1,11 +1,13 @@
+use std::iter::zip;
 use std::ops::Range;
 use std::sync::Arc;
 
+use pillion_memory::Span;
 use pillion_onnx::rows::Conditions;
 use pillion_protocol::DType;
 use pillion_scheduler::{Class, Split, Work};
-use pillion_tensor::signature::{Port, Signature};
-use pillion_tensor::{Layout, Lengths, Padding};
+use pillion_tensor::signature::{BatchAxis, Port, Signature};
+use pillion_tensor::{Layout, Lengths, Padding, Tensor};
 
 use crate::request::Request;
 
@@ -48,18 +50,16 @@ impl Plan {
         let fills_bucket = fills_bucket || bucket.is_some_and(|(it, _)| it.axes.len() > 1);
         let (mut class, mut bytes_each) = (Class::new(), 0);
         class.push(usize::from(bucket.is_some()));
-        for (index, input) in request.inputs.iter().enumerate() {
-            let layout = &input.layout;
-            let is_strings = layout.dtype == DType::Bytes;
-            let own = layout.with_axis(0, 1);
+        for (index, (port, input)) in zip(&self.signature.inputs, &request.inputs).enumerate() {
+            let own = port.with_rows(&input.layout, 1);
             let padded = bucket.map(|(padding, bucket)| padding.lengthen(index, &own, bucket));
             let row = padded.as_ref().unwrap_or(&own);
-            bytes_each += match is_strings {
-                true => own.elements() * STRING_BYTES,
-                false => if fills_bucket { row } else { &own }.size().ok()?,
-            };
-            class.extend([row.dtype as usize, row.shape.len()]);
-            class.extend_from_slice(&row.shape[1..]);
+            add_layout(&mut class, port, row);
+            match (port.batch_axis, own.dtype) {
+                (BatchAxis::Absent, _) => add_values(&mut class, port, &input.data)?,
+                (_, DType::Bytes) => bytes_each += own.elements() * STRING_BYTES,
+                _ => bytes_each += if fills_bucket { row } else { &own }.size().ok()?,
+            }
         }
         // Rows of nothing cost their sender nothing, so there could be billions to split.
         (bytes_each > 0).then_some(Work::Rows { count, bytes_each, class })
@@ -70,12 +70,14 @@ impl Plan {
         Some(0..self.common_rows(request).filter(|&count| Some(count) <= self.max_batch)?)
     }
 
-    /// `None` unless all inputs have as many, and can be cut between them.
+    /// `None` unless all inputs with a batch axis have as many, and can be cut between them.
     fn common_rows(&self, request: &Request) -> Option<usize> {
-        let fits = |layout: &Layout| {
-            layout.rows() == request.rows() && (layout.dtype != DType::Bytes || self.is_provided)
+        let rows = request.rows()?;
+        let fits = |(port, Tensor { layout, .. }): (&Port, &Tensor)| {
+            (port.batch_axis == BatchAxis::Absent || port.rows(layout) == Some(rows))
+                && (layout.dtype != DType::Bytes || self.is_provided)
         };
-        request.rows().filter(|_| request.inputs.iter().all(|input| fits(&input.layout)))
+        zip(&self.signature.inputs, &request.inputs).all(fits).then_some(rows)
     }
 
     /// The rows of the program that a batch of `rows` runs on.
@@ -100,7 +102,9 @@ impl Plan {
             let layout = |(index, port): (usize, &Port)| {
                 port.layout(|axis, _| match axis {
                     // Unbatched, a request usually has one row too, unless that is its only axis.
-                    0 => (self.max_batch.is_some() || port.shape.as_ref()?.len() > 1).then_some(1),
+                    _ if port.batch_axis == BatchAxis::At(axis) => {
+                        (self.max_batch.is_some() || port.shape.as_ref()?.len() > 1).then_some(1)
+                    }
                     _ => Some(lengths[padding?.position(index, axis)?]),
                 })
             };
@@ -140,10 +144,45 @@ impl Plan {
         rows.splice(..0, std::iter::once(1).chain((most > 1).then_some(most)));
         rows.retain(|&rows| rows >= self.fewest_rows());
         let with_rows = |rows: usize| {
-            requests
-                .iter()
-                .map(move |inputs| inputs.iter().map(|layout| layout.with_axis(0, rows)).collect())
+            requests.iter().map(move |inputs| {
+                let inputs = zip(&self.signature.inputs, inputs);
+                inputs.map(|(port, layout)| port.with_rows(layout, rows)).collect()
+            })
         };
         rows.into_iter().flat_map(with_rows).collect()
     }
+}
+
+/// Only what the port leaves open, so that the class of a model with dozens of states stays short.
+fn add_layout(class: &mut Class, port: &Port, layout: &Layout) {
+    class.extend(port.dtype.is_none().then_some(layout.dtype as usize));
+    class.extend(port.shape.is_none().then_some(layout.shape.len()));
+    for (axis, &length) in layout.shape.iter().enumerate() {
+        if port.batch_axis != BatchAxis::At(axis) && (port.shape.is_none() || port.is_free(axis)) {
+            class.push(length);
+        }
+    }
+}
+
+/// `None` unless they lie in a private copy, which they do on the host if they are few enough.
+fn add_values(class: &mut Class, port: &Port, values: &Span) -> Option<()> {
+    const WORD: usize = size_of::<usize>();
+    let (len, mut digest) = (values.len(), [0; blake3::OUT_LEN]);
+    (port.is_compared(len) && values.gpu().is_none()).then_some(())?;
+    match digest.get_mut(..len) {
+        Some(room) => values.read(0, room).ok()?,
+        None => digest = blake3::hash(&values.to_vec()).into(),
+    }
+    let words = digest.as_chunks::<WORD>().0.iter().take(len.div_ceil(WORD));
+    class.extend(words.map(|&word| usize::from_le_bytes(word)));
+    Some(())
+}
+
+/// Whether two requests of equal layouts agree in all the inputs that have no batch axis.
+pub(super) fn have_equal_values(one: &Request, other: &Request) -> bool {
+    let values = |request: &Request| {
+        let (mut class, mut inputs) = (Class::new(), request.signature.unbatched(&request.inputs));
+        inputs.try_for_each(|(port, it)| add_values(&mut class, port, &it.data)).map(|()| class)
+    };
+    values(one).is_some_and(|own| Some(own) == values(other))
 }

@@ -110,7 +110,7 @@ fn other_bucket(plan: &Plan, programs: &ProgramTable, parts: &[Part]) -> Option<
     let size_of = |inputs: &[Layout]| {
         let padding = least.lengths.and(plan.padding.as_ref());
         let lengths = padding.and_then(|padding| padding.buckets_of(inputs));
-        let size = Size { rows: inputs.first()?.rows().unwrap_or(1), lengths };
+        let size = Size { rows: plan.signature.rows(inputs).unwrap_or(1), lengths };
         let layouts = || Geometry::new(plan, parts, size).layouts(parts);
         (size.holds_lengths_of(least) && layouts()[..] == *inputs).then_some(size)
     };

@@ -9,7 +9,7 @@ use std::iter::zip;
 use pillion_engine::samples::{DISTRIBUTIONS, Distribution, FOR_MASKS};
 use pillion_engine::{difference, looks_the_same};
 use pillion_protocol::Error;
-use pillion_tensor::signature::Port;
+use pillion_tensor::signature::{BatchAxis, Port};
 use pillion_tensor::{Layout, Lengths, PaddedAxis, Padding, Tensor, memory_error};
 
 use self::trims::{Pair, Run};
@@ -30,11 +30,32 @@ struct PadCheck<'a, 'engine> {
 
 /// Gives `padding` with its trims, and with the lengths that it holds for.
 pub fn check(model: &mut BatchCheck<'_>, mut padding: Padding) -> Checked<Padding> {
+    leave_rows_alone(&mut padding, &model.signature.inputs)?;
     let outputs = model.signature.outputs.len();
     let distributions = if padding.mask.is_some() { &FOR_MASKS[..] } else { &DISTRIBUTIONS };
     padding.trims = vec![Vec::new(); outputs];
     let (distributions, has_varied) = (distributions.to_vec(), vec![false; outputs]);
     PadCheck { model, padding, distributions, pairs: Vec::new(), has_varied }.run()
+}
+
+/// Neither a batch axis is padded, nor an input that has none.
+fn leave_rows_alone(
+    Padding { axes, fills, mask, .. }: &mut Padding,
+    ports: &[Port],
+) -> Checked<()> {
+    for PaddedAxis { axis, inputs, .. } in axes.iter_mut() {
+        inputs.retain(|&input| ports[input].batch_axis.get().is_some_and(|rows| rows != *axis));
+        if inputs.is_empty() {
+            return Err(format!(
+                "axis {axis} is free only where it has the rows, or in inputs that have none"
+            ));
+        }
+    }
+    for (input, fill) in fills.iter_mut().enumerate() {
+        fill.take_if(|_| !axes.iter().any(|axis| axis.inputs.contains(&input)));
+    }
+    mask.take_if(|mask| ports[*mask].batch_axis != BatchAxis::FIRST);
+    Ok(())
 }
 
 impl PadCheck<'_, '_> {
@@ -150,7 +171,11 @@ impl PadCheck<'_, '_> {
         let Self { model, padding, distributions, .. } = self;
         let vary = |(input, layout): (usize, &Layout)| {
             let mut varied = layout.clone();
-            for axis in (1..layout.shape.len()).filter(|&axis| ports[input].is_free(axis)) {
+            let is_other =
+                |&axis: &usize| ports[input].batch_axis.get().is_some_and(|it| it != axis);
+            for axis in
+                (0..layout.shape.len()).filter(is_other).filter(|&it| ports[input].is_free(it))
+            {
                 varied.shape[axis] *= 3;
             }
             padding.lengthen(input, &varied, lengths)
@@ -187,7 +212,7 @@ impl PadCheck<'_, '_> {
         let outputs = outputs.map_err(fails_on(format!("length {}", self.show(buckets))))?;
         let pair =
             Pair { plain: Run::of(lengths, &row.outputs), padded: Run::of(buckets, &outputs) };
-        pair.check_nested().map_err(|it| self.cannot_trim(it))?;
+        pair.check_nested(&self.model.signature.outputs).map_err(|it| self.cannot_trim(it))?;
         Ok((pair, outputs))
     }
 

@@ -2,6 +2,7 @@
 
 use std::iter::zip;
 
+use pillion_tensor::signature::Port;
 use pillion_tensor::{Layout, Lengths, Padding, Tensor, Trim};
 
 /// Each remainder of a stride costs runs.
@@ -29,12 +30,14 @@ impl Run {
 
 impl Pair {
     /// Each plain output must fit in the padded one, with the same rows.
-    pub fn check_nested(&self) -> Fitted<'_, ()> {
-        let fits = |(short, long): (&Layout, &Layout)| {
-            (short.shape.len(), short.rows()) == (long.shape.len(), long.rows())
+    pub fn check_nested(&self, ports: &[Port]) -> Fitted<'_, ()> {
+        let fits = |(port, (short, long)): (&Port, (&Layout, &Layout))| {
+            (short.shape.len(), port.rows(short)) == (long.shape.len(), port.rows(long))
                 && zip(&short.shape, &long.shape).all(|(short, long)| short <= long)
         };
-        self.outputs().position(|pair| !fits(pair)).map_or(Ok(()), |output| Err((output, self)))
+        zip(ports, self.outputs())
+            .position(|pair| !fits(pair))
+            .map_or(Ok(()), |output| Err((output, self)))
     }
 
     fn outputs(&self) -> impl Iterator<Item = (&Layout, &Layout)> {
