@@ -11,7 +11,7 @@ FROM ${BUILDER} AS builder
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make python3-venv
 WORKDIR /source
 COPY . .
-RUN make dist
+RUN make packages
 
 FROM scratch AS dist-source
 COPY --from=builder /source/dist /
@@ -34,7 +34,8 @@ RUN pip install --no-deps --target /wheel "$(grep ^onnxruntime== /requirements.t
     && install -D -m 644 -t /files/opt/pillion/share/doc/onnxruntime \
         /wheel/onnxruntime/LICENSE /wheel/onnxruntime/ThirdPartyNotices.txt
 COPY --from=dist /*.tar.gz /pillion.tar.gz
-RUN tar -xf /pillion.tar.gz -C /files/opt/pillion --strip-components=1 --wildcards '*/bin' '*/share/doc' \
+RUN tar -xf /pillion.tar.gz -C /files/opt/pillion --strip-components=1 \
+        --wildcards '*/bin' '*/lib/pillion' '*/share/doc' \
     && install -d -o 65532 -g 65532 /files/run/pillion /files/var/cache/pillion
 COPY deploy/pillion.toml /files/etc/pillion/
 

@@ -5,8 +5,23 @@ TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 WHEELS := $(TARGET)/wheels
 # The cargo profile of the wheels and of the pack for a GPU.
 PROFILE = release
-MATURIN = $(VENV)/bin/maturin build --profile $(PROFILE) --out $(WHEELS)
 FLATC ?= flatc
+
+# The wheels and the tarball run on this glibc or a later one: 2.28 is RHEL 8's. It comes from
+# conda-forge. With `GLIBC=`, or with no micromamba, they need this machine's.
+GLIBC ?= $(if $(shell command -v micromamba),2.28)
+OLD_GLIBC := $(CURDIR)/.cache/glibc-$(GLIBC)
+OLD_GLIBC_INSTALLED := $(if $(GLIBC),$(OLD_GLIBC)/.installed)
+OLD_SYSROOT := $(OLD_GLIBC)/x86_64-conda-linux-gnu/sysroot
+# This machine's unwinder, in libgcc, may itself need a newer glibc.
+OLD_LIBGCC_VERSION := 13.4.0
+OLD_LIBGCC := $(OLD_GLIBC)/lib/gcc/x86_64-conda-linux-gnu/$(OLD_LIBGCC_VERSION)
+# Only the last link gets these, so all other builds share the compiled dependencies.
+OLD_GLIBC_FLAGS := $(if $(GLIBC),--sysroot=$(OLD_SYSROOT) -B$(OLD_LIBGCC) -B$(OLD_SYSROOT)/usr/lib64 \
+	-L$(OLD_LIBGCC) -L$(OLD_SYSROOT)/usr/lib64 -L$(OLD_SYSROOT)/lib64)
+OLD_GLIBC_RUSTC := $(addprefix -Clink-arg=,$(OLD_GLIBC_FLAGS))
+MATURIN = $(VENV)/bin/maturin build --profile $(PROFILE) --out $(WHEELS) \
+	$(if $(GLIBC),--compatibility manylinux_$(subst .,_,$(GLIBC)))
 
 # Starts a program so that it can load MIGraphX. Where MIGraphX is installed, use MIGRAPHX_RUN=env.
 UNPACKED_MIGRAPHX := $(CURDIR)/.cache/migraphx/run
@@ -51,11 +66,12 @@ TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
 # Builds the wheels of the client and the daemon, and installs them in .venv. maturin and cargo
 # configure PyO3 differently, so in one folder each would build it again after the other.
-setup: .venv/.runtime
+setup: .venv/.runtime $(OLD_GLIBC_INSTALLED)
 	rm -rf $(WHEELS)
-	$(MATURIN) --target-dir $(TARGET)/python
-	cd daemon && $(MATURIN)
-	$(VENV)/bin/python daemon/packaging/wheel_backend.py $(WHEELS)/pillion_daemon-*.whl $(PROFILE)
+	$(MATURIN) --target-dir $(TARGET)/python -- $(OLD_GLIBC_RUSTC)
+	cd daemon && $(MATURIN) -- $(OLD_GLIBC_RUSTC)
+	$(VENV)/bin/python daemon/packaging/wheel_backend.py $(WHEELS)/pillion_daemon-*.whl $(PROFILE) \
+		$(OLD_GLIBC_RUSTC)
 	$(PIP) --force-reinstall --no-deps $(WHEELS)/*.whl
 
 # It measures no speed, so it does not wait for an optimised build.
@@ -125,7 +141,7 @@ test-python: setup debug-build test-inputs c-api-inputs
 test-install: setup .cache/fixtures/.made
 	.venv/bin/pytest $(TEST_INSTALL)
 
-# `make test-install` builds the packaged crates together. Each alone has its own dependencies.
+# `make test-install` builds the packaged crates together. Each alone has fewer features.
 test-crates: setup .venv/.tests
 	.venv/bin/pytest $(TEST_INSTALL) -k cargo_package --each-crate
 
@@ -190,6 +206,11 @@ clean:
 
 .venv/.tests: tests/requirements.txt .venv/.runtime
 	$(PIP) -r $<
+	touch $@
+
+$(OLD_GLIBC)/.installed:
+	micromamba create --yes --quiet --prefix $(@D) --channel conda-forge --no-deps \
+		sysroot_linux-64=$(GLIBC) libgcc-devel_linux-64=$(OLD_LIBGCC_VERSION)
 	touch $@
 
 .cache/models/.fetched: scripts/fetch_minilm.py | .venv/.runtime

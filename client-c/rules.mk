@@ -7,6 +7,9 @@ OBJCOPY ?= objcopy
 C_BUILD := $(TARGET)/c
 C_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := libpillion.so.0
+# What `make install` installs, and what `make dist` packs in its place.
+C_SHARED = $(C_BUILD)/$(SONAME)
+C_SHARED_PACKED := $(C_BUILD)/glibc-$(GLIBC)/$(SONAME)
 C_HEADERS := client-c/include/pillion.h client-c/include/pillion.hpp
 C_WARNINGS := -Wall -Wextra -Werror -pedantic
 CBINDGEN_VERSION := 0.29.4
@@ -26,11 +29,11 @@ FILL_IN = sed -e 's|@PREFIX@|$(C_PREFIX)|' -e 's|@LIBDIR@|$(C_LIBDIR)|' \
 
 .PHONY: c-library install-c header test-c bench-clients
 
-c-library: $(C_BUILD)/$(SONAME) $(C_BUILD)/libpillion.a
+c-library: $(C_SHARED) $(C_BUILD)/libpillion.a
 
 install-c: c-library
 	install -D -m 644 -t '$(DESTDIR)$(C_PREFIX)/include' $(C_HEADERS)
-	install -D -t '$(DESTDIR)$(C_LIBDIR)' $(C_BUILD)/$(SONAME)
+	install -D -t '$(DESTDIR)$(C_LIBDIR)' $(C_SHARED)
 	install -m 644 $(C_BUILD)/libpillion.a '$(DESTDIR)$(C_LIBDIR)'
 	ln -sf $(SONAME) '$(DESTDIR)$(C_LIBDIR)/libpillion.so'
 	for file in pkgconfig/pillion.pc cmake/pillion/pillion-config.cmake \
@@ -71,10 +74,16 @@ $(C_BUILD)/libpillion.a: $(C_BUILD)/pillion.o
 	$(AR) rcsD $@ $<
 
 # nodelete: a GPU's driver may call back into the library after dlclose.
+LINK_SHARED = -shared -o $@ $< $(LDFLAGS) -Wl,-soname,$(SONAME),--gc-sections,--as-needed \
+	-Wl,--version-script=client-c/packaging/exports.map,-z,defs,-z,relro,-z,now,-z,nodelete \
+	-lpthread -ldl
+
 $(C_BUILD)/$(SONAME): $(C_BUILD)/pillion.o client-c/packaging/exports.map
-	$(CC) -shared -o $@ $< $(LDFLAGS) -Wl,-soname,$(SONAME),--gc-sections,--as-needed \
-		-Wl,--version-script=client-c/packaging/exports.map,-z,defs,-z,relro,-z,now,-z,nodelete \
-		-lpthread -ldl
+	$(CC) $(LINK_SHARED)
+
+$(C_SHARED_PACKED): $(C_BUILD)/pillion.o client-c/packaging/exports.map $(OLD_GLIBC_INSTALLED)
+	mkdir -p $(@D)
+	$(CC) $(OLD_GLIBC_FLAGS) $(LINK_SHARED)
 
 $(C_BUILD)/noop-c: tests/bench/clients/noop.c $(C_HEADERS) $(C_BUILD)/$(SONAME)
 	$(CC) -std=c99 -O2 $(C_WARNINGS) -Iclient-c/include -o $@ $< $(lastword $^) -Wl,-rpath,'$$ORIGIN'

@@ -1,7 +1,7 @@
 """Builds the daemon's wheel: maturin's, with the library that stands in for libonnxruntime.so.
 
 maturin packs programs or a library, and never both. As a script, this adds the library to a wheel
-that maturin has made: `wheel_backend.py WHEEL PROFILE`.
+that maturin has made: `wheel_backend.py WHEEL PROFILE [RUSTC_FLAG...]`.
 """
 
 from __future__ import annotations
@@ -37,10 +37,11 @@ def build_wheel(
     return name
 
 
-def build_library(profile: str) -> Path:
+def build_library(profile: str, *rustc_flags: str) -> Path:
     manifest = Path(__file__).resolve().parents[2] / "client-ort/Cargo.toml"
-    command = ["cargo", "build", "--locked", f"--manifest-path={manifest}", f"--profile={profile}"]
-    messages = subprocess.check_output([*command, "--message-format=json-render-diagnostics"])
+    command = ["cargo", "rustc", "--locked", f"--manifest-path={manifest}", f"--profile={profile}"]
+    command += ["--message-format=json-render-diagnostics", "--", *rustc_flags]
+    messages = subprocess.check_output(command)
     files = (it for line in messages.splitlines() for it in json.loads(line).get("filenames", ()))
     return next(Path(file) for file in files if Path(file).name == LIBRARY)
 
@@ -62,4 +63,4 @@ def add_library(wheel: Path, library: Path) -> None:
 
 
 if __name__ == "__main__":
-    add_library(Path(sys.argv[1]), build_library(sys.argv[2]))
+    add_library(Path(sys.argv[1]), build_library(*sys.argv[2:]))

@@ -33,14 +33,18 @@ def eventually(holds):
     return value
 
 
-def docker(*arguments, variables=None, **options):
+def with_plugins():
+    """The environment in which Docker has buildx and Compose."""
     settings = ROOT / ".cache/docker"
     if not (settings / "cli-plugins").exists():
         (settings / "cli-plugins").mkdir(parents=True)
         for plugin in "docker-buildx", "docker-compose":
             (settings / "cli-plugins" / plugin).symlink_to(TOOLS / plugin)
-    environment = {**os.environ, "DOCKER_CONFIG": str(settings), **(variables or {})}
-    return run("docker", *arguments, env=environment, **options)
+    return {**os.environ, "DOCKER_CONFIG": str(settings)}
+
+
+def docker(*arguments, variables=None, **options):
+    return run("docker", *arguments, env=with_plugins() | (variables or {}), **options)
 
 
 def what_is_missing():
@@ -68,11 +72,14 @@ def build_arguments():
 
 
 def build(target, **arguments):
-    """Gives the image's id."""
+    """Builds it as `make dist` does, from the packages that are there. Gives the image's id."""
     flags = [f"--build-arg={key}={value}" for key, value in (build_arguments() | arguments).items()]
-    name = f"pillion-test-{target}"
-    docker("build", f"--target={target}", f"--tag={name}", *flags, ROOT, timeout=BUILD_PATIENCE)
-    return inspect(name, "{{.Id}}")
+    with tempfile.TemporaryDirectory() as folder:
+        flags.append(f"--iidfile={folder}/id")
+        command = "make", "--old-file=packages", "images", f"IMAGES={target}"
+        settings = "IMAGE_NAME=pillion-test", f"IMAGE_FLAGS={' '.join(flags)}"
+        run(*command, *settings, cwd=ROOT, env=with_plugins(), timeout=BUILD_PATIENCE)
+        return Path(folder, "id").read_text()
 
 
 def inspect(name, template):

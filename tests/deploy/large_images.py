@@ -60,8 +60,13 @@ def test_the_image_with_python_serves_a_model_py(models):
     assert np.load(models / "y.npy").tolist() == [[2, 4, 6]]
 
 
-def test_the_cpu_image_builds_from_source(models):
+def test_the_cpu_image_builds_from_the_git_url(models, tmp_path):
     toolchain, name = Path(run("rustc", "--print=sysroot").stdout.strip()), "pillion-test-rust"
     recipe = f"FROM {containers.base('bookworm')}\nCOPY . /opt/rust\nENV PATH=/opt/rust/bin:$PATH"
     docker("build", f"--tag={name}", "--file=-", toolchain, input=recipe, timeout=BUILD_PATIENCE)
-    assert_serves(containers.build("cpu", BUILDER=name, DIST="source"), models, "onnxruntime")
+    # As Docker does with a URL, of which it takes no file:// one.
+    run("git", "clone", f"file://{containers.ROOT}", tmp_path / "clone")
+    flags = f"--build-arg=BUILDER={name}", f"--build-arg=BASE={containers.base('bookworm')}"
+    image = "pillion-test-from-git"
+    docker("build", f"--tag={image}", *flags, tmp_path / "clone", timeout=BUILD_PATIENCE)
+    assert_serves(image, models, "onnxruntime")

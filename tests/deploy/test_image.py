@@ -1,4 +1,4 @@
-"""The CPU image, and the wheels in a clean container."""
+"""The CPU image, and the one that carries the client."""
 
 import json
 import os
@@ -7,9 +7,16 @@ import subprocess
 
 import containers
 import numpy as np
+import pytest
 from containers import CONFINED, FIXTURES, PATIENCE, ROOT, docker, eventually, inspect, started
+from main_job import assert_two_share_a_model, compile_onnxruntime_program
 
 INFER = "pillion", "infer", "double", "/models/x.npy", "--output=/models/y.npy"
+
+
+def test_it_is_tagged_with_its_version(image):
+    _, version = docker("run", "--rm", image, "--version").stdout.split()
+    assert {inspect(f"pillion-test:{tag}", "{{.Id}}") for tag in (version, "latest")} == {image}
 
 
 def test_it_is_under_200_mb(image):
@@ -77,13 +84,15 @@ def test_root_in_another_container_is_no_operator_whoever_owns_the_configuration
         docker("exec", daemon, "pillion", "unload", "double")
 
 
-def test_the_wheels_install_in_a_clean_container_and_serve_a_model(has_docker, models):
-    script = """
-        pip install --quiet /dist/pillion-*.whl "$(echo /dist/pillion_daemon-*.whl)[cpu]"
-        pillion serve /models &
-        python -c 'import pillion
-print(pillion.connect(timeout=60).model("double").infer([[1, 2]]))'
-    """
-    volumes = f"--volume={ROOT}/dist:/dist:ro", f"--volume={models}:/models:ro"
-    clean = containers.build("python")
-    assert "[[2., 4.]]" in docker("run", "--rm", *volumes, clean, "sh", "-ec", script).stdout
+@pytest.mark.parametrize("pillion", ["pillion", "/client/bin/pillion"])
+def test_two_unchanged_programs_share_a_model(image, models, tmp_path, pillion):
+    compile_onnxruntime_program(models / "program")
+    volumes = f"--volume={models}:/models:ro", f"--volume={tmp_path}/client:/client"
+    if pillion != "pillion":
+        docker("run", "--rm", *volumes, containers.build("client"))
+        assert (tmp_path / "client/python/pillion/__init__.py").exists()
+    with started(*CONFINED, *volumes, image) as daemon:
+        containers.wait_until_ready(daemon)
+        command = ["docker", "exec", "--interactive", daemon, pillion]
+        program = [*command, "run", "/models/program", "/models/double.onnx"]
+        assert_two_share_a_model(program, command)

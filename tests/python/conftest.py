@@ -5,7 +5,7 @@ from harness import FIXTURES, Daemon
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="run every ONNX operator case")
-    parser.addoption("--each-crate", action="store_true", help="build each packaged crate alone")
+    parser.addoption("--each-crate", action="store_true", help="check each packaged crate alone")
 
 
 @pytest.fixture

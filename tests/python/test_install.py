@@ -10,7 +10,8 @@ import tomllib
 import zipfile
 
 import pytest
-from harness import FIXTURES, PATIENCE, ROOT, Daemon, assert_fails
+from harness import FIXTURES, PATIENCE, PILLION, ROOT, Daemon, assert_fails
+from main_job import PYTHON_PROGRAM, assert_two_share_a_model, compile_c
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 BUILDING = {"CARGO_TARGET_DIR": str(TARGET / "clones"), "MATURIN_PEP517_ARGS": "--profile dev"}
@@ -34,7 +35,7 @@ def run(*command, cwd=None, **variables):
 
 
 @pytest.mark.parametrize("source", ["wheels", "git"])
-def test_the_readmes_python_example_runs(tmp_path, source):
+def test_the_readmes_python_example_runs_and_two_programs_share_a_model(tmp_path, source):
     if source == "wheels":
         client, daemon = (
             next(TARGET.glob(f"wheels/{name}-*")) for name in ("pillion", "pillion_daemon")
@@ -58,6 +59,9 @@ def test_the_readmes_python_example_runs(tmp_path, source):
         served.wait_until_listening()
         printed = run(python, "-c", example, cwd=tmp_path, PILLION_SOCKET=str(served.socket))
         maps = run(pillion, "run", "--socket", served.socket, "cat", "/proc/self/maps")
+        command = ["env", *unset, pillion, "--socket", served.socket]
+        program = [*command, "run", python, PYTHON_PROGRAM, FIXTURES / "double.onnx"]
+        assert_two_share_a_model(program, command, cwd=tmp_path)
     finally:
         served.stop()
     assert printed.startswith("0.5 Stats(batch_size=1") and "[[2. 4.]]" in printed
@@ -121,14 +125,26 @@ def test_the_rust_example_builds_on_the_git_url(daemon, tmp_path):
     assert [line.split(" in ")[0] for line in lines] == [f"{at}: {2 * at}" for at in range(256)]
 
 
+def test_the_c_library_installs_from_the_git_url(daemon, tmp_path):
+    clone, prefix = tmp_path / "clone", tmp_path / "prefix"
+    run("git", "clone", f"file://{ROOT}", clone)
+    run("make", "install-c", f"PREFIX={prefix}", cwd=clone, MAKEFLAGS="", **SHARING)
+    shutil.rmtree(clone)
+    ask = "pkg-config", "--cflags", "--libs", "pillion"
+    flags = run(*ask, PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig")).split()
+    program = compile_c(
+        "client_program.c", tmp_path / "program", *flags, f"-Wl,-rpath,{prefix}/lib"
+    )
+    assert_two_share_a_model([program, FIXTURES / "double.onnx"], [PILLION], env=daemon.environment)
+
+
 def test_the_crates_build_from_what_cargo_package_gives(tmp_path, pytestconfig):
     members = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))
     # `publish = false` is an empty list of registries.
     crates = {it["name"]: it["version"] for it in members["packages"] if it["publish"] != []}
     assert {"pillion", "pillion-daemon"} <= crates.keys()
     flags = [f"--package={name}" for name in crates]
-    flags += [] if pytestconfig.getoption("--each-crate") else ["--no-verify"]
-    run("cargo", "package", "--locked", "--allow-dirty", *flags, cwd=ROOT)
+    run("cargo", "package", "--locked", "--allow-dirty", "--no-verify", *flags, cwd=ROOT)
 
     debug = tomllib.loads((ROOT / "Cargo.toml").read_text())["profile"]["dev"]["debug"]
     manifest = f'workspace = {{ members = ["*"], resolver = "3" }}\nprofile.dev.debug = "{debug}"\n'
@@ -141,3 +157,8 @@ def test_the_crates_build_from_what_cargo_package_gives(tmp_path, pytestconfig):
     shutil.copy(ROOT / "Cargo.lock", tmp_path)
     printed = run("cargo", "run", "--bin=pillion", "--", "--version", cwd=tmp_path, **SHARING)
     assert printed.split() == ["pillion", crates["pillion-daemon"]]
+    if pytestconfig.getoption("--each-crate"):
+        # Alone, a crate lacks the features that others ask of its dependencies. Finding that takes
+        # no code generation, which `cargo package` would repeat for each set of features.
+        for flag in flags:
+            run("cargo", "check", flag, cwd=tmp_path, **SHARING)
