@@ -130,7 +130,7 @@ lint-rest: .venv/.tests .cache/deploy/.installed
 debug-build:
 	cargo build $(EVERYTHING) --all-targets
 
-test-inputs: .cache/fixtures/.made $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
+test-inputs: .cache/fixtures/.made .cache/vad/.installed $(filter $(UNPACKED_MIGRAPHX),$(MIGRAPHX_RUN))
 
 test-rust: setup debug-build test-inputs
 	$(TEST_RUST)
