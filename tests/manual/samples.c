@@ -1,4 +1,4 @@
-// The samples of docs/c.md, with the names that they assume. It serves `negate` until it is killed.
+// The samples of docs/c.md, with the names that they assume.
 #define _POSIX_C_SOURCE 200809L
 #include <assert.h>
 #include <pillion.h>
@@ -29,19 +29,16 @@ static void start_request(const char *name) {
 
 static bool capture(pillion_tensor *x) { return ++*floats(x) <= 3; }
 static void show(pillion_tensor *y) { printf("shown %g\n", *floats(y)); }
-static void train(pillion_result *part) { print_first("part", part, "left"); }
-
-#include "docs/c.md#providers c"
 
 int main(void) {
     static float pixels[3 * 224 * 224] = {7};
     size_t size = sizeof pixels;
-#include "docs/c.md#a-call c"
+#include "docs/c.md#the-c-library c"
     print_first("call", result, "logits");
 
     pillion_pending *pending;
     result = NULL;
-#include "docs/c.md#in-an-event-loop c"
+#include "docs/c.md#the-c-library c 3"
     print_first("event loop", result, "logits");
 
     pillion_tensor *x, *y;
@@ -50,19 +47,5 @@ int main(void) {
     assert(!pillion_tensor_new(client, PILLION_FLOAT32, (int64_t[]){1, 1}, 2, &y));
     *floats(x) = 0;
     start_request("model");
-#include "docs/c.md#prepared-calls c"
-
-    pillion_stream *stream;
-    pillion_result *part;
-    pillion_status status;
-    start_request("countdown");
-    assert(!pillion_request_input_data(request, "n", PILLION_INT64, (int64_t[]){1}, 1,
-                                       (int64_t[]){2}, sizeof(int64_t)));
-#include "docs/c.md#providers c 3"
-    assert(!status);
-    fflush(stdout);
-
-    pillion_offer *offer;
-    pillion_provider *provider;
-#include "docs/c.md#providers c 2"
+#include "docs/c.md#the-c-library c 2"
 }

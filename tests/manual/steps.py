@@ -1,6 +1,5 @@
 """The providers that the manual's samples assume."""
 
-import numpy as np
 import pillion
 
 PICTURE, PIXELS = ("uint8", (-1, -1, 3)), ("float32", (-1, -1))
@@ -34,12 +33,6 @@ def tokenize(text):
 @client.provide("pool", inputs={"ids": NUMBERS}, outputs={"sum": NUMBERS})
 def pool(ids):
     return ids.sum(keepdims=True)
-
-
-@client.provide("countdown", inputs={"n": NUMBERS}, outputs={"left": ("float32", (1,))})
-def countdown(n):
-    for left in range(n[0], 0, -1):
-        yield np.float32([left])
 
 
 client.run_providers()

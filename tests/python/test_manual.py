@@ -4,19 +4,22 @@ import functools
 import re
 import shlex
 import subprocess
-import textwrap
-from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 from harness import FIXTURES, ROOT, pillion, succeeded
-from pillion import InvalidRequest
+from manual import anchors, is_shown, prose, samples_of
+from pillion import Error, InvalidRequest
 
-FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.M | re.S)
 SPAN = re.compile(r"(`+)(.+?)\1", re.S)
-HEADING = re.compile(r"^#+ (.*)", re.M)
-PRODUCT = ["daemon", "client-rs/src", "client-py", "memory/src"]
+PRODUCT = ["daemon", "client-ort/src", "client-py", "client-rs/src", "memory/src", "schemas/src"]
+# pillion sets these for its own processes.
+INTERNAL_VARIABLES = {
+    "PILLION_RUN_PROGRAM",
+    "PILLION_RUN_SUMMARY",
+    "PILLION_SUPERVISED",
+    "PILLION_TRITON_MODEL",
+}
 
 
 def tracked(*patterns):
@@ -26,36 +29,6 @@ def tracked(*patterns):
 
 
 PAGES = tracked("*.md")
-
-
-class Sample(NamedTuple):
-    page: str
-    language: str
-    code: str
-
-
-def prose(page):
-    return FENCE.sub("", (ROOT / page).read_text())
-
-
-def anchors(text):
-    """As GitHub makes them, in order."""
-    headings = HEADING.findall(text.lower())
-    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
-
-
-def samples_of(page):
-    """Named as `docs/c.md#providers c`, and a section's second one as `docs/c.md#providers c 2`."""
-    text, seen = (ROOT / page).read_text(), Counter()
-    for fence in FENCE.finditer(text):
-        section = ["", *anchors(FENCE.sub("", text[: fence.start()]))][-1]
-        language = fence[1] or "text"
-        name = f"{page}#{section} {language}"
-        seen[name] += 1
-        number = f" {seen[name]}" if seen[name] > 1 else ""
-        yield name + number, Sample(page, language, textwrap.dedent(fence[2]))
-
-
 SAMPLES = {name: sample for page in PAGES for name, sample in samples_of(page)}
 
 
@@ -120,7 +93,7 @@ def test_pillion_has_each_command_and_flag():
 
 def test_the_c_header_has_each_name():
     declared = re.findall(r"\w+", (ROOT / "client-c/include/pillion.h").read_text())
-    named = re.findall(r"\b(?:pillion|PILLION)_\w+", prose("docs/c.md"))
+    named = re.findall(r"\b(?:pillion|PILLION)_\w+", prose("docs/c.md") + prose("docs/calls.md"))
     assert_all(lambda name: name in declared, zip(named))
 
 
@@ -150,10 +123,65 @@ def test_the_product_has_each_message_of_troubleshooting():
     assert_all(lambda message: is_among(message, product_strings()), zip(quoted_messages()))
 
 
-def test_the_product_has_the_note_that_monitoring_shows():
-    note = SAMPLES["docs/monitoring.md#status-and-top text"].code.strip()
-    _, counts, reason = re.sub(r"\d+", "…", note).split(": ")
-    assert is_among(counts, product_strings()) and is_among(reason, product_strings())
+def first_column(page, section):
+    """The names in code spans there, in the section's tables."""
+    text = re.search(rf"^#+ {section}\n(.*?)(?=^#|\Z)", prose(page), re.M | re.S)[1]
+    rows = [
+        row
+        for table in re.findall(r"^\| ---.*\n((?:\|.*\n)+)", text, re.M)
+        for row in table.splitlines()
+    ]
+    return {span[2] for row in rows for span in SPAN.finditer(row.split("|")[1])}
+
+
+@pytest.mark.parametrize(
+    ("table", "page", "section"),
+    [
+        ("", "configuration", "The daemon"),
+        ("[models.a]", "configuration", "Models"),
+        ("[gateway]", "gateway", "Settings"),
+        ("[frigate]", "frigate", "Settings"),
+        ("[users.0]", "security", "Rights"),
+        ("[quotas.user]", "sharing", "Quotas"),
+        ("[pipelines.a.steps.b]", "pipelines", "Pipelines"),
+    ],
+)
+def test_a_table_of_settings_has_the_programs_keys(tmp_path, table, page, section):
+    file = tmp_path / "pillion.toml"
+    file.write_text(f"{table}\nunheard_of = 1\n")
+    keys = re.search(r"keys here are (.*)", pillion("check", file).stderr)[1].split(", ")
+    assert first_column(f"docs/{page}.md", section) == set(keys)
+
+
+def test_the_table_of_variables_has_the_programs_own_and_no_invented_one():
+    listed = first_column("docs/configuration.md", "Environment variables")
+    read = set(re.findall(r'"([A-Z]+_[A-Z0-9_]+)"', "\n".join(product_strings())))
+    assert listed - read == set()
+    assert {name for name in read - listed if name.startswith("PILLION_")} == INTERNAL_VARIABLES
+
+
+def test_the_table_of_metrics_has_the_programs():
+    source = (ROOT / "daemon/src/observe/metrics.rs").read_text()
+    exported = set(re.findall(r'\.(?:gauge|counter|histogram)\(\s*"(\w+)"', source))
+    assert first_column("docs/monitoring.md", "Metrics and probes") == exported
+
+
+def test_the_table_of_errors_has_each_kind():
+    kinds = {kind.__name__ for kind in Error.__subclasses__() if kind.__module__ == "pillion"}
+    assert first_column("docs/calls.md", "Errors") == kinds
+
+
+def test_the_table_of_commands_has_each():
+    listed = re.findall(r"^  ([a-z]+) ", succeeded(pillion("--help")), re.M)
+    named = first_column("docs/monitoring.md", "Commands and monitoring")
+    assert named == {f"pillion {command}" for command in listed if command != "help"}
+
+
+def test_a_guides_output_may_differ_only_in_numbers_and_further_lines():
+    shown = "MODEL  REQUESTS\n...\nminilm  800\n"
+    assert is_shown("waiting\nMODEL REQUESTS\nminilm 1000\n", shown)
+    assert not is_shown("MODEL CALLS\nminilm 800\n", shown)
+    assert not is_shown("minilm 800\nMODEL REQUESTS\n", shown)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -22,27 +23,21 @@ import pillion
 import pytest
 from frigate_client import Detector
 from frigate_models import HEIGHT, WIDTH, expected, yolov8
-from harness import MIGRAPHX_RUN, PATIENCE, PILLION, ROOT, save, succeeded
+from harness import MIGRAPHX_RUN, PATIENCE, PILLION, ROOT, direct, save, succeeded
+from manual import follow
 from PIL import Image, ImageDraw, ImageFont
 from test_examples import seeded_yolo
 from test_manual import SAMPLES, commands
 
 NOT_RUN = {
-    "docs/batching.md#a-fixed-batch-of-1 python": "needs PyTorch",
-    "docs/c.md#c-client sh": "builds and installs, as `make test-c` does",
-    "docs/c.md#example sh": "needs an installation; `make test-c` runs this example",
-    "docs/cpp.md#examples sh": "needs an installation; `make test-c` runs these examples",
     "docs/frigate.md#frigate yaml": "needs Frigate",
-    "docs/frigate.md#with-compose sh": "needs their images; `make test-deploy` checks the files",
-    "docs/onnxruntime-c-api.md#onnx-runtimes-c-api sh": "needs a program; test_c_api.py builds one",
+    "docs/install.md#installing sh": "installs, as test_install.py does",
     "docs/python.md#on-a-gpu python": "needs PyTorch and a GPU",
-    "docs/python.md#python-client sh": "installs, as test_install.py does",
     "examples/pipelines/README.md#pipeline-examples python 2": "needs PyTorch and DALI",
 }
 LINES_NOT_RUN = {
     "make triton-backend": "builds",
     "tritonserver ": "needs Triton; `make test-compat` runs the backend in it",
-    "pillion run -- gunicorn ": "needs gunicorn",
     "python examples/pipelines/dali_loader.py ": "needs DALI; `make test-dali` runs it",
     "python examples/pipelines/torch_module.py ": "needs PyTorch; `make test-torch` runs it",
 }
@@ -53,12 +48,13 @@ EXEMPT = re.compile(
 )
 RUN_ELSEWHERE = re.compile(
     r"docs/rust\.md#\S* rust"  # compiled as doctests
-    r"|docs/monitoring\.md#status-and-top text$"  # in test_manual.py
+    r"|docs/guides/"  # below, in on_gpu/device_manual.py and in tests/deploy/test_guide.py
 )
 
 SUPPORT = ROOT / "tests/manual"
 INCLUDE = re.compile(r'^#include "(docs/.*)"', re.M)
 LIBRARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/libpillion_c.a"
+MINILM = ROOT / ".cache/models/minilm.onnx"
 AMDINFER_PYTHON = ROOT / ".cache/compat/amdinfer/bin/python"
 IMPORTS = "from pathlib import Path\nimport numpy as np\nimport pillion\n"
 CONNECTED = IMPORTS + "client = pillion.connect()\n"
@@ -241,63 +237,84 @@ def test_every_sample_parses():
             succeeded(subprocess.run(["bash", "-nc", code, name], capture_output=True, text=True))
 
 
+# The guides
+
+
+def follow_guide(reader, name):
+    """The sidecar guide's test downloads the model, so these take it from the cache."""
+    Path("minilm.onnx").unlink()
+    shutil.copy(MINILM, "downloaded")
+    prelude = 'unset PILLION_QUIET; curl() { [ "$1" = -fsSLo ] && mv downloaded "$2"; }'
+    return follow(f"docs/guides/{name}.md", reader.folder, prelude, timeout=2 * PATIENCE)
+
+
+@pytest.fixture(scope="module")
+def hello_world():
+    """What each guide's program prints, according to ONNX Runtime."""
+    ids = np.array([[101, 7592, 2088, 102]])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    return f"{direct(MINILM)(inputs)['last_hidden_state'][0, 0, 0]:.3f}"
+
+
+def test_the_guides_download_one_model_and_show_its_answer(hello_world):
+    guides = [page.read_text() for page in ROOT.glob("docs/guides/*.md")]
+    assert len({re.search(r"https://\S+\.onnx", text)[0] for text in guides}) == 1
+    assert [f"```text\n{hello_world}" in text for text in guides] == [True] * 3
+
+
+def test_the_guide_to_sharing(reader, hello_world):
+    try:
+        alone, together = follow_guide(reader, "share")
+    finally:
+        # `pillion run` has left its daemon waiting for further programs.
+        with contextlib.suppress(pillion.Unavailable), pillion.connect() as client:
+            os.kill(client.status()["pid"], signal.SIGTERM)
+    assert [it.splitlines().count(hello_world) for it in (alone, together)] == [1, 4]
+    assert len(re.findall(r"^minilm\S* +ready", together, re.M)) == 1
+
+
+def test_the_guide_to_calling(reader, hello_world):
+    called, _ = follow_guide(reader, "call")
+    assert called.splitlines()[-1] == f"{hello_world}, with 96 bytes copied"
+    assert called.splitlines()[-1] + "\n" == SAMPLES["docs/guides/call.md#2-call-it text"].code
+
+
 # Python
 
 
-@runs("README.md#pillion python")
+@runs("README.md#how-it-works python")
 def test_the_first_call(reader, daemon, code, capsys):
     execute(code)
     assert capsys.readouterr().out.startswith("0.5 Stats(batch_size=1")
 
 
-@runs("docs/python.md#python-client python")
+@runs("docs/python.md#python python")
 def test_a_call(reader, daemon, code, capsys):
     execute(code)
     assert capsys.readouterr().out == "[[2. 4.]] 1\n"
 
 
-@runs("docs/python.md#prepared-calls python")
-def test_a_prepared_call(client, double, code):
-    assert execute(code, client=client, model=double)["y"].tolist() == [[198, 198]]
-
-
-@runs("docs/sharing.md#deadlines-and-stale-frames python")
-def test_the_latest_frame(double, code):
-    assert execute(code, model=double, frame=[[4]])["pending"].result()["y"] == 8
-
-
-@runs("docs/onnxruntime.md#in-place-of-onnxruntime python")
+@runs("docs/onnxruntime.md#python python")
 def test_a_session(reader, daemon, code):
     # In a process of its own, since sessions keep one connection for the whole process.
     Path("app.py").write_text(f"{IMPORTS}x = np.float32([[1, 2]])\n{code}print(*outputs)")
     assert reader.play("python app.py") == ["[[2. 4.]]\n"]
 
 
-@runs("docs/python.md#providers python")
-def test_a_provider_that_writes_in_place(reader, daemon, code):
+@runs("docs/pipelines.md#providers python")
+def test_a_provider(reader, daemon, code):
     reader.start_python(CONNECTED + code)
     assert reader.model("scale").infer([[1, 2, 3]])["y"].tolist() == [[2, 4, 6]]
     assert reader.stop() == [0]
 
 
-@runs("docs/pipelines.md#providers python")
-def test_a_batched_provider(reader, daemon, code):
-    reader.start_python(IMPORTS + code)
-    pixels = reader.model("corner").infer(np.full((2, 240, 320, 3), 255, "uint8"))["pixels"]
-    assert pixels.shape == (2, 3, 224, 224) and (pixels == 1).all()
-
-
 @runs("docs/pipelines.md#streams python")
 @then_runs("docs/pipelines.md#streams python 2")
-def test_a_stream(reader, client, code, sequel):
-    fetch = "def fetch(keys):\n"
-    fetch += "    return np.zeros((len(keys), 224, 224, 3), 'uint8'), [int(k) for k in keys]\n"
-    reader.start_python(CONNECTED + fetch + code)
-    reader.model("loader")
-    parts = []
-    names = {"keys": list("0123456789"), "train": lambda _, labels: parts.append(list(labels))}
-    execute(sequel, client=client, **names)
-    assert parts == [[0, 1, 2, 3, 4, 5, 6, 7], [8, 9]]
+def test_a_stream(reader, client, code, sequel, capsys):
+    reader.start_python(CONNECTED + code)
+    reader.model("count")
+    execute(sequel, client=client)
+    assert capsys.readouterr().out == "[0]\n[1]\n[2]\n"
 
 
 @runs("docs/python.md#pipelines python")
@@ -337,7 +354,7 @@ def test_padding(reader, start, code):
     assert reader.models()["minilm"]["pad"] == tomllib.loads(code)["pad"]
 
 
-@runs("docs/batching.md#several-axes toml")
+@runs("docs/batching.md#padding toml 2")
 def test_padding_several_axes(reader, start, code):
     Path("pillion.toml").write_text(f"[models.ocr]\n{code}")
     start("ocr.onnx")
@@ -350,7 +367,7 @@ def test_a_configuration(reader, code):
     Path("pillion.toml").write_text(code)
     reader.serve("pillion serve")
     served, written = reader.models()["minilm"], tomllib.loads(code)["models"]["minilm"]
-    assert all(served[key] == written[key] for key in ("max_batch", "instances", "pad"))
+    assert served["max_batch"] == written["max_batch"]
 
 
 @runs("docs/configuration.md#camera-frames toml")
@@ -378,47 +395,22 @@ def test_a_pipeline_from_the_configuration(reader, start, code):
 
 
 @runs(
-    "docs/gateway.md#settings toml",
     "docs/security.md#security toml",
     "docs/sharing.md#shares toml",
     "docs/sharing.md#quotas toml",
 )
 def test_a_configuration_for_other_users(reader, code):
-    """Only checked, since these listen on the network or under /run, or name other users."""
+    """Only checked, since these listen under /run, or name other users."""
     for number, name in enumerate(["robot", "guest", "video", "vision"], 2000):
         code = re.sub(rf'"{name}"|\b{name}\b', str(number), code)
     Path("pillion.toml").write_text(code)
     assert "the configuration is valid" in succeeded(reader.run("pillion check pillion.toml"))
 
 
-@runs("docs/triton-backend.md#which-model protobuf")
-def test_the_backends_parameters_are_settings(reader, code):
-    Path("config.pbtxt").write_text(f'name: "minilm"\nbackend: "pillion"\n{code}')
-    succeeded(reader.run("pillion check --config-only config.pbtxt"))
-    pairs = re.findall(r'key: "(\w+)" value { string_value: "(.*)" }', code)
-    assert len(pairs) == code.count("parameters")
-    flags = " ".join(f"--{key} '{value}'" for key, value in pairs)
-    succeeded(reader.run(f"pillion check minilm.onnx {flags}"))
-
-
-@runs("docs/rust.md#rust-client toml")
-def test_the_crate_has_its_name_and_features(code):
-    crate = tomllib.loads((ROOT / "client-rs/Cargo.toml").read_text())
-    wanted = tomllib.loads(code)["dependencies"][crate["package"]["name"]]
-    assert set(wanted["features"]) <= set(crate["features"])
-
-
 # The command line
 
 
-@runs("docs/command-line.md#load sh")
-def test_load(reader, daemon, code):
-    seeded_yolo(Path("yolo.onnx"))
-    minilm, yolo = reader.play(code)
-    assert "up to 8 rows" in minilm and '"images" uint8 [-1, 64, 64, 3]' in yolo
-
-
-@runs("docs/command-line.md#infer sh")
+@runs("docs/monitoring.md#commands-and-monitoring sh")
 def test_infer(reader, start, code):
     inputs = {"input_ids": [[5, 6]], "attention_mask": [[1, 0]], "token_type_ids": [[0, 0]]}
     np.savez("inputs.npz", **inputs)
@@ -429,14 +421,15 @@ def test_infer(reader, start, code):
     assert np.load("outputs.npz")["states"].tolist() == [[5, 0]]
 
 
-@runs("docs/command-line.md#bench sh")
-def test_bench(reader, start, code):
+@runs("docs/tuning.md#tuning-a-model sh")
+def test_tuning(reader, start, code):
     start("minilm.onnx")
     reader.play(replace(code, "5s", "100ms"))
-    assert reader.models()["minilm"]["requests"] > 0
+    tuned = reader.models()["minilm"]
+    assert tuned["max_batch"] == 8 and tuned["requests"] > 0
 
 
-@runs("docs/compiling.md#compiling sh")
+@runs("docs/compiling.md#compiling-for-amd-gpus sh")
 def test_compile(reader, code):
     """For the reference target, which needs no GPU, and for fewer buckets of rows."""
     command = f"'{MIGRAPHX_RUN}' '{PILLION}' compile --engine migraphx-ref --max-batch 1"
@@ -444,7 +437,7 @@ def test_compile(reader, code):
     assert len(list(Path("cache").glob("v1/*.mxr"))) == 3
 
 
-@runs("docs/doctor.md#doctor sh")
+@runs("docs/install.md#checking-the-machine sh")
 def test_doctor(reader, code):
     for line in commands(code):
         result = reader.run(line)
@@ -452,7 +445,7 @@ def test_doctor(reader, code):
         assert result.returncode == bool(re.search("^problem", result.stdout, re.M))
 
 
-@runs("docs/onnxruntime.md#in-place-of-onnxruntime sh")
+@runs("docs/onnxruntime.md#unchanged-onnx-runtime-programs sh")
 def test_run(reader, daemon, code):
     session = "onnxruntime.InferenceSession('model.onnx')"
     Path("app.py").write_text(f"import onnxruntime\nprint(*{session}.run(None, {{'x': [[1.]]}}))")
@@ -466,7 +459,7 @@ def with_free_ports(code):
     return re.sub(r"\b\d+\b", lambda number: free.get(number[0], number[0]), code)
 
 
-@runs("docs/gateway.md#the-gateway sh")
+@runs("docs/gateway.md#http-and-grpc sh")
 def test_the_gateway(reader, code):
     Path("models").symlink_to(ROOT / "tests/fixtures/triton/tutorial")
     answer = json.loads(reader.play(with_free_ports(code))[-1])
@@ -489,14 +482,11 @@ def test_frigates_detector(reader, code, sequel):
 @runs("docs/repositories.md#coming-from-triton-or-amd-inference-server sh")
 def test_a_repository(reader, code):
     Path("models").symlink_to(ROOT / "tests/fixtures/triton/tutorial")
-    check, *alternatives = commands(with_free_ports(code))
-    assert "nonbatching" in reader.play(check)[0]
-    for line in alternatives:
-        reader.play(line)
-        assert "nonbatching" in reader.models() and reader.stop() == [0]
+    (checked,) = reader.play(with_free_ports(code))
+    assert "nonbatching" in checked and "nonbatching" in reader.models()
 
 
-@runs("docs/triton-backend.md#a-backend-for-triton sh")
+@runs("docs/repositories.md#keeping-triton sh")
 def test_a_repository_for_the_backend(reader, code):
     reader.play(code)
     assert '"input_ids"' in succeeded(reader.run("pillion check models"))
@@ -544,27 +534,19 @@ def build(compiler, file):
 def test_c(reader, start):
     build("cc -std=c99", "samples.c")
     start("resnet18.onnx", "model.onnx")
-    reader.start("python steps.py")
-    reader.model("countdown")
-    output = reader.start("samples")
-    assert reader.model("negate").infer([1, -2])["y"].tolist() == [-1, 2]
-    assert output.read_text().splitlines() == [
-        *["call 7 of 3", "event loop 7 of 3"],
-        *["shown 2", "shown 4", "shown 6"],
-        *["part 2 of 1", "part 1 of 1"],
-    ]
+    printed = reader.play("samples")[0].splitlines()
+    assert printed == ["call 7 of 3", "event loop 7 of 3", "shown 2", "shown 4", "shown 6"]
 
 
 def test_cpp(reader, start):
     build("c++ -std=c++17", "samples.cpp")
     start("resnet18.onnx")
-    reader.play("samples negate &\nsamples countdown &")
+    reader.start("samples negate")
     assert reader.model("negate").infer([1, -2])["y"].tolist() == [-1, 2]
-    reader.model("countdown")
-    assert reader.play("samples call\nsamples read") == ["0.5\n" * 3, "3\n2\n1\n"]
+    assert reader.play("samples call") == ["0.5\n" * 3]
 
 
-@runs("docs/cpp.md#c-client cmake")
+@runs("docs/c.md#c-and-c cmake")
 def test_cmake_finds_the_package_and_its_target(reader, code):
     """It is not built, since only `make install` makes the shared library."""
     package = (ROOT / "client-c/packaging/pillion-config.cmake").read_text()

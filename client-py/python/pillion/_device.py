@@ -24,7 +24,9 @@ class DeviceTensor:
     device: str
     """Such as "hip:0"."""
     dtype: str
+    """Such as "float32"."""
     shape: tuple[int, ...]
+    """The length of each axis."""
     address: int
     """On the device, for the program's own kernels."""
 

@@ -15,19 +15,19 @@ class Overloaded(Error):
 
 
 class DeadlineExceeded(Error, TimeoutError):
-    """The request's timeout passed first."""
+    """The request's timeout passed first, or could not have been met."""
 
 
 class Cancelled(Error):
-    """The caller cancelled the request."""
+    """The caller cancelled the request, or a later `latest_only` request replaced it."""
 
 
 class Unavailable(Error):
-    """The daemon cannot be reached or is stopping, or the connection has ended."""
+    """The daemon or a provider is gone, the connection has ended, or a program is not compiled."""
 
 
 class PermissionDenied(Error):
-    """The socket or a file is not open to this user."""
+    """This user may not open the socket or a file, lacks a right, or is quarantined."""
 
 
 class ModelError(Error):

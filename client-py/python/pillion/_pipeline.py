@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    """A graph of models, built by calling them on placeholders. `Client.load` serves it::
+    """A graph of models, built by calling them on placeholders. `Client.load` serves it:
 
         p = pillion.Pipeline("classify")
         pixels = p.model("resize")(image=p.input("image"))["pixels"]
@@ -29,6 +29,7 @@ class Pipeline:
     """
 
     name: str
+    """What it is served as, unless `Client.load` is given another."""
 
     def __init__(self, name: str, *, cache: str | int | None = None) -> None:
         self.name, self._cache = _name("a pipeline", name), cache

@@ -14,7 +14,9 @@ class _Figures:
     bytes_copied: int
     """Tensor bytes that this library and the daemon copied."""
     queue_us: float
+    """Microseconds from its arrival until an engine took it."""
     compute_us: float
+    """Microseconds that the engine spent on its batches."""
     fallback: str | None
     """Either "bucket" or "cpu", if that stood in for a program that was not compiled yet."""
     device: int | None
