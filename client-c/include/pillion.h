@@ -47,6 +47,7 @@ typedef struct pillion_client pillion_client;
 typedef struct pillion_model pillion_model;
 typedef struct pillion_tensor pillion_tensor;
 typedef struct pillion_region pillion_region;
+typedef struct pillion_sequence pillion_sequence;
 typedef struct pillion_prepared pillion_prepared;
 typedef struct pillion_pending pillion_pending;
 typedef struct pillion_stream pillion_stream;
@@ -464,8 +465,32 @@ pillion_status pillion_request_stream(const pillion_request *request,
 // lie in memory that this client shares. The request may then be changed or freed.
 pillion_status pillion_request_prepare(const pillion_request *request, pillion_prepared **out);
 
+// As pillion_model_sequence. The request runs nothing: its inputs are first values of the state, in
+// host memory, and any state that it leaves out starts as zeros.
+pillion_status pillion_request_start_sequence(const pillion_request *request,
+                                              pillion_sequence **out);
+
 // Calls in flight go on.
 void pillion_request_free(pillion_request *request);
+
+// Starts one stream, such as a voice, through a model that has the setting `state`. The daemon keeps
+// that state, which starts as zeros; pillion_request_start_sequence takes other first values.
+//
+// Its calls run in the order sent, one at a time. One that fails, times out or is cancelled leaves
+// the state as it was. If the state is lost, as after a restart of the daemon, every further call
+// fails with PILLION_NOT_FOUND.
+pillion_status pillion_model_sequence(const pillion_model *model,
+                                      pillion_sequence **out);
+
+// As pillion_request_new, for the calls of this sequence, which give no state as an input. It asks
+// for every output but the state; name one of those to get a copy.
+pillion_status pillion_sequence_request(const pillion_sequence *sequence, pillion_request **out);
+
+// Frees its state once the calls that have been sent are answered. Later ones fail.
+pillion_status pillion_sequence_close(const pillion_sequence *sequence);
+
+// Unless it is closed, the sequence lasts until its requests and prepared calls are freed too.
+void pillion_sequence_free(pillion_sequence *sequence);
 
 // Whether pillion_pending_wait would return at once. This reads nothing: answers arrive during
 // pillion_client_progress, and during any wait on the same connection.

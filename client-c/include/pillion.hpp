@@ -399,6 +399,8 @@ public:
     }
 };
 
+class Sequence;
+
 class Request : public detail::Handle<pillion_request, pillion_request_free> {
 public:
     using Handle::Handle;
@@ -443,6 +445,8 @@ public:
     Prepared prepare() {
         return Prepared(detail::call<pillion_prepared *>(pillion_request_prepare, get()));
     }
+    // Its inputs are the first values of the state.
+    Sequence start_sequence();
 
 private:
     Request &changed(pillion_status status) {
@@ -450,6 +454,21 @@ private:
         return *this;
     }
 };
+
+// One stream through a model that has `state`, which the daemon keeps.
+class Sequence : public detail::Handle<pillion_sequence, pillion_sequence_free> {
+public:
+    using Handle::Handle;
+
+    Request request() const {
+        return Request(detail::call<pillion_request *>(pillion_sequence_request, get()));
+    }
+    void close() const { check(pillion_sequence_close(get())); }
+};
+
+inline Sequence Request::start_sequence() {
+    return Sequence(detail::call<pillion_sequence *>(pillion_request_start_sequence, get()));
+}
 
 struct TensorSpec {
     std::string name;
@@ -463,6 +482,9 @@ public:
 
     Request request() const {
         return Request(detail::call<pillion_request *>(pillion_request_new, get()));
+    }
+    Sequence sequence() const {
+        return Sequence(detail::call<pillion_sequence *>(pillion_model_sequence, get()));
     }
     std::string name() const {
         const char *name;

@@ -65,6 +65,7 @@ handles! {
     pillion_tensor: Tensor(Arc<Tensor>),
     pillion_region: Region(Arc<Region>),
     pillion_request: Request(Mutex<Request>),
+    pillion_sequence: Sequence(pillion::Sequence),
     pillion_prepared: Prepared(Prepared),
     pillion_pending: Pending(Pending),
     pillion_stream: Stream(Stream),

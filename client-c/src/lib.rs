@@ -29,6 +29,8 @@ mod dlpack;
 
 mod request;
 
+mod sequence;
+
 mod pending;
 
 mod stream;

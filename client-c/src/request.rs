@@ -16,7 +16,7 @@ use crate::arguments::{
 use crate::dtype::DTypeNumber;
 use crate::handle::{
     change, create, free, get, pillion_model, pillion_pending, pillion_prepared, pillion_request,
-    pillion_result, pillion_stream, pillion_tensor,
+    pillion_result, pillion_sequence, pillion_stream, pillion_tensor,
 };
 use crate::model::Model;
 use crate::pending::Pending;
@@ -60,6 +60,11 @@ fn set<T>(entries: &mut Vec<(String, T)>, name: &str, value: T) {
 }
 
 impl Request {
+    pub fn new(model: pillion::Model) -> Self {
+        let (inputs, outputs, timeout, priority, latest_of, after) = Default::default();
+        Self { model, inputs, outputs, timeout, priority, latest_of, after }
+    }
+
     fn client(&self) -> Client {
         raw::client_of(&self.model)
     }
@@ -136,17 +141,7 @@ pub extern "C" fn pillion_request_new(
 ) -> pillion_status {
     guard(|| {
         let model = get::<Model>(model)?.inner.clone();
-        let (inputs, outputs) = Default::default();
-        let request = Request {
-            model,
-            inputs,
-            outputs,
-            timeout: None,
-            priority: 0,
-            latest_of: None,
-            after: None,
-        };
-        create(out, || Ok(Mutex::new(request)))
+        create(out, || Ok(Mutex::new(Request::new(model))))
     })
 }
 
@@ -348,6 +343,18 @@ pub extern "C" fn pillion_request_prepare(
             let (call, sent) = request.send(|request| request.prepare())?;
             Ok(Prepared { call, sent: Sent { bytes_copied: 0, ..sent } })
         })
+    })
+}
+
+/// As pillion_model_sequence. The request runs nothing: its inputs are first values of the state, in
+/// host memory, and any state that it leaves out starts as zeros.
+#[unsafe(no_mangle)]
+pub extern "C" fn pillion_request_start_sequence(
+    request: Option<&pillion_request>,
+    out: Option<&mut *mut pillion_sequence>,
+) -> pillion_status {
+    change::<Request>(request, |request| {
+        create(out, || Ok(request.send(|request| request.start_sequence())?.0))
     })
 }
 

@@ -21,10 +21,18 @@ pub fn result<'py>(
     mut response: Response,
     places: &[(usize, Py<PyUntypedArray>)],
 ) -> PyResult<Bound<'py, PyAny>> {
+    convert(py, &mut response, places).inspect_err(|_| py.detach(|| raw::undo(&response)))
+}
+
+fn convert<'py>(
+    py: Python<'py>,
+    response: &mut Response,
+    places: &[(usize, Py<PyUntypedArray>)],
+) -> PyResult<Bound<'py, PyAny>> {
     let (result, mut stats) = (empty(py)?, *response.stats());
-    let mut on_device = raw::take_device_outputs(&mut response).into_iter().peekable();
+    let mut on_device = raw::take_device_outputs(response).into_iter().peekable();
     let mut places = places.iter().peekable();
-    for (index, (name, tensor)) in raw::outputs(&response).iter().enumerate() {
+    for (index, (name, tensor)) in raw::outputs(response).iter().enumerate() {
         let output = if let Some((_, tensor)) = on_device.next_if(|(at, _)| *at == index) {
             Some(DeviceOutput::wrap(py, tensor)?)
         } else if let Some((_, place)) = places.next_if(|(at, _)| *at == index) {

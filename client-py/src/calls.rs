@@ -60,6 +60,11 @@ impl Pending {
         py.detach(|| self.pending.cancel());
     }
 
+    /// For a caller that will never see an answer that is here already.
+    fn revoke(&self, py: Python<'_>) {
+        py.detach(|| raw::revoke(&self.pending));
+    }
+
     /// Once it is done.
     fn answer<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let take = || self.outcome.get_or_init(|| raw::take(&self.pending)).clone();

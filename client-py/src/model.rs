@@ -23,7 +23,8 @@ pub struct Model {
     pub client: Client,
 }
 
-/// What to do with a request. They give a `Result`, a `Pending`, a `Prepared` and a `Stream`.
+/// What to do with a request. They give a `Result`, a `Pending`, a `Prepared`, a `Stream` and
+/// the `Model` of a sequence.
 #[pyclass(frozen, from_py_object, module = "pillion._native")]
 #[derive(Clone, Copy)]
 pub enum Mode {
@@ -31,6 +32,7 @@ pub enum Mode {
     Submit,
     Prepare,
     Stream,
+    StartSequence,
 }
 
 type Entries<'py> = SmallVec<[(PyBackedStr, Bound<'py, PyAny>); 2]>;
@@ -166,6 +168,15 @@ impl Model {
         self.model.info().streams
     }
 
+    #[getter]
+    fn state(&self) -> Vec<(String, String)> {
+        self.model.info().state.clone()
+    }
+
+    fn close_sequence(&self, py: Python<'_>) {
+        py.detach(|| raw::close_sequence(&self.model));
+    }
+
     fn resending(&self) -> Self {
         Self::new(raw::resending(&self.model))
     }
@@ -175,9 +186,14 @@ impl Model {
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let ModelInfo {
-            name, engine, inputs, outputs, max_batch, notes, properties, metadata, ..
-        } = self.model.info();
+        let ModelInfo { name, engine, max_batch, notes, properties, metadata, .. } =
+            self.model.info();
+        (name, engine, max_batch, notes, properties, metadata).into_bound_py_any(py)
+    }
+
+    /// Its inputs, and its outputs.
+    fn specs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let ModelInfo { inputs, outputs, .. } = self.model.info();
         let specs = |specs: &[TensorSpec]| -> Vec<_> {
             let describe = |spec: &TensorSpec| {
                 (
@@ -189,8 +205,7 @@ impl Model {
             };
             specs.iter().map(describe).collect()
         };
-        (name, engine, specs(inputs), specs(outputs), max_batch, notes, properties, metadata)
-            .into_bound_py_any(py)
+        (specs(inputs), specs(outputs)).into_bound_py_any(py)
     }
 
     /// Gives `None` if an argument needs converting, and nothing was sent. `after` is a GPU, and
@@ -245,6 +260,10 @@ impl Model {
             Mode::Submit => Pending::wrap(py, py.detach(|| request.submit()), places),
             Mode::Prepare => {
                 Prepared(request.prepare().or_raise(py)?, places).into_bound_py_any(py)
+            }
+            Mode::StartSequence => {
+                let sequence = py.detach(|| request.start_sequence()).or_raise(py)?;
+                Self::new(raw::model_of(sequence)).into_bound_py_any(py)
             }
             Mode::Stream => {
                 let prefetch = usize::try_from(prefetch)

@@ -8,6 +8,7 @@ use pillion_protocol::Result;
 use crate::Response;
 use crate::link::{Event, Link, Outgoing, Reply, Timing};
 use crate::loan::Loan;
+use crate::sequence::{SequenceId, Undo};
 
 const SILENCE: Duration = Duration::from_secs(2);
 
@@ -17,6 +18,9 @@ pub(crate) struct Call {
     pub id: u64,
     is_prepared: bool,
     has_left: AtomicBool,
+    sequence: Option<Arc<SequenceId>>,
+    /// Its caller has begun to wait, so one that leaves without the answer takes it as cancelled.
+    is_awaited: AtomicBool,
 }
 
 impl Call {
@@ -29,14 +33,17 @@ impl Call {
         mut outgoing: Option<Outgoing<'_>>,
     ) -> Result<Self> {
         link.check_open()?;
-        let (id, is_prepared) = (link.new_id(), loan.kept.is_some());
+        let (id, is_prepared, sequence) =
+            (link.new_id(), loan.kept.is_some(), loan.sequence.clone());
+        sequence.iter().try_for_each(|sequence| sequence.check_open())?;
         // `post` finds that it has expired, and sends nothing.
         let late = outgoing.take_if(|_| timing.deadline.is_some_and(|at| at <= Instant::now()));
         let is_unsent = link.open(id, loan, timing, outgoing)?;
         if let Some(outgoing) = late {
             link.post(id, outgoing);
         }
-        let call = Self { link: link.clone(), id, is_prepared, has_left: false.into() };
+        let (has_left, is_awaited) = Default::default();
+        let call = Self { link: link.clone(), id, is_prepared, has_left, sequence, is_awaited };
         if !is_unsent {
             return Ok(call);
         }
@@ -80,6 +87,7 @@ impl Call {
         limit: Option<Instant>,
         report: &mut dyn FnMut(&str),
     ) -> Result<Option<Result<Reply>>> {
+        self.note_wait();
         while let Some(event) = self.link.wait(limit, |calls| calls.take_event(self.id, None))? {
             match event {
                 Event::Settled(outcome) => {
@@ -105,14 +113,32 @@ impl Call {
     }
 
     pub fn cancel(&self) {
-        self.link.cancel(self.id);
+        self.link.cancel(self.id, 0);
+    }
+
+    /// As [`Call::cancel`]. In a sequence, it also takes back an answer that has not been taken.
+    pub fn revoke(&self) {
+        self.link.cancel(self.id, self.sequence.as_ref().map_or(0, |sequence| sequence.id));
+    }
+
+    pub fn note_wait(&self) {
+        self.is_awaited.store(true, Relaxed);
+    }
+
+    /// What can take back its answer, once that has been taken. `None` outside any sequence.
+    pub fn undo(&self) -> Option<Undo> {
+        Some(Undo(Arc::downgrade(self.sequence.as_ref()?), self.id))
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
         if !*self.has_left.get_mut() && !self.link.epoch.is_inherited() {
-            self.cancel();
+            if *self.is_awaited.get_mut() {
+                self.revoke()
+            } else {
+                self.cancel()
+            }
             self.link.calls.lock().leave(self.id);
         }
     }

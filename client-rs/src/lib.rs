@@ -49,6 +49,7 @@ mod reactor;
 mod region;
 mod request;
 mod response;
+mod sequence;
 mod stream;
 mod tensor;
 
@@ -71,6 +72,7 @@ pub use provider::{Batch, BatchTensor, Offer, Outcome, Provider};
 pub use region::{Region, View};
 pub use request::Request;
 pub use response::Response;
+pub use sequence::Sequence;
 pub use stream::Stream;
 pub use tensor::{AnyTensor, Tensor, TensorMut};
 

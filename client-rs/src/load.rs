@@ -88,6 +88,17 @@ impl LoadOptions {
         self.set("pad", format!("[{}]", axes.iter().map(table).collect::<Vec<_>>().join(", ")))
     }
 
+    /// Makes `input` state of a [`Sequence`](crate::Sequence): each request gets there what the one
+    /// before it gave as `output`.
+    pub fn state(self, input: &str, output: &str) -> Self {
+        self.set(format!("state.{}", quoted(input)), quoted(output))
+    }
+
+    /// A sequence ends after this long without a request. The default is 10 minutes.
+    pub fn sequence_timeout(self, timeout: Duration) -> Self {
+        self.set("sequence_timeout", format!("\"{}ns\"", timeout.as_nanos()))
+    }
+
     /// Any setting, with its value written as in TOML: `set("pad.fill", "1")`.
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.insert(key.into(), value.into());
@@ -155,6 +166,15 @@ impl ModelSource {
             }
         )
     }
+}
+
+/// As a string of TOML.
+fn quoted(text: &str) -> String {
+    let escaped = text.chars().map(|character| match character {
+        '"' | '\\' | '\0'..='\x1f' | '\x7f' => format!("\\u{:04x}", u32::from(character)),
+        plain => plain.into(),
+    });
+    format!("\"{}\"", escaped.collect::<String>())
 }
 
 fn open(path: &Path) -> Result<(String, File)> {

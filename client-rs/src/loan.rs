@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use crate::input::Held;
 use crate::link::{Claim, Link};
 use crate::response::Outputs;
+use crate::sequence::SequenceId;
 
 /// What the daemon may touch until it sends a request's last reply.
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub(crate) struct Loan {
     pub may_move: bool,
     /// A request that is held may outlive its `Model`.
     pub _model: Option<Arc<Claim>>,
+    /// Likewise.
+    pub sequence: Option<Arc<SequenceId>>,
     /// For a prepared call, whose every run shares the loan.
     pub kept: Option<Kept>,
     /// What each of its responses has, if every output has a destination.
@@ -44,6 +47,11 @@ pub(crate) struct Writes(BTreeMap<(u64, u64), (u64, u64)>);
 impl Loan {
     pub fn held(&self) -> impl Iterator<Item = &Held> {
         self.inputs.iter().chain(self.destinations.iter().flatten())
+    }
+
+    /// 0 outside any sequence.
+    pub fn sequence_id(&self) -> u64 {
+        self.sequence.as_ref().map_or(0, |sequence| sequence.id)
     }
 
     fn written(&self) -> impl Iterator<Item = &Extent> {

@@ -26,6 +26,9 @@ pub(crate) struct Message<'a> {
     pub window: u32,
     pub may_move: bool,
     pub is_resent: bool,
+    /// 0 outside any sequence.
+    pub sequence: u64,
+    pub starts_sequence: bool,
 }
 
 /// What the inventory knows of a message's model when it is sent.
@@ -59,6 +62,8 @@ impl Message<'_> {
             window: self.window,
             may_move: self.may_move,
             is_resent: self.is_resent,
+            sequence: self.sequence,
+            starts_sequence: self.starts_sequence,
         }
     }
 
@@ -102,6 +107,8 @@ impl Message<'_> {
                 window: self.window,
                 may_move: self.may_move,
                 resent: self.is_resent,
+                sequence: self.sequence,
+                starts_sequence: self.starts_sequence,
                 latest_only: self.latest_of.is_some(),
                 stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }

@@ -3,10 +3,11 @@ use std::sync::Arc;
 
 use pillion_protocol::{ModelInfo, Result};
 
-use crate::Request;
 use crate::gpu::OutputSizes;
 use crate::link::{Claim, Link, Reply, ServedModel};
 use crate::load::ModelSource;
+use crate::sequence::SequenceId;
+use crate::{Request, Sequence};
 
 /// A model that the daemon serves. Requests go to that very model or fail, whatever crashes or
 /// restarts. It follows a deliberate swap of its name, unless it was loaded with no name.
@@ -14,7 +15,9 @@ use crate::load::ModelSource;
 pub struct Model {
     pub(crate) link: Arc<Link>,
     pub(crate) claim: Arc<Claim>,
-    info: Arc<ModelInfo>,
+    pub(crate) info: Arc<ModelInfo>,
+    /// Present if its requests are those of a sequence.
+    pub(crate) sequence: Option<Arc<SequenceId>>,
     pub(crate) is_pinned: bool,
     pub(crate) is_resent: bool,
     pub(crate) sizes: Arc<OutputSizes>,
@@ -33,7 +36,8 @@ impl Model {
         let served = ServedModel::new(&info, is_pinned, source);
         let id = link.outbox.lock().add_model(link.new_id(), served, connection);
         let (claim, sizes) = (Arc::new(link.claim(id)), Arc::default());
-        Ok(Self { claim, link, info: info.into(), is_pinned, is_resent: false, sizes })
+        let (info, sequence) = (info.into(), None);
+        Ok(Self { claim, link, info, sequence, is_pinned, is_resent: false, sizes })
     }
 
     /// Its name, inputs and outputs, as they were when it was found.
@@ -44,6 +48,11 @@ impl Model {
     /// Starts a request with no inputs, which asks for every output.
     pub fn request(&self) -> Request<'_> {
         Request::new(self)
+    }
+
+    /// Starts a sequence whose state is zeros. [`Request::start_sequence`] takes first values.
+    pub fn sequence(&self) -> Result<Sequence> {
+        self.request().start_sequence()
     }
 }
 

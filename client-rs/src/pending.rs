@@ -49,10 +49,16 @@ impl Pending {
     }
 
     pub(crate) fn take(&self) -> Result<Response> {
-        match &self.1 {
-            None => self.0.response(),
-            delivery => deliver(delivery, self.0.response()?),
+        self.hand_over(self.0.response()?)
+    }
+
+    #[inline]
+    fn hand_over(&self, mut response: Response) -> Result<Response> {
+        response.undo = self.0.undo();
+        if self.1.is_none() {
+            return Ok(response);
         }
+        deliver(&self.1, response).inspect_err(|_| _ = self.0.undo().map(|undo| undo.apply()))
     }
 
     /// Blocks until the answer is here or `limit` has passed, and says whether [`Pending::wait`]
@@ -84,7 +90,7 @@ impl Future for Pending {
         context: &mut std::task::Context<'_>,
     ) -> std::task::Poll<Self::Output> {
         let reply = std::pin::Pin::new(&mut self.0).poll(context);
-        reply.map(|reply| deliver(&self.1, reply?.into_response()?))
+        reply.map(|reply| self.hand_over(reply?.into_response()?))
     }
 }
 

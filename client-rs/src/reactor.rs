@@ -71,6 +71,7 @@ impl Future for Call {
 impl Call {
     pub fn poll_event(&self, context: &mut Context<'_>) -> Poll<Result<Event>> {
         self.link.check_own()?;
+        self.note_wait();
         if let Some(event) = self.link.calls.lock().take_event(self.id, Some(context.waker())) {
             return Poll::Ready(Ok(event));
         }

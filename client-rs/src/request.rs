@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use pillion_protocol::{DType, Result, error, fail, limits, shape, wire};
 
+use crate::call::Call;
 use crate::errors::about;
 use crate::gpu::OutputSlot;
 use crate::input::{Held, Place, Source};
-use crate::link::{Link, Timing};
+use crate::link::{Link, Outgoing, Timing};
 use crate::loan::Loan;
 use crate::message::{Message, Placed};
 use crate::pending::{GpuStream, deadline};
-use crate::{Destination, Device, Input, Model, Pending, Prepared, Response, Stream};
+use crate::{Destination, Device, Input, Model, Pending, Prepared, Response, Sequence, Stream};
 
 /// Ordinary memory up to this size rides inside the message.
 const INLINE_BYTES: usize = 1024;
@@ -132,6 +133,32 @@ impl<'a> Request<'a> {
         Ok(Prepared::new(link, message.into_owned(), loan, timeout, after))
     }
 
+    /// Starts a [`Sequence`] on the model, and runs nothing. The inputs are first values of its
+    /// state, in host memory; any state that is not given starts as zeros.
+    pub fn start_sequence(self) -> Result<Sequence> {
+        let (sequence, call) = self.send_start()?;
+        call.wait().map(|_| sequence)
+    }
+
+    /// [`Request::start_sequence`] without blocking the thread.
+    #[cfg(feature = "tokio")]
+    pub async fn start_sequence_async(self) -> Result<Sequence> {
+        let (sequence, call) = self.send_start()?;
+        call.await.map(|_| sequence)
+    }
+
+    fn send_start(self) -> Result<(Sequence, Call)> {
+        let (sequence, deadline) = (Sequence::new(self.model)?, deadline(self.timeout));
+        let (mut message, loan, _) =
+            Request { model: &sequence.0, ..self }.place(Some(INLINE_BYTES), &mut None)?;
+        message.starts_sequence = true;
+        let outgoing = Some(Outgoing::Infer(Cow::Borrowed(&message), deadline));
+        let timing = Timing { deadline, may_block: false };
+        let call = Call::open(&sequence.0.link, Arc::new(loan), timing, outgoing)?;
+        drop(message);
+        Ok((sequence, call))
+    }
+
     fn send(mut self, may_block: bool, window: u32) -> Result<Pending> {
         let (link, timeout, mut after) = (&self.model.link, self.timeout, self.after.take());
         let (mut message, loan, slots) = self.place(Some(INLINE_BYTES), &mut after)?;
@@ -156,7 +183,8 @@ impl<'a> Request<'a> {
             fail!(InvalidRequest, "a stream key has at most {limit} bytes, got {len}");
         }
         let link = &model.link;
-        let mut loan = Loan { _model: Some(model.claim.clone()), ..Loan::default() };
+        let (_model, sequence) = (Some(model.claim.clone()), model.sequence.clone());
+        let mut loan = Loan { _model, sequence, ..Loan::default() };
         let mut placed_inputs = Vec::new();
         for (name, Input(source)) in inputs {
             let placed = place_input(link, name, source, inline_bytes, &mut loan);
@@ -208,6 +236,8 @@ impl<'a> Request<'a> {
             window: 0,
             may_move: loan.may_move,
             is_resent: model.is_resent,
+            sequence: loan.sequence_id(),
+            starts_sequence: false,
         };
         Ok((message, loan, slots))
     }

@@ -9,6 +9,7 @@ use crate::errors::{broken, out_of_memory};
 use crate::input::Held;
 use crate::link::Granted;
 use crate::loan::Loan;
+use crate::sequence::Undo;
 use crate::{AnyTensor, DeviceTensor, Element, Tensor};
 
 /// With `None` for one that went to a view.
@@ -23,6 +24,8 @@ pub struct Response {
     pub(crate) stats: Stats,
     /// Boxed, so that the usual response is small to move.
     extras: Option<Box<Extras>>,
+    /// For whoever fails to hand over an answer of a sequence.
+    pub(crate) undo: Option<Undo>,
 }
 
 /// What only a pipeline, or an output that stays on a GPU, adds to a response.
@@ -92,7 +95,13 @@ impl Response {
     /// For a reply that lists no outputs.
     pub(crate) fn bare(mut stats: Stats, loan: &Loan) -> Self {
         stats.bytes_copied += loan.bytes_copied;
-        Self { own: Outputs::new(), bound: loan.bound_outputs.clone(), stats, extras: None }
+        Self {
+            own: Outputs::new(),
+            bound: loan.bound_outputs.clone(),
+            stats,
+            extras: None,
+            undo: None,
+        }
     }
 
     pub(crate) fn all(&self) -> &Outputs {

@@ -756,10 +756,10 @@ pub struct MemoryUnionTableOffset {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 31;
+pub const ENUM_MAX_BODY: u8 = 32;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 32] = [
+pub const ENUM_VALUES_BODY: [Body; 33] = [
   Body::NONE,
   Body::Hello,
   Body::GetModel,
@@ -792,6 +792,7 @@ pub const ENUM_VALUES_BODY: [Body; 32] = [
   Body::Keep,
   Body::Swapped,
   Body::ReleaseModel,
+  Body::EndSequence,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -831,9 +832,10 @@ impl Body {
   pub const Keep: Self = Self(29);
   pub const Swapped: Self = Self(30);
   pub const ReleaseModel: Self = Self(31);
+  pub const EndSequence: Self = Self(32);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 31;
+  pub const ENUM_MAX: u8 = 32;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -867,6 +869,7 @@ impl Body {
     Self::Keep,
     Self::Swapped,
     Self::ReleaseModel,
+    Self::EndSequence,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -903,6 +906,7 @@ impl Body {
       Self::Keep => Some("Keep"),
       Self::Swapped => Some("Swapped"),
       Self::ReleaseModel => Some("ReleaseModel"),
+      Self::EndSequence => Some("EndSequence"),
       _ => None,
     }
   }
@@ -3389,6 +3393,8 @@ impl<'a> Infer<'a> {
   pub const VT_LAST_SEEN: ::flatbuffers::VOffsetT = 28;
   pub const VT_HANDLE: ::flatbuffers::VOffsetT = 30;
   pub const VT_RESENT: ::flatbuffers::VOffsetT = 32;
+  pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 34;
+  pub const VT_STARTS_SEQUENCE: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3400,6 +3406,7 @@ impl<'a> Infer<'a> {
     args: &'args InferArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Infer<'bldr>> {
     let mut builder = InferBuilder::new(_fbb);
+    builder.add_sequence(args.sequence);
     builder.add_handle(args.handle);
     builder.add_keep_as(args.keep_as);
     builder.add_fingerprint(args.fingerprint);
@@ -3412,6 +3419,7 @@ impl<'a> Infer<'a> {
     if let Some(x) = args.outputs { builder.add_outputs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.model { builder.add_model(x); }
+    builder.add_starts_sequence(args.starts_sequence);
     builder.add_resent(args.resent);
     builder.add_may_move(args.may_move);
     builder.add_latest_only(args.latest_only);
@@ -3540,6 +3548,25 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Infer::VT_RESENT, Some(false)).unwrap()}
   }
+  /// Unless 0, the client's number for a sequence of this connection. The request runs after that
+  /// sequence's earlier ones, on its model, and the daemon adds the state. With no `outputs`, it asks
+  /// for all but the state. If the state is lost, it gets `NotFound`.
+  #[inline]
+  pub fn sequence(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Infer::VT_SEQUENCE, Some(0)).unwrap()}
+  }
+  /// It runs nothing, and starts `sequence` on a model that has `state`. Its inputs are first values
+  /// of that state, in place of zeros. The reply is `Done`.
+  #[inline]
+  pub fn starts_sequence(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Infer::VT_STARTS_SEQUENCE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3563,6 +3590,8 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("last_seen", Self::VT_LAST_SEEN, false)?
      .visit_field::<u64>("handle", Self::VT_HANDLE, false)?
      .visit_field::<bool>("resent", Self::VT_RESENT, false)?
+     .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
+     .visit_field::<bool>("starts_sequence", Self::VT_STARTS_SEQUENCE, false)?
      .finish();
     Ok(())
   }
@@ -3583,6 +3612,8 @@ pub struct InferArgs<'a> {
     pub last_seen: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub handle: u64,
     pub resent: bool,
+    pub sequence: u64,
+    pub starts_sequence: bool,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3603,6 +3634,8 @@ impl<'a> Default for InferArgs<'a> {
       last_seen: None,
       handle: 0,
       resent: false,
+      sequence: 0,
+      starts_sequence: false,
     }
   }
 }
@@ -3673,6 +3706,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Infer::VT_RESENT, resent, false);
   }
   #[inline]
+  pub fn add_sequence(&mut self, sequence: u64) {
+    self.fbb_.push_slot::<u64>(Infer::VT_SEQUENCE, sequence, 0);
+  }
+  #[inline]
+  pub fn add_starts_sequence(&mut self, starts_sequence: bool) {
+    self.fbb_.push_slot::<bool>(Infer::VT_STARTS_SEQUENCE, starts_sequence, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3706,6 +3747,105 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("last_seen", &self.last_seen());
       ds.field("handle", &self.handle());
       ds.field("resent", &self.resent());
+      ds.field("sequence", &self.sequence());
+      ds.field("starts_sequence", &self.starts_sequence());
+      ds.finish()
+  }
+}
+pub enum EndSequenceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has no reply. The sequence's state goes once the requests that it has accepted are answered.
+pub struct EndSequence<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EndSequence<'a> {
+  type Inner = EndSequence<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EndSequence<'a> {
+  pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EndSequence { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EndSequenceArgs
+  ) -> ::flatbuffers::WIPOffset<EndSequence<'bldr>> {
+    let mut builder = EndSequenceBuilder::new(_fbb);
+    builder.add_sequence(args.sequence);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn sequence(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EndSequence::VT_SEQUENCE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EndSequence<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EndSequenceArgs {
+    pub sequence: u64,
+}
+impl<'a> Default for EndSequenceArgs {
+  #[inline]
+  fn default() -> Self {
+    EndSequenceArgs {
+      sequence: 0,
+    }
+  }
+}
+
+pub struct EndSequenceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndSequenceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sequence(&mut self, sequence: u64) {
+    self.fbb_.push_slot::<u64>(EndSequence::VT_SEQUENCE, sequence, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndSequenceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EndSequenceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EndSequence<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EndSequence<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EndSequence");
+      ds.field("sequence", &self.sequence());
       ds.finish()
   }
 }
@@ -4415,6 +4555,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Cancel<'a> {
 
 impl<'a> Cancel<'a> {
   pub const VT_REQUEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4426,6 +4567,7 @@ impl<'a> Cancel<'a> {
     args: &'args CancelArgs
   ) -> ::flatbuffers::WIPOffset<Cancel<'bldr>> {
     let mut builder = CancelBuilder::new(_fbb);
+    builder.add_sequence(args.sequence);
     builder.add_request(args.request);
     builder.finish()
   }
@@ -4438,6 +4580,15 @@ impl<'a> Cancel<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Cancel::VT_REQUEST, Some(0)).unwrap()}
   }
+  /// That of the request. Its answer may be on its way already, so the daemon undoes what it did to
+  /// the state. If a later request has started from that state, the sequence ends instead.
+  #[inline]
+  pub fn sequence(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Cancel::VT_SEQUENCE, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Cancel<'_> {
@@ -4447,18 +4598,21 @@ impl ::flatbuffers::Verifiable for Cancel<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("request", Self::VT_REQUEST, false)?
+     .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CancelArgs {
     pub request: u64,
+    pub sequence: u64,
 }
 impl<'a> Default for CancelArgs {
   #[inline]
   fn default() -> Self {
     CancelArgs {
       request: 0,
+      sequence: 0,
     }
   }
 }
@@ -4471,6 +4625,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CancelBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_request(&mut self, request: u64) {
     self.fbb_.push_slot::<u64>(Cancel::VT_REQUEST, request, 0);
+  }
+  #[inline]
+  pub fn add_sequence(&mut self, sequence: u64) {
+    self.fbb_.push_slot::<u64>(Cancel::VT_SEQUENCE, sequence, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CancelBuilder<'a, 'b, A> {
@@ -4491,6 +4649,7 @@ impl ::core::fmt::Debug for Cancel<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Cancel");
       ds.field("request", &self.request());
+      ds.field("sequence", &self.sequence());
       ds.finish()
   }
 }
@@ -5080,6 +5239,7 @@ impl<'a> ModelInfo<'a> {
   pub const VT_FINGERPRINT: ::flatbuffers::VOffsetT = 20;
   pub const VT_STREAMS: ::flatbuffers::VOffsetT = 22;
   pub const VT_STEPS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5092,6 +5252,7 @@ impl<'a> ModelInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ModelInfo<'bldr>> {
     let mut builder = ModelInfoBuilder::new(_fbb);
     builder.add_fingerprint(args.fingerprint);
+    if let Some(x) = args.state { builder.add_state(x); }
     if let Some(x) = args.steps { builder.add_steps(x); }
     if let Some(x) = args.metadata { builder.add_metadata(x); }
     if let Some(x) = args.properties { builder.add_properties(x); }
@@ -5192,6 +5353,14 @@ impl<'a> ModelInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(ModelInfo::VT_STEPS, None)}
   }
+  /// For each input that a sequence keeps, the output that feeds it.
+  #[inline]
+  pub fn state(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry>>>>(ModelInfo::VT_STATE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ModelInfo<'_> {
@@ -5211,6 +5380,7 @@ impl ::flatbuffers::Verifiable for ModelInfo<'_> {
      .visit_field::<u64>("fingerprint", Self::VT_FINGERPRINT, false)?
      .visit_field::<bool>("streams", Self::VT_STREAMS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("steps", Self::VT_STEPS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Entry>>>>("state", Self::VT_STATE, false)?
      .finish();
     Ok(())
   }
@@ -5227,6 +5397,7 @@ pub struct ModelInfoArgs<'a> {
     pub fingerprint: u64,
     pub streams: bool,
     pub steps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub state: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Entry<'a>>>>>,
 }
 impl<'a> Default for ModelInfoArgs<'a> {
   #[inline]
@@ -5243,6 +5414,7 @@ impl<'a> Default for ModelInfoArgs<'a> {
       fingerprint: 0,
       streams: false,
       steps: None,
+      state: None,
     }
   }
 }
@@ -5297,6 +5469,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModelInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_STEPS, steps);
   }
   #[inline]
+  pub fn add_state(&mut self, state: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Entry<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ModelInfo::VT_STATE, state);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ModelInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ModelInfoBuilder {
@@ -5326,6 +5502,7 @@ impl ::core::fmt::Debug for ModelInfo<'_> {
       ds.field("fingerprint", &self.fingerprint());
       ds.field("streams", &self.streams());
       ds.field("steps", &self.steps());
+      ds.field("state", &self.state());
       ds.finish()
   }
 }
@@ -7356,6 +7533,21 @@ impl<'a> Message<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_end_sequence(&self) -> Option<EndSequence<'a>> {
+    if self.body_type() == Body::EndSequence {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { EndSequence::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Message<'_> {
@@ -7398,6 +7590,7 @@ impl ::flatbuffers::Verifiable for Message<'_> {
           Body::Keep => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keep>>("Body::Keep", pos),
           Body::Swapped => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Swapped>>("Body::Swapped", pos),
           Body::ReleaseModel => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReleaseModel>>("Body::ReleaseModel", pos),
+          Body::EndSequence => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndSequence>>("Body::EndSequence", pos),
           _ => Ok(()),
         }
      })?
@@ -7685,6 +7878,13 @@ impl ::core::fmt::Debug for Message<'_> {
         },
         Body::ReleaseModel => {
           if let Some(x) = self.body_as_release_model() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::EndSequence => {
+          if let Some(x) = self.body_as_end_sequence() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -26,6 +26,7 @@ pub const CONNECTIONS: usize = 4096;
 // For each connection.
 pub const REQUESTS_IN_FLIGHT: usize = 4096;
 pub const PREPARED_CALLS: usize = 1024;
+pub const SEQUENCES: usize = 16 * KIB;
 pub const REGIONS: usize = 1024;
 pub const MAPPED_BYTES: usize = 256 * GIB;
 /// Inputs that the daemon holds a copy of: inline ones, indices and byte strings.

@@ -38,6 +38,8 @@ pub struct ModelInfo {
     pub fingerprint: u64,
     /// Whether a request gives any number of parts in place of one answer.
     pub streams: bool,
+    /// Each input that a sequence keeps, with the output that feeds it.
+    pub state: Vec<(String, String)>,
     /// For a pipeline: a hash of the name and fingerprint of each model that it reaches.
     #[doc(hidden)]
     pub steps: Vec<u64>,
@@ -122,6 +124,7 @@ impl wire::ModelInfo<'_> {
                 metadata: Some(encode_entries(builder, &info.metadata)),
                 fingerprint: info.fingerprint,
                 streams: info.streams,
+                state: (!info.state.is_empty()).then(|| encode_entries(builder, &info.state)),
                 steps: (!info.steps.is_empty()).then(|| builder.create_vector(&info.steps)),
             }
         )
@@ -139,6 +142,7 @@ impl wire::ModelInfo<'_> {
             metadata: decode_entries(self.metadata()),
             fingerprint: self.fingerprint(),
             streams: self.streams(),
+            state: decode_entries(self.state()),
             steps: self.steps().iter().flatten().collect(),
         }
     }

@@ -64,6 +64,19 @@ static void prepares(const pillion::Client &client) {
     assert(call.submit().wait().stats().bytes_copied == 0 && y.span<float>()[0] == 6);
 }
 
+static void keeps_state(const pillion::Client &client) {
+    auto model = client.load("running_sum.onnx", nullptr, "state = { sum = 'next' }");
+    auto add = [](const pillion::Sequence &sequence, float x) {
+        auto result = sequence.request().input("x", {1, 1}, std::array{x}).infer();
+        return result.span<float>("y")[0];
+    };
+    auto from_zero = model.sequence();
+    auto from_ten = model.request().input("sum", {1, 1}, std::array{10.0f}).start_sequence();
+    assert(add(from_zero, 1) == 1 && add(from_ten, 1) == 11 && add(from_zero, 2) == 3);
+    from_zero.close();
+    throws<pillion::InvalidRequest>("closed", [&] { add(from_zero, 1); });
+}
+
 static void sends_byte_strings(const pillion::Client &client) {
     auto request = client.load("strings.onnx").request();
     request.input("text", client.tensor_from_strings({2}, {"a", "bc"}));
@@ -94,6 +107,7 @@ int main() {
     describes(client);
     uses_memory_in_place(client);
     prepares(client);
+    keeps_state(client);
     sends_byte_strings(client);
     calls_end_early(client);
 }

@@ -1,12 +1,15 @@
 """The programs in examples/python. Every YOLO here is untrained, and has only a YOLO's shape."""
 
+import re
 import subprocess
 import sys
+import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
+import voices
 from harness import PATIENCE, ROOT, direct, save, succeeded
 from PIL import Image
 from tokenizers import Tokenizer
@@ -107,3 +110,22 @@ def test_yolo_puts_known_boxes_back_on_the_picture(daemon, tmp_path, layout):
     found = example(daemon, "yolo.py", *(tmp_path / name for name in ("m.onnx", "in.png", "o.png")))
     assert found == "48 20 112 140 0.90 cat\n56 20 120 140 0.70 dog\n"
     assert Image.open(tmp_path / "o.png").getpixel((48, 100)) == (255, 0, 0)
+
+
+def test_speech_is_found_in_several_files_at_once(daemon, tmp_path):
+    def record(name, rate, channels, *parts):
+        with wave.open(str(tmp_path / name), "wb") as file:
+            file.setparams((channels, 2, rate, 0, "NONE", ""))
+            file.writeframes(np.int16(np.repeat(np.concatenate(parts), channels) * 32767))
+        return tmp_path / name
+
+    files = [
+        record("early.wav", 16_000, 1, voices.speak(1, 2), np.zeros(32_000)),
+        record("late.wav", 44_100, 2, np.zeros(88_200), voices.speak(2, 2, 44_100)),
+        record("quiet.wav", 8_000, 1, np.zeros(8_000)),
+    ]
+    early, late, quiet = example(daemon, "speech.py", voices.SILERO, *files).splitlines()
+    for line, (start, end) in [(early, (0, 2)), (late, (2, 4))]:
+        times = [float(it) for it in re.findall(r"\d+\.\d\d", line.rpartition(": ")[2])]
+        assert start <= times[0] < start + 0.6 and end - 0.6 < times[-1] < end + 0.6, line
+    assert quiet == f"{files[2]}: no speech"

@@ -8,6 +8,7 @@ Tensors live in memory that the daemon maps too, and requests from many processe
 """
 
 from . import _native
+from ._caller import TensorSpec
 from ._client import Client, connect
 from ._device import DeviceTensor
 from ._errors import (
@@ -21,13 +22,14 @@ from ._errors import (
     PermissionDenied,
     Unavailable,
 )
-from ._model import Model, TensorSpec
+from ._model import Model
 from ._ort.session import InferenceSession
 from ._pending import Pending
 from ._pipeline import Pipeline
 from ._placeholder import Placeholder, Step
 from ._prepared import Prepared
 from ._result import Result, Stats, StepStats
+from ._sequence import Sequence
 from ._stream import Stream
 
 __version__: str = _native.VERSION
@@ -49,6 +51,7 @@ __all__ = [
     "Placeholder",
     "Prepared",
     "Result",
+    "Sequence",
     "Stats",
     "Step",
     "StepStats",

@@ -79,7 +79,8 @@ class Client:
 
         The settings are those of `pillion.toml`, such as
         `max_batch=8`, `max_wait="2ms"` or `pad={"axis": 1, "buckets": [32, 64]}`.
-        For several axes, `pad` is a list of such dictionaries.
+        For several axes, `pad` is a list of such dictionaries. `state={"h": "h_next"}` makes
+        input `h` state of a `Sequence`, which output `h_next` feeds.
         """
         if isinstance(model, Pipeline):
             definition = model._definition("steps", settings)
@@ -125,8 +126,8 @@ class Client:
                 length, and "bytes" is the type of strings.
             outputs: likewise. A shape of None allows any.
             device: a GPU such as "hip:0", on which inputs and `out` are then `DeviceTensor`s.
-            settings: `max_batch`, `max_wait`, `latency_target`, `run_timeout`, `cache` and
-                `whole_requests`.
+            settings: `max_batch`, `max_wait`, `latency_target`, `run_timeout`, `cache`,
+                `whole_requests`, `state` and `sequence_timeout`.
         """
         if not isinstance(name, str):
             raise InvalidRequest(f"expected the provider's name, got {type(name).__name__}")

@@ -15,7 +15,7 @@ from ._foreign import adopt
 from ._result import Result
 
 if TYPE_CHECKING:
-    from ._model import Model
+    from ._caller import Caller
 
 # An array of up to this size rides inside the message.
 _INLINE_BYTES = 1024
@@ -24,7 +24,7 @@ _INLINE_BYTES = 1024
 class Request:
     def __init__(
         self,
-        model: Model,
+        model: Caller,
         inputs: Any,
         out: Mapping[str, Any] | None,
         outputs: Iterable[str] | None,

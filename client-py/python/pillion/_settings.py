@@ -13,21 +13,19 @@ import numpy as np
 
 from ._errors import InvalidRequest
 
-_TIMES = {"max_wait", "latency_target", "run_timeout"}
+_TIMES = {"max_wait", "latency_target", "run_timeout", "sequence_timeout"}
 
 
 def encode(settings: Mapping[str, object]) -> list[tuple[str, str]]:
     return [
-        (_string(name), _time(value) if name in _TIMES else _value(value))
-        for name, value in settings.items()
-        if value is not None
+        (_string(name), _setting(name, value)) for name, value in settings.items() if value is not None
     ]
 
 
 def table(entries: Mapping[str, object]) -> str:
     """A line for each entry that is not `None`."""
-    lines = ((key(name), value) for name, value in entries.items() if value is not None)
-    return "".join(f"{name} = {_value(value)}\n" for name, value in lines)
+    lines = ((name, value) for name, value in entries.items() if value is not None)
+    return "".join(f"{key(name)} = {_setting(name, value)}\n" for name, value in lines)
 
 
 def key(name: str) -> str:
@@ -39,6 +37,10 @@ def _string(text: str) -> str:
         raise InvalidRequest(f"expected text that UTF-8 can hold, got {text!r}")
     # JSON's escapes are TOML's, but for this one.
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _setting(name: str, value: object) -> str:
+    return _time(value) if name in _TIMES else _value(value)
 
 
 def _time(value: object) -> str:

@@ -50,7 +50,10 @@ class Watcher:
             if not pending.is_done():
                 await future
         except BaseException:
-            pending.cancel()
+            if isinstance(pending, _native.Pending):
+                pending.revoke()
+            else:
+                pending.cancel()
             raise
         finally:
             with self._lock:

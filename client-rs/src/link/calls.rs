@@ -222,6 +222,13 @@ impl Calls {
         false
     }
 
+    /// Fails a call that has succeeded, if its caller has yet to hear of that. Gives whether it did.
+    pub fn take_back_answer(&mut self, id: u64) -> bool {
+        let Some(State::Settled(outcome @ Ok(_))) = self.state(id) else { return false };
+        *outcome = Err(error!(Cancelled, "the request was cancelled"));
+        true
+    }
+
     /// Whether a part or the outcome is here.
     pub fn has_event(&self, id: u64) -> bool {
         self.is_settled(id) || self.slots.get(&id).is_some_and(|slot| !slot.parts.is_empty())

@@ -215,6 +215,9 @@ impl Link {
         let opened = calls.admit(&loan).map(|()| {
             // The message leaves first, so that the rest overlaps with the daemon's work.
             let is_sent = outgoing.map(|outgoing| self.outbox.lock().post(id, outgoing));
+            if is_sent.is_none() {
+                self.outbox.lock().reserve(id, loan.sequence_id());
+            }
             let stage = if is_sent.is_some() { Stage::Posted } else { Stage::Opened };
             calls.open(id, deadline, loan, stage);
             is_sent == Some(false)
@@ -229,18 +232,23 @@ impl Link {
     /// Sends call `id`, or else holds or fails it.
     pub fn post(&self, id: u64, outgoing: Outgoing<'_>) {
         let mut calls = self.calls.lock();
-        if !calls.post(id) {
-            // Someone may be waiting for its memory.
-            return self.notifier.wake();
-        }
-        let is_sent = self.outbox.lock().post(id, outgoing);
-        if !is_sent {
+        let is_sent = match calls.post(id) {
+            true => self.outbox.lock().post(id, outgoing),
+            false => {
+                // Someone may be waiting for its memory.
+                self.notifier.wake();
+                false
+            }
+        };
+        let was_reserved = self.outbox.lock().unreserve(id);
+        if was_reserved || !is_sent {
             self.settle_unsent(&mut calls);
             self.announce(calls);
         }
     }
 
-    pub fn cancel(&self, id: u64) {
+    /// Unless 0, `sequence` is the call's, and an answer that is here is taken back too.
+    pub fn cancel(&self, id: u64, sequence: u64) {
         if self.epoch.is_inherited() {
             return;
         }
@@ -248,6 +256,8 @@ impl Link {
         if calls.cancel(id) {
             self.withdraw(&mut calls, id);
             self.announce(calls);
+        } else if sequence != 0 && calls.take_back_answer(id) {
+            self.outbox.lock().cancel(id, sequence);
         }
     }
 
@@ -256,17 +266,21 @@ impl Link {
         let mut calls = self.calls.lock();
         calls.settle(id, Err(error));
         calls.release(id);
+        self.outbox.lock().unreserve(id);
+        self.settle_unsent(&mut calls);
         self.notifier.wake();
         self.announce(calls);
     }
 
     /// Takes a call that has just failed out of whichever queue has it.
     fn withdraw(&self, calls: &mut Calls, id: u64) {
-        let was_held = self.outbox.lock().withdraw(id);
+        let sequence = calls.loan(id).map_or(0, Loan::sequence_id);
+        let was_held = self.outbox.lock().withdraw(id, sequence);
         if was_held {
             calls.release(id);
             self.notifier.wake();
         }
+        self.settle_unsent(calls);
     }
 
     /// Hands over the outcomes that the outbox came to without the daemon.

@@ -21,6 +21,11 @@ pub(crate) struct Outbox {
     pub inventory: Inventory,
     /// Each has a slot among the calls, which bounds them.
     held: LiteMap<u64, Held>,
+    /// The calls of sequences that wait for a GPU's stream, each with its sequence. Later calls of
+    /// that sequence are held meanwhile.
+    reserved: LiteMap<u64, u64>,
+    /// Sequences that are closed, and end once their calls have been sent.
+    ending: Vec<u64>,
     /// Of calls that will never be sent.
     pub(super) outcomes: Vec<(u64, Result<()>)>,
     notifier: Arc<Notifier>,
@@ -38,6 +43,8 @@ impl Outbox {
             is_greeted: false,
             inventory: Inventory::default(),
             held: LiteMap::new(),
+            reserved: LiteMap::new(),
+            ending: Vec::new(),
             outcomes: Vec::new(),
             notifier,
         }
@@ -64,6 +71,9 @@ impl Outbox {
 
     /// Gives false if the call has to wait. What it lacks is asked for, for all up to `last_call`.
     fn try_to_send(&mut self, id: u64, outgoing: &Outgoing<'_>, last_call: u64) -> bool {
+        if self.has_unsent(outgoing.sequence(), id) {
+            return false;
+        }
         let Self { writer: Some(writer), is_greeted: true, inventory, .. } = self else {
             return false;
         };
@@ -101,6 +111,34 @@ impl Outbox {
                 self.held.insert(id, held);
             }
         }
+        std::mem::take(&mut self.ending).into_iter().for_each(|it| self.end_sequence(it));
+    }
+
+    /// Whether a call of this sequence that was opened before call `id` has yet to be sent.
+    fn has_unsent(&self, sequence: u64, id: u64) -> bool {
+        let held = self.held.iter().map(|(&call, held)| (call, held.outgoing.sequence()));
+        let mut unsent = held.chain(self.reserved.iter().map(|(&call, &of)| (call, of)));
+        sequence != 0 && unsent.any(|(call, of)| call < id && of == sequence)
+    }
+
+    /// Keeps the place in its sequence of a call that will be posted later.
+    pub(super) fn reserve(&mut self, id: u64, sequence: u64) {
+        if sequence != 0 {
+            self.reserved.insert(id, sequence);
+        }
+    }
+
+    /// Sends the calls that waited for this one. Gives whether any may have.
+    pub(super) fn unreserve(&mut self, id: u64) -> bool {
+        self.reserved.remove(&id).map(|_| self.send_held()).is_some()
+    }
+
+    pub fn end_sequence(&mut self, sequence: u64) {
+        if self.has_unsent(sequence, u64::MAX) {
+            self.ending.push(sequence);
+        } else if let Some(writer) = self.greeted_writer() {
+            writer.notify(|builder| body!(builder, EndSequence, EndSequenceArgs { sequence }));
+        }
     }
 
     /// Fails each held call for which `reason` gives an error.
@@ -122,12 +160,21 @@ impl Outbox {
     }
 
     /// Gives whether the call was still held.
-    pub(super) fn withdraw(&mut self, request: u64) -> bool {
+    pub(super) fn withdraw(&mut self, request: u64, sequence: u64) -> bool {
         let was_held = self.held.remove(&request).is_some();
-        if let Some(writer) = self.greeted_writer().filter(|_| !was_held) {
-            writer.notify(|builder| body!(builder, Cancel, CancelArgs { request }));
+        if !was_held && self.reserved.remove(&request).is_none() {
+            self.cancel(request, sequence);
+        } else if sequence != 0 {
+            self.send_held();
         }
         was_held
+    }
+
+    /// For a call that has been sent.
+    pub fn cancel(&mut self, request: u64, sequence: u64) {
+        if let Some(writer) = self.greeted_writer() {
+            writer.notify(|builder| body!(builder, Cancel, CancelArgs { request, sequence }));
+        }
     }
 
     pub(super) fn note_welcome(&mut self) {

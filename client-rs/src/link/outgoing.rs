@@ -49,7 +49,9 @@ impl Outgoing<'_> {
         let is_missing = |id: &u64| inventory.missing.contains_key(id);
         match self {
             Self::Infer(message, _) => {
-                let model = inventory.next_step_to(message.model);
+                // A sequence went with the connection that had its model, and the daemon says so.
+                let needs_model = message.sequence == 0 || message.starts_sequence;
+                let model = inventory.next_step_to(message.model).filter(|_| needs_model);
                 model.into_iter().chain(message.regions().filter(is_missing)).collect()
             }
             Self::Control(Control::GetModel(name) | Control::Unload(name)) => {
@@ -60,10 +62,15 @@ impl Outgoing<'_> {
         }
     }
 
-    /// The model and stream key of a `latest_only` request.
-    pub(super) fn stream(&self) -> Option<(u64, &str)> {
+    /// 0 outside any sequence.
+    pub(super) fn sequence(&self) -> u64 {
+        if let Self::Infer(message, _) = self { message.sequence } else { 0 }
+    }
+
+    /// The model, sequence and stream key of a `latest_only` request.
+    pub(super) fn stream(&self) -> Option<(u64, u64, &str)> {
         let Self::Infer(message, _) = self else { return None };
-        Some((message.model, message.latest_of.as_deref()?))
+        Some((message.model, message.sequence, message.latest_of.as_deref()?))
     }
 }
 

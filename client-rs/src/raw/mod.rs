@@ -26,7 +26,7 @@ use crate::errors::device_error;
 pub use crate::live_buffers::ForkEpoch;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, DeviceTensor, Model,
-    Pending, Prepared, Response, Result, Stream, View,
+    Pending, Prepared, Response, Result, Sequence, Stream, View,
 };
 
 /// Every type, in the order of the wire's numbers from 1.
@@ -96,6 +96,26 @@ pub fn write(tensor: &DeviceTensor, bytes: &[u8]) -> Result<()> {
 /// [`Pending::wait`] for one that other threads may be waiting for too. It gives the answer once.
 pub fn take(pending: &Pending) -> Result<Response> {
     pending.take()
+}
+
+/// [`Pending::cancel`] for a caller that will never see an answer that is here already.
+pub fn revoke(pending: &Pending) {
+    pending.0.revoke();
+}
+
+/// For an answer that cannot be handed over: its sequence must not go on as if it had been.
+pub fn undo(response: &Response) {
+    response.undo.as_ref().and_then(|undo| undo.apply());
+}
+
+/// A sequence as a model whose requests are that sequence's.
+pub fn model_of(sequence: Sequence) -> Model {
+    sequence.0
+}
+
+/// [`Sequence::close`] for what [`model_of`] gave. It does nothing for any other model.
+pub fn close_sequence(model: &Model) {
+    Sequence(model.clone()).close();
 }
 
 /// [`Prepared::run`] for one that other threads may be running too. Its outputs must be views.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
@@ -10,7 +11,7 @@ use pillion_tensor::signature::Port;
 use serde::{Deserialize, Deserializer, de};
 
 use super::diagnose::FILE_BYTES;
-use super::values::{self, size};
+use super::values::{self, size, time};
 
 /// For each name, a tensor: an input of the pipeline, or `STEP.OUTPUT`.
 pub type Wiring = BTreeMap<String, String>;
@@ -24,6 +25,11 @@ pub struct Definition {
     pub steps: BTreeMap<String, StepDefinition>,
     #[serde(default, deserialize_with = "size")]
     pub cache: Option<ByteSize>,
+    /// As in [`super::Settings`].
+    #[serde(default)]
+    pub state: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "time")]
+    pub sequence_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -25,6 +25,9 @@ pub struct OfferSettings {
     pub run_timeout: Option<Duration>,
     #[serde(deserialize_with = "size")]
     pub cache: Option<ByteSize>,
+    pub state: BTreeMap<String, String>,
+    #[serde(deserialize_with = "time")]
+    pub sequence_timeout: Option<Duration>,
 }
 
 /// Processes that the daemon keeps running.

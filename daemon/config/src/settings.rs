@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -70,6 +71,11 @@ pub struct Settings {
     /// The most that its response cache holds.
     #[serde(deserialize_with = "size")]
     pub cache: Option<ByteSize>,
+    /// For each input that a sequence keeps, the output that feeds it.
+    pub state: BTreeMap<String, String>,
+    /// A sequence ends after this long without a request.
+    #[serde(deserialize_with = "time")]
+    pub sequence_timeout: Option<Duration>,
     /// Whether the sessions of the model that had its name get this one in its place.
     pub sessions_follow: bool,
     /// The TOML that [`Settings::parse`] gives these from.
@@ -105,6 +111,8 @@ impl Default for Settings {
             warm_up: true,
             run_timeout: None,
             cache: None,
+            state: BTreeMap::new(),
+            sequence_timeout: None,
             sessions_follow: false,
             text: String::new(),
         }

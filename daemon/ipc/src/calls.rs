@@ -5,17 +5,19 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use pillion_access::Rights;
 use pillion_models::Models;
 use pillion_protocol::{Result, error, fail, limits, verify, wire};
 use pillion_runtime::completions::Completions;
-use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::execute::PollGroup;
 use pillion_runtime::quota::{Claim, Resource};
 use pillion_runtime::request::{RENEWED_BYTES, RequestPool};
+use pillion_runtime::sequence::Sequence;
 
-use super::infer::{self, Terms};
+use super::infer::{self, Target, Terms};
 use super::peer::Peer;
 use super::regions::Regions;
+use super::sequences::Sequences;
 
 /// Moving a connection to another poll group costs as much as a few requests do.
 const CALLS_TO_SWITCH: u32 = 8;
@@ -25,6 +27,7 @@ pub struct Calls {
     regions: Arc<Mutex<Regions>>,
     pool: Arc<RequestPool>,
     kept: BTreeMap<u64, Kept>,
+    pub sequences: Sequences,
     affinity: Affinity,
     done: Completions,
 }
@@ -45,9 +48,45 @@ struct Kept {
     fingerprint: u64,
     handle: u64,
     last_seen: Box<[u64]>,
+    sequence: u64,
     terms: Terms,
     pool: Arc<RequestPool>,
     _claim: Claim,
+}
+
+/// The model that an `Infer` names.
+struct Wanted<'a, Seen> {
+    name: &'a str,
+    fingerprint: u64,
+    handle: u64,
+    last_seen: Seen,
+}
+
+impl<Seen: ExactSizeIterator<Item = u64> + Clone> Wanted<'_, Seen> {
+    /// A sequence stays with its own model, whatever is named.
+    #[inline]
+    fn find(
+        self,
+        sequence: Option<&Arc<Sequence>>,
+        models: &Models,
+        (peer, rights): (&Peer, &Rights),
+        action: impl FnOnce(Target<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (name, fingerprint) =
+            sequence.map_or((self.name, self.fingerprint), |it| (it.model(), 0));
+        let found = models.with(name, fingerprint, rights, |model| {
+            if sequence.is_none()
+                && let Some(successor) = model.successor_of(self.last_seen)?
+            {
+                peer.report_swap(self.handle, successor);
+            }
+            Ok(action(Target { model: &model, sequence }))
+        });
+        found.map_err(|error| match sequence {
+            Some(sequence) => sequence.explain_absence(error),
+            None => error,
+        })?
+    }
 }
 
 impl Affinity {
@@ -63,8 +102,8 @@ impl Affinity {
 impl Calls {
     pub fn new(peer: &Arc<Peer>, regions: &Arc<Mutex<Regions>>) -> Self {
         let (peer, regions) = (peer.clone(), regions.clone());
-        let (kept, affinity, done) = Default::default();
-        Self { peer, regions, pool: RequestPool::for_any(), kept, affinity, done }
+        let (kept, sequences, affinity, done) = Default::default();
+        Self { peer, regions, pool: RequestPool::for_any(), kept, sequences, affinity, done }
     }
 
     /// After each call, once the table of models is no longer locked.
@@ -86,49 +125,59 @@ impl Calls {
         models: &Models,
     ) -> Result<()> {
         let (terms, arrived) = (Terms::of(infer)?, Instant::now());
-        if infer.keep_as() != 0 {
+        if infer.keep_as() != 0 && !infer.starts_sequence() {
             self.keep(infer, terms, frame)?;
             return self.repeat(id, infer.keep_as(), infer.timeout_us(), models);
         }
-        let Self { peer, regions, pool, affinity, done, .. } = self;
-        let rights = peer.rights();
-        models.with(infer.model(), infer.fingerprint(), &rights, |model| {
-            if let Some(seen) = infer.last_seen()
-                && let Some(successor) = model.successor_of(seen.iter())?
-            {
-                peer.report_swap(infer.handle(), successor);
-            }
+        let Self { peer, regions, pool, sequences, affinity, done, .. } = self;
+        let (rights, last_seen) = (peer.rights(), infer.last_seen().unwrap_or_default());
+        let (name, fingerprint, handle) = (infer.model(), infer.fingerprint(), infer.handle());
+        let wanted = Wanted { name, fingerprint, handle, last_seen: last_seen.iter() };
+        if infer.starts_sequence() {
+            wanted.find(None, models, (peer, &rights), |Target { model, .. }| {
+                sequences.start(infer, (models, *model), &regions.lock(), peer)
+            })?;
+            peer.reply_done(id, Ok(()));
+            return Ok(());
+        }
+        wanted.find(sequences.get(infer.sequence())?, models, (peer, &rights), |target| {
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
-            let request =
-                infer::request(id, infer, urgency, model.signature(), pool, &regions.lock(), peer)?;
-            model.submit(request, done).inspect(|group| affinity.note_call(group));
+            let request = infer::request(id, infer, urgency, target, pool, &regions.lock(), peer)?;
+            target.submit(request, done).inspect(|group| affinity.note_call(group));
             Ok(())
         })
     }
 
     pub fn repeat(&mut self, id: u64, call: u64, timeout_us: u64, models: &Models) -> Result<()> {
-        let (Self { peer, regions, kept, affinity, done, .. }, arrived) = (self, Instant::now());
-        let Some(Kept { frame, model, fingerprint, handle, last_seen, terms, pool, .. }) =
-            kept.get(&call)
+        let Self { peer, regions, kept, sequences, affinity, done, .. } = self;
+        let Some(&Kept {
+            ref frame,
+            ref model,
+            fingerprint,
+            handle,
+            ref last_seen,
+            sequence,
+            terms,
+            ref pool,
+            ..
+        }) = kept.get(&call)
         else {
             fail!(InvalidRequest, "no call is kept as {call} on this connection");
         };
-        let rights = peer.rights();
-        models.with(model, *fingerprint, &rights, |model| {
-            if let Some(successor) = model.successor_of(last_seen.iter().copied())? {
-                peer.report_swap(*handle, successor);
-            }
+        let (rights, arrived) = (peer.rights(), Instant::now());
+        let wanted =
+            Wanted { name: model, fingerprint, handle, last_seen: last_seen.iter().copied() };
+        wanted.find(sequences.get(sequence)?, models, (peer, &rights), |target| {
             let urgency = terms.urgency(&rights, arrived, timeout_us);
-            let signature = model.signature();
-            let request = match pool.take().filter(|spare| spare.is_for(signature)) {
+            let request = match pool.take().filter(|spare| spare.is_for(target.signature())) {
                 Some(spare) => spare.renew(id, urgency, pool)?,
                 None => {
                     let infer = verify(frame).ok().and_then(|message| message.body_as_infer());
                     let infer = infer.ok_or_else(|| error!(Unavailable, "the call was lost"))?;
-                    infer::request(id, infer, urgency, signature, pool, &regions.lock(), peer)?
+                    infer::request(id, infer, urgency, target, pool, &regions.lock(), peer)?
                 }
             };
-            model.submit(request, done).inspect(|group| affinity.note_call(group));
+            target.submit(request, done).inspect(|group| affinity.note_call(group));
             Ok(())
         })
     }
@@ -158,6 +207,7 @@ impl Calls {
             fingerprint: infer.fingerprint(),
             handle: infer.handle(),
             last_seen: infer.last_seen().iter().flatten().collect(),
+            sequence: infer.sequence(),
             terms,
             pool: RequestPool::for_repeats(),
         };

@@ -152,6 +152,9 @@ impl Dispatcher {
             peer.reply_done(id, regions.lock().release(request.region(), peer));
         } else if let Some(cancel) = message.body_as_cancel() {
             peer.cancel(Some(cancel.request()), &services.devices);
+            calls.sequences.undo(cancel.sequence(), cancel.request());
+        } else if let Some(request) = message.body_as_end_sequence() {
+            calls.sequences.end(request.sequence());
         } else if let Some(credit) = message.body_as_credit() {
             peer.credit(credit.request(), credit.parts() as usize);
         } else if message.body_as_return().is_some() || id == 0 {

@@ -5,8 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pillion_access::Rights;
+use pillion_models::Found;
 use pillion_protocol::{Result, error, fail, limits, shape, wire};
+use pillion_runtime::completions::Completions;
+use pillion_runtime::endpoint::Endpoint;
+use pillion_runtime::execute::PollGroup;
 use pillion_runtime::request::{Data, RequestBuilder, RequestPool, Shared, Ticket};
+use pillion_runtime::sequence::Sequence;
 use pillion_scheduler::Urgency;
 use pillion_tensor::signature::Signature;
 use pillion_tensor::{Layout, about};
@@ -20,6 +25,27 @@ pub struct Terms {
     priority: i32,
     stream: Option<u64>,
     is_resent: bool,
+}
+
+/// What a request goes to.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub model: &'a Found<'a>,
+    pub sequence: Option<&'a Arc<Sequence>>,
+}
+
+impl<'a> Target<'a> {
+    pub fn signature(self) -> &'a Arc<Signature> {
+        self.sequence.map_or(self.model.signature(), |sequence| &sequence.map().signature)
+    }
+
+    /// As [`Endpoint::submit`].
+    pub fn submit(self, request: Shared, done: &mut Completions) -> Option<&'a Arc<PollGroup>> {
+        match self.sequence {
+            Some(sequence) => sequence.submit(request, Vec::new(), self.model, done),
+            None => self.model.submit(request, done),
+        }
+    }
 }
 
 impl Terms {
@@ -45,7 +71,7 @@ pub fn request(
     id: u64,
     infer: wire::Infer<'_>,
     urgency: Urgency,
-    signature: &Arc<Signature>,
+    target: Target<'_>,
     pool: &Arc<RequestPool>,
     regions: &Regions,
     peer: &Arc<Peer>,
@@ -53,7 +79,7 @@ pub fn request(
     let (is_pinned, is_kept) = (infer.fingerprint() != 0, infer.keep_as() != 0);
     // The spares of a kept call are whole requests, and not empty ones.
     let spare = (!is_kept).then(|| pool.take()).flatten();
-    let mut builder = RequestBuilder::new(signature, peer.room_for_copies(), spare);
+    let mut builder = RequestBuilder::new(target.signature(), peer.room_for_copies(), spare);
     for input in infer.inputs().iter().flatten() {
         let name = input.name();
         let (layout, data) = decode_input(input, regions, peer)
@@ -72,6 +98,11 @@ pub fn request(
             (output.dtype() != wire::DType::Any).then(|| layout(output.dtype(), output.shape()));
         builder.output(name, place, expected.transpose().map_err(context)?)?;
     }
+    if let Some(sequence) = target.sequence
+        && infer.outputs().is_none_or(|outputs| outputs.is_empty())
+    {
+        sequence.map().default_outputs().try_for_each(|name| builder.output(name, None, None))?;
+    }
     let (uid, pid, window) = (peer.uid, peer.pid, limits::WINDOW.min(infer.window() as usize));
     let (may_move, is_resent) = (infer.may_move(), infer.resent());
     let ticket = Ticket {
@@ -88,7 +119,7 @@ pub fn request(
     builder.finish(peer, ticket, urgency, infer.inline_limit() as usize, Some(pool))
 }
 
-fn decode_input<'a>(
+pub fn decode_input<'a>(
     input: wire::Tensor<'a>,
     regions: &Regions,
     peer: &Peer,

@@ -12,6 +12,7 @@ mod offer;
 mod peer;
 mod regions;
 mod reply;
+mod sequences;
 mod server;
 mod session;
 

@@ -6,6 +6,7 @@ use pillion_config::{OfferSettings, RUN_TIMEOUT};
 use pillion_models::Offer;
 use pillion_protocol::{Result, TensorSpec, fail, limits, wire};
 use pillion_runtime::provider::{Settings, Terms};
+use pillion_runtime::sequence::StateSettings;
 use pillion_tensor::signature::{Port, Signature};
 
 pub fn decode(message: wire::Provide<'_>) -> Result<Offer> {
@@ -15,6 +16,9 @@ pub fn decode(message: wire::Provide<'_>) -> Result<Offer> {
     let streams = message.streams();
     if streams && (settings.max_batch.is_some() || settings.cache.is_some()) {
         fail!(InvalidRequest, "a provider that streams takes neither `max_batch` nor `cache`");
+    }
+    if streams && !settings.state.is_empty() {
+        fail!(InvalidRequest, "a provider that streams takes no `state`");
     }
     let has_no_rows = |port: &&Port| port.shape.is_some() && !port.is_free(0);
     if let Some(port) = settings.max_batch.and(inputs.iter().chain(&outputs).find(has_no_rows)) {
@@ -34,6 +38,7 @@ pub fn decode(message: wire::Provide<'_>) -> Result<Offer> {
         latency_target: settings.latency_target,
         run_timeout: settings.run_timeout.unwrap_or(RUN_TIMEOUT),
         cache: settings.cache,
+        state: StateSettings { pairs: settings.state, idle_limit: settings.sequence_timeout },
     };
     let terms = Terms { signature, settings, streams, pci };
     Ok(Offer { name: message.name().into(), terms, device })

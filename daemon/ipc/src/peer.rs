@@ -14,7 +14,7 @@ use pillion_protocol::{
 };
 use pillion_runtime::completions::Completions;
 use pillion_runtime::execute::Devices;
-use pillion_runtime::observe::{ClientStatus, Receipt, Tally};
+use pillion_runtime::observe::{ClientStatus, Receipt, SequenceMeter, Tally};
 use pillion_runtime::quota::{Account, Claim, Resource};
 use pillion_runtime::request::{Answer, Control, Home, RequestKey, ResponseSink, Room, Ticket};
 use pillion_tensor::{check_memory, memory_error};
@@ -40,6 +40,7 @@ pub struct Peer {
     pub description: Mutex<(ClientStatus, Credentials)>,
     /// So that many requests for the status do not go before another client's one.
     pub status_turn: tokio::sync::Mutex<()>,
+    pub sequences: Arc<SequenceMeter>,
     rights: RwLock<Arc<Rights>>,
     state: Mutex<State>,
 }
@@ -103,6 +104,7 @@ impl Peer {
                 credentials,
             )),
             status_turn: tokio::sync::Mutex::default(),
+            sequences: Arc::default(),
             rights: RwLock::new(Arc::new(rights)),
             state: Mutex::new(state),
         }))
@@ -198,7 +200,8 @@ impl Peer {
     pub fn status(&self) -> ClientStatus {
         let description = self.description.lock().0.clone();
         let state = self.state.lock();
-        ClientStatus { in_flight: state.in_flight, tally: state.tally, ..description }
+        let sequences = self.sequences.counts();
+        ClientStatus { in_flight: state.in_flight, tally: state.tally, sequences, ..description }
     }
 
     pub fn is_closed(&self) -> bool {

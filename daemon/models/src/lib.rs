@@ -25,5 +25,5 @@ pub use self::files::Source;
 pub use self::inspect::{Inspected, decide, gpus_for, sandbox_load};
 pub use self::load_request::{Cause, Event, LoadRequest};
 pub use self::origin::Origin;
-pub use self::registry::{Found, LINGER, ModelState, Models, Offer};
+pub use self::registry::{Found, LINGER, ModelState, Models, Offer, state_map};
 pub use self::services::{Change, Services};

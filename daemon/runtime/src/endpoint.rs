@@ -15,13 +15,16 @@ pub trait Endpoint {
     /// It rises whenever the same inputs may get another answer.
     fn version(&self) -> u64;
 
+    /// Of its content, and that of all models that it reaches. It outlasts a sleep.
+    fn fingerprint(&self) -> u64;
+
     /// The request must have been checked against [`Endpoint::signature`]. Gives the poll group of
     /// the threads that will run it first, if any will.
     fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>>;
 }
 
 pub trait Directory: Send + Sync {
-    /// Gives `action` the model of a pipeline's step, which stays loaded meanwhile.
+    /// Gives `action` the model of a pipeline's step or of a sequence, which stays loaded meanwhile.
     fn with_step(
         &self,
         model: &str,

@@ -1,4 +1,4 @@
-//! Runs checked requests: batches on engines, providers, pipelines and the response cache.
+//! Runs checked requests: batches on engines, providers, pipelines, sequences and the response cache.
 //!
 //! It touches threads, devices and tensors. It knows no client's protocol, no configuration file
 //! and no async runtime: a request comes in by [`endpoint::Endpoint::submit`], and its answer
@@ -19,4 +19,5 @@ pub mod provider;
 pub mod quota;
 pub mod regions;
 pub mod request;
+pub mod sequence;
 pub mod tail;

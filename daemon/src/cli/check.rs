@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail};
-use pillion_models::pipeline;
+use pillion_models::{pipeline, state_map};
 use pillion_protocol::printable;
 use pillion_runtime::pipeline::Interface;
 
@@ -44,7 +44,11 @@ pub fn run(
     let mut known = BTreeMap::new();
     let mut check = |name: &str, listed: Listed, progress: &mut dyn FnMut(&str)| {
         let (inspected, plan, mut info) = inspect(name, &listed, &config, progress)?;
-        known.insert(name.to_owned(), Interface::of(inspected.outer_signature(&plan), false));
+        let signature = inspected.outer_signature(&plan);
+        let state = state_map(signature, &inspected.settings)?.map(|map| map.names());
+        let interface =
+            Interface { state: state.unwrap_or_default(), ..Interface::of(signature, false) };
+        known.insert(name.to_owned(), interface);
         if inspected.decision.is_to_compile()
             && inspected.settings.check_answers
             && *graph == Drawing::Text

@@ -82,6 +82,13 @@ pub struct SettingFlags {
     /// Keeps answers up to this size in all, such as 64MiB [default: none]
     #[arg(long, value_name = "SIZE")]
     cache: Option<String>,
+    /// For each input that a sequence keeps, the output that feeds it: '{ h = "h_next" }'
+    #[arg(long, value_name = "TABLE")]
+    state: Option<String>,
+    /// A sequence ends after this long without a request [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[serde(serialize_with = "time")]
+    sequence_timeout: Option<Duration>,
     /// With true, sessions of the model that had its name get this one instead [default: false]
     #[arg(long, value_name = "BOOL")]
     sessions_follow: Option<bool>,
@@ -93,7 +100,9 @@ impl SettingFlags {
         let flags = toml::Table::try_from(self).expect("each is a word, a number or a bool");
         flags.into_iter().map(|(key, value)| match (&*key, value) {
             // These are TOML already.
-            ("pad" | "preprocess" | "onnxruntime", toml::Value::String(table)) => (key, table),
+            ("pad" | "preprocess" | "onnxruntime" | "state", toml::Value::String(table)) => {
+                (key, table)
+            }
             (_, value) => (key, value.to_string()),
         })
     }

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use itertools::{Itertools, chain};
 use pillion_protocol::{Replay, printable};
 use pillion_runtime::observe::{
-    ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, Status,
+    ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, SequenceCounts, Status,
 };
 
 use super::output::{or_dash, print, print_json, say, size, table};
@@ -57,6 +57,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         let notes = chain!(
             source_note(model),
             use_note(model),
+            sequence_note(model),
             own.cloned(),
             programs,
             model.rare_shapes.clone(),
@@ -98,6 +99,17 @@ fn use_note(ModelStatus { clients, idle_s, .. }: &ModelStatus) -> Option<String>
     let ago = idle_s.map(|it| humantime::format_duration(Duration::from_secs(it as u64)));
     Some(chain!(held, ago.map(|it| format!("last used {it} ago"))).join("; "))
         .filter(|it| !it.is_empty())
+}
+
+fn sequence_note(model: &ModelStatus) -> Option<String> {
+    let SequenceCounts { open, state_bytes, started, expired } = model.sequences;
+    let state = size(state_bytes);
+    model.has_sequences().then(|| {
+        format!(
+            "{open} sequences hold {state} of state; {started} have started, and {expired} were \
+             ended as idle"
+        )
+    })
 }
 
 fn program_notes(programs: &ProgramsStatus) -> impl Iterator<Item = String> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use pillion_config::parse_time;
 use pillion_protocol::printable;
-use pillion_runtime::observe::{ModelStatus, Status, Tally};
+use pillion_runtime::observe::{ModelStatus, SequenceCounts, Status, Tally};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::style::Style;
 use ratatui::text::{Line, Text};
@@ -110,6 +110,18 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
         with_rates(["CLIENT", "PID", "IN FLIGHT", "MAPPED"], client_rows.collect(), seconds),
     ];
     sections[..3].iter_mut().for_each(|lines| lines.push(String::new()));
+    let with_state = models.iter().filter(|model| model.has_sequences());
+    let sequence_rows = Vec::from_iter(with_state.map(|model| {
+        let earlier = before.models.iter().find(|earlier| earlier.name == model.name);
+        let SequenceCounts { open, state_bytes, started, expired } = model.sequences;
+        let new = started.saturating_sub(earlier.map_or(0, |it| it.sequences.started));
+        let rate = format!("{:.0}", new as f64 / seconds);
+        vec![cut(&model.name), open.to_string(), size(state_bytes), rate, expired.to_string()]
+    }));
+    if !sequence_rows.is_empty() {
+        let heading = ["SEQUENCES OF", "OPEN", "STATE", "STARTS/S", "EXPIRED"];
+        sections.extend([vec![String::new()], table(&heading, sequence_rows.into_iter())]);
+    }
     // Last, so that the others keep their places as it comes and goes.
     let running = super::running::table_of(&now.status);
     if !running.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pillion_runtime::observe::{Histogram, ModelStatus, NameStatus, Status};
+use pillion_runtime::observe::{Histogram, ModelStatus, NameStatus, SequenceCounts, Status};
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
@@ -50,6 +50,14 @@ fn add_model(all: &mut Families, model: &ModelStatus) {
     labelled(all, &[("model", &model.name)])
         .gauge("model_ready", "Whether the model has its engines.", is_ready.into())
         .gauge("model_memory_bytes", "What the model counts against model_memory.", memory);
+    let SequenceCounts { open, state_bytes, started, expired } = model.sequences;
+    if model.has_sequences() {
+        labelled(all, &[("model", &model.name)])
+            .gauge("model_sequences", "Sequences that are open.", open as f64)
+            .gauge("model_state_bytes", "State of the open sequences.", state_bytes as f64)
+            .counter("model_sequences_started_total", "Sequences started.", started as f64)
+            .counter("model_sequences_expired_total", "Sequences ended as idle.", expired as f64);
+    }
     for queue in &model.queues {
         let labels = [("model", &*model.name), ("device", &queue.device)];
         let copied = queue.tally.bytes_copied as f64;
@@ -77,7 +85,8 @@ fn add_model(all: &mut Families, model: &ModelStatus) {
 }
 
 fn add_client(all: &mut Families, client: &NameStatus) {
-    let NameStatus { name, uid, tally, connections, in_flight, mapped_bytes } = client;
+    let NameStatus { name, uid, tally, connections, in_flight, mapped_bytes, open_sequences } =
+        client;
     let (queue_s, compute_s) = (tally.queue_us as f64 / 1e6, tally.compute_us / 1e6);
     let (failed, rows) = (tally.failed as f64, tally.batch_rows as f64);
     let copied = tally.bytes_copied as f64;
@@ -85,6 +94,7 @@ fn add_client(all: &mut Families, client: &NameStatus) {
         .gauge("client_connections", "Open connections.", *connections as f64)
         .gauge("client_requests_in_flight", "Requests not yet answered.", *in_flight as f64)
         .gauge("client_mapped_bytes", "Size of its regions.", *mapped_bytes as f64)
+        .gauge("client_sequences", "Sequences that are open.", *open_sequences as f64)
         .counter("client_requests_total", "Requests that were answered.", tally.answered as f64)
         .counter("client_failures_total", "Requests that failed or were refused.", failed)
         .counter("client_queue_seconds_total", "Time of its requests in queues.", queue_s)

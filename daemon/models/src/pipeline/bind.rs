@@ -11,10 +11,12 @@ use pillion_runtime::pipeline::graph::{
     Graph, Interface, Scope, Step, StepId, Value, ValueId, Work, in_step,
 };
 use pillion_runtime::pipeline::{Refit, types};
+use pillion_runtime::sequence::{StateMap, StateSettings};
 use pillion_tensor::about;
 use pillion_tensor::signature::{Port, Signature, find_port};
 
 use super::outline::{self, Reference};
+use super::state::with_state_of_steps;
 
 struct Binder<'a> {
     definition: &'a Definition,
@@ -39,6 +41,7 @@ pub fn bind_listed(
     listing: Option<&Listing>,
     find: &dyn Fn(&str) -> Option<Interface>,
 ) -> Result<Graph> {
+    let definition = &with_state_of_steps(definition, find);
     let ensemble = listing.map(|it| &it.config).filter(|it| it.is_ensemble());
     let input = |port: &Port| Value { port: port.clone(), scope: None, maker: None, uses: 0 };
     let values = definition.inputs.iter().map(input).collect();
@@ -237,6 +240,9 @@ impl<'a> Binder<'a> {
             self.scope_of(outputs.iter().copied()).map_err(|error| about("outputs", error))?;
         if streamed.is_some() && self.definition.cache.is_some() {
             fail!(InvalidRequest, "the pipeline streams, so it takes no `cache`");
+        } else if streamed.is_some() && !self.definition.state.is_empty() {
+            let inputs = Vec::from_iter(self.definition.state.keys());
+            fail!(InvalidRequest, "the pipeline streams, so it cannot keep state for {inputs:?}");
         }
         self.count_uses(&outputs, streamed);
         self.check_collects()?;
@@ -249,7 +255,16 @@ impl<'a> Binder<'a> {
         let inputs = self.values[..self.definition.inputs.len()].iter().map(|it| it.port.clone());
         let (inputs, ports) = (inputs.collect(), named.iter().enumerate().map(output).collect());
         let signature = Arc::new(Signature { inputs, outputs: ports });
-        Ok(Graph { signature, steps: self.steps, values: self.values, outputs, refits, streamed })
+        let Self { definition, steps, values, .. } = self;
+        let state = StateSettings {
+            pairs: definition.state.clone(),
+            idle_limit: definition.sequence_timeout,
+        };
+        // A model that is not known may have state.
+        if steps.iter().all(Step::is_known) {
+            StateMap::of(&signature, &state)?;
+        }
+        Ok(Graph { signature, steps, values, outputs, refits, streamed, state })
     }
 
     fn count_uses(&mut self, outputs: &[ValueId], streamed: Scope) {

@@ -3,6 +3,7 @@
 mod bind;
 pub mod draw;
 mod outline;
+mod state;
 #[cfg(test)]
 mod tests;
 

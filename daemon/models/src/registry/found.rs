@@ -19,7 +19,7 @@ use crate::running::Configured;
 #[derive(Clone, Copy)]
 pub struct Found<'a> {
     pub(super) served: &'a Served,
-    table: &'a Table,
+    pub(super) table: &'a Table,
     /// Present if requests go through it.
     configured: Option<&'a Configured>,
 }
@@ -123,6 +123,10 @@ impl Endpoint for Found<'_> {
     fn version(&self) -> u64 {
         let steps = self.served.steps().filter_map(|name| self.step(name));
         steps.map(|step| step.version()).fold(self.served.version, u64::max)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.served.info().seen().fold(0, |all, one| all.rotate_left(1) ^ one)
     }
 
     fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>> {

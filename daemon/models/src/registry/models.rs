@@ -182,6 +182,7 @@ impl Models {
         let status = |(name, entry): (&String, &Entry)| {
             let mut status = entry.model.as_ref().map(Served::status).unwrap_or_default();
             (status.name, status.clients) = (name.clone(), self.holders.of(name));
+            status.sequences = entry.sequences.counts();
             let last_use = status.queues.iter().filter_map(|queue| queue.last_active).max();
             status.idle_s = last_use.map(|it| it.elapsed().as_secs_f64());
             status.progress = entry.progress.clone().or(status.progress);

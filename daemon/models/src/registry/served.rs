@@ -95,7 +95,8 @@ impl Served {
     }
 
     pub fn interface(&self) -> Interface {
-        Interface::of(self.signature(), self.info().streams)
+        let ModelInfo { state, streams, .. } = self.info();
+        Interface { state: state.clone(), ..Interface::of(self.signature(), *streams) }
     }
 
     pub fn configured_interface(&self) -> Interface {

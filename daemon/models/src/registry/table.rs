@@ -8,6 +8,7 @@ use pillion_access::Rights;
 use pillion_config::{Choice, split_version};
 use pillion_protocol::{Error, ErrorKind, ModelInfo, Result, error, fail, limits};
 use pillion_repository::Listing;
+use pillion_runtime::observe::SequenceMeter;
 use pillion_runtime::pipeline::Pipeline;
 use pillion_runtime::quota::Claim;
 use pillion_tensor::signature::fingerprint;
@@ -55,6 +56,7 @@ pub struct Entry {
     pub owner: Option<Owner>,
     /// Present if its providers run a repository's `model.py`.
     pub hosted: Option<Hosted>,
+    pub sequences: Arc<SequenceMeter>,
 }
 
 /// Whose a name is.

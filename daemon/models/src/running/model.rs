@@ -17,6 +17,7 @@ use pillion_runtime::gpu_load::Reservation;
 use pillion_runtime::observe::{Meter, ModelStatus};
 use pillion_runtime::programs::{Fallbacks, ProgramTable};
 use pillion_runtime::request::Shared;
+use pillion_runtime::sequence::StateMap;
 use pillion_runtime::tail::Tail;
 use pillion_runtime::{alarm, gpu_load};
 use pillion_tensor::signature::{Port, Signature, fingerprint};
@@ -31,6 +32,7 @@ use crate::inspect::sandbox_load::Sample;
 use crate::inspect::{CheckResults, Decision, Inspected};
 use crate::options;
 use crate::origin::Origin;
+use crate::registry::state_map;
 use crate::services::Services;
 
 const LONG_WARM_UP: Duration = Duration::from_millis(100);
@@ -43,6 +45,7 @@ pub struct Model {
     /// Present if `runner` has only the body of its graph.
     tail: Option<Arc<Tail>>,
     reshaping: Option<Arc<Reshaping>>,
+    pub state: Option<Arc<StateMap>>,
     builder: Option<BuilderThread>,
     folder: Option<PrivateFolder>,
     pub identity: Identity,
@@ -130,6 +133,8 @@ impl Model {
             info.inputs = outer.inputs.iter().map(Port::spec).collect();
             info.outputs = outer.outputs.iter().map(Port::spec).collect();
         }
+        let state = state_map(reshaping.as_ref().map_or(outer, |it| &it.outer), settings)?;
+        info.state = state.as_ref().map(|map| map.names()).unwrap_or_default();
 
         let (mut fallbacks, mut builder) = (FallbackEngines::default(), None);
         let mut weight_copies = if engine.shares_weights() { 1 } else { instances.len() };
@@ -190,6 +195,7 @@ impl Model {
             known_files: Vec::new(),
             tail,
             reshaping,
+            state,
             builder,
             folder,
             identity,

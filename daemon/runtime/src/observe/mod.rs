@@ -4,12 +4,14 @@ mod cpu_share;
 mod meter;
 mod names;
 mod records;
+mod sequences;
 mod status;
 pub mod trace;
 
 pub use self::meter::{Activity, Counts, Histogram, Meter, Tally, why_not_batching};
 pub use self::names::Names;
 pub use self::records::{Outline, Receipt};
+pub use self::sequences::{OpenSequence, SequenceCounts, SequenceMeter};
 pub use self::status::{
     ClientStatus, DeviceStatus, HolderStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus,
     Quarantine, ReplayStatus, RunStatus, Status, Usage,

@@ -40,6 +40,7 @@ impl Names {
             sum.connections += 1;
             sum.in_flight += client.in_flight;
             sum.mapped_bytes += client.mapped_bytes;
+            sum.open_sequences += client.sequences.open;
             sum.tally = sum.tally.plus(1, client.tally);
         }
         sums.into_values().collect()

@@ -7,7 +7,7 @@ use pillion_protocol::{ModelInfo, Replay, TensorSpec};
 use pillion_tensor::Padding;
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, Counts, Tally};
+use super::{Activity, Counts, SequenceCounts, Tally};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -87,6 +87,9 @@ pub struct ModelStatus {
     pub cache_hits: u64,
     pub cache_misses: u64,
     pub streams: bool,
+    /// For each input that a sequence keeps, the output that feeds it.
+    pub state_inputs: BTreeMap<String, String>,
+    pub sequences: SequenceCounts,
     #[serde(flatten)]
     pub activity: Activity,
     /// One for each device that it is on.
@@ -199,6 +202,7 @@ pub struct ClientStatus {
     pub mapped_bytes: usize,
     /// Whether it has rings beside its socket.
     pub fast_lane: bool,
+    pub sequences: SequenceCounts,
     #[serde(flatten)]
     pub tally: Tally,
 }
@@ -213,6 +217,7 @@ pub struct NameStatus {
     pub connections: usize,
     pub in_flight: usize,
     pub mapped_bytes: usize,
+    pub open_sequences: usize,
     #[serde(flatten)]
     pub tally: Tally,
 }
@@ -221,6 +226,10 @@ impl ModelStatus {
     /// Over all of its devices.
     pub fn tally(&self) -> Tally {
         self.queues.iter().fold(Tally::default(), |all, one| all.plus(1, one.tally))
+    }
+
+    pub fn has_sequences(&self) -> bool {
+        self.sequences.started > 0 || !self.state_inputs.is_empty()
     }
 
     pub fn with_padding(self, padding: Option<&Padding>) -> Self {
@@ -238,6 +247,7 @@ impl ModelStatus {
             max_batch: info.max_batch,
             notes: info.notes.clone(),
             streams: info.streams,
+            state_inputs: info.state.iter().cloned().collect(),
             ..Self::default()
         }
     }

@@ -7,6 +7,8 @@ use pillion_protocol::Error;
 use pillion_tensor::about;
 use pillion_tensor::signature::{Port, Signature};
 
+use crate::sequence::StateSettings;
+
 use super::refit::Refit;
 
 /// The most that a pipeline has.
@@ -25,6 +27,8 @@ pub struct Interface {
     pub streams: Option<bool>,
     /// Whether Triton takes its tensors' first axis for a batch's. Only ensembles ask.
     pub has_rows: bool,
+    /// Each input that is state, with the output that feeds it.
+    pub state: Vec<(String, String)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -39,6 +43,7 @@ pub struct Graph {
     pub refits: Vec<Option<Refit>>,
     /// Present if the pipeline streams.
     pub streamed: Scope,
+    pub state: StateSettings,
 }
 
 #[derive(Debug, PartialEq)]
@@ -87,14 +92,20 @@ pub enum Work {
 
 impl Interface {
     pub fn of(signature: &Arc<Signature>, streams: bool) -> Self {
-        Self { signature: signature.clone(), streams: Some(streams), has_rows: false }
+        Self {
+            signature: signature.clone(),
+            streams: Some(streams),
+            has_rows: false,
+            state: Vec::new(),
+        }
     }
 }
 
 impl Graph {
     pub fn interface(&self) -> Interface {
         let streams = self.steps.iter().all(Step::is_known).then_some(self.streamed.is_some());
-        Interface { signature: self.signature.clone(), streams, has_rows: false }
+        let state = self.state.pairs.clone().into_iter().collect();
+        Interface { signature: self.signature.clone(), streams, has_rows: false, state }
     }
 }
 

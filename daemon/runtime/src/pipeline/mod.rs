@@ -24,10 +24,12 @@ use crate::endpoint::Directory;
 use crate::execute::Devices;
 use crate::observe::Meter;
 use crate::request::Shared;
+use crate::sequence::StateMap;
 
 pub struct Pipeline {
     pub info: ModelInfo,
     pub meter: Arc<Meter>,
+    pub state: Option<Arc<StateMap>>,
     bound: Arc<Bound>,
 }
 
@@ -42,6 +44,8 @@ impl Pipeline {
     ) -> Self {
         let mut info = graph.signature.describe(name, "pipeline", identity);
         info.streams = graph.streamed.is_some();
+        let state = StateMap::of(&graph.signature, &graph.state).expect("binding has checked it");
+        info.state = graph.interface().state;
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let bound = Bound {
             caches: graph.steps.iter().map(|step| Cache::new(step.cache, devices)).collect(),
@@ -52,7 +56,7 @@ impl Pipeline {
             scratch: Scratch::default(),
         };
         let meter = Meter::new(name, info.engine.clone());
-        Self { info, meter, bound: Arc::new(bound) }
+        Self { info, meter, state, bound: Arc::new(bound) }
     }
 
     pub fn graph(&self) -> &Graph {

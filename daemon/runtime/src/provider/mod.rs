@@ -27,11 +27,13 @@ use crate::execute::{Devices, PollGroup};
 use crate::observe::Counts;
 use crate::quota::Account;
 use crate::request::Shared;
+use crate::sequence::StateMap;
 
 /// Dropping it ends its streams, and its providers' offers once its queue is empty.
 pub struct Provided {
     pub info: ModelInfo,
     pub terms: Terms,
+    pub state: Option<Arc<StateMap>>,
     pool: Arc<ProviderPool>,
 }
 
@@ -45,8 +47,9 @@ impl Provided {
         on_loss: OnLoss,
     ) -> Result<Self> {
         let info = terms.describe(name);
+        let state = StateMap::of(&terms.signature, &terms.settings.state)?;
         let pool = ProviderPool::new(&info, terms, gpu, devices, on_loss)?;
-        Ok(Self { info, terms: terms.clone(), pool })
+        Ok(Self { info, terms: terms.clone(), state, pool })
     }
 
     /// Gives the new provider's end of its channel.

@@ -111,9 +111,9 @@ impl Drop for Stream {
         let Some(provider) = state.provider.upgrade() else { return };
         provider.streams.lock().remove(&self.id);
         if state.has_generator {
-            provider
-                .channel
-                .notify(|builder| body!(builder, Cancel, CancelArgs { request: self.id }));
+            provider.channel.notify(|builder| {
+                body!(builder, Cancel, CancelArgs { request: self.id, sequence: 0 })
+            });
         }
     }
 }

@@ -7,6 +7,8 @@ use bytesize::ByteSize;
 use pillion_protocol::ModelInfo;
 use pillion_tensor::signature::Signature;
 
+use crate::sequence::StateSettings;
+
 #[derive(Clone, Debug)]
 pub struct Terms {
     pub signature: Arc<Signature>,
@@ -25,6 +27,7 @@ pub struct Settings {
     pub latency_target: Option<Duration>,
     pub run_timeout: Duration,
     pub cache: Option<ByteSize>,
+    pub state: StateSettings,
 }
 
 impl Terms {
@@ -32,6 +35,7 @@ impl Terms {
         let mut info = self.signature.describe(name, "provider", &format!("{self:?}"));
         info.max_batch = self.settings.max_batch.map(|rows| rows as u32);
         info.streams = self.streams;
+        info.state = self.settings.state.pairs.clone().into_iter().collect();
         info
     }
 

@@ -77,7 +77,7 @@ fn check_indices(port: &Port, input: &Tensor, inputs: &[Tensor]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn shrunk() -> Error {
+pub(crate) fn shrunk() -> Error {
     error!(
         InvalidRequest,
         "a region shrank after it was registered, or /dev/shm is full; register it again"

@@ -14,6 +14,7 @@ mod state;
 pub(crate) mod tests;
 
 pub use self::builder::{Data, RequestBuilder};
+pub(crate) use self::checks::shrunk;
 pub use self::pool::RENEWED_BYTES;
 pub use self::shared::Shared;
 pub use self::sink::{

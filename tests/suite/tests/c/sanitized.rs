@@ -31,6 +31,7 @@ programs! {
     providers "providers.c",
     reconnect "reconnect.c",
     regions "regions.c",
+    sequences "sequences.c",
     streams "streams.c",
     threads "threads.c",
     wrapper "wrapper.cpp",

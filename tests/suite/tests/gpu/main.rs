@@ -22,6 +22,7 @@ mod padded_axes;
 mod regions;
 mod runtimes;
 mod saved;
+mod sequences;
 mod several;
 mod sharing;
 mod verdicts;

@@ -65,7 +65,10 @@ fn a_deadline_is_answered_while_the_engine_is_busy_and_what_is_withdrawn_never_r
     assert_fails(raw.call(&call(1000), &[]), DeadlineExceeded, &["queue"]);
     raw.send(&call(0), &[]);
     assert_fails(
-        raw.call(&frame(0, |builder| body!(builder, Cancel, CancelArgs { request: 4 })), &[]),
+        raw.call(
+            &frame(0, |builder| body!(builder, Cancel, CancelArgs { request: 4, sequence: 0 })),
+            &[],
+        ),
         Cancelled,
         &[],
     );

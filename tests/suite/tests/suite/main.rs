@@ -14,6 +14,7 @@ mod prepared;
 mod protocol;
 mod quotas;
 mod reloading;
+mod sequences;
 mod supervision;
 mod tensors;
 mod zero_copy;
