@@ -1,6 +1,6 @@
 """Client of the pillion inference daemon.
 
-Tensors live in memory that the daemon maps too, and requests from many processes share batches::
+Tensors live in memory that the daemon maps too, and requests from many processes share batches:
 
     client = pillion.connect()
     model = client.load("model.onnx")

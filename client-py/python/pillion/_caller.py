@@ -25,6 +25,7 @@ class TensorSpec:
     """One input or output of a model."""
 
     name: str
+    """The model's name for it."""
     dtype: str | None
     """Such as "float32", or "bytes" for strings. `None` takes every type."""
     shape: tuple[int, ...] | None

@@ -24,7 +24,9 @@ class Model(Caller):
     """
 
     name: str
+    """Its name in the daemon, as `pillion status` shows it."""
     engine: str
+    """What runs it, such as "migraphx", "onnxruntime", "provider" or "pipeline"."""
     max_batch: int | None
     """The most rows in one batch. `None` if the model is not batched."""
     notes: tuple[str, ...]

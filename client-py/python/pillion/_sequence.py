@@ -20,6 +20,7 @@ class Sequence(Caller):
     """
 
     model: Model
+    """The model that it started on."""
 
     def __init__(self, model: Model, native: _native.Model) -> None:
         super().__init__(model._client, native)

@@ -18,7 +18,9 @@ _TIMES = {"max_wait", "latency_target", "run_timeout", "sequence_timeout"}
 
 def encode(settings: Mapping[str, object]) -> list[tuple[str, str]]:
     return [
-        (_string(name), _setting(name, value)) for name, value in settings.items() if value is not None
+        (_string(name), _setting(name, value))
+        for name, value in settings.items()
+        if value is not None
     ]
 
 

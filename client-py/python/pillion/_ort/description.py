@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from .._model import Model, TensorSpec
+from .._caller import TensorSpec
+from .._model import Model
 from . import rules
 
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -94,16 +94,14 @@ impl StateMap {
     pub(super) fn first_layout(&self, state: &Port, inputs: &[Tensor]) -> Result<Layout> {
         let layouts = || inputs.iter().map(|input| &input.layout);
         let free = state.shape.iter().flatten().filter(|it| matches!(it, Axis::Free(_))).count();
-        let length = |_, name: Option<&str>| match name {
-            Some(name) => {
-                let mut named = self.signature.named_axes(layouts());
-                named.find(|&(other, ..)| other == name).map(|(.., length)| length)
-            }
-            None if free == 1 => {
-                let mut given = self.signature.inputs.iter().zip(layouts());
-                given.find(|(port, _)| port.is_free(0)).map_or(Some(1), |(_, it)| it.rows())
-            }
-            None => None,
+        let has_rows = |port: &Port| port.batch_axis.get().is_some_and(|axis| port.is_free(axis));
+        let mut given = self.signature.inputs.iter().zip(layouts());
+        let rows = given.find(|(port, _)| has_rows(port)).and_then(|(port, it)| port.rows(it));
+        // A model that is not batched has no batch axis on record.
+        let length = |axis, name: Option<&str>| {
+            let mut named = self.signature.named_axes(layouts());
+            let named = named.find(|&(other, ..)| Some(other) == name).map(|(.., length)| length);
+            named.or(rows.filter(|_| free == 1 || state.batch_axis.get() == Some(axis)))
         };
         state.layout(length).ok_or_else(|| {
             error!(
@@ -129,7 +127,7 @@ impl Pair {
     }
 }
 
-/// Values are copied and checked once, for the model's own request.
+/// Values are checked once, for the model's own request.
 fn unchecked(port: &Port) -> Port {
-    Port { dtype: port.dtype, shape: port.shape.clone(), ..Port::named(&port.name) }
+    Port { private: false, indexes: Vec::new(), exact_up_to: None, ..port.clone() }
 }
