@@ -226,7 +226,7 @@ impl Binding {
                 };
                 call.outputs.push((name.to_string_lossy(), place));
             }
-            if let Some(reason) = call.adapt(session) {
+            if let Some(reason) = call.obstacle(session) {
                 return Ok(Some(reason));
             }
             // As in ONNX Runtime, the next run writes into these unless they are bound again.

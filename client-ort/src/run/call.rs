@@ -37,14 +37,12 @@ impl Place {
 }
 
 impl Call<'_> {
-    /// Puts it as the daemon takes it, or gives the reason why only ONNX Runtime does.
-    pub fn adapt(&mut self, session: &Session) -> Option<String> {
-        for (name, tensor) in self.inputs.iter_mut().filter(|(_, it)| !it.shape.is_empty()) {
-            if let Some(scalar) = session.scalars.iter().find(|scalar| scalar.name == **name) {
-                if !scalar.ignores_rank || tensor.shape.iter().any(|&length| length != 1) {
-                    return Some(format!("it is given {:?} for the scalar {name:?}", tensor.shape));
-                }
-                tensor.shape.clear();
+    /// The reason, if only ONNX Runtime takes it. That takes any shape for a scalar.
+    pub fn obstacle(&self, session: &Session) -> Option<String> {
+        for (name, Tensor { shape, .. }) in self.inputs.iter().filter(|it| !it.1.shape.is_empty()) {
+            let scalar = session.scalars.iter().find(|(scalar, _)| scalar == name);
+            if scalar.is_some_and(|&(_, may_have_an_axis)| !may_have_an_axis || shape[..] != [1]) {
+                return Some(format!("it is given {shape:?} for the scalar {name:?}"));
             }
         }
         let names = || self.outputs.iter().map(|(name, _)| name);

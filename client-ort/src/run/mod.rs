@@ -129,8 +129,8 @@ impl Arguments {
                 Route::InProcess(reason) => return self.run_in_process(session.copy(&reason)?),
                 Route::Daemon(model) => (model, self.call()?),
             };
-            let Some(mut call) = call else { return self.run_in_process(session.copy(UNFIT)?) };
-            if let Some(reason) = call.adapt(session) {
+            let Some(call) = call else { return self.run_in_process(session.copy(UNFIT)?) };
+            if let Some(reason) = call.obstacle(session) {
                 return self.run_in_process(session.copy(&reason)?);
             }
             for (at, made) in call.run(session, &model)?.into_iter().enumerate() {

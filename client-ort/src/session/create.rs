@@ -12,7 +12,6 @@ use ort_sys::{OrtEnv, OrtPrepackedWeightsContainer, OrtSession, OrtSessionOption
 use pillion::ModelInfo;
 use pillion_memory::sync::Mutex;
 
-use super::scalars::Scalar;
 use super::shared_model::SharedModel;
 use super::skeleton::Skeleton;
 use super::source::{Given, Source};
@@ -162,6 +161,9 @@ unsafe fn share(
         return Err("the daemon's model has other inputs".into());
     }
     let scalars = info.inputs.iter().filter(|it| it.shape.as_ref().is_some_and(Vec::is_empty));
+    let may_have_an_axis = |name: &str| {
+        info.properties.iter().any(|(key, _)| key.strip_prefix("may_have_an_axis:") == Some(name))
+    };
     Ok(Session {
         model: Mutex::new(Some(Arc::new(model))),
         source,
@@ -170,7 +172,7 @@ unsafe fn share(
         draws: draws.is_some(),
         inputs: info.inputs.len(),
         lacks_overridable_weights: skeleton.lacks_overridable_weights,
-        scalars: scalars.map(|input| Scalar::of(&input.name, &skeleton.model)).collect(),
+        scalars: scalars.map(|input| (input.name.clone(), may_have_an_axis(&input.name))).collect(),
         skeleton: handle,
         copy: Mutex::default(),
         on_providers: Mutex::default(),

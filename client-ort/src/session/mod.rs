@@ -8,7 +8,6 @@ mod connection;
 pub mod create;
 pub mod describe;
 mod proto;
-mod scalars;
 pub mod shared_model;
 mod skeleton;
 mod source;
@@ -20,7 +19,6 @@ use ort_sys::{OrtEnv, OrtRunOptions, OrtSession, OrtSessionOptions};
 use pillion::{BatchReason, Stats};
 use pillion_memory::sync::Mutex;
 
-use self::scalars::Scalar;
 use self::shared_model::SharedModel;
 use self::source::Source;
 use crate::options::{self, GpuRequest};
@@ -45,7 +43,8 @@ pub struct Session {
     /// The skeleton has these, and then one for each weight.
     inputs: usize,
     lacks_overridable_weights: bool,
-    pub scalars: Vec<Scalar>,
+    /// The inputs that are declared so, and whether the daemon takes `[1]` for each.
+    pub scalars: Vec<(String, bool)>,
     pub skeleton: Owned<OrtSession>,
     /// For what a shared model cannot do. It is opened at its first use.
     copy: Mutex<Option<Owned<OrtSession>>>,

@@ -18,7 +18,6 @@ pub const NODE_INPUT: u32 = 1;
 pub const NODE_OUTPUT: u32 = 2;
 pub const NODE_OP_TYPE: u32 = 4;
 pub const NODE_ATTRIBUTE: u32 = 5;
-pub const NODE_DOMAIN: u32 = 7;
 pub const ATTRIBUTE_TENSOR: u32 = 5;
 pub const ATTRIBUTE_GRAPH: u32 = 6;
 pub const TENSOR_DIMS: u32 = 1;
@@ -66,7 +65,7 @@ fn first_field(message: &[u8]) -> Option<Field<'_>> {
     Some(Field { number, wire_type, value, bytes, encoded: &message[..message.len() - rest.len()] })
 }
 
-pub fn find_all(message: &[u8], number: u32) -> impl Iterator<Item = &[u8]> {
+fn find_all(message: &[u8], number: u32) -> impl Iterator<Item = &[u8]> {
     fields(message).flatten().filter(move |field| field.number == number).map(|field| field.bytes)
 }
 
