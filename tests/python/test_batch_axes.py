@@ -6,11 +6,14 @@ import sys
 import warnings
 
 import numpy as np
+import onnx
 import pillion as package
 import pytest
 from harness import PATIENCE, PILLION, ROOT, assert_agree, direct, pillion, save, succeeded
+from make_models import build
 
 VAD = ROOT / ".cache/vad/silero_vad/data"
+REWRITTEN = "whose convolutions take all rows at once"
 UNTIL_FULL = {"max_wait": "60s"}
 # As in a streaming recogniser: states on several axes, a count for each row and one for all.
 STREAMING = """(float[N,T,3] x, float[2,N,3] h, float[2,3,N] c, int64[N] seen, int64 step) =>
@@ -126,7 +129,8 @@ def test_padding_leaves_a_batch_axis_alone(client, streaming, random):
 
 def test_a_batch_that_fails_is_run_again_request_by_request(client, tmp_path, random):
     text = """(float[2,N,3] h, float[1,N,1] at) => (float[2,N,1] y) { size = Abs(at)
-        some = Cast<to=7>(size)  i = Concat<axis=0>(some, some)  y = GatherElements<axis=2>(h, i) }"""
+        some = Cast<to=7>(size)  i = Concat<axis=0>(some, some)
+        y = GatherElements<axis=2>(h, i) }"""
     path = save(tmp_path / "model.onnx", text)
     model, h = client.load(path, max_batch=2, **UNTIL_FULL), floats(random, 2, 1, 3)
     good, bad = (model.submit({"h": h, "at": np.float32([[[at]]])}) for at in [2, 9])
@@ -189,6 +193,40 @@ def test_dozens_of_states_on_unnamed_axes(client, tmp_path, random):
     assert batch_sizes(model, path, requests) == [3, 3]
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+def test_any_convolution_along_one_axis_gives_the_same_for_a_batch(client, tmp_path, random, opset):
+    nodes, weights = [], {}
+    for at in range(24):
+        size, stride, dilation, group = random.integers(1, [5, 4, 3, 3])
+        pads = f"pads={random.integers(3, size=2).tolist()}, dilations=[{dilation}]"
+        pads = random.choice([pads, pads, 'auto_pad="SAME_UPPER"', 'auto_pad="VALID"'])
+        shape = f", kernel_shape=[{size}]" * (at % 2)
+        bias = f", b{at}" * (at % 3 > 0)
+        nodes += [f"y{at} = Conv<strides=[{stride}], group={group}, {pads}{shape}>(x, w{at}{bias})"]
+        weights |= {f"w{at}": floats(random, 6, 4 // group, size), f"b{at}": floats(random, 6)}
+    outputs = ", ".join(f"float[N,6,?] y{at}" for at in range(len(nodes)))
+    model = build(f"(float[N,4,L] x) => ({outputs}) {{ {' '.join(nodes)} }}", weights)
+    model.opset_import[0].version = opset
+    onnx.save(model, path := tmp_path / "model.onnx")
+    model = client.load(path, max_batch=5, **UNTIL_FULL)
+    assert REWRITTEN in " ".join(model.notes)
+    # The two graphs take turns at first.
+    for length in [8, 8, 9, 9, 40, 40]:
+        requests = [{"x": floats(random, rows, 4, length)} for rows in [2, 3]]
+        assert batch_sizes(model, path, requests) == [5, 5]
+    for options in [{"optimization": "basic"}, {"deterministic": True}]:
+        assert not client.load(path, name="plain", onnxruntime=options).notes
+
+
+def test_a_request_that_runs_alone_gets_the_originals_very_answer(client, random):
+    model, expected = (
+        client.load(VAD / "silero_vad.onnx", threads=1),
+        direct(VAD / "silero_vad.onnx"),
+    )
+    for feeds in [voice(random) for _ in range(4)]:
+        assert_agree(model.infer(feeds), expected(feeds), tolerance=0)
+
+
 def voice(random, rate=16000):
     length = {16000: 576, 8000: 288}[rate]
     state = floats(random, 2, 1, 128) / 4
@@ -200,7 +238,7 @@ def voice(random, rate=16000):
 )
 def test_silero_batches_as_it_is_published(client, random, name, rates):
     path = VAD / f"{name}.onnx"
-    assert client.load(path).max_batch
+    assert client.load(path).max_batch and REWRITTEN in " ".join(client.load(path).notes)
     model = client.load(path, name="waiting", max_batch=8, **UNTIL_FULL)
     requests = [voice(random, rate) for _ in range(8) for rate in rates]
     assert batch_sizes(model, path, requests) == [8] * len(requests)

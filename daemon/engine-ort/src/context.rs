@@ -4,6 +4,7 @@
 use std::ffi::c_char;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ort::AsPointer;
 use ort::sys::OrtValue;
@@ -15,6 +16,7 @@ use pillion_tensor::{Few, Layout, Pool, Tensor, memory_error};
 
 use crate::allocator::with_memory;
 use crate::denormals;
+use crate::race::{Graph, Races, Size};
 use crate::run_options::RunControl;
 use crate::session::Session;
 use crate::shapes::OutputShapes;
@@ -31,6 +33,7 @@ pub struct OrtContext {
     threads: usize,
     pool: Pool,
     shapes: OutputShapes,
+    races: Races,
     session: Arc<Session>,
 }
 
@@ -49,8 +52,8 @@ impl OrtContext {
         let (control, threads) = (Arc::new(RunControl::new()?), session.options.threads);
         let input_names = session.input_names.iter().map(|name| name.as_ptr()).collect();
         let arguments = Arguments { input_names, ..Arguments::default() };
-        let (values, (pool, shapes)) = (ValueCache::new(session.gpu())?, Default::default());
-        Ok(Self { values, arguments, control, threads, pool, shapes, session })
+        let (values, (pool, shapes, races)) = (ValueCache::new(session.gpu())?, Default::default());
+        Ok(Self { values, arguments, control, threads, pool, shapes, races, session })
     }
 
     /// An output that is given no place is allocated by the run. On a GPU it is also copied to the
@@ -108,7 +111,16 @@ impl OrtContext {
             && !outputs.contains(&ptr::null_mut());
         let options =
             if is_all_on_device { &self.control.not_waiting } else { &self.control.waiting };
-        let session = self.session.with_threads(self.threads);
+        let opened = self.session.with_threads(self.threads);
+        let race = job.shared_rows.filter(|_| opened.for_batches.is_some()).map(|rows| {
+            let bytes = job.inputs.iter().map(|input| input.data.len()).sum();
+            let size = Size { rows, bytes, threads: opened.threads };
+            (size, self.races.choose(size), Instant::now())
+        });
+        let session = match (&opened.for_batches, race) {
+            (Some(for_batches), Some((_, Graph::ForBatches, _))) => for_batches,
+            _ => &opened,
+        };
         // SAFETY: each array has the length given and outlives the call. So does the memory under
         // each value, and the stream goes on to hold any that the run has not finished with. A
         // session may run on several threads at once.
@@ -123,7 +135,9 @@ impl OrtContext {
                 output_names.len(),
                 outputs.as_mut_ptr()
             ))
-        })
+        })?;
+        race.inspect(|&(size, graph, started)| self.races.note(size, graph, started.elapsed()));
+        Ok(())
     }
 
     /// Must follow each run that succeeds, once.

@@ -8,6 +8,7 @@ mod context;
 mod cuda;
 mod denormals;
 mod library;
+mod race;
 mod run_options;
 mod session;
 mod shapes;

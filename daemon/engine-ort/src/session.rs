@@ -47,7 +47,8 @@ pub struct Session {
 /// The library fixes a session's threads when it opens it.
 pub struct Opened {
     pub raw: ort::session::Session,
-    threads: usize,
+    pub for_batches: Option<Arc<Opened>>,
+    pub threads: usize,
     own_threads: usize,
 }
 
@@ -103,7 +104,7 @@ impl ThreadCounts for Session {
     }
 
     fn copies(&self) -> usize {
-        self.copies.read().len()
+        self.copies.read().len() * (1 + usize::from(self.options.has_graph_for_batches))
     }
 }
 
@@ -114,6 +115,11 @@ impl Opened {
         options: &Options,
         threads: usize,
     ) -> Result<Arc<Self>> {
+        let for_batches = options.has_graph_for_batches.then(|| {
+            let options = Options { has_graph_for_batches: false, ..options.clone() };
+            Self::new(&model.for_batches()?, stream, &options, threads)
+        });
+        let for_batches = for_batches.transpose()?;
         let refused =
             |cause: ort::Error| error!(ModelError, "ONNX Runtime refused the model: {cause}");
         // The CUDA provider waits for the whole GPU as it starts.
@@ -142,7 +148,7 @@ impl Opened {
         })?;
         let own_threads = own_pool.map_or(0, |threads| threads - 1);
         OWN_THREADS.fetch_add(own_threads, Relaxed);
-        Ok(Arc::new(Self { raw, threads, own_threads }))
+        Ok(Arc::new(Self { raw, for_batches, threads, own_threads }))
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Options {
     pub session: SessionOptions,
     /// The most that one run takes on the CPU.
     pub threads: usize,
+    /// Whether batches may run on [`OnnxModel::for_batches`], where that is quicker.
+    pub has_graph_for_batches: bool,
 }
 
 impl Default for Options {
@@ -57,6 +59,7 @@ impl Default for Options {
             allows_tf32: false,
             session: SessionOptions::default(),
             threads: 1,
+            has_graph_for_batches: false,
         }
     }
 }
@@ -128,6 +131,8 @@ pub struct Job {
     /// In the signature's order, and accepted by it. The engine can bind each.
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<JobOutput>,
+    /// Present if it has the rows of several requests.
+    pub shared_rows: Option<usize>,
     /// For a provider whose requests share batches: the rows of each.
     pub request_rows: Vec<u64>,
     /// For a provider, if any request has parameters: those of each.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pillion_onnx::frames::{self, FrameSteps};
 use pillion_onnx::proto::Node;
-use pillion_onnx::{Facts, cut, first_axis, rewrite};
+use pillion_onnx::{Facts, convolutions, cut, first_axis, rewrite};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::Signature;
 
@@ -68,6 +68,11 @@ impl OnnxModel {
         // A seed is a float32.
         let seed = |facts: &Facts| rewrite::seed(facts, || fastrand::u32(1..1 << 24) as f32);
         self.facts.draws.map(|_| self.rewritten(seed)).transpose()
+    }
+
+    /// A graph with the same answers, which may be quicker for batches on the CPU.
+    pub fn for_batches(&self) -> Result<Self> {
+        self.rewritten(convolutions::with_rows_side_by_side)
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.

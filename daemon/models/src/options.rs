@@ -11,6 +11,7 @@ pub fn for_engine(settings: &Settings) -> Options {
         allows_tf32,
         threads: threads(settings),
         session: settings.onnxruntime.clone(),
+        has_graph_for_batches: false,
     }
 }
 

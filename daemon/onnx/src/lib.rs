@@ -4,6 +4,7 @@
 //! It may touch a model's bytes, and read the weights beside it. It knows nothing of engines.
 
 mod compose;
+pub mod convolutions;
 pub mod cut;
 mod facts;
 pub mod first_axis;

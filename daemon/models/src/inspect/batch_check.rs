@@ -28,6 +28,8 @@ const SLACK_WITH_A_PROOF: f64 = 500.0;
 
 pub struct BatchCheck<'a> {
     engine: &'a mut dyn Context,
+    /// Present if it runs the batches, and `engine` only rows alone.
+    for_batches: Option<Box<dyn Context>>,
     pub(super) signature: Signature,
     /// Present if the engine takes just so many rows, though `signature` leaves them free.
     pub(super) fixed_rows: Option<usize>,
@@ -50,7 +52,8 @@ impl<'a> BatchCheck<'a> {
         let mut signature = signature.clone();
         let fixed_rows = fills_rows.then(|| free_fixed_rows(&mut signature)).flatten();
         let (fills, random) = (vec![None; signature.inputs.len()], fastrand::Rng::with_seed(1));
-        Self { engine, signature, fixed_rows, fills, of_unbatched: DISTRIBUTIONS[0], random }
+        let (for_batches, of_unbatched) = (None, DISTRIBUTIONS[0]);
+        Self { engine, for_batches, signature, fixed_rows, fills, of_unbatched, random }
     }
 
     /// Fails if the signature alone rules batching out, wherever the rows lie.
@@ -121,6 +124,14 @@ impl<'a> BatchCheck<'a> {
         }
         (self.fills, self.of_unbatched) = passed.ok_or(first_doubt.unwrap_or_default())?;
         Ok(())
+    }
+
+    /// As [`BatchCheck::batching`] with a proof, where another graph runs the batches.
+    pub fn batching_on(&mut self, other: Box<dyn Context>, likely: &[Vec<f64>]) -> Checked<()> {
+        self.for_batches = Some(other);
+        let outcome = self.batching(true, likely);
+        self.for_batches = None;
+        outcome
     }
 
     /// Runs very different rows alone, together, and at the same places among other neighbours.
@@ -239,7 +250,11 @@ impl<'a> BatchCheck<'a> {
         };
         let inputs: Result<Vec<_>, _> =
             self.signature.inputs.iter().enumerate().map(input).collect();
-        let outputs = inputs.and_then(|inputs| self.run(&inputs));
+        let all = Vec::from_iter(0..self.signature.outputs.len());
+        let outputs = inputs.and_then(|inputs| match &mut self.for_batches {
+            Some(other) => other.run_from_host(&inputs, &all),
+            None => self.run(&inputs),
+        });
         let outputs = outputs.map_err(fails_on(format!("{count} rows")))?;
         for (index, port @ Port { name, .. }) in self.signature.outputs.iter().enumerate() {
             let (one, all) = (&rows[0].outputs[index].layout, &outputs[index].layout);

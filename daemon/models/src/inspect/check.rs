@@ -36,6 +36,8 @@ pub struct CheckResults {
     pub refusal: Option<String>,
     /// They hold for the variant, which is then what must be served.
     pub frees_first_axis: bool,
+    /// Whether its batches may run on a rewritten graph.
+    pub has_graph_for_batches: bool,
     /// If not, the model has been opened without harm, and may be served by these meanwhile.
     pub is_complete: bool,
     /// No child was lost, so another check would find the same.
@@ -59,7 +61,8 @@ impl CheckResults {
     /// Whether requests run the same way by both.
     pub fn plans_as(&self, other: &Self) -> bool {
         let plan = |it: &Self| {
-            (it.batching.is_ok(), matches!(it.padding, Some(Ok(_))), it.frees_first_axis)
+            let is_padded = matches!(it.padding, Some(Ok(_)));
+            (it.batching.is_ok(), is_padded, it.frees_first_axis, it.has_graph_for_batches)
         };
         plan(self) == plan(other)
     }
@@ -72,7 +75,10 @@ impl CheckResults {
             self.padding.iter().filter(|_| asked_for_padding).filter_map(|it| it.as_ref().err());
         let notes = self.frees_first_axis.then(|| freed.into()).into_iter().chain(unbatched);
         let axes = self.padding.iter().flatten().flat_map(|padding| &padding.axes);
+        let rewritten =
+            "where it is quicker, a batch runs on a copy whose convolutions take all rows at once";
         notes
+            .chain(self.has_graph_for_batches.then(|| rewritten.into()))
             .chain(unpadded.map(|reason| format!("not padded: {reason}")))
             .chain(axes.filter_map(stride_note))
             .map(|it| printable(&it))
@@ -138,6 +144,7 @@ impl Check {
             fills_fixed_rows: fills_fixed_rows(listing),
             padding: padding.map(|it| Padding { mask, ..it }),
             is_padding_optional: settings.pad.is_none(),
+            may_batch,
             session: settings.onnxruntime.clone(),
         };
         // The `ref` target knows the same operators, and compiles in seconds.
@@ -246,6 +253,7 @@ impl Check {
             sample: None,
             refusal: refusal.map(str::to_owned),
             frees_first_axis,
+            has_graph_for_batches: false,
             is_complete: false,
             is_repeatable: true,
         };
@@ -280,6 +288,7 @@ impl Check {
                     (results.batching, has_batching) = (outcome, true);
                 }
                 Ok(Report::Padding(outcome)) => results.padding = Some(outcome),
+                Ok(Report::HasGraphForBatches) => results.has_graph_for_batches = true,
                 Ok(Report::Sample(sample)) => {
                     let padding = results.padding.filter(|it| !is_pending(it));
                     return Ok(CheckResults { sample, padding, ..results });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_config::Settings;
-use pillion_engine::{Model, Passthrough};
+use pillion_engine::{Model, Options, Passthrough};
 use pillion_memory::device::Gpu;
 use pillion_onnx::labels;
 use pillion_protocol::{ModelInfo, Result, printable};
@@ -70,7 +70,9 @@ impl Inspected {
         if let (Source::Builtin(_), Some(listing)) = (source, &self.listing) {
             return Ok(Arc::new(Passthrough(ports::passthrough(&listing.config)?)));
         }
-        engine.load(source, gpu, options::for_engine(&self.settings))
+        let has_graph_for_batches = self.results.has_graph_for_batches;
+        let options = Options { has_graph_for_batches, ..options::for_engine(&self.settings) };
+        engine.load(source, gpu, options)
     }
 
     /// For a model that will not be started, as this may have to open it.

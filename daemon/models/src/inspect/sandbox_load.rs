@@ -2,15 +2,16 @@
 //! input can crash or hang an engine without harm.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
 use itertools::Itertools;
-use pillion_engine::{Context, Options, SessionOptions, samples};
+use pillion_engine::{Context, Optimization, Options, SessionOptions, samples};
 use pillion_engine_migraphx::Precision;
 use pillion_onnx::frames::FrameSteps;
 use pillion_onnx::rows::{self, Conditions, Doubt};
-use pillion_onnx::scalars;
+use pillion_onnx::{convolutions, scalars};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::{BatchAxis, Port, Signature};
@@ -46,6 +47,8 @@ pub struct Checks {
     pub padding: Option<Padding>,
     /// Nobody asked for it, and it is of no use without batches.
     pub is_padding_optional: bool,
+    /// Whether the settings let requests share a batch.
+    pub may_batch: bool,
     pub session: SessionOptions,
 }
 
@@ -65,13 +68,15 @@ pub struct Task {
     pub haste: Duration,
 }
 
-/// The lines of the child's standard output: the first five in their order, the rest at any time.
+/// The lines of the child's standard output: the first six in their order, the rest at any time.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Opened(Checked<()>),
     RunsOnCpu(bool),
     Batching(Checked<Conditions>),
     Padding(Checked<Padding>),
+    /// It is left out unless that graph has passed the probe.
+    HasGraphForBatches,
     Sample(Option<Sample>),
     /// It has used up its `haste`, and goes on at a low priority.
     Slow,
@@ -135,11 +140,15 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let conditions = batching.clone().unwrap_or_default();
     conditions.set_batch_axes(&mut check.signature);
     conditions.set_batch_axes(&mut signature);
+    let is_batched = batching.is_ok();
     let is_usual = conditions.batch_axes.iter().all(|axis| *axis == BatchAxis::FIRST);
-    let skips_padding = checks.is_padding_optional && !(batching.is_ok() && is_usual);
+    let skips_padding = checks.is_padding_optional && !(is_batched && is_usual);
     child::report(&Report::Batching(batching))?;
     if let Some(padding) = checks.padding.clone().filter(|_| !skips_padding) {
         child::report(&Report::Padding(pad_check::check(&mut check, padding)))?;
+    }
+    if is_batched && task.passes_with_graph_for_batches(&source, &mut check) {
+        child::report(&Report::HasGraphForBatches)?;
     }
     let samples = (0..).map_while(|at| samples::nth(&signature, at).filter(|_| needs_sample));
     let sample = samples.enumerate().find_map(|(at, inputs)| {
@@ -220,6 +229,22 @@ impl Checks {
 }
 
 impl Task {
+    fn passes_with_graph_for_batches(&self, source: &Source, check: &mut BatchCheck<'_>) -> bool {
+        let SessionOptions { optimization, deterministic, .. } = self.checks.session;
+        let is_allowed = self.checks.may_batch
+            && self.engine == Engine::CPU.name
+            && optimization == Optimization::All
+            && !deterministic
+            && check.fixed_rows.is_none();
+        let model = source.onnx().filter(|it| is_allowed && convolutions::may_gain(&it.facts));
+        model.is_some_and(|model| {
+            let graph = model.for_batches().map(|graph| Source::Onnx(Arc::new(graph)));
+            let opened = graph.and_then(|graph| self.open(Engine::CPU, &graph, 1));
+            let likely = scalars::compared_with(&model.facts);
+            opened.is_ok_and(|(context, _)| check.batching_on(context, &likely).is_ok())
+        })
+    }
+
     /// Gives the body.
     fn open_tail(&self, whole: &Source) -> Result<Source> {
         let (cut, session) = (whole.cut()?, self.checks.session.clone());

@@ -28,7 +28,8 @@ pub struct Gather<'a> {
 impl Gather<'_> {
     /// Fills an empty job, which must not start before the copier has finished.
     pub fn fill(mut self, job: &mut Job) -> Result<()> {
-        let Job { inputs, outputs, request_rows, request_parameters } = job;
+        let Job { inputs, outputs, shared_rows, request_rows, request_parameters } = job;
+        *shared_rows = self.geometry.rows.filter(|_| self.parts.len() > 1);
         if self.plan.is_provided {
             let rows = self.parts.iter().filter_map(|part| part.rows.as_ref());
             request_rows.extend(rows.map(|rows| rows.len() as u64));

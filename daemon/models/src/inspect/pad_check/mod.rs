@@ -227,8 +227,8 @@ impl PadCheck<'_, '_> {
                 if let Some(difference) = difference(plain, &cut.map_err(cannot_tell)?, 1.0) {
                     let Port { name, .. } = &self.model.signature.outputs[index];
                     return Err(format!(
-                        "{PADDING_CHANGES}{name:?} {difference}, in the bucket {}; the \
-                         model may need another `fill`, or a mask",
+                        "{PADDING_CHANGES}{name:?} {difference}, in the bucket {}; resize the \
+                         inputs to a few sizes, unless another `fill` or a mask hides the padding",
                         self.show(buckets)
                     ));
                 }
