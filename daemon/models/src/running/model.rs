@@ -218,7 +218,8 @@ impl Model {
 
     /// For the same model with these further results of its check.
     pub fn pass_on(&self, results: &CheckResults) -> Start {
-        let instances = if results.frees_first_axis { Vec::new() } else { self.instances.clone() };
+        let is_rewritten = results.frees_first_axis || results.has_graph_for_batches;
+        let instances = if is_rewritten { Vec::new() } else { self.instances.clone() };
         Start { instances, meters: self.runner.meters(), is_awaited: true, ..Start::default() }
     }
 

@@ -1,5 +1,6 @@
 //! What must hold on every GPU, a real one too.
 
+mod batch_axes;
 mod replay;
 
 use std::ffi::c_void;
