@@ -68,6 +68,18 @@ def test_metrics_count_each_model_client_and_device(watched):
     assert found['pillion_model_memory_bytes{model="double"}'] > 0
 
 
+def test_metrics_count_sequences(watched):
+    with pillion.connect(watched.socket, name="voices") as client:
+        model = client.load(FIXTURES / "running_sum.onnx", name="total", state={"sum": "next"})
+        model.sequence().close()
+        with model.sequence() as sequence:
+            sequence.infer([[1]])
+            found = samples(watched)
+    of_model = ["sequences", "state_bytes", "sequences_started_total", "sequences_expired_total"]
+    assert [found[f'pillion_model_{name}{{model="total"}}'] for name in of_model] == [1, 4, 2, 0]
+    assert found[f'pillion_client_sequences{{client="voices",uid="{os.getuid()}"}}'] == 1
+
+
 def test_metrics_pass_promtool_whatever_clients_call_themselves(watched):
     if not shutil.which("promtool"):
         assert "CI" not in os.environ

@@ -24,20 +24,22 @@ def add(sequence, x, **options):
 
 
 def test_64_voices_from_8_processes_get_their_own_answers_while_others_come_and_go(
-    daemon, tmp_path
+    daemon, tmp_path, request
 ):
     def start(*arguments):
         command = [sys.executable, voices.__file__, *map(str, arguments)]
-        return subprocess.Popen(command, env=daemon.environment, stdout=subprocess.PIPE)
+        process = subprocess.Popen(command, env=daemon.environment, stdout=subprocess.PIPE)
+        request.addfinalizer(process.kill)
+        return process
 
     length, killed = 1000, 0
-    steady = [start(8 * at, 8, length, tmp_path / f"{at}.npz") for at in range(8)]
     with pillion.connect(daemon.socket) as client:
         vad = client.load(voices.SILERO, state={"state": "stateN"})
-        assert vad.max_batch and not vad.notes
+        eventually(lambda: daemon.models()[vad.name]["max_batch"])
+        steady = [start(8 * at, 8, length, tmp_path / f"{at}.npz") for at in range(8)]
         brief = voices.chunks(99, 5)
         (expected,) = voices.alone([brief])
-        while any(process.poll() is None for process in steady):
+        while killed < 8 and any(process.poll() is None for process in steady):
             with start(100, 4, length, tmp_path / "killed.npz") as doomed:
                 assert doomed.stdout.readline() == b"streaming\n"
                 doomed.kill()

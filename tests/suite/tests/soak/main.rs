@@ -14,7 +14,7 @@ use pillion_suite::{Daemon, PATIENCE, eventually, fixture, process};
 use rustix::process::{Pid, Signal, kill_process};
 
 const CLIENTS: usize = 32;
-const MODELS: [&str; 3] = ["double", "sum", "lookup"];
+const MODELS: [&str; 4] = ["double", "sum", "lookup", "running_sum"];
 /// What the allocator may keep, in KiB.
 const SLACK: u64 = 8 << 10;
 /// A soak of more than this has time for the slow accidents, and for a freeze to be noticed.
@@ -99,15 +99,22 @@ fn wake_all(daemon: &Daemon) -> Client {
     // This comes after the configuration's loads.
     let client = daemon.client();
     for name in MODELS {
-        client.load(fixture(name), &LoadOptions::new().name(name).max_batch(17)).unwrap();
+        let options = LoadOptions::new().name(name).max_batch(17).set("state", state(name));
+        client.load(fixture(name), &options).unwrap();
     }
     client
 }
 
+fn state(model: &str) -> &'static str {
+    if model == "running_sum" { "{ sum = 'next' }" } else { "{}" }
+}
+
 /// With `has_budget`, models keep falling asleep and waking.
 fn config(max_batch: u32, has_budget: bool) -> String {
-    let table =
-        |name| format!("[models.{name}]\npath = {:?}\nmax_batch = {max_batch}\n", fixture(name));
+    let table = |name| {
+        let (path, state) = (fixture(name), state(name));
+        format!("[models.{name}]\npath = {path:?}\nmax_batch = {max_batch}\nstate = {state}\n")
+    };
     let budget = if has_budget { "model_memory = 0\n" } else { "" };
     let further = if is_long() { accidents::SETTINGS } else { "" };
     format!("{budget}{further}{}", MODELS.map(table).concat())
@@ -188,10 +195,8 @@ impl Soak {
             assert!(self.daemon.reconfigure(&config(max_batch, self.random.u32(..5) == 0)));
         } else {
             let name = MODELS[self.random.usize(..MODELS.len())];
-            self.daemon.load(
-                name,
-                LoadOptions::new().max_batch(max_batch).instances(self.random.u32(1..=2)),
-            );
+            let options = LoadOptions::new().max_batch(max_batch).set("state", state(name));
+            self.daemon.load(name, options.instances(self.random.u32(1..=2)));
         }
         assert!(started.elapsed() < PATIENCE, "a reload hung");
         self.counts.reloads += 1;

@@ -9,7 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pillion::{Client, ConnectOptions, DType, ErrorKind, Input, Model, Pending, Response};
+use pillion::{
+    Client, ConnectOptions, DType, ErrorKind, Input, Model, Pending, Response, Sequence,
+};
 use pillion_suite::PATIENCE;
 use pillion_suite::raw::{Infer, Raw, hello};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -27,7 +29,9 @@ struct Counts {
 
 struct Worker {
     client: Client,
-    models: [Model; 3],
+    models: [Model; 4],
+    /// With the restarts before it, and the sum of its answered requests.
+    sequence: Option<(Sequence, u64, f32)>,
     random: fastrand::Rng,
     counts: Counts,
     /// The daemon's restarts, when last asked.
@@ -68,6 +72,7 @@ impl Worker {
         let mut worker = Self {
             models: MODELS.map(|name| persist(|| client.model(name))),
             client,
+            sequence: None,
             random,
             counts: Counts::default(),
             restarts: 0,
@@ -84,8 +89,9 @@ impl Worker {
     }
 
     fn round(&mut self) {
-        match self.random.u32(..5) {
+        match self.random.u32(..6) {
             0 => self.lose_a_region(),
+            2 => self.add_to_the_sum(),
             1 => self.look_up(),
             _ => self.send_several(),
         }
@@ -157,6 +163,27 @@ impl Worker {
                 assert_eq!(response.get::<f32>("y").unwrap()[..], expected);
             }
         }
+    }
+
+    /// Only a crash may lose its state, and nothing may change it but an answered request.
+    fn add_to_the_sum(&mut self) {
+        if self.sequence.is_none() || self.random.u32(..50) == 0 {
+            let restarts = self.ask_restarts();
+            self.sequence = Some((persist(|| self.models[3].sequence()), restarts, 0.0));
+        }
+        let (sequence, restarts, sum) = self.sequence.take().expect("it has just been started");
+        let (x, limit) = (self.values(1), Duration::from_micros(self.random.u64(1..20_000)));
+        let request = sequence.request().input("x", Input::slice(&[1, 1], &x)).timeout(limit);
+        let outcome = request.infer();
+        let sum = match outcome.as_ref().map_err(pillion::Error::kind) {
+            Ok(response) => {
+                assert_eq!(response.get::<f32>("y").unwrap()[..], [sum + x[0]]);
+                sum + x[0]
+            }
+            Err(ErrorKind::DeadlineExceeded | ErrorKind::Unavailable) => sum,
+            Err(_) => return assert!(self.ask_restarts() > restarts, "{outcome:?}"),
+        };
+        self.sequence = Some((sequence, restarts, sum));
     }
 
     fn look_up(&mut self) {
