@@ -59,9 +59,9 @@ TEST_RUST := cargo test $(EVERYTHING) --no-fail-fast \
 TEST_INSTALL := tests/python/test_install.py
 TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
-.PHONY: setup demo docs bench check test lint lint-rust lint-rest schema clean
+.PHONY: setup demo check test lint lint-rust lint-rest schema clean
 .PHONY: test-rust test-python test-install test-crates test-operators
-.PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu bench-rapidocr soak
+.PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu soak
 .DELETE_ON_ERROR:
 
 # Builds the wheels of the client and the daemon, and installs them in .venv. maturin and cargo
@@ -79,28 +79,6 @@ demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 	cargo build --locked -p pillion-daemon -p pillion-demo
 	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
 	@echo 'This build is not optimised. `make bench` measures a release build.'
-
-docs: .venv/.tests
-	.venv/bin/mkdocs build
-
-# BASELINE names a commit for the case `baseline` to race against.
-BASELINE_BUILD := $(if $(BASELINE),.cache/baseline/$(shell git rev-parse --short $(BASELINE))/target/release)
-
-bench: setup .cache/fixtures/.made .cache/resnet/.made .cache/vad/.installed bench-clients \
-		$(BASELINE_BUILD:%=%/noop-rust)
-	cargo build --locked --release -p pillion-bench
-	$(BASELINE_BUILD:%=PILLION_BASELINE=$(CURDIR)/%) PILLION=$(VENV)/bin/pillion \
-		$(TARGET)/release/pillion-bench $(CASES)
-
-.cache/baseline/%/target/release/noop-rust: tests/bench/src/bin/noop-rust.rs
-	mkdir -p .cache/baseline/$*
-	git archive $* | tar --extract --directory .cache/baseline/$*
-	install -D -m 644 $< .cache/baseline/$*/$<
-	cd .cache/baseline/$* && cargo build --locked --release --target-dir target \
-		-p pillion-daemon -p pillion-bench --bin pillion --bin noop-rust
-
-bench-rapidocr: setup .venv/.tests
-	.venv/bin/python tests/bench/rapidocr/compare.py --pillion .venv/bin/pillion
 
 SOAK_SECONDS ?= 600
 soak: setup .cache/fixtures/.made
@@ -188,6 +166,7 @@ endif
 include client-c/rules.mk
 include deploy/rules.mk
 include tests/bench/peers/rules.mk
+include tests/bench/rules.mk
 include tests/c-api/rules.mk
 include tests/compat/rules.mk
 include tests/fuzz/rules.mk

@@ -15,7 +15,6 @@ from containers import CONFINED, FIXTURES, PILLION, docker, eventually, run, sta
 ROUNDS = 15
 # Each side is started this often, since where memory lands moves its speed.
 STARTS = 3
-TARGET = 1.1
 # The model, its input's shape, and whether it is called by ring.
 CASES = {
     "no-op by ring": ("noop", "1,4", True),
@@ -67,8 +66,7 @@ def race(folder, image, model, shape, by_ring):
                     report = json.loads((host, apart)[side](*bench).stdout)
                     times[side].append(report["latency_us"]["p50"])
     ratio = median(theirs / ours for ours, theirs in zip(*times, strict=True))
-    verdict = f"{TARGET}x{'' if ratio <= TARGET else ', missed'}"
-    return f"{median(times[0]):,.1f} | {median(times[1]):,.1f} | {ratio:.2f}x | {verdict}"
+    return f"{median(times[0]):,.1f} | {median(times[1]):,.1f} | {ratio:.2f}x"
 
 
 def main():
@@ -79,8 +77,8 @@ def main():
         folder = Path(name)
         folder.chmod(0o755)
         shutil.copy(FIXTURES / "minilm.onnx", folder)
-        print("| call | on the host, p50 µs | between containers, p50 µs | ratio | target |")
-        print("| --- " * 5 + "|")
+        print("| call | on the host, p50 µs | between containers, p50 µs | ratio |")
+        print("| --- " * 4 + "|")
         for case, how in CASES.items():
             print(f"| {case} | {race(folder, image, *how)} |", flush=True)
 

@@ -1,4 +1,9 @@
-"""Races pillion's gateway against Triton, with the same perf_analyzer command for both."""
+"""Races pillion's gateway against Triton, with the same perf_analyzer command for both.
+
+Both serve one repository with `backend: "identity"`. Triton's is identity_backend.c, with one
+instance, no dynamic batcher and no metrics. Latency is at concurrency 1 and throughput at 8, with
+blocking calls. The client shares the cores, so it limits what any server can gain.
+"""
 
 import argparse
 import contextlib
@@ -9,18 +14,15 @@ import numpy as np
 import servers
 import tritonclient.http
 from cpp_client import analyze
+from figures import IS_QUICK, record
 from models import INPUT, ONE_INSTANCE, OUTPUT, Models
 from server import FLAGS, repository
 
 SHAPES = {"small": [1, 4], "image": [3, 224, 224]}
 # The model, and the kind of shared memory.
-TENSORS = {
-    "16 B inline": ("small", "none"),
-    "602 KB inline": ("image", "none"),
-    "16 B shared": ("small", "system"),
-}
-# Concurrency, the figure, and the target for the ratio.
-MEASURES = {"p50 µs": (1, "p50_us", 0.5), "a second": (8, "per_second", 2.0)}
+TENSORS = {"small": ("small", "none"), "image": ("image", "none"), "shared": ("small", "system")}
+# The concurrency at which each figure is taken.
+MEASURES = {"p50_us": 1, "per_second": 8}
 
 
 def config(shape: list[int]) -> str:
@@ -51,30 +53,30 @@ def race(
 ) -> str:
     """One row of the table."""
     model, memory = TENSORS[tensor]
-    concurrency, label, target = MEASURES[measure]
     arguments = ["-m", model, "-i", protocol, "--sync", f"--shared-memory={memory}"]
-    arguments.append(f"--concurrency-range={concurrency}")
+    arguments.append(f"--concurrency-range={MEASURES[measure]}")
     runs: list[list[dict[str, float]]] = [[], []]
     for turn in range(rounds):
         for side in turn % 2, 1 - turn % 2:
             address = ["-u", pair[side].address(protocol)]
             runs[side].append(analyze(pair[side], [*address, *arguments], seconds))
-    ratio = median(ours[label] / theirs[label] for theirs, ours in zip(*runs, strict=True))
-    met = ratio <= target if target < 1 else ratio >= target
-    verdict = f"{target:g}x{'' if met else ', missed'}"
+    ratio = median(ours[measure] / theirs[measure] for theirs, ours in zip(*runs, strict=True))
 
-    def cell(side: int, key: str) -> str:
-        return f"{median(run[key] for run in runs[side]):,.0f}"
+    def figure(side: int, key: str) -> float:
+        return median(run[key] for run in runs[side])
 
-    cells = [protocol, tensor, measure, cell(0, label), cell(1, label), f"{ratio:.2f}x", verdict]
-    return " | ".join(
-        [*cells, f"{cell(0, 'server_us')}, {cell(1, 'server_us')}, {cell(1, 'client_us')}"]
+    record(f"gateway.{protocol}.{tensor}.{measure}", figure(1, measure), figure(0, measure), ratio)
+    cpu = (
+        f"{figure(0, 'server_us'):.0f}, {figure(1, 'server_us'):.0f}, {figure(1, 'client_us'):.0f}"
     )
+    title = f"{protocol}, {tensor}, {measure}"
+    return f"  {title:48}{figure(0, measure):10.0f}{figure(1, measure):10.0f}{ratio:7.2f}x  {cpu}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1 if IS_QUICK else 3)
+    parser.add_argument("--tensors", nargs="+", choices=TENSORS, default=["small", "image"])
     parser.add_argument("--seconds", type=float, default=1.0, help="of each turn")
     parser.add_argument("--noise", action="store_true", help="race Triton against itself")
     options = parser.parse_args()
@@ -90,14 +92,13 @@ def main() -> None:
             check(server)
         names = [server.name for server in pair]
         cpu = f"CPU µs: {', '.join(names)}, client"
-        print(f"| protocol | tensor | figure | {' | '.join(names)} | ratio | target | {cpu} |")
-        print("| --- " * 8 + "|")
+        print(f"\n{'The gateway':50}{names[0]:>10}{names[1]:>10}{'ratio':>8}  {cpu}")
         for protocol in "http", "grpc":
-            for tensor in TENSORS:
+            for tensor in options.tensors:
                 # perf_analyzer keeps every reply, so 8 threads of images exhaust its memory.
                 for measure in list(MEASURES)[: 1 if TENSORS[tensor][0] == "image" else None]:
                     row = race(pair, protocol, tensor, measure, options.rounds, options.seconds)
-                    print(f"| {row} |", flush=True)
+                    print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
-# Installs Triton and its clients, and races the gateway against it. The top Makefile includes this.
+# Installs Triton and its clients. The top Makefile includes this.
 
 PEERS := .cache/peers
 PEERS_SOURCE := tests/bench/peers
 NOOP_BACKEND := $(PEERS)/backends/noop/libtriton_noop.so
 IDENTITY_BACKEND := $(PEERS)/backends/identity/libtriton_identity.so
 
-.PHONY: bench-peers install-peers
-
-bench-peers: setup install-peers
-	$(PEERS)/venv/bin/python $(PEERS_SOURCE)/gateway.py
+.PHONY: install-peers
 
 install-peers: $(PEERS)/.installed
 

@@ -7,19 +7,16 @@ use pillion::LoadOptions;
 use pillion_suite::{Daemon, fixture};
 
 use crate::fleet::{Figures, Fleet, ratio, take_turns};
-use crate::verdict;
 
-const GAIN_TARGET: f64 = 1.7;
-const TUNING_TARGET: f64 = 0.9;
 /// `max_batch`, and `max_wait` in microseconds.
 const BY_HAND: [(u32, u64); 5] = [(1, 0), (4, 500), (8, 0), (8, 500), (8, 2000)];
 
 pub fn run() -> Result<()> {
-    race("MiniLM, 8 processes of 8 tokens", "minilm", Some(GAIN_TARGET))?;
-    race("PaddleOCR's classifier, 8 processes", "ocr_cls", None)
+    race("MiniLM, 8 processes of 8 tokens", "minilm")?;
+    race("PaddleOCR's classifier, 8 processes", "ocr_cls")
 }
 
-fn race(title: &str, model: &str, gain_target: Option<f64>) -> Result<()> {
+fn race(title: &str, model: &str) -> Result<()> {
     let by_hand = BY_HAND.map(|(rows, micros)| {
         let wait = Duration::from_micros(micros);
         (
@@ -45,13 +42,7 @@ fn race(title: &str, model: &str, gain_target: Option<f64>) -> Result<()> {
         println!("  {name:<48}{}{:>8.1}{gain:>7.2}x", Figures::median(own), rows / batches);
     }
     let best = (0..BY_HAND.len()).max_by(|&a, &b| gains[a].total_cmp(&gains[b])).unwrap_or(0);
-    if let Some(target) = gain_target {
-        println!("  batching gains at least {target}x: {}", verdict(gains[best] >= target));
-    }
     let share = ratio(&turns[BY_HAND.len()], &turns[best], |turn| turn.per_second);
-    println!(
-        "  no settings give {share:.2}x the best, at least {TUNING_TARGET}x: {}",
-        verdict(share >= TUNING_TARGET)
-    );
+    println!("  no settings give {share:.2}x the best");
     Ok(())
 }

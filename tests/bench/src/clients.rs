@@ -14,32 +14,26 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use pillion_suite::{Daemon, configure, fixture};
 
-use crate::at_most;
 use crate::compare::{median, percentile};
+use crate::figures;
 
 /// Where a process lands in memory moves its speed, so the race is run with several of each.
 const HEATS: usize = 5;
-const ROUNDS: usize = 30;
+const ROUNDS: usize = 20;
 const WARM_UP_CALLS: usize = 1000;
 const TIMED_CALLS: usize = 3000;
 
-/// A name, how to start it, and the most that it should take beside the first.
-type Entry = (&'static str, Command, Option<Target>);
-
-#[derive(Clone, Copy)]
-enum Target {
-    MicrosecondsMore(f64),
-    Ratio(f64),
-}
+/// A name, how to start it, and the name of its figure if it has one.
+type Entry = (&'static str, Command, Option<&'static str>);
 
 fn entries(is_prepared: bool) -> Result<Vec<Entry>> {
     let this = std::env::current_exe()?;
     let built = |name| command(this.with_file_name("../c").join(name), None, is_prepared);
     Ok(vec![
         ("Rust", command(this.with_file_name("noop-rust"), None, is_prepared), None),
-        ("C", built("noop-c"), Some(Target::MicrosecondsMore(1.0))),
-        ("C++", built("noop-cpp"), Some(Target::MicrosecondsMore(1.0))),
-        ("Python", python(is_prepared), Some(Target::MicrosecondsMore(10.0))),
+        ("C", built("noop-c"), None),
+        ("C++", built("noop-cpp"), None),
+        ("Python", python(is_prepared), None),
     ])
 }
 
@@ -101,19 +95,20 @@ pub fn run() -> Result<()> {
 }
 
 pub fn python_calls() -> Result<()> {
-    let entry = |name, way, target| {
+    let entry = |name, way, figure| {
         let mut command = command(interpreter(), Some("tests/bench/clients/calls.py"), false);
         command.arg(way).arg(fixture("double"));
-        (name, command, target)
+        (name, command, figure)
     };
-    let level = Some(Target::Ratio(1.0));
-    let sessions =
-        vec![entry("onnxruntime", "onnxruntime", None), entry("pillion", "pillion", level)];
+    let sessions = vec![
+        entry("onnxruntime", "onnxruntime", None),
+        entry("pillion", "pillion", Some("python.run")),
+    ];
     race("InferenceSession.run of one Add", sessions)?;
     let places = vec![
         entry("no `out`", "none", None),
-        entry("`out` in shared memory", "shared", level),
-        entry("`out` in private memory", "private", level),
+        entry("`out` in shared memory", "shared", None),
+        entry("`out` in private memory", "private", None),
     ];
     race("Model.infer of the same", places)
 }
@@ -133,8 +128,8 @@ pub fn c_api() -> Result<()> {
     Contender::start(&mut shared, &daemon)?.time(1)?;
     ensure!(daemon.status()["models"][0]["requests"].as_u64() > Some(0), "it was not shared");
     drop(daemon);
-    let target = Some(Target::MicrosecondsMore(5.0));
-    race("The C API's Run of one Add", vec![("in process", own, None), ("pillion", shared, target)])
+    let figure = Some("c-api.run");
+    race("The C API's Run of one Add", vec![("in process", own, None), ("pillion", shared, figure)])
 }
 
 /// Each build's Rust client calls that build's daemon.
@@ -145,16 +140,15 @@ pub fn against_baseline() -> Result<()> {
     };
     let clients = [folder.join("noop-rust"), std::env::current_exe()?.with_file_name("noop-rust")];
     let daemons = [folder.join("pillion"), pillion_suite::program()];
-    for (title, way, config, target) in [
-        ("A prepared no-op by ring", Some("prepared"), "", 0.4),
-        ("With 8 in flight", Some("in-flight"), "", 0.4),
-        ("A plain no-op by ring", None, "", 1.0),
-        ("A prepared no-op by socket", Some("prepared"), "fast_lane = false", 1.0),
-        ("A plain no-op by socket", None, "fast_lane = false", 1.0),
+    for (title, way, config) in [
+        ("A prepared no-op by ring", Some("prepared"), ""),
+        ("With 8 in flight", Some("in-flight"), ""),
+        ("A plain no-op by ring", None, ""),
+        ("A prepared no-op by socket", Some("prepared"), "fast_lane = false"),
+        ("A plain no-op by socket", None, "fast_lane = false"),
     ] {
         let [old, new] = clients.clone().map(|program| command(program, way, false));
-        let entries =
-            vec![("the baseline", old, None), ("this build", new, Some(Target::Ratio(target)))];
+        let entries = vec![("the baseline", old, None), ("this build", new, None)];
         race_on(&daemons, config, title, entries)?;
     }
     Ok(())
@@ -171,12 +165,12 @@ fn race_on(daemons: &[PathBuf], config: &str, title: &str, mut entries: Vec<Entr
         Daemon::launch(Command::new(program), |it| configure(it.arg("builtin:noop"), config))
     };
     let mut turns = vec![Vec::new(); entries.len()];
-    for _ in 0..HEATS {
+    for _ in 0..figures::rounds(HEATS) {
         let daemons: Vec<_> = daemons.iter().cycle().take(entries.len()).map(start).collect();
         let started = entries.iter_mut().zip(&daemons);
         let started = started.map(|((_, command, _), daemon)| Contender::start(command, daemon));
         let mut contenders = started.collect::<Result<Vec<_>>>()?;
-        for round in 0..ROUNDS {
+        for round in 0..figures::rounds(ROUNDS) {
             for at in (0..entries.len()).map(|turn| (round + turn) % entries.len()) {
                 turns[at].push(contenders[at].time(TIMED_CALLS).context(entries[at].0)?);
             }
@@ -184,17 +178,15 @@ fn race_on(daemons: &[PathBuf], config: &str, title: &str, mut entries: Vec<Entr
     }
 
     println!("\n{title:<50}{:>10}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "added", "ratio");
-    for ((name, _, target), own) in entries.iter().zip(&turns) {
+    for ((name, _, figure), own) in entries.iter().zip(&turns) {
         let [p50, p99] = [50, 99].map(|percent| percentile(own.iter().flatten().copied(), percent));
         let medians = || own.iter().zip(&turns[0]).map(|(own, first)| (median(own), median(first)));
         let added = percentile(medians().map(|(own, first)| own - first), 50);
         let ratio = percentile(medians().map(|(own, first)| own / first), 50);
-        let verdict = match *target {
-            Some(Target::MicrosecondsMore(most)) => at_most(added, Some(most), " µs"),
-            Some(Target::Ratio(most)) => at_most(ratio, Some(most), "x"),
-            None => String::new(),
-        };
-        println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{ratio:>7.3}x{verdict}");
+        println!("  {name:<48}{p50:>10.2}{p99:>10.2}{added:>10.2}{ratio:>7.3}x");
+        if let Some(figure) = figure {
+            figures::record_against(figure, p50, median(&turns[0].concat()), ratio)?;
+        }
     }
     Ok(())
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use pillion_suite::process;
 
+use crate::figures;
+
 pub type Call<'a> = &'a mut dyn FnMut() -> anyhow::Result<()>;
 
 pub struct Schedule {
@@ -29,7 +31,7 @@ impl<const N: usize> Race<N> {
     }
 
     pub fn run(&mut self, schedule: &Schedule, calls: [Call<'_>; N]) -> anyhow::Result<()> {
-        for _ in 0..schedule.rounds {
+        for _ in 0..figures::rounds(schedule.rounds) {
             let mut round = [const { Vec::new() }; N];
             for at in (0..N).map(|turn| (self.rounds.len() + turn) % N) {
                 let started = Instant::now();
@@ -46,26 +48,32 @@ impl<const N: usize> Race<N> {
         Ok(())
     }
 
-    /// Each contender has a name, and perhaps a ratio that it should not pass.
-    pub fn report(&self, title: &str, contenders: [(&str, Option<f64>); N]) {
+    pub fn report(&self, title: &str, contenders: [&str; N]) {
         println!("\n{title:<50}{:>10}{:>10}{:>10}{:>8}", "p50 µs", "p99 µs", "CPU µs", "ratio");
-        for (at, (name, target)) in contenders.into_iter().enumerate() {
-            let all = || self.rounds.iter().flat_map(|round| round[at].iter().copied());
-            let (p50, p99) = (percentile(all(), 50), percentile(all(), 99));
-            let cpu = self.cpu_us[at] / all().count() as f64;
-            let ratio = self.ratio(at);
-            let verdict = crate::at_most(ratio, target, "x");
-            println!("  {name:<48}{p50:>10.2}{p99:>10.2}{cpu:>10.1}{ratio:>7.3}x{verdict}");
+        for (at, name) in contenders.into_iter().enumerate() {
+            let [p50, p99] = [50, 99].map(|percent| percentile(self.times(at), percent));
+            let (cpu, ratio) = (self.cpu_us[at] / self.times(at).count() as f64, self.ratio(at));
+            println!("  {name:<48}{p50:>10.2}{p99:>10.2}{cpu:>10.1}{ratio:>7.3}x");
         }
     }
 
-    fn ratio(&self, at: usize) -> f64 {
+    /// That contender's median, against the first's.
+    pub fn record(&self, name: &str, at: usize) -> anyhow::Result<()> {
+        let [own, peer] = [at, 0].map(|at| percentile(self.times(at), 50));
+        figures::record_against(name, own, peer, self.ratio(at))
+    }
+
+    fn times(&self, at: usize) -> impl Iterator<Item = f64> {
+        self.rounds.iter().flat_map(move |round| round[at].iter().copied())
+    }
+
+    pub fn ratio(&self, at: usize) -> f64 {
         percentile(self.rounds.iter().map(|round| median(&round[at]) / median(&round[0])), 50)
     }
 
     /// The microseconds that one more of `sizes` adds, by least squares through each round's
-    /// medians, and perhaps the most that it should.
-    pub fn report_slope(&self, name: &str, sizes: [f64; N], target: Option<f64>) {
+    /// medians.
+    pub fn slope(&self, sizes: [f64; N]) -> f64 {
         let mean = sizes.iter().sum::<f64>() / N as f64;
         let offsets = sizes.map(|size| size - mean);
         let spread: f64 = offsets.iter().map(|offset| offset * offset).sum();
@@ -73,24 +81,15 @@ impl<const N: usize> Race<N> {
             let weighted = round.iter().zip(offsets).map(|(times, offset)| median(times) * offset);
             weighted.sum::<f64>() / spread
         });
-        report_microseconds(name, percentile(slopes, 50), target);
+        percentile(slopes, 50)
     }
 }
 
 impl Race<2> {
-    /// The second contender should stay within either a ratio or so many microseconds more.
-    pub fn report_either(&self, most_ratio: f64, most_added: f64) {
-        let added = self.rounds.iter().map(|[first, second]| median(second) - median(first));
-        let (ratio, added) = (self.ratio(1), percentile(added, 50));
-        let verdict = crate::verdict(ratio <= most_ratio || added <= most_added);
-        println!(
-            "  {ratio:.3}x, or {added:.1} µs more; at most {most_ratio}x or {most_added} µs: {verdict}"
-        );
+    /// The microseconds that the second contender takes more.
+    pub fn added(&self) -> f64 {
+        percentile(self.rounds.iter().map(|[first, second]| median(second) - median(first)), 50)
     }
-}
-
-fn report_microseconds(name: &str, figure: f64, target: Option<f64>) {
-    println!("    {name:<46}{figure:>10.1}{}", crate::at_most(figure, target, " µs"));
 }
 
 /// Each call's microseconds, and at least one call's.

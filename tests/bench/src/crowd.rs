@@ -39,7 +39,7 @@ pub fn run() -> anyhow::Result<()> {
     };
     let mut race = Race::new();
     race.run(&schedule, calls.each_mut().map(|call| call as _))?;
-    let contenders = ["none", "100 of each", "1,000 of each"].map(|name| (name, None));
+    let contenders = ["none", "100 of each", "1,000 of each"];
     race.report("A no-op, beside idle clients and regions", contenders);
     Ok(())
 }

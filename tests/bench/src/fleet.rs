@@ -9,9 +9,9 @@ use pillion::Client;
 use pillion_suite::{Daemon, process};
 
 use crate::compare::{cpu_us, percentile, time_calls};
-use crate::in_process;
 use crate::neighbours::Call;
 use crate::round_trip::Noop;
+use crate::{figures, in_process};
 
 pub const MEMBER: &str = "--member";
 
@@ -64,6 +64,17 @@ pub fn ratio(over: &[Figures], under: &[Figures], figure: fn(&Figures) -> f64) -
     percentile(over.iter().zip(under).map(|(over, under)| figure(over) / figure(under)), 50)
 }
 
+/// One figure of a contender's turns, against that of a peer's.
+pub fn record(
+    name: &str,
+    own: &[Figures],
+    peer: &[Figures],
+    figure: fn(&Figures) -> f64,
+) -> Result<()> {
+    let median = |turns| figure(&Figures::median(turns));
+    figures::record_against(name, median(own), median(peer), ratio(own, peer, figure))
+}
+
 /// For each contender, its figures in each round. `take_turn` is told whose turn it is.
 pub fn take_turns(
     contenders: usize,
@@ -71,7 +82,7 @@ pub fn take_turns(
     mut take_turn: impl FnMut(usize) -> Result<Figures>,
 ) -> Result<Vec<Vec<Figures>>> {
     let mut turns = vec![Vec::new(); contenders];
-    for round in 0..rounds {
+    for round in 0..figures::rounds(rounds) {
         for at in (0..contenders).map(|turn| (round + turn) % contenders) {
             turns[at].push(take_turn(at)?);
         }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use pillion::{Input, LoadOptions};
 use pillion_suite::{Daemon, process};
 
-const TARGET_MIB: f64 = 15.0;
+use crate::figures;
+
 const WATCHED: Duration = Duration::from_secs(3);
 
 pub fn run() -> anyhow::Result<()> {
@@ -14,11 +15,8 @@ pub fn run() -> anyhow::Result<()> {
     println!("\n{title:<50}{:>10}{:>10}{:>10}", "RSS MiB", "PSS MiB", "CPU µs");
     let daemon = Daemon::configured("");
     let (rss, pss, micros) = watch(&daemon);
-    let verdict = crate::verdict(rss < TARGET_MIB);
-    println!(
-        "  {:<48}{rss:>10.1}{pss:>10.1}{micros:>10}  RSS under {TARGET_MIB} MiB: {verdict}",
-        "no engine"
-    );
+    println!("  {:<48}{rss:>10.1}{pss:>10.1}{micros:>10}", "no engine");
+    figures::record("idle.empty", pss)?;
 
     let (_client, model) = daemon.load("minilm", LoadOptions::new());
     let inputs = model.info().inputs.iter();
@@ -29,9 +27,10 @@ pub fn run() -> anyhow::Result<()> {
         .infer()?;
     let (rss, pss, micros) = watch(&daemon);
     println!("  {:<48}{rss:>10.1}{pss:>10.1}{micros:>10}", "all-MiniLM-L6-v2, after a call");
-    Ok(())
+    figures::record("idle.minilm", pss)
 }
 
+/// RSS counts the program's code once for each of its two processes, and PSS once in all.
 fn watch(daemon: &Daemon) -> (f64, f64, u64) {
     let pids = [daemon.supervisor_pid(), daemon.pid()];
     let nanos = || pids.iter().map(|&pid| process::cpu_use(pid).0).sum::<u64>();

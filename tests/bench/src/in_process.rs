@@ -1,4 +1,6 @@
 //! A model through the daemon, against the same ONNX Runtime library called from this process.
+//!
+//! The floor is the same session on a thread behind a bare socket, which any server would pay for.
 
 use std::fmt::Debug;
 use std::io::{Read, Write};
@@ -15,13 +17,13 @@ use pillion::{Element, LoadOptions, Tensor};
 use pillion_suite::{Daemon, fixture, onnxruntime_library, repository};
 
 use crate::compare::{Race, Schedule, percentile};
+use crate::figures;
 
-const TARGET: f64 = 1.02;
 /// Where a session's weights land in physical memory moves its speed by a few percent, so the
 /// race is run with several sessions and daemons.
 const FRESH_STARTS: usize = 5;
 const SCHEDULE: Schedule =
-    Schedule { rounds: 9, turn: Duration::from_millis(150), warm_up: Duration::from_millis(100) };
+    Schedule { rounds: 6, turn: Duration::from_millis(150), warm_up: Duration::from_millis(100) };
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     ort::init_from(onnxruntime_library()).unwrap().with_telemetry(false).build().unwrap()
@@ -35,6 +37,7 @@ pub fn minilm() -> anyhow::Result<()> {
             ("token_type_ids", vec![0; tokens]),
         ];
         race(
+            &format!("minilm.{tokens}"),
             &format!("all-MiniLM-L6-v2, {tokens} tokens"),
             &fixture("minilm"),
             &[1, tokens],
@@ -47,13 +50,13 @@ pub fn minilm() -> anyhow::Result<()> {
 pub fn sum() -> anyhow::Result<()> {
     let count = (32 << 20) / size_of::<f32>();
     let values = (0..count).map(|index| (index % 7) as f32 - 3.0).collect();
-    race("The sum of 32 MiB", &fixture("sum"), &[1, count], &[("x", values)])
+    race("sum.call", "The sum of 32 MiB", &fixture("sum"), &[1, count], &[("x", values)])
 }
 
 pub fn resnet() -> anyhow::Result<()> {
     let pixels = (0..3 * 224 * 224).map(|index| (index % 251) as f32 / 125.0 - 1.0).collect();
     let path = repository().join(".cache/resnet/resnet18.onnx");
-    race("ResNet-18, one picture", &path, &[1, 3, 224, 224], &[("pixels", pixels)])
+    race("resnet.call", "ResNet-18, one picture", &path, &[1, 3, 224, 224], &[("pixels", pixels)])
 }
 
 /// Gives a call on 8 tokens.
@@ -73,6 +76,7 @@ pub fn minilm_session(
 
 /// Every contender has its default threads, and reads the very same pages of input.
 fn race<T>(
+    figure: &str,
     title: &str,
     path: &Path,
     shape: &[usize],
@@ -82,7 +86,7 @@ where
     T: Element + PrimitiveTensorElementType + Debug,
 {
     let (mut race, mut outside) = (Race::new(), Vec::new());
-    for _ in 0..FRESH_STARTS {
+    for _ in 0..figures::rounds(FRESH_STARTS) {
         let daemon = Daemon::configured("");
         let client = daemon.client();
         let model = client.load(path, &LoadOptions::new())?;
@@ -119,20 +123,13 @@ where
         server.join().map_err(|_| anyhow!("the socket's thread crashed"))??;
     }
     let behind_socket = "the same on a thread behind a bare socket";
-    race.report(
-        title,
-        [
-            ("ONNX Runtime in process", None),
-            (behind_socket, None),
-            ("pillion, prepared", Some(TARGET)),
-        ],
-    );
+    race.report(title, ["ONNX Runtime in process", behind_socket, "pillion, prepared"]);
     println!(
         "  {:<48}{:>10.1}",
         "  of which outside the engine",
         percentile(outside.into_iter(), 50)
     );
-    Ok(())
+    race.record(figure, 2)
 }
 
 fn open(path: &Path) -> anyhow::Result<Session> {

@@ -31,7 +31,7 @@ pub fn run() -> Result<()> {
         )?;
         race.report(
             &format!("joining {ROWS} rows of {kib} KiB"),
-            [("copied", None), ("copied into huge pages", None), ("mapped side by side", None)],
+            ["copied", "copied into huge pages", "mapped side by side"],
         );
     }
     Ok(())

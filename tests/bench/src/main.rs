@@ -1,10 +1,10 @@
-//! `make bench`: each figure is a ratio to a floor or a peer in the same run.
-//! docs/performance.md gives the method.
+//! The cases of `make bench` that are in Rust. tests/bench/report/run.py runs them with the rest.
 
 mod batching;
 mod clients;
 mod compare;
 mod crowd;
+mod figures;
 mod fleet;
 mod gpu;
 mod idle;
@@ -19,9 +19,11 @@ mod round_trip;
 mod sharing;
 mod triton;
 
+use anyhow::Context;
+
 type Case = (&'static str, fn() -> anyhow::Result<()>);
 
-const CASES: [Case; 22] = [
+const CASES: [Case; 21] = [
     ("noop", round_trip::run),
     ("baseline", clients::against_baseline),
     ("triton", triton::run),
@@ -34,7 +36,6 @@ const CASES: [Case; 22] = [
     ("resnet", in_process::resnet),
     ("sum", in_process::sum),
     ("sessions", processes::sessions),
-    ("alone", processes::alone),
     ("load", processes::load),
     ("batching", batching::run),
     ("joining", joining::run),
@@ -60,21 +61,12 @@ fn main() -> anyhow::Result<()> {
         [case, rest @ ..] if case == "gpu" => return gpu::run(rest),
         _ => {}
     }
-    if let Some(unknown) = wanted.iter().find(|name| CASES.iter().all(|(case, _)| case != name)) {
-        anyhow::bail!("no case {unknown:?}; there are {:?}", CASES.map(|(name, _)| name));
-    }
-    let mut cases = CASES
-        .iter()
-        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name));
-    cases.try_for_each(|(_, run)| run())
-}
-
-fn verdict(is_met: bool) -> &'static str {
-    if is_met { "met" } else { "MISSED" }
-}
-
-/// Empty without a target.
-fn at_most(figure: f64, target: Option<f64>, unit: &str) -> String {
-    let judge = |most| format!("  at most {most}{unit}: {}", verdict(figure <= most));
-    target.map(judge).unwrap_or_default()
+    let names = CASES.map(|(name, _)| name);
+    anyhow::ensure!(!wanted.is_empty(), "expected some of the cases {names:?}");
+    let find = |name: &String| {
+        let case = CASES.iter().find(|(case, _)| case == name);
+        case.with_context(|| format!("no case {name:?}; there are {names:?}"))
+    };
+    let cases = wanted.iter().map(find).collect::<anyhow::Result<Vec<_>>>()?;
+    cases.into_iter().try_for_each(|(_, run)| run())
 }

@@ -1,4 +1,6 @@
 //! Pipelines whose steps compute nothing: what a step adds, and a race with Triton's ensembles.
+//!
+//! In that race each Python step has a process of its own on both sides, whose CPU time counts.
 
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -9,14 +11,13 @@ use pillion_suite::{Daemon, eventually, repository};
 
 use crate::clients::{Contender, python};
 use crate::compare::{Race, Schedule, time_calls};
+use crate::figures;
 use crate::triton::{TURN, Triton, measure};
 
 pub const PROVIDERS: &str = "--providers";
 const LENGTHS: [usize; 4] = [1, 2, 4, 8];
 const MOST_STEPS: usize = LENGTHS[LENGTHS.len() - 1];
 const PYTHON_STEPS: usize = 3;
-const STEP_TARGET_US: f64 = 5.0;
-const TRITON_TARGET: f64 = 5.0;
 const VALUES: [f32; 4] = [1.0, 2.0, 3.0, 4.0];
 
 /// A process of providers, which is killed when dropped.
@@ -39,26 +40,26 @@ fn native_steps() -> Result<()> {
     for at in 0..MOST_STEPS {
         daemon.client().load("builtin:identity", &LoadOptions::new().name(step(at)))?;
     }
-    race_lengths("A pipeline of built-in models", &daemon, None, Some(STEP_TARGET_US))
+    race_lengths("A pipeline of built-in models", &daemon, None, "pipeline.built-in")
 }
 
 fn rust_steps() -> Result<()> {
     let daemon = Daemon::configured("");
     let mut command = Command::new(std::env::current_exe()?);
     let providers = Providers::start(command.arg(PROVIDERS), &daemon)?;
-    race_lengths("A pipeline of Rust providers", &daemon, Some(providers.0.id()), None)
+    race_lengths(
+        "A pipeline of Rust providers",
+        &daemon,
+        Some(providers.0.id()),
+        "pipeline.provider",
+    )
 }
 
-fn race_lengths(
-    title: &str,
-    daemon: &Daemon,
-    providers: Option<u32>,
-    target: Option<f64>,
-) -> Result<()> {
+fn race_lengths(title: &str, daemon: &Daemon, providers: Option<u32>, figure: &str) -> Result<()> {
     let load = |&length| Chain::load(daemon, &format!("chain{length}"), length);
     let mut chains = LENGTHS.iter().map(load).collect::<Result<Vec<_>>>()?;
     let schedule = Schedule {
-        rounds: 40,
+        rounds: 20,
         turn: Duration::from_millis(100),
         warm_up: Duration::from_millis(20),
     };
@@ -70,9 +71,10 @@ fn race_lengths(
     chains.iter_mut().try_for_each(Chain::check)?;
 
     let names = LENGTHS.map(|length| format!("of {length}"));
-    race.report(title, names.each_ref().map(|name| (name.as_str(), None)));
-    race.report_slope("each further step", LENGTHS.map(|length| length as f64), target);
-    Ok(())
+    race.report(title, names.each_ref().map(String::as_str));
+    let slope = race.slope(LENGTHS.map(|length| length as f64));
+    println!("    {:<46}{slope:>10.1}", "each further step");
+    figures::record(figure, slope)
 }
 
 fn python_steps() -> Result<()> {
@@ -97,7 +99,7 @@ fn python_steps() -> Result<()> {
         "Three Python steps, against Triton's C++ client",
         "cpp",
         1,
-        &mut [("pillion, prepared", &mut from_rust, TRITON_TARGET)],
+        &mut [("pillion, prepared", &mut from_rust, "pipeline.triton")],
     )?;
 
     let mut script = Contender::start(&mut python(true), &daemon)?;
@@ -107,7 +109,7 @@ fn python_steps() -> Result<()> {
         "From Python, against tritonclient",
         "python",
         1,
-        &mut [("pillion, prepared", &mut from_python, TRITON_TARGET)],
+        &mut [("pillion, prepared", &mut from_python, "pipeline.tritonclient")],
     )?;
     chain.check()
 }

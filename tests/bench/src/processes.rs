@@ -1,20 +1,17 @@
 //! Many processes on few cores: through the daemon, and each with a session of its own.
 
-use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pillion::LoadOptions;
 use pillion_suite::Daemon;
 
-use crate::fleet::{Figures, Fleet, ratio, take_turns};
+use crate::fleet::{Figures, Fleet, ratio, record, take_turns};
 use crate::round_trip::noop_daemons;
-use crate::{plot, verdict};
+use crate::{figures, plot};
 
 const PROCESSES: usize = 8;
-const THROUGHPUT_TARGET: f64 = 1.7;
-const MEMORY_TARGET: f64 = 0.25;
+const SHARES: [f64; 6] = [0.1, 0.35, 0.6, 0.85, 1.0, 1.15];
 const ONE_THREAD: [&str; 3] = ["session", "1", "false"];
 
 fn serve_minilm(config: &str, options: LoadOptions) -> Result<(Fleet, Option<Daemon>)> {
@@ -40,7 +37,7 @@ pub fn sessions() -> Result<()> {
     ];
     let (names, fleets): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
     let mut fleets = fleets.into_iter().collect::<Result<Vec<_>>>()?;
-    let turns = take_turns(fleets.len(), 7, |at| {
+    let turns = take_turns(fleets.len(), 5, |at| {
         fleets[at].0.run(Duration::from_millis(200), None)?;
         fleets[at].0.run(Duration::from_secs(1), None)
     })?;
@@ -55,27 +52,19 @@ pub fn sessions() -> Result<()> {
         "MiB",
         "ratio"
     );
-    for (at, ((fleet, daemon), name)) in fleets.iter().zip(names).enumerate() {
+    for (at, ((fleet, _), name)) in fleets.iter().zip(names).enumerate() {
         let (gain, memory) =
             (ratio(&turns[at], &turns[best], |turn| turn.per_second), fleet.mebibytes());
         let share = memory / fleets[best].0.mebibytes();
-        let judge = |_| {
-            let [gain, share] = [gain >= THROUGHPUT_TARGET, share <= MEMORY_TARGET].map(verdict);
-            format!("  {THROUGHPUT_TARGET}x: {gain}; in {MEMORY_TARGET}x: {share}")
-        };
-        let (figures, verdicts) =
-            (Figures::median(&turns[at]), daemon.as_ref().map(judge).unwrap_or_default());
-        println!("  {name:<48}{figures}{gain:>7.2}x{memory:>8.0}{share:>7.2}x{verdicts}");
+        let figures = Figures::median(&turns[at]);
+        println!("  {name:<48}{figures}{gain:>7.2}x{memory:>8.0}{share:>7.2}x");
     }
-    Ok(())
-}
-
-/// Its programs are in Python, as those that use onnxruntime mostly are.
-pub fn alone() -> Result<()> {
-    let bench = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let mut command = Command::new(bench.join("../../.venv/bin/python"));
-    command.arg(bench.join("alone/alone.py")).env("PYTHONPATH", bench.join("rapidocr"));
-    ensure!(command.status()?.success(), "the case `alone` failed");
+    for (name, at) in [("sessions.default", 3), ("sessions.tuned", 5)] {
+        record(&format!("{name}.rate"), &turns[at], &turns[best], |turn| turn.per_second)?;
+        record(&format!("{name}.p99"), &turns[at], &turns[best], |turn| turn.p99_us)?;
+        let [own, peer] = [at, best].map(|at| fleets[at].0.mebibytes());
+        figures::record_against(&format!("{name}.memory"), own, peer, own / peer)?;
+    }
     Ok(())
 }
 
@@ -89,11 +78,12 @@ pub fn many() -> Result<()> {
         let gain = ratio(&turns[1], &turns[0], |turn| turn.per_second);
         println!("  {:<48}{}", format!("{count} by socket"), Figures::median(&turns[0]));
         let (name, figures) = (format!("{count} by ring"), Figures::median(&turns[1]));
-        println!("  {name:<48}{figures}{gain:>7.2}x  never slower: {}", verdict(gain >= 1.0));
+        println!("  {name:<48}{figures}{gain:>7.2}x");
     }
     Ok(())
 }
 
+/// The loads are shares of the most that the sessions can do.
 pub fn load() -> Result<()> {
     let (served, _daemon) = serve_minilm("", LoadOptions::new())?;
     let mut contenders = [
@@ -103,17 +93,20 @@ pub fn load() -> Result<()> {
     let most = contenders[0].1.run(Duration::from_secs(3), None)?.per_second;
     let mut curves = contenders.each_ref().map(|(name, _)| (*name, Vec::new()));
     println!("\n{:<50}{}", "MiniLM, with calls due at random in 8 processes", Figures::HEADING);
-    for share in [0.1, 0.3, 0.5, 0.7, 0.85, 1.0, 1.15] {
+    for share in SHARES {
         let turns = take_turns(2, 3, |at| {
-            contenders[at].1.run(Duration::from_secs(2), Some(share * most))
+            contenders[at].1.run(Duration::from_millis(1500), Some(share * most))
         })?;
+        if share == SHARES[0] {
+            record("load.cpu", &turns[1], &turns[0], |turn| turn.cpu_us)?;
+        }
         for ((name, curve), turns) in curves.iter_mut().zip(turns) {
             let figures = Figures::median(&turns);
             println!("  {:<48}{figures}", format!("{name}, {:.0} due a second", share * most));
             curve.push((share * most, figures));
         }
     }
-    let path = std::env::current_exe()?.with_file_name("latency-against-load.svg");
+    let path = figures::place_for("latency-against-load.svg")?;
     plot::latency_against_load(&path, &curves)?;
     println!("  plotted in {}", path.display());
     Ok(())

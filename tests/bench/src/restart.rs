@@ -8,10 +8,10 @@ use pillion_suite::Daemon;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::compare::percentile;
+use crate::figures;
 use crate::neighbours::Call;
 
 const KILLS: usize = 10;
-const TARGET_MS: f64 = 200.0;
 
 pub fn run() -> anyhow::Result<()> {
     println!(
@@ -22,7 +22,7 @@ pub fn run() -> anyhow::Result<()> {
         let daemon = Daemon::configured("");
         let call = Call::new(&daemon.load(model, LoadOptions::new()).0, model)?;
         let mut times = Vec::new();
-        for _ in 0..KILLS {
+        for _ in 0..figures::rounds(KILLS) {
             call.request().infer()?;
             std::thread::sleep(Duration::from_millis(200));
             let pid = Pid::from_raw(daemon.pid().cast_signed()).context("no process")?;
@@ -36,10 +36,9 @@ pub fn run() -> anyhow::Result<()> {
         let total = percentile(times.iter().map(|time| time.0), 50);
         let load = percentile(times.iter().map(|time| time.1), 50);
         let beyond = times.iter().map(|(total, load)| total - load).fold(0.0, f64::max);
-        let verdict = crate::verdict(beyond < TARGET_MS);
-        println!(
-            "  {title:<48}{total:>10.0}{load:>10.0}{beyond:>16.0}  under {TARGET_MS} ms: {verdict}"
-        );
+        println!("  {title:<48}{total:>10.0}{load:>10.0}{beyond:>16.0}");
+        figures::record(&format!("restart.{model}"), total)?;
+        figures::record(&format!("restart.{model}.load"), load)?;
     }
     Ok(())
 }

@@ -1,4 +1,7 @@
 //! A call that computes nothing, against the cheapest exchange that a socket allows.
+//!
+//! That floor is 128 bytes to another process and back. By socket, a call goes through the
+//! scheduler, and makes six system calls to the floor's four. By ring it makes none.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -60,7 +63,7 @@ pub fn run() -> anyhow::Result<()> {
     let (mut on_socket, mut on_ring) = (socket.request().prepare()?, ring.request().prepare()?);
 
     let schedule = Schedule {
-        rounds: 40,
+        rounds: 30,
         turn: Duration::from_millis(100),
         warm_up: Duration::from_millis(20),
     };
@@ -77,13 +80,15 @@ pub fn run() -> anyhow::Result<()> {
         ],
     )?;
     let contenders = [
-        ("bare Unix socket ping-pong", None),
-        ("no-op by socket", Some(1.3)),
-        ("no-op by socket, prepared", Some(1.3)),
-        ("no-op by ring", Some(0.15)),
-        ("no-op by ring, prepared", Some(0.15)),
+        "bare Unix socket ping-pong",
+        "no-op by socket",
+        "no-op by socket, prepared",
+        "no-op by ring",
+        "no-op by ring, prepared",
     ];
     race.report("A round trip between two processes", contenders);
+    race.record("noop.socket", 2)?;
+    race.record("noop.ring", 4)?;
     drop(near);
     echo.wait()?;
     Ok(())

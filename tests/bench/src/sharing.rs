@@ -8,6 +8,7 @@ use pillion::LoadOptions;
 use pillion_suite::Daemon;
 
 use crate::compare::percentile;
+use crate::figures;
 use crate::neighbours::{Call, FRAME_TIME, Neighbour};
 
 const SETTLING: Duration = Duration::from_secs(1);
@@ -44,7 +45,7 @@ pub fn flood() -> anyhow::Result<()> {
             ["sum", "count"].map(|key| times[key].as_f64().unwrap_or(0.0))
         };
         let (mut calls, before, started) = (Vec::new(), batches(), Instant::now());
-        while started.elapsed() < WATCHED {
+        while started.elapsed() < if figures::is_quick() { SETTLING } else { WATCHED } {
             sleep(PAUSE);
             let called = Instant::now();
             let queued = call.request().infer()?.stats().queue_us / 1e3;
@@ -58,6 +59,8 @@ pub fn flood() -> anyhow::Result<()> {
             1e3 * (after[0] - before[0]) / (after[1] - before[1]),
         );
         println!("  {title:<48}{p50:>10.1}{p99:>10.1}{ratio:>7.2}x{queued:>12.1}{batch:>12.1}");
+        figures::record(&format!("flood.{}.p50", flooded.unwrap_or("none")), p50)?;
+        figures::record(&format!("flood.{}.p99", flooded.unwrap_or("none")), p99)?;
     }
     Ok(())
 }
@@ -108,9 +111,8 @@ pub fn weights() -> anyhow::Result<()> {
         let [gold, plain] = rates(&daemon, [gold, plain], WATCHED)?;
         let (ratio, by_answers) =
             (gold[1] / plain[1], (gold[0] / alone[0]) / (plain[0] / alone[1]));
-        let verdict = crate::verdict((ratio / 3.0 - 1.0).abs() <= 0.05);
         println!(
-            "  {title:<48}{:>9.1}%{:>9.1}%{ratio:>7.2}x{by_answers:>13.2}x  3x within 5%: {verdict}",
+            "  {title:<48}{:>9.1}%{:>9.1}%{ratio:>7.2}x{by_answers:>13.2}x",
             100.0 * gold[1],
             100.0 * plain[1]
         );

@@ -1,4 +1,7 @@
 //! A no-op, against the real Triton server. tests/bench/peers/triton.py drives that.
+//!
+//! Triton has a backend in C that computes nothing, system shared memory and no metrics. Its clients
+//! are tried over HTTP and streaming gRPC, and the better counts.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
@@ -12,17 +15,17 @@ use serde_json::Value;
 
 use crate::clients::{Contender, python};
 use crate::compare::{cpu_us, time_calls};
-use crate::fleet::{Figures, ratio, take_turns};
+use crate::fleet::{Figures, ratio, record, take_turns};
 use crate::round_trip::{Noop, noop_daemons};
 
-const ROUNDS: usize = 7;
-pub const TURN: Duration = Duration::from_secs(1);
+const ROUNDS: usize = 5;
+pub const TURN: Duration = Duration::from_millis(750);
 const IN_FLIGHT: usize = 8;
 
 pub struct Triton(Child, BufReader<ChildStdout>);
 
-/// A name, how to take a turn, and how many times better than Triton's best it should be.
-type Entry<'a> = (&'a str, &'a mut dyn FnMut() -> Result<Figures>, f64);
+/// A name, how to take a turn, and the name of its figure.
+type Entry<'a> = (&'a str, &'a mut dyn FnMut() -> Result<Figures>, &'a str);
 
 impl Triton {
     /// `models` is one of the cases in tests/bench/peers/models.py.
@@ -73,12 +76,12 @@ impl Triton {
         for (name, turns) in ["Triton, HTTP", "Triton, gRPC"].iter().zip(&turns) {
             println!("  {name:<48}{}", Figures::median(turns));
         }
-        for ((name, _, target), own) in entries.iter().zip(&turns[2..]) {
+        for ((name, _, figure_name), own) in entries.iter().zip(&turns[2..]) {
             let (figures, gain) = (Figures::median(own), ratio(own, &turns[best], merit));
-            println!(
-                "  {name:<48}{figures}{gain:>7.1}x  {target}x: {}",
-                crate::verdict(gain >= *target)
-            );
+            println!("  {name:<48}{figures}{gain:>7.1}x");
+            let figure: fn(&Figures) -> f64 =
+                if in_flight == 1 { |turn| turn.p50_us } else { |turn| turn.per_second };
+            record(figure_name, own, &turns[best], figure)?;
         }
         Ok(())
     }
@@ -109,8 +112,16 @@ pub fn run() -> Result<()> {
         "cpp",
         1,
         &mut [
-            ("pillion by socket, prepared", &mut || one_at_a_time(socket, &mut on_socket[0]), 7.0),
-            ("pillion by ring, prepared", &mut || one_at_a_time(ring, &mut on_ring[0]), 100.0),
+            (
+                "pillion by socket, prepared",
+                &mut || one_at_a_time(socket, &mut on_socket[0]),
+                "triton.socket",
+            ),
+            (
+                "pillion by ring, prepared",
+                &mut || one_at_a_time(ring, &mut on_ring[0]),
+                "triton.ring",
+            ),
         ],
     )?;
 
@@ -120,7 +131,7 @@ pub fn run() -> Result<()> {
         "From Python, against tritonclient",
         "python",
         1,
-        &mut [("pillion, prepared", &mut from_python, 50.0)],
+        &mut [("pillion, prepared", &mut from_python, "triton.python")],
     )?;
 
     let mut calls = prepare(ring, IN_FLIGHT)?;
@@ -129,7 +140,7 @@ pub fn run() -> Result<()> {
         "With 8 in flight",
         "cpp",
         IN_FLIGHT,
-        &mut [("pillion, prepared", &mut several, 50.0)],
+        &mut [("pillion, prepared", &mut several, "triton.several")],
     )
 }
 

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::peer::{Peer, Plan};
 use super::served::{self, Replays};
 use super::subject::{Samples, Subject};
-use super::{first_gpu, gives_no_figures, on_stand_ins, turn_of};
+use super::{first_gpu, gives_no_figures, on_stand_ins, turn_of, verdict};
 use crate::compare::{Call, Race, Schedule};
 
 const MOST_RATIO: f64 = 1.05;
@@ -77,8 +77,11 @@ fn race(rig: &Rig, daemon: &Daemon, subject: &Subject) -> Result<()> {
     println!("  the peer: {name}");
     println!("  pillion's calls: {}; the last copied {copied} bytes", replays.take().on_gpu()?);
     if !gives_no_figures() {
-        race.report("One row on the GPU", [(&name, None), ("pillion, prepared", None)]);
-        race.report_either(MOST_RATIO, MOST_ADDED_MICROS);
+        race.report("One row on the GPU", [&name, "pillion, prepared"]);
+        let (ratio, added) = (race.ratio(1), race.added());
+        let verdict = verdict(ratio <= MOST_RATIO || added <= MOST_ADDED_MICROS);
+        let limits = format!("at most {MOST_RATIO}x or {MOST_ADDED_MICROS} µs");
+        println!("  {ratio:.3}x, or {added:.1} µs more; {limits}: {verdict}");
     }
     Ok(())
 }

@@ -10,9 +10,8 @@ use super::member::MEMBER;
 use super::peer::Plan;
 use super::served::{self, Replays, with_daemon};
 use super::subject::Subject;
-use super::{first_gpu, gives_no_figures, on_stand_ins, turn_of};
+use super::{first_gpu, gives_no_figures, on_stand_ins, turn_of, verdict};
 use crate::fleet::{Figures, Fleet, ratio, take_turns};
-use crate::verdict;
 
 const PROCESSES: usize = 12;
 const FLOODS: usize = 3;

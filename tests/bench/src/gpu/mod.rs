@@ -1,5 +1,20 @@
 //! `make bench-gpu`: calls through the daemon on a GPU, against the best that a program can do with
 //! a session of its own.
+//!
+//! - **Models.** all-MiniLM-L6-v2 at 32 tokens, and MobileNetV2 and ResNet-50 at 224 by 224 with
+//!   seeded weights.
+//! - **Settings.** The daemon has its defaults. Both sides use TF32 on NVIDIA, as ONNX Runtime does
+//!   by default, and float32 on AMD.
+//! - **Peers.** Except in `numpy`, a peer is tuned: its shapes are fixed, it is called through the
+//!   engine's C API, and its host tensors are pinned and copied on its stream. If its engine refuses
+//!   a graph, it runs plainly, and the report says so.
+//! - **Warm-up.** Timing starts once the daemon has compiled its programs and no call waits for a
+//!   graph, or 10 s after the compiling. The report says what part of the calls was replayed, and a
+//!   call that falls back to the CPU fails its case.
+//! - **Answers.** Both sides are compared with ONNX Runtime on the CPU, to 2% of a row's largest
+//!   value, on inputs that change between checks. No two sample rows have answers within twice that.
+//! - **Turns.** The sides take short turns in `bound` and `numpy`. In the other two each has the GPU
+//!   to itself, and its memory is what the GPU lacks meanwhile.
 
 mod bound;
 mod cuda;
@@ -80,6 +95,10 @@ fn first_gpu(rig: &Rig) -> Result<Gpu> {
         migraphx::load_runtime()?;
     }
     Ok(rig.gpus()[0])
+}
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
 }
 
 fn on_stand_ins() -> bool {
