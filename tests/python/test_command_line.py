@@ -17,6 +17,9 @@ def identity(start):
     return start("builtin:identity")
 
 
+HAS_GPU = any(map(os.path.exists, ["/dev/kfd", "/dev/nvidiactl", "/dev/dxg", "/opt/rocm"]))
+
+
 def test_the_demo_finds_each_sentences_match_through_shared_batches():
     program = os.environ.get("PILLION_DEMO", ROOT / "target/debug/pillion-demo")
     command = [program, PILLION, ROOT / ".cache/models"]
@@ -117,6 +120,53 @@ def test_load_status_bench_and_unload(daemon):
     assert "twice    ready  onnxruntime  3" in status and "nonzero: not batched: " in status
     succeeded(daemon.run("unload", "twice"))
     assert list(daemon.models()) == ["nonzero"]
+
+
+def test_the_rows_of_one_request_are_not_shown_as_a_batch(daemon):
+    assert "no model is loaded" in succeeded(daemon.run("status"))
+    daemon.load(FIXTURES / "double.onnx", "--batch=false")
+    assert "batch sizes   none" in succeeded(
+        daemon.run("bench", "double", "--shape=263,2", "--duration=0.1")
+    )
+    status = succeeded(daemon.run("status"))
+    assert re.search(r"^double +ready +\S+ +- +0 +\d+ +-$", status, re.M), status
+    assert "not batched" in status and "no client is connected" in status
+
+
+def test_the_log_warns_of_a_model_that_is_not_batched_and_of_no_other(daemon):
+    vad = ROOT / ".cache/vad/silero_vad/data/silero_vad.onnx"
+    for model in FIXTURES / "one_row.onnx", vad, FIXTURES / "nonzero.onnx":
+        daemon.load(model, "--engine=onnxruntime")
+    log = daemon.log.read_text()
+    assert re.findall(r'WARN .* model="(.*)"', log) == ["nonzero"] and "its rows lie on" in log
+
+
+def test_bench_of_a_file_says_to_load_it(daemon):
+    assert_fails(daemon.run("bench", FIXTURES / "double.onnx"), "`pillion load`")
+    assert "`pillion load`" not in daemon.run("bench", "double").stderr
+
+
+def test_a_lone_client_is_not_told_to_wait_for_others(daemon):
+    assert "double runs on onnxruntime (CPU)" in daemon.load(
+        FIXTURES / "double.onnx", "--engine=onnxruntime"
+    )
+    while daemon.models()["double"]["requests"] < 8:
+        succeeded(daemon.run("bench", "double", "--shape=1,2", "--duration=0.1"))
+    status = succeeded(daemon.run("status"))
+    assert "no other request was waiting" in status and "max_wait" not in status
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_with_no_gpu_that_is_said_once_and_nobody_is_asked_for_rocm(daemon):
+    for name in "double", "pair":
+        daemon.load(FIXTURES / f"{name}.onnx")
+    log = daemon.log.read_text()
+    assert log.count("loading on onnxruntime") == 2 and log.count("`pillion doctor`") == 1
+    assert "MIGraphX" not in log
+
+    report = daemon.run("doctor").stdout
+    assert "models run on the CPU" in report and "1 problem," in report and "ROCm" not in report
+    assert "install ROCm" in daemon.run("doctor", "--engine=migraphx").stdout
 
 
 def test_a_stale_socket_is_replaced_and_a_live_one_never(start, tmp_path):

@@ -195,6 +195,6 @@ def test_status_top_and_the_metrics_show_sequences(daemon, client):
     counts = {"open": 2, "state_bytes": 4, "started": 3, "expired": 0}
     assert client.status()["models"][0]["sequences"] == counts
     assert counts in [it["sequences"] for it in client.status()["clients"]]
-    assert "total: 2 sequences hold 4 B of state" in succeeded(daemon.run("status"))
+    assert "total: 2 open sequences, with 4 B of state" in succeeded(daemon.run("status"))
     screen = succeeded(daemon.run("top", "--once", "--interval", "10ms"))
     assert screen.partition("SEQUENCES OF")[2].splitlines()[1].split()[:2] == ["total", "2"]

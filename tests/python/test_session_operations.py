@@ -87,7 +87,9 @@ def test_a_swap_keeps_the_settings_and_says_who_stays_with_the_old_model(configu
     assert f"({os.getpid()}) go on with the old model" in said
     assert (daemon.models()["m"]["max_batch"], daemon.models()["m"]["instances"]) == (5, 2)
     assert factor(session) == 2
-    assert "it has not: instances, max_batch" in daemon.load(old, "--name", "m", "--reset-settings")
+    assert "it replaces: instances, max_batch" in daemon.load(
+        old, "--name", "m", "--reset-settings"
+    )
     assert daemon.models()["m"]["max_batch"] == 32
 
 

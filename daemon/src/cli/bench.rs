@@ -14,15 +14,15 @@ use serde::Serialize;
 
 use super::inputs::{self, Inputs};
 use super::npy::Array;
-use super::output::{print_json, say};
+use super::output::{count, print_json, say, time};
 use super::shapes::{self, NamedShape};
-use super::socket::Socket;
+use super::socket::{Socket, find_model};
 
 const QUANTILES: [(&str, f64); 4] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's name
+    /// The name of a loaded model
     model: String,
     #[arg(value_name = "INPUT", help = format!("{}. Any other input is all ones", inputs::HELP))]
     inputs: Vec<String>,
@@ -59,7 +59,7 @@ struct Report {
 }
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
-    let model = socket.connect()?.model(&arguments.model)?;
+    let model = find_model(&socket.connect()?, &arguments.model)?;
     let mut arrays = inputs::read(&arguments.inputs, model.info())?;
     make_up(&mut arrays, model.info(), &arguments.shape)?;
     let connect = |_| {
@@ -92,13 +92,17 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     }
 
     let Report { clients, requests, requests_per_second, fallbacks, .. } = report;
-    let latency = latency.map(|(name, micros)| format!("{name} {micros:.1}"));
+    let clients = count(clients, "client");
+    let latency = latency.map(|(name, micros)| format!("{name} {}", time(micros)));
     let share = |(size, &count): (&u32, &u64)| {
         format!("{size}: {:.1}%", 100.0 * count as f64 / requests as f64)
     };
-    say!("requests      {requests} from {clients} clients, {requests_per_second:.1} a second")?;
-    say!("latency, µs   {}", latency.join("   "))?;
-    say!("batch sizes   {}", report.batch_sizes.iter().map(share).join("   "))?;
+    say!("requests      {requests} from {clients}, {requests_per_second:.1} a second")?;
+    say!("latency       {}", latency.join("   "))?;
+    match model.info().max_batch {
+        Some(_) => say!("batch sizes   {}", report.batch_sizes.iter().map(share).join("   "))?,
+        None => say!("batch sizes   none, as this model runs each request alone")?,
+    }
     say!("bytes copied  {} a request", report.bytes_copied_per_request)?;
     if fallbacks > 0 {
         say!(

@@ -12,15 +12,15 @@ use serde_json::json;
 
 use super::inputs::{self, Inputs};
 use super::npy;
-use super::output::{print_json, say};
-use super::socket::Socket;
+use super::output::{print_json, say, time};
+use super::socket::{Socket, find_model};
 
 const VALUES_SHOWN: usize = 8;
 const PREFETCH: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's name
+    /// The name of a loaded model
     model: String,
     #[arg(value_name = "INPUT", help = inputs::HELP)]
     inputs: Vec<String>,
@@ -35,8 +35,8 @@ pub struct Arguments {
     /// Give up after this long, such as 50ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
-    /// Higher goes first
-    #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
+    /// Requests with a higher priority go first
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     priority: i32,
     /// Print the outputs' shapes and the request's stats as JSON
     #[arg(long)]
@@ -45,7 +45,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let client = socket.connect()?;
-    let model = client.model(&arguments.model)?;
+    let model = find_model(&client, &arguments.model)?;
     let (selected, all) = (arguments.select.len(), model.info().outputs.len());
     if let Some(path) = arguments.output.as_ref().filter(|path| !has_extension(path, "npz")) {
         ensure!(
@@ -133,9 +133,10 @@ fn stats_text(stats: &Stats) -> String {
         Some(Replay::Replayed) => ", replayed".into(),
         Some(reason) => format!(", not replayed ({})", reason.name()),
     };
+    let (queued, computing) = (time(*queue_us), time(*compute_us));
     format!(
-        "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queue_us:.0} µs queued, \
-         {compute_us:.0} µs computing{place}{replay}{stand_in}"
+        "batch of {batch_size} ({batch_reason}), {bytes_copied} bytes copied, {queued} queued, \
+         {computing} computing{place}{replay}{stand_in}"
     )
 }
 

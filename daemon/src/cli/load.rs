@@ -20,7 +20,7 @@ pub struct Arguments {
     /// What to call it [default: the file's stem]
     #[arg(long)]
     name: Option<String>,
-    /// Keep none of the settings of the model that has its name
+    /// Start from the default settings, and not from those of the model that it replaces
     #[arg(long)]
     reset_settings: bool,
     #[command(flatten)]

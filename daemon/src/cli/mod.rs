@@ -32,9 +32,15 @@ use pillion_protocol::printable;
 
 use self::socket::Socket;
 
-/// Serves models to many local processes, batched, through shared memory
+const EXAMPLES: &str = "\
+Examples:
+  pillion run -- python app.py   Share the models of a program that uses ONNX Runtime
+  pillion serve model.onnx       Serve a model to pillion's clients
+  pillion doctor                 Find out why a GPU is not used";
+
+/// Lets many processes share models on a GPU or the CPU, and batches their requests
 #[derive(Parser)]
-#[command(name = "pillion", version)]
+#[command(name = "pillion", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     socket: Socket,
@@ -46,11 +52,11 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Serve(serve::Arguments),
-    /// Run a program with the daemon in place of ONNX Runtime, starting one if none runs
+    /// Run a program with its ONNX Runtime sessions in the daemon, which starts if need be
     Run(run::Arguments),
     /// Show the daemon's models and clients
     Status(status::Arguments),
-    /// Show each device, model and client live
+    /// Show the load of each device, model and client, live
     Top(top::Arguments),
     /// Load a model, in place of any other of its name
     Load(load::Arguments),
@@ -63,9 +69,9 @@ enum Command {
     Infer(infer::Arguments),
     /// Measure a model's latency, throughput and batch sizes
     Bench(bench::Arguments),
-    /// Say whether models load and can be batched, and draw pipelines, with no daemon
+    /// Say whether models load and can be batched, and draw pipelines (needs no daemon)
     Check(check::Arguments),
-    /// Compile models into the cache ahead of time, with no daemon
+    /// Compile models for an AMD GPU ahead of time (needs no daemon)
     Compile(compile::Arguments),
     /// Check the GPU's driver, libraries and surroundings, and say how to fix each
     Doctor(doctor::Arguments),

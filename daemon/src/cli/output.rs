@@ -39,6 +39,21 @@ pub fn size(bytes: usize) -> String {
     HumanBytes(bytes as u64).to_string()
 }
 
+/// Such as "1 client" or "2 clients".
+pub fn count(number: impl std::fmt::Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
+/// In the unit that suits it.
+pub fn time(micros: f64) -> String {
+    match micros {
+        ..1e3 => format!("{micros:.1} µs"),
+        ..1e6 => format!("{:.2} ms", micros / 1e3),
+        _ => format!("{:.2} s", micros / 1e6),
+    }
+}
+
 pub fn or_dash(cell: Option<impl ToString>) -> String {
     cell.map_or("-".into(), |cell| cell.to_string())
 }

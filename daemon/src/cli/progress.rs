@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use pillion::ModelInfo;
+use pillion_models::Engine;
 use pillion_protocol::printable;
 
 use super::output::{print, say};
@@ -44,7 +45,9 @@ pub fn for_each_model<T>(
 
 pub fn describe(info: &ModelInfo) -> anyhow::Result<()> {
     let batches = info.max_batch.map(|rows| format!(", in batches of up to {rows} rows"));
-    say!("{} runs on {}{}", info.name, info.engine, batches.unwrap_or_default())?;
+    let device = Engine::named(&info.engine)
+        .map_or("", |engine| if engine.api.is_some() { " (GPU)" } else { " (CPU)" });
+    say!("{} runs on {}{device}{}", info.name, info.engine, batches.unwrap_or_default())?;
     print(info.inputs.iter().map(|spec| format!("  input  {spec}")))?;
     print(info.outputs.iter().map(|spec| format!("  output {spec}")))?;
     print(info.notes.iter().map(|note| format!("  {note}")))

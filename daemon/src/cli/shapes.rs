@@ -29,7 +29,9 @@ pub fn resolve(
     let layout = |spec: &TensorSpec| {
         let given = |name| shapes.iter().find(|it| it.0.as_ref() == name).map(|it| it.1.clone());
         let shape = given(Some(&spec.name)).or(given(None)).or(one_row(spec));
-        let shape = shape.with_context(|| format!("input {spec} has free axes; give --shape"))?;
+        let shape = shape.with_context(|| {
+            format!("input {spec} has free axes (-1); give its shape with --shape")
+        })?;
         let layout = Layout { dtype: spec.dtype.unwrap_or(DType::Float32), shape };
         if shape::checked_size(layout.dtype, &layout.shape)?.is_none() {
             bail!("input {spec} holds strings; give a file for it");

@@ -9,7 +9,7 @@ use pillion_runtime::observe::{
     ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, SequenceCounts, Status,
 };
 
-use super::output::{or_dash, print, print_json, say, size, table};
+use super::output::{count, or_dash, print, print_json, say, size, table};
 use super::socket::Socket;
 
 const CLIENTS_SHOWN: usize = 4;
@@ -29,7 +29,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     if arguments.json {
         return print_json(json);
     }
-    let status: Status = serde_json::from_str(&json)?;
+    let status = parse(&json)?;
     let running = super::running::table_of(&status);
     let not_ready = status.reason.map(|reason| format!("not ready: {reason}"));
     if arguments.ready {
@@ -49,7 +49,10 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         say!("")?;
     }
     let heading = ["MODEL", "STATE", "ENGINE", "MAX BATCH", "QUEUED", "REQUESTS", "MEAN BATCH"];
-    print(table(&heading, models.iter().map(model_row)))?;
+    match &models[..] {
+        [] => say!("no model is loaded")?,
+        _ => print(table(&heading, models.iter().map(model_row)))?,
+    }
     for model in &models {
         let own = chain!(&model.progress, &model.error, &model.notes, &model.not_batching);
         let programs = model.programs.iter().flat_map(program_notes);
@@ -59,6 +62,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
             use_note(model),
             sequence_note(model),
             own.cloned(),
+            large_request_note(model),
             programs,
             model.rare_shapes.clone(),
             replay
@@ -70,7 +74,18 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
         print(chain!(running, [String::new()]))?;
     }
     let heading = ["CLIENT", "PID", "IN FLIGHT", "REGIONS", "MAPPED"];
-    print(table(&heading, clients.iter().map(client_row)))
+    match &clients[..] {
+        [] => say!("no client is connected"),
+        _ => print(table(&heading, clients.iter().map(client_row))),
+    }
+}
+
+/// Leaves out the client that is this command itself.
+pub fn parse(json: &str) -> anyhow::Result<Status> {
+    let mut status: Status = serde_json::from_str(json)?;
+    let own_pid = std::process::id();
+    status.clients.retain(|client| client.pid != own_pid || client.regions > 0);
+    Ok(status)
 }
 
 fn device_row(device: &DeviceStatus) -> Vec<String> {
@@ -101,23 +116,27 @@ fn use_note(ModelStatus { clients, idle_s, .. }: &ModelStatus) -> Option<String>
         .filter(|it| !it.is_empty())
 }
 
+fn large_request_note(model: &ModelStatus) -> Option<String> {
+    let largest = model.activity.largest_batch;
+    let most = model.max_batch.filter(|&most| largest > most as usize)?;
+    Some(format!(
+        "a request of over {most} rows is not split while it is quick, so one run had {largest}"
+    ))
+}
+
 fn sequence_note(model: &ModelStatus) -> Option<String> {
     let SequenceCounts { open, state_bytes, started, expired } = model.sequences;
-    let state = size(state_bytes);
+    let (open, state) = (count(open, "open sequence"), size(state_bytes));
     model.has_sequences().then(|| {
-        format!(
-            "{open} sequences hold {state} of state; {started} have started, and {expired} were \
-             ended as idle"
-        )
+        format!("{open}, with {state} of state; {started} started in all, {expired} ended as idle")
     })
 }
 
 fn program_notes(programs: &ProgramsStatus) -> impl Iterator<Item = String> {
     let ProgramsStatus { compiles, from_cache, problems, .. } = programs;
-    let (count, size) = (programs.ready.len(), size(programs.bytes));
-    let summary = format!(
-        "{count} programs take {size}; {compiles} were compiled, and {from_cache} came from the cache"
-    );
+    let (ready, size) = (count(programs.ready.len(), "program"), size(programs.bytes));
+    let summary =
+        format!("{ready}, of {size}; {compiles} compiled here, {from_cache} from the cache");
     let (bucket, cpu) = (programs.requests_on_other_bucket, programs.requests_on_cpu);
     let fallbacks = format!("another bucket has answered {bucket} requests, and the CPU {cpu}");
     chain!([summary], (bucket + cpu > 0).then_some(fallbacks), problems.clone())
@@ -127,11 +146,14 @@ fn replay_note(ReplayStatus { graphs, bytes, batches, reason }: &ReplayStatus) -
     let replayed = batches.get(Replay::Replayed.name()).unwrap_or(&0);
     let (all, size) = (batches.values().sum::<u64>(), size(*bytes));
     let why = reason.as_ref().map(|it| format!("; not replayed: {it}")).unwrap_or_default();
-    format!("{replayed} of {all} batches were replayed, from {graphs} graphs that take {size}{why}")
+    let graphs = count(graphs, "graph");
+    format!("{replayed} of {all} batches were replayed, from {graphs} of {size}{why}")
 }
 
 fn model_row(model: &ModelStatus) -> Vec<String> {
     let activity = model.activity;
+    // Otherwise the rows are those of one request, which is no batch.
+    let has_batches = model.max_batch.is_some() && activity.batches > 0;
     let mean = activity.rows as f64 / activity.batches as f64;
     vec![
         model.name.clone(),
@@ -143,7 +165,7 @@ fn model_row(model: &ModelStatus) -> Vec<String> {
         or_dash(model.max_batch),
         activity.queued.to_string(),
         activity.requests.to_string(),
-        or_dash((activity.batches > 0).then(|| format!("{mean:.1}"))),
+        or_dash(has_batches.then(|| format!("{mean:.1}"))),
     ]
 }
 

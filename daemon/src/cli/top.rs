@@ -11,15 +11,15 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::style::Style;
 use ratatui::text::{Line, Text};
 
-use super::output::{or_dash, print, size, table};
+use super::output::{count, or_dash, print, size, table, time};
 use super::socket::Socket;
 
-const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "QUEUE", "COMPUTE", "BATCH", "COPIED/S"];
+const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "WAIT", "COMPUTE", "BATCH", "COPIED/S"];
 const NAME_WIDTH: usize = 28;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The time between two looks
+    /// The time between updates, over which the rates are taken
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_time)]
     interval: Duration,
     /// Print one interval as plain text, as it does when not on a terminal
@@ -35,7 +35,7 @@ struct Snapshot {
 pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     let client = socket.connect()?;
     let snapshot = || -> anyhow::Result<_> {
-        Ok(Snapshot { status: serde_json::from_str(&client.status_json()?)?, at: Instant::now() })
+        Ok(Snapshot { status: super::status::parse(&client.status_json()?)?, at: Instant::now() })
     };
     let mut before = snapshot()?;
     if arguments.once || !std::io::stdout().is_terminal() {
@@ -79,7 +79,8 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
         if before.status.serving_pid == now.status.serving_pid { &before.status } else { &fresh };
     let state = reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {reason}"));
     let resident = size(now.status.resident_bytes as usize);
-    let title = format!("pillion {version}, {state}, {restarts} restarts, {resident} resident");
+    let restarts = count(restarts, "restart");
+    let title = format!("pillion {version}, {state}, {restarts}, {resident} resident");
 
     let device_rows = usage.iter().map(|usage| {
         let earlier = before.usage.iter().find(|earlier| earlier.device == usage.device);
@@ -95,7 +96,9 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
         let earlier = before.models.iter().find(|earlier| earlier.name == model.name);
         let (queued, memory) = (model.activity.queued.to_string(), size(model.memory_bytes));
         let front = [cut(&model.name), model.state.clone(), queued, memory];
-        (front, change(earlier.map(ModelStatus::tally), model.tally()))
+        let tally = change(earlier.map(ModelStatus::tally), model.tally());
+        // With no `max_batch`, the rows are those of one request, which is no batch.
+        (front, Tally { batch_rows: model.max_batch.map_or(0, |_| tally.batch_rows), ..tally })
     });
     let earlier: HashMap<_, _> = before.clients.iter().map(|it| (it.id, it.tally)).collect();
     let client_rows = clients.iter().map(|client| {
@@ -146,14 +149,15 @@ fn with_rates(
         let served = (tally.answered - tally.failed.min(tally.answered)) as f64;
         let each =
             |sum: f64, show: fn(f64) -> String| or_dash((served > 0.0).then(|| show(sum / served)));
-        let time = |micros: f64| format!("{:.2} ms", micros / 1e3);
         let rates = [
             percent(tally.compute_us / 1e6 / seconds),
             format!("{:.0}", served / seconds),
             format!("{:.0}", tally.failed as f64 / seconds),
             each(tally.queue_us as f64, time),
             each(tally.compute_us, time),
-            each(tally.batch_rows as f64, |rows| format!("{rows:.1}")),
+            each(tally.batch_rows as f64, |rows| {
+                or_dash((rows > 0.0).then(|| format!("{rows:.1}")))
+            }),
             size((tally.bytes_copied as f64 / seconds) as usize),
         ];
         [&front[..], &rates].concat()

@@ -1,7 +1,8 @@
 //! Which engine runs a model, and on which GPUs.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Once};
 
 use pillion_config::{Choice, Precision, Settings};
 use pillion_engine::OnnxModel;
@@ -24,7 +25,7 @@ pub struct Decision {
     pub engine: Engine,
     /// Those that can run it. Empty for an engine on the CPU.
     pub gpus: Vec<Gpu>,
-    /// For the log.
+    /// Why this engine, for the log.
     pub why: String,
     /// For whoever loads or uses the model.
     pub notes: Vec<String>,
@@ -90,8 +91,8 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
         Ok(engine) => (engine, "an AMD GPU works"),
         Err(reason) => {
             let reason = reason.message();
-            let why = format!("it runs on the CPU, as no GPU is usable ({reason})");
-            let decision = Decision::new(source, Engine::CPU, &why);
+            log_once_that_no_gpu_works(reason);
+            let decision = Decision::new(source, Engine::CPU, "no GPU is usable");
             return Ok(match gpus::owned(Api::Cuda) {
                 Ok(_) => decision.onto_cpu(&format!("there is an NVIDIA GPU, but {reason}")),
                 Err(_) => decision,
@@ -119,6 +120,18 @@ fn for_onnx(choice: Choice, model: &Arc<OnnxModel>, settings: &Settings) -> Resu
             fail!(ModelError, "{obstacle}; set engine = \"onnxruntime\" for this model")
         }
     }
+}
+
+/// `reason` asks for ROCm, which would gain nothing on a machine that has no GPU.
+fn log_once_that_no_gpu_works(reason: &str) {
+    static LOGGED: Once = Once::new();
+    LOGGED.call_once(|| {
+        if Path::new("/dev/kfd").exists() || gpus::of_any_api().is_ok() {
+            tracing::warn!("models run on the CPU, as no GPU is usable: {reason}");
+        } else {
+            tracing::info!("models run on the CPU; if there is a GPU, run `pillion doctor`");
+        }
+    });
 }
 
 fn for_mxr(choice: Choice, source: &Source, mxr: &Mxr, settings: &Settings) -> Result<Decision> {

@@ -94,7 +94,8 @@ impl Loader {
         let start = match (&request.cause, old.and_then(Served::engine), &request.origin.checked) {
             (Cause::Upgrade, Some(old), Some((_, results))) => old.pass_on(results),
             (cause, ..) => {
-                tracing::info!(model = name, engine = engine.name, "loading: {why}");
+                let engine = engine.name;
+                tracing::info!(model = name, engine, "loading on {engine}, as {why}");
                 Start {
                     is_awaited: matches!(cause, Cause::Client(..)) && old.is_none(),
                     ..Start::default()
@@ -275,7 +276,7 @@ impl Loader {
             (self.serve(served, &origin), started.elapsed().as_secs_f32());
         info.notes.extend(of_swap);
         tracing::info!(model = info.name, max_batch = info.max_batch, "ready after {seconds:.2} s");
-        info.notes.iter().for_each(|note| tracing::warn!(model = info.name, "{note}"));
+        info.notes.iter().for_each(|note| log_note(&info.name, note));
         if replaced.is_empty() {
             return self.finish(requests, &Ok(info));
         }
@@ -387,6 +388,16 @@ impl Loader {
         // One that takes the place of a model with programs is not ready while fallbacks would answer.
         let had_none = old.and_then(|old| old.engine()?.programs()?.bytes()).is_none();
         pending.state.0.programs().map_or(Readiness::Ready, |it| it.readiness(had_none))
+    }
+}
+
+/// A note that only says how the model is batched is no warning.
+fn log_note(model: &str, note: &str) {
+    let of_batching =
+        ["its first axis of 1", "its rows lie on", "requests share a batch", "where it is quicker"];
+    match of_batching.iter().any(|start| note.starts_with(start)) {
+        true => tracing::info!(model, "{note}"),
+        false => tracing::warn!(model, "{note}"),
     }
 }
 

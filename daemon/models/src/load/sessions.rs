@@ -84,8 +84,7 @@ impl Loader {
         let (kept, mut notes) = (keys(new), Vec::new());
         let dropped = keys(old).into_iter().filter(|key| !kept.contains(key)).join(", ");
         if !dropped.is_empty() && old.info.fingerprint != new.info.fingerprint {
-            notes
-                .push(format!("the model before it had these settings, and it has not: {dropped}"));
+            notes.push(format!("these settings went with the model that it replaces: {dropped}"));
         }
         let follows = new.identity.settings.sessions_follow;
         let fits = have_the_same_ports(&old.info, &new.info);

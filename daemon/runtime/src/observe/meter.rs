@@ -221,9 +221,13 @@ pub fn why_not_batching(devices: &[Counts]) -> Option<String> {
     let (lone, batches) = (alone.values().sum::<u64>(), Activity::of(devices).batches);
     let (reason, _) = alone.into_iter().max_by_key(|&(_, count)| count)?;
     let why = match reason {
-        "idle" => "no other request was waiting; send more at once, or set `max_wait`",
-        "waited" => "no other request came while it waited; see `max_wait`",
-        "shapes" => "the requests that were waiting had other shapes; set `pad`",
+        // The tuner already waits where that pays, so `max_wait` is no cure.
+        "idle" => "no other request was waiting, so there was nothing to gain",
+        "waited" => "no other request came while they waited; a `max_wait` only delays them",
+        "shapes" => {
+            "the requests that were waiting had other shapes; send fewer shapes, or ask \
+             `pillion check --pad` whether padding would keep the answers"
+        }
         "deadline" => "their timeouts are too short to wait for others",
         "capped" => "two rows would pass `latency_target`, or `slice` while clients compete",
         "enough" => "two rows take nearly as long together as apart",

@@ -51,6 +51,13 @@ pub fn check(host: &Host, hip_sees_gpu: bool) -> Vec<Finding> {
     [kernel_driver(host)].into_iter().chain(files).map(soften).collect()
 }
 
+pub fn no_gpu() -> Finding {
+    Subject("GPU").problem(
+        "found none of AMD's or NVIDIA's, so models run on the CPU",
+        "if there should be one, `--engine migraphx` or `--engine onnxruntime-cuda` says what is missing",
+    )
+}
+
 fn kernel_driver(host: &Host) -> Finding {
     let subject = Subject("kernel driver");
     match host.kernel_driver() {
@@ -164,6 +171,14 @@ mod tests {
         driver.assert(Level::Ok, &["6.10.5"]);
         kfd.assert(Level::Ok, &["group render, which this process has"]);
         assert_eq!((node.level, &*node.subject), (Level::Ok, "/dev/dri/renderD129"));
+    }
+
+    #[test]
+    fn any_trace_of_a_gpu_keeps_the_full_report() {
+        assert!(!Host::with_files(&[("/.dockerenv", "")]).1.may_have_gpu());
+        for trace in ["/dev/kfd", "/dev/dxg", "/sys/module/amdgpu/version"] {
+            assert!(Host::with_files(&[(trace, "1")]).1.may_have_gpu(), "{trace}");
+        }
     }
 
     #[test]

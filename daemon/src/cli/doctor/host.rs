@@ -66,6 +66,14 @@ impl Host {
         self.has_gpu_of(NVIDIA_VENDOR)
     }
 
+    /// WSL shows its GPUs only as `/dev/dxg`.
+    pub fn may_have_gpu(&self) -> bool {
+        self.has_amd_gpu()
+            || self.has_nvidia_gpu()
+            || self.kernel_driver() != KernelDriver::Absent
+            || self.path("/dev/dxg").exists()
+    }
+
     fn has_gpu_of(&self, vendor: &str) -> bool {
         self.list("/sys/bus/pci/devices").iter().any(|address| {
             let attribute = |name| self.read(&format!("/sys/bus/pci/devices/{address}/{name}"));

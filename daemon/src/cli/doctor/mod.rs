@@ -24,7 +24,7 @@ use pillion_models::compile::Cache;
 
 use self::finding::Finding;
 use self::host::Host;
-use self::probe::{GpuEngine, Library, Probed};
+use self::probe::{Failure, GpuEngine, Library, Probed};
 use self::report::Report;
 use super::socket::Socket;
 
@@ -55,9 +55,16 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     };
     // On a machine with only NVIDIA's GPUs, nobody misses ROCm.
     let hip = hip.filter(|_| cuda.is_none() || host.has_amd_gpu());
+    // Nor on one with no GPU at all, where installing it would gain nothing.
+    let lacks_rocm = |hip: &Probed| matches!(hip.failure, Some(Failure::Loading(_)));
+    let has_no_gpu = arguments.engine.is_none()
+        && cuda.is_none()
+        && !host.may_have_gpu()
+        && hip.as_ref().is_some_and(lacks_rocm);
+    let hip = hip.filter(|_| !has_no_gpu);
     let migraphx = hip.as_ref().map(|_| Library::Migraphx.probe());
 
-    let mut findings = Vec::new();
+    let mut findings = Vec::from_iter(has_no_gpu.then(device_files::no_gpu));
     if let Some((hip, migraphx)) = hip.as_ref().zip(migraphx.as_ref()) {
         findings.extend(check_rocm(&host, hip, migraphx));
     }

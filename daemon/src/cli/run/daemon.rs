@@ -20,6 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 const CLIENT_NAME: &str = "pillion run";
 const IDLE_EXIT: &str = "30s";
 const TIME_TO_LISTEN: Duration = Duration::from_secs(120);
+const DESCRIPTORS_TRIED: i32 = 1024;
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Gives a greeted connection, which nobody needs to read, and whether the daemon is one like ours.
@@ -105,7 +106,12 @@ pub fn detach() -> io::Result<()> {
     rustix::process::setsid()?;
     // SAFETY: none of these calls touches memory, and this process has one thread.
     unsafe {
-        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+        if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+            // A kernel before 5.11, such as RHEL 8's.
+            for descriptor in 3..DESCRIPTORS_TRIED {
+                libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+        }
         match libc::fork() {
             -1 => Err(io::Error::last_os_error()),
             0 => Ok(()),

@@ -133,5 +133,5 @@ fn status_says_why_a_model_is_not_batching() {
     spy.stop_holding();
     drop(run);
     all_shapes.into_iter().for_each(|pending| drop(pending.wait()));
-    assert!(why().contains("set `pad`"), "{}", why());
+    assert!(why().contains("had other shapes"), "{}", why());
 }
