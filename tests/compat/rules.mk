@@ -8,7 +8,7 @@ INSTALL_PINNED = $(PEERS)/venv/bin/pip --python $(@D)/bin/python install --quiet
 .PHONY: test-compat compat-inputs
 
 compat-inputs: $(PEERS)/.triton $(IDENTITY_BACKEND) $(COMPAT)/amdinfer/.installed \
-	$(COMPAT)/kserve/.installed
+	$(COMPAT)/kserve/.installed $(PEERS)/.perf-analyzer
 
 test-compat: setup debug-build test-inputs compat-inputs
 	$(PEERS)/venv/bin/pytest tests/compat

@@ -72,14 +72,14 @@ FILES = {
     "cold/warmup/ids": "\0\1" + "\0" * 6,
     "mistyped/config.pbtxt": 'input { name: "x" data_type: TYPE_INT32 dims: [ -1, -1 ] }',
     "mistyped/1/model.onnx": DOUBLE,
-    "stateful/config.pbtxt": 'platform: "tensorrt_plan" sequence_batching {}',
-    "stateful/1/model.plan": "",
+    "lacking/config.pbtxt": 'platform: "tensorrt_plan" model_operations {}',
+    "lacking/1/model.plan": "",
 }
 REFUSED = {
     "cold": ["model_warmup"],
     "long_scalar": ["float32 [2]", "float32 []"],
     "mistyped": ["int32", "float32"],
-    "stateful": ["TensorRT", "`sequence_batching`"],
+    "lacking": ["TensorRT", "`model_operations`"],
 }
 
 

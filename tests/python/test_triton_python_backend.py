@@ -328,8 +328,11 @@ LEAVES_A_THREAD = """def initialize(self, args):
         ("", LEAVES_A_THREAD, ["KeyError: 'absent'", "model.py, line 6"]),
         ("", "del execute", ["no class TritonPythonModel with a method `execute`"]),
         ("", completing("return None"), ["must return the ModelConfig"]),
-        ("", completing(f'config.add_input({{{X}, "optional": True}})'), ["'x'", "optional"]),
-        ("", completing('config.as_dict()["sequence_batching"] = {}'), ["sequence_batching"]),
+        (
+            "sequence_batching {}",
+            completing("config.set_dynamic_batching()"),
+            ["sequence_batching"],
+        ),
         (INPUT, completing(f"config.add_input({{{X}}})"), ["dims is [2], got [1]", "line 4"]),
         (
             INPUT,

@@ -15,8 +15,9 @@ use crate::fault::{Result, fault, invalid};
 use crate::proto::{Hardware, ModelMetadata, ModelName, ServerMetadata, TensorMetadata};
 
 /// AMD's examples look for the last, which is a worker's name.
-const EXTENSIONS: [&str; 8] = [
+const EXTENSIONS: [&str; 9] = [
     "classification",
+    "sequence",
     "model_repository",
     "schedule_policy",
     "model_configuration",

@@ -93,7 +93,8 @@ impl Gateway {
     /// All its callers, as one client.
     pub fn status(&self) -> ClientStatus {
         let (regions, mapped_bytes) = self.regions.usage();
-        ClientStatus { regions, mapped_bytes, ..self.traffic.status() }
+        let sequences = self.models.sequences_by_id.counts();
+        ClientStatus { regions, mapped_bytes, sequences, ..self.traffic.status() }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pillion_repository::sequences::{Id, Marks};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -10,8 +11,6 @@ use crate::regions::Extent;
 
 /// As JSON.
 const PARAMETER_BYTES: usize = 64 << 10;
-/// Triton keeps these from its models too, and all that start with `triton_`.
-const RESERVED: [&str; 3] = ["sequence_id", "sequence_start", "sequence_end"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object as `parameters`")]
@@ -21,6 +20,10 @@ pub struct RequestParameters {
     /// In microseconds.
     pub timeout: Option<u64>,
     pub binary_data_output: bool,
+    #[serde(deserialize_with = "Id::read")]
+    sequence_id: Option<Id>,
+    sequence_start: bool,
+    sequence_end: bool,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -37,9 +40,18 @@ pub struct TensorParameters {
 }
 
 impl RequestParameters {
-    /// Those that are not for the server, as one JSON object. `None` if there are none.
+    /// Those that are not for the server, and any marks of a sequence, as one JSON object. `None` if
+    /// there are none.
     pub fn for_the_model(mut self) -> Result<Option<Arc<str>>> {
-        self.others.retain(|key, _| !RESERVED.contains(&&**key) && !key.starts_with("triton_"));
+        // Triton keeps these from its models too.
+        self.others.retain(|key, _| !key.starts_with("triton_"));
+        let marks =
+            Marks { id: self.sequence_id, starts: self.sequence_start, ends: self.sequence_end };
+        if !marks.is_empty()
+            && let Ok(Value::Object(marks)) = serde_json::to_value(marks)
+        {
+            self.others.extend(marks);
+        }
         if self.others.is_empty() {
             return Ok(None);
         }

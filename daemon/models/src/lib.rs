@@ -7,6 +7,7 @@ mod answers;
 mod backends;
 pub mod child;
 pub mod compile;
+mod configured;
 mod files;
 pub mod gpus;
 mod inspect;

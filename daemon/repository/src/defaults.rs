@@ -2,8 +2,10 @@
 
 use itertools::Itertools;
 
+use super::sequences::IDLE_MICROSECONDS;
 use crate::proto::instance_group::Kind;
 use crate::proto::model_config::Scheduling;
+use crate::proto::sequence_batching::Strategy;
 use crate::proto::{InstanceGroup, ModelConfig, Switch};
 
 /// `gpus` are those that the model may run on. A group that names none of them gets all.
@@ -18,7 +20,15 @@ pub fn with_defaults(mut config: ModelConfig, gpus: &[usize]) -> ModelConfig {
             return config;
         }
         Some(Scheduling::DynamicBatching(it)) => prefer_full_batches(&mut it.preferred_batch_size),
-        Some(Scheduling::SequenceBatching(_)) | None => {}
+        Some(Scheduling::SequenceBatching(it)) => {
+            if it.max_sequence_idle_microseconds == 0 {
+                it.max_sequence_idle_microseconds = IDLE_MICROSECONDS;
+            }
+            if let Some(Strategy::Oldest(oldest)) = &mut it.strategy {
+                prefer_full_batches(&mut oldest.preferred_batch_size);
+            }
+        }
+        None => {}
     }
     if config.default_model_filename.is_empty() {
         config.default_model_filename = match &*config.backend {

@@ -17,6 +17,7 @@ const HONOURED: &[&str] = &[
     "input.dims",
     "input.reshape",
     "input.format",
+    "input.optional",
     "output.name",
     "output.data_type",
     "output.dims",
@@ -31,6 +32,17 @@ const HONOURED: &[&str] = &[
     "dynamic_batching.priority_levels",
     "dynamic_batching.default_priority_level",
     "dynamic_batching.default_queue_policy.allow_timeout_override",
+    "sequence_batching.max_sequence_idle_microseconds",
+    "sequence_batching.control_input",
+    "sequence_batching.direct",
+    "sequence_batching.oldest.max_candidate_sequences",
+    "sequence_batching.oldest.max_queue_delay_microseconds",
+    "sequence_batching.oldest.preferred_batch_size",
+    "sequence_batching.state.input_name",
+    "sequence_batching.state.output_name",
+    "sequence_batching.state.data_type",
+    "sequence_batching.state.dims",
+    "sequence_batching.state.initial_state",
     "ensemble_scheduling.step.model_name",
     "ensemble_scheduling.step.model_version",
     "ensemble_scheduling.step.input_map",
@@ -49,16 +61,12 @@ const RAGGED: &str = "is for ragged batches, which pillion does not form; remove
 /// These change answers.
 const REFUSED: &[(&str, &str)] = &[
     (
-        "sequence_batching",
-        "keeps state between requests, which pillion does not; have callers send the state as a tensor, and remove it",
+        "sequence_batching.iterative_sequence",
+        "has the model reschedule its requests, which pillion does not; send the parts from a decoupled model",
     ),
     ("input.allow_ragged_batch", RAGGED),
     ("batch_input", RAGGED),
     ("batch_output", RAGGED),
-    (
-        "input.optional",
-        "lets a request leave an input out, and pillion needs all; remove it, and have callers send the default",
-    ),
     ("input.is_shape_tensor", ONLY_TENSORRT),
     ("output.is_shape_tensor", ONLY_TENSORRT),
     ("input.is_non_linear_format_io", ONLY_TENSORRT),
@@ -88,6 +96,7 @@ const INSTEAD: &[(&str, &str)] = &[
     ("dynamic_batching.default_queue_policy", "; a request's own `timeout` and the quotas apply"),
     ("dynamic_batching.priority_queue_policy", "; a request's own `timeout` and the quotas apply"),
     ("dynamic_batching.preserve_ordering", "; a gRPC stream's answers are always in order"),
+    ("sequence_batching.oldest.preserve_ordering", "; a gRPC stream's answers are always in order"),
 ];
 
 pub(super) fn validate(listing: &mut Listing) {

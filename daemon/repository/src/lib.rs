@@ -15,6 +15,7 @@ mod misnamed;
 mod platform;
 pub mod ports;
 pub mod proto;
+pub mod sequences;
 #[cfg(test)]
 mod tests;
 mod triton;

@@ -27,6 +27,9 @@ pub struct Listing {
     pub config: ModelConfig,
     /// By output.
     pub labels: BTreeMap<String, Labels>,
+    /// By input, what each `data_file` of a sequence's state holds.
+    #[serde(default)]
+    pub initial_state: BTreeMap<String, Arc<[u8]>>,
     pub worker: Option<Worker>,
     /// For a `model.py`, which may yet enable its response cache: the size of that.
     pub cache_bytes: u64,

@@ -40,6 +40,7 @@ impl Metadata {
         };
         let may_batch = config.input.is_empty()
             && config.output.is_empty()
+            && config.sequences().is_none()
             && info.inputs.iter().chain(&info.outputs).all(has_rows);
         if most_rows.is_none() && may_batch {
             config.max_batch_size = info.max_batch.map_or(0, u32::cast_signed);
@@ -57,12 +58,15 @@ impl Metadata {
             ports.into_iter().flatten().map(|it| it.outer).collect::<Vec<_>>()
         };
         let mut inputs = stated(ports::inputs(&listing.config));
-        let unstated =
-            info.inputs.iter().filter(|spec| inputs.iter().all(|it| it.name != spec.name));
+        let sequences = listing.config.sequences().cloned().unwrap_or_default();
+        let known = Vec::from_iter(inputs.iter().map(|it| &*it.name).chain(sequences.own_inputs()));
+        let unstated = info.inputs.iter().filter(|spec| !known.contains(&&*spec.name));
         inputs.extend(unstated.map(|spec| Port::named(&spec.name)).collect::<Vec<_>>());
         let mut outputs = stated(ports::outputs(&listing.config));
         if outputs.is_empty() {
-            outputs.extend(info.outputs.iter().map(|spec| Port::named(&spec.name)));
+            let is_state = |name: &String| sequences.state.iter().any(|it| it.output_name == *name);
+            let names = info.outputs.iter().map(|spec| &spec.name);
+            outputs.extend(names.filter(|&name| !is_state(name)).map(Port::named));
         }
         let batches_in_triton = most_rows.is_some() || may_batch;
         let widening = widens.then_some((&config, batches_in_triton));

@@ -2,9 +2,10 @@
 
 use itertools::Itertools;
 use pillion_protocol::{DType, Result, error, fail};
-use pillion_tensor::about;
 use pillion_tensor::signature::{Axis, Port, Signature, find_port};
+use pillion_tensor::{LeftOut, about};
 
+use super::sequences::Rules;
 use crate::proto::{DataType, ModelConfig, Reshape};
 
 /// With its name in a configuration, and in KServe.
@@ -105,6 +106,16 @@ fn stated(
     Ok(Stated { outer, inner })
 }
 
+/// For a `model.py` or an ensemble, which gets no tensor in place of one that is left out.
+pub fn mark_optional(config: &ModelConfig, inputs: &mut [Port]) {
+    let is_optional = |port: &&mut Port| optional(config).any(|name| name == port.name);
+    inputs.iter_mut().filter(is_optional).for_each(|port| port.left_out = Some(LeftOut::Absent));
+}
+
+pub(super) fn optional(config: &ModelConfig) -> impl Iterator<Item = &str> {
+    config.input.iter().filter(|input| input.optional).map(|input| &*input.name)
+}
+
 /// Triton has no scalars, and writes one with `dims` of 1.
 pub(super) fn holds_a_scalar(config: &ModelConfig, stated: &Port) -> bool {
     let batch_axes = usize::from(config.max_batch_size > 0);
@@ -149,6 +160,7 @@ pub fn narrow(config: &ModelConfig, model: &mut Signature) -> Result<()> {
             axes.iter_mut().zip(stated).filter(|(_, stated)| matches!(stated, Axis::Fixed(_)));
         fixed.for_each(|(axis, stated)| *axis = stated);
     }
+    Rules::for_model(config, model)?;
     // Files often declare an output's shape wrongly, so that is not held against them.
     outputs(config)?
         .iter()

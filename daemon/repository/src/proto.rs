@@ -27,6 +27,11 @@ impl ModelConfig {
         Some(batching)
     }
 
+    pub fn sequences(&self) -> Option<&SequenceBatching> {
+        let Some(Scheduling::SequenceBatching(batching)) = &self.scheduling else { return None };
+        Some(batching)
+    }
+
     pub fn is_ensemble(&self) -> bool {
         matches!(self.scheduling, Some(Scheduling::EnsembleScheduling(_)))
     }

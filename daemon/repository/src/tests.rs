@@ -180,9 +180,9 @@ fn what_only_tunes_gives_a_warning() {
 fn a_refusal_gives_every_reason() {
     for (text, reasons) in [
         (
-            r#"platform: "tensorrt_plan" sequence_batching { }
+            r#"platform: "tensorrt_plan" sequence_batching { iterative_sequence: true }
             input { name: "x" dims: [ 4 ] allow_ragged_batch: true reshape { shape: [ 3 ] } }"#,
-            &["no TensorRT backend", "`sequence_batching`", "ragged", "cannot be reshaped"][..],
+            &["no TensorRT backend", "iterative_sequence", "ragged", "cannot be reshaped"][..],
         ),
         (r#"backend: "pytorch""#, &["no PyTorch backend"]),
         (r#"backend: "vllm""#, &["no \"vllm\" backend"]),
@@ -194,6 +194,64 @@ fn a_refusal_gives_every_reason() {
         (&"input {".repeat(100_000), &["line 1"]),
     ] {
         assert_says(&read(text).listing.refusals, reasons);
+    }
+}
+
+#[test]
+fn sequence_batching_becomes_settings() {
+    let state = r#"state { input_name: "h" output_name: "g" data_type: TYPE_FP32 dims: [ 2 ] }"#;
+    let start = r#"control_input { name: "s" control { int32_false_true: [ 0, 1 ] } }"#;
+    for (rows, fields, settings) in [
+        (0, state.into(), "state = { h = 'g' }"),
+        (0, format!("{state} {start}"), ""),
+        (8, "direct { max_queue_delay_microseconds: 9 }".into(), "batch = true\nmax_batch = 8"),
+        (
+            8,
+            "direct { max_queue_delay_microseconds: 9 minimum_slot_utilization: 0.3 }".into(),
+            "batch = true\nmax_batch = 3\nmax_wait = '9us'",
+        ),
+        (
+            8,
+            "oldest { max_queue_delay_microseconds: 9 preferred_batch_size: 4 }".into(),
+            "batch = true\nmax_batch = 4\nmax_wait = '9us'",
+        ),
+    ] {
+        let entry =
+            read(&format!("{TENSORS} max_batch_size: {rows} sequence_batching {{ {fields} }}"));
+        assert_eq!(entry.table, settings.parse().unwrap(), "{fields}");
+        assert_says(&[entry.listing.warnings, entry.listing.refusals].concat(), &[]);
+    }
+}
+
+#[test]
+fn sequence_batching_is_refused_with_its_reason() {
+    let control = |fields| format!(r#"control_input {{ name: "c" control {{ {fields} }} }}"#);
+    let state = |fields: &str| {
+        format!(r#"state {{ input_name: "h" output_name: "g" data_type: TYPE_INT8 {fields} }}"#)
+    };
+    let first = |fields| state(&format!("dims: [ 2, -1 ] initial_state {{ {fields} }}"));
+    let flag = control("bool_false_true: [ false, true ]");
+    for (fields, reason) in [
+        (control(""), "two values"),
+        (control("int32_false_true: [ 0 ]"), "two values"),
+        (control("int32_false_true: [ 0, 1 ] fp32_false_true: [ 0, 1 ]"), "two values"),
+        (control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_FP32"), "`data_type`"),
+        (format!("{flag} {}", flag.replace("\"c\"", "\"d\"")), "CONTROL_SEQUENCE_START twice"),
+        (flag.replace("\"c\"", "\"x\""), "\"x\" is listed twice"),
+        (state("dims: [ 65536, 65536 ]"), "at most"),
+        (state("dims: -2"), "each a length or -1"),
+        (first("data_type: TYPE_INT16 dims: [ 2, 1 ] zero_data: true"), "another `data_type`"),
+        (first("data_type: TYPE_INT8 dims: [ 2, -1 ] zero_data: true"), "fixed `dims`"),
+        (first("data_type: TYPE_INT8 dims: [ 3, 1 ] zero_data: true"), "fixed `dims`"),
+        (first("data_type: TYPE_INT8 dims: [ 2, 1 ]"), "`zero_data` or `data_file`"),
+        (first("data_type: TYPE_INT8 dims: [ 2, 1 ] data_file: 'empty'"), "takes 2 bytes"),
+        (first("data_type: TYPE_INT8 dims: [ 2, 1 ] data_file: 'none'"), "there is no file"),
+        (first("data_type: TYPE_INT8 dims: [ 2, 1 ] data_file: '../config.pbtxt'"), "lies outside"),
+        ("} response_cache { enable: true".into(), "`response_cache`"),
+    ] {
+        let config = format!("{TENSORS} sequence_batching {{ {fields} }}");
+        let files = ["1/model.onnx", "initial_state/empty"];
+        assert_says(&read_folder(("config.pbtxt", &config), &files)[0].listing.refusals, &[reason]);
     }
 }
 

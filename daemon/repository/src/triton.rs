@@ -7,7 +7,7 @@ use pillion_config::{diagnose, versioned};
 use super::entry::{Entry, Scope};
 use super::listing::Listing;
 use super::platform::Platform;
-use super::{ensemble, fields, folders, ports, tuning};
+use super::{ensemble, fields, folders, ports, sequences, tuning};
 use crate::proto::version_policy::{Choice, Latest};
 use crate::proto::{self, ModelConfig, VersionPolicy};
 
@@ -47,6 +47,7 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
         return vec![Entry::new(listing, path, table)];
     }
     read_labels(&mut listing);
+    sequences::read_initial_state(&mut listing);
     let found = if found.is_empty() && !platform.has_a_file() { vec![1] } else { found };
     let served = served_versions(&mut listing, found);
     let entry = |(at, &version): (usize, &u64)| {
@@ -66,6 +67,9 @@ pub(super) fn read(bare: &Listing, config: ModelConfig, scope: Scope) -> Vec<Ent
 pub fn validate(listing: &mut Listing) {
     fields::validate(listing);
     ports::faults(&listing.config).into_iter().for_each(|fault| listing.refuse(fault));
+    if let Err(error) = sequences::Rules::of(&listing.config) {
+        listing.refuse(error.message());
+    }
 }
 
 fn complete(listing: &mut Listing, scope: Scope) {

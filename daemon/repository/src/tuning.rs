@@ -5,6 +5,7 @@ use toml::{Table, Value};
 
 use super::listing::Listing;
 use super::platform::Platform;
+use super::sequences;
 use crate::proto::instance_group::Kind;
 use crate::proto::{ModelConfig, Plugin};
 
@@ -29,6 +30,7 @@ pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
     if platform == Platform::Python {
         return table;
     }
+    table.extend(sequences::native_state(&config).map(|pairs| ("state".into(), pairs.into())));
     let is_on_cpu =
         config.instance_group.iter().map(|it| it.kind() == Kind::Cpu).reduce(|a, b| a && b);
     if is_on_cpu == Some(true) && platform == Platform::Engine {
@@ -61,10 +63,13 @@ pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
 fn batching(config: &ModelConfig, table: &mut Table, listing: &mut Listing) {
     if config.max_batch_size > 0 {
         table.insert("max_batch".into(), config.max_batch_size.into());
-    } else if !config.input.is_empty() {
+    } else if !config.input.is_empty() && config.sequences().is_none() {
         table.insert("batch".into(), false.into());
     }
-    let Some(batching) = config.batching() else { return };
+    // Triton cannot batch state whose batch axis is not its first, but the proof may allow it here.
+    let of_sequences = config.sequences().filter(|_| config.max_batch_size > 0);
+    let of_sequences = of_sequences.map(|it| it.batching(config.max_batch_size));
+    let Some(batching) = config.batching().or(of_sequences.as_ref()) else { return };
     table.entry("batch").or_insert(true.into());
     // Triton's batches leave as soon as they reach it.
     let preferred = batching.preferred_batch_size.iter().copied().max();

@@ -18,6 +18,11 @@ pub trait Endpoint {
     /// Of its content, and that of all models that it reaches. It outlasts a sleep.
     fn fingerprint(&self) -> u64;
 
+    /// What a sequence's request for it carries, in place of its caller's parameters.
+    fn parameters(&self, callers: Option<Arc<str>>) -> Option<Arc<str>> {
+        callers
+    }
+
     /// The request must have been checked against [`Endpoint::signature`]. Gives the poll group of
     /// the threads that will run it first, if any will.
     fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>>;

@@ -80,8 +80,9 @@ impl Checker {
         } else {
             let (_, _, mut info) = inspect(name, &listed, &Config::default(), &mut |_| ())?;
             info.notes.retain(|note| !listing.warnings.iter().any(|it| printable(it) == *note));
-            let Metadata { inputs, outputs, batches_in_triton: has_rows, .. } =
+            let Metadata { mut inputs, outputs, batches_in_triton: has_rows, .. } =
                 Metadata::new(&info, Some(listing));
+            ports::mark_optional(&listing.config, &mut inputs);
             let interface = Interface::of(&Arc::new(Signature { inputs, outputs }), false);
             (Outcome::Model(info), Some(Interface { has_rows, ..interface }))
         };
@@ -107,7 +108,9 @@ impl Checker {
 
 /// What its configuration says, if that lists its tensors. Outputs are not held to their shapes.
 fn stated(listing: &Listing) -> Result<Option<Interface>> {
-    let inputs: Vec<_> = ports::inputs(&listing.config)?.into_iter().map(|it| it.outer).collect();
+    let mut inputs: Vec<_> =
+        ports::inputs(&listing.config)?.into_iter().map(|it| it.outer).collect();
+    ports::mark_optional(&listing.config, &mut inputs);
     let outputs =
         ports::outputs(&listing.config)?.into_iter().map(|it| Port { shape: None, ..it.outer });
     let signature = Arc::new(Signature { inputs, outputs: outputs.collect() });

@@ -4,6 +4,7 @@
 
 mod copier;
 pub mod copy;
+mod left_out;
 mod memory_limit;
 mod padding;
 mod pool;
@@ -19,6 +20,7 @@ use pillion_protocol::shape::{self, Shape};
 use pillion_protocol::{DType, Error, Result, error};
 
 pub use self::copier::{Copier, HostCopies};
+pub use self::left_out::LeftOut;
 pub use self::memory_limit::check_memory;
 pub use self::padding::{Lengths, PADDED_AXES, PaddedAxis, Padding, Trim};
 pub use self::pool::Pool;

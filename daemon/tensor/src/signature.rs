@@ -3,7 +3,7 @@
 use pillion_protocol::{DType, ModelInfo, Result, TensorSpec, fail, limits, wire};
 use serde::{Deserialize, Serialize};
 
-use super::{Layout, Tensor};
+use super::{Layout, LeftOut, Tensor};
 
 /// The most bytes of an input with no batch axis that are compared with other requests'.
 pub const COMPARED_BYTES: usize = 64 << 10;
@@ -31,6 +31,8 @@ pub struct Port {
     pub batch_axis: BatchAxis,
     /// It is a scalar input, for which the shape `[1]` gives the same answers.
     pub may_have_an_axis: bool,
+    /// Present if it is an input that a request may leave out.
+    pub left_out: Option<LeftOut>,
 }
 
 /// Where a tensor has its rows. It is the first axis unless the check at load has found otherwise.
@@ -94,6 +96,12 @@ impl Port {
         let axis = |&length: &i64| usize::try_from(length).map_or(Axis::Free(None), Axis::Fixed);
         let shape = shape.map(|shape| shape.iter().map(axis).collect());
         Ok(Self { dtype, shape, ..Self::named(name) })
+    }
+
+    /// For what only passes it on: the checks and any default are those of the model behind.
+    pub fn passed_on(&self) -> Self {
+        let left_out = self.left_out.as_ref().map(|_| LeftOut::Absent);
+        Self { dtype: self.dtype, shape: self.shape.clone(), left_out, ..Self::named(&self.name) }
     }
 
     /// Whether the daemon reads its values.

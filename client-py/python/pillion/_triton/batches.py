@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Mapping
 from typing import Any, Union
@@ -46,13 +47,17 @@ def serve_batches(
     def answer_several(out: Any, **inputs: Data) -> Outputs:
         return batches.answer(inputs, out.request_rows)
 
+    rows = wait = 0
+    if signature.sequences is not None:
+        rows, wait = signature.sequences.full_batch, signature.sequences.wait_us
+    elif "dynamic_batching" in config:
+        rows, wait = signature.max_rows, config["dynamic_batching"]["max_queue_delay_microseconds"]
     # An input of that name would hide the provider's own `out`, which tells the requests apart.
-    if signature.max_rows and "dynamic_batching" in config and "out" not in signature.inputs:
-        wait = min(config["dynamic_batching"]["max_queue_delay_microseconds"], _LONGEST_WAIT_US)
+    if rows > 0 and "out" not in signature.inputs:
         offer = offers.add(
             answer_several,
-            max_batch=min(signature.max_rows, _LARGEST_BATCH),
-            max_wait=f"{wait}us" if wait else None,
+            max_batch=min(rows, _LARGEST_BATCH),
+            max_wait=f"{min(wait, _LONGEST_WAIT_US)}us" if wait else None,
             whole_requests=True,
             **settings,
         )
@@ -65,7 +70,9 @@ def serve_batches(
 class _Batches:
     def __init__(self, instance: Instance, signature: Signature, gpu: str | None) -> None:
         self._instance, self._signature, self._gpu = instance, signature, gpu
-        self._unclaimed = _Unclaimed()
+        # A sequence's request must never run twice, and no two have the same parameters.
+        self._may_repeat = signature.sequences is None
+        self._unclaimed = _Unclaimed(_TIME_TO_CLAIM if self._may_repeat else math.inf)
 
     def answer(self, inputs: Inputs, rows: list[int]) -> Outputs:
         if len(rows) < 2:
@@ -81,7 +88,8 @@ class _Batches:
         if joined is not None:
             return joined
         # An exception may be another request's fault, so those that it failed do run again.
-        kept = [at for at, it in enumerate(outcomes) if went_well or not isinstance(it, Error)]
+        keeps_all = went_well or not self._may_repeat
+        kept = [at for at, it in enumerate(outcomes) if keeps_all or not isinstance(it, Error)]
         self._unclaimed.keep([requests[at] for at in kept], [outcomes[at] for at in kept])
         raise ModelError("the requests of this batch must be answered one by one")
 
@@ -115,7 +123,8 @@ class _Unclaimed:
     The daemon asks for each again, and only its contents tell which it is. Each is given out once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
         self._waiting: list[tuple[object, Outcome]] = []
         self._last_use = 0.0
 
@@ -124,7 +133,7 @@ class _Unclaimed:
         self._last_use = time.monotonic()
 
     def claim(self, request: Request) -> Outcome | None:
-        if not self._waiting or time.monotonic() > self._last_use + _TIME_TO_CLAIM:
+        if not self._waiting or time.monotonic() > self._last_use + self._patience:
             self._waiting = []
             return None
         contents = _contents(request)

@@ -12,8 +12,9 @@ from .process import Refusal
 
 Config = dict[str, Any]
 
+_SCHEDULERS = ("dynamic_batching", "sequence_batching")
 # Triton too ignores a change to any other field.
-KEPT = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
+KEPT = ("max_batch_size", "input", "output", "model_transaction_policy", *_SCHEDULERS)
 _REQUIRED = {"name", "data_type", "dims"}
 _SHARED_DEFAULTS = {"is_shape_tensor": False, "is_non_linear_format_io": False}
 _DEFAULTS: dict[str, Config] = {
@@ -47,6 +48,8 @@ class ModelConfig:
         self._model_config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
+        if "sequence_batching" in self._model_config:
+            raise ValueError("the config has sequence_batching, and so no dynamic_batching")
         self._model_config.setdefault("dynamic_batching", {})
 
     def add_input(self, input: Mapping[str, Any]) -> None:
@@ -88,9 +91,9 @@ def complete(model_class: Any, config: Config) -> Config:
             raise Refusal(f"auto_complete_config must return the ModelConfig, got {got}")
         # NumPy's integers become plain ones.
         changed = json.loads(json.dumps(returned.as_dict(), default=operator.index))
-        if "sequence_batching" in changed:
-            raise Refusal("pillion has no sequence_batching; pass the state in inputs and outputs")
         config = {**config, **{key: changed[key] for key in KEPT if key in changed}}
+    if all(key in config for key in _SCHEDULERS):
+        raise Refusal("a config has either dynamic_batching or sequence_batching")
     rows = config.get("max_batch_size", 0)
     if type(rows) is not int or not 0 <= rows < 2**31:
         raise Refusal(f"expected a max_batch_size of 0 or more, got {rows!r}")
@@ -123,8 +126,6 @@ def _fault_of(entry: Config) -> str | None:
         return f"expected a data_type such as TYPE_FP32, got {data_type!r}"
     if not isinstance(dims, list) or not all(type(it) is int and it >= -1 for it in dims):
         return f"expected dims such as [-1, 3], got {dims!r}"
-    if entry.get("optional"):
-        return "pillion has no optional inputs; have callers always send it"
     if entry.get("allow_ragged_batch"):
         return "pillion has no ragged batches; without allow_ragged_batch, equal shapes share one"
     return None

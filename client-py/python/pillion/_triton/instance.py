@@ -13,7 +13,7 @@ from typing import Any
 from .. import ModelError
 from . import log, process, utils
 from .mailbox import Mailbox
-from .request import incoming
+from .request import NO_PARAMETERS, incoming
 from .sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, Export, InferenceResponseSender
 from .signature import Signature
 from .tasks import Tasks
@@ -46,6 +46,7 @@ class Instance:
     def execute(self, requests: list[Job], export: Export) -> bool:
         """Gives whether it went well. Either way the outcomes go to the mailboxes, now or later."""
         is_decoupled, outputs = self._signature.is_decoupled, self._signature.outputs
+        requests = self._in_their_slots(requests)
         mailboxes = [mailbox for _, _, mailbox in requests]
         senders = [InferenceResponseSender(mailbox, export, is_decoupled) for mailbox in mailboxes]
         try:
@@ -65,6 +66,21 @@ class Instance:
             _fail(mailboxes, error)
             return False
         return True
+
+    def _in_their_slots(self, jobs: list[Job]) -> list[Job]:
+        """Between them go requests that are not ready, whose responses nobody reads."""
+        sequences = self._signature.sequences
+        by_slot = {sequences.slot_of(job[1]): job for job in jobs} if sequences else {}
+        slots = [slot for slot in by_slot if slot is not None]
+        if sequences is None or not slots:
+            return jobs
+
+        def idle() -> Job:
+            mailbox = Mailbox()
+            mailbox.end()
+            return list(map(sequences.idle_input, jobs[0][0])), NO_PARAMETERS, mailbox
+
+        return [by_slot.get(slot) or idle() for slot in range(max(slots) + 1)]
 
     def finalize(self) -> None:
         try:

@@ -17,6 +17,7 @@ from .sender import InferenceResponseSender
 from .tensor import Tensor, tensor_list
 
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 NO_PARAMETERS = "{}"
 
@@ -122,8 +123,15 @@ def incoming(
     outputs: Iterable[str],
     sender: InferenceResponseSender,
 ) -> InferenceRequest:
-    own = None if parameters == NO_PARAMETERS else json.loads(parameters)
-    request = InferenceRequest(inputs=inputs, requested_output_names=outputs, parameters=own)
+    given = {} if parameters == NO_PARAMETERS else json.loads(parameters)
+    request = InferenceRequest(
+        correlation_id=given.pop("sequence_id", None) or 0,
+        inputs=inputs,
+        requested_output_names=outputs,
+        flags=given.pop("sequence_start", False) * TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+        | given.pop("sequence_end", False) * TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+        parameters={key: it for key, it in given.items() if not key.startswith("triton_")},
+    )
     request._sender = sender
     return request
 

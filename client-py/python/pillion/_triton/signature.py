@@ -10,7 +10,11 @@ from .. import DeviceTensor, InvalidRequest, ModelError, _convert, _dtypes
 from .arrays import Data, on_host, reshaped
 from .datatypes import NAMES, Array, is_text, to_strings
 from .mailbox import Outputs
+from .sequences import Sequences
 from .tensor import Tensor, data_of, tensor_of
+
+# The axes after the rows of what the daemon sends for an optional input that was left out.
+_ABSENT = (0,) * 8
 
 
 class Port:
@@ -18,6 +22,7 @@ class Port:
         self.name: str = entry["name"]
         self.dtype = NAMES[entry["data_type"]]
         self.shape: list[int] = batch_axis + entry["dims"]
+        self.is_optional: bool = entry.get("optional", False)
         self.inner_shape: list[int] | None = None
         """What the model sees, if the config has a `reshape`."""
         if "reshape" in entry:
@@ -66,9 +71,16 @@ class Signature:
         self.max_rows: int = config.get("max_batch_size", 0)
         self.is_decoupled = using_decoupled_model_transaction_policy(config)
         batch_axis = [-1] if self.max_rows else []
+        inputs, outputs = config.get("input", []), config.get("output", [])
+        self.sequences: Sequences | None = None
+        if "sequence_batching" in config:
+            self.sequences = own = Sequences(config["sequence_batching"], self.max_rows)
+            listed = {entry["name"] for entry in outputs}
+            inputs = inputs + own.inputs
+            outputs = outputs + [entry for entry in own.outputs if entry["name"] not in listed]
         self.inputs, self.outputs = (
-            {entry["name"]: Port(entry, batch_axis) for entry in config.get(role, [])}
-            for role in ("input", "output")
+            {entry["name"]: Port(entry, batch_axis) for entry in entries}
+            for entries in (inputs, outputs)
         )
 
     def check_rows(self, inputs: Mapping[str, Data]) -> None:
@@ -82,7 +94,8 @@ class Signature:
             raise InvalidRequest(f"its max_batch_size is {self.max_rows}, got {most} rows")
 
     def to_model(self, inputs: Mapping[str, Data]) -> list[Tensor]:
-        return [self.inputs[name].to_model(data) for name, data in inputs.items()]
+        given = {name: data for name, data in inputs.items() if data.shape[1:] != _ABSENT}
+        return [self.inputs[name].to_model(data) for name, data in given.items()]
 
     def from_model(self, tensors: list[Tensor], stays_on: str | None = None) -> Outputs:
         """As in Triton, those that the config does not list are left out."""

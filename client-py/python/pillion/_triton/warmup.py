@@ -37,11 +37,12 @@ def _run(instance: Instance, signature: Signature, sample: Mapping[str, Any], fo
         return
     if size > max(1, signature.max_rows):
         raise ValueError(f"its batch_size of {size} is above the model's {signature.max_rows or 1}")
-    if set(described) != set(signature.inputs):
+    ports = {n: it for n, it in signature.inputs.items() if n in described or not it.is_optional}
+    if set(described) != set(ports):
         raise ValueError(f"expected the inputs {list(signature.inputs)}, got {list(described)}")
     batch_axis = [1] if signature.max_rows else []
     inputs = {}
-    for name, port in signature.inputs.items():
+    for name, port in ports.items():
         try:
             shape = batch_axis + described[name].get("dims", [])
             _check(port, described[name], shape, size)

@@ -215,6 +215,7 @@ impl Loader {
         }
         let entry = table.entry_mut(&info.name);
         entry.owner.iter_mut().for_each(|owner| owner.pass_to(origin));
+        entry.model.iter().for_each(|earlier| served.follow(earlier));
         let (replaced, hosted) = (entry.model.replace(served), entry.hosted.take());
         (entry.offer_due, entry.failure, entry.failed_fingerprint) = (None, None, None);
         let sleeper = replaced.as_ref().and_then(Served::engine).filter(|old| old.is_asleep());

@@ -90,6 +90,7 @@ impl Loader {
         let mut listing = Listing { config: config?, ..listed.unwrap_or_default() };
         listing.gpus = python::gpus_for(&listing.config);
         repository::validate(&mut listing);
+        repository::sequences::read_initial_state(&mut listing);
         listing.check()?;
         listing.warnings.iter().for_each(|warning| tracing::warn!(model = name, "{warning}"));
         let hosted = Hosted { listing: Arc::new(listing), _processes: processes };

@@ -18,7 +18,13 @@ impl Models {
         let (tasks, inbox) = mpsc::channel();
         let (backlog, working, compiling, pipelines, pythons, bound) = Default::default();
         let (table, holders, unheld) = Default::default();
-        let models = Self { table, holders, services: Arc::new(services), tasks };
+        let models = Self {
+            table,
+            holders,
+            services: Arc::new(services),
+            sequences_by_id: Arc::default(),
+            tasks,
+        };
         let loader = Loader {
             models: models.clone(),
             backlog,

@@ -147,6 +147,8 @@ impl<'a> Binder<'a> {
         for (name, _) in &mut given {
             *name = port_called(ports, "input", name)?.name.clone();
         }
+        let is_wired = |port: &Port| given.iter().any(|(name, _)| *name == port.name);
+        let needed = ports.iter().filter(|port| port.left_out.is_none() || is_wired(port));
         let check = |port: &Port| {
             let Some(&(_, value)) = given.iter().find(|(name, _)| *name == port.name) else {
                 fail!(InvalidRequest, "the model's input {} is given no tensor", port.spec());
@@ -164,7 +166,7 @@ impl<'a> Binder<'a> {
             refits.extend(self.ensemble.map(|_| refit));
             Ok((port.name.clone(), value))
         };
-        ports.iter().map(check).collect()
+        needed.map(check).collect()
     }
 
     fn refit(&self, value: ValueId, user_has_rows: bool, wanted: &Port) -> Option<Refit> {
@@ -253,7 +255,9 @@ impl<'a> Binder<'a> {
             refits.get(at).into_iter().flatten().fold(port, |port, refit| refit.describe(&port))
         };
         let inputs = self.values[..self.definition.inputs.len()].iter().map(|it| it.port.clone());
-        let (inputs, ports) = (inputs.collect(), named.iter().enumerate().map(output).collect());
+        let (mut inputs, ports) =
+            (Vec::from_iter(inputs), named.iter().enumerate().map(output).collect());
+        self.ensemble.inspect(|config| ports::mark_optional(config, &mut inputs));
         let signature = Arc::new(Signature { inputs, outputs: ports });
         let Self { definition, steps, values, .. } = self;
         let state = StateSettings {

@@ -11,22 +11,24 @@ use pillion_runtime::observe::ModelStatus;
 use pillion_runtime::request::{Request, Shared};
 use pillion_tensor::signature::Signature;
 
+use super::models::Models;
 use super::served::{Body, Served};
 use super::table::{Table, step_hash};
-use crate::running::Configured;
+use crate::configured::Configured;
 
 /// A model that stays loaded while this lives.
 #[derive(Clone, Copy)]
 pub struct Found<'a> {
     pub(super) served: &'a Served,
     pub(super) table: &'a Table,
+    pub(crate) models: &'a Models,
     /// Present if requests go through it.
     configured: Option<&'a Configured>,
 }
 
 impl<'a> Found<'a> {
-    pub(super) fn new(served: &'a Served, table: &'a Table) -> Self {
-        Self { served, table, configured: None }
+    pub(super) fn new(served: &'a Served, table: &'a Table, models: &'a Models) -> Self {
+        Self { served, table, models, configured: None }
     }
 
     /// As Triton's clients and ensembles see it: with the tensors of its [`Metadata`].
@@ -91,18 +93,62 @@ impl<'a> Found<'a> {
         changed.map_or(Ok(()), |(name, _)| Err(other_content(name)))
     }
 
-    fn check_stream(&self, request: &Request) -> Result<()> {
-        let name = &self.served.info().name;
-        if request.ticket.window == 0 {
+    fn check_manner(&self, request: &Request) -> Result<()> {
+        let ModelInfo { name, streams, .. } = self.served.info();
+        if self.served.provided().is_some()
+            && self.configured.is_none()
+            && self.has_sequence_batching()
+        {
+            fail!(
+                InvalidRequest,
+                "model {name:?} keeps sequences by their correlation ids; call it through the gateway"
+            );
+        } else if *streams && request.ticket.window == 0 {
             fail!(InvalidRequest, "model {name:?} gives any number of parts; read it as a stream");
-        } else if request.outputs.iter().any(|asked| asked.place.is_some()) {
+        } else if *streams && request.outputs.iter().any(|asked| asked.place.is_some()) {
             fail!(InvalidRequest, "model {name:?} streams, so its outputs cannot be given places");
         }
         Ok(())
     }
 
+    /// Past its cache. `process` is the one provider that may have the request.
+    pub(crate) fn run(
+        &self,
+        request: Shared,
+        process: Option<u32>,
+        done: &mut Completions,
+    ) -> Option<&'a Arc<PollGroup>> {
+        match &self.served.body {
+            Body::Engine(model) => return Some(model.submit(request, done)),
+            Body::Provided(provided) => {
+                let config = self.served.listing().map(|listing| &listing.config);
+                let stated = config.filter(|it| it.max_batch_size > 0).map(|config| {
+                    || Ok(ports::outputs(config)?.into_iter().map(|it| it.outer).collect())
+                });
+                provided.submit(request, stated, process, done)
+            }
+            Body::Pipeline(pipeline, _) => pipeline.submit(request, done),
+        }
+        self.poll_group()
+    }
+
+    /// Of its providers. `None` if it is not provided.
+    pub(crate) fn processes(&self) -> Option<Vec<u32>> {
+        Some(self.served.provided()?.processes().into_iter().collect())
+    }
+
+    /// Whether it has `sequence_batching`, or any of its steps has.
+    pub(crate) fn reaches_sequences(&self) -> bool {
+        let mut steps = self.served.steps().filter_map(|name| self.step(name));
+        self.has_sequence_batching() || steps.any(|step| step.reaches_sequences())
+    }
+
+    fn has_sequence_batching(&self) -> bool {
+        self.served.listing().is_some_and(|it| it.config.sequences().is_some())
+    }
+
     fn step(&self, name: &str) -> Option<Self> {
-        Some(Self::new(self.table.find(name)?, self.table))
+        Some(Self::new(self.table.find(name)?, self.table, self.models))
     }
 
     /// Where its requests start.
@@ -117,7 +163,7 @@ impl<'a> Found<'a> {
 
 impl Endpoint for Found<'_> {
     fn signature(&self) -> &Arc<Signature> {
-        self.configured.map_or(self.served.signature(), Configured::signature)
+        self.configured.map_or(self.served.signature(), |it| &it.signature)
     }
 
     fn version(&self) -> u64 {
@@ -130,31 +176,19 @@ impl Endpoint for Found<'_> {
     }
 
     fn submit(&self, request: Shared, done: &mut Completions) -> Option<&Arc<PollGroup>> {
-        let request = match self.configured {
-            Some(configured) => configured.translate(request, self.served.signature(), done)?,
-            None => request,
-        };
-        if self.served.info().streams
-            && let Err(error) = self.check_stream(&request)
-        {
+        if let Err(error) = self.check_manner(&request) {
             request.reject(error, done);
             return None;
         }
-        let request = match &self.served.cache {
-            Some(cache) => cache.filter(request, self, done)?,
+        let own = Self { configured: None, ..*self };
+        let request = match self.configured {
+            Some(configured) => configured.take(request, own, done)?,
             None => request,
         };
-        match &self.served.body {
-            Body::Engine(model) => return Some(model.submit(request, done)),
-            Body::Provided(provided) => {
-                let config = self.served.listing().map(|listing| &listing.config);
-                let stated = config.filter(|it| it.max_batch_size > 0).map(|config| {
-                    || Ok(ports::outputs(config)?.into_iter().map(|it| it.outer).collect())
-                });
-                provided.submit(request, stated, done)
-            }
-            Body::Pipeline(pipeline, _) => pipeline.submit(request, done),
-        }
-        self.poll_group()
+        let request = match &self.served.cache {
+            Some(cache) => cache.filter(request, &own, done)?,
+            None => request,
+        };
+        self.run(request, None, done)
     }
 }

@@ -9,7 +9,7 @@ use pillion_config::{Choice, split_version};
 use pillion_protocol::{Result, error, fail};
 use pillion_repository::Metadata;
 use pillion_runtime::endpoint::{Directory, Endpoint};
-use pillion_runtime::observe::{HolderStatus, ModelStatus, Quarantine};
+use pillion_runtime::observe::{HolderStatus, ModelStatus, Quarantine, SequenceMeter};
 use pillion_runtime::quota::Resource;
 
 use super::found::Found;
@@ -30,6 +30,8 @@ pub struct Models {
     pub(crate) table: Arc<RwLock<Table>>,
     pub(crate) holders: Arc<Holders>,
     pub(crate) services: Arc<Services>,
+    /// Counts those that requests name by a correlation id, which only the gateway's do.
+    pub sequences_by_id: Arc<SequenceMeter>,
     pub(crate) tasks: mpsc::Sender<Task>,
 }
 
@@ -74,11 +76,21 @@ impl Models {
         match table.model(name, Some(rights)) {
             Ok(_) if table.is_closed => fail!(Unavailable, "the daemon is stopping"),
             Ok(served) if [0, served.info().fingerprint].contains(&fingerprint) => {
-                self.lend(Found::new(served, &table), action)
+                self.lend(Found::new(served, &table, self), action)
             }
             Err(error) if fingerprint == 0 || table.entry(name).is_some() => Err(error),
             _ => Err(replaced(name)),
         }
+    }
+
+    /// As [`Models::with`], for work that has been allowed and accepted before.
+    pub(crate) fn with_any<T>(
+        &self,
+        name: &str,
+        action: impl FnOnce(Found<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let table = self.table.read();
+        self.lend(Found::new(table.model(name, None)?, &table, self), action)
     }
 
     fn lend<T>(&self, found: Found<'_>, action: impl FnOnce(Found<'_>) -> Result<T>) -> Result<T> {
@@ -162,6 +174,7 @@ impl Models {
         let mut table = self.table.write();
         table.is_closed = true;
         table.served().for_each(|served| table.close_unless_a_step(served));
+        table.served().filter_map(Served::sequences).for_each(|it| it.end_backlog());
     }
 
     /// Why the daemon is not ready, as far as its models go.
@@ -231,8 +244,7 @@ impl Directory for Models {
         model: &str,
         action: &mut dyn FnMut(&dyn Endpoint) -> Result<()>,
     ) -> Result<()> {
-        let table = self.table.read();
-        self.lend(Found::new(table.model(model, None)?, &table), |it| action(&it))
+        self.with_any(model, |it| action(&it))
     }
 }
 
@@ -242,7 +254,6 @@ impl Directory for AsConfigured {
         model: &str,
         action: &mut dyn FnMut(&dyn Endpoint) -> Result<()>,
     ) -> Result<()> {
-        let table = self.0.table.read();
-        self.0.lend(Found::new(table.model(model, None)?, &table), |it| action(&it.as_configured()))
+        self.0.with_any(model, |it| action(&it.as_configured()))
     }
 }

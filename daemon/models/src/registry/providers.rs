@@ -9,6 +9,7 @@ use pillion_access::Credentials;
 use pillion_config::{Config, START_TIMEOUT};
 use pillion_protocol::device::Address;
 use pillion_protocol::{Result, error, fail};
+use pillion_repository::ports;
 use pillion_runtime::alarm;
 use pillion_runtime::provider::{Loss, OnLoss, Provided, Terms};
 use pillion_runtime::quota::{Account, Resource};
@@ -33,13 +34,17 @@ impl Models {
     /// Gives the provider's end of its channel. This may load a GPU's driver.
     pub fn provide(
         &self,
-        offer: Offer,
+        mut offer: Offer,
         provider: &Credentials,
         account: &Arc<Account>,
     ) -> Result<OwnedFd> {
         let gpu = offer.device.as_ref().map(gpus::find).transpose()?;
-        let (name, uid, devices) = (&offer.name, provider.uid, &self.services.devices);
         let mut table = self.table.write();
+        if let Some(hosted) = table.by_name.get(&offer.name).and_then(|it| it.hosted.as_ref()) {
+            let signature = Arc::make_mut(&mut offer.terms.signature);
+            ports::mark_optional(&hosted.listing.config, &mut signature.inputs);
+        }
+        let (name, uid, devices) = (&offer.name, provider.uid, &self.services.devices);
         table.check_room(name)?;
         if table.is_closed {
             fail!(Unavailable, "the daemon is stopping");
@@ -70,6 +75,7 @@ impl Models {
         drop((table, replaced));
         tracing::info!(model = name, pid = provider.pid, "a provider has joined");
         waiters.into_iter().for_each(|waiter| waiter(Ok(&info)));
+        alarm::deliver_elsewhere(|done| self.admit_sequences(name, done));
         self.send(Task::Review).map(|()| socket)
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pillion_config::Settings;
 use pillion_protocol::{Result, error};
+use pillion_runtime::completions::Completions;
 use pillion_runtime::endpoint::Endpoint;
 use pillion_runtime::observe::SequenceMeter;
 use pillion_runtime::quota::Account;
@@ -40,6 +41,16 @@ impl<'a> Found<'a> {
 }
 
 impl Models {
+    /// For a model of Triton's that has a free slot, or a new instance.
+    pub(crate) fn admit_sequences(&self, name: &str, done: &mut Completions) {
+        let table = self.table.read();
+        if let Some((served, sequences)) =
+            table.find(name).and_then(|it| Some((it, it.sequences()?)))
+        {
+            sequences.admit(Found::new(served, &table, self), done);
+        }
+    }
+
     /// `client` counts the sequences of whoever starts this one.
     pub fn sequence_setup(
         &self,

@@ -14,7 +14,8 @@ use pillion_runtime::pipeline::{Interface, Pipeline};
 use pillion_runtime::provider::Provided;
 use pillion_tensor::signature::Signature;
 
-use crate::running::{Configured, Model};
+use crate::configured::{Configured, Sequences};
+use crate::running::Model;
 
 pub struct Served {
     pub body: Body,
@@ -56,8 +57,19 @@ impl Served {
     }
 
     pub fn set_listing(&mut self, listing: Option<Arc<Listing>>) {
-        (self.listing, self.metadata, self.configured) =
-            (listing, OnceLock::new(), OnceLock::new());
+        if self.listing != listing {
+            (self.metadata, self.configured) = Default::default();
+        }
+        self.listing = listing;
+    }
+
+    /// Keeps the sequences of the same model, as it was before a sleep or the end of its check.
+    pub fn follow(&mut self, earlier: &Self) {
+        let is_the_same = self.info().fingerprint == earlier.info().fingerprint
+            && (&self.listing, &self.info().inputs) == (&earlier.listing, &earlier.info().inputs);
+        if is_the_same && self.engine().is_some() {
+            self.configured = earlier.configured.clone();
+        }
     }
 
     pub fn metadata(&self) -> &Arc<Metadata> {
@@ -72,6 +84,11 @@ impl Served {
     pub fn configured(&self) -> Option<&Configured> {
         let new = || Configured::new(self.metadata(), self.signature(), &self.devices);
         self.configured.get_or_init(new).as_ref()
+    }
+
+    /// Those that requests name by a correlation id.
+    pub fn sequences(&self) -> Option<&Arc<Sequences>> {
+        self.configured.get()?.as_ref()?.sequences()
     }
 
     pub fn engine(&self) -> Option<&Model> {
@@ -100,7 +117,7 @@ impl Served {
     }
 
     pub fn configured_interface(&self) -> Interface {
-        let signature = self.configured().map_or(self.signature(), Configured::signature);
+        let signature = self.configured().map_or(self.signature(), |it| &it.signature);
         let has_rows = self.metadata().batches_in_triton;
         Interface { has_rows, ..Interface::of(signature, self.info().streams) }
     }

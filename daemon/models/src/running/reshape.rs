@@ -1,7 +1,8 @@
 //! Shows a model to its callers with the shapes that its repository's `reshape` hides.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use pillion_memory::Span;
 use pillion_protocol::{Error, Result, fail};
 use pillion_repository::ports::{self, Stated};
@@ -28,6 +29,8 @@ pub struct Reshaping {
 struct Relay {
     reshaping: Arc<Reshaping>,
     request: Shared,
+    /// What a sequence has given to cancel the model's request with.
+    control: Mutex<Option<Weak<dyn Control>>>,
 }
 
 impl Reshaping {
@@ -55,7 +58,7 @@ impl Reshaping {
                     .position(|it| it.outer.name == port.name)
                     .map(|at| stated.swap_remove(at));
                 let shape = own.as_ref().map_or(port, |it| &it.outer).shape.clone();
-                (Port { dtype: port.dtype, shape, ..Port::named(&port.name) }, own)
+                (Port { shape, ..port.passed_on() }, own)
             };
             ports.iter().map(pair).unzip()
         };
@@ -73,7 +76,7 @@ impl Reshaping {
         model: &Arc<Signature>,
         done: &mut Completions,
     ) -> Option<Shared> {
-        let relay = Arc::new(Relay { reshaping: self.clone(), request });
+        let relay = Arc::new(Relay { reshaping: self.clone(), request, control: Mutex::default() });
         relay.request.set_control(Arc::<Relay>::downgrade(&relay), done);
         let inner = relay.inner_request(model).map_err(|error| relay.request.fail(error));
         relay.release(done);
@@ -83,7 +86,9 @@ impl Reshaping {
 
 /// Each free axis keeps its length.
 fn reshape(layout: &Layout, from: &Port, to: &Port) -> Result<Layout> {
-    if !from.accepts(layout) {
+    if layout.is_absent() {
+        return Ok(layout.clone());
+    } else if !from.accepts(layout) {
         fail!(ModelError, "config.pbtxt reshapes {}, but the tensor is {layout}", from.spec());
     }
     let axes = from.shape.iter().flatten().zip(&layout.shape);
@@ -97,7 +102,8 @@ fn reshape(layout: &Layout, from: &Port, to: &Port) -> Result<Layout> {
 
 impl Relay {
     fn inner_request(self: &Arc<Self>, model: &Arc<Signature>) -> Result<Shared> {
-        let (Self { reshaping, request }, mut builder) = (&**self, RequestBuilder::derived(model));
+        let (Self { reshaping, request, .. }, mut builder) =
+            (&**self, RequestBuilder::derived(model));
         for ((port, stated), Tensor { layout, data }) in
             model.inputs.iter().zip(&reshaping.inputs).zip(&request.inputs)
         {
@@ -144,6 +150,10 @@ impl ResponseSink for Relay {
         Ok((self.request.place(Room { layout, ..room })?.data, Home::Given))
     }
 
+    fn set_control(&self, _: Ticket, control: Weak<dyn Control>, _: &mut Completions) {
+        *self.control.lock() = Some(control);
+    }
+
     fn answer(
         &self,
         _: Ticket,
@@ -161,7 +171,9 @@ impl ResponseSink for Relay {
 }
 
 impl Control for Relay {
-    fn cancel(self: Arc<Self>, _: &Error, done: &mut Completions) {
+    fn cancel(self: Arc<Self>, reason: &Error, done: &mut Completions) {
+        let control = self.control.lock().as_ref().and_then(Weak::upgrade);
+        control.into_iter().for_each(|control| control.cancel(reason, done));
         let connection = self.request.urgency.owner.connection();
         self.reshaping.devices.cancel(connection, RequestKey::new(&*self, None), done);
         self.release(done);

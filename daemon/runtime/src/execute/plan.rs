@@ -155,6 +155,7 @@ impl Plan {
 
 /// Only what the port leaves open, so that the class of a model with dozens of states stays short.
 fn add_layout(class: &mut Class, port: &Port, layout: &Layout) {
+    class.extend(port.left_out.as_ref().map(|_| usize::from(layout.is_absent())));
     class.extend(port.dtype.is_none().then_some(layout.dtype as usize));
     class.extend(port.shape.is_none().then_some(layout.shape.len()));
     for (axis, &length) in layout.shape.iter().enumerate() {

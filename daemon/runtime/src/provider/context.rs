@@ -16,18 +16,20 @@ const PARAMETER_BYTES: usize = limits::FRAME_BYTES / 4;
 
 pub(super) struct ProviderContext {
     pool: Arc<ProviderPool>,
+    /// Present if only this one's provider will do.
+    process: Option<u32>,
     /// Ours from a job's first input until its outputs have been copied.
     provider: Option<Arc<Provider>>,
     fault: Fault,
 }
 
 impl ProviderContext {
-    pub fn new(pool: &Arc<ProviderPool>) -> Self {
-        Self { pool: pool.clone(), provider: None, fault: Fault::Rows }
+    pub fn new(pool: &Arc<ProviderPool>, process: Option<u32>) -> Self {
+        Self { pool: pool.clone(), process, provider: None, fault: Fault::Rows }
     }
 
     fn provider(&mut self) -> Result<&Provider> {
-        let provider = self.provider.take().map_or_else(|| self.pool.acquire(), Ok);
+        let provider = self.provider.take().map_or_else(|| self.pool.acquire(self.process), Ok);
         Ok(self.provider.insert(provider.inspect_err(|_| self.fault = Fault::Engine)?))
     }
 }

@@ -7,6 +7,7 @@ mod pool;
 mod streams;
 mod terms;
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,18 +62,22 @@ impl Provided {
             .map(|()| socket)
     }
 
-    /// `stated` gives the outputs of a model whose configuration says that it has rows.
+    /// `stated` gives the outputs of a model whose configuration says that it has rows. With
+    /// a `process`, no other may have the request.
     pub fn submit(
         &self,
         request: Shared,
         stated: Option<impl FnOnce() -> Result<Vec<Port>>>,
+        process: Option<u32>,
         done: &mut Completions,
     ) {
         request.count_in(&self.pool.meter);
         let takes_rows = self.terms.settings.max_batch.is_some() || stated.is_some();
         if self.terms.streams {
-            streams::open(&request, done);
+            streams::open(&request, process, done);
             self.pool.assign(request, done);
+        } else if let Some(process) = process {
+            self.pool.submit_to(process, request, ProviderContext::new, done);
         } else if takes_rows && no_rows::is_empty(&request) {
             let stated = stated.map_or(Ok(Vec::new()), |stated| stated());
             stated
@@ -92,6 +97,11 @@ impl Provided {
         self.pool.providers().len()
     }
 
+    /// Each process that offers it.
+    pub fn processes(&self) -> BTreeSet<u32> {
+        self.pool.providers().iter().map(|it| it.channel.pid).collect()
+    }
+
     /// For how long it has had no provider. `None` while it has one.
     pub fn empty_for(&self) -> Option<Duration> {
         self.pool.empty_for()
@@ -99,7 +109,7 @@ impl Provided {
 
     pub fn counts(&self) -> Counts {
         let providers = self.pool.providers();
-        let queues = providers.iter().flat_map(|provider| &provider.streams).map(|it| &it.queue);
+        let queues = providers.iter().filter_map(|provider| provider.queue());
         let queued = queues.chain([&self.pool.queue]).map(|queue| queue.queued()).sum();
         Counts { queued, ..self.pool.meter.counts() }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -12,13 +12,14 @@ use pillion_protocol::{Error, ModelInfo, Result, error, fail};
 use pillion_scheduler::Split;
 
 use super::channel::{Channel, Loss};
-use super::streams::StreamQueue;
+use super::streams::{self, StreamQueue};
 use super::terms::Terms;
 use crate::alarm;
 use crate::completions::Completions;
 use crate::execute::{Devices, EventSource, Label, Plan, ProviderQueue};
 use crate::observe::Meter;
 use crate::request::Shared;
+use crate::sequence::lost;
 
 const PROVIDERS: usize = 256;
 
@@ -53,6 +54,8 @@ struct State {
 pub(super) struct Provider {
     pub channel: Arc<Channel>,
     pub streams: Option<Arc<StreamQueue>>,
+    /// For the batches that no other may run. The first of their requests makes it.
+    own_queue: OnceLock<ProviderQueue>,
     pool: Weak<ProviderPool>,
     this: Weak<Self>,
 }
@@ -110,15 +113,19 @@ impl ProviderPool {
     pub fn add<C: Context + Send + 'static>(
         self: &Arc<Self>,
         channel: Channel,
-        new_context: fn(&Arc<Self>) -> C,
+        new_context: fn(&Arc<Self>, Option<u32>) -> C,
         done: &mut Completions,
     ) -> Result<()> {
-        let own_queue = || ProviderQueue::new(&self.plan, &self.label, &self.meter, &self.devices);
         let (pool, channel) = (Arc::downgrade(self), Arc::new(channel));
-        let streams = self.streams.then(own_queue).transpose()?;
+        let streams = self.streams.then(|| self.new_queue()).transpose()?;
         let streams = streams.map(|queue| StreamQueue::new(queue, &channel));
-        let provider =
-            Arc::new_cyclic(|this| Provider { channel, streams, pool, this: this.clone() });
+        let provider = Arc::new_cyclic(|this| Provider {
+            channel,
+            streams,
+            own_queue: OnceLock::new(),
+            pool,
+            this: this.clone(),
+        });
         let mut state = self.state.lock();
         if state.providers.len() >= PROVIDERS {
             fail!(
@@ -136,7 +143,7 @@ impl ProviderPool {
                 unstarted.into_iter().for_each(|request| pool.assign(request, done));
             })?,
             None => {
-                self.queue.add_thread(move || Box::new(new_context(&pool)))?;
+                self.queue.add_thread(move || Box::new(new_context(&pool, None)))?;
                 state.free.push(own);
             }
         }
@@ -172,6 +179,7 @@ impl ProviderPool {
             }
             None => self.queue.remove_thread(),
         }
+        provider.own_queue.get().inspect(|queue| queue.close());
         let (model, pid) = (&self.label.name, provider.channel.pid);
         match &loss {
             Loss::Withdrew => tracing::info!(model, pid, "a provider has stopped"),
@@ -185,11 +193,14 @@ impl ProviderPool {
     }
 
     /// Waits for a free provider of batches, until the model is taken away.
-    pub fn acquire(&self) -> Result<Arc<Provider>> {
+    pub fn acquire(&self, process: Option<u32>) -> Result<Arc<Provider>> {
         let mut state = self.state.lock();
+        let will_do = |it: &Arc<Provider>| process.is_none_or(|pid| pid == it.channel.pid);
         loop {
-            if let Some(provider) = state.free.pop() {
-                return Ok(provider);
+            if let Some(at) = state.free.iter().rposition(will_do) {
+                return Ok(state.free.remove(at));
+            } else if process.is_some() && !state.providers.iter().any(will_do) {
+                return Err(process_has_gone());
             } else if state.is_shut_down && state.providers.is_empty() {
                 return Err(self.no_provider());
             }
@@ -200,15 +211,47 @@ impl ProviderPool {
     pub fn release(&self, provider: Arc<Provider>) {
         let mut state = self.state.lock();
         if state.providers.iter().any(|other| Arc::ptr_eq(other, &provider)) {
+            match provider.own_queue.get() {
+                Some(_) => _ = self.changed.notify_all(),
+                None => _ = self.changed.notify_one(),
+            }
             state.free.push(provider);
-            self.changed.notify_one();
+        }
+    }
+
+    /// For a request that only this process may run, in batches with others of its own.
+    pub fn submit_to<C: Context + Send + 'static>(
+        self: &Arc<Self>,
+        process: u32,
+        request: Shared,
+        new_context: fn(&Arc<Self>, Option<u32>) -> C,
+        done: &mut Completions,
+    ) {
+        // Under the lock, no queue is made after its provider's have been closed.
+        let state = self.state.lock();
+        let provider = state.providers.iter().find(|it| it.channel.pid == process);
+        let queue = provider.filter(|_| !state.is_shut_down).ok_or_else(process_has_gone).and_then(
+            |provider| {
+                if let Some(queue) = provider.own_queue.get() {
+                    return Ok(queue);
+                }
+                let (queue, pool) = (self.new_queue()?, self.clone());
+                queue.add_thread(move || Box::new(new_context(&pool, Some(process))))?;
+                Ok(provider.own_queue.get_or_init(|| queue))
+            },
+        );
+        match queue {
+            Ok(queue) => queue.submit(request, done),
+            Err(error) => request.reject(error, done),
         }
     }
 
     /// Gives a stream that has not started to the provider that has the fewest.
     pub fn assign(&self, request: Shared, done: &mut Completions) {
         let state = self.state.lock();
-        let all = state.providers.iter();
+        let process = streams::process_of(&request);
+        let all =
+            state.providers.iter().filter(|it| process.is_none_or(|pid| pid == it.channel.pid));
         let all = all.filter_map(|it| Some((it.channel.pid, it.streams.as_ref()?)));
         // One process may offer it many times over.
         let mut by_process = BTreeMap::<u32, usize>::new();
@@ -216,6 +259,7 @@ impl ProviderPool {
         match all.min_by_key(|(pid, streams)| (streams.len(), by_process[pid])) {
             _ if state.is_shut_down => request.reject(self.no_provider(), done),
             Some((_, streams)) => streams.add(request, done),
+            None if process.is_some() => request.reject(process_has_gone(), done),
             None => self.queue.submit_again(request, done),
         }
     }
@@ -243,13 +287,28 @@ impl ProviderPool {
         let unloaded = error!(NotFound, "model {:?} has been unloaded", self.label.name);
         for streams in providers.iter().flat_map(|provider| &provider.streams) {
             streams.fail_all(&unloaded, done);
-            streams.queue.close();
         }
+        providers.iter().filter_map(|provider| provider.queue()).for_each(ProviderQueue::close);
+    }
+
+    fn new_queue(&self) -> Result<ProviderQueue> {
+        ProviderQueue::new(&self.plan, &self.label, &self.meter, &self.devices)
     }
 
     fn no_provider(&self) -> Error {
         error!(Unavailable, "no process provides {:?} any more", self.label.name)
     }
+}
+
+impl Provider {
+    /// Of the work that is for it alone.
+    pub fn queue(&self) -> Option<&ProviderQueue> {
+        self.streams.as_ref().map(|streams| &streams.queue).or(self.own_queue.get())
+    }
+}
+
+fn process_has_gone() -> Error {
+    lost(format_args!("the process that had it has ended"))
 }
 
 impl EventSource for Provider {

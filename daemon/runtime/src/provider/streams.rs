@@ -19,6 +19,8 @@ use crate::request::{Control, Shared};
 /// It lives until its request is answered, and its generator with it.
 struct Stream {
     id: u64,
+    /// Present if only this one's providers may have it.
+    process: Option<u32>,
     state: Mutex<State>,
     _alarm: Option<Alarm>,
 }
@@ -47,7 +49,7 @@ struct StreamWorker<F> {
 }
 
 /// Makes `request` a stream, which has no provider yet.
-pub(super) fn open(request: &Shared, done: &mut Completions) {
+pub(super) fn open(request: &Shared, process: Option<u32>, done: &mut Completions) {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     let state = State {
         provider: Weak::new(),
@@ -59,11 +61,16 @@ pub(super) fn open(request: &Shared, done: &mut Completions) {
     };
     let stream = Arc::new_cyclic(|this: &Weak<Stream>| Stream {
         id: NEXT_ID.fetch_add(1, Relaxed),
+        process,
         state: Mutex::new(state),
         _alarm: request.set_alarm(this.clone()),
     });
     request.set_control(Arc::<Stream>::downgrade(&stream), done);
     request.set_note(stream);
+}
+
+pub(super) fn process_of(request: &Shared) -> Option<u32> {
+    request.note::<Stream>()?.process
 }
 
 impl Stream {

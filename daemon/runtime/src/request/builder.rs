@@ -74,6 +74,11 @@ impl<'a> RequestBuilder<'a> {
     pub fn input(&mut self, name: &str, layout: Layout, data: Data<'_>) -> Result<()> {
         let ports = &self.signature.inputs;
         let index = find_port(ports, "input", name, self.inputs.len())?;
+        // It has been left out of the request that this one is made for.
+        if layout.is_absent() && (ports[index].left_out.is_some() || !ports[index].accepts(&layout))
+        {
+            return Ok(());
+        }
         if self.places[index].replace(self.inputs.len() as u16).is_some() {
             fail!(InvalidRequest, "input {name:?} is given twice");
         }
@@ -103,13 +108,16 @@ impl<'a> RequestBuilder<'a> {
 
     /// After success, `sink` is owed an answer, and then the request goes to any `pool`.
     pub fn finish(
-        self,
+        mut self,
         sink: &Arc<impl ResponseSink + 'static>,
         ticket: Ticket,
         urgency: Urgency,
         inline_limit: usize,
         pool: Option<&Arc<RequestPool>>,
     ) -> Result<Shared> {
+        if self.inputs.len() < self.places.len() {
+            self.fill_in()?;
+        }
         let Self {
             signature,
             spare,
@@ -121,9 +129,6 @@ impl<'a> RequestBuilder<'a> {
             private_bytes,
             ..
         } = self;
-        if let Some(missing) = places.iter().position(Option::is_none) {
-            fail!(InvalidRequest, "input {} is missing", signature.inputs[missing].spec());
-        }
         put_in_order(&mut inputs, |index| places[index].unwrap_or_default().into());
         let checked = Checked::unless_on_a_gpu(signature, &inputs)?;
         check_overlap(signature, &inputs, &outputs)?;
@@ -146,6 +151,23 @@ impl<'a> RequestBuilder<'a> {
         request.parameters = parameters;
         request.begin(Ticket { private_bytes, ..ticket }, urgency, pool)?;
         Ok(Shared(owner))
+    }
+
+    /// Adds the inputs that were left out, if they may be.
+    #[cold]
+    fn fill_in(&mut self) -> Result<()> {
+        let rows = self.inputs.first().and_then(|input| input.layout.rows()).unwrap_or(1);
+        for (port, place) in self.signature.inputs.iter().zip(&mut self.places) {
+            match (&port.left_out, &place) {
+                (_, Some(_)) => {}
+                (None, _) => fail!(InvalidRequest, "input {} is missing", port.spec()),
+                (Some(left_out), _) => {
+                    *place = Some(self.inputs.len() as u16);
+                    self.inputs.push(left_out.tensor(port.dtype, rows)?);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn admit(&mut self, index: usize, mut layout: Layout, data: Data<'_>) -> Result<Tensor> {

@@ -231,6 +231,10 @@ impl Request {
         inputs.chain(places).all(Span::is_intact).then_some(()).ok_or_else(checks::shrunk)
     }
 
+    pub fn failure(&self) -> Option<Error> {
+        self.state.lock().failure.clone()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.state.lock().failure.is_some()
     }

@@ -61,6 +61,10 @@ struct Progress {
     live: Result<Live>,
     /// One of its requests has the turn.
     is_busy: bool,
+    /// None has yet been let take the turn.
+    is_held: bool,
+    /// See [`Sequence::start_detached`].
+    is_detached: bool,
     /// The requests in flight of its owner bound them.
     waiting: VecDeque<Arc<Step>>,
 }
@@ -74,6 +78,8 @@ struct Live {
     last_active: Instant,
     idle_alarm: Option<Alarm>,
     open: OpenSequence,
+    /// Of one that no connection keeps.
+    itself: Option<Arc<Sequence>>,
 }
 
 impl Sequence {
@@ -82,18 +88,58 @@ impl Sequence {
         setup: Setup,
         initial: impl IntoIterator<Item = Result<Initial<'a>>>,
     ) -> Result<Arc<Self>> {
+        Self::new(setup, initial, false)
+    }
+
+    fn new<'a>(
+        setup: Setup,
+        initial: impl IntoIterator<Item = Result<Initial<'a>>>,
+        is_detached: bool,
+    ) -> Result<Arc<Self>> {
         let Setup { map, account, meters, .. } = &setup;
         let (claim, mut state) = (account.claim(Resource::HeldBytes, OWN_BYTES)?, State::new(map));
         initial.into_iter().try_for_each(|value| state.set_first(map, value?, account))?;
         let mut open = OpenSequence::new(meters.clone());
         open.set_bytes(state.bytes());
         let (last_active, (undoable, last_kept, idle_alarm)) = (Instant::now(), Default::default());
-        let live = Ok(Live { state, undoable, last_kept, last_active, idle_alarm, open });
-        let progress = Mutex::new(Progress { live, is_busy: false, waiting: VecDeque::new() });
+        let live =
+            Ok(Live { state, undoable, last_kept, last_active, idle_alarm, open, itself: None });
+        let progress = Mutex::new(Progress {
+            live,
+            is_busy: is_detached,
+            is_held: is_detached,
+            is_detached,
+            waiting: VecDeque::new(),
+        });
         let sequence =
             Arc::new_cyclic(|this| Self { this: this.clone(), setup, progress, _claim: claim });
+        if is_detached && let Ok(live) = &mut sequence.progress.lock().live {
+            live.itself = Some(sequence.clone());
+        }
         sequence.end_if_idle();
         Ok(sequence)
+    }
+
+    /// One that requests name by an id, on any connection. It keeps itself until it ends or is let go,
+    /// and its requests wait for [`Sequence::resume`]. Its caller cannot undo a request, so it ends
+    /// when one is cancelled, times out or is lost.
+    pub fn start_detached<'a>(
+        setup: Setup,
+        initial: impl IntoIterator<Item = Result<Initial<'a>>>,
+    ) -> Result<Arc<Self>> {
+        Self::new(setup, initial, true)
+    }
+
+    /// Does nothing unless its requests wait for this.
+    pub fn resume(&self, done: &mut Completions) {
+        if std::mem::take(&mut self.progress.lock().is_held) {
+            self.pass_turn().into_iter().for_each(|first| done.push(first));
+        }
+    }
+
+    /// From now on only its requests keep it.
+    pub fn let_go(&self) {
+        self.progress.lock().live.iter_mut().for_each(|live| live.itself = None);
     }
 
     pub fn model(&self) -> &str {
@@ -188,6 +234,15 @@ impl Sequence {
         let this = self.this.clone();
         let look = move |_: &mut _| this.upgrade().iter().for_each(|it| it.end_if_idle());
         live.idle_alarm = Some(Alarm::at(due, look));
+    }
+
+    fn note_failure(&self, error: &Error, done: &mut Completions) {
+        let is_the_models =
+            matches!(error.kind(), ErrorKind::ModelError | ErrorKind::InvalidRequest);
+        if !is_the_models && self.progress.lock().is_detached {
+            self.end(lost(format_args!("one of its requests failed ({})", error.message())));
+            self.resume(done);
+        }
     }
 
     /// The request that had the turn is over. Gives the next.

@@ -98,7 +98,7 @@ impl Step {
         if model.fingerprint() != setup.fingerprint {
             return Err(sequence.lose_model("has been replaced"));
         }
-        builder.parameters = request.parameters.clone();
+        builder.parameters = model.parameters(request.parameters.clone());
         for (port, input) in map.signature.inputs.iter().zip(&request.inputs) {
             builder.tensor(&port.name, input.clone())?;
         }
@@ -114,7 +114,8 @@ impl Step {
             builder.tensor(&pair.input.name, state)?;
         }
         drop(progress);
-        let ticket = Ticket { is_pinned: true, ..request.ticket.derive(0) };
+        let ticket =
+            Ticket { is_pinned: true, window: request.ticket.window, ..request.ticket.derive(0) };
         builder.finish(self, ticket, Urgency { arrived, stream: None, ..request.urgency }, 0, None)
     }
 
@@ -122,7 +123,12 @@ impl Step {
     fn keep(&self, mut answer: Answer<'_>, receipt: &Receipt) -> Result<()> {
         let Self { sequence, request, .. } = self;
         let outputs: Few<_> = answer.take_tensors().take(request.outputs.len()).collect();
-        request.fill(&outputs, answer.stats, receipt.own_compute_us, answer.steps.to_vec());
+        match answer.is_end {
+            true => request.end_stream(),
+            false => {
+                request.fill(&outputs, answer.stats, receipt.own_compute_us, answer.steps.to_vec())
+            }
+        }
         request.check_intact()?;
         let mut progress = sequence.progress.lock();
         let live = progress.live.as_mut().map_err(|reason| reason.clone())?;
@@ -181,6 +187,15 @@ impl ResponseSink for Step {
         *self.control.lock() = Some(control);
     }
 
+    /// Only a model with no state streams.
+    fn take_part(&self, _: Ticket, mut part: Answer<'_>, done: &mut Completions) {
+        let outputs: Few<_> = part.take_tensors().collect();
+        self.request.fill(&outputs, part.stats, part.stats.compute_us, part.steps.to_vec());
+        if !self.request.has_failed() {
+            self.request.send_part(done);
+        }
+    }
+
     fn answer(
         &self,
         _: Ticket,
@@ -194,6 +209,7 @@ impl ResponseSink for Step {
 
     fn release(self: Arc<Self>, done: &mut Completions) {
         let Some(Self { sequence, request, has_turn, .. }) = Arc::into_inner(self) else { return };
+        request.failure().inspect(|error| sequence.note_failure(error, done));
         let next = has_turn.into_inner().then(|| sequence.pass_turn()).flatten();
         request.finish(done);
         next.into_iter().for_each(|next| done.push(next));
@@ -201,6 +217,12 @@ impl ResponseSink for Step {
 }
 
 impl Control for Step {
+    fn credit(self: Arc<Self>, parts: usize, done: &mut Completions) {
+        let control = self.control.lock().as_ref().and_then(Weak::upgrade);
+        control.into_iter().for_each(|control| control.credit(parts, done));
+        self.release(done);
+    }
+
     fn cancel(self: Arc<Self>, reason: &Error, done: &mut Completions) {
         let mut progress = self.sequence.progress.lock();
         if !self.is_kept.load(Relaxed) {
