@@ -10,7 +10,8 @@ bench: bench-build
 	$(BASELINE_BUILD:%=PILLION_BASELINE=$(CURDIR)/%) PILLION=$(VENV)/bin/pillion \
 		.venv/bin/python tests/bench/report/run.py $(CASES)
 
-bench-build: bench-inputs setup bench-clients $(BASELINE_BUILD:%=%/noop-rust)
+bench-build: bench-inputs setup $(if $(filter clients,$(CASES)),bench-clients) \
+		$(BASELINE_BUILD:%=%/noop-rust)
 	cargo build --locked --release -p pillion-bench
 
 bench-inputs: .cache/fixtures/.made .cache/resnet/.made .cache/vad/.installed .cache/speech/.fetched \
