@@ -40,6 +40,8 @@ pub struct Settings {
     pub pad: Option<Pad>,
     #[serde(deserialize_with = "preprocess::checked")]
     pub preprocess: Option<Preprocess>,
+    /// The initializers that a request may override, as the graph lists them among its inputs too.
+    pub optional_inputs: Vec<String>,
     /// Whether ONNX Runtime keeps the memory of its largest run for the next.
     pub keep_memory: bool,
     pub onnxruntime: SessionOptions,
@@ -96,6 +98,7 @@ impl Default for Settings {
             threads: None,
             pad: None,
             preprocess: None,
+            optional_inputs: Vec::new(),
             keep_memory: true,
             onnxruntime: SessionOptions::default(),
             precision: None,

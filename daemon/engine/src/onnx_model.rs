@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use pillion_onnx::frames::{self, FrameSteps};
 use pillion_onnx::proto::Node;
-use pillion_onnx::{Facts, convolutions, cut, first_axis, rewrite};
+use pillion_onnx::{Edits, Facts, convolutions, cut, first_axis, rewrite};
 use pillion_protocol::{Result, fail};
 use pillion_tensor::signature::Signature;
 
@@ -19,8 +18,8 @@ const CONTROL_FLOW: [&str; 3] = ["If", "Loop", "Scan"];
 pub struct OnnxModel {
     pub file: ModelFile,
     pub facts: Facts,
-    /// What `file.bytes` has in front of the graph in `file.file`.
-    steps: Option<FrameSteps>,
+    /// What makes `file.bytes` of the graph in `file.file`.
+    edits: Option<Edits>,
     /// Present if `file.bytes` and `facts` are those of a variant, which answers as its original.
     original: Option<Original>,
 }
@@ -35,7 +34,7 @@ struct Original {
 impl OnnxModel {
     pub fn new(file: ModelFile) -> Result<Arc<Self>> {
         let facts = pillion_onnx::read(file.bytes.clone())?;
-        let model = Self { facts, file, steps: None, original: None };
+        let model = Self { facts, file, edits: None, original: None };
         model.external_files().try_for_each(|file| file.map(drop))?;
         Ok(Arc::new(model))
     }
@@ -76,14 +75,14 @@ impl OnnxModel {
     }
 
     /// Unlike a variant, this is another model, with a signature and a digest of its own.
-    pub fn with_steps(&self, steps: FrameSteps) -> Result<Arc<Self>> {
-        let model = self.rewritten(|facts| frames::prepend(facts, &steps))?;
-        Ok(Arc::new(Self { steps: Some(steps), ..model }))
+    pub fn with_edits(&self, edits: Edits) -> Result<Arc<Self>> {
+        let model = self.rewritten(|facts| edits.apply(facts))?;
+        Ok(Arc::new(Self { edits: Some(edits), ..model }))
     }
 
-    /// What [`OnnxModel::with_steps`] has put in front of its file's graph.
-    pub fn steps(&self) -> Option<&FrameSteps> {
-        self.steps.as_ref()
+    /// What [`OnnxModel::with_edits`] has done to its file's graph.
+    pub fn edits(&self) -> Option<&Edits> {
+        self.edits.as_ref()
     }
 
     /// What its original declares, if this is a variant.
@@ -121,7 +120,7 @@ impl OnnxModel {
         Ok(Self {
             facts: pillion_onnx::read(bytes.clone())?,
             file: ModelFile { bytes, ..self.file.clone() },
-            steps: self.steps.clone(),
+            edits: self.edits.clone(),
             original: None,
         })
     }

@@ -10,7 +10,7 @@ use pillion_tensor::signature::{Axis, Port, Signature};
 use crate::graph::Graph;
 use crate::scalars::Readers;
 use crate::weights::{self, ExternalData};
-use crate::{private_tensors, proto, wire};
+use crate::{optional, private_tensors, proto, wire};
 
 pub struct Facts {
     pub signature: Signature,
@@ -56,6 +56,7 @@ pub fn read(bytes: Bytes) -> Result<Facts> {
     for port in signature.inputs.iter_mut().filter(|port| port.shape.as_deref() == Some(&[])) {
         port.may_have_an_axis = readers.only_decides(&port.name);
     }
+    optional::mark(&graph, &mut signature)?;
     Ok(Facts {
         signature,
         passed_through,

@@ -6,6 +6,7 @@
 mod compose;
 pub mod convolutions;
 pub mod cut;
+mod edits;
 mod facts;
 pub mod first_axis;
 pub mod frames;
@@ -14,6 +15,7 @@ pub mod integers;
 pub mod labels;
 pub mod mask;
 mod operators;
+mod optional;
 mod private_tensors;
 pub mod proto;
 pub mod rewrite;
@@ -24,6 +26,7 @@ mod values;
 mod weights;
 mod wire;
 
+pub use self::edits::Edits;
 pub use self::facts::{Facts, read};
 pub use self::operators::{is_among, is_random};
 pub use self::proto::{code_of, dtype_of};

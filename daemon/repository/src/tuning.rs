@@ -5,7 +5,7 @@ use toml::{Table, Value};
 
 use super::listing::Listing;
 use super::platform::Platform;
-use super::sequences;
+use super::{ports, sequences};
 use crate::proto::instance_group::Kind;
 use crate::proto::{ModelConfig, Plugin};
 
@@ -31,6 +31,13 @@ pub(super) fn settings(listing: &mut Listing, platform: Platform) -> Table {
         return table;
     }
     table.extend(sequences::native_state(&config).map(|pairs| ("state".into(), pairs.into())));
+    match Vec::from_iter(ports::optional(&config)) {
+        none if none.is_empty() => {}
+        _ if platform == Platform::Identity => {
+            listing.refuse("the identity backend needs every input; remove `optional`")
+        }
+        names => _ = table.insert("optional_inputs".into(), names.into()),
+    }
     let is_on_cpu =
         config.instance_group.iter().map(|it| it.kind() == Kind::Cpu).reduce(|a, b| a && b);
     if is_on_cpu == Some(true) && platform == Platform::Engine {

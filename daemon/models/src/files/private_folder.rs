@@ -44,10 +44,10 @@ impl PrivateFolder {
         for (relative, opened) in model.facts.external.files.keys().zip(model.external_files()) {
             self.add(relative, opened?.1)?;
         }
-        let Some(steps) = model.steps() else { return self.add_model(&model.file) };
-        // The sandbox load expects the file's own graph, and puts the steps in front of it.
+        let Some(edits) = model.edits() else { return self.add_model(&model.file) };
+        // The sandbox load expects the file's own graph, and edits it.
         let file = model.file.file.try_clone().map_err(no_copy)?;
-        self.add_model(&ModelFile::read(&model.file.path, file)?)?.with_steps(steps.clone())
+        self.add_model(&ModelFile::read(&model.file.path, file)?)?.with_edits(edits.clone())
     }
 }
 

@@ -4,11 +4,10 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pillion_config::{Preprocess, builtin_name};
+use pillion_config::{Settings, builtin_name};
 use pillion_engine::{Builtin, ModelFile, OnnxModel};
 use pillion_engine_migraphx::{self as migraphx, Cut, Mxr};
-use pillion_onnx::Facts;
-use pillion_onnx::frames::FrameSteps;
+use pillion_onnx::{Edits, Facts};
 use pillion_protocol::{Result, error, fail};
 use pillion_tensor::about;
 use pillion_tensor::signature::Signature;
@@ -84,15 +83,23 @@ impl Source {
         self.graph()?.with_first_axis_freed().map(Self::Onnx)
     }
 
-    /// With the setting of that name applied, if there is one.
-    pub fn preprocessed(self, preprocess: Option<&Preprocess>) -> Result<Self> {
-        let Some(preprocess) = preprocess else { return Ok(self) };
-        let steps = self.graph().and_then(|model| preprocess.resolve(&model.facts.signature));
-        steps.and_then(|steps| self.with_steps(steps)).map_err(|error| about("preprocess", error))
+    /// With the settings `preprocess` and `optional_inputs` applied.
+    pub fn edited(self, Settings { preprocess, optional_inputs, .. }: &Settings) -> Result<Self> {
+        let key = match preprocess {
+            Some(_) => "preprocess",
+            None if optional_inputs.is_empty() => return Ok(self),
+            None => "optional_inputs",
+        };
+        let edited = self.graph().and_then(|model| {
+            let steps =
+                preprocess.as_ref().map(|it| it.resolve(&model.facts.signature)).transpose()?;
+            self.with_edits(Edits { steps, optional_inputs: optional_inputs.clone() })
+        });
+        edited.map_err(|error| about(key, error))
     }
 
-    pub fn with_steps(&self, steps: FrameSteps) -> Result<Self> {
-        self.graph()?.with_steps(steps).map(Self::Onnx)
+    pub fn with_edits(&self, edits: Edits) -> Result<Self> {
+        self.graph()?.with_edits(edits).map(Self::Onnx)
     }
 
     /// For a model that has been cut before.
@@ -101,8 +108,8 @@ impl Source {
         cut.ok_or_else(|| error!(ModelError, "its graph cannot be cut as it was"))
     }
 
-    pub fn steps(&self) -> Option<&FrameSteps> {
-        self.graph().ok()?.steps()
+    pub fn edits(&self) -> Option<&Edits> {
+        self.graph().ok()?.edits()
     }
 
     fn graph(&self) -> Result<&OnnxModel> {

@@ -152,7 +152,7 @@ impl Check {
         let task = Task {
             engine: opened_on.name.into(),
             pci: decision.gpus.first().map(|gpu| gpu.description().pci.clone()),
-            steps: source.steps().cloned(),
+            edits: source.edits().cloned(),
             is_cut: decision.cut.is_some(),
             checks_answers: settings.check_answers
                 && engine.has_programs

@@ -48,7 +48,7 @@ fn gpu_engine() -> Result<Engine> {
 }
 
 pub fn decide(choice: Choice, source: Source, settings: &Settings) -> Result<Decision> {
-    let source = source.preprocessed(settings.preprocess.as_ref())?;
+    let source = source.edited(settings)?;
     let mut decision = match &source {
         Source::Builtin(_) => Decision::new(source, Engine::BUILTIN, "the model is built in"),
         Source::Onnx(model) => for_onnx(choice, model, settings)?,

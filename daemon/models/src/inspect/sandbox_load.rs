@@ -9,7 +9,7 @@ use anyhow::Context as _;
 use itertools::Itertools;
 use pillion_engine::{Context, Optimization, Options, SessionOptions, samples};
 use pillion_engine_migraphx::Precision;
-use pillion_onnx::frames::FrameSteps;
+use pillion_onnx::Edits;
 use pillion_onnx::rows::{self, Conditions, Doubt};
 use pillion_onnx::{convolutions, scalars};
 use pillion_protocol::device::Address;
@@ -58,7 +58,7 @@ pub struct Task {
     pub engine: String,
     /// The address of the GPU to open it on.
     pub pci: Option<String>,
-    pub steps: Option<FrameSteps>,
+    pub edits: Option<Edits>,
     /// Whether it is the model's body that is checked.
     pub is_cut: bool,
     /// For a program that came compiled.
@@ -101,7 +101,7 @@ pub fn serve(task: &str, path: &Path) -> anyhow::Result<()> {
     let starts_at_once = is_variant || task.haste.is_zero();
     starts_at_once.then(|| watch_cpu_time(task.haste)).transpose()?;
     let opened = Source::read(path, Some(file)).and_then(|read| {
-        let whole = task.steps.clone().map_or(Ok(read.clone()), |steps| read.with_steps(steps))?;
+        let whole = task.edits.clone().map_or(Ok(read.clone()), |edits| read.with_edits(edits))?;
         let original = if task.is_cut { task.open_tail(&whole)? } else { whole };
         let source = if is_variant { original.with_first_axis_freed()? } else { original.clone() };
         // A variant must not cost the model its engine, which might compile it for one row only.

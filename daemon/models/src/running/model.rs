@@ -375,11 +375,11 @@ pub fn open_instances(inspected: &Inspected) -> Result<(Vec<Instance>, Vec<Reser
 /// `None` for a model with weights in other files, which could change between the check and the read.
 fn reopener(origin: &Origin, source: &Source, digest: blake3::Hash) -> Option<Reopen> {
     let (file, path) = (origin.file.clone()?, source.file()?.path.clone());
-    let (steps, is_variant) = (source.steps().cloned(), source.original_signature().is_some());
+    let (edits, is_variant) = (source.edits().cloned(), source.original_signature().is_some());
     let reopen = move || {
         let file = file.try_clone().map_err(|cause| error!(Overloaded, "{cause}"))?;
         let model = OnnxModel::new(ModelFile::read(&path, file)?)?;
-        let model = steps.clone().map_or(Ok(model.clone()), |steps| model.with_steps(steps))?;
+        let model = edits.clone().map_or(Ok(model.clone()), |edits| model.with_edits(edits))?;
         if model.digest()? != digest {
             fail!(NotFound, "{path:?} has changed on disk since it was loaded");
         }
