@@ -45,6 +45,7 @@ nav:
       - c.md
       - rust.md
       - gateway.md
+      - sequences.md
       - pipelines.md
   - Serving: [configuration.md, batching.md, tuning.md, sharing.md, gpus.md, compiling.md]
   - Migrating: [repositories.md, python-backend.md, frigate.md]

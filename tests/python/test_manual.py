@@ -172,7 +172,7 @@ def test_the_table_of_errors_has_each_kind():
 
 
 def test_the_table_of_commands_has_each():
-    listed = re.findall(r"^  ([a-z]+) ", succeeded(pillion("--help")), re.M)
+    listed = re.findall(r"^  ([a-z]+)  ", succeeded(pillion("--help")), re.M)
     named = first_column("docs/monitoring.md", "Commands and monitoring")
     assert named == {f"pillion {command}" for command in listed if command != "help"}
 

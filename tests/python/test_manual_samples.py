@@ -16,6 +16,7 @@ import subprocess
 import sys
 import time
 import tomllib
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from manual import follow
 from PIL import Image, ImageDraw, ImageFont
 from test_examples import seeded_yolo
 from test_manual import SAMPLES, commands
+from voices import SILERO
 
 NOT_RUN = {
     "docs/frigate.md#frigate yaml": "needs Frigate",
@@ -269,7 +271,7 @@ def test_the_guide_to_sharing(reader, hello_world):
         # `pillion run` has left its daemon waiting for further programs.
         with contextlib.suppress(pillion.Unavailable), pillion.connect() as client:
             os.kill(client.status()["pid"], signal.SIGTERM)
-    assert [it.splitlines().count(hello_world) for it in (alone, together)] == [1, 4]
+    assert [it.count(hello_world) for it in (alone, together)] == [1, 4]
     assert len(re.findall(r"^minilm\S* +ready", together, re.M)) == 1
 
 
@@ -301,9 +303,20 @@ def test_a_session(reader, daemon, code):
     assert reader.play("python app.py") == ["[[2. 4.]]\n"]
 
 
+@runs("docs/sequences.md#sequences python")
+def test_a_sequence(reader, client, code):
+    Path("silero_vad.onnx").symlink_to(SILERO)
+    chunks = np.random.default_rng(0).uniform(-0.3, 0.3, (4, 1, 576)).astype("float32")
+    alone, answer = direct(SILERO), {"stateN": np.zeros((2, 1, 128), "float32")}
+    for chunk in chunks:
+        answer = alone({"input": chunk, "sr": np.array(16000), "state": answer["stateN"]})
+    speech = execute(code, client=client, chunks=chunks)["speech"]
+    np.testing.assert_allclose(speech, answer["output"], 1e-3)
+
+
 @runs("docs/pipelines.md#providers python")
 def test_a_provider(reader, daemon, code):
-    reader.start_python(CONNECTED + code)
+    reader.start_python(IMPORTS + code)
     assert reader.model("scale").infer([[1, 2, 3]])["y"].tolist() == [[2, 4, 6]]
     assert reader.stop() == [0]
 
@@ -499,7 +512,13 @@ def test_a_repository_for_the_backend(reader, code):
 def test_the_python_examples(reader, in_checkout, daemon, code):
     seeded_yolo(Path("yolov8n.onnx"))
     Image.new("RGB", (200, 150), "grey").save("street.jpg")
-    found, _ = reader.play(code)
+    Path("silero_vad.onnx").symlink_to(SILERO)
+    for name in "meeting.wav", "call.wav":
+        with wave.open(name, "wb") as file:
+            file.setparams((1, 2, 16000, 0, "NONE", ""))
+            file.writeframes(bytes(4000))
+    found, speech, _ = reader.play(code)
+    assert speech == "meeting.wav: no speech\ncall.wav: no speech\n"
     best = found.splitlines()[0].split(maxsplit=1)[1]
     assert best in Path("docs/limits.md").read_text()
     assert Image.open("boxes.png").size == (200, 150)
