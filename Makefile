@@ -59,7 +59,7 @@ TEST_RUST := cargo test $(EVERYTHING) --no-fail-fast \
 TEST_INSTALL := tests/python/test_install.py
 TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
-.PHONY: setup demo check test lint lint-rust lint-rest schema clean
+.PHONY: setup demo top-picture check test lint lint-rust lint-rest schema clean
 .PHONY: test-rust test-python test-install test-crates test-operators
 .PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu soak
 .DELETE_ON_ERROR:
@@ -79,6 +79,11 @@ demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 	cargo build --locked -p pillion-daemon -p pillion-demo
 	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
 	@echo 'This build is not optimised. `make bench` measures a release build.'
+
+# Draws the README's picture again.
+top-picture: setup .cache/models/.fetched .cache/resnet/.made
+	.venv/bin/python scripts/draw_top.py .venv/bin/pillion .cache/models/minilm.onnx \
+		.cache/resnet/resnet18.onnx docs/top.svg
 
 SOAK_SECONDS ?= 600
 soak: setup .cache/fixtures/.made

@@ -25,7 +25,7 @@ pub fn table_of(status: &Status) -> Vec<String> {
         let numbers = [rows, threads, queued].map(usize::to_string);
         [&[model.clone(), device.clone(), whom, format!("{seconds:.3} s")], &numbers[..]].concat()
     };
-    let heading = ["RUNNING", "DEVICE", "FOR", "SINCE", "ROWS", "THREADS", "QUEUED BEHIND"];
+    let heading = ["RUNNING", "DEVICE", "CLIENTS", "ELAPSED", "ROWS", "THREADS", "QUEUED BEHIND"];
     if status.running.is_empty() {
         Vec::new()
     } else {

@@ -14,7 +14,8 @@ use ratatui::text::{Line, Text};
 use super::output::{count, or_dash, print, size, table, time};
 use super::socket::Socket;
 
-const RATES: [&str; 7] = ["BUSY", "REQ/S", "FAIL/S", "WAIT", "COMPUTE", "BATCH", "COPIED/S"];
+/// Runs that overlap each add to a `LOAD`, so unlike a device's `BUSY` it can pass 100%.
+const RATES: [&str; 7] = ["LOAD", "REQ/S", "FAIL/S", "WAIT", "COMPUTE", "BATCH", "COPIED/S"];
 const NAME_WIDTH: usize = 28;
 
 #[derive(clap::Args)]
@@ -90,7 +91,8 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
             Some(format!("{} of {}", size(used), size(gpu.total_bytes)))
         });
         let busy = usage.busy_s - earlier.map_or(0.0, |earlier| earlier.busy_s);
-        vec![usage.device.clone(), percent(busy / seconds), or_dash(memory)]
+        // The daemon reads its clock a little before we read ours.
+        vec![usage.device.clone(), percent((busy / seconds).min(1.0)), or_dash(memory)]
     });
     let model_rows = models.iter().map(|model| {
         let earlier = before.models.iter().find(|earlier| earlier.name == model.name);
