@@ -59,7 +59,7 @@ TEST_RUST := cargo test $(EVERYTHING) --no-fail-fast \
 TEST_INSTALL := tests/python/test_install.py
 TEST_TORCH := .venv/bin/pytest tests/python/test_torch_example.py
 
-.PHONY: setup demo top-picture check test lint lint-rust lint-rest schema clean
+.PHONY: setup demo docs top-picture check test lint lint-rust lint-rest schema clean
 .PHONY: test-rust test-python test-install test-crates test-operators
 .PHONY: debug-build test-inputs test-dali test-exports test-torch test-rocm test-gpu bench-gpu soak
 .DELETE_ON_ERROR:
@@ -79,6 +79,9 @@ demo: .venv/.runtime .cache/models/.fetched $(GPU_ENGINE)
 	cargo build --locked -p pillion-daemon -p pillion-demo
 	$(WITH_GPU_ENGINE) $(TARGET)/debug/pillion-demo $(TARGET)/debug/pillion .cache/models
 	@echo 'This build is not optimised. `make bench` measures a release build.'
+
+docs: .venv/.tests
+	.venv/bin/mkdocs build
 
 # Draws the README's picture again.
 top-picture: setup .cache/models/.fetched .cache/resnet/.made
