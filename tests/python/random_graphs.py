@@ -254,6 +254,26 @@ def pool(g, x, shape):
         return g.op("MaxPool", x, kernel_shape=[3], pads=[1, 1]), shape
 
 
+def squeeze_if_one(g, x, shape):
+    at, own = g.axis(shape), f"q{len(g.nodes)}"
+    nodes = {
+        "then_branch": helper.make_node("Squeeze", [x, g.constant([at])], [own + "t"]),
+        "else_branch": helper.make_node("Identity", [x], [own + "e"]),
+    }
+    name = branch(g, g.op("Equal", g.length(x, at), g.constant([1])), nodes)
+    return name, [*shape[:at], *[shape[at]] * int(shape[at] != 1), *shape[at + 1 :]]
+
+
+def branch(g, condition, nodes):
+    branches = {
+        key: helper.make_graph(
+            [node], key, [], [helper.make_tensor_value_info(node.output[0], 1, None)]
+        )
+        for key, node in nodes.items()
+    }
+    return g.op("If", condition, **branches)
+
+
 def in_a_subgraph(g, x, shape):
     at, kind = g.axis(shape), g.random.choice(["If", "Loop"])
     own = f"s{len(g.nodes)}"
@@ -263,13 +283,9 @@ def in_a_subgraph(g, x, shape):
             "then_branch": helper.make_node("Softmax", [x], [own + "t"], axis=at),
             "else_branch": helper.make_node("Tanh", [x], [own + "e"]),
         }
-        branches = {
-            key: helper.make_graph([node], key, [], [info(node.output[0], 1, None)])
-            for key, node in nodes.items()
-        }
         is_told = g.random.random() < 0.5
         number = g.input([], np.int64)[0] if is_told else g.length(x, g.axis(shape))
-        return g.op("If", g.op("Greater", number, g.constant([2])), **branches), shape
+        return branch(g, g.op("Greater", number, g.constant([2])), nodes), shape
     # The second iteration works on another axis than the first.
     swap = [1, 0, *range(2, len(shape))] if len(shape) > 1 else [0]
     order = g.random.choice([swap, list(range(len(shape)))])
@@ -289,5 +305,5 @@ STEPS = [
     *[transpose, merge, divide, reshape_as, combine] * 3,
     *[flatten, unsqueeze, add_weight, add_length, add_places, gather_places, gather_flat],
     *[along, along, reduce, cut, pad, double, spread, multiply, pool, in_a_subgraph],
-    *[add_state, add_state, scale, look_up, reshape_as_told, in_a_subgraph],
+    *[add_state, add_state, scale, look_up, reshape_as_told, in_a_subgraph, squeeze_if_one],
 ]

@@ -208,7 +208,23 @@ COORDINATES = """(float[N,4] x) => (float[N,1] y)
     own = Unsqueeze(rows, axes)
     best = ArgMin<axis=1>(x)  wide = Constant<value_ints = [2]>()  place = Unsqueeze(best, wide)
     points = Concat<axis=-1>({})  y = GatherND(x, points) }}"""
+# As PyTorch writes `squeeze(-1)`. Which axis comes next depends on the branch.
+SQUEEZED = """(float[N,4,L] x) => (float[] y) <int64[1] one = {{1}}, int64[1] zero = {{0}},
+    int64[1] last = {{-1}}, float[1,1,4] w = {{1, 2, 3, 4}}, float[1,1,1] r = {{1}}> {{
+    most = ReduceMax<axes=[2]>(x)  length = Shape<start=2>(x)  is_one = Equal(length, one)
+    s = If(is_one) <
+        then_branch = a () => (float[] b) {{ b = Identity(most) }},
+        else_branch = c () => (float[] d) {{ d = Squeeze(most, last) }}>
+    {} }}"""
+ONE_STEP = "step = Unsqueeze(s, zero)  all, y = RNN<hidden_size=1>(step, w, r)"
 TEXTS = {
+    "unlike branches": (SQUEEZED.format("y = Softmax<axis=1>(s)"), "proven [] along 0 0"),
+    "mixed after one branch": (
+        SQUEEZED.format("y = Softmax<axis=-2>(s)"),
+        "mixes Softmax",
+    ),
+    "rows that move with the branch": (SQUEEZED.format("y = Transpose(s)"), "unproven"),
+    "a branch after which it fails": (SQUEEZED.format(ONE_STEP), "proven [] along 0 1"),
     "function": (f"{ROWS} {{ y = own.Shares<over=2>(x) }} {FUNCTION}", "proven []"),
     "function over the first axis": (
         f"{ROWS} {{ y = own.Shares<over=0>(x) }} {FUNCTION}",

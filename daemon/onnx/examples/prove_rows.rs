@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 println!("proven {equal_axes:?} along {}", axes.join(" "));
             }
             Ok(Err(Doubt::Mixes(why))) => println!("mixes {why}"),
-            Ok(Err(Doubt::Unproven(why))) => println!("unproven {why}"),
+            Ok(Err(Doubt::Unproven(why) | Doubt::Fails(why))) => println!("unproven {why}"),
             Err(error) => println!("refused {:?}", error.message()),
         }
     }

@@ -219,7 +219,9 @@ impl Checks {
                     ));
                 }
             },
-            (Err(Doubt::Mixes(why) | Doubt::Unproven(why)), _) => return Err(why),
+            (Err(Doubt::Mixes(why) | Doubt::Unproven(why) | Doubt::Fails(why)), _) => {
+                return Err(why);
+            }
         };
         conditions.set_batch_axes(&mut check.signature);
         check.batch_axes()?;

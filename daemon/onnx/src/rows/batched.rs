@@ -46,6 +46,9 @@ fn unknown() -> Expr {
 
 /// `RNN`, `GRU` and `LSTM`.
 pub fn recurrent(call: &Call<'_>) -> Outcome<Vec<Value>> {
+    if call.raw(0)?.rank()? != 3 {
+        return Err(Stop::Fails);
+    }
     let axis = usize::from(call.int("layout", 0) == 0);
     let batch = Batch::of(call, &[(0, axis), (4, 0), (5, axis), (6, axis)], &[])?;
     let (steps, weights) = (call.raw(0)?.length(1 - axis)?.clone(), call.raw(2)?);

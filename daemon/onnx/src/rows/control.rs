@@ -46,7 +46,13 @@ fn branch(call: &Call<'_>, enter: Enter<'_>) -> Outcome<Vec<Known>> {
                 Some(doubt) => Err(doubt),
                 None => either(&a?, &b?, &[]).map_err(|stop| doubt(call.node, stop)),
             };
-            Ok(take("then_branch")?.into_iter().zip(take("else_branch")?).map(join).collect())
+            let fails = |outputs: &Vec<Known>| worst(outputs).is_some_and(|it| it.is_failure());
+            let (one, other) = (take("then_branch")?, take("else_branch")?);
+            Ok(match (fails(&one), fails(&other)) {
+                (true, _) => other,
+                (_, true) => one,
+                _ => one.into_iter().zip(other).map(join).collect(),
+            })
         }
     }
 }

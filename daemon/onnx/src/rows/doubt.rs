@@ -11,14 +11,24 @@ pub enum Doubt {
     /// The graph shows how one row can affect another.
     Mixes(String),
     Unproven(String),
+    /// No run gets this far, so nothing need be proven of one that takes this way.
+    Fails(String),
+}
+
+impl Doubt {
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::Fails(_))
+    }
 }
 
 pub type Known = Result<Value, Rc<Doubt>>;
 
-/// Known mixing goes before what is only unproven.
+/// A sure failure goes before known mixing, and that before what is only unproven.
 pub fn worst<'a>(values: impl IntoIterator<Item = &'a Known>) -> Option<Rc<Doubt>> {
     let doubts = values.into_iter().filter_map(|value| value.as_ref().err());
-    doubts.min_by_key(|doubt| matches!(***doubt, Doubt::Unproven(_))).cloned()
+    doubts
+        .min_by_key(|doubt| (!doubt.is_failure(), matches!(***doubt, Doubt::Unproven(_))))
+        .cloned()
 }
 
 pub fn doubt(node: &Node, stop: Stop) -> Rc<Doubt> {
@@ -31,6 +41,7 @@ pub fn doubt(node: &Node, stop: Stop) -> Rc<Doubt> {
         Stop::Unclear => {
             Doubt::Unproven(format!("the rows cannot be followed through {op}{source}"))
         }
+        Stop::Fails => Doubt::Fails(format!("{op} fails on any input{source}")),
         Stop::NoRule => Doubt::Unproven(format!("there is no rule for the operator {op}")),
     })
 }

@@ -38,6 +38,9 @@ use self::walk::Walk;
 use crate::facts::Facts;
 use crate::proto;
 
+/// Each doubles the walks through the graph.
+const MOST_ASSUMED: usize = 6;
+
 /// What a request must be like for the proof to hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conditions {
@@ -127,9 +130,37 @@ fn prove_along(
     }
     // No engine holds a request to the names of its axes, so they are trusted only if need be.
     let equal_axes: Vec<_> = named.into_values().filter(|group| group.len() > 1).collect();
-    match follow(facts, walk, axes, Vec::new()) {
-        Err(_) if !equal_axes.is_empty() => follow(facts, walk, axes, equal_axes),
+    match follow_each_case(walk, &|walk| follow(facts, walk, axes, &[])) {
+        Err(_) if !equal_axes.is_empty() => {
+            follow_each_case(walk, &|walk| follow(facts, walk, axes, &equal_axes))
+        }
         outcome => outcome,
+    }
+}
+
+/// PyTorch writes `squeeze` as an `If` on a length, whose branches differ in rank. All the rows of a
+/// batch take the same one, so it is enough that the rest of the graph is proven after each.
+fn follow_each_case(
+    walk: &mut Walk<'_>,
+    follow: &dyn Fn(&mut Walk<'_>) -> Result<Conditions, Doubt>,
+) -> Result<Conditions, Doubt> {
+    let outcome = follow(walk);
+    let undecided = walk.undecided.take().filter(|_| walk.assumed.len() < MOST_ASSUMED);
+    let (Err(doubt), Some(node)) = (&outcome, undecided) else { return outcome };
+    let mut case = |condition| {
+        walk.assumed.push((node, condition));
+        let outcome = follow_each_case(walk, follow);
+        walk.assumed.pop();
+        outcome
+    };
+    let first = match case(true) {
+        Err(Doubt::Fails(_)) => return case(false),
+        first => first?,
+    };
+    match case(false) {
+        Ok(second) if second != first => Err(doubt.clone()),
+        Err(Doubt::Fails(_)) => Ok(first),
+        second => second,
     }
 }
 
@@ -158,11 +189,11 @@ fn follow(
     facts: &Facts,
     walk: &mut Walk<'_>,
     axes: &[BatchAxis],
-    equal_axes: Vec<Vec<(usize, usize)>>,
+    equal_axes: &[Vec<(usize, usize)>],
 ) -> Result<Conditions, Doubt> {
     walk.first_doubt.take();
     walk.has_unbatched_inputs = axes.contains(&BatchAxis::Absent);
-    let inputs = inputs(facts, axes, &equal_axes).map(|(name, value)| Ok((name, Ok(value?))));
+    let inputs = inputs(facts, axes, equal_axes).map(|(name, value)| Ok((name, Ok(value?))));
     let outputs = walk.run(&facts.main, inputs.collect::<Result<_, Doubt>>()?);
     let mut found = BTreeMap::new();
     for (proto::Value { name, .. }, output) in facts.main.outputs.iter().zip(&outputs) {
@@ -187,5 +218,6 @@ fn follow(
         return Err(Doubt::Mixes("no output has a batch axis".into()));
     }
     let of_outputs = facts.signature.outputs.iter().map(|port| found[&port.name]);
-    Ok(Conditions { equal_axes, batch_axes: axes.iter().copied().chain(of_outputs).collect() })
+    let batch_axes = axes.iter().copied().chain(of_outputs).collect();
+    Ok(Conditions { equal_axes: equal_axes.into(), batch_axes })
 }

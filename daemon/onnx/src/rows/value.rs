@@ -13,6 +13,8 @@ pub enum Stop {
     Mixes(&'static str),
     Unclear,
     NoRule,
+    /// Whatever the values are, and for any number of rows.
+    Fails,
 }
 
 pub const ACROSS: Stop = Stop::Mixes("works across the rows of a batch");

@@ -24,6 +24,10 @@ pub struct Walk<'a> {
     visits: Cell<usize>,
     /// Even a node that reaches no output is run, and might fail for a row alone.
     pub first_doubt: OnceCell<Rc<Doubt>>,
+    /// The `If`s whose condition is taken for granted.
+    pub assumed: Vec<(*const Node, bool)>,
+    /// An `If` that was the first doubt only because its branches give unlike results.
+    pub undecided: Cell<Option<*const Node>>,
 }
 
 struct Scope<'a> {
@@ -32,6 +36,8 @@ struct Scope<'a> {
     outer: Option<&'a Scope<'a>>,
     bindings: &'a Bindings<'a>,
     depth: usize,
+    /// No loop or function is around it.
+    runs_at_most_once: bool,
 }
 
 impl<'a> Walk<'a> {
@@ -45,28 +51,46 @@ impl<'a> Walk<'a> {
         };
         let functions = model.functions.iter().filter(is_own);
         let functions = functions.map(|it| ([&*it.domain, &it.name, &it.overload], it)).collect();
-        let (fixed_rows, has_unbatched_inputs, visits, first_doubt) = Default::default();
-        Self { functions, opset, fixed_rows, has_unbatched_inputs, visits, first_doubt }
+        let (fixed_rows, has_unbatched_inputs, visits, first_doubt, assumed, undecided) =
+            Default::default();
+        Self {
+            functions,
+            opset,
+            fixed_rows,
+            has_unbatched_inputs,
+            visits,
+            first_doubt,
+            assumed,
+            undecided,
+        }
     }
 
     pub fn run(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
         let (values, bindings) = (HashMap::new(), &Bindings::new());
-        Scope { walk: self, values, outer: None, bindings, depth: 0 }.enter(graph, inputs)
+        Scope { walk: self, values, outer: None, bindings, depth: 0, runs_at_most_once: true }
+            .enter(graph, inputs, true)
     }
 }
 
 impl<'a> Scope<'a> {
     /// For a subgraph, whose inputs are given in their order.
-    fn call(&self, graph: &Graph, inputs: Vec<Known>) -> Vec<Known> {
-        self.enter(graph, graph.inputs.iter().map(|input| &*input.name).zip(inputs).collect())
+    fn call(&self, graph: &Graph, inputs: Vec<Known>, is_branch: bool) -> Vec<Known> {
+        let inputs = graph.inputs.iter().map(|input| &*input.name).zip(inputs).collect();
+        self.enter(graph, inputs, self.runs_at_most_once && is_branch)
     }
 
-    fn enter(&self, graph: &Graph, inputs: Vec<(&str, Known)>) -> Vec<Known> {
+    fn enter(
+        &self,
+        graph: &Graph,
+        inputs: Vec<(&str, Known)>,
+        runs_at_most_once: bool,
+    ) -> Vec<Known> {
         let stored = graph.initializers.iter().map(|it| (&*it.name, Ok(Value::stored(it))));
         let sparse = graph.sparse_values().map(|it| (&*it.name, Ok(Value::default())));
         let values = stored.chain(sparse).chain(inputs).collect();
         self.walk.visits.set(self.walk.visits.get() + graph.initializers.len());
-        let scope = Scope { values, outer: Some(self), depth: self.depth + 1, ..*self };
+        let scope =
+            Scope { values, outer: Some(self), depth: self.depth + 1, runs_at_most_once, ..*self };
         scope.finish(&graph.nodes, graph.outputs.iter().map(|output| &*output.name))
     }
 
@@ -106,7 +130,12 @@ impl<'a> Scope<'a> {
         };
         let outputs = self.evaluate(node, &inputs);
         let doubt_of_node = outputs.as_ref().map_or_else(|doubt| Some(doubt.clone()), worst);
-        doubt_of_node.into_iter().for_each(|doubt| _ = self.walk.first_doubt.set(doubt));
+        if let Some(doubt) = doubt_of_node.filter(|doubt| !doubt.is_failure())
+            && self.walk.first_doubt.set(doubt).is_ok()
+            && (node.op == "If" && self.runs_at_most_once && outputs.is_ok())
+        {
+            self.walk.undecided.set(Some(node));
+        }
         let output = |at: usize| match &outputs {
             Ok(outputs) => {
                 outputs.get(at).cloned().unwrap_or_else(|| Err(doubt(node, Stop::Unclear)))
@@ -132,7 +161,11 @@ impl<'a> Scope<'a> {
         if let Some(inherited) = worst(inputs.iter().copied().flatten()) {
             return Err(inherited);
         }
-        let inputs = inputs.iter().map(|&input| input?.as_ref().ok()).collect();
+        let assumed = self.walk.assumed.iter().find(|(it, _)| std::ptr::eq(*it, node));
+        let assumed = assumed.filter(|_| is_shared);
+        let condition =
+            assumed.map(|&(_, it)| Value::small(&[], vec![i64::from(it).into()], false));
+        let inputs = inputs.iter().map(|&it| condition.as_ref().or(it?.as_ref().ok())).collect();
         let Walk { opset, fixed_rows, has_unbatched_inputs, .. } = *self.walk;
         let bindings = self.bindings;
         let call = Call { node, inputs, bindings, opset, fixed_rows, has_unbatched_inputs };
@@ -141,7 +174,9 @@ impl<'a> Scope<'a> {
             resolve(it, self.bindings).is_some_and(|it| it.graph.is_some() || !it.graphs.is_empty())
         });
         let outputs = match has_subgraph {
-            true => control::apply(&call, &|graph, inputs| self.call(graph, inputs)),
+            true => {
+                control::apply(&call, &|graph, inputs| self.call(graph, inputs, node.op == "If"))
+            }
             false => rules::apply(&call).map(|all| all.into_iter().map(Ok).collect()),
         };
         let check = |output: Known| output?.checked().map_err(|stop| doubt(node, stop));
@@ -153,6 +188,8 @@ impl<'a> Scope<'a> {
             {
                 Ok(vec![Ok(Value::default()); node.outputs.len()])
             }
+            // A loop's body may never run.
+            Err(Stop::Fails) if !self.runs_at_most_once => Err(doubt(node, Stop::Unclear)),
             Err(stop) => Err(doubt(node, stop)),
         }
     }
@@ -163,7 +200,14 @@ impl<'a> Scope<'a> {
         let bindings = &function.defaults.iter().map(|it| (&*it.name, it)).chain(given).collect();
         let inputs = function.inputs.iter().zip(inputs);
         let values = inputs.filter_map(|(name, &input)| Some((&**name, input?.clone()))).collect();
-        let scope = Scope { walk: self.walk, values, outer: None, bindings, depth: self.depth + 1 };
+        let scope = Scope {
+            walk: self.walk,
+            values,
+            outer: None,
+            bindings,
+            depth: self.depth + 1,
+            runs_at_most_once: false,
+        };
         scope.finish(&function.nodes, function.outputs.iter().map(String::as_str))
     }
 }
