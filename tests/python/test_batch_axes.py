@@ -209,13 +209,15 @@ def test_any_convolution_along_one_axis_gives_the_same_for_a_batch(client, tmp_p
     model.opset_import[0].version = opset
     onnx.save(model, path := tmp_path / "model.onnx")
     model = client.load(path, max_batch=5, **UNTIL_FULL)
-    assert REWRITTEN in " ".join(model.notes)
+    assert REWRITTEN in succeeded(pillion("check", path))
     # The two graphs take turns at first.
     for length in [8, 8, 9, 9, 40, 40]:
         requests = [{"x": floats(random, rows, 4, length)} for rows in [2, 3]]
         assert batch_sizes(model, path, requests) == [5, 5]
-    for options in [{"optimization": "basic"}, {"deterministic": True}]:
-        assert not client.load(path, name="plain", onnxruntime=options).notes
+    for option in ['optimization = "basic"', "deterministic = true"]:
+        assert REWRITTEN not in succeeded(
+            pillion("check", path, "--onnxruntime", f"{{ {option} }}")
+        )
 
 
 def test_a_request_that_runs_alone_gets_the_originals_very_answer(client, random):
@@ -238,7 +240,8 @@ def voice(random, rate=16000):
 )
 def test_silero_batches_as_it_is_published(client, random, name, rates):
     path = VAD / f"{name}.onnx"
-    assert client.load(path).max_batch and REWRITTEN in " ".join(client.load(path).notes)
+    assert client.load(path).max_batch and not client.load(path).notes
+    assert REWRITTEN in succeeded(pillion("check", path))
     model = client.load(path, name="waiting", max_batch=8, **UNTIL_FULL)
     requests = [voice(random, rate) for _ in range(8) for rate in rates]
     assert batch_sizes(model, path, requests) == [8] * len(requests)

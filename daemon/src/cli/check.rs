@@ -49,6 +49,7 @@ pub fn run(
         let interface =
             Interface { state: state.unwrap_or_default(), ..Interface::of(signature, false) };
         known.insert(name.to_owned(), interface);
+        info.notes.extend(inspected.describe_batches(&plan));
         if inspected.decision.is_to_compile()
             && inspected.settings.check_answers
             && *graph == Drawing::Text

@@ -75,10 +75,7 @@ impl CheckResults {
             self.padding.iter().filter(|_| asked_for_padding).filter_map(|it| it.as_ref().err());
         let notes = self.frees_first_axis.then(|| freed.into()).into_iter().chain(unbatched);
         let axes = self.padding.iter().flatten().flat_map(|padding| &padding.axes);
-        let rewritten =
-            "where it is quicker, a batch runs on a copy whose convolutions take all rows at once";
         notes
-            .chain(self.has_graph_for_batches.then(|| rewritten.into()))
             .chain(unpadded.map(|reason| format!("not padded: {reason}")))
             .chain(axes.filter_map(stride_note))
             .map(|it| printable(&it))

@@ -116,12 +116,21 @@ impl Inspected {
         })
     }
 
+    /// What is unusual about its batches. Unlike a note, none of it is a drawback.
+    pub fn describe_batches(&self, plan: &Plan) -> Vec<String> {
+        let rewritten =
+            "where it is quicker, a batch runs on a copy whose convolutions take all rows at once";
+        let rewritten = self.results.has_graph_for_batches.then(|| rewritten.into());
+        let lines = batch_axes::describe(&plan.signature).into_iter().chain(rewritten);
+        lines.map(|line| printable(&line)).collect()
+    }
+
     pub fn describe(&self, name: String, plan: &Plan) -> ModelInfo {
         let mut notes = self.decision.notes.clone();
         notes.extend(self.settings.preprocess.iter().filter_map(|it| Some(it.warning()?.into())));
         notes.extend(self.listing.iter().flat_map(|listing| listing.warnings.clone()));
         notes.extend(self.results.notes(self.settings.pad.is_some()));
-        notes.extend(batch_axes::notes(&plan.signature));
+        notes.extend(batch_axes::note(&plan.signature));
         if self.decision.is_to_compile() && plan.programs().is_empty() {
             notes.push("not compiled ahead: no `pad` covers its free axes, so each shape that recurs gets a program".into());
         }
