@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import repositories
 import servers
-from clients import PATIENCE, assert_same, eventually, floats, header, strings
+from clients import PATIENCE, Client, assert_same, eventually, floats, header, strings
 from differences import INVALID
 
 SILERO = servers.ROOT / ".cache/vad/silero_vad/data/silero_vad.onnx"
@@ -94,9 +94,23 @@ CHAIN = """
           output_map { key: "after" value: "after" } }
     ] }
 """
+# Each batch of `chorus` waits for all of the voices.
+SETTINGS = """
+    response_cache = "1 MiB"
+    models.chorus = { max_batch = 8, max_wait = "50s" }
+"""
+NATIVE = """
+import sys, numpy as np, pillion
+sound, speech = (it[0] for it in np.load(sys.argv[2]).values())
+with pillion.connect(sys.argv[1]).model("vad").sequence() as voice:
+    answers = [voice.infer({"input": it, "sr": np.array(16000)})["output"] for it in sound]
+np.testing.assert_allclose(answers, speech, atol=1e-5)
+"""
 FILES = {
     "vad/config.pbtxt": VAD,
     "vad/1/model.onnx": SILERO,
+    "chorus/config.pbtxt": VAD,
+    "chorus/1/model.onnx": SILERO,
     "controlled/config.pbtxt": CONTROLLED,
     "controlled/1/model.onnx": RESETTING,
     "words/config.pbtxt": STATE % (PLAIN | {"type": "STRING"}),
@@ -116,17 +130,22 @@ for name, own in {"growing": {}, "brief": {"idle": 20_000}, "misnamed": {"input"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("state")
-    (folder / "pillion.toml").write_text('response_cache = "1 MiB"')
+    (folder / "pillion.toml").write_text(SETTINGS)
     with servers.pillion(repositories.make(folder, FILES), f"--config={folder}/pillion.toml") as it:
         yield it
 
 
 @pytest.fixture(scope="module")
-def voices(tmp_path_factory):
+def recording(tmp_path_factory):
     file = tmp_path_factory.mktemp("voices") / "voices.npz"
     command = [servers.ROOT / ".venv/bin/python", "-c", REFERENCE, file]
     subprocess.run(command, cwd=servers.ROOT / "tests/python", check=True)
-    sound, speech = np.load(file).values()
+    return file
+
+
+@pytest.fixture(scope="module")
+def voices(recording):
+    sound, speech = np.load(recording).values()
     assert speech.min() < 0.1 and speech.max() > 0.9
     return sound, speech
 
@@ -157,18 +176,22 @@ def test_silero_vad_answers_each_voice_as_onnx_runtime_does(client, voices):
 
 def test_silero_vad_on_a_stream_shares_batches(server, grpc, voices):
     (sound, speech), chunks = voices, voices[0].shape[1]
-    eventually(lambda: status(server, "vad")["max_batch"])
-    before = grpc.counts("vad")
+    eventually(lambda: status(server, "chorus")["max_batch"])
     with grpc.stream() as answers:
         for at, number in np.ndindex(chunks, len(sound)):
             inputs = grpc.inputs(**chunk(sound[number, at]))
-            grpc.real.async_stream_infer("vad", inputs, **marks(number + 1, at, chunks + 1))
+            grpc.real.async_stream_infer("chorus", inputs, **marks(number + 1, at, chunks + 1))
         results = [answers.result() for _ in range(speech.size)]
     assert [it["name"] for it in header(results[0])["outputs"]] == ["output"]
     answered = [it.as_numpy("output") for it in results]
     np.testing.assert_allclose(answered, speech.swapaxes(0, 1).reshape(-1, 1, 1), atol=1e-5)
-    assert (grpc.counts("vad") - before)[2] == speech.size
-    assert status(server, "vad")["sequences"]["open"] == len(sound)
+    assert list(grpc.counts("chorus")[1:]) == [chunks, speech.size]
+    assert status(server, "chorus")["sequences"]["open"] == len(sound)
+
+
+def test_a_native_client_has_sequences_of_the_same_model(server, recording):
+    command = [servers.ROOT / ".venv/bin/python", "-c", NATIVE, server.socket, recording]
+    subprocess.run(command, check=True, timeout=PATIENCE)
 
 
 def test_controls_and_state_are_hidden_and_sequences_share_a_batch(client):
@@ -218,6 +241,37 @@ def test_an_unload_ends_every_sequence(grpc):
     grpc.unload_model("growing"), grpc.load_model("growing")
     with grpc.refused(INVALID, "must specify the START flag"):
         grpc.infer("growing", {"x": floats([1])}, **marks(9, 1, 3))
+
+
+def test_a_sequence_outlasts_a_sleep_and_a_reload_that_changes_nothing(tmp_path):
+    files = {place: it for place, it in FILES.items() if place.startswith(("growing/", "double/"))}
+    (tmp_path / "pillion.toml").write_text('model_memory = "1 B"')
+    arguments = repositories.make(tmp_path, files), f"--config={tmp_path}/pillion.toml"
+    with servers.pillion(*arguments) as server, Client(server, "grpc") as client:
+        client.infer("growing", {"x": floats([1])}, **marks(1, 0, 3))
+        client.load_model("growing")
+        client.infer("growing", {"x": floats([3])}, **marks(1, 1, 3))
+
+        def is_asleep():
+            client.unload_model("double"), client.load_model("double")
+            return status(server, "growing")["state"] == "asleep"
+
+        eventually(is_asleep)
+        for at, x in enumerate([5, 7], 1):
+            result = client.infer("growing", {"x": floats([x])}, **marks(1, at, 3))
+        assert_same(result.as_numpy("after"), floats([2, 8, 1, 3, 5, 7]))
+
+
+def test_a_caller_that_leaves_ends_its_sequence_while_that_waits_for_a_batch(server, grpc, voices):
+    eventually(lambda: status(server, "chorus")["max_batch"])
+    before = status(server, "chorus")["sequences"]["open"]
+    inputs = grpc.inputs(**chunk(voices[0][0, 0]))
+    call = grpc.real.async_infer("chorus", inputs, lambda **_: None, **marks("gone", 0, 3))
+    eventually(lambda: status(server, "chorus")["sequences"]["open"] == before + 1)
+    call.cancel()
+    eventually(lambda: status(server, "chorus")["sequences"]["open"] == before)
+    with grpc.refused(INVALID, "must specify the START flag"):
+        grpc.infer("chorus", inputs, **marks("gone", 1, 3))
 
 
 def test_an_ensemble_keeps_a_sequence_in_order_and_out_of_its_cache(grpc):

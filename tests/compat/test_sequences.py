@@ -304,6 +304,17 @@ def test_an_id_must_have_the_type_of_its_control(ours, model, its_id):
         Sequence(ours, model, its_id).add(1)
 
 
+def test_a_stop_answers_the_backlog(tmp_path):
+    files = {place: it for place, it in FILES.items() if place.startswith("named/")}
+    with servers.pillion(repositories.make(tmp_path, files)) as it, Client(it, "grpc") as client:
+        Sequence(client, "named", "seated").add(1)
+        waiting = Sequence(client, "named", "waiting").submit(1)
+        eventually(lambda: status(it, "named")["sequences"]["open"] == 2)
+        it.process.terminate()
+        with client.refused(UNAVAILABLE, "the daemon is stopping"):
+            waiting()
+
+
 @pytest.mark.parametrize("its_id", ["x" * 129, 1.5, True, [1]])
 def test_an_id_is_an_integer_or_a_short_string(both, its_id):
     body = {"inputs": [], "parameters": {"sequence_id": its_id}}
