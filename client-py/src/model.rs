@@ -211,7 +211,7 @@ impl Model {
     /// Gives `None` if an argument needs converting, and nothing was sent. `after` is a GPU, and
     /// the address of one of its streams.
     #[expect(clippy::too_many_arguments, reason = "a tuple would cost each call an allocation")]
-    #[pyo3(signature = (mode, inputs, outputs, out, timeout, priority, latest_of, after = None, prefetch = 0))]
+    #[pyo3(signature = (mode, inputs, outputs, out, timeout, priority, latest_of, after = None, prefetch = 0, triton_parameters = None))]
     fn call<'py>(
         &self,
         mode: Mode,
@@ -223,6 +223,7 @@ impl Model {
         latest_of: Option<&str>,
         after: Option<(PyBackedStr, usize)>,
         prefetch: i64,
+        triton_parameters: Option<&str>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let (py, named) = (inputs.py(), entries(inputs));
         let inputs: SmallVec<[(&str, _); 4]> = match (&named, &self.model.info().inputs[..]) {
@@ -245,6 +246,9 @@ impl Model {
         let Some((mut request, places)) = asked else { return Ok(None) };
         if let Some(stream_key) = latest_of {
             request = request.latest_only(stream_key);
+        }
+        if let Some(parameters) = triton_parameters {
+            request = raw::as_in_triton(request, parameters);
         }
         if let Some(timeout) = timeout {
             request = request.timeout(duration(timeout).or_raise(py)?);

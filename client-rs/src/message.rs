@@ -29,6 +29,8 @@ pub(crate) struct Message<'a> {
     /// 0 outside any sequence.
     pub sequence: u64,
     pub starts_sequence: bool,
+    /// Present in a call from a Triton `model.py`.
+    pub triton_parameters: Option<Box<str>>,
 }
 
 /// What the inventory knows of a message's model when it is sent.
@@ -64,6 +66,7 @@ impl Message<'_> {
             is_resent: self.is_resent,
             sequence: self.sequence,
             starts_sequence: self.starts_sequence,
+            triton_parameters: self.triton_parameters,
         }
     }
 
@@ -109,6 +112,10 @@ impl Message<'_> {
                 resent: self.is_resent,
                 sequence: self.sequence,
                 starts_sequence: self.starts_sequence,
+                triton_parameters: self
+                    .triton_parameters
+                    .as_ref()
+                    .map(|it| builder.create_string(it)),
                 latest_only: self.latest_of.is_some(),
                 stream_key: self.latest_of.as_ref().map(|key| builder.create_string(key)),
             }

@@ -28,6 +28,7 @@ pub struct Request<'a> {
     priority: i32,
     latest_of: Option<&'a str>,
     after: Option<GpuStream>,
+    pub(crate) triton_parameters: Option<&'a str>,
 }
 
 impl<'a> Request<'a> {
@@ -40,6 +41,7 @@ impl<'a> Request<'a> {
             priority: 0,
             latest_of: None,
             after: None,
+            triton_parameters: None,
         }
     }
 
@@ -173,7 +175,7 @@ impl<'a> Request<'a> {
         inline_bytes: Option<usize>,
         after: &mut Option<GpuStream>,
     ) -> Result<(Message<'a>, Loan, Vec<OutputSlot>)> {
-        let Self { model, inputs, outputs, priority, latest_of, .. } = self;
+        let Self { model, inputs, outputs, priority, latest_of, triton_parameters, .. } = self;
         if inputs.len().max(outputs.len()) > limits::TENSORS {
             let limit = limits::TENSORS;
             fail!(InvalidRequest, "a request has at most {limit} inputs and as many outputs");
@@ -238,6 +240,7 @@ impl<'a> Request<'a> {
             is_resent: model.is_resent,
             sequence: loan.sequence_id(),
             starts_sequence: false,
+            triton_parameters: triton_parameters.map(Into::into),
         };
         Ok((message, loan, slots))
     }

@@ -3395,6 +3395,7 @@ impl<'a> Infer<'a> {
   pub const VT_RESENT: ::flatbuffers::VOffsetT = 32;
   pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 34;
   pub const VT_STARTS_SEQUENCE: ::flatbuffers::VOffsetT = 36;
+  pub const VT_TRITON_PARAMETERS: ::flatbuffers::VOffsetT = 38;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3411,6 +3412,7 @@ impl<'a> Infer<'a> {
     builder.add_keep_as(args.keep_as);
     builder.add_fingerprint(args.fingerprint);
     builder.add_timeout_us(args.timeout_us);
+    if let Some(x) = args.triton_parameters { builder.add_triton_parameters(x); }
     if let Some(x) = args.last_seen { builder.add_last_seen(x); }
     builder.add_window(args.window);
     if let Some(x) = args.stream_key { builder.add_stream_key(x); }
@@ -3567,6 +3569,15 @@ impl<'a> Infer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Infer::VT_STARTS_SEQUENCE, Some(false)).unwrap()}
   }
+  /// For a call from a Triton `model.py`, by the daemon's own user: its parameters, as a JSON object.
+  /// It then sees the model as the gateway shows it, and may name a sequence by `sequence_id`.
+  #[inline]
+  pub fn triton_parameters(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Infer::VT_TRITON_PARAMETERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Infer<'_> {
@@ -3592,6 +3603,7 @@ impl ::flatbuffers::Verifiable for Infer<'_> {
      .visit_field::<bool>("resent", Self::VT_RESENT, false)?
      .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
      .visit_field::<bool>("starts_sequence", Self::VT_STARTS_SEQUENCE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("triton_parameters", Self::VT_TRITON_PARAMETERS, false)?
      .finish();
     Ok(())
   }
@@ -3614,6 +3626,7 @@ pub struct InferArgs<'a> {
     pub resent: bool,
     pub sequence: u64,
     pub starts_sequence: bool,
+    pub triton_parameters: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for InferArgs<'a> {
   #[inline]
@@ -3636,6 +3649,7 @@ impl<'a> Default for InferArgs<'a> {
       resent: false,
       sequence: 0,
       starts_sequence: false,
+      triton_parameters: None,
     }
   }
 }
@@ -3714,6 +3728,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InferBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Infer::VT_STARTS_SEQUENCE, starts_sequence, false);
   }
   #[inline]
+  pub fn add_triton_parameters(&mut self, triton_parameters: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Infer::VT_TRITON_PARAMETERS, triton_parameters);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InferBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InferBuilder {
@@ -3749,6 +3767,7 @@ impl ::core::fmt::Debug for Infer<'_> {
       ds.field("resent", &self.resent());
       ds.field("sequence", &self.sequence());
       ds.field("starts_sequence", &self.starts_sequence());
+      ds.field("triton_parameters", &self.triton_parameters());
       ds.finish()
   }
 }

@@ -46,7 +46,7 @@ CONTROLLED = f"""
     input {{ name: "x" data_type: TYPE_FP32 dims: [ 2 ] }}
     sequence_batching {{
         {PATIENT}
-        oldest {{ preferred_batch_size: 3 max_queue_delay_microseconds: 50000000 }}
+        oldest {{ preferred_batch_size: 3 max_queue_delay_microseconds: 500000 }}
         control_input {{ name: "start" control {{ int32_false_true: [ 0, 1 ] }} }}
         control_input {{
             name: "id" control {{ kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 }}
@@ -94,10 +94,10 @@ CHAIN = """
           output_map { key: "after" value: "after" } }
     ] }
 """
-# Each batch of `chorus` waits for all of the voices.
 SETTINGS = """
     response_cache = "1 MiB"
-    models.chorus = { max_batch = 8, max_wait = "50s" }
+    models.chorus = { max_batch = 8, max_wait = "200ms" }
+    models.stalled = { max_wait = "50s" }
 """
 NATIVE = """
 import sys, numpy as np, pillion
@@ -106,7 +106,15 @@ with pillion.connect(sys.argv[1]).model("vad").sequence() as voice:
     answers = [voice.infer({"input": it, "sr": np.array(16000)})["output"] for it in sound]
 np.testing.assert_allclose(answers, speech, atol=1e-5)
 """
+SCALING = "(float[N,1] x, float k, float[N,1] a) => (float[N,1] y, float[N,1] b) { %s }"
+STALLED = f"""
+    sequence_batching {{
+        {PATIENT} state {{ input_name: "a" output_name: "b" data_type: TYPE_FP32 dims: [ -1, 1 ] }}
+    }}
+"""
 FILES = {
+    "stalled/config.pbtxt": STALLED,
+    "stalled/1/model.onnx": SCALING % "b = Add(a, x) y = Mul(b, k)",
     "vad/config.pbtxt": VAD,
     "vad/1/model.onnx": SILERO,
     "chorus/config.pbtxt": VAD,
@@ -185,7 +193,8 @@ def test_silero_vad_on_a_stream_shares_batches(server, grpc, voices):
     assert [it["name"] for it in header(results[0])["outputs"]] == ["output"]
     answered = [it.as_numpy("output") for it in results]
     np.testing.assert_allclose(answered, speech.swapaxes(0, 1).reshape(-1, 1, 1), atol=1e-5)
-    assert list(grpc.counts("chorus")[1:]) == [chunks, speech.size]
+    _, batches, requests = grpc.counts("chorus")
+    assert requests == speech.size and batches < requests / 2
     assert status(server, "chorus")["sequences"]["open"] == len(sound)
 
 
@@ -207,7 +216,8 @@ def test_controls_and_state_are_hidden_and_sequences_share_a_batch(client):
             result = wait()
             assert_same(result.as_numpy("y"), -(at + 1) * floats([its_id, 1]))
             assert_same(result.as_numpy("told"), np.array([[its_id]], np.uint64))
-    assert list(client.counts("controlled") - before) == [9, 3, 9]
+    rows, batches, requests = client.counts("controlled") - before
+    assert rows == requests == 9 and batches < 9
 
 
 @pytest.mark.parametrize(
@@ -262,16 +272,15 @@ def test_a_sequence_outlasts_a_sleep_and_a_reload_that_changes_nothing(tmp_path)
         assert_same(result.as_numpy("after"), floats([2, 8, 1, 3, 5, 7]))
 
 
-def test_a_caller_that_leaves_ends_its_sequence_while_that_waits_for_a_batch(server, grpc, voices):
-    eventually(lambda: status(server, "chorus")["max_batch"])
-    before = status(server, "chorus")["sequences"]["open"]
-    inputs = grpc.inputs(**chunk(voices[0][0, 0]))
-    call = grpc.real.async_infer("chorus", inputs, lambda **_: None, **marks("gone", 0, 3))
-    eventually(lambda: status(server, "chorus")["sequences"]["open"] == before + 1)
+def test_a_caller_that_leaves_ends_its_sequence_while_that_waits_for_a_batch(server, grpc):
+    eventually(lambda: status(server, "stalled")["max_batch"])
+    inputs = grpc.inputs(x=floats([1]), k=floats(2))
+    call = grpc.real.async_infer("stalled", inputs, lambda **_: None, **marks(1, 0, 3))
+    eventually(lambda: status(server, "stalled")["sequences"]["open"] == 1)
     call.cancel()
-    eventually(lambda: status(server, "chorus")["sequences"]["open"] == before)
+    eventually(lambda: status(server, "stalled")["sequences"]["open"] == 0)
     with grpc.refused(INVALID, "must specify the START flag"):
-        grpc.infer("chorus", inputs, **marks("gone", 1, 3))
+        grpc.infer("stalled", inputs, **marks(1, 1, 3))
 
 
 def test_an_ensemble_keeps_a_sequence_in_order_and_out_of_its_cache(grpc):

@@ -37,18 +37,31 @@ SCALARS = """
     output { name: "y" data_type: TYPE_FP32 dims: [ -1, 3 ] }
     output { name: "top" data_type: TYPE_FP32 dims: [ 1, 1 ] }
 """
-TWICE_NEGATED = """
-    platform: "ensemble" max_batch_size: 4
+COLUMNS = """
+    max_batch_size: 4
     input { name: "x" data_type: TYPE_FP32 dims: [ 1 ] }
     output { name: "y" data_type: TYPE_FP32 dims: [ 1 ] }
+"""
+TWICE_NEGATED = """
+    platform: "ensemble"
     ensemble_scheduling { step [
         { model_name: "flat" input_map { key: "x" value: "x" } output_map { key: "y" value: "z" } },
         { model_name: "flat" input_map { key: "x" value: "z" } output_map { key: "y" value: "y" } }
     ] }
 """
+CALLS_FLAT = """
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [pb_utils.InferenceRequest("", 0, it.inputs(), [], "flat").exec() for it in requests]
+"""
 FILES = {
+    "calls_flat/config.pbtxt": 'backend: "python" ' + COLUMNS,
+    "calls_flat/1/model.py": CALLS_FLAT,
     "flat/1/model.onnx": "(float[N] x) => (float[N] y) { y = Neg(x) }",
-    "twice_flat/config.pbtxt": TWICE_NEGATED,
+    "twice_flat/config.pbtxt": COLUMNS + TWICE_NEGATED,
     "scalars/config.pbtxt": SCALARS,
     "scalars/1/model.onnx": SCALED,
     "bare_scalars/1/model.onnx": SCALED,
@@ -117,6 +130,7 @@ def test_a_tensor_of_one_axis_gets_a_second(gateway, client):
     assert (list(map(int, x["dims"])), x["reshape"]) == ([1], {"shape": []})
     assert_same(client.infer("flat", {"x": X.T}).as_numpy("y"), -X.T)
     assert_same(client.infer("twice_flat", {"x": X.T}).as_numpy("y"), X.T)
+    assert_same(client.infer("calls_flat", {"x": X.T}).as_numpy("y"), -X.T)
     # Native clients have the file's own shapes.
     assert "float32 [-1] is missing" in gateway.run("infer", "flat").stderr
 

@@ -53,7 +53,28 @@ CHAIN = """
           output_map { key: "SUM" value: "SUM" } output_map { key: "SEEN" value: "SEEN" } }
     ] }
 """
+FORWARDS = """
+import json
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [pb_utils.InferenceResponse(self.call(it).output_tensors()) for it in requests]
+
+    def call(self, request):
+        return pb_utils.InferenceRequest(
+            model_name="direct",
+            inputs=request.inputs(),
+            requested_output_names=["SUM", "SEEN"],
+            correlation_id=request.correlation_id(),
+            flags=request.flags(),
+            parameters=json.loads(request.parameters()),
+        ).exec()
+"""
 FILES = {
+    "forwards/config.pbtxt": f'backend: "python" max_batch_size: 1 {TENSORS}',
+    "forwards/1/model.py": FORWARDS,
     **{f"{name}/config.pbtxt": f'backend: "python" {TENSORS} {it}' for name, it in CONFIGS.items()},
     **{f"{name}/1/model.py": MODEL for name in CONFIGS},
     "chain/config.pbtxt": TENSORS + CHAIN,
@@ -253,6 +274,13 @@ def test_an_ensemble_passes_the_marks_to_its_steps(client):
         assert (seen["sum"], seen["id"]) == (expected, sequence.id)
     with client.refused(INVALID, "must specify the START flag"):
         opened[0].add(1)
+
+
+def test_a_model_py_calls_another_with_marks_and_parameters(client):
+    sequence = Sequence(client, "forwards")
+    seen = [sequence.add(1, colour="red"), sequence.add(2), sequence.add(3, end=True)]
+    assert [(it["sum"], it["flags"]) for it in seen] == [(1, 1), (3, 0), (6, 2)]
+    assert (seen[0]["id"], seen[0]["parameters"]) == (sequence.id, {"colour": "red"})
 
 
 @pytest.mark.parametrize("model", ["direct", "oldest", "spread"])

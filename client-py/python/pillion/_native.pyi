@@ -68,6 +68,7 @@ class Model:
         latest_of: str | None,
         after: tuple[str, int] | None = None,
         prefetch: int = 0,
+        triton_parameters: str | None = None,
     ) -> Any: ...
 
 class Mode:

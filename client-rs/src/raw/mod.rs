@@ -26,7 +26,7 @@ use crate::errors::device_error;
 pub use crate::live_buffers::ForkEpoch;
 use crate::{
     AnyTensor, Batch, BatchTensor, Client, ConnectOptions, DType, Device, DeviceTensor, Model,
-    Pending, Prepared, Response, Result, Sequence, Stream, View,
+    Pending, Prepared, Request, Response, Result, Sequence, Stream, View,
 };
 
 /// Every type, in the order of the wire's numbers from 1.
@@ -49,6 +49,12 @@ pub fn resending(model: &Model) -> Model {
 pub fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
     shape::checked_size(dtype, shape)?
         .ok_or_else(|| error!(InvalidRequest, "byte strings have no fixed size"))
+}
+
+/// Makes it a call from a Triton `model.py`, with these parameters as a JSON object.
+pub fn as_in_triton<'a>(mut request: Request<'a>, parameters: &'a str) -> Request<'a> {
+    request.triton_parameters = Some(parameters);
+    request
 }
 
 /// A tensor in shared memory, to be written through [`pointer`].

@@ -141,6 +141,8 @@ impl Calls {
             return Ok(());
         }
         wanted.find(sequences.get(infer.sequence())?, models, (peer, &rights), |target| {
+            let configured = infer.triton_parameters().map(|_| target.model.as_configured());
+            let target = Target { model: configured.as_ref().unwrap_or(target.model), ..target };
             let urgency = terms.urgency(&rights, arrived, infer.timeout_us());
             let request = infer::request(id, infer, urgency, target, pool, &regions.lock(), peer)?;
             target.submit(request, done).inspect(|group| affinity.note_call(group));

@@ -19,6 +19,9 @@ use pillion_tensor::{Layout, about};
 use super::peer::Peer;
 use super::regions::Regions;
 
+/// As the gateway takes.
+const PARAMETER_BYTES: usize = 64 << 10;
+
 /// What an `Infer` says of its turn.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -80,6 +83,9 @@ pub fn request(
     // The spares of a kept call are whole requests, and not empty ones.
     let spare = (!is_kept).then(|| pool.take()).flatten();
     let mut builder = RequestBuilder::new(target.signature(), peer.room_for_copies(), spare);
+    if let Some(json) = infer.triton_parameters() {
+        builder.parameters = triton_parameters(json, infer, peer)?;
+    }
     for input in infer.inputs().iter().flatten() {
         let name = input.name();
         let (layout, data) = decode_input(input, regions, peer)
@@ -117,6 +123,25 @@ pub fn request(
         ..Ticket::default()
     };
     builder.finish(peer, ticket, urgency, infer.inline_limit() as usize, Some(pool))
+}
+
+/// Correlation ids belong to no client, so only the daemon's own `model.py` processes may name one.
+#[cold]
+fn triton_parameters(json: &str, infer: wire::Infer<'_>, peer: &Peer) -> Result<Option<Arc<str>>> {
+    if !peer.credentials().is_operator() {
+        fail!(PermissionDenied, "only the daemon's own user may send `triton_parameters`");
+    } else if infer.keep_as() != 0 || infer.sequence() != 0 {
+        fail!(InvalidRequest, "`triton_parameters` go with neither `keep_as` nor `sequence`");
+    } else if json.len() > PARAMETER_BYTES {
+        let len = json.len();
+        fail!(
+            InvalidRequest,
+            "a request's parameters have at most {PARAMETER_BYTES} bytes, got {len}"
+        );
+    }
+    let parameters = serde_json::from_str::<serde_json::Map<_, _>>(json)
+        .map_err(|cause| error!(InvalidRequest, "expected parameters as a JSON object: {cause}"))?;
+    Ok((!parameters.is_empty()).then(|| serde_json::Value::Object(parameters).to_string().into()))
 }
 
 pub fn decode_input<'a>(

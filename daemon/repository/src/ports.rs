@@ -143,7 +143,11 @@ pub fn narrow(config: &ModelConfig, model: &mut Signature) -> Result<()> {
         let clashes = stated.dtype.zip(ports[at].dtype).is_some_and(|(one, other)| one != other);
         if clashes { Err(differs(&ports[at], stated)) } else { Ok(at) }
     };
-    for Stated { inner, .. } in inputs(config)? {
+    Rules::for_model(config, model)?;
+    let states = config.sequences().into_iter().flat_map(|it| &it.state);
+    let states = states.map(|it| stated(config, &it.input_name, it.data_type, &it.dims, None));
+    for stated in each_input(config).chain(states) {
+        let Stated { inner, .. } = stated?;
         let at = find(&model.inputs, "input", &inner)?;
         let own = &mut model.inputs[at];
         let mismatch = differs(own, &inner);
@@ -160,7 +164,6 @@ pub fn narrow(config: &ModelConfig, model: &mut Signature) -> Result<()> {
             axes.iter_mut().zip(stated).filter(|(_, stated)| matches!(stated, Axis::Fixed(_)));
         fixed.for_each(|(axis, stated)| *axis = stated);
     }
-    Rules::for_model(config, model)?;
     // Files often declare an output's shape wrongly, so that is not held against them.
     outputs(config)?
         .iter()

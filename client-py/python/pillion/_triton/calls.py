@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,11 @@ class Call:
         outputs: list[str],
         timeout_us: int,
         gpu: int | None,
+        parameters: str,
     ) -> None:
         """Its outputs stay on `gpu`, if this instance runs on any."""
         self._name = model if version < 0 else f"{model}@{version}"
-        self._inputs = {}
+        self._inputs, self._parameters = {}, parameters
         for tensor in inputs:
             data = data_of(tensor)
             is_strings = not isinstance(data, DeviceTensor) and is_text(data.dtype)
@@ -50,7 +52,9 @@ class Call:
 
     def _find(self) -> Model:
         """Each time, since a reload may have changed its types."""
-        return process.client.model(self._name)
+        model = process.client.model(self._name)
+        model._call = functools.partial(model._call, triton_parameters=self._parameters)
+        return model
 
 
 class ResponseIterator:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 NO_PARAMETERS = "{}"
+_ID_BYTES = 128
 
 
 @dataclass
@@ -104,12 +106,24 @@ class InferenceRequest:
             raise TritonModelException(
                 "a model cannot call another until `initialize` has returned"
             )
-        if self._parameters:
-            raise TritonModelException("a call to another model takes no parameters; use an input")
         wants_a_gpu = self._memory.preferred_memory_type == TRITONSERVER_MEMORY_GPU
         gpu = self._memory.preferred_device_id if wants_a_gpu else None
-        call = Call(self._model, self._version, self._inputs, self._outputs, self._timeout, gpu)
+        tensors = self._inputs, self._outputs
+        call = Call(
+            self._model, self._version, *tensors, self._timeout, gpu, self._sent_parameters()
+        )
         return ResponseIterator(call) if decoupled else call.infer()
+
+    def _sent_parameters(self) -> str:
+        """As the gateway would write them."""
+        sent = _own(self._parameters)
+        if isinstance(self._correlation_id, str) and len(self._correlation_id.encode()) > _ID_BYTES:
+            raise TritonModelException(f"a correlation id has at most {_ID_BYTES} bytes")
+        if self._correlation_id or self._flags:
+            sent["sequence_id"] = self._correlation_id
+            sent["sequence_start"] = bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+            sent["sequence_end"] = bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+        return json.dumps(sent, default=operator.index)
 
     def async_exec(
         self, decoupled: bool = False
@@ -130,10 +144,15 @@ def incoming(
         requested_output_names=outputs,
         flags=given.pop("sequence_start", False) * TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
         | given.pop("sequence_end", False) * TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
-        parameters={key: it for key, it in given.items() if not key.startswith("triton_")},
+        parameters=_own(given),
     )
     request._sender = sender
     return request
+
+
+def _own(parameters: Mapping[str, object]) -> dict[str, object]:
+    """Less those that are for the server."""
+    return {key: it for key, it in parameters.items() if not key.startswith("triton_")}
 
 
 def arrived_parameters(requests: int) -> list[str]:

@@ -163,6 +163,21 @@ fn other_users_clients_are_shown_only_to_those_who_may_see_them() {
 }
 
 #[test]
+fn only_the_daemons_user_calls_as_a_model_py_does() {
+    let Some(daemon) = start("socket_mode = '666'") else { return };
+    let (operator, _) = daemon.load("double", LoadOptions::new());
+    let call = |client: &Client, parameters| {
+        let model = client.model("double").unwrap();
+        let request = model.request().input("x", Input::slice(&[1, 1], &[3_f32]));
+        pillion::raw::as_in_triton(request, parameters).infer()
+    };
+    let marks = r#"{"sequence_id": 7}"#;
+    assert!(call(&operator, marks).is_ok());
+    assert_fails(call(&operator, "[7]"), pillion::ErrorKind::InvalidRequest, &["a JSON object"]);
+    assert_fails(call(&connect(&daemon, BOB).unwrap(), marks), PermissionDenied, &["own user"]);
+}
+
+#[test]
 fn one_users_quota_is_not_anothers() {
     let Some(daemon) = start("socket_mode = '666'\nusers.4002.quotas.user.connections = 1") else {
         return;
