@@ -261,7 +261,7 @@ fn state_goes_after_the_idle_limit_and_with_its_connection() {
     let _queued = [(); 2].map(|()| step(&sequences[0], &[1.]).submit().unwrap());
     assert_eq!(open(&daemon), 3);
     let text = String::from_utf8(daemon.command(&["status"]).output().unwrap().stdout).unwrap();
-    assert!(text.contains("3 sequences"), "{text}");
+    assert!(text.contains("3 open sequences"), "{text}");
     client.close();
     eventually("they have gone", || open(&daemon) == 0);
     assert_eq!(daemon.model_status("running_sum")["sequences"]["state_bytes"], 0);
