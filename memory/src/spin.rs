@@ -1,4 +1,7 @@
 //! Waiting without sleeping, for only as long as that pays and takes nothing from others.
+//!
+//! A spin offers its core to other threads, and ends if one takes it. After a spin that failed or lost
+//! its core, the caller sleeps through its next waits. Nobody spins on a single core.
 
 use std::time::{Duration, Instant};
 

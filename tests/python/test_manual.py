@@ -68,6 +68,16 @@ def test_links_lead_to_a_file_and_one_heading():
     assert_all(resolves, links)
 
 
+def test_pages_that_the_code_names_exist():
+    command = ["git", "grep", "-ohE", r"docs/[a-z/-]+\.md(#[a-z0-9-]+)?", "--", ":!*.md"]
+    named = succeeded(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
+
+    def exists(page, _, anchor):
+        return page in PAGES and (not anchor or anchor in anchors(prose(page)))
+
+    assert_all(exists, {link.partition("#") for link in named.split()})
+
+
 def test_make_has_each_target():
     rules = (ROOT / "Makefile").read_text()
     for included in re.findall(r"^include (\S+)", rules, re.M):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import griffe
 import pillion
 import pytest
 from harness import PATIENCE, ROOT, succeeded
@@ -48,6 +49,14 @@ def test_every_table_and_sample_is_rendered(site):
 def test_the_reference_has_each_public_name(site):
     page = (site / "python-reference/index.html").read_text()
     assert [name for name in pillion.__all__ if f'id="pillion.{name}"' not in page] == []
+
+
+def test_each_public_name_has_a_docstring():
+    package = griffe.load("pillion", search_paths=[ROOT / "client-py/python"])
+    exported = [package[name] for name in pillion.__all__]
+    members = [it for owner in exported if owner.is_class for it in owner.all_members.values()]
+    public = [it for it in exported + members if not it.name.startswith("_")]
+    assert members and [it.path for it in public if not it.docstring] == []
 
 
 def test_a_broken_link_fails_the_build(tmp_path):

@@ -2,7 +2,8 @@
 //!
 //! Frigate gives up for good if its first handshake fails, and shakes hands again whenever a
 //! detection gets no reply. So a handshake fails only where trying again would not help, and a
-//! detection for which we lack the model goes unanswered.
+//! detection for which we lack the model goes unanswered. ZeroMQ connects again in silence, and a
+//! detection names no model, so that is how a detector comes back after a restart.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,5 +1,5 @@
 //! Frigate's external detector: ZeroMQ requests that upload a model, and then send it pictures.
-//! docs/frigate.md gives the protocol, and how we meet its quirks.
+//! docs/frigate.md has its settings, and `detector.rs` the protocol's quirks.
 //!
 //! It loads what is uploaded, and submits to that `Endpoint`. It knows no engine and no other
 //! protocol.

@@ -1,5 +1,5 @@
 //! The gateway: KServe v2 over HTTP and gRPC, with what Triton and AMD Inference Server add.
-//! docs/gateway.md gives the routes, and where we differ.
+//! docs/gateway.md gives its settings, and where we differ.
 //!
 //! It finds an `Endpoint` by name and submits to it. It knows no engine and no other protocol.
 

@@ -1,7 +1,26 @@
 //! Answers that wait until their thread has let go of its locks.
 //!
 //! Whoever is through with a request adds it to the [`Completions`] of the loop that called it. That
-//! loop delivers them, which sends replies and starts the next steps of pipelines.
+//! loop delivers them, which sends replies and starts the next steps of pipelines. A request can have
+//! several holders, and the last to be delivered answers it, so no engine can still touch its memory.
+//!
+//! A thread takes locks in this order, and delivers under none but the first two:
+//!
+//! 1. a poll group's rings
+//! 2. a session: the reading side of a connection
+//! 3. the table of models
+//! 4. a provider pool, or a response cache and then one of its flights
+//! 5. the list of devices, or a provider queue's record of its lent thread
+//! 6. one device, with its scheduler
+//! 7. a queue's direct calls
+//! 8. a request; a step's comes before its pipeline's, and a model's before its sequence and then the
+//!    sequence's caller's
+//! 9. its sink: the writing side of a connection, or a pipeline's run
+//! 10. those under which no other is taken: meters, pools of requests, pollers, program tables, the
+//!     holders of models, a model's sequences by id, and pending alarms
+//!
+//! An engine runs under none of these. Its thread may hold a queue's `InlineExecutor` or an instance's
+//! graphs, which other models' threads only try to lock.
 
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};

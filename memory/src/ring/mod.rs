@@ -1,8 +1,34 @@
 //! A queue of frames from one process to another, in memory that either may write at any moment.
-//! docs/protocol.md gives the layout.
 //!
 //! Each side keeps its own position, and reads the memory only through atomics. So a peer that
 //! breaks the rules can garble its own frames, and nothing else.
+//!
+//! The layout is part of the wire protocol. `OfferRings` passes a sealed memfd of 66,048 zero bytes: the
+//! ring to the daemon, and then the ring from it. The daemon accepts by setting the first one's
+//! attention. A ring is made of little-endian 64-bit words:
+//!
+//! | byte | written by | holds |
+//! | --- | --- | --- |
+//! | 0 | both | the reader's attention: 0 not reading, 1 asleep, 2 woken, 3 polling |
+//! | 128 | the reader | the number of lines that it has ever read |
+//! | 256 | the writer | 512 lines, each of a header word and 56 bytes of a frame |
+//!
+//! A frame has no descriptor, and starts on a new line. Its further headers are 0, and its first is
+//! written last:
+//!
+//! | bits | hold |
+//! | --- | --- |
+//! | 0 to 15 | the frame's length |
+//! | 16 to 31 | 1 on the first lap of the ring, 2 on the second, and so on by turns |
+//! | 32 to 63 | the number of frames that the writer has sent through the socket, modulo 2³² |
+//!
+//! - A reader takes a frame once it has read that many from the socket, and before it reads more. So the
+//!   writer may choose either way for each frame.
+//! - To sleep, a reader sets its attention to 1, makes a full fence, and looks at the ring again. Only
+//!   then does it wait on the socket.
+//! - After writing, the writer makes a full fence. If it can swap the attention from 1 to 2, it sends a
+//!   frame through the socket, such as an empty `Return`. That one wake-up serves all later frames.
+//! - A reader at 3 may be slow to look at its socket. An empty frame in the ring tells it to.
 
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,8 @@
 //! Direct calls: requests that repeat a lone client's last one go past the scheduler, to a thread
 //! that is spinning for them. Nothing about them is left to decide.
+//!
+//! Any other request to the model ends this. The same code checks, counts and runs them as all others,
+//! so nothing has to be invalidated when rights or models change.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -1,6 +1,15 @@
 //! Simulated GPUs, as one process sees them. The stand-ins for HIP and CUDA are C faces on this.
 //!
-//! Whatever a real GPU would punish only now and then is a violation here, and ends the process.
+//! Whatever a real GPU would punish only now and then is a violation here, and ends the process:
+//!
+//! - Device memory starts as junk, and faults when the host touches it.
+//! - A stream's work runs on another thread, and only once something waits for it or a signal follows.
+//! - Two streams must not touch the same bytes in no order. Memory must not be freed, unmapped or
+//!   misaligned under a kernel or a replay.
+//! - A capture records addresses, and none of the host's work. Waiting, allocating or freeing on its
+//!   thread spoils it, and so does a wait for its stream or device on any thread. Up to ROCm 7.2, the
+//!   stream then refuses all work until another capture has ended on it.
+//!
 //! These variables shape one process:
 //!
 //! | variable | effect |

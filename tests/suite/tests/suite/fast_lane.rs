@@ -28,7 +28,7 @@ fn echo(model: &Model, values: &[u32]) -> pillion::Pending {
     model.request().input("input", Input::slice(&[1, values.len()], values)).submit().unwrap()
 }
 
-/// One ring of the daemon's only client, read as docs/protocol.md lays it out.
+/// One ring of the daemon's only client, read by the layout in memory/src/ring/mod.rs.
 struct Ring(Vec<u64>);
 
 impl Ring {
