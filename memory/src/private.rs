@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use crate::{ALIGNMENT, Backing, Error, Runs, Span};
 
+/// Up to this size, glibc's `malloc` has a cache for each thread, which its `calloc` passes by.
+const SMALL_BYTES: usize = 1024 - ALIGNMENT;
+
 struct Allocation {
     start: NonNull<u8>,
     layout: Layout,
@@ -31,12 +34,17 @@ impl Span {
         // Aligning by hand leaves the allocator its fast paths, fresh zero pages among them.
         let layout = Layout::array::<u8>(len.saturating_add(ALIGNMENT))
             .map_err(|_| Error::OutOfMemory(len))?;
+        let is_small = len <= SMALL_BYTES;
+        let allocate = if is_small { alloc::alloc } else { alloc::alloc_zeroed };
         // SAFETY: the layout is not empty.
-        let start = unsafe { alloc::alloc_zeroed(layout) };
-        let start = NonNull::new(start).ok_or(Error::OutOfMemory(len))?;
+        let start = NonNull::new(unsafe { allocate(layout) }).ok_or(Error::OutOfMemory(len))?;
         let backing = Arc::new(Allocation { start, layout });
         // SAFETY: the allocation has `ALIGNMENT` bytes to spare, and `backing` owns it.
-        Ok(unsafe { Span::from_raw(start.add(start.align_offset(ALIGNMENT)), len, backing) })
+        unsafe {
+            let aligned = start.add(start.align_offset(ALIGNMENT));
+            aligned.write_bytes(0, if is_small { len } else { 0 });
+            Ok(Span::from_raw(aligned, len, backing))
+        }
     }
 
     pub fn private_from(bytes: &[u8]) -> Result<Span, Error> {

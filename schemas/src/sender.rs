@@ -32,6 +32,9 @@ struct Transport {
     ring: Option<ring::Writer>,
     /// Each frame in the ring is tagged with this, which keeps the two ways in one order.
     socket_frames: u32,
+    /// See [`Sender::cork`].
+    is_corked: bool,
+    has_unannounced: bool,
 }
 
 impl Sender {
@@ -80,6 +83,27 @@ impl Sender {
         self.transport.send(socket, frame.bytes(), None)
     }
 
+    /// While it is corked, frames go in the ring of a reader that sleeps, and do not wake it.
+    pub fn cork(&mut self, is_corked: bool) {
+        self.transport.is_corked = is_corked;
+    }
+
+    /// Whether [`Sender::announce`] must follow.
+    pub fn has_unannounced(&self) -> bool {
+        self.transport.has_unannounced
+    }
+
+    /// Wakes the reader for what was sent while corked. An error ends the stream.
+    pub fn announce(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let transport = &mut self.transport;
+        match std::mem::take(&mut transport.has_unannounced)
+            && transport.ring.as_ref().is_some_and(ring::Writer::must_wake)
+        {
+            true => transport.send_by_socket(socket, FixedFrame::nothing().bytes(), None),
+            false => Ok(()),
+        }
+    }
+
     /// Writes as much of the backlog as the socket takes.
     pub fn flush(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
         while let Some(next) = self.transport.backlog.front_mut() {
@@ -113,8 +137,12 @@ impl Transport {
         let Some(ring) = self.ring.as_mut().filter(|_| self.backlog.is_empty()) else {
             return self.send_by_socket(socket, frame, descriptor);
         };
-        let is_pushed =
-            descriptor.is_none() && ring.is_awake() && ring.push(frame, self.socket_frames);
+        let is_read = ring.is_awake() || (self.is_corked && ring.is_accepted());
+        let is_pushed = descriptor.is_none() && is_read && ring.push(frame, self.socket_frames);
+        if is_pushed && self.is_corked {
+            self.has_unannounced = true;
+            return Ok(());
+        }
         // From here on the reader counts as awake, so one wake-up serves all that follow.
         match (is_pushed, ring.must_wake()) {
             (true, false) => Ok(()),

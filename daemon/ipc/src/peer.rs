@@ -12,7 +12,7 @@ use pillion_protocol::{
     Body, Builder, Envelope, Error, FIRST_GRANTED_REGION, FixedFrame, ModelInfo, Result, Sender,
     body, error, fail, limits, wire,
 };
-use pillion_runtime::completions::Completions;
+use pillion_runtime::completions::{Completion, Completions};
 use pillion_runtime::execute::Devices;
 use pillion_runtime::observe::{ClientStatus, Receipt, SequenceMeter, Tally};
 use pillion_runtime::quota::{Account, Claim, Resource};
@@ -292,6 +292,27 @@ impl Peer {
         self.shut(&mut self.state.lock());
     }
 
+    fn send_answer(
+        &self,
+        state: &mut State,
+        ticket: Ticket,
+        mut outcome: Result<Answer<'_>>,
+        receipt: &Receipt,
+    ) {
+        if outcome.as_ref().is_ok_and(|answer| !reply::lists_outputs(ticket, answer)) {
+            let reply = FixedFrame::bare_reply(ticket.id, &receipt.stats);
+            let sent = state.sender.send_fixed(self.socket.as_fd(), &reply);
+            let _ = self.after_sending(state, sent);
+            return;
+        }
+        let body = outcome
+            .as_ref()
+            .map(|answer| |builder: &mut Builder| reply::encode_reply(builder, answer));
+        if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
+            outcome.iter_mut().for_each(|answer| state.note_lent(answer));
+        }
+    }
+
     /// Gives whether the body went out.
     fn conclude(
         &self,
@@ -487,9 +508,9 @@ impl ResponseSink for Peer {
     fn answer(
         &self,
         ticket: Ticket,
-        mut outcome: Result<Answer<'_>>,
+        outcome: Result<Answer<'_>>,
         receipt: &Receipt,
-        _: &mut Completions,
+        done: &mut Completions,
     ) {
         let state = &mut *self.state.lock();
         state.in_flight -= 1;
@@ -502,18 +523,23 @@ impl ResponseSink for Peer {
         if state.is_closed {
             return self.shut(state);
         }
-        if outcome.as_ref().is_ok_and(|answer| !reply::lists_outputs(ticket, answer)) {
-            let reply = FixedFrame::bare_reply(ticket.id, &receipt.stats);
-            let sent = state.sender.send_fixed(self.socket.as_fd(), &reply);
-            let _ = self.after_sending(state, sent);
-            return;
+        // A client that is woken for each answer of a batch takes this thread's core each time.
+        let was_announced = !state.sender.has_unannounced();
+        state.sender.cork(state.in_flight > 0 && !done.is_empty());
+        self.send_answer(state, ticket, outcome, receipt);
+        state.sender.cork(false);
+        if was_announced && state.sender.has_unannounced() {
+            self.this.upgrade().into_iter().for_each(|this| done.push(this));
         }
-        let body = outcome
-            .as_ref()
-            .map(|answer| |builder: &mut Builder| reply::encode_reply(builder, answer));
-        if self.conclude(state, ticket.id, body.map_err(Clone::clone)) {
-            outcome.iter_mut().for_each(|answer| state.note_lent(answer));
-        }
+    }
+}
+
+/// The answers that were ready together have all been sent.
+impl Completion for Peer {
+    fn deliver(self: Arc<Self>, _: &mut Completions) {
+        let state = &mut *self.state.lock();
+        let sent = state.sender.announce(self.socket.as_fd());
+        let _ = self.after_sending(state, sent);
     }
 }
 
