@@ -42,7 +42,7 @@ pub fn refuse_unsupported(config: &Value) -> Result<()> {
     if config["sequence_batching"].is_object() {
         fail!(
             InvalidRequest,
-            "`sequence_batching` is not supported, as the daemon keeps no state between requests"
+            "`sequence_batching` is not supported through this backend; serve the model with pillion's own gateway"
         );
     }
     for key in ["batch_input", "batch_output"] {

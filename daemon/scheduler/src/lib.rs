@@ -113,6 +113,8 @@ pub struct Batch {
     pub is_contested: bool,
     /// Its first client has no backlog, and has lately had far less of the device than its share.
     pub is_below_share: bool,
+    /// Its model's batches have many requests, each of which takes about as long as its messages do.
+    pub is_light: bool,
     pub threads: usize,
 }
 

@@ -155,6 +155,7 @@ impl<T: Clone> Queue<T> {
     pub fn concurrency(&self, cores: usize) -> usize {
         match self.policy.is_elastic {
             true if self.tuner.is_brief() => 1,
+            true if self.tuner.is_light() => (cores / 2 / self.threads()).max(1),
             true => (cores / self.threads()).max(1),
             false => self.policy.concurrency,
         }
@@ -255,13 +256,7 @@ impl<T: Clone> Queue<T> {
     }
 
     /// Nothing is learned from a batch that `has_failed`.
-    pub fn note_run(
-        &mut self,
-        run: Measurement,
-        outcome: &Outcome,
-        has_failed: bool,
-        requests: usize,
-    ) {
+    pub fn note_run(&mut self, run: Measurement, outcome: &Outcome, has_failed: bool) {
         let (Measurement { bytes_each, rows, .. }, now) = (run, outcome.ended);
         self.running_rows -= rows;
         if !has_failed {
@@ -272,7 +267,7 @@ impl<T: Clone> Queue<T> {
         }
         if self.policy.max_wait.is_none() && self.policy.max_batch > 1 {
             let worth = Duration::try_from_secs_f64(self.costs.fixed_part(bytes_each) / 2.0);
-            self.forecast.note_answers(requests, worth.unwrap_or_default(), now);
+            self.forecast.note_answers(outcome.served, worth.unwrap_or_default(), now);
         }
     }
 

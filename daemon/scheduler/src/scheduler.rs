@@ -340,12 +340,13 @@ impl<T: Clone> Scheduler<T> {
             bytes: bytes_each * rows,
             seconds,
             charged: used,
+            served: run.requests,
             requests: present,
             passed_by,
             has_neighbours: self.recent[1].is_some_and(|(_, at)| now < at + PRESENCE),
             ended: now,
         };
-        queue.note_run(measured, &outcome, run.has_failed, run.requests);
+        queue.note_run(measured, &outcome, run.has_failed);
         let is_idle = self.waiting.is_empty() && self.running.is_empty();
         for (share, own) in &payers {
             self.shares.correct(share, (used - run.estimate) * *own as f64 / rows as f64);
@@ -522,7 +523,9 @@ impl<T: Clone> Scheduler<T> {
             && !left_backlog
             && situation.top.is_none_or(|top| chosen.priority == top)
             && self.shares.is_below_share(&chosen.share);
-        let batch = Batch { reason, left_other_shapes, is_contested, is_below_share, threads };
+        let is_light = self.queues[id].tuner.is_light();
+        let batch =
+            Batch { reason, left_other_shapes, is_contested, is_below_share, is_light, threads };
         (self.running.insert(run), batch)
     }
 

@@ -24,6 +24,9 @@ const LONG: f64 = 2e-3;
 const PASSING: (f64, f64) = (100.0, 50.0);
 /// Waking a second engine is not worth it for batches of fewer seconds.
 const BRIEF: f64 = 100e-6;
+/// Requests are light once each takes fewer seconds of its batch than the first, and until it takes
+/// more than the second. Their clients and messages then need about as many cores as the model does.
+const LIGHT: (f64, f64) = (40e-6, 60e-6);
 /// The mean requests on the device above which there is a crowd, and below which it has gone.
 const CROWD: (f64, f64) = (1.6, 1.3);
 const MOST_COUNTED: usize = 3;
@@ -57,6 +60,9 @@ pub struct ThreadTuner {
     leaves_a_core: bool,
     passing: f64,
     seconds: f64,
+    /// The mean requests in a batch.
+    served: f64,
+    is_light: bool,
 }
 
 struct Contest {
@@ -82,6 +88,8 @@ pub struct Outcome {
     pub bytes: usize,
     pub seconds: f64,
     pub charged: f64,
+    /// The requests in it.
+    pub served: usize,
     /// Those on the device as it ended, its own too.
     pub requests: usize,
     /// The batches that started meanwhile, if the device has just two cores.
@@ -102,8 +110,19 @@ impl ThreadTuner {
         let contest =
             || Contest { best: Width::All, to_beat: None, until_trial: 1, gap: 1, sums: None };
         let (engines, contests) = ([Engine::Closed, Engine::Open(None)], [contest(), contest()]);
-        let (is_crowded, leaves_a_core, passing, seconds) = Default::default();
-        Self { engines, contests, is_crowded, requests: 1.0, leaves_a_core, passing, seconds }
+        let (is_crowded, leaves_a_core, passing, seconds, is_light) = Default::default();
+        let (requests, served) = (1.0, 1.0);
+        Self {
+            engines,
+            contests,
+            is_crowded,
+            requests,
+            leaves_a_core,
+            passing,
+            seconds,
+            served,
+            is_light,
+        }
     }
 
     /// For the next batch.
@@ -114,6 +133,11 @@ impl ThreadTuner {
 
     pub fn is_brief(&self) -> bool {
         self.seconds < BRIEF
+    }
+
+    /// Whether its batches take one thread each, and leave half of the cores to their clients.
+    pub fn is_light(&self) -> bool {
+        self.is_light && !self.is_brief()
     }
 
     /// Gives each once.
@@ -140,7 +164,7 @@ impl ThreadTuner {
         };
         if is_unused(Width::One) && is_unused(Width::All) {
             (self.is_crowded, self.requests) = (false, 1.0);
-            (self.leaves_a_core, self.passing) = (false, 0.0);
+            (self.leaves_a_core, self.passing, self.is_light) = (false, 0.0, false);
         }
         let spare = self.wanted().other();
         (self.has_two_engines() && is_unused(spare)).then(|| {
@@ -166,6 +190,8 @@ impl ThreadTuner {
         self.seconds += (seconds - self.seconds) * WEIGHT;
         self.requests += (requests.min(MOST_COUNTED) as f64 - self.requests) * WEIGHT;
         self.is_crowded = self.requests > if self.is_crowded { CROWD.1 } else { CROWD.0 };
+        self.served += (outcome.served as f64 - self.served) * WEIGHT;
+        self.is_light = self.seconds < self.served * if self.is_light { LIGHT.1 } else { LIGHT.0 };
         self.passing += (outcome.passed_by as f64 / seconds.max(LONG) - self.passing) * WEIGHT;
         self.leaves_a_core = self.passing > if self.leaves_a_core { PASSING.1 } else { PASSING.0 };
     }
@@ -175,14 +201,14 @@ impl ThreadTuner {
     }
 
     fn is_contested(&self) -> bool {
-        self.is_crowded || self.seconds < LONG
+        !self.is_light() && (self.is_crowded || self.seconds < LONG)
     }
 
     fn wanted(&self) -> Width {
         let contest = &self.contests[usize::from(self.is_crowded)];
         match self.is_contested() {
             true => contest.width(),
-            false if self.leaves_a_core => Width::One,
+            false if self.leaves_a_core || self.is_light() => Width::One,
             false => Width::All,
         }
     }

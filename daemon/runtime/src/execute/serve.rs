@@ -20,6 +20,9 @@ use crate::crash_record::Recorder;
 /// After this long of direct calls, the scheduler is asked whether their client is still alone.
 const RESERVATION: Duration = Duration::from_micros(500);
 
+/// The longest that messages wait for a batch of light requests.
+const LIGHT_BATCH: Duration = Duration::from_millis(1);
+
 struct Thread<'a, W> {
     queue: &'a Arc<ModelQueue>,
     home: &'a dyn InlineQueue,
@@ -54,7 +57,7 @@ pub fn serve_for(home: &dyn InlineQueue, queue: &Arc<ModelQueue>, worker: &mut i
             Some((direct, 0)) => thread.serve_directly(direct, batch),
             // Direct calls start only on an empty queue, so the rings wait while a short one drains.
             Some((_, 1..DIRECT_CALLS)) => {}
-            _ if is_brief => group.rings.keep_up(&group.poller, thread.ended),
+            _ if thread.reads_afterwards(batch) => group.rings.keep_up(&group.poller, thread.ended),
             _ => group.rings.poll(thread.ended),
         }
     }
@@ -101,9 +104,16 @@ impl<W: Worker> Thread<'_, W> {
         }
     }
 
+    /// Whether its clients' messages can wait for the end of a batch like its last. A stand-in would
+    /// be woken for each of a crowd's light requests, which costs more than running them.
+    fn reads_afterwards(&self, batch: Batch) -> bool {
+        PollGroup::is_brief(self.took) || (batch.is_light && self.took <= LIGHT_BATCH)
+    }
+
     fn run_batch(&mut self, running: Running) {
         let (queue, started) = (self.queue, running.started);
-        queue.poll_group.leave(started, self.took);
+        let absence = if self.reads_afterwards(running.batch) { BRIEF } else { self.took };
+        queue.poll_group.leave(started, absence);
         let is_long = !PollGroup::is_brief(self.took);
         let cores = is_long.then(|| CoresTaken::new(running.batch.threads));
         self.worker.set_threads(running.batch.threads);

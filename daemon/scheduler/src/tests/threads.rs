@@ -5,6 +5,8 @@ use super::sharing::{assert_near, flood, weighted};
 use super::world::Habit::{Cameras, Polite};
 use super::world::{Client, Model, World};
 use super::*;
+use crate::queue::Queue;
+use crate::threads::{Outcome, Width};
 
 const CORES: usize = 4;
 
@@ -56,6 +58,29 @@ fn paced_streams_do_without_the_threads_that_would_spin_between_their_calls() {
         let all = &World::with_cores(CORES, &[model], &clients, false, 60).threads[0];
         let share = all.iter().filter(|&&it| it == threads).count() as f64 / all.len() as f64;
         assert!(share > 0.85, "{streams} streams: {share}");
+    }
+}
+
+#[test]
+fn light_requests_leave_half_of_the_cores_to_their_clients_and_heavy_ones_do_not() {
+    for (millis_each, side_by_side) in [(0.012, CORES / 2), (0.1, CORES)] {
+        let policy = Policy { threads: 1, is_elastic: true, ..Policy::new(32) };
+        let (mut queue, ended) = (Queue::<()>::new(policy), Instant::now());
+        let seconds = 16.0 * millis_each / 1e3;
+        for _ in 0..30 {
+            queue.tuner.learn(&Outcome {
+                width: Width::All,
+                bytes: 1,
+                seconds,
+                charged: seconds,
+                served: 16,
+                requests: 64,
+                passed_by: 0,
+                has_neighbours: true,
+                ended,
+            });
+        }
+        assert_eq!(queue.concurrency(CORES), side_by_side);
     }
 }
 
