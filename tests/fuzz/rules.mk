@@ -1,4 +1,4 @@
-# Runs the fuzzers. The top Makefile includes this.
+# Runs the fuzzers. The top Makefile includes this. The corpus grows in target/fuzz/corpus.
 
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.rs)))

@@ -1,4 +1,7 @@
-"""On the real MIGraphX's `ref` target, each operator case is equal, or is kept off MIGraphX."""
+"""On the real MIGraphX's `ref` target, each operator case is equal, or is kept off MIGraphX.
+
+That shows nothing of the `gpu` target's kernels. `make test-operators` prints the counts.
+"""
 
 import collections
 import json

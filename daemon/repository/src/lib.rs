@@ -1,7 +1,8 @@
 //! Reads the model repositories of Triton and of AMD Inference Server into loads of our own, and
 //! has the messages of their formats.
 //!
-//! It reads folders and text. It loads no model and serves nothing.
+//! It reads folders and text. It loads no model and serves nothing. It is apart from `kserve` because
+//! `models` runs these models' warm-ups, reshapes and `model.py`.
 
 mod amd;
 mod defaults;

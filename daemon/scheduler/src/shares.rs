@@ -3,6 +3,9 @@
 //! It is start-time fair queueing at each level. A node's clock goes forward by the device time
 //! that it uses, over its weight, and the sibling whose clock is furthest behind goes next. No clock
 //! stays behind that of the sibling served last, so time spent idle earns nothing.
+//!
+//! A batch is charged its estimate when it starts, so that the next choice knows of it, and is
+//! corrected when it ends.
 
 use std::time::{Duration, Instant};
 

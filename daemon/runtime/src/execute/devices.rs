@@ -54,7 +54,7 @@ impl Devices {
         Ok((device, inbox))
     }
 
-    /// One that nobody else waits for.
+    /// One that nobody else waits for, so that a provider can call other models without holding theirs.
     pub(super) fn make_private(&self) -> Arc<Device> {
         let State { slice, private, .. } = &mut *self.state.lock();
         let device = Device::new(None, *slice, usize::MAX);

@@ -1,7 +1,8 @@
 //! Who reads the sockets of a model's regular clients.
 //!
 //! Waking a second thread costs as much as the socket does, so the model's own threads read them
-//! while they are free. While all of them compute, the reader thread stands in.
+//! while they are free. While all of them compute, the reader thread stands in. With one thread
+//! reading and another computing, a no-op takes three to four times a bare ping-pong.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,6 @@
 //! Counts the heap allocations of steady requests, in the daemon and in the client.
+//!
+//! There are none for up to four inputs and four outputs, apart from the engine's own.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
