@@ -16,8 +16,9 @@ CBINDGEN_VERSION := 0.29.4
 BUILT_CBINDGEN := .cache/cbindgen/bin/cbindgen
 CBINDGEN ?= $(BUILT_CBINDGEN)
 # Keeps libpillion under 1 MiB. Cargo.toml cannot say this, as the daemon has these crates too.
-FOR_SIZE := $(foreach crate,cudarc flatbuffers libloading pillion pillion-hip-sys pillion-memory pillion-protocol,\
-	--config 'profile.release.package.$(crate).opt-level="s"')
+opt_level = $(foreach crate,$(2),--config 'profile.release.package.$(crate).opt-level="$(1)"')
+FOR_SIZE := $(call opt_level,s,flatbuffers pillion pillion-memory pillion-protocol) \
+	$(call opt_level,z,cudarc libloading pillion-hip-sys)
 
 # Make, not cargo, decides what is stale, so `sudo make install` after `make build` needs no Rust.
 sources = Cargo.toml Cargo.lock $(shell find $(1) memory schemas sys client-rs -type f)

@@ -4,6 +4,7 @@
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
+use std::mem::transmute;
 
 use libloading::os::unix::Library;
 
@@ -141,13 +142,25 @@ macro_rules! api {
             pub unsafe fn new(library: Library) -> Result<Self, libloading::Error> {
                 let api = Self {
                     // SAFETY: each signature is that of hip_runtime_api.h.
-                    $($name: *unsafe { library.get(stringify!($name)) }?,)*
+                    $($name: unsafe {
+                        let function = find(&library, stringify!($name))?;
+                        transmute::<Function, unsafe extern "C" fn($($argument),*) -> $result>(function)
+                    },)*
                 };
                 std::mem::forget(library);
                 Ok(api)
             }
         }
     };
+}
+
+type Function = unsafe extern "C" fn();
+
+/// One copy for all signatures keeps libpillion small.
+#[inline(never)]
+fn find(library: &Library, name: &str) -> Result<Function, libloading::Error> {
+    // SAFETY: it is only an address until it has been given its signature.
+    unsafe { library.get(name) }.map(|symbol| *symbol)
 }
 
 api! {
