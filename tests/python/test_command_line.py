@@ -138,7 +138,7 @@ def test_the_log_warns_of_a_model_that_is_not_batched_and_of_no_other(daemon):
     for model in FIXTURES / "one_row.onnx", vad, FIXTURES / "nonzero.onnx":
         daemon.load(model, "--engine=onnxruntime")
     log = daemon.log.read_text()
-    assert re.findall(r'WARN .* model="(.*)"', log) == ["nonzero"] and "its rows lie on" in log
+    assert re.findall(r'WARN .* model="(.*)"', log) == ["nonzero"] and "was freed" in log
 
 
 def test_bench_of_a_file_says_to_load_it(daemon):

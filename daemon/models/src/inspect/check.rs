@@ -23,6 +23,8 @@ use crate::child::Child;
 /// For each report. A child that computes ends its probe itself, and far sooner.
 const PATIENCE: Duration = Duration::from_secs(60 * 60);
 const STILL_CHECKING: &str = "its check is still running";
+/// The one note that is no warning.
+pub const FREED_NOTE: &str = "its first axis of 1 was freed, so requests of one row share batches";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CheckResults {
@@ -69,11 +71,10 @@ impl CheckResults {
 
     /// For whoever loads or uses the model.
     pub fn notes(&self, asked_for_padding: bool) -> Vec<String> {
-        let freed = "its first axis of 1 was freed, so requests of one row share batches";
         let unbatched = self.batching.as_ref().err().map(|reason| format!("not batched: {reason}"));
         let unpadded =
             self.padding.iter().filter(|_| asked_for_padding).filter_map(|it| it.as_ref().err());
-        let notes = self.frees_first_axis.then(|| freed.into()).into_iter().chain(unbatched);
+        let notes = self.frees_first_axis.then(|| FREED_NOTE.into()).into_iter().chain(unbatched);
         let axes = self.padding.iter().flatten().flat_map(|padding| &padding.axes);
         notes
             .chain(unpadded.map(|reason| format!("not padded: {reason}")))

@@ -10,7 +10,7 @@ mod inspected;
 mod pad_check;
 pub mod sandbox_load;
 
-pub use self::check::{Check, CheckResults, Observer};
+pub use self::check::{Check, CheckResults, FREED_NOTE, Observer};
 pub use self::check_cache::CacheEntry;
 pub use self::decision::{Decision, decide, gpus_for};
 pub use self::inspected::Inspected;

@@ -13,7 +13,7 @@ use super::loader::{LOADED_AGAIN, Loader, Pending, Stage, Work};
 use super::sessions;
 use super::steps::{self, Circumstances, Read};
 use crate::files::Source;
-use crate::inspect::Decision;
+use crate::inspect::{Decision, FREED_NOTE};
 use crate::load_request::{Cause, LoadRequest};
 use crate::origin::Origin;
 use crate::registry::Models;
@@ -391,13 +391,10 @@ impl Loader {
     }
 }
 
-/// A note that only says how the model is batched is no warning.
 fn log_note(model: &str, note: &str) {
-    let of_batching =
-        ["its first axis of 1", "its rows lie on", "requests share a batch", "where it is quicker"];
-    match of_batching.iter().any(|start| note.starts_with(start)) {
-        true => tracing::info!(model, "{note}"),
-        false => tracing::warn!(model, "{note}"),
+    match note {
+        FREED_NOTE => tracing::info!(model, "{note}"),
+        _ => tracing::warn!(model, "{note}"),
     }
 }
 
