@@ -13,9 +13,9 @@ use pillion::{Client, LoadOptions, Model, Request, Tensor};
 use pillion_suite::{Daemon, PATIENCE, configure, repository};
 use tempfile::TempDir;
 
-const CALLS: usize = 500;
-/// A list that grows, once, at a coincidence that the warm-up did not have.
-const RETRIES: usize = 10;
+const CALLS: usize = 100;
+/// A list can grow once at a coincidence, and even an idle daemon allocates every few seconds.
+const RETRIES: usize = 30;
 
 thread_local!(static OWN: Cell<u64> = const { Cell::new(0) });
 

@@ -106,7 +106,8 @@ fn a_request_that_fails_leaves_the_state_as_it_was() {
     assert_fails(wide.infer(), InvalidRequest, &["\"x\""]);
     let own = step(&sequence, &[9.]).input("sum", Input::slice(&[1, 1], &[9_f32]));
     assert_fails(own.infer(), InvalidRequest, &["\"sum\""]);
-    let late = step(&sequence, &[9.]).timeout(Duration::from_millis(5));
+    // With any time left, it would start a batch of its own.
+    let late = step(&sequence, &[9.]).timeout(Duration::from_micros(1));
     assert_fails(late.infer(), DeadlineExceeded, &[]);
 
     // One is in the model's queue, and two wait behind it.
