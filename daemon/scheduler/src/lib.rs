@@ -3,6 +3,8 @@
 //! It does no I/O and reads no clock: the caller brings the time, so tests run it on virtual time.
 
 mod admission;
+mod contest;
+mod cores;
 mod cost;
 mod deadline;
 mod forecast;
@@ -113,7 +115,7 @@ pub struct Batch {
     pub is_contested: bool,
     /// Its first client has no backlog, and has lately had far less of the device than its share.
     pub is_below_share: bool,
-    /// Its model's batches have many requests, each of which takes about as long as its messages do.
+    /// Its model leaves half of the cores to a crowd of clients, whose requests are light.
     pub is_light: bool,
     pub threads: usize,
 }

@@ -155,7 +155,7 @@ impl<T: Clone> Queue<T> {
     pub fn concurrency(&self, cores: usize) -> usize {
         match self.policy.is_elastic {
             true if self.tuner.is_brief() => 1,
-            true if self.tuner.is_light() => (cores / 2 / self.threads()).max(1),
+            true if self.tuner.leaves_half() => (cores / 2 / self.threads()).max(1),
             true => (cores / self.threads()).max(1),
             false => self.policy.concurrency,
         }

@@ -523,7 +523,7 @@ impl<T: Clone> Scheduler<T> {
             && !left_backlog
             && situation.top.is_none_or(|top| chosen.priority == top)
             && self.shares.is_below_share(&chosen.share);
-        let is_light = self.queues[id].tuner.is_light();
+        let is_light = self.queues[id].tuner.leaves_half();
         let batch =
             Batch { reason, left_other_shapes, is_contested, is_below_share, is_light, threads };
         (self.running.insert(run), batch)

@@ -5,14 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-/// A measurement is over after so many batches and seconds, of either pair.
-const ENOUGH: [(u32, f64); 2] = [(8, 0.1), (3, 1.5)];
-/// The measurements between two trials grow by this factor while trials fail, up to `RAREST`.
-const BACKOFF: u32 = 4;
-const RAREST: u32 = 1024;
-/// Noise may have decided a trial that is closer than this factor, and another costs little.
-const CLOSE: f64 = 1.25;
-const RAREST_IF_CLOSE: u32 = 16;
+use super::contest::Contest;
+use super::cores::CoreTuner;
+
 /// What all threads must gain over one. They spin, which takes time from the clients.
 const LEAST_GAIN: f64 = 1.1;
 /// For so many seconds after each batch. Among several clients, that counts against them.
@@ -24,14 +19,11 @@ const LONG: f64 = 2e-3;
 const PASSING: (f64, f64) = (100.0, 50.0);
 /// Waking a second engine is not worth it for batches of fewer seconds.
 const BRIEF: f64 = 100e-6;
-/// Requests are light once each takes fewer seconds of its batch than the first, and until it takes
-/// more than the second. Their clients and messages then need about as many cores as the model does.
-const LIGHT: (f64, f64) = (40e-6, 60e-6);
 /// The mean requests on the device above which there is a crowd, and below which it has gone.
 const CROWD: (f64, f64) = (1.6, 1.3);
 const MOST_COUNTED: usize = 3;
 /// Of each batch, in those means.
-const WEIGHT: f64 = 1.0 / 6.0;
+pub const WEIGHT: f64 = 1.0 / 6.0;
 /// A way has its own copy of the weights, which goes once it has been unused for this long.
 const KEPT: Duration = Duration::from_secs(30);
 
@@ -54,32 +46,13 @@ pub struct ThreadTuner {
     /// By [`Width`].
     engines: [Engine; 2],
     /// For a lone caller, and for a crowd.
-    contests: [Contest; 2],
+    contests: [Contest<Width>; 2],
     is_crowded: bool,
     requests: f64,
     leaves_a_core: bool,
     passing: f64,
     seconds: f64,
-    /// The mean requests in a batch.
-    served: f64,
-    is_light: bool,
-}
-
-struct Contest {
-    best: Width,
-    /// Its last measurement, while the other width is on trial.
-    to_beat: Option<f64>,
-    until_trial: u32,
-    gap: u32,
-    /// `None` before the first batch of a measurement, which may be cold.
-    sums: Option<Sums>,
-}
-
-#[derive(Default)]
-struct Sums {
-    batches: u32,
-    bytes: f64,
-    charged: f64,
+    cores: CoreTuner,
 }
 
 /// What a batch did.
@@ -107,21 +80,19 @@ impl Width {
 
 impl ThreadTuner {
     pub fn new() -> Self {
-        let contest =
-            || Contest { best: Width::All, to_beat: None, until_trial: 1, gap: 1, sums: None };
+        let contest = || Contest::new(Width::All, Width::One);
         let (engines, contests) = ([Engine::Closed, Engine::Open(None)], [contest(), contest()]);
-        let (is_crowded, leaves_a_core, passing, seconds, is_light) = Default::default();
-        let (requests, served) = (1.0, 1.0);
+        let ((is_crowded, leaves_a_core, passing, seconds), cores) =
+            (Default::default(), CoreTuner::new());
         Self {
             engines,
             contests,
             is_crowded,
-            requests,
+            requests: 1.0,
             leaves_a_core,
             passing,
             seconds,
-            served,
-            is_light,
+            cores,
         }
     }
 
@@ -136,8 +107,8 @@ impl ThreadTuner {
     }
 
     /// Whether its batches take one thread each, and leave half of the cores to their clients.
-    pub fn is_light(&self) -> bool {
-        self.is_light && !self.is_brief()
+    pub fn leaves_half(&self) -> bool {
+        self.cores.takes_half() && !self.is_brief()
     }
 
     /// Gives each once.
@@ -164,7 +135,7 @@ impl ThreadTuner {
         };
         if is_unused(Width::One) && is_unused(Width::All) {
             (self.is_crowded, self.requests) = (false, 1.0);
-            (self.leaves_a_core, self.passing, self.is_light) = (false, 0.0, false);
+            (self.leaves_a_core, self.passing, self.cores) = (false, 0.0, CoreTuner::new());
         }
         let spare = self.wanted().other();
         (self.has_two_engines() && is_unused(spare)).then(|| {
@@ -183,15 +154,16 @@ impl ThreadTuner {
         {
             spun = (ended.duration_since(last).as_secs_f64() - seconds).clamp(0.0, SPIN);
         }
-        if self.is_contested() && width == self.wanted() {
-            let charged = outcome.charged + spun;
-            self.contests[usize::from(self.is_crowded)].learn(&Outcome { charged, ..*outcome });
+        let (is_contested, wanted) = (self.is_contested(), self.wanted());
+        let contest = &mut self.contests[usize::from(self.is_crowded)];
+        self.cores.learn(outcome, !is_contested || width == contest.best());
+        if is_contested && width == wanted {
+            let handicap = if width == Width::All { LEAST_GAIN } else { 1.0 };
+            contest.learn(outcome.bytes.max(1) as f64 / handicap, outcome.charged + spun);
         }
         self.seconds += (seconds - self.seconds) * WEIGHT;
         self.requests += (requests.min(MOST_COUNTED) as f64 - self.requests) * WEIGHT;
         self.is_crowded = self.requests > if self.is_crowded { CROWD.1 } else { CROWD.0 };
-        self.served += (outcome.served as f64 - self.served) * WEIGHT;
-        self.is_light = self.seconds < self.served * if self.is_light { LIGHT.1 } else { LIGHT.0 };
         self.passing += (outcome.passed_by as f64 / seconds.max(LONG) - self.passing) * WEIGHT;
         self.leaves_a_core = self.passing > if self.leaves_a_core { PASSING.1 } else { PASSING.0 };
     }
@@ -201,45 +173,15 @@ impl ThreadTuner {
     }
 
     fn is_contested(&self) -> bool {
-        !self.is_light() && (self.is_crowded || self.seconds < LONG)
+        !self.leaves_half() && (self.is_crowded || self.seconds < LONG)
     }
 
     fn wanted(&self) -> Width {
         let contest = &self.contests[usize::from(self.is_crowded)];
         match self.is_contested() {
-            true => contest.width(),
-            false if self.leaves_a_core || self.is_light() => Width::One,
+            true => contest.way(),
+            false if self.leaves_a_core || self.leaves_half() => Width::One,
             false => Width::All,
-        }
-    }
-}
-
-impl Contest {
-    fn width(&self) -> Width {
-        if self.to_beat.is_some() { self.best.other() } else { self.best }
-    }
-
-    fn learn(&mut self, outcome: &Outcome) {
-        let Some(sums) = &mut self.sums else { return self.sums = Some(Sums::default()) };
-        sums.batches += 1;
-        sums.bytes += outcome.bytes.max(1) as f64;
-        sums.charged += outcome.charged;
-        if !ENOUGH.iter().any(|&(batches, time)| sums.batches >= batches && sums.charged >= time) {
-            return;
-        }
-        let handicap = if outcome.width == Width::All { LEAST_GAIN } else { 1.0 };
-        let rate = sums.bytes / sums.charged / handicap;
-        self.sums = None;
-        if let Some(to_beat) = self.to_beat.take() {
-            if rate > to_beat {
-                (self.best, self.gap) = (outcome.width, 1);
-            }
-            let rarest = if rate * CLOSE > to_beat { RAREST_IF_CLOSE } else { RAREST };
-            self.gap = rarest.min(self.gap * BACKOFF);
-            self.until_trial = self.gap;
-        } else {
-            self.until_trial -= 1;
-            self.to_beat = (self.until_trial == 0).then_some(rate);
         }
     }
 }

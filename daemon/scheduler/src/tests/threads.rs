@@ -62,12 +62,19 @@ fn paced_streams_do_without_the_threads_that_would_spin_between_their_calls() {
 }
 
 #[test]
-fn light_requests_leave_half_of_the_cores_to_their_clients_and_heavy_ones_do_not() {
-    for (millis_each, side_by_side) in [(0.012, CORES / 2), (0.1, CORES)] {
+fn light_requests_leave_half_of_the_cores_to_their_clients_where_that_answers_more() {
+    for (millis_each, gain_of_half, side_by_side) in
+        [(0.03, 1.3, CORES / 2), (0.03, 1.0, CORES), (0.03, 0.7, CORES), (0.5, 1.3, CORES)]
+    {
         let policy = Policy { threads: 1, is_elastic: true, ..Policy::new(32) };
-        let (mut queue, ended) = (Queue::<()>::new(policy), Instant::now());
-        let seconds = 16.0 * millis_each / 1e3;
-        for _ in 0..30 {
+        let (mut queue, mut ended) = (Queue::<()>::new(policy), Instant::now());
+        let (seconds, mut right) = (16.0 * millis_each / 1e3, 0);
+        for batch in 0..40_000 {
+            let engines = queue.concurrency(CORES);
+            right += usize::from(engines == side_by_side);
+            let gain = if engines < CORES { gain_of_half } else { 1.0 };
+            let pause = if batch % 1000 == 0 { 1.0 } else { 0.0 };
+            ended += Duration::from_secs_f64(seconds / gain + pause);
             queue.tuner.learn(&Outcome {
                 width: Width::All,
                 bytes: 1,
@@ -80,7 +87,7 @@ fn light_requests_leave_half_of_the_cores_to_their_clients_and_heavy_ones_do_not
                 ended,
             });
         }
-        assert_eq!(queue.concurrency(CORES), side_by_side);
+        assert!(right > 36_000, "{millis_each} ms each, at {gain_of_half}x: {right}");
     }
 }
 
