@@ -172,7 +172,7 @@ def test_with_no_gpu_that_is_said_once_and_nobody_is_asked_for_rocm(daemon):
 def test_a_stale_socket_is_replaced_and_a_live_one_never(start, tmp_path):
     first = start("builtin:noop")
     assert stat.S_IMODE((tmp_path / "socket").stat().st_mode) == 0o600
-    assert_fails(first.run("serve"), "already listening")
+    assert_fails(first.run("serve"), "already listening", f"process {first.process.pid}")
     assert list(first.models()) == ["noop"]
 
     first.stop()

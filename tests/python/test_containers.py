@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -29,6 +30,8 @@ def test_processes_whose_ids_the_daemon_cannot_see_each_have_their_own_quota(sta
         with pytest.raises(pillion.Overloaded, match="process"):
             pillion.connect(daemon.socket)
         status = json.loads(succeeded(daemon.run("status", "--json")))
+        text = succeeded(daemon.run("status"))
+    assert "(another container)" in text and re.search(rf" - +{os.getuid()} +0 ", text), text
     assert status["pid"] == 1 and [client["pid"] for client in status["clients"]] == [0, 0]
 
 

@@ -1,7 +1,7 @@
 //! The batches that are running, as `status` and `top` show them.
 
 use itertools::Itertools;
-use pillion_runtime::observe::{RunStatus, Status};
+use pillion_runtime::observe::{RunStatus, Status, client_label};
 
 use super::output::table;
 
@@ -10,7 +10,7 @@ const SHOWN: usize = 10;
 /// The longest first. Empty if nothing runs.
 pub fn table_of(status: &Status) -> Vec<String> {
     let client = |&id: &u64| match status.clients.iter().find(|client| client.id == id) {
-        Some(client) => format!("{} ({})", client.name, client.pid),
+        Some(client) => client_label(&client.name, client.pid),
         None if id >= pillion_kserve::FIRST_CONNECTION => "gateway".into(),
         None if id >= pillion_frigate::FIRST_CONNECTION => "frigate".into(),
         None => "one that has left".into(),

@@ -7,6 +7,7 @@ use itertools::{Itertools, chain};
 use pillion_protocol::{Replay, printable};
 use pillion_runtime::observe::{
     ClientStatus, DeviceStatus, ModelStatus, ProgramsStatus, ReplayStatus, SequenceCounts, Status,
+    client_label,
 };
 
 use super::output::{count, or_dash, print, print_json, say, size, table};
@@ -73,7 +74,7 @@ pub fn run(arguments: &Arguments, socket: &Socket) -> anyhow::Result<()> {
     if !running.is_empty() {
         print(chain!(running, [String::new()]))?;
     }
-    let heading = ["CLIENT", "PID", "IN FLIGHT", "REGIONS", "MAPPED"];
+    let heading = ["CLIENT", "PID", "UID", "IN FLIGHT", "REGIONS", "MAPPED"];
     match &clients[..] {
         [] => say!("no client is connected"),
         _ => print(table(&heading, clients.iter().map(client_row))),
@@ -106,8 +107,7 @@ fn source_note(model: &ModelStatus) -> Option<String> {
 }
 
 fn use_note(ModelStatus { clients, idle_s, .. }: &ModelStatus) -> Option<String> {
-    let mut names =
-        clients.iter().take(CLIENTS_SHOWN).map(|it| format!("{} ({})", it.name, it.pid));
+    let mut names = clients.iter().take(CLIENTS_SHOWN).map(|it| client_label(&it.name, it.pid));
     let more = clients.len().checked_sub(CLIENTS_SHOWN).filter(|&more| more > 0);
     let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
     let held = (!clients.is_empty()).then(|| format!("held by {}{more}", names.join(", ")));
@@ -170,7 +170,7 @@ fn model_row(model: &ModelStatus) -> Vec<String> {
 }
 
 fn client_row(client: &ClientStatus) -> Vec<String> {
-    let ClientStatus { name, pid, in_flight, regions, mapped_bytes, .. } = client;
-    let mapped = size(*mapped_bytes);
-    vec![name.clone(), pid.to_string(), in_flight.to_string(), regions.to_string(), mapped]
+    let ClientStatus { name, uid, in_flight, regions, mapped_bytes, .. } = client;
+    let (pid, mapped) = (or_dash(client.known_pid()), size(*mapped_bytes));
+    vec![name.clone(), pid, uid.to_string(), in_flight.to_string(), regions.to_string(), mapped]
 }

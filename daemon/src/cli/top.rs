@@ -105,7 +105,7 @@ fn screen(before: &Snapshot, now: &Snapshot) -> Vec<Vec<String>> {
     let earlier: HashMap<_, _> = before.clients.iter().map(|it| (it.id, it.tally)).collect();
     let client_rows = clients.iter().map(|client| {
         let (in_flight, mapped) = (client.in_flight.to_string(), size(client.mapped_bytes));
-        let front = [cut(&client.name), client.pid.to_string(), in_flight, mapped];
+        let front = [cut(&client.name), or_dash(client.known_pid()), in_flight, mapped];
         (front, change(earlier.get(&client.id).copied(), client.tally))
     });
     let mut sections = vec![

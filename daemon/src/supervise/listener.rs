@@ -187,22 +187,34 @@ fn remove_if_stale(path: &Path, address: &SocketAddrUnix) -> anyhow::Result<()> 
     if !metadata.file_type().is_socket() {
         bail!("a file that is not a socket is there; remove it or choose another path");
     }
+    let mut pid = None;
     for _ in 0..RETRIES {
         let socket = new_socket()?;
         match net::connect(&socket, address) {
             Err(Errno::CONNREFUSED) => return Ok(fs::remove_file(path)?),
             // The child of a supervisor that was killed holds the socket for a moment longer.
             Ok(()) if has_lost_its_owner(&socket) => std::thread::sleep(RETRY_AFTER),
-            Ok(()) | Err(Errno::AGAIN) => break,
+            Ok(()) | Err(Errno::AGAIN) => {
+                pid = owner(&socket);
+                break;
+            }
             Err(cause) => bail!("cannot tell whether the socket there is in use: {cause}"),
         }
     }
-    bail!("a daemon is already listening there; stop it or choose another path")
+    let how = pid.map(|pid| format!(" (process {})", pid.as_raw_nonzero())).unwrap_or_default();
+    bail!(
+        "a daemon is already listening there{how}; stop it or choose another path. One that \
+         `pillion run` started exits by itself, 30 s after its last client"
+    )
+}
+
+/// `None` in another PID namespace.
+fn owner(socket: &OwnedFd) -> Option<Pid> {
+    Pid::from_raw(socket_path::peer(socket.as_fd()).ok()?.pid)
 }
 
 fn has_lost_its_owner(socket: &OwnedFd) -> bool {
-    let owner = socket_path::peer(socket.as_fd()).ok().and_then(|peer| Pid::from_raw(peer.pid));
-    owner.is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH))
+    owner(socket).is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH))
 }
 
 fn new_socket() -> io::Result<OwnedFd> {

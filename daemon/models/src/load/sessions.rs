@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use pillion_config::Settings;
 use pillion_protocol::{ModelInfo, STANDS_FOR, TensorSpec, printable};
+use pillion_runtime::observe::client_label;
 
 use super::job::in_background;
 use super::loader::Loader;
@@ -97,7 +98,7 @@ impl Loader {
             return notes;
         }
         let left = self.models.holders.take(&name, |it| it.is_session || old.origin.is_unnamed);
-        let shown = left.iter().take(HOLDERS_SHOWN).map(|it| format!("{} ({})", it.name, it.pid));
+        let shown = left.iter().take(HOLDERS_SHOWN).map(|it| client_label(&it.name, it.pid));
         let more = if left.len() > HOLDERS_SHOWN { " and more" } else { "" };
         let outcome = match (follows, fits) {
             (true, true) => "follow it from their next run, if they are sessions",

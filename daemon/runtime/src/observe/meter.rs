@@ -222,7 +222,7 @@ pub fn why_not_batching(devices: &[Counts]) -> Option<String> {
     let (reason, _) = alone.into_iter().max_by_key(|&(_, count)| count)?;
     let why = match reason {
         // The tuner already waits where that pays, so `max_wait` is no cure.
-        "idle" => "no other request was waiting, so there was nothing to gain",
+        "idle" => "no other request was waiting when they began, so there was nothing to gain",
         "waited" => "no other request came while they waited; a `max_wait` only delays them",
         "shapes" => {
             "the requests that were waiting had other shapes; send fewer shapes, or ask \

@@ -14,5 +14,5 @@ pub use self::records::{Outline, Receipt};
 pub use self::sequences::{OpenSequence, SequenceCounts, SequenceMeter};
 pub use self::status::{
     ClientStatus, DeviceStatus, HolderStatus, ModelStatus, NameStatus, PadStatus, ProgramsStatus,
-    Quarantine, ReplayStatus, RunStatus, Status, Usage,
+    Quarantine, ReplayStatus, RunStatus, Status, Usage, client_label,
 };

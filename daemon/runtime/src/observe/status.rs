@@ -207,6 +207,17 @@ pub struct ClientStatus {
     pub tally: Tally,
 }
 
+impl ClientStatus {
+    pub fn known_pid(&self) -> Option<u32> {
+        Some(self.pid).filter(|&pid| pid != 0)
+    }
+}
+
+/// How a message names a client.
+pub fn client_label(name: &str, pid: u32) -> String {
+    if pid == 0 { format!("{name} (another container)") } else { format!("{name} ({pid})") }
+}
+
 /// The sums for all clients of one user and name, those that have left too.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -54,7 +54,8 @@ pub fn check(host: &Host, hip_sees_gpu: bool) -> Vec<Finding> {
 pub fn no_gpu() -> Finding {
     Subject("GPU").problem(
         "found none of AMD's or NVIDIA's, so models run on the CPU",
-        "if there should be one, `--engine migraphx` or `--engine onnxruntime-cuda` says what is missing",
+        "none is needed to use the CPU. If there should be one, `pillion doctor --engine migraphx` or \
+         `--engine onnxruntime-cuda` says what is missing",
     )
 }
 

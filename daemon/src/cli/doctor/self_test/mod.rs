@@ -38,8 +38,10 @@ struct Pair {
 
 pub fn run(engine: GpuEngine, gpus: &[ProbedGpu], report: &mut Report) -> Result<()> {
     if gpus.is_empty() {
-        return report
-            .add(&SUBJECT.problem("not run: no engine has a GPU", "see to the problems above"));
+        return report.add(&SUBJECT.problem(
+            "not run: no engine has a GPU",
+            "it only tests GPUs; if there is one, see to the problems above",
+        ));
     }
     let folder = match workspace::create() {
         Ok(folder) => folder,
