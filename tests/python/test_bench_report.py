@@ -79,8 +79,9 @@ def test_figures_have_three_digits(value, shown):
 
 
 def test_a_ratio_that_was_found_round_by_round_decides():
-    assert tables.comparison(tables.Figure(9, 10, 1.03), tables.MILLIS) == "**1.03x worse**"
+    assert tables.comparison(tables.Figure(11, 10, 1.03), tables.MILLIS) == "**1.03x worse**"
     assert tables.comparison(tables.Figure(9, 10, 0.998), tables.MILLIS) == "level"
+    assert tables.comparison(tables.Figure(11, 10, 0.9), tables.MILLIS) == "level"
 
 
 def case(name, value, then=""):

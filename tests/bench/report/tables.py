@@ -112,7 +112,8 @@ def comparison(figure: Figure, unit: Unit) -> str:
     assert figure.peer
     ratio = figure.ratio or figure.pillion / figure.peer
     times = number(max(ratio, 1 / ratio))
-    if times == number(1):
+    # Where the rounds' ratios and the medians disagree on the winner, noise has decided.
+    if times == number(1) or (ratio > 1) != (figure.pillion > figure.peer):
         return "level"
     return f"{times}x better" if (ratio > 1) == unit.more_is_better else f"**{times}x worse**"
 
