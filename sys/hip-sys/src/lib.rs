@@ -4,7 +4,6 @@
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
-use std::mem::transmute;
 
 use libloading::os::unix::Library;
 
@@ -143,24 +142,22 @@ macro_rules! api {
                 let api = Self {
                     // SAFETY: each signature is that of hip_runtime_api.h.
                     $($name: unsafe {
-                        let function = find(&library, stringify!($name))?;
-                        transmute::<Function, unsafe extern "C" fn($($argument),*) -> $result>(function)
+                        let function = Self::find(&library, stringify!($name))?;
+                        std::mem::transmute::<unsafe extern "C" fn(), unsafe extern "C" fn($($argument),*) -> $result>(function)
                     },)*
                 };
                 std::mem::forget(library);
                 Ok(api)
             }
+
+            /// One copy for all signatures keeps libpillion small.
+            #[inline(never)]
+            fn find(library: &Library, name: &str) -> Result<unsafe extern "C" fn(), libloading::Error> {
+                // SAFETY: it is only an address until it has been given its signature.
+                unsafe { library.get(name) }.map(|symbol| *symbol)
+            }
         }
     };
-}
-
-type Function = unsafe extern "C" fn();
-
-/// One copy for all signatures keeps libpillion small.
-#[inline(never)]
-fn find(library: &Library, name: &str) -> Result<Function, libloading::Error> {
-    // SAFETY: it is only an address until it has been given its signature.
-    unsafe { library.get(name) }.map(|symbol| *symbol)
 }
 
 api! {
