@@ -26,7 +26,8 @@ def test_processes_whose_ids_the_daemon_cannot_see_each_have_their_own_quota(sta
     (tmp_path / "pillion.toml").write_text("quotas.process.connections = 1")
     daemon = start("builtin:identity", prefix=APART)
     with pillion.connect(daemon.socket) as client:
-        client.model("identity").infer({"input": np.ones(1)})
+        model = client.model("identity")
+        model.infer({"input": np.ones(1)})
         with pytest.raises(pillion.Overloaded, match="process"):
             pillion.connect(daemon.socket)
         status = json.loads(succeeded(daemon.run("status", "--json")))
