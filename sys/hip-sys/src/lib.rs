@@ -154,7 +154,7 @@ macro_rules! api {
             #[inline(never)]
             fn find(library: &Library, name: &str) -> Result<unsafe extern "C" fn(), libloading::Error> {
                 // SAFETY: it is only an address until it has been given its signature.
-                unsafe { library.get(name) }.map(|symbol| *symbol)
+                Ok(*unsafe { library.get(name) }?)
             }
         }
     };
